@@ -1,0 +1,30 @@
+"""The exceptions and the warning that aiodata raises."""
+
+
+class AiodataError(RuntimeError):
+    """The base of every error that is aiodata's own."""
+
+
+class ShardingError(AiodataError):
+    """The pipeline cannot be spread over workers without losing or repeating elements."""
+
+
+class CheckpointError(AiodataError):
+    """A state cannot be saved, or cannot be resumed exactly."""
+
+
+class WorkerError(AiodataError):
+    """A worker died on an element, or its outcome could not be brought back."""
+
+
+class DataLossError(AiodataError):
+    """Stored data is damaged. `offset` counts bytes of the decompressed content of `path`."""
+
+    def __init__(self, message: str, path: str | None = None, offset: int | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+        self.offset = offset
+
+
+class AiodataWarning(UserWarning):
+    """The pipeline runs, but probably not as its author meant."""
