@@ -1,0 +1,80 @@
+# Every target makes the environment that it needs.
+# Another Python: make test PYTHON=python3.12 VENV=.venv-312
+# More arguments: make test ARGS="-k shuffle", make bench ARGS="tiny io --quick"
+
+PYTHON ?= python3
+VENV ?= .venv
+VENV_ALL ?= .venv-all
+TORCH ?= torch==2.13.0
+ARGS ?=
+
+LIGHT_EXTRAS := fsspec,otel,parquet,redis,zstd
+ALL_EXTRAS := $(LIGHT_EXTRAS),ray,s3,torch
+INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python
+WITH_TOOLS := PATH="$(abspath $(VENV_ALL))/bin:$(CURDIR)/.tools/bin:$$PATH"
+
+.PHONY: help demo test test-all lint format bench wheel system-packages
+
+help:
+	@echo "make demo      train a small classifier on sharded TFRecords"
+	@echo "make test      the tests that need no heavy extra or server"
+	@echo "make test-all  every test: torch, Ray, TensorFlow, S3 and Redis too (Debian)"
+	@echo "make lint      ruff, mypy --strict and the direction of imports"
+	@echo "make format    let ruff fix and format"
+	@echo "make bench     race aiodata against baselines and peers (Debian)"
+	@echo "make wheel     build the wheel, and try it outside the checkout"
+
+demo: $(VENV)/.has-demo
+	$(VENV)/bin/python examples/train_digits.py $(ARGS)
+
+test: $(VENV)/.has-test
+	$(VENV)/bin/python -m pytest -m "not heavy" $(ARGS)
+
+test-all: $(VENV_ALL)/.has-all .tools/bin/weed system-packages
+	$(WITH_TOOLS) python -m pytest -m "not heavy" $(ARGS)
+	$(WITH_TOOLS) .ci/loopback-only python -m pytest -m heavy --timeout=600 $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy --strict aiodata
+	$(VENV)/bin/lint-imports --no-cache
+
+format: $(VENV)/.has-lint
+	$(VENV)/bin/ruff check --fix --exit-zero .
+	$(VENV)/bin/ruff format .
+
+bench: $(VENV_ALL)/.has-all system-packages
+	$(WITH_TOOLS) .ci/loopback-only python -m benchmarks $(ARGS)
+
+wheel: $(VENV)/bin/uv
+	.ci/check-wheel $(VENV)
+
+$(sort $(VENV)/bin/uv $(VENV_ALL)/bin/uv):
+	$(PYTHON) -m venv $(@:/bin/uv=)
+	$(@D)/python -m pip install --quiet --disable-pip-version-check uv
+
+$(VENV)/.has-demo: pyproject.toml | $(VENV)/bin/uv
+	$(INSTALL) --editable . --group demo
+	@touch $@
+
+$(VENV)/.has-test: pyproject.toml | $(VENV)/bin/uv
+	$(INSTALL) --editable ".[$(LIGHT_EXTRAS)]" --group test
+	@touch $@
+
+$(VENV)/.has-lint: $(VENV)/.has-test
+	$(INSTALL) --group lint
+	@touch $@
+
+# torch comes first and through pip, whose configuration may offer a CPU build; uv ignores that.
+$(VENV_ALL)/.has-all: pyproject.toml | $(VENV_ALL)/bin/uv
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check "$(TORCH)"
+	$(INSTALL) --editable ".[$(ALL_EXTRAS)]" --group test --group heavy --group peers
+	@touch $@
+
+.tools/bin/weed:
+	@command -v micromamba >/dev/null || { echo "Install micromamba: it fetches SeaweedFS." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge seaweedfs
+
+system-packages:
+	@.ci/system-packages redis-server dataset-fashion-mnist iproute2

@@ -1,0 +1,55 @@
+"""Hooks for every test run, doctests included. pyproject.toml loads them with `-p`."""
+
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import pytest
+
+HEAVY_INTEGRATIONS = ("ray", "redis", "torch")
+
+
+@contextmanager
+def hidden_from_pytest_asyncio(config):
+    # In auto mode pytest-asyncio claims every async test and fixture, so a test that anyio's
+    # plugin labels [trio] would run on asyncio, and pass, without a word.
+    mode, config.option.asyncio_mode = config.option.asyncio_mode, "strict"
+    try:
+        yield
+    finally:
+        config.option.asyncio_mode = mode
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_pycollect_makeitem(collector, name, obj):
+    marks = [*collector.iter_markers()]
+    if collector.istestfunction(obj, name):
+        marks += getattr(obj, "pytestmark", ())
+    for_anyio = any(mark.name == "anyio" for mark in marks)
+    with hidden_from_pytest_asyncio(collector.config) if for_anyio else nullcontext():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    for_anyio = item.get_closest_marker("anyio") is not None
+    with hidden_from_pytest_asyncio(item.config) if for_anyio else nullcontext():
+        return (yield)
+
+
+def is_heavy_source(path: Path, config) -> bool:
+    integrations = config.rootpath / "aiodata" / "integrations"
+    return path.is_relative_to(integrations) and (
+        path.relative_to(integrations).as_posix().startswith(HEAVY_INTEGRATIONS)
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    # Collecting a module's doctests imports it, and so its extra.
+    if "not heavy" in config.option.markexpr and is_heavy_source(collection_path, config):
+        return True
+    return None
+
+
+def pytest_itemcollected(item):
+    if is_heavy_source(item.path, item.config):
+        item.add_marker(pytest.mark.heavy)
