@@ -1,0 +1,1 @@
+"""Plain synchronous codecs: bytes in, records out, and back."""

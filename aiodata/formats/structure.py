@@ -1,0 +1,290 @@
+"""The structure of an element.
+
+Tuples, named tuples, dicts and dataclasses are structure. Everything else is a leaf, lists,
+arrays and None included.
+"""
+
+import copy
+import dataclasses
+import enum
+import functools
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from operator import attrgetter, itemgetter
+from typing import Any, Literal
+
+import numpy as np
+
+Kind = Literal["leaf", "tuple", "namedtuple", "dict", "dataclass"]
+FieldPath = tuple[Any, ...]
+LeafMaker = Callable[[list[Any], set[type], FieldPath], Any]
+
+_IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None)})
+_SMALL_OBJECT_BYTES = 32
+_SAMPLED_ITEMS = 8
+_SAMPLED_FIELDS = 64
+_VISITS = 512
+
+
+@functools.lru_cache(maxsize=1024)
+def kind_of(cls: type) -> Kind:
+    """Which kind of structure the instances of `cls` are."""
+    if cls is tuple:
+        return "tuple"
+    if issubclass(cls, enum.Enum):
+        return "leaf"
+    if issubclass(cls, dict):
+        return "dict"
+    if issubclass(cls, tuple):
+        return "namedtuple" if hasattr(cls, "_fields") else "leaf"
+    return "dataclass" if dataclasses.is_dataclass(cls) and _is_pure_python(cls) else "leaf"
+
+
+def _is_pure_python(cls: type) -> bool:
+    """Whether attributes are all there is to an instance, unlike one that extends `str`, say."""
+    makers = (vars(base).get("__new__") for base in cls.__mro__[:-1])
+    return all(maker is None or isinstance(maker, staticmethod) for maker in makers)
+
+
+@functools.lru_cache(maxsize=1024)
+def field_names(cls: Any) -> tuple[str, ...]:
+    """The fields of a named tuple class or a dataclass."""
+    if issubclass(cls, tuple):
+        return tuple(cls._fields)
+    return tuple(field.name for field in dataclasses.fields(cls))
+
+
+def is_tensor_type(cls: type) -> bool:
+    """Whether `cls` is a torch tensor. Torch is never imported to find out."""
+    return issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def keys_of(node: Any, kind: Kind) -> Sequence[Any]:
+    """The keys, names or positions of a structure's children."""
+    if kind == "dict":
+        return tuple(node)
+    return range(len(node)) if kind == "tuple" else field_names(node.__class__)
+
+
+def children_of(node: Any, kind: Kind) -> Iterable[Any]:
+    """A structure's children, in the order of `keys_of`."""
+    if kind == "dataclass":
+        return [getattr(node, name) for name in field_names(node.__class__)]
+    children: Iterable[Any] = node.values() if kind == "dict" else node
+    return children
+
+
+def rebuild(template: Any, kind: Kind, children: Iterable[Any]) -> Any:
+    """A structure like `template` with other children.
+
+    No constructor runs: one that checks or converts a single element would refuse a batch.
+    """
+    cls = template.__class__
+    if cls is dict:
+        return dict(zip(template, children, strict=True))
+    if cls is tuple:
+        return tuple(children)
+    if kind == "namedtuple":
+        return tuple.__new__(cls, children)
+    if kind == "dict":
+        node = copy.copy(template)
+        for key, child in zip(template, children, strict=True):
+            node[key] = child
+        return node
+    node = object.__new__(cls)
+    for name, child in zip(field_names(cls), children, strict=True):
+        object.__setattr__(node, name, child)
+    return node
+
+
+def describe_field(path: FieldPath) -> str:
+    """A field as errors name it: `field ['image'][0]`, or `the element` for the root."""
+    return "field " + "".join(f"[{key!r}]" for key in path) if path else "the element"
+
+
+def map_leaves(fn: Callable[[Any], Any], element: Any) -> Any:
+    """The element with `fn` applied to each leaf.
+
+    >>> map_leaves(len, {"text": "abc", "pair": ([1, 2], "")})
+    {'text': 3, 'pair': (2, 0)}
+    """
+    kind = kind_of(element.__class__)
+    if kind == "leaf":
+        return fn(element)
+    return rebuild(element, kind, [map_leaves(fn, child) for child in children_of(element, kind)])
+
+
+def transpose(elements: list[Any], make_leaf: Callable[[list[Any]], Any]) -> Any:
+    """The elements' shared structure, each leaf being `make_leaf` of that field's values.
+
+    >>> transpose([{"a": 1, "b": 2}, {"b": 4, "a": 3}], sum)
+    {'a': 4, 'b': 6}
+    """
+    return transpose_fields(elements, lambda values, _types, _path: make_leaf(values))
+
+
+def transpose_fields(elements: list[Any], make_leaf: LeafMaker, path: FieldPath = ()) -> Any:
+    """`transpose` for a `make_leaf` that also takes the values' types and the field's path."""
+    if not elements:
+        raise ValueError("cannot combine an empty list of elements")
+    types = set(map(type, elements))
+    first = elements[0]
+    kind = kind_of(first.__class__)
+    if len(types) > 1:
+        _check_same_kind(elements, kind, path)
+    if kind == "leaf":
+        return make_leaf(elements, types, path)
+    keys = keys_of(first, kind)
+    columns = _columns(elements, kind, keys, types, path)
+    fields = [
+        transpose_fields(column, make_leaf, (*path, key))
+        for key, column in zip(keys, columns, strict=True)
+    ]
+    return rebuild(first, kind, fields)
+
+
+def _check_same_kind(elements: list[Any], kind: Kind, path: FieldPath) -> None:
+    first = elements[0].__class__
+    for position, element in enumerate(elements):
+        cls = element.__class__
+        if cls is not first and (kind_of(cls) != kind or kind not in ("leaf", "dict")):
+            raise ValueError(
+                f"{describe_field(path)} differs in structure: {first.__name__} at position 0, "
+                f"{cls.__name__} at position {position}"
+            )
+
+
+def _columns(
+    elements: list[Any], kind: Kind, keys: Sequence[Any], types: set[type], path: FieldPath
+) -> list[list[Any]]:
+    if kind == "dataclass":
+        return [list(map(attrgetter(name), elements)) for name in keys]
+    same_length = len(set(map(len, elements))) == 1
+    # A dict subclass may invent a missing key, so its keys are compared outright.
+    plain = kind != "dict" or types == {dict}
+    if same_length and (plain or all(e.keys() == elements[0].keys() for e in elements)):
+        lookups = keys if kind == "dict" else range(len(keys))
+        try:
+            return [list(map(itemgetter(key), elements)) for key in lookups]
+        except KeyError:
+            pass
+    what, summary = ("keys", list) if kind == "dict" else ("length", len)
+    compared: Callable[[Any], Any] = set if kind == "dict" else len
+    position = next(i for i, e in enumerate(elements) if compared(e) != compared(elements[0]))
+    raise ValueError(
+        f"{describe_field(path)} differs in {what}: {summary(elements[0])} at position 0, "
+        f"{summary(elements[position])} at position {position}"
+    )
+
+
+def nbytes(element: Any) -> int:
+    """An estimate of the memory that an element holds. Takes bounded time and never raises.
+
+    >>> 4000 <= nbytes({"image": np.zeros(1000, np.float32)}) < 4500
+    True
+    """
+    try:
+        return _estimate(element, _VISITS, set())
+    except Exception:
+        return _SMALL_OBJECT_BYTES
+
+
+def _estimate(value: Any, visits: int, ancestors: set[int]) -> int:
+    """`visits` is shared out among the children, which bounds both breadth and depth."""
+    cls = type(value)
+    if cls is int or cls is float or cls is bool or value is None:
+        return _SMALL_OBJECT_BYTES
+    if cls is bytes or cls is str or cls is bytearray:
+        return sys.getsizeof(value)
+    if cls is np.ndarray and not value.dtype.hasobject:
+        return int(value.nbytes) + 112
+    if visits < 1 or id(value) in ancestors:
+        return _SMALL_OBJECT_BYTES
+    try:
+        own, count, sample = _contents(value)
+    except Exception:  # A user's property may raise anything; the other fields still count.
+        return _SMALL_OBJECT_BYTES
+    if not sample:
+        return own
+    ancestors.add(id(value))
+    share = visits // max(len(sample), 2)
+    sampled = sum([_estimate(child, share, ancestors) for child in sample])
+    ancestors.discard(id(value))
+    return own + sampled * count // len(sample)
+
+
+def _contents(value: Any) -> tuple[int, int, Sequence[Any]]:
+    """The bytes of the value itself, how many children it has, and some of them."""
+    if isinstance(value, dict):
+        return sys.getsizeof(value), len(value), list(islice(value.values(), _SAMPLED_FIELDS))
+    if isinstance(value, (list, tuple)):
+        limit = _SAMPLED_ITEMS if isinstance(value, list) else _SAMPLED_FIELDS
+        return sys.getsizeof(value), len(value), value[:: len(value) // (limit + 1) + 1]
+    if isinstance(value, (set, frozenset, deque)):
+        return sys.getsizeof(value), len(value), list(islice(value, _SAMPLED_ITEMS))
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return value.nbytes + 112, value.size, list(value.flat[:_SAMPLED_ITEMS])
+    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        image: Any = value
+        depth = 1 if image.mode in ("1", "L", "P") else 4
+        return image.width * image.height * depth + 256, 0, ()
+    if hasattr(type(value), "nbytes"):
+        return int(value.nbytes) + _SMALL_OBJECT_BYTES, 0, ()
+    if isinstance(value, (type, type(sys), enum.Enum)):
+        return 0, 0, ()
+    attributes = list(islice(getattr(value, "__dict__", {}).values(), _SAMPLED_FIELDS))
+    for base in type(value).__mro__:
+        attributes += [getattr(value, name, None) for name in vars(base).get("__slots__", ())]
+    return object.__sizeof__(value) + _SMALL_OBJECT_BYTES, len(attributes), attributes
+
+
+def detach(element: Any) -> Any:
+    """A copy that can be changed in place without reaching the original.
+
+    Immutable values and objects of unknown classes are shared, not copied.
+
+    >>> original = {"tokens": [1, 2]}
+    >>> detach(original)["tokens"].append(3)
+    >>> original
+    {'tokens': [1, 2]}
+    """
+    cls = element.__class__
+    if cls in _IMMUTABLE:
+        return element
+    if cls is np.ndarray and not element.dtype.hasobject:
+        return element.copy("K")
+    if cls is dict:
+        return {k: v if type(v) in _IMMUTABLE else detach(v) for k, v in element.items()}
+    if cls is list:
+        return [item if type(item) in _IMMUTABLE else detach(item) for item in element]
+    if cls is tuple:
+        return tuple([item if type(item) in _IMMUTABLE else detach(item) for item in element])
+    return _detach_rare(element)
+
+
+def _detach_rare(element: Any) -> Any:
+    kind = kind_of(element.__class__)
+    if kind == "dataclass":
+        twin = copy.copy(element)  # Keeps the attributes that are not fields.
+        for name in field_names(element.__class__):
+            if hasattr(element, name):
+                object.__setattr__(twin, name, detach(getattr(element, name)))
+        return twin
+    if kind != "leaf":
+        return rebuild(element, kind, map(detach, children_of(element, kind)))
+    if isinstance(element, np.ndarray):
+        twin = element.copy("K")
+        if twin.dtype == object:
+            for index, item in np.ndenumerate(twin):
+                twin[index] = detach(item)
+        return twin
+    if isinstance(element, (bytearray, set, np.void)):
+        return element.copy()
+    if isinstance(element, (list, deque)):
+        twin = copy.copy(element)
+        twin.clear()
+        twin.extend(map(detach, element))
+        return twin
+    return element.clone() if is_tensor_type(type(element)) else element

@@ -1,0 +1,56 @@
+"""What a codec is, and the table of those that are known by a tag."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+
+class UnsupportedValue(TypeError):
+    """A value cannot be stored without pickle. `type_name` is its qualified type."""
+
+    def __init__(self, type_name: str, reason: str = "cannot be stored without pickle") -> None:
+        super().__init__(type_name, reason)
+        self.type_name = type_name
+
+    def __str__(self) -> str:
+        return f"a value of type {self.args[0]} {self.args[1]}"
+
+
+class Codec(NamedTuple):
+    """Turns the instances of one class into simpler values and back."""
+
+    tag: str
+    to_plain: Callable[[Any], Any]
+    from_plain: Callable[[Any], Any]
+
+
+class Items(NamedTuple):
+    """In a plain form: values that are stored as a list, without a copy being made first."""
+
+    values: Iterable[Any]
+
+
+class Raw(NamedTuple):
+    """In a plain form: a flat uint8 array, made only when written and read back as a buffer."""
+
+    make: Callable[[], NDArray[Any]]
+
+
+BY_CLASS: dict[type, Codec] = {}
+BY_TAG: dict[str, Codec] = {}
+
+
+def add_codec(cls: type, codec: Codec) -> None:
+    """Make `codec` the one for `cls`. A tag belongs to one class, or to its reloaded twin."""
+    for other, known in BY_CLASS.items():
+        if known.tag == codec.tag and type_name(other) != type_name(cls):
+            raise ValueError(f"the tag {codec.tag!r} already stands for {type_name(other)}")
+    BY_CLASS[cls] = BY_TAG[codec.tag] = codec
+
+
+def type_name(cls: type) -> str:
+    """The class's name, qualified by its module unless it is a builtin."""
+    if cls.__module__ == "builtins":
+        return cls.__qualname__
+    return f"{cls.__module__}.{cls.__qualname__}"
