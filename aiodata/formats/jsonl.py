@@ -1,0 +1,196 @@
+"""JSON Lines: one JSON value on each line."""
+
+import codecs
+import dataclasses
+import datetime
+import decimal
+import itertools
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import msgspec
+
+from aiodata.formats.blocks import (
+    MAX_RECORD_BYTES,
+    Block,
+    Format,
+    RecordEncoder,
+    brief,
+    check_count,
+    too_large,
+)
+from aiodata.formats.content import Content
+from aiodata.formats.json_array import array_blocks
+from aiodata.formats.text import Gap, Text, check_encoding
+
+MAX_DEPTH = 256
+
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_decode = msgspec.json.Decoder().decode
+
+
+@dataclass(frozen=True)
+class Jsonl(Format):
+    name: ClassVar[str] = "jsonl"
+    encoding: str | None = None
+    json_array: bool | None = None
+    max_record_bytes: int = MAX_RECORD_BYTES
+
+    def __post_init__(self) -> None:
+        check_encoding(self.encoding)
+        check_count("max_record_bytes", self.max_record_bytes, 1)
+        if not isinstance(self.json_array, bool | None):
+            raise TypeError(f"json_array must be True, False or None, got {self.json_array!r}")
+
+    def decode(self, content: Content, start: Any) -> Iterator[Block]:
+        if self.json_array:
+            text = Text(content, self.encoding, self.max_record_bytes, start and start[:-1])
+            return array_blocks(text, lambda item: _parse(item, text.encoding), start and start[-1])
+        text = Text(content, self.encoding, self.max_record_bytes, start)
+        runs = text.runs()
+        if start is None and self.json_array is None:
+            runs = _refusing_an_array(text, runs)
+        return _blocks(text, runs)
+
+
+def _blocks(text: Text, runs: Iterator[bytes | Gap]) -> Iterator[Block]:
+    def parse(line: bytes, records: list[Any]) -> None:
+        line = line.removeprefix(codecs.BOM_UTF8)  # Files joined with cat keep their marks.
+        if line.strip():
+            records.append(_parse(line, text.encoding))
+
+    for run in runs:
+        if isinstance(run, Gap):
+            yield from text.step_over(run)
+            continue
+        records = None
+        if text.encoding == "utf-8" or run.isascii():
+            # Line by line, because decode_lines also takes two values on a line, or one on two.
+            lines = run.splitlines() if b"\r" in run else run.split(b"\n")
+            if not lines[-1] and b"\r" not in run:
+                lines.pop()
+            records = _parse_clean(lines)
+        if records is None:
+            yield from text.one_by_one(run, parse)
+        else:
+            text.advance(len(run), len(lines))
+            yield Block(records, text.position())
+
+
+def _parse_clean(lines: list[bytes]) -> list[Any] | None:
+    """Parse lines of strict JSON, or return None if one of them needs a closer look."""
+    if max(map(len, lines)) > 2 * MAX_DEPTH and any(map(_too_deep, lines)):
+        return None
+    try:
+        return [_decode(line) for line in lines if line]
+    except (ValueError, RecursionError):
+        return None
+
+
+def _parse(data: bytes, encoding: str) -> Any:
+    if encoding != "utf-8":
+        data = data.decode(encoding).encode()
+    if _too_deep(data):
+        raise ValueError(f"the value is nested more than {MAX_DEPTH} deep")
+    try:
+        return _decode(data)
+    except ValueError:
+        pass
+    try:  # Python's own parser takes NaN and Infinity, and words its complaints well.
+        return json.loads(data.decode())
+    except json.JSONDecodeError as error:
+        found = brief(error.doc[error.pos : error.pos + 80].rstrip())
+        column = min(error.pos, len(error.doc.rstrip())) + 1
+        reason = error.msg.removesuffix(" at")
+        raise ValueError(f"not valid JSON: {reason} at column {column}, before {found}") from None
+
+
+def _too_deep(data: bytes) -> bool:
+    if len(data) <= MAX_DEPTH:
+        return False
+    # Counts up to a limit at the speed of memchr, which bytes.count does not use.
+    half = MAX_DEPTH // 2
+    if len(data) - len(data.replace(b"[", b"", half).replace(b"{", b"", half)) < half:
+        return False
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return False
+    depth = 0
+    for bracket in _STRING.sub(b"", data).translate(None, _NOT_BRACKETS):
+        depth += 1 if bracket in b"[{" else -1
+        if depth > MAX_DEPTH:
+            return True
+    return False
+
+
+def _refusing_an_array(text: Text, runs: Iterator[bytes | Gap]) -> Iterator[bytes | Gap]:
+    """Pass `runs` on, unless they are one JSON array rather than a value on each line."""
+    for run in runs:
+        if isinstance(run, Gap) or run.strip():
+            break
+        yield run
+    else:
+        return
+    seen = [run]
+    if isinstance(run, Gap) and text.first_byte == b"[":
+        raise ValueError(
+            f"{text.path}, line {text.line}: {too_large(text.limit)}; if the file is one JSON "
+            "array, pass json_array=True to read its items"
+        )
+    if isinstance(run, bytes) and run.lstrip().startswith(b"["):
+        body = run.lstrip()
+        first = body.splitlines(keepends=True)[0]
+        try:
+            value = _parse(first, text.encoding)
+        except ValueError:
+            suspect = not _too_deep(first) and not first.rstrip().endswith(b"]")
+        else:
+            # A lone line is a record if it ends as lines do and does not look like a table.
+            table = bool(value) and all(isinstance(item, dict) for item in value)
+            suspect = (table or first == first.rstrip(b"\r\n")) and not body[len(first) :].strip()
+            while suspect and (following := next(runs, None)) is not None:
+                seen.append(following)
+                suspect = isinstance(following, bytes) and not following.strip()
+        if suspect:
+            line = text.line + len((run[: len(run) - len(body)] + b"[").splitlines()) - 1
+            raise ValueError(
+                f"{text.path}, line {line}: the file looks like one JSON array, not a value on "
+                "each line; pass json_array=True to read the array's items, or json_array=False "
+                "to read each line as it is"
+            )
+    yield from itertools.chain(seen, runs)
+
+
+def _plain(value: Any) -> Any:
+    """What JSON stores for a value that it has no type for."""
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, decimal.Decimal | uuid.UUID | os.PathLike):
+        return str(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(value, "tolist") and not isinstance(value, memoryview):
+        if getattr(getattr(value, "dtype", None), "kind", None) == "M":
+            value = value.astype(str)  # Nanoseconds would come out as a bare integer.
+        if type(plain := value.tolist()) is not type(value):
+            return plain
+    hint = "; decode it to text first" if isinstance(value, bytes | bytearray) else ""
+    raise TypeError(f"JSON cannot hold the {type(value).__name__} {brief(value)}{hint}")
+
+
+# Not msgspec, which would silently write NaN as null and bytes as base64.
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain).encode
+
+
+class JsonlEncoder(RecordEncoder):
+    def encode(self, records: list[Any], *, starts_file: bool) -> bytes:
+        lines = [to_json(record) for record in records]
+        lines.append("")
+        return "\n".join(lines).encode("utf-8", "backslashreplace")  # JSON's own escape, \udc80.

@@ -1,0 +1,78 @@
+"""Text with one record on each line."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from aiodata.formats.blocks import (
+    MAX_RECORD_BYTES,
+    Block,
+    Format,
+    RecordEncoder,
+    brief,
+    check_count,
+)
+from aiodata.formats.content import Content
+from aiodata.formats.text import Gap, Text, check_encoding
+
+
+@dataclass(frozen=True)
+class Lines(Format):
+    name: ClassVar[str] = "lines"
+    encoding: str | None = None
+    max_record_bytes: int = MAX_RECORD_BYTES
+
+    def __post_init__(self) -> None:
+        check_encoding(self.encoding)
+        check_count("max_record_bytes", self.max_record_bytes, 1)
+
+    def decode(self, content: Content, start: Any) -> Iterator[Block]:
+        text = Text(content, self.encoding, self.max_record_bytes, start)
+
+        def parse(line: bytes, records: list[str]) -> None:
+            records.append(line.rstrip(b"\r\n").decode(text.encoding))
+
+        for run in text.runs():
+            if isinstance(run, Gap):
+                yield from text.step_over(run)
+                continue
+            try:
+                decoded = run.decode(text.encoding)
+            except UnicodeError:
+                yield from text.one_by_one(run, parse)
+                continue
+            if "\r" in decoded:
+                decoded = decoded.replace("\r\n", "\n").replace("\r", "\n")
+            lines = decoded.split("\n")  # splitlines would also split at a form feed or U+2028.
+            if not lines[-1]:
+                lines.pop()
+            text.advance(len(run), len(lines))
+            yield Block(lines, text.position())
+
+
+class LinesEncoder(RecordEncoder):
+    def encode(self, records: list[Any], *, starts_file: bool) -> bytes:
+        try:
+            text = "\n".join(records) + "\n"
+        except TypeError:
+            records = [_as_text(record) for record in records]
+            text = "\n".join(records) + "\n"
+        if "\r" in text or text.count("\n") != len(records):
+            broken = next(line for line in records if "\n" in line or "\r" in line)
+            raise ValueError(
+                f"a line cannot hold a line break, got {brief(broken)}; write_jsonl keeps them"
+            )
+        data = text.encode()
+        # Without a mark of our own, a reader would take these for a mark or for another format.
+        if starts_file and (data.startswith((codecs.BOM_UTF8, b"PK\x03")) or b"\0" in data[:4]):
+            return codecs.BOM_UTF8 + data
+        return data
+
+
+def _as_text(record: object) -> str:
+    if isinstance(record, str):
+        return record
+    if isinstance(record, bytes | bytearray):
+        return record.decode()
+    raise TypeError(f"write_lines takes strings, got {brief(record)}; add .map(str) before it")

@@ -1,0 +1,1 @@
+"""Storage, and the readers and writers built on it."""
