@@ -126,7 +126,8 @@ def _stack_mixed_numbers(values: list[Any], types: set[type], path: FieldPath) -
 def _number_as_array(value: Any, path: FieldPath) -> NDArray[Any]:
     if isinstance(value, int) and not isinstance(value, bool):
         return _from_numbers([value], _PYTHON_NUMBERS[int], path).reshape(())
-    return np.asanyarray(value)
+    array: NDArray[Any] = np.asanyarray(value)
+    return array
 
 
 def _stack_arrays(arrays: list[Any], path: FieldPath) -> NDArray[Any]:
@@ -137,7 +138,8 @@ def _stack_arrays(arrays: list[Any], path: FieldPath) -> NDArray[Any]:
         for position, array in enumerate(arrays if stacked.size else ()):
             stacked[position, ...] = array
         return stacked
-    return np.array(arrays, dtype)  # NumPy lets go of the GIL for each large row.
+    stacked = np.array(arrays, dtype)  # NumPy lets go of the GIL for each large row.
+    return stacked
 
 
 def _check_shapes(shapes: list[Any], path: FieldPath) -> None:

@@ -56,7 +56,7 @@ def foreign_type(value: Any) -> str | None:
     >>> foreign_type({"ok": [1, 2], "not": object()})
     'object'
     """
-    if type(value) in _SIMPLE:
+    if type(value) in _SIMPLE or (type(value) is np.ndarray and value.dtype.kind in "biuf"):
         return None
     try:
         return _find_foreign(value, [_VISITS], 0)

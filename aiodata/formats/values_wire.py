@@ -168,7 +168,7 @@ class Writer:
 
 
 def _pickled(value: Any) -> bytes:
-    import cloudpickle  # type: ignore[import-untyped,unused-ignore]
+    import cloudpickle
 
     try:
         data: bytes = cloudpickle.dumps(value, protocol=5)
