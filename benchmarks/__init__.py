@@ -1,0 +1,1 @@
+"""Races aiodata against baselines and peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,102 @@
+"""The work that entrants share, and the checksums that show they did it.
+
+Worker processes import this module, so it imports no loader.
+"""
+
+import asyncio
+import zlib
+
+import numpy as np
+
+
+def add_one(x):
+    return x + 1
+
+
+def double(x):
+    return x * 2
+
+
+def is_kept(x):
+    return x % 3 != 0
+
+
+async def call_service(x):
+    await asyncio.sleep(0.005)
+    return x
+
+
+def service_with_a_tail(size):
+    waits = np.minimum(np.random.default_rng(0).lognormal(np.log(0.005), 1, size), 0.2).tolist()
+
+    async def call(x):
+        await asyncio.sleep(waits[x])
+        return x
+
+    return call
+
+
+def decode_jpeg(path):
+    from PIL import Image
+
+    with Image.open(path) as image:
+        return np.array(image.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR))
+
+
+def tokenize(x):
+    """Pure Python that holds the GIL, sized to take about 65 µs on Python 3.11."""
+    tokens = []
+    for position in range(128):
+        for _ in range(5):
+            x = (x * 1103 + position + 12345) % 50021
+        tokens.append(x)
+    return np.array(tokens, dtype=np.int32)
+
+
+def small_array(x):
+    return np.full(16, x, dtype=np.int32)
+
+
+def large_array(x):
+    return np.full(4096, x, dtype=np.int32)
+
+
+def last_item(array):
+    return int(array[-1])
+
+
+def in_batches(elements, size):
+    for start in range(0, len(elements), size):
+        yield elements[start : start + size]
+
+
+def checksum(batches):
+    """The number of batches and a CRC of their bytes, so that order and dtype count too."""
+    count = crc = 0
+    for batch in batches:
+        count += 1
+        crc = zlib.crc32(batch, crc)
+    return count, crc
+
+
+async def async_checksum(batches):
+    count = crc = 0
+    async for batch in batches:
+        count += 1
+        crc = zlib.crc32(batch, crc)
+    return count, crc
+
+
+def fold(numbers):
+    """A hash of whole numbers in which their order counts."""
+    total = 0
+    for number in numbers:
+        total = (total * 31 + number + 1) % 1_000_000_007
+    return total
+
+
+async def async_fold(numbers):
+    total = 0
+    async for number in numbers:
+        total = (total * 31 + number + 1) % 1_000_000_007
+    return total
