@@ -36,7 +36,7 @@ __all__ = [
     "parse_single_example",
 ]
 
-_FEWEST_TO_WALK = 32  # Below this, NumPy's cost for each call outweighs protobuf's for each record.
+_FEWEST_TO_WALK = 32  # Below this, NumPy's cost per call outweighs protobuf's per record.
 _MAX_LAYOUTS = 32
 _layouts: dict[int, Layout] = {}  # By the records' length.
 

@@ -138,8 +138,7 @@ def _stack_arrays(arrays: list[Any], path: FieldPath) -> NDArray[Any]:
         for position, array in enumerate(arrays if stacked.size else ()):
             stacked[position, ...] = array
         return stacked
-    stacked = np.array(arrays, dtype)  # NumPy lets go of the GIL for each large row.
-    return stacked
+    return np.array(arrays, dtype)  # NumPy lets go of the GIL for each large row.
 
 
 def _check_shapes(shapes: list[Any], path: FieldPath) -> None:

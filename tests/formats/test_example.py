@@ -174,3 +174,30 @@ def test_python_and_numpy_values_are_written(value, expected):
 def test_a_value_that_would_change_is_refused(value):
     with pytest.raises((TypeError, ValueError), match="feature 'x'"):
         encode_example({"x": value})
+
+
+@pytest.mark.heavy
+def test_tensorflow_parses_what_is_written_here_and_the_reverse():
+    import tensorflow as tf
+
+    rows = [{"id": -(3**i), "x": [i, 0.5], "name": f"n{i}"} for i in range(39)] * 2
+    theirs = tf.io.parse_example(
+        list(map(encode_example, rows)),
+        {
+            "id": tf.io.FixedLenFeature([], tf.int64),
+            "x": tf.io.FixedLenFeature([2], tf.float32),
+            "name": tf.io.FixedLenFeature([], tf.string),
+        },
+    )
+    rewritten = [tf.train.Example.FromString(encode_example(r)).SerializeToString() for r in rows]
+    ours = parse_example(
+        rewritten,
+        {
+            "id": FixedLenFeature([], np.int64),
+            "x": FixedLenFeature([2], np.float32),
+            "name": FixedLenFeature([], bytes),
+        },
+    )
+    assert ours["id"].tolist() == [row["id"] for row in rows]
+    for name, column in ours.items():
+        assert np.array_equal(theirs[name].numpy(), np.array(column, object))
