@@ -13,6 +13,9 @@ ALL_EXTRAS := $(LIGHT_EXTRAS),ray,s3,torch
 INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python
 WITH_TOOLS := PATH="$(abspath $(VENV_ALL))/bin:$(CURDIR)/.tools/bin:$$PATH"
 
+# uv installs no bytecode, so with this set every process would compile its imports afresh.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: help demo test test-all lint format bench wheel system-packages
 
 help:

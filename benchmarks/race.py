@@ -30,6 +30,8 @@ def run_trial(group: str, row: str, entrant: str, size: int) -> dict:
         process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.trial", group, row, entrant, str(size), result],
             cwd=ROOT,
+            # Without cached bytecode, imports and worker start-up would time the compiler.
+            env={**os.environ, "PYTHONDONTWRITEBYTECODE": ""},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
