@@ -43,8 +43,9 @@ def find_layout(
         layout = _layout(lines, candidate, find_title, known_names)
         width = len(layout.rows[0]) if layout.rows else 0
         fitting = sum(len(row) == width for row in layout.rows)
-        score = (fitting, -layout.title_lines, candidate == preferred, width) if width > 1 else ()
-        scored.append((score, layout))
+        misfits = len(layout.rows) - fitting
+        score = (fitting, -misfits, -layout.title_lines, candidate == preferred, width)
+        scored.append((score if width > 1 else (), layout))
     best, layout = max(scored, key=lambda pair: pair[0])
     tied = [other.delimiter for score, other in scored if score == best]
     if best and len(tied) > 1:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aiodata.formats.blocks import (
-    END,
     MAX_RECORD_BYTES,
     Block,
     Encoder,
@@ -26,7 +25,8 @@ from aiodata.formats.blocks import (
 from aiodata.formats.content import Content, Stream
 
 _BATCH_BYTES = 1 << 20
-_BATCH_CELLS = 1 << 13  # Making Python objects of them holds the GIL.
+_SLICE_BYTES = 128 << 10
+_MIN_ROW_BYTES = 128  # A dict weighs at least this much.
 _ROW_GROUPS_BYTES = 32 << 20
 _CODECS = ("snappy", "zstd", "gzip", "brotli", "lz4", "none")
 
@@ -82,41 +82,61 @@ class Parquet(Format):
     def _group(
         self, file: Any, group: int, skip: int, source: "_Source", content: Content
     ) -> Iterator[Block]:
-        row = offset = 0
+        row = 0
+        source.lowest_read = source.size
         try:
+            # Not metadata.column(): on a damaged index it aborts the process.
             metadata = file.metadata.row_group(group)
-            chunks = [metadata.column(index) for index in range(metadata.num_columns)]
-            offset = chunks[0].data_page_offset if chunks else 0
-            if self.columns:
-                wanted = tuple(f"{name}." for name in self.columns)
-                chunks = [c for c in chunks if f"{c.path_in_schema}.".startswith(wanted)]
             rows = metadata.num_rows
             if skip >= rows:
                 return
-            row_bytes = sum(chunk.total_uncompressed_size for chunk in chunks) / rows
-            if row_bytes > self.max_record_bytes:
-                problem = f"row group {group}: {too_large(self.max_record_bytes)}"
-                yield Block([], [group + 1, 0], content.error(problem, offset, RecordError))
-                return
-            row_cells = sum(chunk.num_values for chunk in chunks) / rows
-            # At most 1,024, since a dictionary page hides how large its values are.
-            size = min(_BATCH_BYTES / max(row_bytes, 1), _BATCH_CELLS / max(row_cells, 1), 1024)
-            for batch in file.iter_batches(
-                max(int(size), 1), [group], self.columns and list(self.columns), use_threads=False
-            ):
+            row_bytes = metadata.total_byte_size / rows
+            if row_bytes > self.max_record_bytes and not self.columns:
+                raise _TooLargeError
+            # The index counts unread columns and not what dictionaries hide, so start small.
+            size = min(_batch_rows(row_bytes), 64)
+            columns = self.columns and list(self.columns)
+            for batch in file.iter_batches(size, [group], columns, use_threads=False):
+                row_bytes = batch.nbytes / max(batch.num_rows, 1)
+                if row_bytes > self.max_record_bytes:
+                    raise _TooLargeError
+                size = min(_batch_rows(row_bytes), 8 * size)
+                file.reader.set_batch_size(size)
                 first, row = max(skip - row, 0), row + batch.num_rows
                 if row > skip:
                     batch.validate(full=True)
-                    yield Block(batch.slice(first).to_pylist(), [group, row])
+                    yield Block(_rows(batch.slice(first), row_bytes), [group, row])
             if row != rows:
                 raise ValueError(f"it holds {row} rows, not {rows}")
         except ImportError:
             raise
         except Exception as error:
             source.raise_own_fault()
-            end = [group + 1, 0] if group + 1 < file.num_row_groups else END
-            problem = f"row group {group} is damaged ({str(error).strip()})"
-            yield Block([], end, content.error(problem, offset))
+            if isinstance(error, _TooLargeError):
+                problem = f"row group {group}: {too_large(self.max_record_bytes)}"
+                damage = content.error(problem, source.lowest_read, RecordError)
+            else:
+                problem = f"row group {group} is damaged ({str(error).strip()})"
+                damage = content.error(problem, source.lowest_read)
+            yield Block([], [group + 1, 0], damage)
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+def _batch_rows(row_bytes: float) -> int:
+    return max(int(_BATCH_BYTES / max(row_bytes, _MIN_ROW_BYTES)), 1)
+
+
+def _rows(batch: Any, row_bytes: float) -> list[dict[str, Any]]:
+    """Convert a slice at a time, since pyarrow holds the GIL meanwhile."""
+    step = max(int(_SLICE_BYTES / max(row_bytes, _MIN_ROW_BYTES)), 1)
+    return [
+        row
+        for first in range(0, batch.num_rows, step)
+        for row in batch.slice(first, step).to_pylist()
+    ]
 
 
 class _Source(io.RawIOBase):
@@ -128,6 +148,8 @@ class _Source(io.RawIOBase):
         self._offset = 0
         self._fault: Exception | None = None
         self.size = stream.seek(0, os.SEEK_END)
+        #: Shows where the row group that is being read starts.
+        self.lowest_read = self.size
 
     def raise_own_fault(self) -> None:
         if self._fault is not None:
@@ -148,6 +170,7 @@ class _Source(io.RawIOBase):
         size = left if size < 0 else min(size, left)
         if size <= 0 or self._offset < 0:
             return b""
+        self.lowest_read = min(self.lowest_read, self._offset)
         try:
             self._stream.seek(self._offset)
             pieces = []
@@ -219,6 +242,8 @@ class ParquetEncoder(Encoder):
             inferred = self._arrow.array(values)
         except (self._arrow.ArrowException, OverflowError):
             return self._arrow.array(values, kind)  # Maps, or integers above 2**63.
+        if lost := _fields_lost(inferred.type, kind):
+            raise TypeError(f"its type lacks the keys {lost}")
         try:  # Building with the type would cut 1.5 down to 1; a cast refuses to.
             return inferred.cast(kind)
         except self._arrow.ArrowNotImplementedError:
@@ -269,6 +294,22 @@ class _Output:
     def drain(self) -> bytes:
         pieces, self._pieces = self._pieces, []
         return b"".join(pieces)
+
+
+def _fields_lost(source: Any, target: Any) -> list[str]:
+    """The nested keys that a cast would drop without a word."""
+    if hasattr(source, "value_field") and hasattr(target, "value_field"):
+        return _fields_lost(source.value_type, target.value_type)
+    if not (hasattr(source, "get_field_index") and hasattr(target, "get_field_index")):
+        return []
+    kept = {field.name: field.type for field in target}
+    return [
+        name
+        for field in source
+        for name in (
+            _fields_lost(field.type, kept[field.name]) if field.name in kept else [field.name]
+        )
+    ]
 
 
 def _plain(value: Any) -> Any:

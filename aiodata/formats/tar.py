@@ -11,6 +11,8 @@ from typing import NamedTuple
 from aiodata.formats.content import Content
 
 BLOCK = 512
+#: tar pads an archive to a multiple of this.
+RECORD = 20 * BLOCK
 
 _ZEROS = bytes(BLOCK)
 _MAX_EXTENSION_BYTES = 1 << 20

@@ -2,6 +2,7 @@
 
 import io
 import numbers
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,8 +12,8 @@ from aiodata.formats.blocks import (
     END,
     MAX_RECORD_BYTES,
     Block,
+    Encoder,
     Format,
-    RecordEncoder,
     RecordError,
     Sink,
     brief,
@@ -82,6 +83,7 @@ class _Samples:
                     damage = content.cut("the archive is cut short", entry.offset).damage
                     yield Block(self._ready, END, damage)
                 else:
+                    self._close_sample([offset, None, True])
                     yield from self._flush_if(True)
                 return
             if isinstance(entry, tar.BadHeader):
@@ -93,10 +95,20 @@ class _Samples:
                 continue
             if isinstance(entry, tar.Marker):
                 offset, dropping, may_end, entry = content.offset, None, True, None
-                self._close_sample([offset, None, True])
+                if content.live:  # Elsewhere, first see whether the zeros are a hole.
+                    self._close_sample([offset, None, True])
                 continue
-            member, offset, may_end, entry = entry, entry.end, False, None
+            member, entry = entry, None
             parts = _split(member.name)
+            if may_end and member.offset % tar.RECORD:
+                error = content.error(
+                    "zeros stand in place of the tar members before this one", member.offset
+                )
+                self._sample, dropping = {}, parts[0] if parts else None
+                yield Block(self._take_ready(), [member.offset, dropping, False], error)
+            elif may_end:  # Archives joined with cat.
+                self._close_sample([member.offset, None, False])
+            offset, may_end = member.end, False
             if parts is None or member.kind not in (*_FILE_KINDS, *_UNREADABLE_KINDS):
                 continue
             key, extension = parts
@@ -169,48 +181,49 @@ class _Samples:
         return found, dropping, Block(self._take_ready(), end, error, lost_one=known)
 
 
-class WebDatasetEncoder(RecordEncoder):
+class WebDatasetEncoder(Encoder):
     def __init__(self) -> None:
-        super().__init__()
+        self._count = 0
         self._last_keys: dict[int, str] = {}
+        self._sizes: Counter[int] = Counter()
 
     def write(self, records: list[Any], sinks: Sequence[Sink]) -> None:
-        keyed = []
-        for position, record in enumerate(records, self._count):
+        for record in records:
             if not isinstance(record, Mapping):
                 raise TypeError(
                     f"write_webdataset takes a dict for each sample, got {brief(record)}"
                 )
-            key = str(record.get("__key__", f"{position:09d}"))
+            shard = self._count % len(sinks)
+            key = str(record.get("__key__", f"{self._count:09d}"))
             if _split(f"{key}.x") != (key, "x") or "\0" in key:
                 raise ValueError(f"__key__ must be a name without a dot, got {key!r}")
-            if self._last_keys.get(position % len(sinks)) == key:
+            if self._last_keys.get(shard) == key:
                 raise ValueError(f"two samples in a row have the __key__ {key!r}, and would merge")
-            self._last_keys[position % len(sinks)] = key
-            keyed.append((key, record))
-        super().write(keyed, sinks)
+            data = _encode_sample(key, record)
+            sinks[shard](data)
+            self._last_keys[shard] = key
+            self._sizes[shard] += len(data)
+            self._count += 1
 
-    def encode(self, records: list[Any], *, starts_file: bool) -> bytes:
-        parts: list[bytes] = []
-        for key, record in records:
-            extensions = [name for name in record if not str(name).startswith("__")]
-            distinct = {
-                name.lower()
-                for name in extensions
-                if isinstance(name, str) and not set(name) & {"/", "\0"}
-            }
-            if not extensions or len(distinct) != len(extensions):
-                raise ValueError(
-                    f"sample {key!r} needs one or more extensions, without a slash and different "
-                    f"in more than case, got {extensions}"
-                )
-            for extension in extensions:
-                name = f"{key}.{extension}"
-                parts += tar.encode_member(name, _file_content(name, record[extension]))
-        return b"".join(parts)
+    def finish(self, sinks: Sequence[Sink]) -> None:
+        marker = 2 * tar.BLOCK
+        for shard, sink in enumerate(sinks):
+            sink(bytes(marker + -(self._sizes[shard] + marker) % tar.RECORD))
 
-    def trailer(self, *, empty_file: bool) -> bytes:
-        return bytes(2 * tar.BLOCK)
+
+def _encode_sample(key: str, sample: Mapping[str, Any]) -> bytes:
+    extensions = [name for name in sample if not str(name).startswith("__")]
+    usable = [name for name in extensions if isinstance(name, str) and not {"/", "\0"} & set(name)]
+    if not extensions or len(set(map(str.lower, usable))) != len(extensions):
+        raise ValueError(
+            f"sample {key!r} needs one or more extensions, without a slash and different in more "
+            f"than case, got {extensions}"
+        )
+    parts: list[bytes] = []
+    for extension in extensions:
+        name = f"{key}.{extension}"
+        parts += tar.encode_member(name, _file_content(name, sample[extension]))
+    return b"".join(parts)
 
 
 def _file_content(name: str, value: Any) -> bytes:

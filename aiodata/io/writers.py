@@ -1,0 +1,271 @@
+"""The public writers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from aiodata.dataset import Dataset
+from aiodata.formats.blocks import brief, check_names
+from aiodata.io.shard_set import ShardSet
+from aiodata.runtime.consume import committing
+from aiodata.runtime.threads import in_thread
+
+if TYPE_CHECKING:
+    from aiodata.formats.blocks import Encoder
+
+# A cancelled writer waits this long for its files to be removed. On hung storage it then leaves
+# that to the thread, or to the next writer.
+_CLEAN_UP_SECONDS = 10
+
+
+async def write_lines(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None = 1,
+    *,
+    suffix: str = "",
+    compression: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Write each string of `ds` as a line of UTF-8, and return the paths.
+
+    As with every writer, elements go in turn to `num_shards` files named
+    `basename-00000-of-00008` plus `suffix`; `num_shards=None` writes the one file `basename` plus
+    `suffix`. The set appears only when it is whole, and replaces a finished one only with
+    `overwrite=True`. Without `compression`, a suffix such as ".gz" chooses the codec.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.from_sequence(["a", "b", "c"])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_lines(ds, f"{folder}/a", 2, suffix=".txt"))
+    ...     [os.path.basename(path) for path in paths]
+    ['a-00000-of-00002.txt', 'a-00001-of-00002.txt']
+    """
+    from aiodata.formats.lines import LinesEncoder
+
+    return await _write(
+        ds,
+        basename,
+        num_shards,
+        LinesEncoder(),
+        suffix,
+        compression or "infer",
+        overwrite,
+        storage_options,
+    )
+
+
+async def write_jsonl(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None = 1,
+    *,
+    suffix: str = "",
+    compression: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Write each element of `ds` as a line of JSON, and return the paths. Arrays become lists.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.from_sequence([{"x": 1}])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_jsonl(ds, f"{folder}/a", suffix=".jsonl.gz"))
+    ...     list(aiodata.read_jsonl(paths))
+    [{'x': 1}]
+    """
+    from aiodata.formats.jsonl import JsonlEncoder
+
+    return await _write(
+        ds,
+        basename,
+        num_shards,
+        JsonlEncoder(),
+        suffix,
+        compression or "infer",
+        overwrite,
+        storage_options,
+    )
+
+
+async def write_csv(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None = 1,
+    *,
+    suffix: str = "",
+    compression: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    columns: Sequence[str] | None = None,
+    delimiter: str | None = None,
+    escape_formulas: bool = False,
+) -> list[str]:
+    """Write each dict of `ds` as a row, under a header in every file, and return the paths.
+
+    The columns are the first row's keys, or `columns`, in which case a row may lack some. The
+    delimiter is a comma, or a tab for the suffix ".tsv". `escape_formulas` puts an apostrophe before
+    text that a spreadsheet would run as a formula, and a byte-order mark before the header.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.from_sequence([{"text": "=1+1", "n": -2}])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_csv(ds, f"{folder}/a", escape_formulas=True))
+    ...     list(aiodata.read_csv(paths))
+    [{'text': "'=1+1", 'n': '-2'}]
+    """
+    from aiodata.formats.csv import check_delimiter, delimiter_of_name
+    from aiodata.formats.csv_encoder import CsvEncoder
+
+    check_delimiter(delimiter)
+    delimiter = delimiter or delimiter_of_name(f"{basename}{suffix}") or ","
+    encoder = CsvEncoder(
+        check_names("columns", columns), delimiter, for_spreadsheet=escape_formulas
+    )
+    return await _write(
+        ds,
+        basename,
+        num_shards,
+        encoder,
+        suffix,
+        compression or "infer",
+        overwrite,
+        storage_options,
+    )
+
+
+async def write_parquet(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None = 1,
+    *,
+    suffix: str = "",
+    compression: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    schema: Any = None,
+) -> list[str]:
+    """Write each dict of `ds` as a row of Parquet, and return the paths.
+
+    `compression` is the codec of the pages, snappy by default. The types follow from the first
+    32 MiB of rows, unless `schema` gives a `pyarrow.Schema`.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.from_sequence([{"x": 1}, {"x": None}])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_parquet(ds, f"{folder}/a"))
+    ...     list(aiodata.read_parquet(paths))
+    [{'x': 1}, {'x': None}]
+    """
+    from aiodata.formats.parquet import ParquetEncoder
+
+    encoder = await in_thread(ParquetEncoder, schema, compression)  # It imports pyarrow.
+    return await _write(ds, basename, num_shards, encoder, suffix, None, overwrite, storage_options)
+
+
+async def write_tfrecord(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None = 1,
+    *,
+    suffix: str = "",
+    compression: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Write bytes as they are, and dicts as Examples, to TFRecord files, and return the paths.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.from_sequence([b"one", b"two"])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_tfrecord(ds, f"{folder}/a", compression="gzip"))
+    ...     list(aiodata.read_tfrecord(paths))
+    [b'one', b'two']
+    """
+    from aiodata.formats.tfrecord import TFRecordEncoder
+
+    return await _write(
+        ds,
+        basename,
+        num_shards,
+        TFRecordEncoder(),
+        suffix,
+        compression or "infer",
+        overwrite,
+        storage_options,
+    )
+
+
+async def write_webdataset(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None = 1,
+    *,
+    suffix: str = "",
+    compression: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Write each dict of `ds` as a sample of a WebDataset tar, and return the paths.
+
+    Keys are extensions. Values are bytes, text or numbers; "json" also takes lists and dicts, and
+    "npy" arrays. A sample without `__key__` is named by its position.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.from_sequence([{"txt": "hello"}])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_webdataset(ds, f"{folder}/a", suffix=".tar"))
+    ...     list(aiodata.read_webdataset(paths))
+    [{'__key__': '000000000', 'txt': b'hello'}]
+    """
+    from aiodata.formats.webdataset import WebDatasetEncoder
+
+    return await _write(
+        ds,
+        basename,
+        num_shards,
+        WebDatasetEncoder(),
+        suffix,
+        compression or "infer",
+        overwrite,
+        storage_options,
+    )
+
+
+async def _write(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None,
+    encoder: Encoder,
+    suffix: str,
+    compression: str | None,
+    overwrite: bool,
+    storage_options: Mapping[str, Any] | None,
+) -> list[str]:
+    if not isinstance(ds, Dataset):
+        raise TypeError(f"ds must be a Dataset, got {brief(ds)}; see Dataset.from_iterable")
+    shards = ShardSet(
+        basename,
+        num_shards,
+        encoder,
+        suffix=suffix,
+        compression=compression,
+        overwrite=overwrite,
+        storage_options=storage_options,
+    )
+    try:
+        await in_thread(shards.open)  # First, so that a refusal takes nothing from the source.
+        async with committing(ds) as it:
+            while chunk := await it.next_chunk():
+                await in_thread(shards.write, chunk)
+            await in_thread(shards.commit)
+            it.ack()
+    finally:
+        with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
+            await in_thread(shards.close)
+    return shards.paths

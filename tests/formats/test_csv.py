@@ -1,0 +1,180 @@
+import datetime
+import pickle
+from decimal import Decimal
+
+import numpy as np
+import pytest
+
+from aiodata.formats.csv import Csv
+from aiodata.formats.csv_encoder import CsvEncoder
+from support.files import read, read_every_way, write
+
+TYPES = (("n", int), ("price", float))
+ROWS = [{"item": "thé", "n": 1200, "price": 2.5}, {"item": "a b", "n": None, "price": 1234.5}]
+CLEAN = "item,n,price\nthé,1200,2.5\na b,,1234.5\n"
+
+
+@pytest.fixture
+def rows_of(tmp_path):
+    def rows_of(data, name="a.csv", **arguments):
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return read_every_way(tmp_path / name, Csv(**arguments))
+
+    return rows_of
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN,
+        CLEAN.rstrip(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "|"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace("\n", ",,\n"),
+        "\n,,\n" + CLEAN.replace("\n", "\n\n,,\n \n"),
+        "Stock list\n" + CLEAN,
+        "Stock list,,\n# by nobody,,\n,,\n" + CLEAN,
+        "Stock list, 2024\n\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "Stock, at last;;\nitem;n;price\nthé;1.200;2,5\na b;;1.234,5\n",
+        'item,n,price\n"thé","1,200",2.5\na b, ,"1,234.5"\n',
+        'item,n,price\nthé,1 200,"2,5"\na b,,"1\u202f234,50"\n',
+    ],
+)
+def test_files_as_people_save_them_give_the_same_rows(rows_of, data):
+    assert rows_of(data, types=TYPES) == ROWS
+
+
+@pytest.mark.parametrize(
+    "top", ["Stock list\n", "Stock list,,\nsecond line\n\n", "Stock list, 2024\n\n"]
+)
+def test_a_title_is_found_without_the_help_of_types(rows_of, top):
+    assert rows_of(top + "a,b,c\n1,2,3\n") == [{"a": "1", "b": "2", "c": "3"}]
+
+
+def test_a_quoted_field_keeps_its_own_line_ends(rows_of):
+    rows = rows_of('a,b\r\n"1\n2\r\n\r""3\r",x\r\n"",""\r\n')
+    assert rows == [{"a": '1\n2\r\n\r"3\r', "b": "x"}, {"a": "", "b": ""}]
+
+
+def test_a_field_may_be_larger_than_the_csv_modules_own_limit(tmp_path):
+    (tmp_path / "a").write_text('a,b\n"' + "x\n" * 200_000 + '",1\n')
+    assert read(tmp_path / "a", Csv()) == [{"a": "x\n" * 200_000, "b": "1"}]
+
+
+def test_an_unnamed_index_column_is_not_a_title(rows_of):
+    assert rows_of(",a\nx,y\nz,w\n") == [{"": "x", "a": "y"}, {"": "z", "a": "w"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause", "argument"),
+    [
+        (b"1", "1 fields", "allow_ragged=True"),
+        (b"1,2,3", "3 fields", "allow_ragged=True"),
+        (b'"1"x,2', "out of place", "quoting=False"),
+        (b'"1,2', "never closed", "quoting=False"),
+        (b"caf\xe9,2", "0xe9", "encoding="),
+        (b"1,x", "'x' is not a number", "types="),
+        (b"1,1_0", "not a number", "types="),
+        (b'1,"1,234"', "may be 1234 or 1.234", "decimal="),
+        (b"1," + b"2" * 50, "larger than", "max_record_bytes="),
+    ],
+)
+def test_a_bad_row_names_its_line_cause_and_cure_and_costs_only_itself(
+    rows_of, row, cause, argument
+):
+    data = b'a,b\n"x\ny",1\n' + row + b"\nz,3\n"
+    before, damage, after = rows_of(data, types=(("b", float),), max_record_bytes=40)
+    assert (before, after) == ({"a": "x\ny", "b": 1}, {"a": "z", "b": 3})
+    assert "a.csv, line 4: " in str(damage) and cause in str(damage) and argument in str(damage)
+
+
+def test_a_header_narrower_than_the_rows_is_not_taken_for_a_title(rows_of):
+    assert all("3 fields" in str(item) for item in rows_of("a,b\nx,y,z\nu,v,w\n"))
+
+
+def test_an_open_quote_cannot_swallow_more_than_the_limit(rows_of):
+    row, damage = rows_of('a,b\n1,2\n"' + "x,y\n" * 30, max_record_bytes=40)
+    assert row == {"a": "1", "b": "2"}
+    assert "line 3" in str(damage)
+
+
+@pytest.mark.parametrize(
+    ("data", "arguments", "message"),
+    [
+        ("\na,b,a\n1,2,3\n", {}, r"line 2: .*duplicate.*'a'.*column_names="),
+        ("a,b;c\n1,2;3\n", {}, r"line 1: .*delimiter=',' or delimiter=';'"),
+        ("a,b\n1,2\n", {"types": (("c", int),)}, r"types names \['c'\]"),
+        (b"caf\xe9,b\n1,2\n", {}, "line 1: .*encoding="),
+        (b"PK\x03\x04....", {}, "Excel"),
+    ],
+)
+def test_a_file_that_is_ambiguous_as_a_whole_raises(rows_of, data, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        rows_of(data, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("data", "arguments", "rows"),
+    [
+        ("a,a\n1,2\n", {"column_names": ("x", "y")}, [("1", "2")]),
+        ("1,2\n", {"column_names": ("x", "y"), "header": False}, [("1", "2")]),
+        ("p,q\nx,y\n1,2\n", {"skip_rows": 1}, [("1", "2")]),
+        ("x,y\n1\n1,2,3\n", {"allow_ragged": True}, [("1", None), ("1", "2")]),
+        ('x\ty\n"1\t2"x\n', {"quoting": False}, [('"1', '2"x')]),
+        ("x y\n1 2\n", {"delimiter": " "}, [("1", "2")]),
+        ("x,y\nNA,NA\n", {"null_values": ("NA",), "types": (("x", int),)}, [(None, None)]),
+        ("x;y\na;1.234\n", {"decimal": ",", "types": (("y", float),)}, [("a", 1234.0)]),
+        ("x;y\na;1.234\n", {"decimal": ".", "types": (("y", float),)}, [("a", 1.234)]),
+        ("x,y\na,1.234\n", {"types": (("y", float),)}, [("a", 1.234)]),
+        ("x,y\nFALSE,0.10\n", {"types": (("x", bool), ("y", Decimal))}, [(False, Decimal("0.1"))]),
+        ("x,y\n-9007199254740993,3.0\n", {"types": (("x", int), ("y", int))}, [(-(2**53) - 1, 3)]),
+        (b"x,y\n\xe9,2\n", {"encoding": "cp1252"}, [("é", "2")]),
+        ("", {}, []),
+        ("x,y", {}, []),
+    ],
+)
+def test_arguments_settle_what_the_file_leaves_open(rows_of, data, arguments, rows):
+    assert rows_of(data, **arguments) == [{"x": x, "y": y} for x, y in rows]
+
+
+def test_a_point_among_semicolons_is_not_guessed_at(rows_of):
+    (damage,) = rows_of("x;y\na;1.234\n", types=(("y", float),))
+    assert "decimal=" in str(damage)
+
+
+def test_a_lone_column_keeps_its_decimal_commas(rows_of):
+    assert rows_of("x\n1,5\n2\n", types=(("x", float),)) == [{"x": 1.5}, {"x": 2.0}]
+
+
+def test_a_function_converts_a_column_and_has_a_stable_repr(rows_of):
+    types = (("day", datetime.date.fromisoformat),)
+    row, damage = rows_of("day,b\n2024-01-02,x\nsoon,y\n", types=types)
+    assert row["day"] == datetime.date(2024, 1, 2)
+    assert "column 'day'" in str(damage)
+    assert "0x" not in repr(pickle.loads(pickle.dumps(Csv(types))))
+
+
+def test_numpy_values_are_written_plainly(tmp_path):
+    row = {"a": np.float32(0.1), "b": np.int64(3), "c": np.arange(2), "d": None, "e": np.array(1)}
+    write(tmp_path / "a", CsvEncoder(None, ",", for_spreadsheet=False), [row])
+    assert (tmp_path / "a").read_bytes() == b'a,b,c,d,e\r\n0.1,3,"[0,1]",,1\r\n'
+
+
+def test_formulas_stay_text_for_a_spreadsheet_and_numbers_stay_numbers(tmp_path):
+    row = {"=a": "=1+1", "b": " @x", "c": -3, "d": "a=b"}
+    write(tmp_path / "a", CsvEncoder(None, ",", for_spreadsheet=True), [row])
+    assert (tmp_path / "a").read_bytes() == b"\xef\xbb\xbf'=a,b,c,d\r\n'=1+1,' @x,-3,a=b\r\n"
+
+
+def test_a_row_with_other_keys_is_refused_unless_the_columns_allow_it(tmp_path):
+    rows = [{"a": 1}, {"b": 2}]
+    with pytest.raises(ValueError, match="columns="):
+        write(tmp_path / "a", CsvEncoder(None, ",", for_spreadsheet=False), rows)
+    write(tmp_path / "a", CsvEncoder(("a", "b"), ",", for_spreadsheet=False), rows)
+    assert (tmp_path / "a").read_bytes() == b"a,b\r\n1,\r\n,2\r\n"

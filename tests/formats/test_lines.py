@@ -1,0 +1,92 @@
+import codecs
+import os
+import threading
+
+import pytest
+
+from aiodata.formats.lines import Lines, LinesEncoder
+from aiodata.io.blocks import read_blocks
+from support.files import read, read_every_way, write
+
+LINES = ["é✓ 😀", "", " two\x0c\u2028\x85 ", "three"]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a.txt"
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("last_end", [True, False])
+def test_marks_and_line_ends_do_not_change_the_lines(path, end, encoding, last_end):
+    path.write_bytes(("\ufeff" + end.join(LINES) + end * last_end).encode(encoding))
+    assert read_every_way(path, Lines()) == LINES
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be", "cp037", "utf-7", "utf-8-sig"])
+def test_a_named_encoding_is_used(path, encoding):
+    path.write_bytes("café\nthé\n".encode(encoding))
+    assert read_every_way(path, Lines(encoding)) == ["café", "thé"]
+
+
+def test_an_undecodable_line_is_named_and_costs_only_itself(path):
+    path.write_bytes(b"one\r\ncaf\xe9\r\nthree")
+    one, damage, three = read_every_way(path, Lines())
+    assert (one, three, damage.offset) == ("one", "three", 5)
+    assert isinstance(damage, ValueError)
+    assert f"{path}, line 2" in str(damage) and "encoding=" in str(damage)
+
+
+def test_broken_utf16_costs_only_its_line(path):
+    path.write_bytes(codecs.BOM_UTF16_LE + b"a\0\n\0\x00\xd8\n\0c\0\n\0d")
+    a, lone_surrogate, c, odd_byte = read_every_way(path, Lines())
+    assert (a, c) == ("a", "c")
+    assert "line 2" in str(lone_surrogate) and "line 4" in str(odd_byte)
+
+
+def test_utf16_without_a_mark_is_refused(path):
+    path.write_bytes("one\ntwo\n".encode("utf-16-le"))
+    with pytest.raises(ValueError, match="encoding='utf-16-le'"):
+        read(path, Lines())
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
+def test_a_line_above_the_limit_costs_only_itself(path, end):
+    path.write_bytes(end.join([b"12345", b"123456", b"x" * 99, b"ok", b"\xff", b"123456"]))
+    items = read_every_way(path, Lines(max_record_bytes=5), sizes=range(1, 9))
+    assert [items[0], items[3]] == ["12345", "ok"]
+    faults = [str(item).split(", ")[1][:6] for item in items if isinstance(item, Exception)]
+    assert faults == ["line 2", "line 3", "line 5", "line 6"]
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_line_from_a_pipe_is_not_held_back(path):
+    os.mkfifo(path)
+    received = threading.Event()
+
+    def produce():
+        with open(path, "wb", buffering=0) as pipe:
+            pipe.write(b"a\nb")
+            received.wait()
+
+    producer = threading.Thread(target=produce, daemon=True)
+    producer.start()
+    blocks = read_blocks(str(path), Lines())
+    assert next(blocks).records == ["a"]
+    received.set()
+    assert [block.records for block in blocks] == [["b"]]
+    producer.join()
+
+
+@pytest.mark.parametrize("record", ["a\nb", "a\r", 3])
+def test_what_would_not_read_back_as_one_line_is_refused(path, record):
+    with pytest.raises((ValueError, TypeError), match="line"):
+        write(path, LinesEncoder(), ["fine", record])
+    assert os.listdir(path.parent) == []
+
+
+@pytest.mark.parametrize("first", ["\ufeffa", "a\0b\0", "PK\x03\x04", "x^2", "BZh9"])
+def test_a_first_line_that_looks_like_a_signature_comes_back(path, first):
+    write(path, LinesEncoder(), [first, "b"])
+    assert read_every_way(path, Lines()) == [first, "b"]

@@ -1,0 +1,113 @@
+import gzip
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from aiodata.errors import DataLossError
+from aiodata.formats import parquet
+from aiodata.formats.parquet import Parquet, ParquetEncoder
+from support.files import read, read_every_way, write
+
+ROWS = [{"n": i, "text": f"row {i}", "pair": {"a": [i, None]}} for i in range(30)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.Table.from_pylist(ROWS), path, row_group_size=10, write_page_checksum=True)
+    return path
+
+
+def test_we_read_what_pyarrow_writes_and_resume_inside_a_row_group(path, monkeypatch):
+    monkeypatch.setattr(parquet, "_BATCH_BYTES", 400)
+    assert read_every_way(path, Parquet(), [64]) == ROWS
+    chosen = read(path, Parquet(("text", "n")))
+    assert [list(row.items()) for row in chosen] == [
+        [("text", r["text"]), ("n", r["n"])] for r in ROWS
+    ]
+
+
+def test_a_codec_in_the_name_may_be_inside_or_around_the_file(path):
+    inside, around = path.with_suffix(".gzip"), path.with_suffix(".gz")
+    inside.write_bytes(path.read_bytes())
+    around.write_bytes(gzip.compress(path.read_bytes()))
+    assert read(inside, Parquet()) == read(around, Parquet()) == ROWS
+
+
+def test_a_missing_column_raises(path):
+    with pytest.raises(ValueError, match=r"columns names \['nope'\]"):
+        read(path, Parquet(("n", "nope")))
+
+
+def test_a_damaged_row_group_costs_only_itself(path):
+    chunk = pq.read_metadata(path).row_group(1).column(0)
+    data = bytearray(path.read_bytes())
+    data[chunk.data_page_offset - 3] ^= 1
+    path.write_bytes(data)
+    items = read_every_way(path, Parquet(), [64])
+    assert "row group 1" in str(items.pop(10))
+    assert items == ROWS[:10] + ROWS[20:]
+
+
+def test_a_cut_file_is_damage(path):
+    path.write_bytes(path.read_bytes()[:-9])
+    (damage,) = read(path, Parquet())
+    assert isinstance(damage, DataLossError) and damage.path == str(path)
+
+
+def test_rows_above_the_limit_are_refused_unread(path):
+    assert ["max_record_bytes" in str(item) for item in read(path, Parquet(None, 4))] == [True] * 3
+
+
+def test_arrows_pool_stays_small_over_64_row_groups_of_4_mib(tmp_path):
+    table = pa.table({"blob": [np.random.default_rng(i).bytes(1 << 14) for i in range(256)]})
+    options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    with pq.ParquetWriter(tmp_path / "a", table.schema, **options) as writer:
+        for _ in range(64):
+            writer.write_table(table)
+    script = """
+import sys, pyarrow
+from aiodata.formats.parquet import Parquet
+from aiodata.io.blocks import read_blocks
+rows = sum(len(block.records) for block in read_blocks(sys.argv[1], Parquet()))
+print(rows, pyarrow.default_memory_pool().max_memory())
+"""
+    output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "a"])
+    (tmp_path / "a").unlink()
+    rows, peak = map(int, output.split())
+    assert rows == 64 * 256
+    assert 0 < peak < 32 << 20
+
+
+def test_pyarrow_reads_what_we_write_with_numpy_types_kept(tmp_path):
+    rows = [{"x": np.float32(i), "m": np.eye(2, dtype=np.int8), "z": np.array(1)} for i in range(2)]
+    paths = write(tmp_path / "b", ParquetEncoder(None, "zstd"), rows, num_shards=3)
+    tables = [pq.read_table(path) for path in paths]
+    assert [table.num_rows for table in tables] == [1, 1, 0]
+    assert tables[1].to_pylist() == [{"x": 1.0, "m": [[1, 0], [0, 1]], "z": 1}]
+    assert tables[2].schema.types == [pa.float32(), pa.list_(pa.list_(pa.int8())), pa.int64()]
+
+
+def test_early_rows_may_lack_keys_and_types(tmp_path):
+    rows = [{"a": None, "b": 1}] * 7 + [{"a": "x", "b": 1.5, "c": True}]
+    write(tmp_path / "b", ParquetEncoder(None, None), rows)
+    assert read(tmp_path / "b", Parquet()) == [{"c": None, **row} for row in rows]
+
+
+@pytest.mark.parametrize("late", [{"a": 1.5}, {"a": "x"}, {"a": 1, "b": 2}, {"s": {"y": 1}}])
+@pytest.mark.parametrize("given", [True, False])
+def test_a_late_row_that_does_not_fit_is_refused_not_changed(tmp_path, monkeypatch, late, given):
+    monkeypatch.setattr(parquet, "_ROW_GROUPS_BYTES", 1)
+    schema = pa.schema({"a": pa.int64(), "s": pa.struct({"x": pa.int64()})}) if given else None
+    with pytest.raises(ValueError, match="schema="):
+        write(tmp_path / "b", ParquetEncoder(schema, None), [{"a": 1, "s": {"x": 1}}] * 7 + [late])
+
+
+def test_a_schema_sets_the_types(tmp_path):
+    schema = pa.schema({"a": pa.uint64(), "m": pa.map_(pa.string(), pa.int8())})
+    write(tmp_path / "b", ParquetEncoder(schema, None), [{"a": 2**63, "m": {"k": 1}}, {"a": 1}])
+    assert read(tmp_path / "b", Parquet()) == [{"a": 2**63, "m": [("k", 1)]}, {"a": 1, "m": None}]

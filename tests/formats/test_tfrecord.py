@@ -1,0 +1,70 @@
+import base64
+import json
+import struct
+from pathlib import Path
+
+import pytest
+
+from aiodata.errors import DataLossError
+from aiodata.formats.tfrecord import TFRecord, TFRecordEncoder, _checksum
+from support.files import read, read_every_way, write
+
+DATA = Path(__file__).parents[1] / "data" / "tfrecord"
+RECORDED = json.loads((DATA / "expected.json").read_text())["files"]
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_files_read_as_tensorflow_read_them_and_damaged_ones_raise(name):
+    entry = RECORDED[name]
+    expected = [base64.b64decode(record) for record in entry["records"]]
+    for compression in ("infer", entry["compression"]):
+        items = read_every_way(DATA / name, TFRecord(), compression=compression)
+        if "damaged_copy_of" in entry:
+            assert items[: len(expected)] == expected
+            assert isinstance(items[len(expected)], DataLossError)
+            assert items[len(expected)].path == str(DATA / name)
+        else:
+            assert items == expected
+
+
+def test_we_write_the_bytes_that_tensorflow_wrote(tmp_path):
+    write(tmp_path / "a", TFRecordEncoder(), read(DATA / "plain.tfrecord", TFRecord()))
+    assert (tmp_path / "a").read_bytes() == (DATA / "plain.tfrecord").read_bytes()
+
+
+def test_a_bad_payload_costs_one_record():
+    good = read(DATA / "plain.tfrecord", TFRecord())
+    first, damage, *rest = read(DATA / "bad_data_crc.tfrecord", TFRecord())
+    assert [first, *rest] == [good[0], *good[2:]]
+    assert damage.offset == 21
+
+
+@pytest.mark.parametrize("length", [0x088B1F, 0x9C78, 0x0178])
+def test_a_length_that_spells_a_compression_signature_is_a_length(tmp_path, length):
+    write(tmp_path / "a", TFRecordEncoder(), [bytes(length)])
+    assert read(tmp_path / "a", TFRecord()) == [bytes(length)]
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_record_above_the_limit_is_stepped_over(tmp_path, compression):
+    write(
+        tmp_path / "a", TFRecordEncoder(), [b"a", bytes(101), bytes(100)], compression=compression
+    )
+    first, damage, last = read_every_way(tmp_path / "a", TFRecord(max_record_bytes=100))
+    assert (first, last, damage.offset) == (b"a", bytes(100), 17)
+    assert "max_record_bytes" in str(damage)
+
+
+@pytest.mark.parametrize("length", [2**40, 2**63, 2**64 - 1])
+def test_an_absurd_length_with_a_good_checksum_is_refused_at_once(tmp_path, length):
+    header = struct.pack("<Q", length)
+    (tmp_path / "a").write_bytes(header + struct.pack("<I", _checksum(header)) + b"abc")
+    too_large, cut = read_every_way(tmp_path / "a", TFRecord())
+    assert "max_record_bytes" in str(too_large)
+    assert "the file ends" in str(cut)
+
+
+def test_many_small_records_of_many_lengths_come_back(tmp_path):
+    records = [b"%d" % i * (i % 5) for i in range(20_000)]
+    write(tmp_path / "a", TFRecordEncoder(), records)
+    assert read(tmp_path / "a", TFRecord()) == records

@@ -1,0 +1,48 @@
+"""Reads and writes files through the synchronous layer, for the tests of formats and storage."""
+
+import json
+from contextlib import closing
+
+from aiodata.io.blocks import read_blocks
+from aiodata.io.shard_set import ShardSet
+
+
+def flatten(blocks):
+    """The records of `blocks`, with each damage in its place among them."""
+    items = []
+    for block in blocks:
+        items += block.records
+        if block.damage is not None:
+            items.append(block.damage)
+    return items
+
+
+def outline(items):
+    """Items in a form that compares by value, even with errors and NaN among them."""
+    return [("damage", x.offset) if isinstance(x, Exception) else repr(x) for x in items]
+
+
+def read(path, file_format, **options):
+    return flatten(read_blocks(str(path), file_format, **options))
+
+
+def read_every_way(path, file_format, sizes=(1, 7, 64), **options):
+    """Read `path`, and check that small blocks and resuming after each of them change nothing."""
+    items = read(path, file_format, **options)
+    for size in sizes:
+        blocks = list(read_blocks(str(path), file_format, block_bytes=size, **options))
+        assert outline(flatten(blocks)) == outline(items), f"with blocks of {size} bytes"
+        for done in range(1, len(blocks) + 1, len(blocks) // 12 + 1):
+            start = json.loads(json.dumps(blocks[done - 1].end))
+            rest = read(path, file_format, start=start, **options)
+            assert outline(rest) == outline(flatten(blocks[done:])), f"resumed at {start}"
+    return items
+
+
+def write(basename, encoder, records, num_shards=None, **options):
+    with closing(ShardSet(basename, num_shards, encoder, **options)) as shards:
+        shards.open()
+        for first in range(0, len(records), 7):
+            shards.write(records[first : first + 7])
+        shards.commit()
+    return shards.paths
