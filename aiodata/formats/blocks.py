@@ -95,13 +95,6 @@ class RecordEncoder(Encoder):
         return b""
 
 
-def check_count(name: str, value: int, minimum: int) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {value}")
-
-
 def check_names(name: str, value: Sequence[str] | None) -> tuple[str, ...] | None:
     """Return a list of column names as a tuple."""
     if value is None:

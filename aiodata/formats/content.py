@@ -76,11 +76,11 @@ class Content:
     def peek(self, size: int, signatures: tuple[bytes, ...] = ()) -> bytes:
         """Return the next `size` bytes and leave them unread.
 
-        On live content this waits for all of them only if they may start with a signature.
+        On live content this waits for more only while what it has is the start of a signature.
         """
         while self.buffered < size:
             head = self._ahead[self._used :]
-            if self.live and head and not any(s[: len(head)] == head[: len(s)] for s in signatures):
+            if self.live and head and not any(s != head and s.startswith(head) for s in signatures):
                 break
             if not self._fill():
                 break

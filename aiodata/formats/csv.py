@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, ClassVar
 
+from aiodata import arguments
 from aiodata.formats.blocks import (
     END,
     MAX_RECORD_BYTES,
     Block,
     Format,
     brief,
-    check_count,
     check_names,
     too_large,
 )
@@ -27,7 +27,7 @@ from aiodata.formats.text import Gap, Text, check_encoding
 
 _SAMPLE_LINES = 100
 _SAMPLE_BYTES = 1 << 20
-_TSV_NAME = re.compile(r"\.(tsv|tab)(\W|$)[^/\\]*$", re.IGNORECASE)
+_TSV_NAME = re.compile(r"\.(tsv|tab)([.?-][^/\\]*)?$", re.IGNORECASE)
 
 
 def check_delimiter(delimiter: str | None) -> None:
@@ -69,14 +69,13 @@ class Csv(Format):
             raise ValueError(f"decimal must be '.', ',' or None, got {self.decimal!r}")
         check_names("column_names", self.column_names)
         for flag in ("header", "allow_ragged", "quoting"):
-            if not isinstance(getattr(self, flag), bool):
-                raise TypeError(f"{flag} must be True or False, got {getattr(self, flag)!r}")
+            arguments.flag(flag, getattr(self, flag))
         if not self.header and self.column_names is None:
             raise ValueError("header=False needs column_names, got None")
         if self.skip_rows is not None:
-            check_count("skip_rows", self.skip_rows, 0)
+            arguments.integer("skip_rows", self.skip_rows, 0)
         check_encoding(self.encoding)
-        check_count("max_record_bytes", self.max_record_bytes, 1)
+        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
 
     def __repr__(self) -> str:
         # A function's own repr holds its address, which differs between processes.
@@ -138,6 +137,10 @@ class Csv(Format):
             text.advance(sum(map(len, lines[used : used + reader.line_num])), reader.line_num)
             used += reader.line_num
             table.names = table.names or _names(cells, where)
+        folded = [name.casefold() for name in table.names]
+        for column, _ in self.types:
+            if column not in table.names and folded.count(column.casefold()) == 1:
+                table.names[folded.index(column.casefold())] = column
         if missing := [column for column, _ in self.types if column not in table.names]:
             raise ValueError(
                 f"{where}: types names {missing}, but the columns are {brief(table.names)}; "
@@ -234,27 +237,29 @@ class _Rows:
             for column, kind in file_format.types
             if kind is not str
         ]
-        #: The lines of a row whose quoted field is still open.
-        self._open: list[bytes] = []
-        self._open_bytes = 0
+        #: Lines that wait for the end of a quoted field.
+        self._waiting: list[bytes] = []
 
     def blocks(self, runs: Iterator[bytes | Gap]) -> Iterator[Block]:
         text = self._text
+        held = retry_at = 0
         for run in runs:
             if isinstance(run, Gap):
-                if self._open:
+                yield from self._parse(last=False)
+                if self._waiting:
                     yield self._row_too_large([])
                 for block in text.step_over(run):
                     yield dataclasses.replace(block, end=self._position())
-            elif self._open and b'"' not in run.replace(b'""', b""):
-                self._open += run.splitlines(keepends=True)
-                self._open_bytes += len(run)
-                if self._open_bytes > text.limit:
-                    yield self._row_too_large([])
-            else:
-                yield from self._parse(self._open + run.splitlines(keepends=True), last=False)
-        if self._open and not text.content.damage:
-            yield from self._parse(self._open, last=True)
+                held = retry_at = 0
+                continue
+            self._waiting += run.splitlines(keepends=True)
+            held += len(run)
+            # Trying again only at twice the size keeps the work on a long field linear.
+            if held >= retry_at or (text.content.live and b'"' in run):
+                yield from self._parse(last=False)
+                held = sum(map(len, self._waiting))
+                retry_at = min(2 * held, text.limit + 1)
+        yield from self._parse(last=not text.content.damage)
 
     def _position(self) -> list[Any]:
         return [*self._text.position(), self._saved_table]
@@ -264,18 +269,19 @@ class _Rows:
         problem = f"{too_large(self._text.limit)}; or a quote is never closed, see quoting="
         return Block(records, END, self._text.error(problem))
 
-    def _parse(self, lines: list[bytes], *, last: bool) -> Iterator[Block]:
+    def _parse(self, *, last: bool) -> Iterator[Block]:
         text, names = self._text, self._table.names
+        lines, self._waiting = self._waiting, []
         decoded, undecodable = _decode(lines, text.encoding)
         ends = [0, *itertools.accumulate(map(len, lines))]
         width = len(names)
         checked = bool(undecodable) or ends[-1] > text.limit
         typed = bool(self._converters or self._format.null_values)
-        self._open = []
         records: list[Any] = []
-        settled = first = (
-            0  # Lines before `settled` are behind the position; a row starts at `first`.
-        )
+        first = 0  # Where the next row starts.
+        settled = 0  # The line that the position stands at.
+        doomed = 0  # A quote that is open at the start of an earlier line is known to end badly.
+        problem = ""
 
         def settle(line: int) -> None:
             nonlocal settled
@@ -284,9 +290,8 @@ class _Rows:
 
         while first < len(lines):
             base = first
-            reader = _reader(
-                self._format, self._table, map(decoded.__getitem__, range(base, len(lines)))
-            )
+            stop = base + 1 if base + 1 < doomed else len(lines)
+            reader = _reader(self._format, self._table, map(decoded.__getitem__, range(base, stop)))
             try:
                 for row in reader:
                     if checked:
@@ -299,18 +304,21 @@ class _Rows:
                         record = dict(zip(names, row, strict=False))
                         records.append(self._convert(record) if typed else record)
                     first = base + reader.line_num
-                break
+                continue
             except csv.Error as error:
                 settle(first)
                 after = base + reader.line_num
                 if after > first + 1 and ends[after] - ends[first] > text.limit:
                     yield self._row_too_large(records)
                     return
-                if _is_unfinished(error) and not last:
-                    self._open, self._open_bytes = lines[first:], ends[-1] - ends[first]
+                if stop == len(lines) and _is_unfinished(error) and not last:
+                    self._waiting = lines[first:]
                     break
+                if stop == len(lines):
+                    doomed, problem = after, _bad_quotes(error)
                 # The lines that a stray quote swallowed may be good rows.
-                damage, first = text.error(_bad_quotes(error)), first + 1
+                damage = text.error(problem if _is_unfinished(error) else _bad_quotes(error))
+                first += 1
             except ValueError as error:
                 settle(first)
                 damage, first = text.error(str(error)), base + reader.line_num

@@ -9,6 +9,7 @@ from typing import Any
 from aiodata.formats.blocks import RecordEncoder, Sink, as_row, brief
 from aiodata.formats.csv_layout import DELIMITERS
 from aiodata.formats.jsonl import to_json
+from aiodata.formats.text import unmistakable
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", *"\uff1d\uff0b\uff0d\uff20")
 
@@ -46,8 +47,10 @@ class CsvEncoder(RecordEncoder):
             cells = [self._cell(record.get(name)) for name in columns]
             unsure = len(cells) == 1 or not (cells[0].strip() or "".join(cells).strip())
             (quoted if unsure else plain).writerow(cells)
-        mark = codecs.BOM_UTF8 if starts_file and self._for_spreadsheet else b""
-        return mark + output.getvalue().encode()
+        data = output.getvalue().encode()
+        if not starts_file:
+            return data
+        return codecs.BOM_UTF8 + data if self._for_spreadsheet else unmistakable(data)
 
     def trailer(self, *, empty_file: bool) -> bytes:
         return self.encode([], starts_file=True) if empty_file and self._columns else b""

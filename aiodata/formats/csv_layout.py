@@ -21,6 +21,8 @@ class Layout(NamedTuple):
     title_lines: int
     #: The header and the rows below it, as far as they were looked at.
     rows: list[list[str]]
+    #: False if the title may as well be the top of a single column.
+    sure: bool = True
 
 
 def find_layout(
@@ -51,6 +53,12 @@ def find_layout(
     if best and len(tied) > 1:
         choices = " or ".join(f"delimiter={candidate!r}" for candidate in tied)
         raise ValueError(f"more than one delimiter fits the rows; pass {choices}")
+    if not layout.sure:
+        raise ValueError(
+            f"this may be a title above a table or the header of a single column; pass "
+            f"skip_rows={layout.title_lines + above} for the first, or skip_rows=0 and a "
+            "delimiter= that does not occur for the second"
+        )
     if not best and preferred and not delimiter:
         layout = _layout(lines, preferred, find_title, known_names)
     return layout._replace(title_lines=layout.title_lines + above)
@@ -64,8 +72,11 @@ def _layout(lines: list[str], delimiter: str, find_title: bool, names: Collectio
     line = rows[header][0]
     gaps = len(rows[header][1]) - 1
     spaced = delimiter != " " and 0 < gaps <= lines[line].count(delimiter + " ")
-    table = _rows(lines[line:], delimiter, spaced)
-    return Layout(delimiter, spaced, line, [row for _, row, _ in table])
+    table = [row for _, row, _ in _rows(lines[line:], delimiter, spaced)]
+    # Cells such as "Smith, John" or "red;blue" look like a table too, but not such a tidy one.
+    tidy = not spaced and sum(len(row) == gaps + 1 for row in table) >= 0.9 * len(table)
+    set_apart = rows[header][2] or len(rows[0][1]) > 1
+    return Layout(delimiter, spaced, line, table, not header or set_apart or tidy or bool(names))
 
 
 def _rows(lines: list[str], delimiter: str, spaced: bool) -> list[tuple[int, list[str], bool]]:
@@ -90,7 +101,7 @@ def _header_index(rows: list[tuple[int, list[str], bool]], names: Collection[str
     """Return the index of the first row that is not a title, or 0 if that is not clear."""
     filled = [sum(1 for cell in row if cell.strip()) for _, row, _ in rows]
     for index, (_, row, after_blank) in enumerate(rows[: _MAX_TITLE_ROWS + 1]):
-        if names and set(names) <= {cell.strip() for cell in row}:
+        if names and {n.casefold() for n in names} <= {cell.strip().casefold() for cell in row}:
             return index
         if not index or filled[index] < 2:
             continue

@@ -13,6 +13,7 @@ _TRUTH = {
     **dict.fromkeys(["true", "t", "yes", "y", "1"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0"], False),
 }
+_SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e\uff0c", "--+.,")
 _SPACED_GROUP = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f](?=\d{3}(?!\d))")
 _NUMBERS = {
     mark: re.compile(
@@ -26,7 +27,7 @@ _MAX_INT_DIGITS = 4300
 
 def readings(cell: str) -> dict[str, str]:
     """Map each decimal mark under which `cell` is a number to that number as Python spells it."""
-    cell = _SPACED_GROUP.sub("", cell.strip()).replace("\u2212", "-")
+    cell = _SPACED_GROUP.sub("", cell.strip()).translate(_SIGNS)
     return {
         mark: cell.replace(group, "").replace(mark, ".")
         for mark, group in (".,", ",.")

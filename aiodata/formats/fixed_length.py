@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from aiodata.formats.blocks import MAX_RECORD_BYTES, Block, Format, check_count
+from aiodata import arguments
+from aiodata.formats.blocks import MAX_RECORD_BYTES, Block, Format
 from aiodata.formats.content import Content
 
 _MAX_BLOCK_RECORDS = 1 << 16
@@ -19,10 +20,10 @@ class FixedLength(Format):
     max_record_bytes: int = MAX_RECORD_BYTES
 
     def __post_init__(self) -> None:
-        check_count("record_bytes", self.record_bytes, 1)
-        check_count("header_bytes", self.header_bytes, 0)
-        check_count("footer_bytes", self.footer_bytes, 0)
-        check_count("max_record_bytes", self.max_record_bytes, 1)
+        arguments.integer("record_bytes", self.record_bytes, 1)
+        arguments.integer("header_bytes", self.header_bytes, 0)
+        arguments.integer("footer_bytes", self.footer_bytes, 0)
+        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
         if self.record_bytes > self.max_record_bytes:
             raise ValueError(
                 f"record_bytes must be at most max_record_bytes ({self.max_record_bytes}), "

@@ -4,6 +4,7 @@ import codecs
 import dataclasses
 import datetime
 import decimal
+import io
 import itertools
 import json
 import os
@@ -15,13 +16,13 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from aiodata import arguments
 from aiodata.formats.blocks import (
     MAX_RECORD_BYTES,
     Block,
     Format,
     RecordEncoder,
     brief,
-    check_count,
     too_large,
 )
 from aiodata.formats.content import Content
@@ -31,6 +32,7 @@ from aiodata.formats.text import Gap, Text, check_encoding
 MAX_DEPTH = 256
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_TABLE = re.compile(rb"\[\s*\{")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _decode = msgspec.json.Decoder().decode
 
@@ -44,9 +46,8 @@ class Jsonl(Format):
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
-        check_count("max_record_bytes", self.max_record_bytes, 1)
-        if not isinstance(self.json_array, bool | None):
-            raise TypeError(f"json_array must be True, False or None, got {self.json_array!r}")
+        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
+        arguments.optional_flag("json_array", self.json_array)
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
         if self.json_array:
@@ -72,9 +73,8 @@ def _blocks(text: Text, runs: Iterator[bytes | Gap]) -> Iterator[Block]:
         records = None
         if text.encoding == "utf-8" or run.isascii():
             # Line by line, because decode_lines also takes two values on a line, or one on two.
-            lines = run.splitlines() if b"\r" in run else run.split(b"\n")
-            if not lines[-1] and b"\r" not in run:
-                lines.pop()
+            # readlines is several times faster than split, but knows only LF.
+            lines = run.splitlines(True) if b"\r" in run else io.BytesIO(run).readlines()
             records = _parse_clean(lines)
         if records is None:
             yield from text.one_by_one(run, parse)
@@ -88,7 +88,7 @@ def _parse_clean(lines: list[bytes]) -> list[Any] | None:
     if max(map(len, lines)) > 2 * MAX_DEPTH and any(map(_too_deep, lines)):
         return None
     try:
-        return [_decode(line) for line in lines if line]
+        return [_decode(line) for line in lines if not line.isspace()]
     except (ValueError, RecursionError):
         return None
 
@@ -145,14 +145,10 @@ def _refusing_an_array(text: Text, runs: Iterator[bytes | Gap]) -> Iterator[byte
     if isinstance(run, bytes) and run.lstrip().startswith(b"["):
         body = run.lstrip()
         first = body.splitlines(keepends=True)[0]
-        try:
-            value = _parse(first, text.encoding)
-        except ValueError:
-            suspect = not _too_deep(first) and not first.rstrip().endswith(b"]")
-        else:
-            # A lone line is a record if it ends as lines do and does not look like a table.
-            table = bool(value) and all(isinstance(item, dict) for item in value)
-            suspect = (table or first == first.rstrip(b"\r\n")) and not body[len(first) :].strip()
+        suspect = not first.rstrip().endswith(b"]") and not _too_deep(first[:4096])
+        # A lone line is a record if it ends as lines do and does not look like a table.
+        if not suspect and (_TABLE.match(first) or first == first.rstrip(b"\r\n")):
+            suspect = not body[len(first) :].strip() and not _too_deep(first[:4096])
             while suspect and (following := next(runs, None)) is not None:
                 seen.append(following)
                 suspect = isinstance(following, bytes) and not following.strip()

@@ -1,20 +1,19 @@
 """Text with one record on each line."""
 
-import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from aiodata import arguments
 from aiodata.formats.blocks import (
     MAX_RECORD_BYTES,
     Block,
     Format,
     RecordEncoder,
     brief,
-    check_count,
 )
 from aiodata.formats.content import Content
-from aiodata.formats.text import Gap, Text, check_encoding
+from aiodata.formats.text import Gap, Text, check_encoding, unmistakable
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Lines(Format):
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
-        check_count("max_record_bytes", self.max_record_bytes, 1)
+        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
         text = Text(content, self.encoding, self.max_record_bytes, start)
@@ -63,11 +62,7 @@ class LinesEncoder(RecordEncoder):
             raise ValueError(
                 f"a line cannot hold a line break, got {brief(broken)}; write_jsonl keeps them"
             )
-        data = text.encode()
-        # Without a mark of our own, a reader would take these for a mark or for another format.
-        if starts_file and (data.startswith((codecs.BOM_UTF8, b"PK\x03")) or b"\0" in data[:4]):
-            return codecs.BOM_UTF8 + data
-        return data
+        return unmistakable(text.encode()) if starts_file else text.encode()
 
 
 def _as_text(record: object) -> str:

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from aiodata import arguments
 from aiodata.formats.blocks import (
     MAX_RECORD_BYTES,
     Block,
@@ -17,7 +18,6 @@ from aiodata.formats.blocks import (
     Sink,
     as_row,
     brief,
-    check_count,
     check_names,
     import_extra,
     too_large,
@@ -39,7 +39,7 @@ class Parquet(Format):
 
     def __post_init__(self) -> None:
         check_names("columns", self.columns)
-        check_count("max_record_bytes", self.max_record_bytes, 1)
+        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
 
     def recognizes(self, head: bytes) -> bool:
         return head.startswith(b"PAR1")  # "table.parquet.gzip" names the codec of its pages.
@@ -112,6 +112,10 @@ class Parquet(Format):
             raise
         except Exception as error:
             source.raise_own_fault()
+            if "anosecond" in str(error):  # A sound file, whose times `datetime` cannot hold.
+                raise ValueError(
+                    f"{content.path}: {error} Or leave it out with columns=."
+                ) from None
             if isinstance(error, _TooLargeError):
                 problem = f"row group {group}: {too_large(self.max_record_bytes)}"
                 damage = content.error(problem, source.lowest_read, RecordError)

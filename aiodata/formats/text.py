@@ -36,6 +36,13 @@ def check_encoding(encoding: str | None) -> None:
         raise ValueError(f"encoding must name a text encoding, got {encoding!r}") from None
 
 
+def unmistakable(start: bytes) -> bytes:
+    """Put a byte-order mark before UTF-8 whose start would pass for a mark or another format."""
+    if start.startswith((codecs.BOM_UTF8, b"PK\x03")) or b"\0" in start[:4]:
+        return codecs.BOM_UTF8 + start
+    return start
+
+
 class Gap(NamedTuple):
     """Part of a line that is too long to keep."""
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import google_crc32c
 
+from aiodata import arguments
 from aiodata.formats.blocks import (
     END,
     MAX_RECORD_BYTES,
@@ -15,7 +16,6 @@ from aiodata.formats.blocks import (
     RecordEncoder,
     RecordError,
     brief,
-    check_count,
     too_large,
 )
 from aiodata.formats.content import Content
@@ -63,7 +63,7 @@ class TFRecord(Format):
     max_record_bytes: int = MAX_RECORD_BYTES
 
     def __post_init__(self) -> None:
-        check_count("max_record_bytes", self.max_record_bytes, 1)
+        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
 
     def recognizes(self, head: bytes) -> bool:
         # A length can spell gzip's or zlib's signature.

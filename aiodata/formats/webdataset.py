@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from aiodata import arguments
 from aiodata.formats import tar
 from aiodata.formats.blocks import (
     END,
@@ -17,7 +18,6 @@ from aiodata.formats.blocks import (
     RecordError,
     Sink,
     brief,
-    check_count,
     too_large,
 )
 from aiodata.formats.content import Content
@@ -46,7 +46,7 @@ class WebDataset(Format):
     max_record_bytes: int = MAX_RECORD_BYTES
 
     def __post_init__(self) -> None:
-        check_count("max_record_bytes", self.max_record_bytes, 1)
+        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
 
     def recognizes(self, head: bytes) -> bool:
         return tar.is_header(head)

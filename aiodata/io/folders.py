@@ -133,8 +133,10 @@ class RemoteFolder:
         remote = Remote(self._url, self._options)
         self._fs = remote.fs
         self._path = remote.path(self._url).rpartition("/")[0]
-        if not self._try(lambda: self._fs.exists(self._path)):
+        if self._path.startswith("/"):  # On object storage this would create a mistyped bucket.
             self._try(lambda: self._fs.makedirs(self._path, exist_ok=True))
+        self.store(lock_name)  # No lock, but it shows now, not at the end, that writing works.
+        self.remove(lock_name)
 
     def names(self) -> set[str]:
         self._fs.invalidate_cache()
@@ -152,9 +154,9 @@ class RemoteFolder:
 
     def store(self, name: str) -> None:
         def upload() -> None:
-            assert self._spool is not None
             with self._fs.open(self._at(name), "wb") as file:
                 for offset, size in self._extents[name]:
+                    assert self._spool is not None
                     self._spool.seek(offset)
                     for done in range(0, size, _UPLOAD_PIECE_BYTES):
                         file.write(self._spool.read(min(size - done, _UPLOAD_PIECE_BYTES)))

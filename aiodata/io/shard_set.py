@@ -14,11 +14,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from aiodata import arguments
 from aiodata.formats.blocks import Encoder
 from aiodata.formats.compression import Compressor, check_compression, codec_of_name
 from aiodata.io.folders import Folder, folder_of
 from aiodata.io.storage import is_url
-from aiodata.sharding.filenames import check_num_shards, parse_shard_name, sharded_filename
+from aiodata.sharding.filenames import parse_shard_name, sharded_filename
 
 _ALL_BUFFERS_BYTES = 32 << 20
 _BUFFER_BYTES = range(16 << 10, 1 << 20)
@@ -47,8 +48,7 @@ class ShardSet:
             raise TypeError(f"suffix must be a string, got {suffix!r}")
         if re.search(r"[/\\]", suffix) or suffix[:1].isdigit():
             raise ValueError(f"suffix must not hold a slash or start with a digit, got {suffix!r}")
-        if not isinstance(overwrite, bool):
-            raise TypeError(f"overwrite must be True or False, got {overwrite!r}")
+        arguments.flag("overwrite", overwrite)
         basename = os.fsdecode(basename)
         if not is_url(basename):
             basename = os.path.expanduser(basename)
@@ -56,7 +56,7 @@ class ShardSet:
             raise ValueError(f"basename must end in a name, as 'data/train' does, got {basename!r}")
         self.paths = [basename + suffix]
         if num_shards is not None:
-            shards = range(check_num_shards(num_shards))
+            shards = range(arguments.integer("num_shards", num_shards, 1))
             self.paths = [sharded_filename(basename, i, num_shards) + suffix for i in shards]
         self._codec = _codec(compression, self.paths[0])
         self._folder, self._stem = folder_of(basename, storage_options)
@@ -76,10 +76,12 @@ class ShardSet:
             self._check_not_closing()
             self._folder.open(f"{self._hidden}lock")
             names = self._folder.names()
-            for name in names:  # What a killed writer left.
-                if re.fullmatch(rf"{re.escape(self._hidden)}\w{{8}}-\d+\.(tmp|old)", name):
-                    self._folder.remove(name)
-            self._earlier_files(names)
+            self._sweep(names, "tmp")
+            try:
+                self._earlier_files(names)
+            except FileExistsError:
+                self._sweep(names, "old")
+                raise
             size = _ALL_BUFFERS_BYTES // len(self._names)
             size = min(max(size, _BUFFER_BYTES.start), _BUFFER_BYTES.stop)
             self._shards = [
@@ -101,16 +103,16 @@ class ShardSet:
                 shard.flush(last=True)
                 self._folder.store(shard.name)
                 self._check_not_closing()
-            earlier = self._earlier_files(self._folder.names())
+            names = self._folder.names()
+            earlier = self._earlier_files(names)
             if earlier == self._names[:1] == self._names:
                 earlier = []  # One rename replaces one file.
             aside = [(name, self._temporary(i, "old")) for i, name in enumerate(earlier)]
             into_place = [(s.name, name) for s, name in zip(self._shards, self._names, strict=True)]
             self._rename_all([aside, into_place[1:], into_place[:1]])
             self._shards = []
-            for _, name in aside:
-                with suppress(OSError):  # The set is whole; the next writer sweeps these up.
-                    self._folder.remove(name)
+            with suppress(OSError):  # The set is whole; the next writer will try again.
+                self._sweep(names | {name for _, name in aside}, "old")
 
     def close(self) -> None:
         """Remove whatever was not committed."""
@@ -129,6 +131,13 @@ class ShardSet:
 
     def _temporary(self, index: int, kind: str) -> str:
         return f"{self._hidden}{self._token}-{index}.{kind}"
+
+    def _sweep(self, names: set[str], kind: str) -> None:
+        """Remove hidden files, a killed writer's too. An "old" one may be the only copy of its
+        data, so those stay until a whole set is in place."""
+        pattern = re.compile(rf"{re.escape(self._hidden)}\w{{8}}-\d+\.{kind}")
+        for name in filter(pattern.fullmatch, names):
+            self._folder.remove(name)
 
     def _earlier_files(self, names: set[str]) -> list[str]:
         """Return the files that this set replaces, or raise if it may not."""

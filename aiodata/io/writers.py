@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from aiodata.dataset import Dataset
-from aiodata.formats.blocks import brief, check_names
+from aiodata.formats.blocks import check_names
 from aiodata.io.shard_set import ShardSet
 from aiodata.runtime.consume import committing
 from aiodata.runtime.threads import in_thread
 
 if TYPE_CHECKING:
+    from aiodata.dataset import Dataset
     from aiodata.formats.blocks import Encoder
 
 # A cancelled writer waits this long for its files to be removed. On hung storage it then leaves
@@ -109,8 +109,8 @@ async def write_csv(
     """Write each dict of `ds` as a row, under a header in every file, and return the paths.
 
     The columns are the first row's keys, or `columns`, in which case a row may lack some. The
-    delimiter is a comma, or a tab for the suffix ".tsv". `escape_formulas` puts an apostrophe before
-    text that a spreadsheet would run as a formula, and a byte-order mark before the header.
+    delimiter is a comma, or a tab for the suffix ".tsv". `escape_formulas` puts an apostrophe
+    before text that a spreadsheet would run, and a byte-order mark before the header.
 
     >>> import aiodata, asyncio, os, tempfile
     >>> ds = aiodata.Dataset.from_sequence([{"text": "=1+1", "n": -2}])
@@ -247,8 +247,6 @@ async def _write(
     overwrite: bool,
     storage_options: Mapping[str, Any] | None,
 ) -> list[str]:
-    if not isinstance(ds, Dataset):
-        raise TypeError(f"ds must be a Dataset, got {brief(ds)}; see Dataset.from_iterable")
     shards = ShardSet(
         basename,
         num_shards,

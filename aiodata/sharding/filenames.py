@@ -1,9 +1,10 @@
 """The names of the files in a sharded set."""
 
-import operator
 import os
 import re
 from typing import NamedTuple
+
+from aiodata import arguments
 
 _SHARD_NAME = re.compile(r"(.*)-([0-9]{5,})-of-([0-9]{5,})([^/\\]*)", re.DOTALL)
 
@@ -23,8 +24,8 @@ def sharded_filename(basename: str | os.PathLike[str], shard: int, num_shards: i
     >>> sharded_filename("b", 3, 8)
     'b-00003-of-00008'
     """
-    num_shards = check_num_shards(num_shards)
-    shard = _integer("shard", shard)
+    num_shards = arguments.integer("num_shards", num_shards, 1)
+    shard = arguments.integer("shard", shard)
     if not 0 <= shard < num_shards:
         raise ValueError(f"shard must be from 0 to {num_shards - 1}, got {shard}")
     return f"{_text(basename)}-{shard:0{_width(num_shards)}d}-of-{num_shards:05d}"
@@ -36,7 +37,7 @@ def sharded_filespec(basename: str | os.PathLike[str], num_shards: int) -> str:
     >>> sharded_filespec("b", 8)
     'b-?????-of-00008'
     """
-    num_shards = check_num_shards(num_shards)
+    num_shards = arguments.integer("num_shards", num_shards, 1)
     return f"{_text(basename)}-{'?' * _width(num_shards)}-of-{num_shards:05d}"
 
 
@@ -48,22 +49,9 @@ def parse_shard_name(path: str) -> ShardName | None:
     return ShardName(match[1], int(match[2]), int(match[3]), match[4])
 
 
-def check_num_shards(num_shards: int) -> int:
-    num_shards = _integer("num_shards", num_shards)
-    if num_shards < 1:
-        raise ValueError(f"num_shards must be at least 1, got {num_shards}")
-    return num_shards
-
-
 def _width(num_shards: int) -> int:
     # One width for the whole set, so that names sort in order and one pattern matches them all.
     return max(5, len(str(num_shards)))
-
-
-def _integer(name: str, value: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    return operator.index(value)
 
 
 def _text(basename: str | os.PathLike[str]) -> str:

@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import os
 import random
 import sys
 import zlib
@@ -83,6 +84,17 @@ def test_a_bomb_is_refused_without_being_unpacked(tmp_path):
     blocks = read_blocks(str(tmp_path / "a"), Lines(max_record_bytes=1 << 21))
     assert "max_record_bytes" in str(next(blocks).damage)
     blocks.close()
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs paths for pipes")
+def test_a_compressed_line_from_a_pipe_is_not_held_back():
+    ours, theirs = os.pipe()
+    with open(ours, "rb"), open(theirs, "wb") as pipe, gzip.open(pipe, "wb") as stream:
+        stream.write(b"a\n")
+        stream.flush()
+        blocks = read_blocks(f"/dev/fd/{ours}", Lines())
+        assert next(blocks).records == ["a"]
+        blocks.close()
 
 
 def test_a_suffix_that_contradicts_the_codec_is_refused(tmp_path):

@@ -28,6 +28,8 @@ def rows_of(tmp_path):
     [
         CLEAN,
         CLEAN.rstrip(),
+        CLEAN.replace("n,price", "N,Price"),
+        CLEAN.replace("2.5", "２．５"),
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
@@ -98,6 +100,12 @@ def test_a_header_narrower_than_the_rows_is_not_taken_for_a_title(rows_of):
     assert all("3 fields" in str(item) for item in rows_of("a,b\nx,y,z\nu,v,w\n"))
 
 
+def test_quotes_that_stay_open_on_every_line_are_not_parsed_again_for_each(tmp_path):
+    (tmp_path / "a").write_text("a,b\n" + ('x","' + "y" * 200 + "\n") * 20_000 + "1,2\n")
+    *damages, row = read(tmp_path / "a", Csv())
+    assert (len(damages), row) == (20_000, {"a": "1", "b": "2"})
+
+
 def test_an_open_quote_cannot_swallow_more_than_the_limit(rows_of):
     row, damage = rows_of('a,b\n1,2\n"' + "x,y\n" * 30, max_record_bytes=40)
     assert row == {"a": "1", "b": "2"}
@@ -109,6 +117,8 @@ def test_an_open_quote_cannot_swallow_more_than_the_limit(rows_of):
     [
         ("\na,b,a\n1,2,3\n", {}, r"line 2: .*duplicate.*'a'.*column_names="),
         ("a,b;c\n1,2;3\n", {}, r"line 1: .*delimiter=',' or delimiter=';'"),
+        ("name\nSmith, Al\nDoe, Jo\n", {}, "line 1: .*skip_rows=1 .* skip_rows=0"),
+        ("tags\nred\nblue;green\nx;y\nz\n", {}, "line 1: .*skip_rows=2"),
         ("a,b\n1,2\n", {"types": (("c", int),)}, r"types names \['c'\]"),
         (b"caf\xe9,b\n1,2\n", {}, "line 1: .*encoding="),
         (b"PK\x03\x04....", {}, "Excel"),

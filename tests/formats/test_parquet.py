@@ -1,4 +1,5 @@
 import gzip
+import importlib.util
 import subprocess
 import sys
 
@@ -51,6 +52,15 @@ def test_a_damaged_row_group_costs_only_itself(path):
     items = read_every_way(path, Parquet(), [64])
     assert "row group 1" in str(items.pop(10))
     assert items == ROWS[:10] + ROWS[20:]
+
+
+def test_times_that_datetime_cannot_hold_are_not_taken_for_damage(path):
+    pq.write_table(pa.table({"u": pa.array([1], pa.timestamp("ns"))}), path)
+    if importlib.util.find_spec("pandas"):
+        assert read(path, Parquet(("u",)))[0]["u"].nanosecond == 1
+    else:
+        with pytest.raises(ValueError, match="columns="):
+            read(path, Parquet(("u",)))
 
 
 def test_a_cut_file_is_damage(path):
