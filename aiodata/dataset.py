@@ -1,0 +1,1071 @@
+"""Dataset: thin chainable methods, each of which checks its arguments and adds to the plan."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import weakref
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any, Generic, Literal, Protocol, TypedDict, TypeGuard, TypeVar, Unpack, overload
+
+import numpy as np
+
+from aiodata import arguments as check
+from aiodata.errors import AiodataError
+from aiodata.formats import values
+from aiodata.formats.structure import map_leaves
+from aiodata.opening.opener import Opener
+from aiodata.opening.preparing import Preparer, options_of, place
+from aiodata.options import Options
+from aiodata.plan.functions import Function, is_awaitable
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.origin import warn
+from aiodata.plan.text import plan_text
+from aiodata.plan.tree import find
+from aiodata.runtime.executors.retry import Retry
+from aiodata.runtime.executors.workers import ExecutorSource, WorkerSource
+from aiodata.runtime.failures import Failure
+from aiodata.runtime.iterator import ChunkIterator, DatasetIterator, SyncDatasetIterator
+from aiodata.runtime.outlet import AckMode, Outlet
+from aiodata.sharding.policies import AutoShard
+from aiodata.stages import grouping, sources, stateful
+from aiodata.stages.acknowledge import Acknowledge
+from aiodata.stages.batch import Batch, PaddedBatch, Rebatch, Unbatch
+from aiodata.stages.cache import Cache
+from aiodata.stages.combining import Concatenate, Zip
+from aiodata.stages.file_list import file_list
+from aiodata.stages.global_shuffle import global_shuffle
+from aiodata.stages.ignore_errors import IgnoreErrors
+from aiodata.stages.interleave import FlatMap, Interleave
+from aiodata.stages.lookup import Copies, items
+from aiodata.stages.map import Filter, Map
+from aiodata.stages.mixing import Choose, Merge, Sample
+from aiodata.stages.numbers import Counter, Random, Range
+from aiodata.stages.passing import Prefetch, Progress, RateLimit, WithOptions
+from aiodata.stages.random_map import RandomMap, seeded_call
+from aiodata.stages.repeat import Repeat
+from aiodata.stages.shard import SHARD_HINT, Shard
+from aiodata.stages.shuffle import Shuffle
+from aiodata.stages.slicing import Enumerate, Skip, Take, TakeWhile
+from aiodata.stages.split import split
+from aiodata.stages.streams import Generated
+from aiodata.stages.transform import Transform
+from aiodata.stages.window import Window
+
+T_co = TypeVar("T_co", covariant=True)
+U = TypeVar("U")
+V = TypeVar("V")
+S = TypeVar("S")
+
+Path = str | os.PathLike[str]
+ExecutorChoice = Literal["thread", "process", "ray"] | Executor | WorkerSource | None
+Elements = Iterable[U] | AsyncIterable[U]
+Resume = bytes | Sequence[bytes] | None
+
+
+class _MapSettings(TypedDict, total=False):
+    executor: ExecutorChoice
+    window: int | None
+    retries: int | Retry
+    timeout: float | None
+    name: str | None
+
+
+class _Indexable(Protocol[T_co]):
+    def __len__(self) -> int: ...
+    def __getitem__(self, position: int, /) -> T_co: ...
+
+
+class Dataset(Generic[T_co]):
+    """An immutable, re-iterable pipeline. Start from a static method or a reader.
+
+    >>> list(Dataset.range(6).map(lambda x: x * x).filter(lambda x: x % 2 == 0))
+    [0, 4, 16]
+    """
+
+    def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise TypeError("make a Dataset with a source, such as Dataset.from_iterable(...)")
+        self._node = node
+        self._opener = Opener()
+
+    def _then(self, kind: type[Node], /, **fields: Any) -> Dataset[Any]:
+        return Dataset(kind(inputs=(self._node,), **fields))
+
+    # Sources.
+
+    @staticmethod
+    def range(*args: int, name: str | None = None) -> Dataset[int]:
+        """The numbers of Python's `range(*args)`."""
+        return Dataset(Range(numbers=builtins.range(*args), name=name))
+
+    @staticmethod
+    def counter(start: int = 0, step: int = 1, *, name: str | None = None) -> Dataset[int]:
+        """Counts for ever."""
+        start, step = check.integer("start", start), check.integer("step", step)
+        if step == 0:
+            return Dataset.from_tensors(start, name=name).repeat()
+        return Dataset(
+            Counter(numbers=builtins.range(start, start + step * 2**100, step), name=name)
+        )
+
+    @staticmethod
+    def random(seed: int | None = None, *, name: str | None = None) -> Dataset[int]:
+        """Endless random integers below 2**32. With a seed, every epoch has the same ones."""
+        seed = check.optional_integer("seed", seed)
+        return Dataset(Random(seed=seed, reshuffle=seed is None, name=name))
+
+    @staticmethod
+    def from_tensors(tensors: U, *, name: str | None = None) -> Dataset[U]:
+        """One element: `tensors` itself."""
+        return Dataset(items((tensors,), Copies, name))
+
+    @staticmethod
+    def from_tensor_slices(tensors: Any, *, name: str | None = None) -> Dataset[Any]:
+        """Slices lists and arrays along their first axis, inside tuples, dicts and dataclasses.
+
+        >>> list(Dataset.from_tensor_slices({"x": [1, 2], "y": ["a", "b"]}))
+        [{'x': 1, 'y': 'a'}, {'x': 2, 'y': 'b'}]
+        """
+        return Dataset(sources.slices_of(tensors, name))
+
+    @staticmethod
+    def from_sequence(seq: _Indexable[U], *, name: str | None = None) -> Dataset[U]:
+        """`seq[0]`, `seq[1]` and so on, each looked up when it is needed."""
+        return Dataset(sources.sequence(seq, name))
+
+    @staticmethod
+    def from_iterable(it: Elements[U], *, name: str | None = None) -> Dataset[U]:
+        """Any sync or async iterable. A second pass over a one-shot iterator is an error."""
+        return Dataset(it._node if isinstance(it, Dataset) else sources.iterable(it, name))
+
+    @staticmethod
+    def from_generator(
+        fn: Callable[..., Elements[U]],
+        args: Sequence[Any] = (),
+        *,
+        ack: Callable[[list[U]], object] | None = None,
+        replayable: bool = False,
+        name: str | None = None,
+    ) -> Dataset[U]:
+        """What `fn(*args)` yields, called anew for each pass. A sync generator gets a thread.
+
+        `ack` is called with lists of its elements once all that was made from them is finished.
+        `replayable` says that every call yields the same, so a resume may run it again and skip.
+        """
+        if not callable(fn):
+            raise TypeError(f"fn must be callable, got {fn!r}; for an iterator, use from_iterable")
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"args must be a tuple, got {args!r}")
+        replayable = check.flag("replayable", replayable)
+        source = Generated(
+            make=partial(fn, *args), replayable=replayable, live=ack is not None, name=name
+        )
+        if ack is None:
+            return Dataset(source)
+        return Dataset(Acknowledge(inputs=(source,), ack=Function.of("ack", ack), internal=True))
+
+    @staticmethod
+    def list_files(
+        pattern: Path | Sequence[Path],
+        shuffle: bool = False,
+        seed: int | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        name: str | None = None,
+    ) -> Dataset[str]:
+        """The sorted paths that match, listed now. No match is a `FileNotFoundError`."""
+        from aiodata.io.storage import list_paths
+
+        paths = list_paths(pattern, storage_options, sort=True)
+        names: Dataset[str] = Dataset(file_list(paths, storage_options, name))
+        return names.shuffle(len(paths), seed) if check.flag("shuffle", shuffle) else names
+
+    @staticmethod
+    def load(path: Path, *, allow_pickle: bool = False, name: str | None = None) -> Dataset[Any]:
+        """The elements that `save` stored at `path`."""
+        from aiodata.io.stored import load_node
+
+        return Dataset(load_node(path, allow_pickle=allow_pickle, name=name))
+
+    @overload
+    @staticmethod
+    def zip(
+        first: Dataset[U], second: Dataset[V], /, *, name: str | None = None
+    ) -> Dataset[tuple[U, V]]: ...
+    @overload
+    @staticmethod
+    def zip(*datasets: Any, name: str | None = None) -> Dataset[Any]: ...
+    @staticmethod
+    def zip(*datasets: Any, name: str | None = None) -> Dataset[Any]:
+        """Tuples with one element of each, to the end of the shortest. Takes a tuple or dict too.
+
+        >>> list(Dataset.zip({"n": Dataset.range(9), "c": Dataset.from_iterable("ab")}))
+        [{'n': 0, 'c': 'a'}, {'n': 1, 'c': 'b'}]
+        """
+        layout = (
+            datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
+        )
+        found: list[Any] = []
+
+        def number(dataset: Any) -> int:
+            found.append(dataset)
+            return len(found) - 1
+
+        layout = map_leaves(number, tuple(layout) if isinstance(layout, list) else layout)
+        flat = type(layout) is tuple and layout == tuple(builtins.range(len(found)))
+        return Dataset(Zip(inputs=_nodes(found), layout=None if flat else layout, name=name))
+
+    @staticmethod
+    def choose_from_datasets(
+        datasets: Sequence[Dataset[U]],
+        choice_dataset: Dataset[Any],
+        stop_on_empty_dataset: bool = True,
+        *,
+        name: str | None = None,
+    ) -> Dataset[U]:
+        """For each number in `choice_dataset`, the next element of that dataset."""
+        inputs = (*_nodes(datasets), *_nodes([choice_dataset], "choice_dataset"))
+        stops = check.flag("stop_on_empty_dataset", stop_on_empty_dataset)
+        return Dataset(Choose(inputs=inputs, stop_on_empty=stops, name=name))
+
+    @staticmethod
+    def sample_from_datasets(
+        datasets: Sequence[Dataset[U]],
+        weights: Sequence[float] | None = None,
+        seed: int | None = None,
+        stop_on_empty_dataset: bool = False,
+        *,
+        name: str | None = None,
+    ) -> Dataset[U]:
+        """Draws each element from a dataset picked at random. One of weight 0 is never read."""
+        nodes = _nodes(datasets)
+        shares = check.weights("weights", [1.0] * len(nodes) if weights is None else weights)
+        if len(shares) != len(nodes):
+            raise ValueError(f"weights must have {len(nodes)} entries, got {len(shares)}")
+        return Dataset(
+            Sample(
+                inputs=tuple(node for node, share in zip(nodes, shares, strict=True) if share),
+                weights=tuple(share for share in shares if share),
+                seed=check.optional_integer("seed", seed),
+                stop_on_empty=check.flag("stop_on_empty_dataset", stop_on_empty_dataset),
+                name=name,
+            )
+        )
+
+    @staticmethod
+    def merge(*datasets: Dataset[U], name: str | None = None) -> Dataset[U]:
+        """Whichever dataset has an element first. Those that are ready take turns."""
+        return Dataset(Merge(inputs=_nodes(datasets), name=name))
+
+    # Functions of each element.
+
+    @overload
+    def map(
+        self,
+        map_func: Callable[[T_co], Awaitable[U]],
+        num_parallel_calls: int | None = ...,
+        deterministic: bool | None = ...,
+        **settings: Unpack[_MapSettings],
+    ) -> Dataset[U]: ...
+    @overload
+    def map(
+        self,
+        map_func: Callable[[T_co], U],
+        num_parallel_calls: int | None = ...,
+        deterministic: bool | None = ...,
+        **settings: Unpack[_MapSettings],
+    ) -> Dataset[U]: ...
+    @overload
+    def map(
+        self: Dataset[tuple[Any, ...]],
+        map_func: Callable[..., Awaitable[U]],
+        num_parallel_calls: int | None = ...,
+        deterministic: bool | None = ...,
+        **settings: Unpack[_MapSettings],
+    ) -> Dataset[U]: ...
+    @overload
+    def map(
+        self: Dataset[tuple[Any, ...]],
+        map_func: Callable[..., U],
+        num_parallel_calls: int | None = ...,
+        deterministic: bool | None = ...,
+        **settings: Unpack[_MapSettings],
+    ) -> Dataset[U]: ...
+    def map(
+        self,
+        map_func: Callable[..., Any],
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        *,
+        executor: ExecutorChoice = None,
+        window: int | None = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """`map_func(element)`. Async functions run as tasks; plain ones inline, or on threads.
+
+        `window` caps the elements started but not yet delivered. `timeout` is for each attempt.
+
+        >>> async def double(x):
+        ...     return 2 * x
+        >>> list(Dataset.range(3).map(double, num_parallel_calls=8))
+        [0, 2, 4]
+        """
+        settings = _map_settings(
+            num_parallel_calls, deterministic, executor, window, retries, timeout
+        )
+        return self._then(Map, fn=Function.of("map_func", map_func), name=name, **settings)
+
+    @overload
+    def random_map(
+        self,
+        fn: Callable[[T_co, np.random.Generator], Awaitable[U]],
+        seed: int | None = ...,
+        num_parallel_calls: int | None = ...,
+        deterministic: bool | None = ...,
+        **settings: Unpack[_MapSettings],
+    ) -> Dataset[U]: ...
+    @overload
+    def random_map(
+        self,
+        fn: Callable[[T_co, np.random.Generator], U],
+        seed: int | None = ...,
+        num_parallel_calls: int | None = ...,
+        deterministic: bool | None = ...,
+        **settings: Unpack[_MapSettings],
+    ) -> Dataset[U]: ...
+    def random_map(
+        self,
+        fn: Callable[..., Any],
+        seed: int | None = None,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        *,
+        executor: ExecutorChoice = None,
+        window: int | None = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """`fn(element, rng)`, with a NumPy generator for each element, epoch and shard."""
+        settings = _map_settings(
+            num_parallel_calls, deterministic, executor, window, retries, timeout
+        )
+        seed = check.optional_integer("seed", seed)
+        seeds, call = seeded_call(self._node, Function.of("fn", fn), seed, name)
+        return Dataset(RandomMap(inputs=(seeds,), fn=call, name=name, **settings))
+
+    @overload
+    def filter(
+        self, predicate: Callable[[T_co], TypeGuard[U]], *, name: str | None = ...
+    ) -> Dataset[U]: ...
+    @overload
+    def filter(
+        self, predicate: Callable[[T_co], object], *, name: str | None = ...
+    ) -> Dataset[T_co]: ...
+    @overload
+    def filter(
+        self, predicate: Callable[..., object], *, name: str | None = ...
+    ) -> Dataset[T_co]: ...
+    def filter(self, predicate: Callable[..., object], *, name: str | None = None) -> Dataset[Any]:
+        """The elements for which `predicate` is true."""
+        return self._then(Filter, fn=Function.of("predicate", predicate), name=name)
+
+    def flat_map(
+        self,
+        map_func: Callable[..., Elements[U] | Awaitable[Elements[U]]],
+        *,
+        name: str | None = None,
+    ) -> Dataset[U]:
+        """The elements of each dataset or iterable that `map_func` returns, end to end.
+
+        >>> list(Dataset.range(4).flat_map(lambda n: [n] * n))
+        [1, 2, 2, 3, 3, 3]
+        """
+        return self._then(FlatMap, fn=Function.of("map_func", map_func), name=name)
+
+    def interleave(
+        self,
+        map_func: Callable[..., Elements[U] | Awaitable[Elements[U]]],
+        cycle_length: int | None = None,
+        block_length: int | None = None,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        *,
+        name: str | None = None,
+    ) -> Dataset[U]:
+        """Takes `block_length` (1) elements in turn from `cycle_length` (8) open results.
+
+        >>> list(Dataset.from_iterable(["abc", "xyz"]).interleave(list, cycle_length=2))
+        ['a', 'x', 'b', 'y', 'c', 'z']
+        """
+        calls = check.parallelism(num_parallel_calls)
+        cycle = check.parallelism(cycle_length, "cycle_length")
+        cycle = 8 if cycle in (None, check.AUTOTUNE) else cycle
+        if calls is not None and cycle is not None and calls > cycle:
+            raise ValueError(
+                f"num_parallel_calls must be at most cycle_length ({cycle}), got {calls}"
+            )
+        return self._then(
+            Interleave,
+            fn=Function.of("map_func", map_func),
+            cycle_length=cycle,
+            block_length=check.optional_integer("block_length", block_length, 1) or 1,
+            calls=calls,
+            deterministic=check.optional_flag("deterministic", deterministic),
+            name=name,
+        )
+
+    def scan(
+        self,
+        initial_state: S,
+        scan_func: Callable[[S, T_co], tuple[S, U] | Awaitable[tuple[S, U]]],
+        *,
+        name: str | None = None,
+    ) -> Dataset[U]:
+        """A map with memory: `scan_func(state, element)` returns `(new state, output)`.
+
+        >>> list(Dataset.range(1, 5).scan(0, lambda total, x: (total + x, total + x)))
+        [1, 3, 6, 10]
+        """
+        fn = Function.of("scan_func", scan_func)
+        return self._then(stateful.Scan, initial=initial_state, fn=fn, name=name)
+
+    def transform(
+        self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]], *, name: str | None = None
+    ) -> Dataset[U]:
+        """Your own stage: an async generator function of the upstream iterator."""
+        return self._then(Transform, fn=Function.of("fn", fn), name=name)
+
+    def apply(self, transformation_func: Callable[[Dataset[T_co]], Dataset[U]]) -> Dataset[U]:
+        """`transformation_func(self)`, for chaining."""
+        result = Function.of("transformation_func", transformation_func).given(self)
+        if not isinstance(result, Dataset):
+            raise TypeError(f"transformation_func must return a Dataset, got {result!r}")
+        return result
+
+    # Batches and groups.
+
+    def batch(
+        self,
+        batch_size: int,
+        drop_remainder: bool = False,
+        *,
+        timeout: float | None = None,
+        collate: Callable[[list[T_co]], Any] | None = None,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """Stacks numbers and arrays through the structure; other values gather in lists.
+
+        `collate` replaces the stacking. `timeout` flushes a batch that many seconds after its
+        first element.
+
+        >>> list(Dataset.range(3).map(lambda n: (n, str(n))).batch(2))
+        [(array([0, 1]), ['0', '1']), (array([2]), ['2'])]
+        """
+        if check.flag("drop_remainder", drop_remainder) and timeout is not None:
+            raise ValueError("timeout gives short batches, which drop_remainder=True forbids")
+        return self._then(
+            Batch,
+            sizes=(check.integer("batch_size", batch_size, 1),),
+            drop_remainder=drop_remainder,
+            timeout=check.optional_seconds("timeout", timeout),
+            collate=Function.optional("collate", collate),
+            name=name,
+        )
+
+    def padded_batch(
+        self,
+        batch_size: int,
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        drop_remainder: bool = False,
+        *,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """Like `batch`, but pads each dimension to the longest, or to `padded_shapes`.
+
+        >>> list(Dataset.from_iterable([[1], [2, 3]]).padded_batch(2))[0].tolist()
+        [[1, 0], [2, 3]]
+        """
+        from aiodata.formats.padding import pad_and_stack
+
+        return self._then(
+            PaddedBatch,
+            sizes=(check.integer("batch_size", batch_size, 1),),
+            drop_remainder=check.flag("drop_remainder", drop_remainder),
+            stacker=partial(
+                pad_and_stack, padded_shapes=padded_shapes, padding_values=padding_values
+            ),
+            name=name,
+        )
+
+    def unbatch(self, *, name: str | None = None) -> Dataset[Any]:
+        """Splits every leaf along its first axis."""
+        return self._then(Unbatch, name=name)
+
+    def rebatch(
+        self,
+        batch_size: int | Sequence[int],
+        drop_remainder: bool = False,
+        *,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """The same rows in batches of another size. A list of sizes is used in turn."""
+        sizes = check.integers("batch_size", batch_size if np.ndim(batch_size) else [batch_size], 1)
+        if not sizes:
+            raise ValueError("batch_size must hold at least one size, got none")
+        rows = self._then(Unbatch, name=name or Rebatch.kind, internal=True)
+        drops = check.flag("drop_remainder", drop_remainder)
+        return rows._then(Rebatch, sizes=sizes, drop_remainder=drops, name=name)
+
+    def window(
+        self,
+        size: int,
+        shift: int | None = None,
+        stride: int = 1,
+        drop_remainder: bool = False,
+        *,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """Sliding windows, each a dataset. A tuple or dict gives a tuple or dict of datasets.
+
+        >>> [list(window) for window in Dataset.range(4).window(2, shift=1, drop_remainder=True)]
+        [[0, 1], [1, 2], [2, 3]]
+        """
+        return self._then(
+            Window,
+            size=check.integer("size", size, 1),
+            shift=check.integer("shift", size if shift is None else shift, 1),
+            stride=check.integer("stride", stride, 1),
+            drop_remainder=check.flag("drop_remainder", drop_remainder),
+            as_dataset=_window,
+            name=name,
+        )
+
+    def group_by_window(
+        self,
+        key_func: Callable[..., Any],
+        reduce_func: Callable[[Any, Dataset[T_co]], Elements[U] | Awaitable[Elements[U]]],
+        window_size: int | None = None,
+        window_size_func: Callable[[Any], Any] | None = None,
+        *,
+        name: str | None = None,
+    ) -> Dataset[U]:
+        """Collects elements by key, and gives `reduce_func(key, window)` of each full window."""
+        if (window_size is None) == (window_size_func is None):
+            raise ValueError("give exactly one of window_size and window_size_func")
+        size = Function.optional("window_size_func", window_size_func)
+        reduce = Function.of("reduce_func", reduce_func).given
+        return Dataset(
+            grouping.group_by_window(
+                self._node,
+                Function.of("key_func", key_func),
+                lambda key, elements: reduce(key, Dataset(items(elements))),
+                size or check.integer("window_size", window_size, 1),
+                name,
+            )
+        )
+
+    def bucket_by_sequence_length(
+        self,
+        element_length_func: Callable[..., Any],
+        bucket_boundaries: Sequence[int],
+        bucket_batch_sizes: Sequence[int],
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        pad_to_bucket_boundary: bool = False,
+        no_padding: bool = False,
+        drop_remainder: bool = False,
+        *,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """Padded batches of elements of similar length."""
+        buckets = grouping.Buckets(
+            Function.of("element_length_func", element_length_func),
+            check.integers("bucket_boundaries", bucket_boundaries, 0),
+            check.integers("bucket_batch_sizes", bucket_batch_sizes, 1),
+            padded_shapes,
+            padding_values,
+            check.flag("pad_to_bucket_boundary", pad_to_bucket_boundary),
+            check.flag("no_padding", no_padding),
+        )
+        return Dataset(buckets.over(self._node, check.flag("drop_remainder", drop_remainder), name))
+
+    # Order and selection.
+
+    def shuffle(
+        self,
+        buffer_size: int,
+        seed: int | None = None,
+        reshuffle_each_iteration: bool = True,
+        *,
+        name: str | None = None,
+    ) -> Dataset[T_co]:
+        """Draws each element at random from a buffer. The order follows from seed and epoch."""
+        return self._then(
+            Shuffle,
+            size=check.integer("buffer_size", buffer_size, 1),
+            seed=check.optional_integer("seed", seed),
+            reshuffle=check.flag("reshuffle_each_iteration", reshuffle_each_iteration),
+            name=name,
+        )
+
+    def global_shuffle(
+        self,
+        seed: int | None = None,
+        reshuffle_each_iteration: bool = True,
+        *,
+        name: str | None = None,
+    ) -> Dataset[T_co]:
+        """A permutation of a whole random-access source, in constant memory."""
+        seed = check.optional_integer("seed", seed)
+        reshuffle = check.flag("reshuffle_each_iteration", reshuffle_each_iteration)
+        return Dataset(global_shuffle(self._node, seed, reshuffle, name))
+
+    def repeat(self, count: int | None = None, *, name: str | None = None) -> Dataset[T_co]:
+        """`count` passes, each the next epoch; for ever if `count` is None or negative."""
+        count = check.optional_integer("count", count)
+        return self._then(Repeat, count=None if count is None or count < 0 else count, name=name)
+
+    def take(self, count: int, *, name: str | None = None) -> Dataset[T_co]:
+        """The first `count` elements; all, if it is negative."""
+        if check.integer("count", count) >= 0:
+            _warn_of_leakage(self._node, "take")
+        return self._then(Take, count=int(count), name=name)
+
+    def skip(self, count: int, *, name: str | None = None) -> Dataset[T_co]:
+        """All but the first `count` elements; none, if it is negative."""
+        if check.integer("count", count) > 0:
+            _warn_of_leakage(self._node, "skip")
+        return self._then(Skip, count=int(count), name=name)
+
+    def take_while(
+        self, predicate: Callable[..., object], *, name: str | None = None
+    ) -> Dataset[T_co]:
+        """The elements before the first for which `predicate` is false."""
+        return self._then(TakeWhile, predicate=Function.of("predicate", predicate), name=name)
+
+    def enumerate(self, start: int = 0, *, name: str | None = None) -> Dataset[tuple[int, T_co]]:
+        """Pairs of a running number and the element."""
+        return self._then(Enumerate, first=check.integer("start", start), name=name)
+
+    def concatenate(self, dataset: Dataset[U], *, name: str | None = None) -> Dataset[T_co | U]:
+        """This dataset, then the other."""
+        return Dataset(Concatenate(inputs=_nodes([self, dataset], "dataset"), name=name))
+
+    def unique(self, *, name: str | None = None) -> Dataset[T_co]:
+        """The first occurrence of each element. It remembers all that it has seen."""
+        return self._then(stateful.Unique, name=name)
+
+    def rejection_resample(
+        self,
+        class_func: Callable[..., Any],
+        target_dist: Sequence[float],
+        initial_dist: Sequence[float] | None = None,
+        seed: int | None = None,
+        *,
+        name: str | None = None,
+    ) -> Dataset[tuple[int, T_co]]:
+        """`(class, element)` pairs, thinned out so that the classes follow `target_dist`."""
+        return Dataset(
+            stateful.rejection_resample(
+                self._node,
+                Function.of("class_func", class_func),
+                check.weights("target_dist", target_dist),
+                None if initial_dist is None else check.weights("initial_dist", initial_dist),
+                check.optional_integer("seed", seed),
+                name,
+            )
+        )
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        *,
+        seed: int = 0,
+        key: Callable[..., Any] | None = None,
+        name: str | None = None,
+    ) -> tuple[Dataset[T_co], ...]:
+        """Disjoint datasets whose members are the same in every epoch and process.
+
+        >>> [part.cardinality() for part in Dataset.range(100).split([0.8, 0.2])]
+        [80, 20]
+        """
+        shares, seed = check.weights("fractions", fractions), check.integer("seed", seed)
+        parts = split(self._node, shares, seed, Function.optional("key", key), name)
+        return tuple(Dataset(part) for part in parts)
+
+    # Workers.
+
+    def shard(
+        self,
+        num_shards: int,
+        index: int,
+        require_non_empty: bool = False,
+        *,
+        name: str | None = None,
+    ) -> Dataset[T_co]:
+        """The elements whose position `i` has `i % num_shards == index`.
+
+        >>> list(Dataset.range(7).shard(3, 1))
+        [1, 4]
+        """
+        if check.integer("num_shards", num_shards) == SHARD_HINT:
+            check.integer("index", index, SHARD_HINT)
+        else:
+            num_shards, index = check.shard_index("num_shards", num_shards, index)
+        strict = check.flag("require_non_empty", require_non_empty)
+        return self._then(Shard, count=num_shards, index=index, require_non_empty=strict, name=name)
+
+    def auto_shard(
+        self,
+        num_workers: int | None = None,
+        index: int | None = None,
+        *,
+        even: Literal["drop", "pad"] | None = None,
+        name: str | None = None,
+    ) -> Dataset[T_co]:
+        """This worker's share, placed by the policy in the options. Unset, asks the launcher.
+
+        >>> list(Dataset.range(1, 6).auto_shard(2, 1, even="pad"))
+        [2, 4, 1]
+        """
+        if even not in (None, "drop", "pad"):
+            raise ValueError(f'even must be "drop", "pad" or None, got {even!r}')
+        if (num_workers is None) != (index is None):
+            raise ValueError(
+                f"give both num_workers and index, or neither; got {num_workers} and {index}"
+            )
+        if num_workers is None:
+            from aiodata.sharding.launcher import detect_workers
+
+            num_workers, index = detect_workers()
+        workers, index = check.shard_index("num_workers", num_workers, index)
+        return self._then(AutoShard, workers=workers, index=index, even=even, name=name)
+
+    # How it runs.
+
+    def prefetch(self, buffer_size: int, *, name: str | None = None) -> Dataset[T_co]:
+        """Works up to `buffer_size` elements ahead of the reader."""
+        return self._then(Prefetch, size=check.tunable("buffer_size", buffer_size, 0), name=name)
+
+    def cache(
+        self, filename: Path | None = None, *, allow_pickle: bool = False, name: str | None = None
+    ) -> Dataset[T_co]:
+        """Keeps the first finished pass, in memory or at `filename`, and gives it from then on."""
+        if filename in (None, ""):
+            return self._then(Cache, name=name)
+        from aiodata.io.stored import disk_cache_node
+
+        assert filename is not None
+        return Dataset(
+            disk_cache_node(
+                self._node, filename, snapshot=False, allow_pickle=allow_pickle, name=name
+            )
+        )
+
+    def snapshot(
+        self, path: Path, *, allow_pickle: bool = False, name: str | None = None
+    ) -> Dataset[T_co]:
+        """Like `cache(filename)`, but `path` keeps a copy for each version of the pipeline."""
+        from aiodata.io.stored import disk_cache_node
+
+        return Dataset(
+            disk_cache_node(self._node, path, snapshot=True, allow_pickle=allow_pickle, name=name)
+        )
+
+    def ignore_errors(
+        self,
+        *types: type[Exception],
+        on_error: Callable[[Failure], object] | None = None,
+        limit: int | None = None,
+        name: str | None = None,
+    ) -> Dataset[T_co]:
+        """Drops each element on which an earlier stage fails, at most `limit` of them.
+
+        >>> list(Dataset.from_iterable(["1", "x", "3"]).map(int).ignore_errors(ValueError))
+        [1, 3]
+        """
+        return self._then(
+            IgnoreErrors,
+            types=check.exception_types("types", types),
+            on_error=Function.optional("on_error", on_error),
+            limit=check.optional_integer("limit", limit, 0),
+            name=name,
+        )
+
+    def rate_limit(self, count: int, per: float = 1.0, *, name: str | None = None) -> Dataset[T_co]:
+        """At most `count` elements in any span of `per` seconds."""
+        count, per = check.integer("count", count, 1), check.real("per", per)
+        return self._then(RateLimit, count=count, per=per, name=name)
+
+    def progress(self, description: str | None = None, *, name: str | None = None) -> Dataset[T_co]:
+        """Shows a tqdm bar of the elements that pass, with a total where it is known."""
+        return self._then(Progress, description=description, name=name)
+
+    def with_options(self, options: Options, *, name: str | None = None) -> Dataset[T_co]:
+        """Options cover the whole pipeline. Field by field, the last one set wins."""
+        if not isinstance(options, Options):
+            raise TypeError(f"options must be Options, got {options!r}")
+        return self._then(WithOptions, options=Options().merge(options), name=name)
+
+    # Looking at it.
+
+    def cardinality(self) -> int:
+        """The number of elements, `INFINITE` or `UNKNOWN`, without running anything."""
+        return place(self._node).plan.cardinality()
+
+    def options(self) -> Options:
+        """A copy of all attached options, merged."""
+        return options_of(self._node)
+
+    def explain(self) -> str:
+        """The plan as it will run, with each rule that fired and where the shard went.
+
+        >>> print(Dataset.range(8).auto_shard(2, 0).explain())
+        range(start=0, stop=8)
+        shard(num_shards=2, index=0)  [auto_shard: AUTO chose DATA, since it reads no files]
+        prefetch(buffer_size=AUTOTUNE)  [inject_prefetch]
+        """
+        placed = place(self._node)
+        placed.warn()
+        return plan_text(Preparer(placed).plan)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {' -> '.join(plan_text(self._node).splitlines())}>"
+
+    def _repr_html_(self) -> str:
+        from aiodata.runtime.report import plan_fragment
+
+        return plan_fragment(Preparer(place(self._node)).plan)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle  # so that lambdas travel too
+
+        return _unpickled, (cloudpickle.dumps((self._node, self._opener)),)
+
+    # Running it.
+
+    def _outlet(self, **settings: Any) -> Outlet:
+        return self._opener.open(self._node, _identify, **settings)
+
+    def open(
+        self,
+        *,
+        resume: Resume = None,
+        epoch: int | None = None,
+        background: bool = False,
+        ack: Literal["auto", "manual"] = "auto",
+        allow_pickle: bool = False,
+    ) -> DatasetIterator[T_co]:
+        """One pass, as an async iterator and context manager.
+
+        `resume` takes a checkpoint, or those of all old workers. `background` runs the pipeline on
+        a thread with its own loop, for a consumer that blocks.
+        """
+        return DatasetIterator(
+            self._outlet(
+                resume=resume,
+                epoch=epoch,
+                background=background,
+                ack=_ack_mode(ack),
+                allow_pickle=allow_pickle,
+            )
+        )
+
+    def open_sync(
+        self,
+        *,
+        resume: Resume = None,
+        epoch: int | None = None,
+        ack: Literal["auto", "manual"] = "auto",
+        allow_pickle: bool = False,
+    ) -> SyncDatasetIterator[T_co]:
+        """The blocking twin of `open`.
+
+        >>> with Dataset.range(4).open_sync() as it:
+        ...     first, state = next(it), it.checkpoint()
+        >>> list(Dataset.range(4).open_sync(resume=state))
+        [1, 2, 3]
+        """
+        return SyncDatasetIterator(
+            self._outlet(
+                resume=resume,
+                epoch=epoch,
+                background=True,
+                ack=_ack_mode(ack),
+                allow_pickle=allow_pickle,
+            )
+        )
+
+    def __aiter__(self) -> DatasetIterator[T_co]:
+        return self.open()
+
+    def __iter__(self) -> SyncDatasetIterator[T_co]:
+        return self.open_sync()
+
+    def _chunks(self, consumer: str) -> ChunkIterator[T_co]:
+        if source := find(self._node, Trait.ACKNOWLEDGES):
+            raise AiodataError(
+                f"{consumer} cannot know when you have finished with an element, and "
+                f"{source.place} acknowledges them. Use async for, or a writer"
+            )
+        return ChunkIterator(self._outlet())
+
+    async def to_list(self) -> list[T_co]:
+        """All elements."""
+        elements: list[T_co] = []
+        async with self._chunks("to_list") as chunks:
+            while chunk := await chunks.next_chunk():
+                elements += chunk
+        return elements
+
+    async def reduce(
+        self, initial_state: S, reduce_func: Callable[[S, T_co], S | Awaitable[S]]
+    ) -> S:
+        """Folds the elements with `reduce_func(state, element)`."""
+        fold, state = Function.of("reduce_func", reduce_func).given, initial_state
+        async with self._chunks("reduce") as elements:
+            async for element in elements:
+                result = fold(state, element)
+                state = await result if is_awaitable(result) else result
+        return state
+
+    async def get_single_element(self) -> T_co:
+        """The one element. No element, or several, is a `ValueError`."""
+        found: list[T_co] = []
+        async with self._chunks("get_single_element") as elements:
+            async for element in elements:
+                if found:
+                    raise ValueError("get_single_element needs one element, but there are more")
+                found.append(element)
+        if not found:
+            raise ValueError("get_single_element needs one element, but the dataset is empty")
+        return found[0]
+
+    async def save(
+        self,
+        path: Path,
+        *,
+        num_shards: int = 1,
+        compression: str | None = None,
+        overwrite: bool = False,
+        allow_pickle: bool = False,
+    ) -> None:
+        """Stores the elements at `path`, for `Dataset.load`."""
+        from aiodata.io.stored import save
+
+        await save(
+            self,
+            path,
+            num_shards=num_shards,
+            compression=compression,
+            overwrite=overwrite,
+            allow_pickle=allow_pickle,
+        )
+
+
+def _nodes(datasets: Any, argument: str = "datasets") -> tuple[Node, ...]:
+    if not isinstance(datasets, list | tuple):
+        raise TypeError(f"{argument} must be a list of datasets, got {datasets!r}")
+    if not datasets:
+        raise ValueError(f"{argument} must hold at least one dataset, got none")
+    for dataset in datasets:
+        if not isinstance(dataset, Dataset):
+            raise TypeError(f"{argument} must be Dataset objects, got {dataset!r}")
+    return tuple(dataset._node for dataset in datasets)
+
+
+def _map_settings(
+    calls: Any, deterministic: Any, executor: Any, window: Any, retries: Any, timeout: Any
+) -> dict[str, Any]:
+    calls = check.parallelism(calls)
+    window = check.optional_integer("window", window, 1)
+    retry = retries if isinstance(retries, Retry) else Retry(retries)
+    return {
+        "calls": 1 if calls is None and window is not None else calls,
+        "deterministic": check.optional_flag("deterministic", deterministic),
+        "executor": _executor(executor),
+        "window": window,
+        "retry": retry if retry.retries else None,
+        "timeout": check.optional_seconds("timeout", timeout),
+    }
+
+
+def _executor(choice: Any) -> Any:
+    if choice is None or choice == "thread" or isinstance(choice, WorkerSource):
+        return choice
+    if isinstance(choice, Executor):
+        return ExecutorSource(choice)
+    if choice == "process":
+        from aiodata.runtime.executors.processes import Processes
+
+        return Processes()
+    if choice == "ray":
+        from aiodata.integrations.ray import RayExecutor
+
+        return RayExecutor()
+    error = ValueError if isinstance(choice, str) else TypeError
+    raise error(f'executor must be "thread", "process", "ray" or an Executor, got {choice!r}')
+
+
+def _ack_mode(ack: Literal["auto", "manual"]) -> AckMode:
+    if ack not in ("auto", "manual"):
+        raise ValueError(f'ack must be "auto" or "manual", got {ack!r}')
+    return ack
+
+
+def _identify(path: str, storage_options: Any) -> str:
+    from aiodata.io.storage import identity
+
+    return identity(path, storage_options)
+
+
+def _unpickled(data: bytes) -> Dataset[Any]:
+    import pickle
+
+    node, opener = pickle.loads(data)
+    dataset: Dataset[Any] = Dataset(node)
+    dataset._opener = opener
+    return dataset
+
+
+_warned_of_leakage: weakref.WeakSet[Node] = weakref.WeakSet()
+
+
+def _warn_of_leakage(node: Node, call: str) -> None:
+    while node.has(Trait.LOOKUP) and not node.has(Trait.PER_EPOCH):
+        node = node.input
+    reshuffles = node.has(Trait.PER_EPOCH) and node.has(Trait.SHUFFLES | Trait.LOOKUP)
+    if reshuffles and node not in _warned_of_leakage:
+        _warned_of_leakage.add(node)
+        warn(
+            f"{call} straight after a reshuffle picks other elements in each epoch, so a train/test "
+            "split made this way will leak. Use split(), or reshuffle_each_iteration=False"
+        )
+
+
+def _window(elements: list[Any]) -> Dataset[Any]:
+    return Dataset(items(elements, Copies, "window"))
+
+
+def _window_elements(dataset: Dataset[Any]) -> list[Any]:
+    if type(dataset._node) is not Copies:
+        raise values.UnsupportedValue("aiodata.Dataset")
+    return list(dataset._node.data)
+
+
+values.register(Dataset, "window", _window_elements, _window)

@@ -1,0 +1,226 @@
+"""The stage that reads files: each open file has a thread that decodes a block ahead."""
+
+import dataclasses
+import os
+from collections import deque
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from aiodata import arguments
+from aiodata.arguments import AUTOTUNE
+from aiodata.dataset import Dataset
+from aiodata.errors import CheckpointError
+from aiodata.formats.blocks import Block, Format
+from aiodata.io.blocks import read_blocks
+from aiodata.io.storage import Files, identity, list_paths
+from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.tree import find
+from aiodata.runtime.buffered import BufferedStage, relayed
+from aiodata.runtime.channel import Channel
+from aiodata.runtime.context import Context
+from aiodata.runtime.failures import GAP
+from aiodata.runtime.redeal import Dealer
+from aiodata.runtime.snapshot import Snapshot
+from aiodata.runtime.stage import Chunk, Chunks, Stage
+from aiodata.runtime.threads import ThreadReader
+from aiodata.stages.file_list import FileList, file_list
+from aiodata.stages.map import shown
+
+_TUNED_READS = 4
+
+
+def read_files(
+    files: Files | Dataset[Any],
+    file_format: Format,
+    *,
+    compression: str | None,
+    num_parallel_reads: int | None,
+    storage_options: Mapping[str, Any] | None,
+    name: str | None,
+) -> Dataset[Any]:
+    reads = arguments.parallelism(num_parallel_reads, "num_parallel_reads")
+    if isinstance(files, Dataset):
+        names = files._node
+    else:
+        paths = list_paths(files, storage_options)
+        names = file_list(paths, storage_options).changed(internal=True)
+    return Dataset(
+        Read(
+            inputs=(names,),
+            file_format=file_format,
+            compression=compression,
+            reads=reads,
+            storage_options=storage_options,
+            name=name,
+        )
+    )
+
+
+@plan_node
+class Read(Node):
+    kind = "read"
+    declares = Trait.READS_FILES
+    file_format: Format
+    compression: str | None
+    reads: int | None
+    storage_options: Mapping[str, Any] | None
+
+    @property
+    def title(self) -> str:
+        return f"read_{self.file_format.name}"
+
+    def arguments(self) -> Mapping[str, Any]:
+        """The format's settings that the user changed, so that a new one keeps states valid."""
+        return {
+            field.name: value
+            for field in dataclasses.fields(self.file_format)  # type: ignore[arg-type]
+            if (value := getattr(self.file_format, field.name)) != field.default
+            and field.name != "max_record_bytes"
+            and " at 0x" not in repr(value)
+        }
+
+    def tuning(self) -> Mapping[str, Any]:
+        listed = len(self.input.data) if isinstance(self.input, FileList) else None
+        return {"files": listed, "num_parallel_reads": shown(self.reads)}
+
+    def start(self, context: Context) -> Stage:
+        return _ReadStage(self, context)
+
+    def redeal(self, dealer: Dealer) -> None:
+        begun = [file for state in dealer.states(self) if state for file in state["files"]]
+        dealer.new.states[self.key] = {"files": dealer.share(begun)}
+        dealer.visit(self.input)
+
+
+class _OpenFile:
+    """The position is `skip` items after `start`, a block's end. A damage counts as one item."""
+
+    def __init__(self, item: Any, path: str, saved: State) -> None:
+        self.item = item
+        self.path = path
+        self.start = saved.get("start")
+        self.skip: int = saved.get("skip", 0)
+        self.identity: str | None = saved.get("identity")
+        self.blocks = Channel()
+        self.block: Block | None = None
+        self.thread: ThreadReader | None = None
+
+
+class _ReadStage(Stage):
+    node: Read
+
+    def __init__(self, node: Read, context: Context) -> None:
+        self.most_open = _TUNED_READS if node.reads == AUTOTUNE else node.reads or 1
+        ahead = [relayed(node.input, 1)] if self.most_open > 1 else None
+        super().__init__(node, context, ahead)
+        saved = context.state(node).get("files", ())
+        self.files = deque(_OpenFile(None, file["path"], file) for file in saved)
+        self._stops = find(node, Trait.STREAMS) is None  # a stream's names cannot be read again
+
+    async def generate(self) -> Chunks:
+        while not (self._stops and self.drained) and (file := await self._current()):
+            block = file.block
+            if block is None:
+                await self._next_block(file)
+            elif chunk := block.records[file.skip : file.skip + self.want]:
+                file.skip += len(chunk)
+                yield self._outputs(file, chunk)
+            elif block.damage is not None and file.skip == len(block.records):
+                await self.report(file.path, block.damage)
+                file.skip += 1
+                if self.context.gaps and block.lost_one:
+                    yield self._outputs(file, [GAP])
+            else:
+                file.skip -= len(block.records) + (block.damage is not None)
+                file.start, file.block = block.end, None
+
+    def _outputs(self, file: _OpenFile, chunk: Chunk) -> Chunk:
+        outputs: Chunk = file.item.expand(chunk) if self.tracked else chunk
+        return outputs
+
+    async def _current(self) -> _OpenFile | None:
+        files, names = self.files, self.upstream
+        while not files or (
+            len(files) < self.most_open and isinstance(names, BufferedStage) and names.channel.items
+        ):
+            if not (chunk := await self.pull(1)):
+                return None
+            files.append(_OpenFile(chunk[0], _as_path(self.value(chunk[0])), {}))
+            if len(files) > 1:
+                self._begin(files[-1])
+        return files[0]
+
+    def _begin(self, file: _OpenFile) -> None:
+        def blocks() -> Any:
+            node = self.node
+            if file.identity is not None:
+                _check_unchanged(file, node.storage_options)
+            return read_blocks(
+                file.path,
+                node.file_format,
+                compression=node.compression,
+                storage_options=node.storage_options,
+                start=file.start,
+            )
+
+        channel = file.blocks
+        file.thread = ThreadReader(
+            blocks, channel, lambda: not channel.items, lambda block: channel.put((block,))
+        )
+
+    async def _next_block(self, file: _OpenFile) -> None:
+        if file.thread is None:
+            self._begin(file)
+        await file.blocks.readable.wait(
+            lambda: file.blocks.is_ready() or (self._stops and self.drained)
+        )
+        if file.blocks.items:
+            (file.block,) = file.blocks.pop(1)
+        elif file.blocks.error is not None:
+            raise file.blocks.error
+        elif file.blocks.closed:
+            self.discard([self.files.popleft().item])
+
+    def drain(self) -> None:
+        for file in self.files:
+            file.blocks.readable.notify()
+
+    def cancel(self) -> None:
+        for file in self.files:
+            if file.thread is not None:
+                file.thread.cancel()
+
+    async def release(self) -> None:
+        for file in list(self.files):
+            if file.thread is not None:
+                await file.thread.stop()
+        self.files.clear()
+
+    def state(self, snapshot: Snapshot) -> State:
+        saved = []
+        for file in self.files:
+            state = {"path": file.path, "start": file.start, "skip": file.skip}
+            if file.start is not None or file.skip:
+                snapshot.blocking_steps.append(partial(self._identify, file, state))
+            saved.append(state)
+        return {"files": saved}
+
+    def _identify(self, file: _OpenFile, state: State) -> None:
+        file.identity = file.identity or identity(file.path, self.node.storage_options)
+        state["identity"] = file.identity
+
+
+def _as_path(name: Any) -> str:
+    if not isinstance(name, str | bytes | os.PathLike):
+        raise TypeError(f"a dataset of file names must give paths, got {name!r}")
+    return os.fsdecode(name)
+
+
+def _check_unchanged(file: _OpenFile, storage_options: Mapping[str, Any] | None) -> None:
+    try:
+        unchanged = identity(file.path, storage_options) == file.identity
+    except FileNotFoundError as error:
+        raise CheckpointError(f"{file.path} was being read, and is gone") from error
+    if not unchanged:
+        raise CheckpointError(f"{file.path} has changed since the checkpoint")

@@ -1,0 +1,1 @@
+"""From a dataset's plan to a running pipeline: options, shards, rules, epochs and resume."""

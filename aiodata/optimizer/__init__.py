@@ -1,0 +1,1 @@
+"""Rewrites that change how a plan runs, and never what it gives."""

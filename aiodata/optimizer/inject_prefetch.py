@@ -1,0 +1,17 @@
+"""Adds prefetch(AUTOTUNE) when the last stage only works while it is being read."""
+
+from aiodata.arguments import AUTOTUNE
+from aiodata.optimizer.rule import Rule, loses_read_ahead
+from aiodata.plan.node import Node, Trait
+from aiodata.stages.passing import Prefetch
+
+_NAME = "inject_prefetch"
+
+
+def _inject(plan: Node) -> Node:
+    if plan.has(Trait.CONCURRENT) or loses_read_ahead(plan):
+        return plan
+    return Prefetch(inputs=(plan,), size=AUTOTUNE, key=plan.key, origin=plan.origin, notes=(_NAME,))
+
+
+RULE = Rule(_NAME, True, whole=_inject)

@@ -1,0 +1,1 @@
+"""The plan: frozen nodes that declare what they are."""

@@ -1,0 +1,156 @@
+"""The node type, and the properties that rules, sharding and resume consult."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntFlag, auto
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+from aiodata.errors import CheckpointError
+from aiodata.options import Options
+from aiodata.plan.origin import user_line
+
+INFINITE = -1
+UNKNOWN = -2
+
+State = dict[str, Any]
+_N = TypeVar("_N")
+
+
+class Trait(IntFlag):
+    NONE = 0
+    ONE_TO_ONE = auto()  # one output for each input, in order
+    STATELESS = auto()  # an output follows from its input alone, so other inputs may be left out
+    LOOKUP = auto()  # turns positions into the elements of a random-access source
+    SELECTS = auto()  # its outputs are its inputs, unchanged
+    POSITIONAL = auto()  # the result depends on where an element stands in the sequence
+    SHUFFLES = auto()  # changes only the order
+    PER_EPOCH = auto()  # the sequence changes with the epoch
+    KEEPS_GAPS = auto()  # leaves the place of an ignored failure open for a later stage
+    LISTS_FILES = auto()
+    READS_FILES = auto()
+    STREAMS = auto()  # runs a user's iterator, which may be quiet or endless
+    ONE_SHOT = auto()  # what is read and not delivered is gone
+    LIVE = auto()  # only this worker receives these elements
+    ACKNOWLEDGES = auto()
+    UNTRACKABLE = auto()  # cannot tell which inputs an output was made from
+    CONCURRENT = auto()  # works ahead of its consumer, into a buffer of its own
+    PACED = auto()  # when an element is delivered matters, so nothing may read it ahead
+    IGNORES_ERRORS = auto()
+    WORKER_SHARD = auto()  # placed by auto_shard: above it, all workers see the same sequence
+    NOOP = auto()  # changes nothing at all
+    TRANSPARENT = auto()  # passes the sequence on as it is, so a checkpoint does not know of it
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
+def plan_node(cls: type[_N]) -> type[_N]:
+    return dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+
+
+@plan_node
+class Node:
+    """One step of a plan. A subclass declares its properties and starts its stage."""
+
+    kind: ClassVar[str]
+    declares: ClassVar[Trait] = Trait.NONE
+
+    inputs: tuple["Node", ...] = ()
+    name: str | None = None
+    origin: str = field(default_factory=user_line)
+    key: int = -1  # names this node's output in a checkpoint; given when the plan is opened
+    notes: tuple[str, ...] = ()  # what sharding and the optimizer did here
+    internal: bool = False  # part of another stage, and not shown on its own
+    fused_with_input: bool = False
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not isinstance(self.name, str):
+            raise TypeError(f"name must be a string, got {self.name!r}")
+
+    def start(self, context: Any) -> Any:
+        """The stage that runs this node. Making it does no work and needs no event loop."""
+        raise NotImplementedError
+
+    def traits(self) -> Trait:
+        return self.declares
+
+    def cardinality(self) -> int:
+        return self.input.cardinality() if self.has(Trait.ONE_TO_ONE) else UNKNOWN
+
+    def rows(self) -> int | None:
+        """The length of every element's first axis, if it is fixed and known."""
+        lengths = {node.rows() for node in self.inputs} if self.has(Trait.SELECTS) else set()
+        return lengths.pop() if len(lengths) == 1 else None
+
+    def arguments(self) -> Mapping[str, Any]:
+        """The settings that decide the sequence. A checkpoint only resumes on equal ones."""
+        return {}
+
+    def tuning(self) -> Mapping[str, Any]:
+        """Further settings to show in the plan's text."""
+        return {}
+
+    def varies(self) -> str | None:
+        """Why the sequence differs between workers, and the fix; None if it does not."""
+        return None
+
+    def cannot_resume(self) -> str | None:
+        """Why this node has no checkpoint, and the fix; None if it has one."""
+        return None
+
+    def configured(self, options: Options) -> "Node":
+        """This node with the settings that it leaves to the options filled in."""
+        return self
+
+    def files(self) -> tuple[tuple[str, ...], Mapping[str, Any] | None]:
+        """The paths that a checkpoint must find unchanged, and their storage options."""
+        return (), None
+
+    def epochs(self) -> int:
+        """How many epochs one pass over this node uses up."""
+        return max((node.epochs() for node in self.inputs), default=1)
+
+    def redeal(self, dealer: Any) -> None:
+        """Writes a new worker's share of all old workers' states; see `runtime.redeal.Dealer`."""
+        if self.has(Trait.POSITIONAL) or not self.inputs:
+            reason = "depends on each worker's own positions" if self.inputs else "is not sharded"
+            raise CheckpointError(
+                f"cannot resume on another number of workers: {self.place} {reason}. "
+                "Put it before auto_shard, with the AUTO or DATA policy, or keep the worker count"
+            )
+        for node in self.inputs:
+            dealer.visit(node)
+
+    @property
+    def input(self) -> "Node":
+        return self.inputs[0]
+
+    @property
+    def title(self) -> str:
+        """The call that made this node."""
+        return self.kind
+
+    @property
+    def label(self) -> str:
+        return self.name or self.title
+
+    @property
+    def place(self) -> str:
+        return f"stage '{self.label}' (created at {self.origin})"
+
+    def parts(self) -> tuple["Node", ...]:
+        """The user's own stages that this node runs, first to last."""
+        return (self,)
+
+    def has(self, traits: Trait) -> bool:
+        """Whether the node has any of the traits."""
+        return int.__and__(self.traits(), traits) != 0  # a flag's own & is ten times slower
+
+    def changed(self, **fields: Any) -> Self:
+        copy = object.__new__(type(self))
+        copy.__dict__.update(self.__dict__, **fields)
+        return copy
+
+    def over(self, *inputs: "Node") -> Self:
+        return self.changed(inputs=inputs)
+
+    def noting(self, note: str) -> Self:
+        return self if note in self.notes else self.changed(notes=(*self.notes, note))

@@ -1,0 +1,1 @@
+"""What runs a plan: stages, their tasks and channels, and the iterator."""

@@ -1,0 +1,131 @@
+"""The only code that knows whether asyncio or trio is running."""
+
+import contextvars
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from threading import get_ident
+from typing import Any, Protocol
+
+import anyio
+
+GRACE_SECONDS = 2.0  # how long cancelled user code may take to clean up
+
+Main = Callable[[], Coroutine[Any, Any, None]]
+
+_detached: set[Any] = set()  # asyncio keeps only weak references to tasks
+
+
+class Waiter(Protocol):
+    def wake(self, later: bool) -> None:
+        """Safe from any thread. With `later`, also from a finalizer or a signal handler."""
+
+
+class TaskWaiter(Waiter, Protocol):
+    def sleep(self) -> Awaitable[Any]: ...
+
+
+class _AsyncioWaiter:
+    __slots__ = ("_future", "_thread")
+
+    def __init__(self, loop: Any) -> None:
+        self._future = loop.create_future()
+        self._thread = get_ident()
+
+    def sleep(self) -> Any:
+        return self._future
+
+    def _set(self) -> None:
+        if not self._future.done():
+            self._future.set_result(None)
+
+    def wake(self, later: bool) -> None:
+        try:
+            if later or get_ident() != self._thread:
+                self._future.get_loop().call_soon_threadsafe(self._set)
+            else:
+                self._set()
+        except RuntimeError:  # the loop is closed, so nobody waits any more
+            pass
+
+
+class _TrioWaiter:
+    __slots__ = ("_event", "_thread", "_token")
+
+    def __init__(self, trio: Any) -> None:
+        self._event = trio.Event()
+        self._token = trio.lowlevel.current_trio_token()
+        self._thread = get_ident()
+
+    def sleep(self) -> Any:
+        return self._event.wait()
+
+    def wake(self, later: bool) -> None:
+        try:
+            if later or get_ident() != self._thread:
+                self._token.run_sync_soon(self._event.set)
+            else:
+                self._event.set()
+        except RuntimeError:  # the run has finished
+            pass
+
+
+def _asyncio_loop() -> Any:
+    """The running asyncio loop, or None under trio (also when trio is a guest of asyncio)."""
+    asyncio = sys.modules.get("asyncio")
+    loop = asyncio._get_running_loop() if asyncio else None
+    if loop is not None and "trio" in sys.modules and asyncio and not asyncio.current_task(loop):
+        return None
+    return loop
+
+
+def task_waiter() -> TaskWaiter:
+    loop = _asyncio_loop()
+    return _TrioWaiter(sys.modules["trio"]) if loop is None else _AsyncioWaiter(loop)
+
+
+def spawn_detached(main: Main) -> None:
+    """Starts a task on the running loop that belongs to no caller's task group."""
+    if (loop := _asyncio_loop()) is None:
+        spawn = sys.modules["trio"].lowlevel.spawn_system_task
+        spawn(main, name="aiodata host", context=contextvars.copy_context())
+    else:
+        task = loop.create_task(main(), name="aiodata host")
+        _detached.add(task)
+        task.add_done_callback(_detached.discard)
+
+
+def run_on_new_loop(main: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+    import asyncio
+
+    factory: Any = None
+    if sys.platform != "win32":
+        import uvloop
+
+        factory = uvloop.new_event_loop
+
+    async def named() -> Any:
+        import sniffio
+
+        sniffio.current_async_library_cvar.set("asyncio")  # the copied context may say "trio"
+        return await main()
+
+    with asyncio.Runner(loop_factory=factory) as runner:
+        return runner.run(named())
+
+
+def interrupter(scope: anyio.CancelScope) -> Callable[[], None]:
+    """A function that stops the current task, which runs inside the shielded `scope`.
+
+    A cancelled scope cancels every await, also those in a user's `finally`. So on asyncio the
+    task is cancelled once, natively, and the scope only after a grace period.
+    """
+    if _asyncio_loop() is None:
+        return scope.cancel
+    task = sys.modules["asyncio"].current_task()
+
+    def interrupt() -> None:
+        if not task.cancelling():
+            task.cancel()
+        scope.deadline = anyio.current_time() + GRACE_SECONDS
+
+    return interrupt

@@ -1,0 +1,140 @@
+"""Stages that work in tasks of their own and hand their output over through a channel."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+from aiodata.arguments import AUTOTUNE
+from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.runtime.budget import TunedCapacity
+from aiodata.runtime.channel import Channel
+from aiodata.runtime.context import Context
+from aiodata.runtime.failures import blame
+from aiodata.runtime.snapshot import Snapshot
+from aiodata.runtime.stage import Chunks, Stage
+
+
+class BufferedStage(Stage):
+    """Its generator only reads the channel, so its reader may also read the channel directly."""
+
+    counts_own_output = True
+
+    def __init__(self, node: Node, context: Context, inputs: Sequence[Node] | None = None) -> None:
+        super().__init__(node, context, inputs)
+        self.channel = Channel()
+        self._begun = False
+        self.meter.work(0.0)
+
+    async def produce(self) -> None:
+        """Fills the channel. Returning ends the stream, and raising fails it."""
+        raise NotImplementedError
+
+    def capacity(self) -> int:
+        return 0
+
+    def begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self.spawn(self._produce)
+
+    async def _produce(self) -> None:
+        try:
+            await self.produce()
+        except Exception as error:
+            if self.crew is not None and self.crew.cancelled:  # nobody reads the channel now
+                raise blame(error, self.node)  # noqa: B904
+            self.channel.close(blame(error, self.node))
+        else:
+            if self.crew is not None and not self.crew.cancelled:
+                self.channel.close()
+
+    def put(self, chunk: Sequence[Any]) -> None:
+        meter = self.meter
+        meter.elements += len(chunk)
+        if (now := perf_counter()) > meter.next_sample:
+            meter.sample(chunk[0], now)
+            if capacity := self.capacity():
+                meter.fill_total += min(1.0, (len(self.channel.items) + len(chunk)) / capacity)
+                meter.fill_samples += 1
+        self.channel.put(chunk)
+
+    async def blocked(self, wait: Awaitable[None]) -> None:
+        started = perf_counter()
+        await wait
+        self.meter.blocked += perf_counter() - started
+
+    async def generate(self) -> Chunks:
+        self.begin()
+        channel = self.channel
+        while True:
+            if channel.items:
+                yield channel.pop(self.want)
+            elif not channel.is_spent():
+                channel.request(self.want)
+                await channel.readable.wait(channel.is_ready)
+            elif channel.error is not None:
+                raise channel.error
+            else:
+                return
+
+    def state(self, snapshot: Snapshot) -> State | None:
+        snapshot.hold(self, self.channel.items.copy())
+        return None
+
+
+@plan_node
+class Relay(Node):
+    """Runs its input in a task, `size` elements ahead; with size 0, only as far as was asked.
+
+    A wait for a relay's channel can be given up without harming the stages above it.
+    """
+
+    kind = "relay"
+    declares = (
+        Trait.TRANSPARENT | Trait.ONE_TO_ONE | Trait.STATELESS | Trait.SELECTS | Trait.KEEPS_GAPS
+    )
+    size: int = 0
+
+    def start(self, context: Context) -> "RelayStage":
+        return RelayStage(self, context)
+
+
+def relayed(node: Node, size: int = 0) -> Relay:
+    return Relay(inputs=(node,), size=size, key=node.key, origin=node.origin, internal=True)
+
+
+class RelayStage(BufferedStage):
+    def __init__(self, node: Relay, context: Context) -> None:
+        super().__init__(node, context)
+        self.tuned = TunedCapacity(self.run.budget, self.meter) if node.size == AUTOTUNE else None
+        self._capacity: Callable[[], int] = self.tuned or node.size.__int__
+
+    def capacity(self) -> int:
+        return self._capacity()
+
+    def room(self) -> int:
+        channel = self.channel
+        capacity = self._capacity()
+        return capacity - len(channel.items) if capacity else channel.wanted - channel.written
+
+    async def produce(self) -> None:
+        channel = self.channel
+        misses = 0
+        while not channel.closed:
+            if self.room() <= 0:
+                await self.blocked(channel.room.wait(lambda: self.room() > 0))
+                if self.tuned:
+                    self.tuned.after_wait(channel, misses or channel.misses)
+                    self.meter.settings["buffer_size"] = self.tuned()
+                    misses = channel.misses
+            if not (chunk := await self.pull(max(self.room(), 1))):
+                return
+            self.put(chunk)
+            del chunk  # a delivered element must not be kept alive while this waits
+
+    async def release(self) -> None:
+        if self.tuned:
+            self.tuned.release()
+
+    def state(self, snapshot: Snapshot) -> None:
+        snapshot.hold(self.upstream, self.channel.items.copy())

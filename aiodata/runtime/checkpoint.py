@@ -1,0 +1,93 @@
+"""Taking a checkpoint of a running pipeline, and the stored form of one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from aiodata.errors import CheckpointError
+from aiodata.formats import values
+from aiodata.plan.node import Node, State
+from aiodata.runtime.redeal import Passes
+from aiodata.runtime.snapshot import Snapshot, needs_pickle
+from aiodata.runtime.threads import in_thread
+
+if TYPE_CHECKING:
+    from aiodata.runtime.host import Host
+
+_KIND = b"checkpoint"
+_VERSION = 1
+
+
+def read_checkpoint(data: Any, allow_pickle: bool) -> State:
+    from aiodata.formats.envelope import unseal
+
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(
+            f"resume must be the bytes of a checkpoint, or a list of them, got {data!r}"
+        )
+    try:
+        _, payload = unseal(_KIND, _VERSION, bytes(data))
+        state: State = values.decode(payload, allow_pickle=allow_pickle)
+    except ValueError as error:
+        raise CheckpointError(f"cannot read the checkpoint: {error}") from error
+    return state
+
+
+def refuse_unresumable(nodes: dict[int, Node]) -> None:
+    for node in nodes.values():
+        if reason := node.cannot_resume():
+            raise CheckpointError(f"{node.place} cannot be resumed: {reason}")
+
+
+@dataclass(eq=False, repr=False)
+class Checkpointer:
+    nodes: dict[int, Node]
+    epoch: int
+    later_epochs: Passes  # begun by old workers before a change of the worker count
+    header: Callable[[], State]  # what identifies the pipeline and its files; may block
+
+    def refuse_if_unresumable(self) -> None:
+        refuse_unresumable(self.nodes)
+
+    async def take(self, host: "Host", allow_pickle: bool) -> bytes:
+        await host.changed.wait(lambda: host.checked)
+        run, root = host.run, host.root
+        assert root is not None
+        run.pauses += 1
+        try:
+            await run.call_ended.wait(
+                lambda: not run.calls and not any(stage.is_calling() for stage in root.tree())
+            )
+            snapshot = Snapshot(allow_pickle=allow_pickle)
+            snapshot.add(root)
+            return await in_thread(self._encode, snapshot)
+        finally:
+            run.pauses -= 1
+            run.resumed.notify()
+
+    def at_end(self, allow_pickle: bool) -> bytes:
+        snapshot = Snapshot(allow_pickle=allow_pickle)
+        snapshot.ended.append(max(self.nodes))
+        return self._encode(snapshot)
+
+    def _encode(self, snapshot: Snapshot) -> bytes:
+        from aiodata.formats.envelope import seal
+
+        for step in snapshot.blocking_steps:
+            step()
+        epochs = {**self.later_epochs, self.epoch: snapshot.plain}
+        state = {**self.header(), "epoch": self.epoch, "epochs": epochs}
+        try:
+            return seal(_KIND, _VERSION, values.encode(state, allow_pickle=snapshot.allow_pickle))
+        except values.UnsupportedValue as error:
+            raise self._locate(snapshot, error) from error
+
+    def _locate(self, snapshot: Snapshot, error: values.UnsupportedValue) -> CheckpointError:
+        for key, held in (*snapshot.waiting.items(), *snapshot.states.items()):
+            try:
+                values.encode(held, allow_pickle=snapshot.allow_pickle)
+            except values.UnsupportedValue:
+                if not snapshot.allow_pickle:
+                    return needs_pickle(self.nodes[key], error.type_name)
+                return CheckpointError(f"cannot store what {self.nodes[key].place} holds: {error}")
+        return CheckpointError(f"cannot store the state: {error}")

@@ -1,0 +1,48 @@
+"""What a stage is told about its place in a running pipeline."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from aiodata.plan.node import Node, State, Trait
+from aiodata.runtime.failures import Handler
+from aiodata.runtime.meter import Meter
+from aiodata.runtime.replay import ReplayStage
+from aiodata.runtime.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from aiodata.runtime.run import Run
+    from aiodata.runtime.stage import Stage
+
+
+@dataclass(eq=False, repr=False)
+class Context:
+    run: "Run"
+    epoch: int
+    nodes: dict[int, Node]  # the user's plan by key, before the optimizer
+    reader: Meter  # the meter of the stage that reads this one
+    saved: Snapshot | None = None
+    handlers: tuple[Handler, ...] = ()  # the later ignore_errors stages, nearest first
+    gaps: bool = False  # the reader wants a GAP for each ignored failure
+    path: tuple[int, ...] = ()  # which inner dataset this is; empty at the top
+    serving: bool = False  # feeds the elements of a stream, so it goes on during a drain
+
+    def but(self, **fields: Any) -> "Context":
+        copy = object.__new__(Context)
+        copy.__dict__.update(self.__dict__, **fields)
+        return copy
+
+    def build(self, node: Node) -> "Stage":
+        """The stage for `node`, where the saved state left it."""
+        saved = self.saved
+        if saved is None or not saved.mentions(node.key) or node.has(Trait.TRANSPARENT):
+            stage: Stage = node.start(self)
+            return stage
+        rest = None if node.key in saved.ended else node.start(self)
+        return ReplayStage(node, self, saved.waiting.get(node.key, []), rest)
+
+    def state(self, node: Node) -> State:
+        """The node's own saved state; empty on a fresh start."""
+        return {} if self.saved is None else self.saved.states.get(node.key, {})
+
+    def resuming(self, plain: State | None) -> "Context":
+        return self.but(saved=None if plain is None else Snapshot(plain))

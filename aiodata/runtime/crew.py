@@ -1,0 +1,87 @@
+"""A stage's task group."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+import anyio
+
+from aiodata.errors import AiodataError
+from aiodata.runtime.backend import interrupter
+from aiodata.runtime.signal import Signal
+
+if TYPE_CHECKING:
+    from anyio.abc import TaskGroup
+
+    from aiodata.runtime.run import Run
+
+Job = Callable[[], Awaitable[object]]
+
+
+class Crew:
+    """A task group that lives in a plain coroutine under the host, so nobody yields inside it."""
+
+    def __init__(self, run: "Run") -> None:
+        self.cancelled = False
+        self._run = run
+        self._group: TaskGroup | None = None
+        self._waiting: list[Job] = []
+        self._interrupts: set[Callable[[], None]] = set()
+        self._open = False
+        self._changed = Signal()
+
+    def spawn(self, job: Job) -> None:
+        if self.cancelled:
+            return
+        if self._group is not None:
+            self._group.start_soon(self._member, job)
+            return
+        self._waiting.append(job)
+        if not self._open:
+            self._open = True
+            self._run.group.start_soon(self._keep)
+
+    def cancel(self) -> None:
+        if not self.cancelled:
+            self.cancelled = True
+            self._waiting.clear()
+            for interrupt in list(self._interrupts):
+                interrupt()
+            self._changed.notify()
+
+    async def stop(self) -> None:
+        self.cancel()
+        await self._changed.wait(lambda: not self._open)
+
+    async def _keep(self) -> None:
+        try:
+            async with anyio.create_task_group() as self._group:
+                while self._waiting:
+                    self._group.start_soon(self._member, self._waiting.pop(0))
+                try:
+                    await self._changed.wait(lambda: self.cancelled)
+                finally:
+                    self.cancel()
+        finally:
+            self._open = False
+            self._group = None
+            self._changed.notify()
+
+    async def _member(self, job: Job) -> None:
+        if self.cancelled:
+            return
+        with anyio.CancelScope(shield=True) as scope:
+            interrupt = interrupter(scope)
+            self._interrupts.add(interrupt)
+            try:
+                await job()
+            except anyio.get_cancelled_exc_class() as cancellation:
+                if scope.cancel_called:
+                    raise
+                if not self.cancelled:
+                    error = AiodataError("a task of the pipeline was cancelled from outside it")
+                    error.__cause__ = cancellation
+                    self._run.abort(error)
+            except BaseException as error:
+                self._run.abort(error)
+            finally:
+                self._interrupts.discard(interrupt)

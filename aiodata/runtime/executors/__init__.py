@@ -1,0 +1,1 @@
+"""Where a map's calls run: inline, on tasks, on threads, or in other processes."""

@@ -1,0 +1,195 @@
+"""Lanes: the long-lived workers of a parallel stage. Each makes one call at a time."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from time import perf_counter
+
+from aiodata.runtime.executors.slot import PENDING, Slot, Step
+from aiodata.runtime.signal import Signal
+from aiodata.runtime.stage import Stage
+from aiodata.runtime.threads import join, start_thread
+
+
+class Work:
+    """The queues between a stage and its lanes, which may be threads."""
+
+    def __init__(self, stage: Stage, steps: Sequence[Step]) -> None:
+        self.run = stage.run
+        self.label = stage.node.place
+        self.steps = steps
+        self.step_seconds = stage.meter.part_seconds if len(steps) > 1 else None
+        self.spawn = stage.spawn
+        self.todo: deque[Slot] = deque()
+        self.completed: deque[Slot] = deque()
+        self.changed = Signal()  # wakes the stage
+        self.halted = False
+        self.awaits = False  # a thread's call has returned a coroutine
+        self.fault: BaseException | None = None  # ends the stage, whatever is ignored
+
+
+class Lanes:
+    """Starts lanes as there is work for them, up to `limit`."""
+
+    elements_per_call = 1
+    uses_cores = True
+
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        self.limit = 1
+        self.count = 0
+        self.busy = 0
+        self.available = Signal()
+
+    def start_lane(self) -> None:
+        raise NotImplementedError
+
+    def dispatch(self) -> None:
+        waiting = len(self.work.todo)
+        self.available.notify(waiting)
+        for _ in range(min(self.limit, self.busy + waiting) - self.count):
+            self.count += 1
+            self.start_lane()
+
+    def is_calling(self) -> bool:
+        return self.busy > 0
+
+    def has_news(self) -> bool:
+        return bool(self.work.todo) or self.work.halted or self.count > self.limit
+
+    async def next_turn(self) -> bool:
+        """Waits until a task may take a slot. False if its lane should end instead."""
+        work, run = self.work, self.work.run
+        while not work.halted and self.count <= self.limit:
+            if not work.todo:
+                await self.available.wait(self.has_news)
+            elif run.pauses:
+                await run.unpaused()
+            elif perf_counter() > run.next_turn:
+                await run.give_turn()
+            else:
+                return True
+        self.count -= 1
+        self.available.notify(1)
+        return False
+
+    def call_ended(self) -> None:
+        self.work.changed.notify()
+        if self.work.run.pauses:
+            self.work.run.call_ended.notify()
+
+    async def stop(self) -> None:
+        """Called when the stage's tasks have ended."""
+
+
+class TaskLanes(Lanes):
+    uses_cores = False
+
+    def start_lane(self) -> None:
+        self.work.spawn(self._serve)
+
+    async def _serve(self) -> None:
+        work, run = self.work, self.work.run
+        todo, steps, changed = work.todo, work.steps, work.changed
+        now = perf_counter()
+        while True:
+            at_once = todo and now < run.next_turn and self.count <= self.limit
+            if not at_once or run.pauses or work.halted:
+                if not await self.next_turn():
+                    return
+                now = perf_counter()
+            try:
+                slot = todo.popleft()
+            except IndexError:  # a thread that is about to retire took it
+                continue
+            slot.started = now
+            self.busy += 1
+            await slot.complete(steps, work.step_seconds)
+            self.busy -= 1
+            now = perf_counter()
+            slot.seconds = now - slot.started
+            work.completed.append(slot)
+            del slot
+            if changed.waiters or run.pauses:
+                self.call_ended()
+
+
+class ThreadLanes(Lanes):
+    """Threads take slots themselves, so they never wait for the loop between two calls."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self.keeps_coroutines = False  # else a coroutine goes back to the loop
+        self._threads: list[threading.Thread] = []
+        self._calling: set[int | None] = set()
+        self._retiring = threading.Lock()
+
+    def start_lane(self) -> None:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        self._threads.append(start_thread("map", self._serve))
+
+    def dispatch(self) -> None:
+        self.busy = len(self._calling)
+        with self._retiring:
+            super().dispatch()
+
+    def is_calling(self) -> bool:
+        return bool(self._calling)
+
+    def _retires(self) -> bool:
+        with self._retiring:
+            if retires := self.work.halted or self.work.awaits or self.count > self.limit:
+                self.count -= 1
+        if retires:
+            self.available.notify()
+        return retires
+
+    def has_news(self) -> bool:
+        return self.work.awaits or super().has_news()
+
+    def _serve(self) -> None:
+        work, run, me = self.work, self.work.run, threading.get_ident()
+        while not ((work.halted or work.awaits or self.count > self.limit) and self._retires()):
+            if not work.todo:
+                self.available.wait_blocking(self.has_news)
+            elif run.pauses:
+                run.resumed.wait_blocking(lambda: not run.pauses)
+            else:
+                # Marked before the pause is checked again, so a checkpoint cannot miss the call.
+                self._calling.add(me)
+                try:
+                    if not run.pauses:
+                        self._call_one()
+                except BaseException as error:
+                    work.fault = error
+                    work.halted = True
+                self._calling.discard(me)
+                self.call_ended()
+
+    def _call_one(self) -> None:
+        work = self.work
+        try:
+            slot = work.todo.popleft()
+        except IndexError:
+            return
+        slot.started = perf_counter()
+        if self.keeps_coroutines:
+            slot.complete_blocking(work.steps, work.step_seconds)
+        elif slot.detail is None:
+            slot.advance(work.steps, work.step_seconds)
+        if slot.outcome == PENDING:
+            work.awaits = True
+            work.todo.appendleft(slot)
+            if work.halted:
+                slot.abandon()
+        else:
+            slot.seconds = perf_counter() - slot.started
+            work.completed.append(slot)
+
+    async def stop(self) -> None:
+        self.available.notify()
+        for thread in sorted(self._threads, key=lambda thread: thread.ident in self._calling):
+            await join(thread, busy=thread.ident in self._calling)
+            if thread.is_alive():
+                break
+        self._threads = []

@@ -1,0 +1,104 @@
+"""What runs inside a worker: one chunk of elements through a stage's functions."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+from aiodata.errors import WorkerError
+from aiodata.runtime.executors.parcel import Parcel, remove_spill, sealed
+from aiodata.runtime.executors.slot import DONE, FAILED, Slot, Step
+
+_installed: Sequence[Step] = ()  # a dedicated worker serves one stage at a time
+
+
+def prepare_process(parent: int, spill_path: str | None) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+
+    def follow_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        remove_spill(spill_path)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def adopt_surroundings(folder: str, path: list[str], environment: dict[str, str]) -> None:
+    """A reused process must see what a new one would."""
+    os.chdir(folder)
+    sys.path[:] = path
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def install(steps: Parcel) -> None:
+    global _installed
+    _installed = steps.open()
+
+
+class RemoteError:
+    """An exception that arrives with its traceback, even if it cannot be pickled."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            parcel = sealed(self.error)
+        except Exception:
+            parcel = None
+        return _arrived, (parcel, "".join(traceback.format_exception(self.error)).rstrip())
+
+
+def _arrived(parcel: Parcel | None, remote_traceback: str) -> RemoteError:
+    try:
+        error = parcel.open() if parcel else None
+    except Exception:
+        error = None
+    if isinstance(error, Exception):
+        error.add_note(f"aiodata: in the worker process:\n{remote_traceback}")
+    else:
+        error = WorkerError(
+            f"a worker raised an exception that cannot be pickled:\n{remote_traceback}"
+        )
+    return RemoteError(error)
+
+
+def run_chunk(
+    steps: Parcel | None, inputs: Parcel, seconds: float, stacks: bool, spill_to: str | None
+) -> Parcel:
+    """Stops early after `seconds`, so that a slow call does not hold back finished ones.
+
+    Gives (outputs, whether they are stacked, the slots that are not DONE, time, time per step).
+    """
+    functions = _installed if steps is None else steps.open()
+    step_seconds = [0.0] * len(functions) if len(functions) > 1 else None
+    outputs: Any = []
+    unusual = {}
+    values = inputs.open()
+    started = perf_counter()
+    for value in values:
+        slot = Slot(value)
+        slot.complete_blocking(functions, step_seconds)
+        if slot.outcome != DONE:
+            error = RemoteError(slot.detail) if slot.outcome == FAILED else None
+            unusual[len(outputs)] = (slot.outcome, slot.step, error)
+            if not (error and slot.step):
+                slot.value = None  # the stage still has the first step's input
+        outputs.append(slot.value)
+        if perf_counter() - started > seconds:
+            break
+    elapsed = perf_counter() - started
+    packed = None
+    if stacks and len(outputs) > 1 and not unusual:
+        from aiodata.formats.stacking import pack_rows
+
+        packed = pack_rows(outputs)
+    result = outputs if packed is None else packed
+    return Parcel((result, packed is not None, unusual, elapsed, step_seconds), spill_to)

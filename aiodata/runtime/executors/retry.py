@@ -1,0 +1,92 @@
+"""Retries and timeouts of one call."""
+
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from aiodata import arguments
+from aiodata.plan.functions import is_awaitable
+from aiodata.runtime.log import logger
+from aiodata.runtime.meter import Meter
+from aiodata.runtime.threads import in_thread
+
+_jitter = random.SystemRandom()  # leaves the user's global generator alone
+
+
+@dataclass(frozen=True)
+class Retry:
+    """Tries a failed call up to `retries` more times, if its exception is one of `on`.
+
+    The first wait is between half of `backoff` and `backoff` seconds. Each later one is twice as
+    long, up to `max_backoff`.
+
+    >>> Retry(3, on=ConnectionError, backoff=0.5).retries
+    3
+    """
+
+    retries: int
+    on: type[Exception] | tuple[type[Exception], ...] = Exception
+    backoff: float = 0.1
+    max_backoff: float = 30.0
+
+    def __post_init__(self) -> None:
+        arguments.integer("retries", self.retries, 0)
+        arguments.real("backoff", self.backoff, allow_zero=True)
+        arguments.real("max_backoff", self.max_backoff, allow_zero=True)
+        if isinstance(self.on, list):
+            object.__setattr__(self, "on", tuple(self.on))
+        arguments.exception_types("on", self.on)
+
+
+@dataclass(frozen=True)
+class Attempts:
+    """How one stage makes each of its calls."""
+
+    retry: Retry | None
+    timeout: float | None
+    label: str
+    meter: Meter
+
+    async def within_timeout(self, call: Awaitable[Any]) -> Any:
+        if self.timeout is None:
+            return await call
+        with anyio.move_on_after(self.timeout):
+            return await call
+        raise TimeoutError(f"the call took more than its timeout of {self.timeout:g} s")
+
+    async def should_retry(self, error: Exception, failures: int) -> bool:
+        """Waits out the backoff, if the call that has now failed this often gets another try."""
+        retry = self.retry
+        if retry is None or failures > retry.retries or not isinstance(error, retry.on):
+            if failures > 1:
+                error.add_note(f"aiodata: gave up after {failures} attempts")
+            return False
+        longest = min(retry.backoff * 2.0 ** min(failures - 1, 64), retry.max_backoff)
+        wait = _jitter.uniform(longest / 2, longest)
+        self.meter.count("retried")
+        logger.warning(
+            "stage %r: retry %d of %d in %.2f s after %r",
+            *(self.label, failures, retry.retries, wait, error),
+        )
+        await anyio.sleep(wait)
+        return True
+
+    def around(self, fn: Callable[[Any], Any], *, on_thread: bool) -> Callable[[Any], Any]:
+        async def once(element: Any) -> Any:
+            result = await in_thread(fn, element) if on_thread else fn(element)
+            return await result if is_awaitable(result) else result
+
+        async def call(element: Any) -> Any:
+            failures = 0
+            while True:
+                try:
+                    return await self.within_timeout(once(element))
+                except Exception as error:
+                    failures += 1
+                    if not await self.should_retry(error, failures):
+                        raise
+
+        return call

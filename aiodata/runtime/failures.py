@@ -1,0 +1,48 @@
+"""What happens when a stage fails on one element."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from aiodata.formats import values
+from aiodata.plan.node import Node
+
+_NOTE = "aiodata: raised in "
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """What `ignore_errors` gives to `on_error`: the stage's name, its input and the exception."""
+
+    stage: str
+    element: Any
+    error: Exception
+
+
+Handler = Callable[[Failure], Awaitable[bool]]  # says whether the failure is ignored
+
+
+class Gap(Enum):
+    """Stands in for an ignored failure, on the way to a stage that counts positions.
+
+    Without it `zip` would pair the wrong elements from there on, and workers would disagree
+    about whose element comes next.
+    """
+
+    GAP = 0
+
+
+GAP = Gap.GAP
+values.register(Gap, "gap", lambda _: None, lambda _: GAP)
+
+
+def blame(error: BaseException, node: Node) -> BaseException:
+    """The error to raise for `node`: it has a note of the stage, and cannot pass for an end."""
+    if isinstance(error, StopIteration | StopAsyncIteration):
+        cause, error = error, RuntimeError(f"a function raised {type(error).__name__}")
+        error.__cause__ = cause
+    notes = getattr(error, "__notes__", [])
+    if not any(str(note).startswith(_NOTE) for note in notes):
+        error.__dict__["__notes__"] = [*notes, _NOTE + node.place]  # frozen exceptions too
+    return error

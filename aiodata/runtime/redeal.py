@@ -1,0 +1,83 @@
+"""Deals what all old workers had left out to a new set of workers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from typing import Any
+
+from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.tree import walk
+from aiodata.runtime.snapshot import Snapshot
+
+Passes = dict[int, State]  # snapshots by epoch or pass; a pass that is missing has not begun
+
+
+class Dealer:
+    """Walks the plan from the consumer up to the workers' shards, for one pass.
+
+    `old` has each old worker's snapshot, or None where it is past this point for good. Every new
+    worker makes the same walk with the same turns, and keeps what falls to its own index.
+    """
+
+    def __init__(
+        self, old: Sequence[Snapshot | None], workers: int, index: int, turns: Iterator[int]
+    ) -> None:
+        self.old = old
+        self.workers = workers
+        self.index = index
+        self.new = Snapshot()
+        self.pooled: list[Any] = []  # what waited at the output of the node being visited
+        self._turns = turns
+
+    def visit(self, node: Node) -> None:
+        while node.has(Trait.TRANSPARENT):
+            node = node.input
+        key, before = node.key, self.old
+        self.pooled = [x for old in before if old for x in old.waiting.get(key, ())]
+        if not node.has(Trait.WORKER_SHARD):  # a shard deals these itself
+            self.new.hold_at(key, self.share(self.pooled))
+        self.old = [None if old is None or key in old.ended else old for old in before]
+        node.redeal(self)
+        self.old = before
+
+    def share(self, items: Sequence[Any]) -> list[Any]:
+        return [item for item in items if next(self._turns) % self.workers == self.index]
+
+    def states(self, node: Node) -> list[State | None]:
+        """Each old worker's own state of the node: empty if not begun, None if ended."""
+        return [None if old is None else old.states.get(node.key, {}) for old in self.old]
+
+    def adopt(self, plan: Node, old: Snapshot) -> None:
+        """Takes over one old worker's state of a part that is the same on all workers."""
+        for key in {node.key for node in walk(plan)}:
+            if key in old.states:
+                self.new.states[key] = old.states[key]
+            self.new.hold_at(key, old.waiting.get(key, ()))
+            if key in old.ended:
+                self.new.ended.append(key)
+
+    def passes(self, plan: Node, old: Sequence[tuple[float, Passes]]) -> Passes:
+        """Deals every pass that some old worker has begun, given each one's current pass."""
+        begun = [number for _, passes in old for number in passes]
+        first = int(min(current for current, _ in old))
+        dealt = {}
+        for number in range(first, max(begun, default=first) + 1):
+            snapshots = [None if at > number else Snapshot(own.get(number)) for at, own in old]
+            dealer = Dealer(snapshots, self.workers, self.index, self._turns)
+            dealer.visit(plan)
+            dealt[number] = dealer.new.plain
+        return dealt
+
+
+def redeal_epochs(
+    plan: Node,
+    old: Sequence[tuple[float, Passes]],
+    workers: int,
+    index: int,
+    on_held: Callable[[], None],
+) -> Passes:
+    """Calls `on_held` if anything was dealt that the workers' shards do not deal themselves."""
+    turns = count()
+    dealt = Dealer((), workers, index, turns).passes(plan, old)
+    if next(turns):
+        on_held()
+    return dealt

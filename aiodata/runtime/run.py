@@ -1,0 +1,83 @@
+"""What all stages of one open pipeline share."""
+
+from collections.abc import Awaitable, Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import anyio.lowlevel
+
+from aiodata.options import Options
+from aiodata.plan.node import Node
+from aiodata.runtime.budget import Budget
+from aiodata.runtime.crew import Crew
+from aiodata.runtime.ledger import Ledger
+from aiodata.runtime.signal import Signal
+
+if TYPE_CHECKING:
+    from anyio.abc import TaskGroup
+
+TURN_SECONDS = 0.004  # inline work gives the loop a turn this often
+
+PrepareInner = Callable[[Node], tuple[Node, dict[int, Node]]]
+
+
+class Run:
+    group: "TaskGroup"  # the root task group, owned by the host
+
+    def __init__(
+        self,
+        options: Options,
+        prepare_inner: PrepareInner,
+        entropy: dict[Any, int],
+        *,
+        tracking: bool,
+    ) -> None:
+        self.options = options
+        self.prepare_inner = prepare_inner
+        self.entropy = entropy  # the seeds of unseeded stages; saved in checkpoints
+        self.tracking = tracking
+        self.measuring = options.statistics
+        self.budget = Budget(options.autotune)
+        self.next_turn = 0.0
+        self.shared: dict[object, Any] = {}  # what a stage keeps from one pass to the next
+
+        self.stopping = False
+        self.draining = False
+        self.error: BaseException | None = None  # a fault that belongs to no place in the stream
+        self.changed = Signal()  # wakes the host
+
+        self.pauses = 0  # checkpoints in progress: no new call may start
+        self.calls = 0
+        self.resumed = Signal()
+        self.call_ended = Signal()
+
+        self.ledgers: set[Ledger] = set()
+        self.acknowledgers = Crew(self)
+        self.stall_listeners: set[Signal] = set()
+        self.exit_checks: dict[object, Callable[[], None]] = {}
+
+    async def give_turn(self) -> None:
+        await anyio.lowlevel.checkpoint()
+        self.next_turn = perf_counter() + TURN_SECONDS
+
+    async def unpaused(self) -> None:
+        await self.resumed.wait(lambda: not self.pauses)
+
+    async def calling(self, call: Awaitable[Any]) -> Any:
+        """Awaits a user's call. A checkpoint waits for it, as it may be changing its input."""
+        self.calls += 1
+        try:
+            return await call
+        finally:
+            self.calls -= 1
+            if self.pauses:
+                self.call_ended.notify()
+
+    def stop(self, *, later: bool = False) -> None:
+        self.stopping = True
+        self.changed.notify(later=later)
+
+    def abort(self, error: BaseException) -> None:
+        if self.error is None:
+            self.error = error
+        self.stop()

@@ -1,0 +1,81 @@
+"""The state of a tree of stages, in terms of the user's plan."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from aiodata.errors import CheckpointError
+from aiodata.formats import values
+from aiodata.plan.node import Node, State
+
+if TYPE_CHECKING:
+    from aiodata.runtime.stage import Stage
+
+
+@dataclass(frozen=True, slots=True)
+class Redo:
+    """A held element whose call failed. It goes through the stages after key `after` again."""
+
+    after: int
+    value: Any
+
+
+values.register(Redo, "redo", lambda redo: (redo.after, redo.value), lambda plain: Redo(*plain))
+
+
+def needs_pickle(node: Node, type_name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{node.place} gives or holds values of type {type_name}, which a checkpoint cannot "
+        "store. Use builtins, NumPy values, tensors, dataclasses or named tuples, or pass "
+        "allow_pickle=True to both checkpoint() and open()"
+    )
+
+
+class Snapshot:
+    """By node key: its own progress, the elements waiting at its output, and whether it ended.
+
+    No key says who held a waiting element, so buffers and fusion may differ on resume.
+    """
+
+    def __init__(self, plain: State | None = None, *, allow_pickle: bool = False) -> None:
+        self.plain: State = plain or {"states": {}, "waiting": {}, "ended": []}
+        self.states: dict[int, State] = self.plain["states"]
+        self.waiting: dict[int, list[Any]] = self.plain["waiting"]
+        self.ended: list[int] = self.plain["ended"]
+        self.allow_pickle = allow_pickle
+        self.blocking_steps: list[Callable[[], object]] = []  # run off the loop, before encoding
+
+    def add(self, stage: "Stage") -> None:
+        if stage.finished:
+            self.ended.append(stage.node.key)
+        else:
+            stage.save(self)
+
+    def hold(self, stage: "Stage", elements: Iterable[Any]) -> None:
+        """Saves outputs of `stage`. Those nearer the consumer must be saved first."""
+        self.check(stage)
+        self.hold_at(stage.node.key, elements)
+
+    def hold_at(self, key: int, elements: Iterable[Any]) -> None:
+        if held := list(elements):
+            self.waiting.setdefault(key, []).extend(held)
+
+    def check(self, stage: "Stage") -> None:
+        """Refuses by type, so that success does not depend on what a buffer holds just now."""
+        meter = stage.meter
+        if meter.foreign_type and not self.allow_pickle:
+            while meter.node and meter.node.internal and len(meter.inputs) == 1:
+                (meter,) = meter.inputs.values()
+            raise needs_pickle(
+                (meter.node or stage.node).parts()[-1], stage.meter.foreign_type or ""
+            )
+
+    def nested(self, stage: "Stage") -> State:
+        """The snapshot of a pass or an inner dataset, to keep inside a node's own state."""
+        inner = Snapshot(allow_pickle=self.allow_pickle)
+        inner.blocking_steps = self.blocking_steps
+        inner.add(stage)
+        return inner.plain
+
+    def mentions(self, key: int) -> bool:
+        return key in self.waiting or key in self.ended

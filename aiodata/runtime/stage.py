@@ -1,0 +1,218 @@
+"""The contract that every stage keeps."""
+
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from aiodata.errors import AiodataError
+from aiodata.plan.functions import is_awaitable
+from aiodata.plan.node import Node, State, Trait
+from aiodata.runtime.crew import Crew, Job
+from aiodata.runtime.failures import Failure, blame
+from aiodata.runtime.snapshot import Snapshot
+from aiodata.runtime.tickets import Ticket, joined
+
+if TYPE_CHECKING:
+    from aiodata.runtime.context import Context
+
+Chunk = list[Any]
+Chunks = AsyncGenerator[Chunk, None]
+
+LARGEST_CHUNK = 4096
+
+
+class Stage:
+    """An async generator of chunks, with its state beside it.
+
+    `generate` yields non-empty lists of at most `self.want` elements: whatever is ready, never
+    waiting for more. It asks its input only for what that takes, so chunks cost no laziness.
+    At every await, each element that it has received is in an attribute that `save` writes.
+    """
+
+    counts_own_output = False
+    largest_chunk = LARGEST_CHUNK
+
+    def __init__(
+        self, node: Node, context: "Context", inputs: Sequence[Node] | None = None
+    ) -> None:
+        self.node = node
+        self.context = context
+        self.run = context.run
+        self.meter = context.reader.input(node, inner=bool(context.path))
+        self.want = 1
+        self.finished = False
+        self.error: BaseException | None = None
+        self.crew: Crew | None = None
+        self._chunks: Chunks | None = None
+        self.inputs = self.build_inputs(node.inputs if inputs is None else inputs)
+        # A tracked stage passes Tickets instead of bare elements.
+        self.tracked: bool = self.run.tracking and any(stage.tracked for stage in self.inputs)
+
+    # What a stage defines.
+
+    def generate(self) -> Chunks:
+        raise NotImplementedError
+
+    def state(self, snapshot: Snapshot) -> State | None:
+        """Gives held elements to `snapshot.hold`, and returns a copy of any other progress."""
+        return None
+
+    def input_context(self) -> "Context":
+        gaps = self.context.gaps and self.node.has(Trait.KEEPS_GAPS)
+        return self.context.but(reader=self.meter, gaps=gaps)
+
+    def build_inputs(self, nodes: Sequence[Node]) -> list["Stage"]:
+        return [self.input_context().build(node) for node in nodes]
+
+    def children(self) -> Iterable["Stage"]:
+        """The inputs, and any other stage that this one has started."""
+        return self.inputs
+
+    def is_calling(self) -> bool:
+        """Whether a call that `run.calling` does not cover is running."""
+        return False
+
+    def drain(self) -> None:
+        """Called on the loop when a drain begins. A source that may be waiting stops here."""
+
+    async def release(self) -> None:
+        """Frees what the stage holds besides tasks and children. May be called again."""
+
+    # What a stage uses.
+
+    @property
+    def upstream(self) -> "Stage":
+        return self.inputs[0]
+
+    @property
+    def drained(self) -> bool:
+        """Whether a source should end now."""
+        return self.run.draining and (not self.context.serving or self.node.has(Trait.LIVE))
+
+    async def pull(self, want: int, stage: "Stage | None" = None) -> Chunk:
+        """Up to `want` elements of an input; empty at its end."""
+        if not self.run.measuring:
+            return await (stage or self.inputs[0]).take(want)
+        started = perf_counter()
+        try:
+            return await (stage or self.inputs[0]).take(want)
+        finally:
+            self.meter.starved += perf_counter() - started
+
+    def spawn(self, job: Job) -> None:
+        if self.crew is None:
+            self.crew = Crew(self.run)
+            if self.run.stopping:
+                self.crew.cancel()
+        self.crew.spawn(job)
+
+    async def call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Calls a plain or async function of the user's, in step with checkpoints."""
+        if self.run.pauses:
+            await self.run.unpaused()
+        result = fn(*args)
+        return await self.run.calling(result) if is_awaitable(result) else result
+
+    async def report(self, element: Any, error: Exception, node: Node | None = None) -> None:
+        """Returns if a later `ignore_errors` takes this failure; else raises it."""
+        node = node or self.node
+        blamed = blame(error, node)
+        for handler in self.context.handlers:
+            if await handler(Failure(node.label, element, error)):
+                self.meter.count("failed")
+                return
+        raise blamed
+
+    def value(self, item: Any) -> Any:
+        return item.value if self.tracked else item
+
+    def values(self, chunk: Chunk) -> Chunk:
+        return [ticket.value for ticket in chunk] if self.tracked else chunk
+
+    def replaced(self, chunk: Chunk, values: Chunk) -> Chunk:
+        """The outputs that stand, one for one, for the inputs in `chunk`."""
+        if not self.tracked:
+            return values
+        for ticket, value in zip(chunk, values, strict=True):
+            ticket.value = value
+        return chunk
+
+    def combined(self, value: Any, parts: Sequence[Ticket]) -> Any:
+        """The output that was made from all of `parts`."""
+        return joined(value, parts) if self.tracked else value
+
+    def discard(self, items: Iterable[Any]) -> None:
+        """Marks inputs as finished: nothing more will be made from them."""
+        if self.tracked:
+            for ticket in items:
+                ticket.finish()
+
+    # What the stage's reader and the runtime use.
+
+    async def take(self, want: int) -> Chunk:
+        if self.finished:
+            return []
+        if self.error is not None:
+            raise self.error
+        run = self.run
+        started = perf_counter()
+        if started > run.next_turn:
+            await run.give_turn()
+            started = perf_counter()
+        if self._chunks is None:
+            self._chunks = self.generate()
+        self.want = min(self.largest_chunk, want)
+        meter = self.meter
+        try:
+            chunk = await self._chunks.__anext__()
+        except StopAsyncIteration:
+            meter.seconds += perf_counter() - started
+            self.finished = True
+        except Exception as error:
+            self.error = blame(error, self.node)
+            raise
+        except BaseException:  # the generator is dead now, which must not pass for its end
+            self.error = AiodataError(f"{self.node.place} was interrupted")
+            raise
+        else:
+            if not self.counts_own_output:
+                meter.elements += len(chunk)
+                if run.measuring:
+                    meter.seconds += perf_counter() - started
+                if started > meter.next_sample:
+                    meter.sample(chunk[0], started)
+            return chunk
+        await self.close()
+        return []
+
+    def save(self, snapshot: Snapshot) -> None:
+        if (state := self.state(snapshot)) is not None:
+            snapshot.states[self.node.key] = state
+        for stage in self.inputs:
+            snapshot.add(stage)
+
+    def tree(self) -> Iterator["Stage"]:
+        """This stage and all above it, sources first."""
+        for child in list(self.children()):
+            yield from child.tree()
+        yield self
+
+    def cancel(self) -> None:
+        if self.crew is not None:
+            self.crew.cancel()
+
+    async def close(self) -> None:
+        """Ends this stage and all above it. Their tasks are cancelled together, then awaited."""
+        stages = list(self.tree())
+        for stage in stages:
+            stage.cancel()
+        for stage in reversed(stages):
+            if stage.crew is not None:
+                await stage.crew.stop()
+        for stage in reversed(list(self.tree())):  # a task may have started one while it ended
+            if stage.crew is not None:
+                await stage.crew.stop()
+            if (chunks := stage._chunks) is not None:
+                stage._chunks = None
+                await chunks.aclose()
+            await stage.release()

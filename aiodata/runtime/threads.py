@@ -1,0 +1,106 @@
+"""Blocking work on daemon threads, so that a call that hangs never blocks closing or exit."""
+
+import contextvars
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from aiodata.runtime.backend import GRACE_SECONDS
+from aiodata.runtime.channel import Channel
+from aiodata.runtime.signal import Signal
+
+T = TypeVar("T")
+
+_BUSY_PATIENCE_SECONDS = 0.1  # a thread that is inside the user's code for longer is left behind
+
+
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    run = contextvars.copy_context().run
+    thread = threading.Thread(target=run, args=(target,), name=f"aiodata {name}", daemon=True)
+    thread.start()
+    return thread
+
+
+async def settled(future: Future[Any]) -> None:
+    """Waits until the future is done. Cancelling leaves the future as it is."""
+    done = Signal()
+    future.add_done_callback(lambda _: done.notify())
+    await done.wait(future.done)
+
+
+async def in_thread(fn: Callable[..., T], *args: Any) -> T:
+    """Calls `fn` on a thread. If this is cancelled, the call goes on unobserved."""
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(fn(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    start_thread("call", call)
+    await settled(future)
+    return future.result()
+
+
+async def join(thread: threading.Thread, *, busy: bool) -> None:
+    """Waits for a thread that was told to end: briefly, if it is `busy` with the user's code."""
+    thread.join(0.0005)
+    if thread.is_alive():
+        await in_thread(thread.join, _BUSY_PATIENCE_SECONDS if busy else GRACE_SECONDS)
+
+
+class ThreadReader:
+    """Runs a blocking iterator on one thread of its own, into a channel."""
+
+    def __init__(
+        self,
+        make: Callable[[], Iterator[Any]],
+        channel: Channel,
+        has_room: Callable[[], bool],
+        deliver: Callable[[Any], None],
+    ) -> None:
+        self._channel = channel
+        self._stopping = False
+        self._busy = False
+        self._thread = start_thread("reader", lambda: self._read(make, has_room, deliver))
+
+    def _read(
+        self,
+        make: Callable[[], Iterator[Any]],
+        has_room: Callable[[], bool],
+        deliver: Callable[[Any], None],
+    ) -> None:
+        try:
+            self._busy = True
+            iterator = make()
+            try:
+                while True:
+                    if not has_room():
+                        self._busy = False
+                        self._channel.room.wait_blocking(lambda: self._stopping or has_room())
+                    if self._stopping:
+                        break
+                    self._busy = True
+                    try:
+                        element = next(iterator)
+                    except StopIteration:
+                        break
+                    deliver(element)
+            finally:
+                self._busy = False
+                if close := getattr(iterator, "close", None):
+                    close()
+        except BaseException as error:
+            self._channel.close(error)
+        else:
+            self._channel.close()
+
+    def cancel(self) -> None:
+        self._stopping = True
+        self._channel.room.notify()
+
+    async def stop(self) -> None:
+        self.cancel()
+        await join(self._thread, busy=self._busy)

@@ -1,0 +1,44 @@
+"""Following elements from a source that wants to know when they are finished."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+
+class Owner(Protocol):
+    def finish(self) -> None: ...
+
+
+class Ticket:
+    """An element in a tracked pipeline. It is finished once all that was made from it is."""
+
+    __slots__ = ("open", "owners", "value")
+
+    def __init__(self, value: Any, owners: Sequence[Owner]) -> None:
+        self.value = value
+        self.owners = owners
+        self.open = 1
+
+    def finish(self) -> None:
+        self.open -= 1
+        if not self.open:
+            owners, self.owners, self.value = self.owners, (), None
+            for owner in owners:
+                owner.finish()
+
+    def expand(self, values: Sequence[Any]) -> list["Ticket"]:
+        """Tickets for elements made from this one, which stays open until it is finished too."""
+        self.open += len(values)
+        owners = (self,)
+        return [Ticket(value, owners) for value in values]
+
+    def is_made_from(self, source: "Ticket") -> bool:
+        return self is source or any(
+            isinstance(owner, Ticket) and owner.is_made_from(source) for owner in self.owners
+        )
+
+
+def joined(value: Any, parts: Sequence[Ticket]) -> Ticket:
+    """The ticket of an element that takes the place of all its `parts`."""
+    for part in parts:
+        part.value = None
+    return Ticket(value, parts)

@@ -1,0 +1,1 @@
+"""Spreading a pipeline over workers."""

@@ -1,0 +1,1 @@
+"""One file for each transform or small family: its node, its async generator and its state."""

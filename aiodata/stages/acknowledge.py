@@ -1,0 +1,64 @@
+"""The stage behind `from_generator(ack=)`: it gives each element a ticket in a ledger."""
+
+from aiodata.errors import AiodataError
+from aiodata.plan.functions import Function
+from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.runtime.context import Context
+from aiodata.runtime.ledger import Ledger
+from aiodata.runtime.stage import Chunks, Stage
+
+LIVE_SOURCE = "is a live source: only this worker receives its elements, so do not shard it"
+
+
+@plan_node
+class Acknowledge(Node):
+    kind = "ack"
+    declares = Trait.ACKNOWLEDGES | Trait.LIVE
+    ack: Function
+
+    @property
+    def label(self) -> str:
+        return self.input.label
+
+    def varies(self) -> str:
+        return LIVE_SOURCE
+
+    def cannot_resume(self) -> str:
+        return "its source keeps the position itself, and sends again what was not acknowledged"
+
+    def start(self, context: Context) -> Stage:
+        if context.path:
+            raise AiodataError(
+                f"{self.place} acknowledges, which a dataset inside flat_map or interleave "
+                "cannot do. Combine such sources with Dataset.merge"
+            )
+        return _AcknowledgeStage(self, context)
+
+
+class _AcknowledgeStage(Stage):
+    def __init__(self, node: Acknowledge, context: Context) -> None:
+        super().__init__(node, context)
+        self.tracked = True
+        self.ledger = Ledger(node, node.ack, self.run)
+
+    async def generate(self) -> Chunks:
+        run, ledger = self.run, self.ledger
+        run.ledgers.add(ledger)
+        run.acknowledgers.spawn(ledger.keep_acknowledging)
+        while True:
+            while ledger.room() <= 0 and not run.draining:
+                ledger.stalled = True
+                for listener in list(run.stall_listeners):
+                    listener.notify()
+                await ledger.freed.wait(lambda: ledger.room() > 0 or run.draining)
+                ledger.stalled = False
+            if not (chunk := await self.pull(max(1, min(self.want, ledger.room())))):
+                return
+            yield ledger.issue(chunk)
+
+    def drain(self) -> None:
+        self.ledger.freed.notify()
+
+    async def release(self) -> None:
+        self.ledger.stalled = False
+        self.ledger.retire()

@@ -1,0 +1,71 @@
+"""cache, in memory."""
+
+from dataclasses import field
+from typing import Any
+
+from aiodata.formats.structure import detach
+from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.runtime.context import Context
+from aiodata.runtime.redeal import Dealer
+from aiodata.runtime.snapshot import Snapshot
+from aiodata.runtime.stage import Chunk, Chunks, Stage
+from aiodata.stages.shard import shard_identity
+
+
+@plan_node
+class Cache(Node):
+    kind = "cache"
+    declares = Trait.SELECTS | Trait.UNTRACKABLE
+    # Finished passes. Workers in one process share this node, and each has its own elements.
+    passes: dict[Any, Chunk] = field(default_factory=dict)
+
+    def cardinality(self) -> int:
+        return self.input.cardinality()
+
+    def start(self, context: Context) -> Stage:
+        return _CacheStage(self, context)
+
+    def redeal(self, dealer: Dealer) -> None:
+        states = dealer.states(self)
+        unread = [x for state in states if state for x in state["items"][state["position"] :]]
+        dealer.new.hold_at(self.key, dealer.share(unread))
+        dealer.new.states[self.key] = {"items": [], "position": 0, "whole": False, "keeps": False}
+        dealer.visit(self.input)
+
+
+class _CacheStage(Stage):
+    node: Cache
+
+    def __init__(self, node: Cache, context: Context) -> None:
+        # A pass that ignored errors may lack elements, so it is not shown to one that does not.
+        self.identity = (shard_identity(node), bool(context.handlers))
+        state = context.state(node)
+        stored = None if state else node.passes.get(self.identity)
+        self.items: Chunk = list(state.get("items", ())) if stored is None else stored
+        self.position: int = state.get("position", 0)
+        self.whole: bool = state.get("whole", stored is not None)
+        self.keeps: bool = state.get("keeps", True)  # a pass that was dealt anew is not a share
+        super().__init__(node, context, inputs=() if self.whole else None)
+
+    def input_context(self) -> Context:
+        # What is cached must not depend on the epoch in which a worker happened to fill it.
+        return super().input_context().but(epoch=0)
+
+    async def generate(self) -> Chunks:
+        while not self.whole and (chunk := await self.pull(self.want)):
+            if self.keeps:
+                self.items += map(detach, chunk)
+                self.position = len(self.items)
+            yield chunk
+        if self.keeps and not self.run.draining:
+            self.node.passes[self.identity] = self.items
+        while not self.drained and (chunk := self.items[self.position : self.position + self.want]):
+            self.position += len(chunk)
+            yield list(map(detach, chunk))
+
+    def state(self, snapshot: Snapshot) -> State:
+        snapshot.check(self)
+        if self.whole:
+            snapshot.ended.append(self.node.input.key)
+        names = ("position", "whole", "keeps")
+        return {"items": list(self.items), **{name: getattr(self, name) for name in names}}

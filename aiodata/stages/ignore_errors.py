@@ -1,0 +1,70 @@
+"""ignore_errors: the handler that earlier stages report their failed elements to."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aiodata.errors import CheckpointError, ShardingError
+from aiodata.plan.functions import Function
+from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.runtime.context import Context
+from aiodata.runtime.failures import Failure, blame
+from aiodata.runtime.log import logger
+from aiodata.runtime.redeal import Dealer
+from aiodata.runtime.snapshot import Snapshot
+from aiodata.runtime.stage import Stage
+from aiodata.stages.passing import PassStage
+
+_ALWAYS_FATAL = (ShardingError, CheckpointError)
+
+
+@plan_node
+class IgnoreErrors(Node):
+    kind = "ignore_errors"
+    declares = Trait.IGNORES_ERRORS | Trait.SELECTS
+    types: tuple[type[Exception], ...]
+    on_error: Function | None
+    limit: int | None
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"types": "|".join(t.__name__ for t in self.types) or None, "limit": self.limit}
+
+    def start(self, context: Context) -> Stage:
+        return _IgnoreErrorsStage(self, context)
+
+    def redeal(self, dealer: Dealer) -> None:
+        ignored = sum(state.get("ignored", 0) for state in dealer.states(self) if state)
+        dealer.new.states[self.key] = {"ignored": len(range(dealer.index, ignored, dealer.workers))}
+        dealer.visit(self.input)
+
+
+class _IgnoreErrorsStage(PassStage):
+    node: IgnoreErrors
+
+    def __init__(self, node: IgnoreErrors, context: Context) -> None:
+        super().__init__(node, context)
+        self.ignored: int = context.state(node).get("ignored", 0)
+
+    def input_context(self) -> Context:
+        return super().input_context().but(handlers=(self._ignores, *self.context.handlers))
+
+    async def _ignores(self, failure: Failure) -> bool:
+        node, error = self.node, failure.error
+        if isinstance(error, _ALWAYS_FATAL) or not isinstance(error, node.types or Exception):
+            return False
+        await self.run.unpaused()
+        if node.limit is not None and self.ignored >= node.limit:
+            error.add_note(f"aiodata: {node.place} has reached its limit of {node.limit}")
+            return False
+        self.ignored += 1
+        if node.on_error is not None:
+            try:
+                await self.call(node.on_error.given, failure)
+            except Exception as own_error:
+                self.ignored -= 1
+                raise blame(own_error, node)  # noqa: B904
+        self.meter.count("ignored")
+        logger.warning("stage %r: skipped an element after %r", failure.stage, error)
+        return True
+
+    def state(self, snapshot: Snapshot) -> State:
+        return {"ignored": self.ignored}

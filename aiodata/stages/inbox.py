@@ -1,0 +1,97 @@
+"""The source behind `Inbox.dataset()`."""
+
+import threading
+from collections import deque
+from typing import Any
+
+from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.origin import warn
+from aiodata.runtime.context import Context
+from aiodata.runtime.signal import Signal
+from aiodata.runtime.stage import Chunks, Stage
+from aiodata.runtime.tickets import Ticket
+from aiodata.stages.acknowledge import LIVE_SOURCE
+
+
+class Mailbox:
+    """The elements that an inbox has accepted. Producers may be on any thread."""
+
+    def __init__(self) -> None:
+        self.items: deque[Any] = deque()
+        self.closed = False
+        self.accepting = threading.Lock()  # nothing is accepted once a reader has seen the end
+        self.readable = Signal()
+        self.room = Signal()
+
+    def close(self) -> None:
+        with self.accepting:
+            self.closed = True
+        self.readable.notify()
+        self.room.notify()
+
+
+class _Undelivered:
+    """Counts the elements that one pipeline has taken from an inbox and not finished."""
+
+    def __init__(self, mailbox: Mailbox, *, exact: bool) -> None:
+        self.count = 0
+        self._mailbox = mailbox
+        self._exact = exact
+
+    def finish(self) -> None:
+        self.count -= 1
+
+    def __call__(self) -> None:
+        left = len(self._mailbox.items)
+        if total := self.count + left:
+            warn(
+                f"{'' if self._exact else 'at least '}{total} elements that an Inbox accepted were "
+                f"not delivered ({left} are still in it). Stop with drain() to lose none"
+            )
+
+
+@plan_node
+class InboxSource(Node):
+    kind = "inbox"
+    declares = Trait.STREAMS | Trait.ONE_SHOT | Trait.LIVE
+    mailbox: Mailbox
+
+    def varies(self) -> str:
+        return LIVE_SOURCE
+
+    def cannot_resume(self) -> str:
+        return "what an Inbox has given cannot be read again. Stop with drain() instead"
+
+    def start(self, context: Context) -> Stage:
+        return _InboxStage(self, context)
+
+
+class _InboxStage(Stage):
+    def __init__(self, node: InboxSource, context: Context) -> None:
+        super().__init__(node, context)
+        self.mailbox = node.mailbox
+        self.tracked = self.run.tracking and not context.path
+
+    async def generate(self) -> Chunks:
+        mailbox, items = self.mailbox, self.mailbox.items
+        checks = self.run.exit_checks
+        undelivered = checks.setdefault(mailbox, _Undelivered(mailbox, exact=self.tracked))
+        assert isinstance(undelivered, _Undelivered)
+        owners = (undelivered,)
+        if self.run.draining:
+            mailbox.close()
+        while True:
+            await mailbox.readable.wait(lambda: mailbox.closed or items)
+            with mailbox.accepting:
+                chunk = [items.popleft() for _ in range(min(self.want, len(items)))]
+                if not chunk and mailbox.closed:
+                    return
+            mailbox.room.notify(len(chunk))
+            if chunk and self.tracked:
+                undelivered.count += len(chunk)
+                yield [Ticket(element, owners) for element in chunk]
+            elif chunk:
+                yield chunk
+
+    def drain(self) -> None:
+        self.mailbox.close()

@@ -1,0 +1,130 @@
+"""Calls on the loop, one element after the other."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from operator import length_hint
+from time import perf_counter
+from typing import Any
+
+from aiodata.plan.node import Node, State, Trait
+from aiodata.runtime.context import Context
+from aiodata.runtime.executors.loop import inline_loop
+from aiodata.runtime.executors.slot import FAILED, PENDING, Slot, Step
+from aiodata.runtime.snapshot import Snapshot
+from aiodata.runtime.stage import LARGEST_CHUNK, Chunk, Chunks
+from aiodata.stages.calling import CallingStage
+
+_CHUNK_SECONDS = 0.001  # inputs are asked for in chunks that take about this long
+_LONGEST_SECONDS = 0.003  # a chunk that takes longer is cut, and what is ready goes on
+_PROFILE_EVERY_SECONDS = 0.005
+
+
+class InlineStage(CallingStage):
+    def __init__(self, node: Node, context: Context) -> None:
+        super().__init__(node, context)
+        self.parts = node.parts()
+        self.steps = self.make_steps()
+        self.filters = tuple(is_filter for _, is_filter in self.steps)
+        self.leaving = False  # a subclass ends the generator at the next clean point
+        self.awaits = False
+        self._pace = 1
+        self._inputs: Chunk = []
+        self._unread: Iterator[Any] = iter(())
+        self._stopped: Slot | None = None  # failed, or has something to await
+
+    def make_steps(self) -> Sequence[Step]:
+        raise NotImplementedError
+
+    def timed(self, count: int, seconds: float) -> None:
+        """Told how long each chunk took."""
+
+    async def generate(self) -> Chunks:
+        run, meter = self.run, self.meter
+        gaps = self.context.gaps and self.node.has(Trait.KEEPS_GAPS)
+        loop = inline_loop(self.filters, tracked=self.tracked, gaps=gaps)
+        functions = [fn for fn, _ in self.steps]
+        profiles = len(functions) > 1 and run.measuring and not gaps
+        next_profile = 0.0
+        while True:
+            if not (left := length_hint(self._unread)):
+                if self.leaving:
+                    return
+                # Asking for one at a time keeps objects that need pickle out of checkpoints.
+                single = self.awaits or self.upstream.meter.foreign_type
+                self._inputs = await self.pull(1 if single else min(self.want, self._pace))
+                if not (left := len(self._inputs)):
+                    return
+                self._unread = iter(self._inputs)
+            elif perf_counter() > run.next_turn:
+                await run.give_turn()
+            if run.pauses:
+                await run.unpaused()
+
+            chunk: Chunk = []
+            started = perf_counter()
+            room = self.want
+            if profiles and started > next_profile:
+                next_profile = started + _PROFILE_EVERY_SECONDS
+                self._profile_one(chunk)
+                room = 0 if self._stopped else room - 1
+            items = self._unread if left <= room else islice(self._unread, room)
+            deadline = started + _LONGEST_SECONDS
+            if stop := loop(items, chunk.append, deadline, meter.part_dropped, *functions):
+                self._stop_at(*stop)
+                del stop
+            self._paced(left - length_hint(self._unread), perf_counter() - started)
+            if chunk:
+                yield chunk
+            if self._stopped is not None and (chunk := await self._finish(self._stopped)):
+                yield chunk
+
+    def _profile_one(self, chunk: Chunk) -> None:
+        """Times each step on one element, so that statistics can tell fused stages apart."""
+        slot = self.slot(next(self._unread))
+        slot.advance(self.steps, self.meter.part_seconds)
+        if slot.outcome in (PENDING, FAILED):
+            self._stopped = slot
+        else:
+            self.emit(slot, chunk)
+
+    def _stop_at(self, step: int, ticket: Any, value: Any, detail: Any) -> None:
+        self._stopped = slot = Slot(value, ticket, step)
+        slot.detail = detail
+        if isinstance(detail, Exception):
+            slot.outcome = FAILED
+
+    def _paced(self, count: int, seconds: float) -> None:
+        if not length_hint(self._unread):
+            self._inputs, self._unread = [], iter(())
+        if seconds > _CHUNK_SECONDS:
+            self._pace = int(count * _CHUNK_SECONDS / seconds) or 1
+            self.meter.longest_block = max(self.meter.longest_block, seconds)
+        elif count >= self._pace and 2 * seconds < _CHUNK_SECONDS:
+            self._pace = min(2 * self._pace, LARGEST_CHUNK)
+        self.timed(count, seconds)
+
+    async def _finish(self, slot: Slot) -> Chunk:
+        if slot.outcome == PENDING:
+            self.awaits = True
+            if self.run.pauses:
+                await self.run.unpaused()
+            seconds = self.meter.part_seconds if len(self.steps) > 1 else None
+            await self.run.calling(slot.complete(self.steps, seconds))
+        if slot.outcome == FAILED:
+            await self.settle_failure(slot)
+        chunk: Chunk = []
+        self.emit(slot, chunk)
+        self._stopped = None
+        return chunk
+
+    def state(self, snapshot: Snapshot) -> State | None:
+        if (slot := self._stopped) is not None:
+            snapshot.hold_at(self.parts[slot.step].input.key, [slot.value])
+        unread = self._inputs[len(self._inputs) - length_hint(self._unread) :]
+        snapshot.hold_at(self.upstream.node.key, unread)
+        return None
+
+    async def release(self) -> None:
+        if self._stopped is not None:
+            self._stopped.abandon()
+        self._inputs, self._unread, self._stopped = [], iter(()), None

@@ -1,0 +1,135 @@
+"""One open inner dataset of a flat_map or an interleave."""
+
+from collections.abc import AsyncIterable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiodata.arguments import AUTOTUNE
+from aiodata.errors import CheckpointError
+from aiodata.plan.functions import is_awaitable
+from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.text import signature
+from aiodata.plan.tree import walk
+from aiodata.runtime.buffered import relayed
+from aiodata.runtime.channel import Channel
+from aiodata.runtime.checkpoint import refuse_unresumable
+from aiodata.runtime.failures import blame
+from aiodata.runtime.snapshot import Snapshot
+from aiodata.runtime.stage import Stage
+from aiodata.runtime.threads import in_thread
+from aiodata.stages.lookup import Items
+from aiodata.stages.numbers import Range
+from aiodata.stages.streams import InlineIterated, Iterated
+
+if TYPE_CHECKING:
+    from aiodata.stages.interleave import InterleaveStage
+
+
+class Inner:
+    """Calls the function on first use, and moves the result's elements into `channel`."""
+
+    def __init__(self, owner: "InterleaveStage", item: Any, number: int) -> None:
+        self.owner = owner
+        self.item = item
+        self.number = number
+        self.channel = Channel()
+        self.stage: Stage | None = None
+        self.is_free = False  # reading it ahead calls no function of the user's
+        self._saved: State = {}
+        self._nodes: dict[int, Node] = {}
+
+    @classmethod
+    def restored(cls, owner: "InterleaveStage", saved: State) -> "Inner":
+        inner = cls(owner, saved.get("element"), saved["number"])
+        inner.channel.put(saved["ready"])
+        inner._saved = {name: saved[name] for name in ("plan", "snapshot") if name in saved}
+        if "element" not in saved:
+            inner.channel.close()
+        return inner
+
+    async def fill(self, want: int) -> None:
+        """Adds up to `want` elements to the channel, or closes it."""
+        try:
+            if self.stage is None:
+                await self._open()
+            elif chunk := await self.owner.pull_inner(self.stage, want):
+                self._put(chunk)
+            else:
+                self.channel.close()
+        except Exception as error:
+            self.channel.close(blame(error, self.owner.node))
+
+    def _put(self, chunk: list[Any]) -> None:
+        self.channel.put(self.item.expand(chunk) if self.owner.tracked else chunk)
+
+    async def _open(self) -> None:
+        owner, node = self.owner, self.owner.node
+        element = owner.value(self.item)
+        try:
+            if node.calls is None or node.fn.is_async:
+                result = await owner.call(node.fn.call, element)
+            else:
+                result = await owner.call(_on_thread, node.fn.call, element)
+            plan = self._plan_of(result)
+        except Exception as error:
+            await owner.report(element, error)
+            plan, result = None, ()
+        if plan is None:
+            self._put(list(result))
+            self.channel.close()
+            return
+        plan, self._nodes = owner.run.prepare_inner(plan)
+        if self._saved and self._saved["plan"] != self._signatures():
+            raise CheckpointError(
+                f"{node.place} now gives another dataset for the same element: "
+                f"{self._signatures()} instead of {self._saved['plan']}"
+            )
+        self.is_free = all(
+            type(each) in (Range, Items) or each.has(Trait.LISTS_FILES | Trait.READS_FILES)
+            for each in walk(plan)
+        )
+        context = owner.inner_context.resuming(self._saved.get("snapshot"))
+        context = context.but(nodes=self._nodes, path=(*context.path, self.number))
+        self.stage = context.build(relayed(plan, AUTOTUNE) if node.prefetches_inputs else plan)
+
+    def _plan_of(self, result: Any) -> Node | None:
+        """None for a container whose elements are all there already."""
+        node = self.owner.node
+        common: dict[str, Any] = {"name": node.label, "origin": node.origin, "internal": True}
+        if isinstance(plan := getattr(result, "_node", None), Node):
+            return plan
+        if isinstance(result, list | tuple | set | frozenset | str | bytes | Mapping):
+            return None
+        if isinstance(result, np.ndarray) and result.ndim:
+            return None
+        if isinstance(result, range):
+            return Range(numbers=result, **common)
+        off_loop = node.calls is not None or node.prefetches_inputs
+        if isinstance(result, AsyncIterable) or (off_loop and isinstance(result, Iterable)):
+            return _InnerStream(make=lambda: result, replayable=True, **common)
+        if isinstance(result, Iterable):
+            return InlineIterated(iterable=result, **common)
+        raise TypeError(f"map_func must return a Dataset or an iterable, got {result!r}")
+
+    def _signatures(self) -> list[str]:
+        return [signature(node) for node in self._nodes.values()]
+
+    def state(self, snapshot: Snapshot) -> State:
+        state = {"number": self.number, "ready": list(self.channel.items)}
+        if self.channel.closed and self.channel.error is None:
+            return state
+        if self.stage is None:
+            return {**state, "element": self.item, **self._saved}
+        refuse_unresumable(self._nodes)
+        inside = {"plan": self._signatures(), "snapshot": snapshot.nested(self.stage)}
+        return {**state, "element": self.item, **inside}
+
+
+class _InnerStream(Iterated):
+    kind = InlineIterated.kind  # a checkpoint of either resumes as the other
+
+
+async def _on_thread(fn: Any, element: Any) -> Any:
+    result = await in_thread(fn, element)
+    return await result if is_awaitable(result) else result

@@ -1,0 +1,116 @@
+"""Stages that pass every element on unchanged: options, prefetch, progress and rate_limit."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import anyio
+
+from aiodata.arguments import AUTOTUNE
+from aiodata.options import Options
+from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.runtime.buffered import Relay
+from aiodata.runtime.context import Context
+from aiodata.runtime.snapshot import Snapshot
+from aiodata.runtime.stage import Chunk, Chunks, Stage
+
+PASSES_THROUGH = Trait.TRANSPARENT | Trait.ONE_TO_ONE | Trait.SELECTS | Trait.KEEPS_GAPS
+
+
+class PassStage(Stage):
+    """Runs a node that changes nothing, where the optimizer has not dropped it."""
+
+    async def generate(self) -> Chunks:
+        while chunk := await self.pull(self.want):
+            yield chunk
+
+
+@plan_node
+class WithOptions(Node):
+    kind = "with_options"
+    declares = PASSES_THROUGH | Trait.STATELESS
+    options: Options
+
+    def configured(self, options: Options) -> Node:
+        return self.input
+
+
+class Prefetch(Relay):
+    kind = "prefetch"
+
+    def traits(self) -> Trait:
+        return self.declares | (Trait.CONCURRENT if self.size else Trait.NOOP)
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"buffer_size": "AUTOTUNE" if self.size == AUTOTUNE else self.size}
+
+
+@plan_node
+class Progress(Node):
+    kind = "progress"
+    declares = PASSES_THROUGH
+    description: str | None
+
+    def start(self, context: Context) -> Stage:
+        return _ProgressStage(self, context)
+
+
+class _ProgressStage(Stage):
+    node: Progress
+
+    async def generate(self) -> Chunks:
+        from tqdm.auto import tqdm
+
+        class Bar(tqdm):  # type: ignore[type-arg]
+            monitor_interval = 0  # tqdm's monitor thread would outlive the pipeline
+
+        count = self.node.cardinality()
+        total = count if count >= 0 and self.context.saved is None else None
+        with Bar(desc=self.node.description, total=total, miniters=1) as bar:
+            while chunk := await self.pull(self.want):
+                bar.update(len(chunk))
+                yield chunk
+
+
+@plan_node
+class RateLimit(Node):
+    kind = "rate_limit"
+    declares = PASSES_THROUGH | Trait.PACED
+    count: int
+    per: float
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"count": self.count, "per": self.per}
+
+    def start(self, context: Context) -> Stage:
+        return _RateLimitStage(self, context)
+
+
+class _RateLimitStage(Stage):
+    """At most `count` elements in any span of `per` seconds."""
+
+    def __init__(self, node: RateLimit, context: Context) -> None:
+        super().__init__(node, context)
+        self.count, self.per = node.count, node.per
+        self.held: Chunk = []
+
+    async def generate(self) -> Chunks:
+        expiries = self.run.shared.setdefault(self.meter, deque())  # one allowance for all passes
+        while True:
+            self.held = self.held or await self.pull(min(self.want, self._allowance(expiries) or 1))
+            if not self.held:
+                return
+            while not (allowed := min(self.want, self._allowance(expiries))):
+                await anyio.sleep_until(expiries[0])
+            chunk, self.held = self.held[:allowed], self.held[allowed:]
+            expiries.extend([anyio.current_time() + self.per] * len(chunk))
+            yield chunk
+
+    def _allowance(self, expiries: deque[float]) -> int:
+        now = anyio.current_time() + 1e-9
+        while expiries and expiries[0] <= now:
+            expiries.popleft()
+        return self.count - len(expiries)
+
+    def state(self, snapshot: Snapshot) -> None:
+        snapshot.hold(self.upstream, self.held)

@@ -1,0 +1,193 @@
+"""Stages that select or number elements by position: take, skip, take_while and enumerate."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aiodata.plan.functions import Function
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, State, Trait, plan_node
+from aiodata.runtime.context import Context
+from aiodata.runtime.failures import GAP
+from aiodata.runtime.snapshot import Snapshot
+from aiodata.runtime.stage import LARGEST_CHUNK, Chunk, Chunks, Stage
+from aiodata.stages.numbers import RangeStage
+from aiodata.stages.passing import PASSES_THROUGH, PassStage
+
+NOOP = PASSES_THROUGH | Trait.STATELESS | Trait.NOOP
+
+
+class Slicing(Node):
+    """A node that does to its input what a slice does to a list."""
+
+    declares = Trait.POSITIONAL | Trait.SELECTS | Trait.KEEPS_GAPS
+
+    @property
+    def is_slice(self) -> bool:
+        return True
+
+    def sliced(self, numbers: range) -> range:
+        raise NotImplementedError
+
+
+class CountingStage(Stage):
+    """Its state is the number of inputs that it has seen."""
+
+    def __init__(self, node: Node, context: Context) -> None:
+        super().__init__(node, context)
+        self.position: int = context.state(node).get("position", 0)
+
+    def state(self, snapshot: Snapshot) -> State:
+        return {"position": self.position}
+
+
+class AligningStage(CountingStage):
+    """An ignored failure above it uses up a position, so that the other elements keep theirs."""
+
+    def input_context(self) -> Context:
+        return self.context.but(reader=self.meter, gaps=bool(self.context.handlers))
+
+    def without_gaps(self, chunk: Chunk) -> Chunk:
+        if self.context.gaps or not self.context.handlers:
+            return chunk
+        gaps = [item for item in chunk if self.value(item) is GAP]
+        chunk = [item for item in chunk if self.value(item) is not GAP]
+        self.discard(gaps)
+        return chunk
+
+
+@plan_node
+class Take(Slicing):
+    kind = "take"
+    count: int
+
+    def traits(self) -> Trait:
+        return NOOP if self.count < 0 else self.declares
+
+    def sliced(self, numbers: range) -> range:
+        return numbers if self.count < 0 else numbers[: self.count]
+
+    def cardinality(self) -> int:
+        size = self.input.cardinality()
+        if self.count == 0 or (size == INFINITE and self.count > 0):
+            return self.count
+        return size if self.count < 0 or size == UNKNOWN else min(size, self.count)
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"count": self.count}
+
+    def start(self, context: Context) -> Stage:
+        return PassStage(self, context) if self.count < 0 else _TakeStage(self, context)
+
+
+class _TakeStage(CountingStage):
+    node: Take
+
+    async def generate(self) -> Chunks:
+        while (left := self.node.count - self.position) > 0:
+            if not (chunk := await self.pull(min(self.want, left))):
+                return
+            self.position += len(chunk)
+            yield chunk
+
+
+@plan_node
+class Skip(Slicing):
+    kind = "skip"
+    count: int
+
+    def traits(self) -> Trait:
+        return NOOP if self.count == 0 else self.declares
+
+    def sliced(self, numbers: range) -> range:
+        return numbers[:0] if self.count < 0 else numbers[self.count :]
+
+    def cardinality(self) -> int:
+        size = self.input.cardinality()
+        if self.count < 0:
+            return 0
+        return size if size < 0 else max(0, size - self.count)
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"count": self.count}
+
+    def start(self, context: Context) -> Stage:
+        return PassStage(self, context) if self.count == 0 else _SkipStage(self, context)
+
+
+class _SkipStage(CountingStage):
+    node: Skip
+
+    async def generate(self) -> Chunks:
+        count = self.node.count
+        if isinstance(self.upstream, RangeStage) and count > self.position:
+            self.upstream.position += count - self.position
+            self.position = count
+        while count < 0 or self.position < count:
+            left = LARGEST_CHUNK if count < 0 else count - self.position
+            affordable = self.run.budget.elements(self.upstream.meter.element_bytes)
+            if not (chunk := await self.pull(min(left, affordable))):
+                return
+            self.position += len(chunk)
+            self.discard(chunk)
+        while chunk := await self.pull(self.want):
+            yield chunk
+
+
+@plan_node
+class TakeWhile(Node):
+    kind = "take_while"
+    declares = Trait.POSITIONAL | Trait.SELECTS
+    predicate: Function
+
+    def start(self, context: Context) -> Stage:
+        return _TakeWhileStage(self, context)
+
+
+class _TakeWhileStage(Stage):
+    def __init__(self, node: TakeWhile, context: Context) -> None:
+        super().__init__(node, context)
+        self.predicate = node.predicate.call
+        self.held: Chunk = []
+
+    async def generate(self) -> Chunks:
+        while chunk := await self.pull(1):  # any element may be the last that is wanted
+            self.held = chunk
+            element = self.value(chunk[0])
+            try:
+                if not await self.call(self.predicate, element):
+                    return
+            except Exception as error:
+                await self.report(element, error)
+                self.discard(chunk)
+                self.held = []
+            else:
+                self.held = []
+                yield chunk
+
+    def state(self, snapshot: Snapshot) -> None:
+        snapshot.hold_at(self.upstream.node.key, self.held)
+
+
+@plan_node
+class Enumerate(Node):
+    kind = "enumerate"
+    declares = Trait.POSITIONAL | Trait.ONE_TO_ONE | Trait.KEEPS_GAPS
+    first: int
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"start": self.first}
+
+    def start(self, context: Context) -> Stage:
+        return _EnumerateStage(self, context)
+
+
+class _EnumerateStage(AligningStage):
+    node: Enumerate
+
+    async def generate(self) -> Chunks:
+        while chunk := await self.pull(self.want):
+            pairs: Chunk = list(enumerate(self.values(chunk), self.node.first + self.position))
+            self.position += len(chunk)
+            if self.context.handlers:
+                pairs = [GAP if pair[1] is GAP else pair for pair in pairs]
+            if chunk := self.without_gaps(self.replaced(chunk, pairs)):
+                yield chunk

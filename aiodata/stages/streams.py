@@ -1,0 +1,253 @@
+"""Sources that run a user's iterator: an async one in a task, a plain one on a thread."""
+
+import inspect
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import field
+from time import perf_counter
+from typing import Any
+
+import anyio
+
+from aiodata.errors import AiodataError, CheckpointError
+from aiodata.plan.functions import is_awaitable
+from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.origin import warn
+from aiodata.runtime.backend import GRACE_SECONDS
+from aiodata.runtime.buffered import BufferedStage
+from aiodata.runtime.context import Context
+from aiodata.runtime.failures import blame
+from aiodata.runtime.snapshot import Snapshot
+from aiodata.runtime.stage import Chunks, Stage
+from aiodata.runtime.threads import ThreadReader
+
+
+@plan_node
+class Generated(Node):
+    kind = "from_generator"
+    declares = Trait.STREAMS
+    make: Callable[[], Any]
+    replayable: bool = False
+    live: bool = False
+
+    def traits(self) -> Trait:
+        return self.declares | Trait.LIVE if self.live else self.declares
+
+    def cannot_resume(self) -> str | None:
+        if self.replayable or self.live:
+            return None
+        return (
+            "a generator's position cannot be saved. If it gives the same elements each time, "
+            "use from_generator(..., replayable=True), which runs it again and skips"
+        )
+
+    def open(self) -> Any:
+        return self.make()
+
+    def start(self, context: Context) -> Stage:
+        return StreamStage(self, context, self.open)
+
+
+class Iterated(Generated):
+    kind = "from_iterable"
+
+
+@plan_node
+class OneShot(Iterated):
+    declares = Trait.STREAMS | Trait.ONE_SHOT
+    passes: list[None] = field(default_factory=list)  # shared by every copy of the node
+
+    def open(self) -> Any:
+        if self.passes:
+            raise AiodataError(
+                "this iterator has been read before, and cannot start again. For several passes "
+                "give from_generator() a function that makes a new one, or add cache()"
+            )
+        self.passes.append(None)
+        iterator = self.make()
+        # A generator is closed afterwards; a file or a connection stays its owner's.
+        if inspect.isgenerator(iterator) or inspect.isasyncgen(iterator):
+            return iterator
+        return _borrowed(iterator) if isinstance(iterator, AsyncIterable) else (x for x in iterator)
+
+
+async def _borrowed(iterator: AsyncIterable[Any]) -> AsyncIterator[Any]:
+    async for element in iterator:
+        yield element
+
+
+def not_replayed(node: Node, found: int, saved: int) -> CheckpointError:
+    return CheckpointError(
+        f"{node.place} gave {saved} elements before the checkpoint, but only {found} this time"
+    )
+
+
+class StreamStage(BufferedStage):
+    """Reads as many elements as its reader has asked for, and no more."""
+
+    def __init__(
+        self, node: Node, context: Context, open_stream: Callable[[], Any], inputs: Any = None
+    ):
+        super().__init__(node, context, inputs)
+        self._open = open_stream
+        self._to_skip: int = context.state(node).get("position", 0)
+        self._skipped = 0
+        self._thread: ThreadReader | None = None
+        self._counting = threading.Lock()
+
+    def has_room(self) -> bool:
+        channel = self.channel
+        if channel.written >= channel.wanted or (self.drained and not self.inputs):
+            return False
+        count = len(channel.items)
+        return not count or count < self.run.budget.elements(self.meter.element_bytes)
+
+    def deliver(self, element: Any) -> None:
+        if self._skipped < self._to_skip:
+            self._skipped += 1
+        else:
+            self.put((element,))
+
+    async def produce(self) -> None:
+        if self.drained and not self.inputs:
+            return
+        stream = self._open()
+        if is_awaitable(stream) and not isinstance(stream, AsyncIterable | Iterable):
+            stream = await stream
+        if isinstance(stream, AsyncIterable):
+            await self._read_async(aiter(stream))
+        elif isinstance(stream, Iterable):
+            self._thread = ThreadReader(
+                lambda: self._timed(iter(stream)), self.channel, self.has_room, self._from_thread
+            )
+            await anyio.sleep_forever()
+        else:
+            raise TypeError(f"the function must return an iterable, got {stream!r}")
+
+    def _check_replay(self) -> None:
+        if self._skipped < self._to_skip:
+            raise not_replayed(self.node, self._skipped, self._to_skip)
+
+    async def _read_async(self, iterator: AsyncIterator[Any]) -> None:
+        run, channel, meter = self.run, self.channel, self.meter
+        try:
+            while not (self.crew and self.crew.cancelled):
+                if not self.has_room():
+                    await self.blocked(channel.room.wait(self.has_room))
+                if (started := perf_counter()) > run.next_turn:
+                    await run.give_turn()
+                    continue
+                try:
+                    self.deliver(await iterator.__anext__())
+                except StopAsyncIteration:
+                    self._check_replay()
+                    return
+                finally:
+                    meter.work(perf_counter() - started)
+        finally:
+            if close := getattr(iterator, "aclose", None):
+                with anyio.move_on_after(GRACE_SECONDS, shield=True):
+                    await close()
+
+    def _timed(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        try:
+            started = perf_counter()
+            for element in iterator:
+                self.meter.work(perf_counter() - started)
+                yield element
+                del element
+                started = perf_counter()
+            self._check_replay()
+        except Exception as error:
+            raise blame(error, self.node)  # noqa: B904
+        finally:
+            if close := getattr(iterator, "close", None):
+                close()
+
+    def _from_thread(self, element: Any) -> None:
+        with self._counting:
+            if not self.channel.closed:
+                self.deliver(element)
+            elif self.node.has(Trait.ONE_SHOT) and not self.run.stopping:
+                warn(f"{self.node.place} gave an element after drain() had stopped it; it is lost")
+
+    def drain(self) -> None:
+        if self.drained and not self.inputs:
+            self.cancel()
+            self.run.group.start_soon(self._end_drain)
+
+    async def _end_drain(self) -> None:
+        if self.crew is not None:
+            await self.crew.stop()
+        await self.release()
+        with self._counting:
+            self.channel.close()
+
+    def cancel(self) -> None:
+        super().cancel()
+        if self._thread is not None:
+            self._thread.cancel()
+
+    async def release(self) -> None:
+        if self._thread is not None:
+            await self._thread.stop()
+            self._thread = None
+
+    def state(self, snapshot: Snapshot) -> State:
+        with self._counting:
+            return {"position": self._to_skip + self.channel.written - len(self.channel.items)}
+
+
+@plan_node
+class InlineIterated(Node):
+    """An iterator that a flat_map's function returned. It is the same on resume, and is skipped."""
+
+    kind = "iterable"
+    iterable: Iterable[Any]
+
+    def start(self, context: Context) -> Stage:
+        return _InlineIteratorStage(self, context)
+
+
+class _InlineIteratorStage(Stage):
+    def __init__(self, node: InlineIterated, context: Context) -> None:
+        super().__init__(node, context)
+        self.iterator = iter(node.iterable)
+        self.position: int = context.state(node).get("position", 0)
+
+    async def generate(self) -> Chunks:
+        run, read = self.run, 0
+        while not self.drained:
+            if perf_counter() > run.next_turn:
+                await run.give_turn()
+            if run.pauses:
+                await run.unpaused()
+            chunk: list[Any] = []
+            failure: Exception | None = None
+            deadline = perf_counter() + 0.001
+            try:
+                for element in self.iterator:
+                    if (read := read + 1) > self.position:
+                        chunk.append(element)
+                    if len(chunk) >= self.want or perf_counter() > deadline:
+                        break
+                else:
+                    failure = StopIteration()
+            except Exception as error:
+                failure = error
+            if chunk:
+                self.position += len(chunk)
+                yield chunk
+            if isinstance(failure, StopIteration):
+                if read < self.position:
+                    raise not_replayed(self.node, read, self.position)
+                return
+            if failure is not None:
+                raise failure
+
+    def state(self, snapshot: Snapshot) -> State:
+        return {"position": self.position}
+
+    async def release(self) -> None:
+        if close := getattr(self.iterator, "close", None):
+            close()
