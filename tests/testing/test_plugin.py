@@ -1,0 +1,92 @@
+import os
+
+pytest_plugins = ["pytester"]
+
+SUITE = """
+import asyncio, os, threading
+import anyio, pytest
+from aiodata import Dataset
+from aiodata.testing import plugin
+
+KEPT = []
+STOP = threading.Event()
+
+@pytest.fixture(autouse=True)
+def impatient(request, monkeypatch):
+    if "leaks" in request.node.name:
+        monkeypatch.setattr(plugin, "_PATIENCE_SECONDS", 0.1)
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+def endless():
+    return Dataset.counter().map(abs, num_parallel_calls=2).prefetch(2)
+
+@pytest.mark.asyncio
+async def test_clean_break(no_leaks):
+    async for _ in endless():
+        break
+
+@pytest.mark.anyio
+async def test_clean_break_on_anyio(no_leaks):
+    async for _ in endless():
+        break
+
+class TestInClass:
+    @pytest.mark.asyncio
+    async def test_clean_method(self, no_leaks):
+        it = endless().open()
+        await anext(it)
+
+def test_clean_sync_break(no_leaks):
+    for _ in endless():
+        break
+
+def test_clean_idle_processes(no_leaks):
+    assert list(Dataset.range(3).map(abs, 1, executor="process")) == [0, 1, 2]
+
+@pytest.mark.asyncio
+async def test_leaks_task(no_leaks):
+    KEPT.append(asyncio.create_task(asyncio.sleep(100), name="forgotten"))
+
+@pytest.mark.anyio
+async def test_leaks_pipeline(no_leaks):
+    KEPT.append(Dataset.counter().prefetch(2).open())
+    await anext(KEPT[-1])
+
+def test_leaks_thread(no_leaks):
+    threading.Thread(target=STOP.wait, name="stray", daemon=True).start()
+
+def test_leaks_file(no_leaks, tmp_path):
+    os.open(tmp_path / "unclosed", os.O_CREAT | os.O_WRONLY)
+
+def test_leaks_shared_memory(no_leaks, request):
+    path = f"/dev/shm/aiodata-{os.getpid()}-test"
+    open(path, "w").close()
+    request.addfinalizer(lambda: os.unlink(path))
+
+def test_late_request_leaks(request):
+    request.getfixturevalue("no_leaks")
+    threading.Thread(target=STOP.wait, name="late", daemon=True).start()
+"""
+
+
+def test_no_leaks_fails_each_kind_of_leak_and_passes_clean_tests(pytester):
+    pytester.makepyfile(SUITE)
+    has_shared_memory = os.path.isdir("/dev/shm")
+    chosen = "test_" if has_shared_memory else "not shared_memory"
+    result = pytester.runpytest_subprocess("-k", chosen, "-rfE", timeout=100)
+    result.assert_outcomes(passed=7, failed=5 + has_shared_memory, errors=1)
+    expected = [
+        ("test_late_request_leaks", "thread 'late'"),
+        ("test_leaks_task", "task 'forgotten'"),
+        ("test_leaks_pipeline?asyncio?", "task 'aiodata host'"),
+        ("test_leaks_pipeline?trio?", "task 'aiodata host'"),
+        ("test_leaks_thread", "thread 'stray'"),
+        ("test_leaks_file", "open file *"),
+        *[("test_leaks_shared_memory", "shared memory *-test")] * has_shared_memory,
+    ]
+    result.stdout.fnmatch_lines(
+        [line for test, leak in expected for line in (f"_* {test} _*", f"  {leak}")]
+    )
