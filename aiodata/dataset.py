@@ -1053,8 +1053,8 @@ def _warn_of_leakage(node: Node, call: str) -> None:
     if reshuffles and node not in _warned_of_leakage:
         _warned_of_leakage.add(node)
         warn(
-            f"{call} straight after a reshuffle picks other elements in each epoch, so a train/test "
-            "split made this way will leak. Use split(), or reshuffle_each_iteration=False"
+            f"{call} straight after a reshuffle picks other elements in each epoch, so a "
+            "train/test split made this way will leak. Use split(), or reshuffle_each_iteration=False"
         )
 
 

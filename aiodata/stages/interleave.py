@@ -220,9 +220,9 @@ class _ParallelStage(InterleaveStage):
     async def make_progress(self, inner: Inner | None) -> None:
         if self.crew is None:
             self.spawn(self._open_ahead)
-        if self._input_error is not None and not self.queued:
-            if inner is None if self.must_wait() else not any(self.cycle):
-                raise self._input_error
+        needs_input = inner is None if self.must_wait() else not any(self.cycle)
+        if self._input_error is not None and needs_input and not self.queued:
+            raise self._input_error
         for each in self.cycle:
             if each is not None and (each is inner or not self.must_wait()):
                 each.channel.request(1)

@@ -220,6 +220,8 @@ class ParallelStage(BufferedStage, CallingStage):
         weight = len(slots) / min(self.collected, len(slots) + 64)
         self.mean_seconds += (seconds / len(slots) - self.mean_seconds) * weight
         self.meter.work(seconds / self.lanes.limit)
+        if slot.outcome == DONE and slot.started > self.meter.next_sample:
+            self.meter.sample(slot.value, slot.started)  # it may wait long behind a slow call
         if self._tuner is not None:
             for slot in slots:
                 self._tuner.record(slot.started, slot.seconds)

@@ -100,8 +100,9 @@ class _RateLimitStage(Stage):
             self.held = self.held or await self.pull(min(self.want, self._allowance(expiries) or 1))
             if not self.held:
                 return
-            while not (allowed := min(self.want, self._allowance(expiries))):
+            if not (allowed := min(self.want, self._allowance(expiries))):
                 await anyio.sleep_until(expiries[0])
+                continue
             chunk, self.held = self.held[:allowed], self.held[allowed:]
             expiries.extend([anyio.current_time() + self.per] * len(chunk))
             yield chunk

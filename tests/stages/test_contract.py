@@ -1,0 +1,357 @@
+"""One row for every stage, and the promises that each row must keep on every loop."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import anyio
+import anyio.lowlevel
+import numpy as np
+import pytest
+
+import aiodata
+from aiodata import AUTOTUNE, Dataset, OptimizationOptions, Options
+from support.loops import assert_nothing_left, on_every_loop, running
+
+N = list(range(9))
+RULES = [name for name in OptimizationOptions.__annotations__ if not name.startswith("apply")]
+ALL_ON = Options(optimization=OptimizationOptions(**dict.fromkeys(RULES, True)))
+ALL_OFF = Options(optimization=OptimizationOptions(apply_default_optimizations=False))
+
+
+def double(x):
+    return 2 * x
+
+
+async def double_later(x):
+    for _ in range(3 - x % 3):
+        await anyio.lowlevel.checkpoint()
+    return 2 * x
+
+
+async def pair_later(x):
+    for element in (x, -x):
+        await anyio.lowlevel.checkpoint()
+        yield element
+
+
+async def negate(upstream):
+    async for x in upstream:
+        yield -x
+
+
+def not_four(x):
+    if x == 4:
+        raise KeyError(x)
+    return x
+
+
+def pair(x):
+    return Dataset.from_iterable([x, -x]).map(lambda y: y + 0)
+
+
+def hundreds():
+    return Dataset.range(100, 104)
+
+
+@dataclass
+class Row:
+    build: Callable
+    expect: list | None  # None where a seed decides; the run with no rules is then the reference
+    any_order: bool = False
+    varies: bool = False  # the order differs from run to run
+    resumes: bool = True
+    reads_all: bool = True
+
+
+DOUBLED = [2 * x for x in N]
+PAIRS = [y for x in N for y in (x, -x)]
+BY_TWOS = [y for a, b in [(0, 1), (2, 3), (4, 5), (6, 7)] for y in (a, b, -a, -b)] + [8, -8]
+BY_FOURS = [[0, 1, 2, 3], [4, 5, 6, 7], [8]]
+BY_PARITY = [[0, 2], [1, 3], [4, 6], [5, 7], [8]]
+
+TRANSFORMS = {
+    "map": Row(lambda ds: ds.map(double), DOUBLED),
+    "map async": Row(lambda ds: ds.map(double_later), DOUBLED),
+    "map tasks": Row(lambda ds: ds.map(double_later, 3), DOUBLED),
+    "map threads": Row(lambda ds: ds.map(double, 3), DOUBLED),
+    "map coroutine lambda": Row(lambda ds: ds.map(lambda x: double_later(x + 0), 3), DOUBLED),
+    "map unordered": Row(lambda ds: ds.map(double_later, 3, False), DOUBLED, True, True),
+    "map autotune": Row(lambda ds: ds.map(double, AUTOTUNE), DOUBLED),
+    "map stateless": Row(lambda ds: ds.map(aiodata.stateless(double)), DOUBLED),
+    "map retries": Row(lambda ds: ds.map(double, 2, retries=1, timeout=30), DOUBLED),
+    "map filter batch": Row(
+        lambda ds: ds.map(double).filter(lambda x: x % 3).map(double_later).batch(4),
+        [[4, 8, 16, 20], [28, 32]],
+    ),
+    "random_map": Row(lambda ds: ds.random_map(lambda x, rng: x + rng.random(), seed=1), None),
+    "filter": Row(lambda ds: ds.filter(lambda x: x % 2), [1, 3, 5, 7]),
+    "flat_map": Row(lambda ds: ds.flat_map(pair), PAIRS),
+    "flat_map lists": Row(lambda ds: ds.flat_map(lambda x: [x, -x]), PAIRS),
+    "flat_map generators": Row(lambda ds: ds.flat_map(lambda x: (y for y in (x, -x))), PAIRS),
+    "flat_map async generators": Row(lambda ds: ds.flat_map(pair_later), PAIRS),
+    "interleave": Row(lambda ds: ds.interleave(pair, 2), BY_TWOS),
+    "interleave parallel": Row(lambda ds: ds.interleave(pair, 2, 1, 2), BY_TWOS),
+    "interleave limited": Row(lambda ds: ds.interleave(pair_later, 2, 1, 1), BY_TWOS),
+    "interleave unordered": Row(lambda ds: ds.interleave(pair, 3, 1, 3, False), PAIRS, True, True),
+    "batch": Row(lambda ds: ds.batch(4), BY_FOURS),
+    "batch timeout": Row(lambda ds: ds.batch(4, timeout=60), BY_FOURS),
+    "padded_batch": Row(
+        lambda ds: ds.map(lambda x: [x] * (1 + x % 2)).padded_batch(2, drop_remainder=True),
+        [[[x, 0], [x + 1, x + 1]] for x in (0, 2, 4, 6)],
+    ),
+    "unbatch": Row(lambda ds: ds.batch(4).unbatch(), N),
+    "rebatch": Row(lambda ds: ds.batch(2).rebatch([1, 3]), [[0], [1, 2, 3], [4], [5, 6, 7], [8]]),
+    "window": Row(lambda ds: ds.window(2, 1, 1, True), [list(p) for p in pairwise(N)]),
+    "group_by_window": Row(
+        lambda ds: ds.group_by_window(lambda x: x % 2, lambda _, w: w.batch(2), 2), BY_PARITY
+    ),
+    "bucket_by_sequence_length": Row(
+        lambda ds: ds.bucket_by_sequence_length(lambda x: x % 2, [1], [2, 2]), BY_PARITY
+    ),
+    "shuffle": Row(lambda ds: ds.shuffle(4, seed=1), N, any_order=True),
+    "shuffle repeat": Row(lambda ds: ds.shuffle(4, seed=1).repeat(2), N * 2, any_order=True),
+    "repeat": Row(lambda ds: ds.repeat(2), N * 2),
+    "take": Row(lambda ds: ds.take(8), N[:8], reads_all=False),
+    "take_while": Row(lambda ds: ds.take_while(lambda x: x < 8), N[:8], reads_all=False),
+    "skip": Row(lambda ds: ds.skip(3), N[3:]),
+    "enumerate": Row(lambda ds: ds.enumerate(5), [[x + 5, x] for x in N]),
+    "scan": Row(lambda ds: ds.scan(0, lambda s, x: (s + x, s + x)), list(accumulate(N))),
+    "unique": Row(lambda ds: ds.map(lambda x: x // 2).unique(), [0, 1, 2, 3, 4]),
+    "rejection_resample": Row(
+        lambda ds: ds.rejection_resample(lambda x: x % 2, [0.7, 0.3], seed=2), None
+    ),
+    "split": Row(lambda ds: ds.split([0.7, 0.3], key=str)[0], None),
+    "shard": Row(lambda ds: ds.shard(2, 1, require_non_empty=True), [1, 3, 5, 7]),
+    "auto_shard": Row(lambda ds: ds.auto_shard(2, 1, even="pad"), [1, 3, 5, 7, 0]),
+    "prefetch": Row(lambda ds: ds.prefetch(3), N),
+    "cache": Row(lambda ds: ds.cache().repeat(2), N * 2),
+    "ignore_errors": Row(lambda ds: ds.map(not_four).ignore_errors(KeyError), N[:4] + N[5:]),
+    "ignore_errors parallel": Row(
+        lambda ds: ds.map(not_four, 3).ignore_errors(KeyError), N[:4] + N[5:]
+    ),
+    "rate_limit": Row(lambda ds: ds.rate_limit(1000, 0.001), N),
+    "progress": Row(lambda ds: ds.progress(), N),
+    "transform": Row(lambda ds: ds.transform(negate), [-x for x in N], resumes=False),
+    "apply": Row(lambda ds: ds.apply(lambda given: given.map(double)), DOUBLED),
+    "with_options": Row(lambda ds: ds.with_options(Options(deterministic=True)), N),
+    "concatenate": Row(lambda ds: ds.concatenate(hundreds()), [*N, 100, 101, 102, 103]),
+    "zip": Row(lambda ds: Dataset.zip(ds, Dataset.counter(5)), [[x, x + 5] for x in N]),
+    "choose_from_datasets": Row(
+        lambda ds: Dataset.choose_from_datasets([ds, hundreds()], Dataset.range(2).repeat(), False),
+        [0, 100, 1, 101, 2, 102, 3, 103, 4, 5, 6, 7, 8],
+    ),
+    "sample_from_datasets": Row(
+        lambda ds: Dataset.sample_from_datasets([ds, hundreds()], seed=3),
+        [*N, 100, 101, 102, 103],
+        any_order=True,
+    ),
+    "merge": Row(lambda ds: Dataset.merge(ds, hundreds()), [*N, 100, 101, 102, 103], True, True),
+}
+
+
+class Squares:
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, position):
+        return position**2
+
+
+async def count_later():
+    for x in N:
+        await anyio.lowlevel.checkpoint()
+        yield x
+
+
+def text_files(folder):
+    for number in range(3):
+        if not (path := folder / f"{number}.txt").exists():
+            path.write_text(f"{number}a\n{number}b\n")
+    return folder / "*.txt"
+
+
+def filled_inbox():
+    inbox = aiodata.Inbox(9)
+    for x in N:
+        inbox.put_nowait(x)
+    inbox.close()
+    return inbox.dataset()
+
+
+LINES = ["0a", "0b", "1a", "1b", "2a", "2b"]
+
+# These take a scratch folder instead of an input.
+SOURCES = {
+    "range": Row(lambda _: Dataset.range(2, 9, 3), [2, 5, 8]),
+    "counter": Row(lambda _: Dataset.counter(1, 2).take(4), [1, 3, 5, 7]),
+    "random": Row(lambda _: Dataset.random(4).take(4), None),
+    "from_tensors": Row(lambda _: Dataset.from_tensors([1, 2]), [[1, 2]]),
+    "from_tensor_slices": Row(
+        lambda _: Dataset.from_tensor_slices((np.eye(2), "x y".split())),  # noqa: SIM905
+        [[[1, 0], "x"], [[0, 1], "y"]],
+    ),
+    "from_sequence": Row(lambda _: Dataset.from_sequence(Squares()), [0, 1, 4, 9, 16]),
+    "from_iterable": Row(lambda _: Dataset.from_iterable(iter(N)), N, resumes=False),
+    "from_generator": Row(lambda _: Dataset.from_generator(iter, (N,), replayable=True), N),
+    "from_generator async": Row(lambda _: Dataset.from_generator(count_later, replayable=True), N),
+    "global_shuffle": Row(lambda _: Dataset.range(9).global_shuffle(1), N, any_order=True),
+    "split by position": Row(lambda _: Dataset.range(9).split([0.7, 0.3])[0], None),
+    "list_files": Row(
+        lambda folder: Dataset.list_files(text_files(folder)).map(lambda path: path[-5:]),
+        ["0.txt", "1.txt", "2.txt"],
+    ),
+    "reader": Row(lambda folder: aiodata.read_lines(text_files(folder)), LINES),
+    "reader parallel": Row(
+        lambda folder: aiodata.read_lines(text_files(folder), num_parallel_reads=2), LINES
+    ),
+    "inbox": Row(lambda _: filled_inbox(), N, resumes=False),
+    "map processes": Row(lambda _: Dataset.range(3).map(double, 1, executor="process"), [0, 2, 4]),
+    "snapshot": Row(lambda folder: Dataset.range(9).snapshot(folder / "snapshot"), N),
+}
+
+NOT_STAGES = {
+    *("cardinality", "explain", "options", "open", "open_sync"),
+    *("to_list", "reduce", "get_single_element", "save", "load"),  # load: tests/io
+}
+
+
+def test_every_stage_has_a_row():
+    methods = {name for name, _ in inspect.getmembers(Dataset) if not name.startswith("_")}
+    assert methods - NOT_STAGES - {name.split()[0] for name in TRANSFORMS | SOURCES} == set()
+
+
+def plain(value):
+    if isinstance(value, Dataset):
+        return list(value._node.data)
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def maker(name, folder):
+    if name in SOURCES:
+        return SOURCES[name], lambda: SOURCES[name].build(folder)
+    return TRANSFORMS[name], lambda: TRANSFORMS[name].build(Dataset.range(9))
+
+
+def same(row, found, reference):
+    return sorted(found) == sorted(reference) if row.varies else found == reference
+
+
+async def read(iterable):
+    return [plain(element) async for element in iterable]
+
+
+@on_every_loop
+@pytest.mark.filterwarnings("ignore:.*an Inbox accepted:aiodata.AiodataWarning")
+@pytest.mark.parametrize("name", [*TRANSFORMS, *SOURCES])
+async def test_gives_one_sequence_however_it_is_run_stopped_and_resumed(name, tmp_path):
+    row, make = maker(name, tmp_path)
+    before = running()
+    reference = await read(make().with_options(ALL_OFF))
+    assert reference
+    if row.expect is not None:
+        assert sorted(reference) == sorted(row.expect) if row.any_order else reference == row.expect
+    assert make().cardinality() in (len(reference), aiodata.UNKNOWN)
+    assert same(row, await read(make().with_options(ALL_ON)), reference)
+    assert same(row, await read(make().open(background=True)), reference)
+
+    async with make().open() as it:  # every read is cancelled once before it is let through
+        found = []
+        for _ in reference:
+            with anyio.CancelScope() as scope:
+                scope.cancel()
+                found.append(plain(await anext(it)))
+            if scope.cancelled_caught:
+                found.append(plain(await anext(it)))
+        assert same(row, found + await read(it), reference)
+
+    async for _ in make():
+        break
+    await assert_nothing_left(before)
+
+    async with make().open() as it:
+        if not row.resumes:
+            with pytest.raises(aiodata.CheckpointError, match="cannot be resumed"):
+                await it.checkpoint()
+            return
+        found, states = [], [await it.checkpoint()]
+        async for element in it:
+            found.append(plain(element))
+            states.append(await it.checkpoint())
+    assert same(row, found, reference)
+    for position, state in enumerate(states):
+        resumed = make().with_options((ALL_ON, ALL_OFF, Options())[position % 3])
+        assert same(row, await read(resumed.open(resume=state)), found[position:]), position
+    await assert_nothing_left(before)
+
+
+@on_every_loop
+@pytest.mark.parametrize("name", TRANSFORMS)
+async def test_keeps_the_promises_over_a_failing_a_quiet_and_an_endless_source(name):
+    row = TRANSFORMS[name]
+    before = running()
+    whole = await read(row.build(Dataset.range(9)))
+    error = ZeroDivisionError("seven")
+
+    def fails_on_seven(x):
+        if x == 7:
+            raise error
+        return x
+
+    outcomes = []
+    for options in (ALL_OFF, ALL_ON):
+        source = Dataset.range(9).map(fails_on_seven, name="faulty")
+        found = []
+        async with row.build(source).with_options(options).open() as it:
+            with pytest.raises(ZeroDivisionError) as raised:
+                async for element in it:
+                    found.append(plain(element))
+            with pytest.raises(ZeroDivisionError):
+                await anext(it)
+        assert raised.value is error
+        assert f"'faulty' (created at {__file__}" in error.__notes__[0]
+        assert all(x in whole for x in found) if row.varies else found == whole[: len(found)]
+        outcomes.append(found)
+    assert row.varies or outcomes[0] == outcomes[1]
+
+    closed = []
+
+    async def goes_quiet():
+        try:
+            for x in range(7):
+                yield x
+            await anyio.sleep_forever()
+        finally:
+            closed.append(True)
+
+    # What came before the error is ready, so it must also come before the silence.
+    async with row.build(Dataset.from_generator(goes_quiet)).open() as it:
+        with anyio.fail_after(20):
+            found = [plain(await anext(it)) for _ in range(7 if row.varies else len(outcomes[0]))]
+        assert row.varies or found == outcomes[0]
+    assert closed == [True]
+
+    if row.reads_all:
+        calls, turns = [], 0
+
+        async def heartbeat():
+            nonlocal turns
+            while True:
+                await anyio.lowlevel.checkpoint()
+                turns += 1
+
+        endless = row.build(Dataset.counter().map(lambda x: calls.append(x) or x))
+        async with endless.with_options(ALL_OFF).open() as it:
+            await anext(it)
+            for _ in range(200):
+                await anyio.lowlevel.checkpoint()
+            assert len(calls) <= 70
+        async with anyio.create_task_group() as group, endless.open() as it:
+            group.start_soon(heartbeat)
+            while turns < 5:
+                await anext(it)
+            group.cancel_scope.cancel()
+    await assert_nothing_left(before)
