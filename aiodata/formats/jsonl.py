@@ -31,6 +31,8 @@ from aiodata.formats.text import Gap, Text, check_encoding
 
 MAX_DEPTH = 256
 
+# With few values alive at once, they stay in the cache and the garbage collector stays asleep.
+_RUN_LINES = 320
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _TABLE = re.compile(rb"\[\s*\{")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -80,6 +82,7 @@ def _blocks(text: Text, runs: Iterator[bytes | Gap]) -> Iterator[Block]:
             yield from text.one_by_one(run, parse)
         else:
             text.advance(len(run), len(lines))
+            text.run_bytes = min(max(len(run) // len(lines) * _RUN_LINES, 32 << 10), 512 << 10)
             yield Block(records, text.position())
 
 

@@ -61,6 +61,8 @@ class Text:
     ) -> None:
         self.path = content.path
         self.limit = max_record_bytes
+        #: About how long the next run will be.
+        self.run_bytes = _RUN_BYTES
         #: The file's encoding, and that of the bytes in `runs`, where ASCII stands for itself.
         self.file_encoding, mark_bytes = _find_encoding(content, encoding)
         self.encoding = self.file_encoding
@@ -159,8 +161,10 @@ class Text:
         """Yield the content in pieces that never part a CR from its LF."""
         held = b""
         while block := self.content.read():
-            for start in range(0, len(block), _RUN_BYTES):
-                piece = held + block[start : start + _RUN_BYTES]
+            end = 0
+            while (start := end) < len(block):
+                end = start + self.run_bytes
+                piece = held + block[start:end]
                 held = b"\r" if piece.endswith(b"\r") else b""
                 yield piece[:-1] if held else piece
         yield held

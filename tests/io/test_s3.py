@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -78,6 +79,9 @@ def port(tmp_path_factory):
             yield ports["s3.port"]
         finally:
             server.kill()
+            for number in ports.values():
+                for path in Path("/tmp").glob(f"seaweedfs-*-{number}.sock"):
+                    path.unlink()
 
 
 @pytest.fixture
