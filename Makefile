@@ -41,7 +41,7 @@ lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy --strict aiodata
-	$(VENV)/bin/lint-imports --no-cache
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 
 format: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check --fix --exit-zero .

@@ -82,18 +82,19 @@ def cost_of_ack(name, description, size, parallel):
 
 
 ack = cost_of_ack(
-    "ack", "an async generator, a filter, a parallel async map, `batch(100)`", 150_000, True
+    "ack", "an async generator, a filter, a parallel async map, `batch(100)`", 100_000, True
 )
 ack_inline = cost_of_ack(
-    "ack-inline", "the same without the parallel map: the worst case for `ack`", 500_000, False
+    "ack-inline", "the same without the parallel map: the worst case for `ack`", 200_000, False
 )
 
 memory = Row(
     "ack-memory",
-    "peak memory of ack-inline over one and ten million messages",
+    "peak memory of ack-inline over one and ten million messages, one round",
     size=1_000_000,
     expected=service_answer,
     metric="peak_mib",
+    once=True,
 )
 memory.entrant("1x input", acknowledge=True, parallel=False)(run_service)
 memory.entrant("10x input", size=10_000_000, acknowledge=True, parallel=False)(run_service)

@@ -89,7 +89,7 @@ async def tiny_by_hand(trial):
 
 
 @tiny.entrant("streamable, sync", "peer", needs="streamable", synchronous=True)
-@tiny.entrant("streamable", "peer", needs="streamable", synchronous=False)
+@tiny.entrant("streamable", "peer", needs="streamable", size=500_000, synchronous=False)
 async def tiny_streamable(trial, synchronous):
     from streamable import stream
 
@@ -99,7 +99,7 @@ async def tiny_streamable(trial, synchronous):
         return checksum(batches) if synchronous else await async_checksum(batches)
 
 
-@tiny.entrant("Grain", "peer", needs="grain", size=200_000)
+@tiny.entrant("Grain", "peer", needs="grain", size=120_000)
 def tiny_grain(trial):
     import grain
 
@@ -111,7 +111,7 @@ def tiny_grain(trial):
         return checksum(ds)
 
 
-@tiny.entrant("aiostream", "peer", needs="aiostream", size=150_000)
+@tiny.entrant("aiostream", "peer", needs="aiostream", size=100_000)
 async def tiny_aiostream(trial):
     from aiostream import pipe, stream
 
@@ -121,7 +121,7 @@ async def tiny_aiostream(trial):
             return await async_checksum(batches)
 
 
-@tiny.entrant("tf.data", "peer", needs="tensorflow", size=60_000)
+@tiny.entrant("tf.data", "peer", needs="tensorflow", size=40_000)
 def tiny_tensorflow(trial):
     import tensorflow as tf
 

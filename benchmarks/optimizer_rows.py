@@ -59,7 +59,7 @@ def counted(size):
     return batches_of(np.arange(size))
 
 
-@on_against_off("noop_elimination", "five stages that do nothing", 3_000_000, counted)
+@on_against_off("noop_elimination", "five stages that do nothing", 1_500_000, counted)
 def noop_elimination(size):
     ds = aiodata.Dataset.range(size).take(-1).skip(0).repeat(1).shard(1, 0)
     return ds.map(lambda x: x).batch(128)
@@ -100,7 +100,7 @@ def shard_pushdown(size):
     return aiodata.Dataset.range(size).map(aiodata.stateless(tokenize)).shard(8, 0)
 
 
-@on_against_off("map_fusion", "two maps in processes, with 16 KiB between them", 10_000, counted)
+@on_against_off("map_fusion", "two maps in processes, with 16 KiB between them", 4_000, counted)
 def map_fusion(size):
     ds = aiodata.Dataset.range(size).map(large_array, 2, executor="process")
     return ds.map(last_item, 2, executor="process").batch(128)
@@ -114,7 +114,7 @@ def filtered(size):
     return batches_of(values[np.all([keep(values) for keep in FILTERS], axis=0)])
 
 
-@on_against_off("filter_fusion", "four cheap filters", 2_000_000, filtered)
+@on_against_off("filter_fusion", "four cheap filters", 500_000, filtered)
 def filter_fusion(size):
     ds = aiodata.Dataset.range(size)
     for keep in FILTERS:
@@ -129,7 +129,7 @@ def mapped_and_filtered(size):
 
 
 @on_against_off(
-    "map_and_filter_fusion", "cheap maps and filters in turn", 2_000_000, mapped_and_filtered
+    "map_and_filter_fusion", "cheap maps and filters in turn", 500_000, mapped_and_filtered
 )
 def map_and_filter_fusion(size):
     ds = aiodata.Dataset.range(size).map(add_one).filter(is_kept)
@@ -164,7 +164,7 @@ def map_parallelization(size):
 @on_against_off(
     "map_parallelization",
     "a stateless map too cheap to gain from threads",
-    3_000_000,
+    2_000_000,
     lambda size: batches_of(add_one(np.arange(size))),
     name="map_parallelization-cheap",
 )
@@ -189,7 +189,7 @@ def filter_parallelization(size):
 @on_against_off(
     "map_and_batch_fusion",
     "a map in processes that gives 16 int32, then `batch(128)`",
-    100_000,
+    40_000,
     lambda size: batches_of(np.stack([small_array(x) for x in range(size)])),
 )
 def map_and_batch_fusion(size):
@@ -215,7 +215,7 @@ def parallel_batch(size):
 @on_against_off(
     "seq_interleave_prefetch",
     "an ordered parallel interleave of four cheap datasets",
-    400_000,
+    200_000,
     counted,
 )
 def seq_interleave_prefetch(size):

@@ -16,7 +16,7 @@ from benchmarks.report import format_figure
 from benchmarks.row import BEST_PEER, Row, Target
 
 ROOT = Path(__file__).parent.parent
-TRIAL_TIMEOUT = 180
+TRIAL_TIMEOUT = 400
 QUICK_DIVISOR = 10
 
 
@@ -55,6 +55,7 @@ def run_trial(group: str, row: str, entrant: str, size: int) -> dict:
 
 def race(group: str, row: Row, *, rounds: int, quick: bool, peers: bool) -> dict:
     expected = functools.cache(lambda size: json.loads(json.dumps(row.expected(size))))
+    rounds = 1 if row.once else rounds
     results = {}
     for entrant in row.entrants.values():
         if entrant.role == "peer" and not peers:

@@ -47,6 +47,8 @@ def target_cells(row: dict, target: dict) -> tuple[str, ...]:
     else:
         bound = f"at least {show(target['at_least'])}"
     result = "-" if target["value"] is None else show(target["value"])
+    if against and target["verdict"] == "missed" and bound.endswith(f" {result}"):
+        result = f"{target['value']:.4f}x"  # Rounding would hide the miss.
     return row["name"], comparison, result, bound, target["verdict"]
 
 

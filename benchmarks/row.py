@@ -56,6 +56,8 @@ class Row:
     """Makes the data files for an input size, before any clock starts."""
     metric: str = "rate"
     """The figure to show: rate, seconds, peak_mib, or one that the entrants record."""
+    once: bool = False
+    """One round only, for a long run whose figure, such as peak memory, hardly varies."""
     entrants: dict[str, Entrant] = field(default_factory=dict)
     targets: list[Target] = field(default_factory=list)
 

@@ -27,8 +27,8 @@ jpeg = autotuned(worker_rows.jpeg, (2, 4))
 
 statistics = Row(
     "statistics",
-    "tiny on three million elements, with and without statistics",
-    size=3_000_000,
+    "tiny on two million elements, with and without statistics",
+    size=2_000_000,
     expected=loop_rows.tiny_answer,
 )
 statistics.entrant("on")(loop_rows.tiny_aiodata)
@@ -40,7 +40,7 @@ ELEMENT_MIB, BUDGET_MIB, TUNED_STAGES = 16, 128, 2
 ram_budget = Row(
     "ram_budget",
     "16 MiB elements, two `AUTOTUNE` stages, a budget of 128 MiB, a slow and uneven consumer",
-    size=100,
+    size=60,
     expected=lambda size: list(range(size)),
     metric="held_mib",
 )
