@@ -1,9 +1,17 @@
 """A plan as text."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from aiodata.plan.node import Node
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with escapes for what a terminal would obey or hide."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _settings(settings: Mapping[str, Any]) -> str:
@@ -15,32 +23,55 @@ def signature(node: Node) -> str:
     return f"{node.title}({_settings(node.arguments())})"
 
 
+def settings_text(node: Node) -> str:
+    return printable(_settings({**node.arguments(), **node.tuning()}))
+
+
 def describe(node: Node) -> str:
-    calls = []
-    for part in node.parts():
-        name = f" '{part.name}'" if part.name else ""
-        calls.append(f"{part.title}({_settings({**part.arguments(), **part.tuning()})}){name}")
-    return " + ".join(calls)
+    return _calls(node.parts())
+
+
+def _calls(parts: tuple[Node, ...]) -> str:
+    return " + ".join(
+        f"{part.title}({settings_text(part)})" + (f" '{printable(part.name)}'" if part.name else "")
+        for part in parts
+    )
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stage as it is shown: hidden nodes are left out, and fused ones share a step."""
+
+    parts: tuple[Node, ...]
+    notes: tuple[str, ...]
+    inputs: tuple["Step", ...]
+
+
+def steps_of(node: Node) -> tuple[tuple[Step, ...], tuple[str, ...]]:
+    """The steps whose output is the node's, and any notes that have found no step yet."""
+    visited = [steps_of(branch) for branch in node.inputs]
+    inputs = tuple(step for steps, _ in visited for step in steps)
+    notes = (*(note for _, loose in visited for note in loose), *node.notes)
+    if not (node.internal or node.fused_with_input) or not (inputs or node.internal):
+        return (Step(node.parts(), notes, inputs),), ()
+    if len(inputs) != 1:
+        return inputs, notes
+    (last,) = inputs
+    parts = last.parts if node.internal else last.parts + node.parts()
+    return (Step(parts, (*last.notes, *notes), last.inputs),), ()
 
 
 def plan_text(plan: Node) -> str:
     """One stage a line, sources first. The branches of a joining stage are indented above it."""
-    return "\n".join(_lines(plan))
+    return "\n".join(line for step in steps_of(plan)[0] for line in _lines(step))
 
 
-def _lines(node: Node) -> list[str]:
+def _lines(step: Step) -> list[str]:
     lines = []
-    for branch in node.inputs:
+    for branch in step.inputs:
         above = _lines(branch)
-        if len(node.inputs) > 1:
+        if len(step.inputs) > 1:
             above = [("| " if i else "+ ") + line for i, line in enumerate(above)]
         lines += above
-    notes = "".join(f"  [{note}]" for note in node.notes)
-    if node.fused_with_input and lines:
-        call, _, earlier = lines[-1].partition("  [")
-        lines[-1] = f"{call} + {describe(node)}{'  [' + earlier if earlier else ''}{notes}"
-    elif not node.internal:
-        lines.append(describe(node) + notes)
-    elif lines:
-        lines[-1] += notes
-    return lines
+    notes = "".join(f"  [{note}]" for note in dict.fromkeys(step.notes))
+    return [*lines, _calls(step.parts) + notes]

@@ -1,0 +1,5 @@
+"""The `aiodata` command."""
+
+from aiodata.cli.program import main
+
+__all__ = ["main"]

@@ -1,0 +1,76 @@
+"""convert."""
+
+import asyncio
+import re
+from argparse import Namespace
+from typing import Any
+
+from aiodata.cli.formats import WRITABLE, split_name
+from aiodata.cli.inputs import Inputs
+from aiodata.cli.records import changes
+from aiodata.cli.terminal import UsageError, progress_bar, shows_progress
+from aiodata.formats.blocks import import_extra
+from aiodata.io import writers
+from aiodata.plan.text import printable
+
+_ONLY_FOR = {"output_delimiter": "csv", "escape_formulas": "csv", "schema": "parquet"}
+
+
+def convert(args: Namespace) -> int:
+    if args.output in ("-", "/dev/stdout"):
+        raise UsageError("convert writes files; 'aiodata head --all' prints every record")
+    basename, suffix, named = split_name(args.output)
+    if (target := args.to or named) is None:
+        raise UsageError(f"cannot tell the format of {args.output}; pass --to {'|'.join(WRITABLE)}")
+    shards = args.shards
+    if found := re.fullmatch(r"(.+)@([1-9][0-9]*)", basename):
+        if shards not in (None, int(found[2])):
+            raise UsageError(f"{args.output} and --shards {shards} disagree")
+        basename, shards = found[1], int(found[2])
+    settings = _settings(args, target)
+    inputs = Inputs(args, used_elsewhere=["columns"] if target == "csv" else [])
+    dataset = inputs.read()
+    for change in changes(args, inputs.one_format(), target):
+        dataset = dataset.map(change)
+
+    write = getattr(writers, f"write_{target}")
+    with progress_bar(args) as bar:
+        if shows_progress(args):
+            dataset = dataset.map(lambda record: (bar.update(), record)[1])
+        paths = asyncio.run(write(dataset, basename, shards, suffix=suffix, **settings))
+    for path in paths:
+        print(printable(path))
+    return 0
+
+
+def _settings(args: Namespace, target: str) -> dict[str, Any]:
+    for name, owner in _ONLY_FOR.items():
+        if getattr(args, name) and target != owner:
+            raise UsageError(f"--{name.replace('_', '-')} does not apply to {target} output")
+    settings = {
+        "overwrite": args.overwrite,
+        "compression": args.output_compression,
+        "storage_options": args.storage_options,
+    }
+    if target == "csv":
+        settings["columns"] = args.columns
+        settings["delimiter"] = args.output_delimiter
+        settings["escape_formulas"] = args.escape_formulas
+    if args.schema:
+        settings["schema"] = _schema(args.schema)
+    return settings
+
+
+def _schema(columns: dict[str, str]) -> Any:
+    pyarrow = import_extra("pyarrow", "Parquet")
+
+    def arrow_type(name: str) -> Any:
+        if name.startswith("list<") and name.endswith(">"):
+            return pyarrow.list_(arrow_type(name[5:-1]))
+        try:
+            return pyarrow.type_for_alias(name)
+        except ValueError:
+            examples = "int64, float32, string, binary, bool or list<int64>"
+            raise UsageError(f"--schema takes types such as {examples}, got {name!r}") from None
+
+    return pyarrow.schema({column: arrow_type(name) for column, name in columns.items()})

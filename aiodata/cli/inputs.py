@@ -1,0 +1,69 @@
+"""Turns the files and options of a command line into datasets."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from aiodata.cli.formats import format_of
+from aiodata.cli.terminal import UsageError, error_line, say
+from aiodata.dataset import Dataset
+from aiodata.io import readers
+from aiodata.io.storage import list_paths
+
+_EVERY_READER = ("compression", "max_record_bytes", "storage_options")
+_CSV = ("types", "delimiter", "decimal", "null_values", "column_names", "header", "skip_rows")
+_ARGUMENTS = {
+    "lines": ("encoding",),
+    "jsonl": ("encoding", "json_array"),
+    "csv": ("encoding", *_CSV, "allow_ragged", "quoting"),
+    "parquet": ("columns",),
+    "tfrecord": (),
+    "webdataset": (),
+    "fixed-length": ("record_bytes", "header_bytes", "footer_bytes"),
+}
+
+
+class Inputs:
+    """`used_elsewhere` names the options that need not apply to any of the files."""
+
+    def __init__(self, args: Namespace, used_elsewhere: Sequence[str] = ()) -> None:
+        self._args = args
+        patterns = ["/dev/stdin" if name == "-" else name for name in args.files]
+        self.paths = list_paths(patterns, args.storage_options)
+        given = args.format or ("fixed-length" if args.record_bytes else None)
+        self._formats = {p: given or format_of(p, args.storage_options) for p in self.paths}
+        present = sorted(set(self._formats.values()))
+        known = {name for kind in present for name in _ARGUMENTS[kind]}.union(used_elsewhere)
+        for name in (name for names in _ARGUMENTS.values() for name in names):
+            if name not in known and (value := getattr(args, name)) is not None:
+                option = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+                raise UsageError(f"{option} does not apply to {' or '.join(present)} files")
+        if "fixed-length" in present and not args.record_bytes:
+            raise UsageError("fixed-length files need --record-bytes")
+        if args.header is False and not args.column_names:
+            raise UsageError("--no-header needs --column-names")
+
+    def one_format(self) -> str:
+        examples = {kind: path for path, kind in self._formats.items()}
+        if len(examples) > 1:
+            found = " and ".join(f"{path} is {kind}" for kind, path in examples.items())
+            raise UsageError(f"the files must have one format, but {found}")
+        return next(iter(examples))
+
+    def read(self, path: str | None = None) -> Dataset[Any]:
+        """The records of one file, or of all."""
+        args = self._args
+        kind = self.one_format() if path is None else self._formats[path]
+        given = {name: getattr(args, name) for name in (*_EVERY_READER, *_ARGUMENTS[kind])}
+        settings = {name: value for name, value in given.items() if value is not None}
+        if args.compression == "none":
+            settings["compression"] = None
+        names = Dataset.from_sequence(self.paths if path is None else [path])  # expanded already
+        reader = getattr(readers, f"read_{kind.replace('-', '_')}")
+        try:
+            records: Dataset[Any] = reader(names, **settings)
+        except (ValueError, TypeError, LookupError) as error:
+            raise UsageError(error_line(error)) from error
+        if not getattr(args, "skip_damaged", False):
+            return records
+        return records.ignore_errors(on_error=lambda f: say(f"skipped: {error_line(f.error)}"))

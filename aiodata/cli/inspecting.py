@@ -1,0 +1,111 @@
+"""head, count and verify."""
+
+import asyncio
+import json
+import re
+import sys
+from argparse import Namespace
+from typing import Any
+
+from aiodata.cli import records
+from aiodata.cli.inputs import Inputs
+from aiodata.cli.terminal import error_line, progress_bar, say
+from aiodata.dataset import Dataset
+from aiodata.formats.jsonl import to_json
+from aiodata.plan.text import printable
+from aiodata.runtime.consume import committing
+from aiodata.runtime.failures import Failure
+
+_MOST_LISTED = 20  # faults of one file
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")  # a terminal would obey these
+
+
+def head(args: Namespace) -> int:
+    inputs = Inputs(args)
+    source = inputs.one_format()
+    records.check_value_options(args, source)
+    of_bytes = records.in_base64 if args.base64 else records.text_or_size
+    on_terminal = sys.stdout.isatty()
+    wanted = -1 if args.all else 10 if args.records is None else args.records
+    # Not on a loop, where Ctrl-C would have to wait for a write to a full pipe.
+    with inputs.read().take(wanted).open_sync() as it:
+        for record in it:
+            if source == "tfrecord" and not args.raw:
+                example = records.parsed_example(record, squeeze=args.squeeze)
+                record = record if example is None else example
+            line = record if source == "lines" else to_json(records.as_text(record, of_bytes))
+            if on_terminal:
+                line = _CONTROL.sub(lambda c: json.dumps(c[0])[1:-1], line)
+            print(line, flush=True)
+    return 0
+
+
+async def _count(dataset: Dataset[Any], bar: Any) -> int:
+    total = 0
+    async with committing(dataset) as it:
+        while chunk := await it.next_chunk():
+            total += len(chunk)
+            bar.update(len(chunk))
+    return total
+
+
+def count(args: Namespace) -> int:
+    inputs = Inputs(args)
+
+    async def count_all(bar: Any) -> list[int]:
+        return [await _count(inputs.read(path), bar) for path in inputs.paths]
+
+    with progress_bar(args) as bar:
+        counts = asyncio.run(count_all(bar))
+    if args.each:
+        for number, path in zip(counts, inputs.paths, strict=True):
+            print(f"{number}\t{printable(path)}")
+    else:
+        print(sum(counts))
+    return 0
+
+
+def verify(args: Namespace) -> int:
+    inputs = Inputs(args)
+
+    async def verify_all(bar: Any) -> list[bool]:
+        return [await _verify(inputs.read(path), path, bar) for path in inputs.paths]
+
+    with progress_bar(args) as bar:
+        whole = asyncio.run(verify_all(bar))
+    if not all(whole):
+        say(f"{whole.count(False)} of {_counted(len(whole), 'file')} failed")
+    return 0 if all(whole) else 1
+
+
+async def _verify(dataset: Dataset[Any], path: str, bar: Any) -> bool:
+    faults = 0
+
+    def report(line: str) -> None:
+        bar.clear()
+        print(printable(line), flush=True)
+
+    def note(failure: Failure) -> None:
+        nonlocal faults
+        faults += 1
+        if faults <= _MOST_LISTED:
+            listed.append(error_line(failure.error))
+
+    listed: list[str] = []
+    try:
+        good = _counted(await _count(dataset.ignore_errors(on_error=note), bar), "record")
+    except (OSError, ValueError) as error:  # the other files are still worth a look
+        listed.append(error_line(error))
+        verdict = "UNREADABLE"
+    else:
+        verdict = f"DAMAGED, {_counted(faults, 'fault')}, {good} read" if faults else f"ok, {good}"
+    report(f"{path}: {verdict}")
+    for line in listed:
+        report(f"  {line}")
+    if faults > _MOST_LISTED:
+        report(f"  and {faults - _MOST_LISTED:,} more")
+    return not listed
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
