@@ -2,34 +2,17 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from aiodata.arguments import AUTOTUNE
-from aiodata.dataset import Dataset
-from aiodata.errors import (
-    AiodataError,
-    AiodataWarning,
-    CheckpointError,
-    DataLossError,
-    ShardingError,
-    WorkerError,
-)
-from aiodata.inbox import Inbox, InboxClosedError, InboxFullError
-from aiodata.options import (
-    AutoShardPolicy,
-    AutotuneOptions,
-    DistributeOptions,
-    OptimizationOptions,
-    Options,
-)
-from aiodata.plan.functions import stateless
-from aiodata.plan.node import INFINITE, UNKNOWN
-from aiodata.runtime.executors.retry import Retry
-from aiodata.runtime.failures import Failure
-from aiodata.runtime.iterator import DatasetIterator, SyncDatasetIterator
-from aiodata.runtime.statistics import StageStats, Stats
-from aiodata.sharding.filenames import sharded_filename, sharded_filespec
-from aiodata.stages.shard import SHARD_HINT
-
 if _TYPE_CHECKING:
+    from aiodata.arguments import AUTOTUNE
+    from aiodata.dataset import Dataset
+    from aiodata.errors import (
+        AiodataError,
+        AiodataWarning,
+        CheckpointError,
+        DataLossError,
+        ShardingError,
+        WorkerError,
+    )
     from aiodata.formats.example import (
         FixedLenFeature,
         VarLenFeature,
@@ -37,6 +20,7 @@ if _TYPE_CHECKING:
         parse_sequence_example,
         parse_single_example,
     )
+    from aiodata.inbox import Inbox, InboxClosedError, InboxFullError
     from aiodata.io.readers import (
         read_csv,
         read_fixed_length,
@@ -55,21 +39,84 @@ if _TYPE_CHECKING:
         write_tfrecord,
         write_webdataset,
     )
+    from aiodata.options import (
+        AutoShardPolicy,
+        AutotuneOptions,
+        DistributeOptions,
+        OptimizationOptions,
+        Options,
+    )
+    from aiodata.plan.functions import stateless
+    from aiodata.plan.node import INFINITE, UNKNOWN
+    from aiodata.runtime.executors.retry import Retry
+    from aiodata.runtime.failures import Failure
+    from aiodata.runtime.iterator import DatasetIterator, SyncDatasetIterator
+    from aiodata.runtime.statistics import StageStats, Stats
+    from aiodata.sharding.filenames import sharded_filename, sharded_filespec
+    from aiodata.stages.shard import SHARD_HINT
 else:
+    # Each name is imported on first use: a worker process needs none of them, and a pipeline
+    # needs few of the file formats.
+    _HOMES = {
+        "arguments": ["AUTOTUNE"],
+        "dataset": ["Dataset"],
+        "errors": [
+            "AiodataError",
+            "AiodataWarning",
+            "CheckpointError",
+            "DataLossError",
+            "ShardingError",
+            "WorkerError",
+        ],
+        "formats.example": [
+            "FixedLenFeature",
+            "VarLenFeature",
+            "parse_example",
+            "parse_sequence_example",
+            "parse_single_example",
+        ],
+        "inbox": ["Inbox", "InboxClosedError", "InboxFullError"],
+        "io.readers": [
+            "read_csv",
+            "read_fixed_length",
+            "read_jsonl",
+            "read_lines",
+            "read_parquet",
+            "read_tfrecord",
+            "read_webdataset",
+        ],
+        "io.state_files": ["load_checkpoint", "save_checkpoint"],
+        "io.writers": [
+            "write_csv",
+            "write_jsonl",
+            "write_lines",
+            "write_parquet",
+            "write_tfrecord",
+            "write_webdataset",
+        ],
+        "options": [
+            "AutoShardPolicy",
+            "AutotuneOptions",
+            "DistributeOptions",
+            "OptimizationOptions",
+            "Options",
+        ],
+        "plan.functions": ["stateless"],
+        "plan.node": ["INFINITE", "UNKNOWN"],
+        "runtime.executors.retry": ["Retry"],
+        "runtime.failures": ["Failure"],
+        "runtime.iterator": ["DatasetIterator", "SyncDatasetIterator"],
+        "runtime.statistics": ["StageStats", "Stats"],
+        "sharding.filenames": ["sharded_filename", "sharded_filespec"],
+        "stages.shard": ["SHARD_HINT"],
+    }
 
     def __getattr__(name: str) -> object:
-        # File formats are imported on first use, to keep `import aiodata` quick.
         from importlib import import_module
 
-        if name not in __all__:
+        home = next((home for home, names in _HOMES.items() if name in names), None)
+        if home is None:
             raise AttributeError(f"module 'aiodata' has no attribute {name!r}")
-        homes = {
-            "read": "io.readers",
-            "write": "io.writers",
-            "load": "io.state_files",
-            "save": "io.state_files",
-        }
-        home = homes.get(name.partition("_")[0], "formats.example")
         globals()[name] = value = getattr(import_module(f"aiodata.{home}"), name)
         return value
 

@@ -1,9 +1,9 @@
 """The node type, and the properties that rules, sharding and resume consult."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import MISSING, FrozenInstanceError, dataclass, field
 from enum import IntFlag, auto
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from aiodata.errors import CheckpointError
 from aiodata.options import Options
@@ -43,7 +43,9 @@ class Trait(IntFlag):
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
 def plan_node(cls: type[_N]) -> type[_N]:
-    return dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+    # Node has one __init__ and __setattr__ for all: generating them would double the import time.
+    cls.__doc__ = cls.__doc__ or cls.__name__
+    return dataclass(init=False, kw_only=True, eq=False, repr=False, match_args=False)(cls)
 
 
 @plan_node
@@ -60,6 +62,18 @@ class Node:
     notes: tuple[str, ...] = ()  # what sharding and the optimizer did here
     internal: bool = False  # part of another stage, and not shown on its own
     fused_with_input: bool = False
+
+    if not TYPE_CHECKING:
+
+        def __init__(self, **given):
+            for name, declared in self.__dataclass_fields__.items():
+                if name not in given and declared.default_factory is not MISSING:
+                    given[name] = declared.default_factory()
+            self.__dict__.update(given)
+            self.__post_init__()
+
+        def __setattr__(self, name, value):
+            raise FrozenInstanceError(f"cannot assign to {name!r}: use changed()")
 
     def __post_init__(self) -> None:
         if self.name is not None and not isinstance(self.name, str):

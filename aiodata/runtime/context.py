@@ -1,5 +1,6 @@
 """What a stage is told about its place in a running pipeline."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ class Context:
     gaps: bool = False  # the reader wants a GAP for each ignored failure
     path: tuple[int, ...] = ()  # which inner dataset this is; empty at the top
     serving: bool = False  # feeds the elements of a stream, so it goes on during a drain
+    inner_check: Callable[[Node], None] | None = None  # a later shard vets each inner dataset
 
     def but(self, **fields: Any) -> "Context":
         copy = object.__new__(Context)

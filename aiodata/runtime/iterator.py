@@ -24,6 +24,11 @@ class _Handle:
         self._room = outlet.channel.room
         self._tracked = outlet.tracked
 
+    @property
+    def epoch(self) -> int:
+        """The epoch of this pass; after a resume, the checkpoint's."""
+        return self._outlet._checkpointer.epoch
+
     def ack(self) -> None:
         """With `open(ack="manual")`: finishes every element received so far."""
         self._outlet.ack()
@@ -45,7 +50,7 @@ async def _read(outlet: Outlet, most: int) -> list[Any]:
     """Up to `most` elements; empty at the end. Nothing is awaited once they are popped."""
     channel = outlet.channel
     outlet.before_read()
-    started = perf_counter()
+    outlet.reading_since = started = perf_counter()
     try:
         if channel.items:
             await anyio.lowlevel.checkpoint()
@@ -60,6 +65,7 @@ async def _read(outlet: Outlet, most: int) -> list[Any]:
         return chunk
     finally:
         outlet.waited += perf_counter() - started
+        outlet.reading_since = None
 
 
 async def _close(outlet: Outlet) -> None:
@@ -182,7 +188,7 @@ class SyncDatasetIterator(_Handle, Generic[T_co]):
 def _read_blocking(outlet: Outlet) -> list[Any]:
     channel = outlet.channel
     outlet.before_read()
-    started = perf_counter()
+    outlet.reading_since = started = perf_counter()
     try:
         while not (chunk := outlet.pop(1)):
             if outlet.closed or channel.is_spent():
@@ -195,6 +201,7 @@ def _read_blocking(outlet: Outlet) -> list[Any]:
         return chunk
     finally:
         outlet.waited += perf_counter() - started
+        outlet.reading_since = None
 
 
 def _close_blocking(outlet: Outlet, timeout: float | None) -> None:

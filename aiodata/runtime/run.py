@@ -57,8 +57,10 @@ class Run:
         self.exit_checks: dict[object, Callable[[], None]] = {}
 
     async def give_turn(self) -> None:
+        due = self.next_turn
         await anyio.lowlevel.checkpoint()
-        self.next_turn = perf_counter() + TURN_SECONDS
+        if self.next_turn == due:  # the tasks that wake together share one allowance
+            self.next_turn = perf_counter() + TURN_SECONDS
 
     async def unpaused(self) -> None:
         await self.resumed.wait(lambda: not self.pauses)

@@ -20,6 +20,7 @@ from aiodata.runtime.stage import Stage
 from aiodata.runtime.threads import in_thread
 from aiodata.stages.lookup import Items
 from aiodata.stages.numbers import Range
+from aiodata.stages.sources import listed
 from aiodata.stages.streams import InlineIterated, Iterated
 
 if TYPE_CHECKING:
@@ -76,10 +77,12 @@ class Inner:
             await owner.report(element, error)
             plan, result = None, ()
         if plan is None:
-            self._put(list(result))
+            self._put(listed(result))
             self.channel.close()
             return
         plan, self._nodes = owner.run.prepare_inner(plan)
+        if check := owner.inner_context.inner_check:
+            check(plan)
         if self._saved and self._saved["plan"] != self._signatures():
             raise CheckpointError(
                 f"{node.place} now gives another dataset for the same element: "

@@ -4,12 +4,11 @@ from collections import deque
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
-    ItemsView,
     Iterable,
     Iterator,
-    KeysView,
     Mapping,
     Sequence,
+    Set,
     ValuesView,
 )
 from typing import Any
@@ -37,18 +36,22 @@ def sequence(data: Any, name: str | None) -> Node:
     return items(data, Items if type(data) in (list, tuple) else Indexed, name)
 
 
+def listed(container: Iterable[Any]) -> list[Any]:
+    if not isinstance(container, set | frozenset):
+        return list(container)
+    try:
+        return sorted(container)  # a set's own order differs between processes
+    except TypeError:
+        return sorted(container, key=repr)
+
+
 def iterable(data: Any, name: str | None) -> Node:
     if isinstance(data, Iterator | AsyncIterator):
         return OneShot(make=lambda: data, name=name)
-    if isinstance(data, deque | Mapping | KeysView | ValuesView | ItemsView):
-        return sequence(list(data), name)
+    if isinstance(data, deque | Mapping | Set | ValuesView):
+        return sequence(listed(data), name)
     if isinstance(data, Sequence | np.ndarray):
         return sequence(data, name)
-    if isinstance(data, set | frozenset):
-        try:
-            return sequence(sorted(data), name)  # a set's own order differs between processes
-        except TypeError:
-            return sequence(sorted(data, key=repr), name)
     if isinstance(data, Iterable | AsyncIterable):
         return Iterated(make=lambda: data, name=name)
     hint = "; for a function, use from_generator" if callable(data) else ""

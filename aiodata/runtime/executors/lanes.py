@@ -84,6 +84,7 @@ class Lanes:
 
 class TaskLanes(Lanes):
     uses_cores = False
+    _latest = 0.0  # when the last call began
 
     def start_lane(self) -> None:
         self.work.spawn(self._serve)
@@ -91,9 +92,9 @@ class TaskLanes(Lanes):
     async def _serve(self) -> None:
         work, run = self.work, self.work.run
         todo, steps, changed = work.todo, work.steps, work.changed
-        now = perf_counter()
+        now, waited = perf_counter(), False
         while True:
-            at_once = todo and now < run.next_turn and self.count <= self.limit
+            at_once = todo and (waited or now < run.next_turn) and self.count <= self.limit
             if not at_once or run.pauses or work.halted:
                 if not await self.next_turn():
                     return
@@ -104,8 +105,10 @@ class TaskLanes(Lanes):
                 continue
             slot.started = now
             self.busy += 1
+            self._latest = now
             await slot.complete(steps, work.step_seconds)
             self.busy -= 1
+            waited = self._latest is not now  # another lane ran, so the loop has had its turn
             now = perf_counter()
             slot.seconds = now - slot.started
             work.completed.append(slot)

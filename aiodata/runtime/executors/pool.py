@@ -118,8 +118,8 @@ class PoolLanes(Lanes):
     async def _serve(self, lane: _Lane) -> None:
         work = self.work
         try:
-            await lane.connect()
-            while await self.next_turn():
+            # Connected first, so that no element waits for a worker that may never come.
+            while await lane.connect() and await self.next_turn():
                 slots = self._next_chunk()
                 self.busy += 1
                 try:
