@@ -15,7 +15,6 @@ resume = Row(
     prepare=files.json_lines,
     metric="ms",
 )
-# Nine times the position. What the buffers happen to hold moves the time a little.
 resume.target("at 90%", "at 10%", at_most=1.5)
 
 
@@ -24,20 +23,24 @@ resume.target("at 90%", "at 10%", at_most=1.5)
 async def time_to_resume(trial, percent):
     ids = aiodata.read_jsonl(files.json_lines(trial.size)).map(lambda row: row["id"])
     ds = ids.shuffle(1000, seed=0).batch(100).prefetch(2)
+    # What the buffers hold varies from place to place, so take many places near the position.
+    first, step = trial.size * percent // 10_000, trial.size // 100_000 + 1
+    places, saved = range(first, first + 41 * step, step), []
     async with ds.open() as batches:
-        for _ in range(trial.size * percent // 100 // 100):
-            await anext(batches)
-        state = await batches.checkpoint()
-        uninterrupted = (await anext(batches)).tolist()
+        for position in range(places[-1] + 1):
+            state = await batches.checkpoint() if position in places else None
+            batch = await anext(batches)
+            if state:
+                saved.append((state, batch.tolist()))
 
-    times, resumed = [], []
-    for _ in range(15):
+    times, same = [], True
+    for state, uninterrupted in saved:
         start = time.perf_counter()
         async with ds.open(resume=state) as batches:
-            resumed.append((await anext(batches)).tolist())
+            same &= (await anext(batches)).tolist() == uninterrupted
             times.append(time.perf_counter() - start)
-    trial.record(ms=statistics.median(times) * 1000)
-    return all(batch == uninterrupted for batch in resumed)
+    trial.record(ms=statistics.mean(times) * 1000)
+    return same
 
 
 shuffle_state = Row(
