@@ -1,0 +1,248 @@
+"""lockstep: all ranks take the same number of steps."""
+
+from collections.abc import AsyncIterable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Generic, Literal, Self, TypeVar, overload
+
+import anyio.lowlevel
+
+from aiodata.dataset import Dataset
+from aiodata.errors import AiodataError, WorkerError
+from aiodata.integrations.torch.ranks import is_alone
+from aiodata.integrations.torch.voting import Tally, Vote, hold_vote
+from aiodata.plan.node import INFINITE, Trait
+from aiodata.runtime.iterator import DatasetIterator, SyncDatasetIterator
+from aiodata.runtime.outlet import Outlet
+from aiodata.runtime.threads import settled, start_thread
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+Even = Literal["drop", "pad", "stop"]
+
+_NOTHING: Any = object()
+
+
+class _Steps:
+    """Everything but the waiting. A step is: fetch, vote, and then hand the element out."""
+
+    def __init__(self, source: object, even: Even, filler: Any, group: Any) -> None:
+        self.steps = 0
+        self.dropped = 0
+        self.padded = 0
+        self.active_ranks = 0
+        self.leftover: list[Any] = []
+        self._even = even
+        self._group = group
+        self._alone = is_alone(group, "lockstep")
+        self._filler = _NOTHING if filler is None else filler
+        self._repeats_last = even == "pad" and filler is None
+        is_pipeline = isinstance(source, DatasetIterator | SyncDatasetIterator)
+        self._outlet: Outlet | None = source._outlet if is_pipeline else None  # type: ignore[attr-defined]
+        self._fetched: Any = _NOTHING
+        self._exhausted = False
+        self._error: Exception | None = None
+        self._stopped = False
+        self._endless = False
+        if self._outlet is not None and even == "drop":
+            nodes = self._outlet._checkpointer.nodes
+            self._endless = nodes[max(nodes)].cardinality() == INFINITE
+            if live := next((node for node in nodes.values() if node.has(Trait.LIVE)), None):
+                raise AiodataError(
+                    f'lockstep(even="drop") would throw away what only this rank has received '
+                    f'from {live.place}. Use even="pad" or "stop"'
+                )
+
+    def _needs_element(self) -> bool:
+        return self._fetched is _NOTHING and not self._exhausted and self._error is None
+
+    def _peeked(self, element: Any) -> None:
+        """Until the ranks agree to step on it, a pipeline's element stays in the pipeline."""
+        self._fetched = element
+        if (outlet := self._outlet) is not None:
+            outlet.channel.items.appendleft(outlet.received.pop() if outlet.tracked else element)
+
+    def _vote(self) -> Tally:
+        if self._error is not None:
+            own = Vote.FAILED
+        elif not self._exhausted:
+            own = Vote.READY
+        else:
+            needy = self._even == "pad" and self._filler is _NOTHING
+            own = Vote.NEEDS_FILLER if needy else Vote.ENDED
+        return Tally([own]) if self._alone else hold_vote(own, self._fetched, self._group)
+
+    def _goes_on(self, tally: Tally) -> bool:
+        votes = tally.votes
+        if self._error is None and Vote.FAILED in votes:
+            self._error = WorkerError(
+                f"the input of rank {votes.index(Vote.FAILED)} failed after {self.steps} steps; "
+                "that rank raises the cause"
+            )
+        ready = votes.count(Vote.READY)
+        if self._error is None and ready >= (1 if self._even == "pad" else len(votes)):
+            self.active_ranks = ready
+            return True
+        self._stopped = True
+        if self._fetched is not _NOTHING and self._outlet is None:
+            self.leftover.append(self._fetched)
+            self.dropped += 1
+        self._fetched = self._filler = _NOTHING
+        return False
+
+    def _step(self, tally: Tally) -> Any:
+        self.steps += 1
+        if self._exhausted:
+            if self._filler is _NOTHING:
+                self._filler = tally.borrowed()
+            self.padded += 1
+            return self._filler, True
+        element, self._fetched = self._fetched, _NOTHING
+        if self._outlet is not None:
+            self._outlet.pop(1)
+        if self._repeats_last:
+            self._filler = element
+        return (element, False) if self._even == "pad" else element
+
+    def _must_count_rest(self) -> bool:
+        """Called once the steps are over. Raises what ended them, if that was a failure."""
+        if self._error is not None:
+            raise self._error
+        if self._endless and not self._exhausted:
+            self.dropped = INFINITE
+        return self._even == "drop" and not (self._exhausted or self._endless)
+
+
+class Lockstep(_Steps, Generic[T_co]):
+    """What `lockstep` makes of an async iterator. A read is safe to cancel.
+
+    `steps`, `dropped` and `padded` count for this rank. `active_ranks` is how many ranks have a
+    real element in the current step. `leftover` has the element that was fetched and not stepped
+    on, unless a pipeline took it back.
+    """
+
+    def __init__(self, source: AsyncIterable[Any], even: Even, filler: Any, group: Any) -> None:
+        self._source = aiter(source)
+        super().__init__(self._source, even, filler, group)
+        self._voting: Future[Tally] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T_co:
+        if not self._stopped:
+            await self._fetch()
+            tally = self._vote() if self._alone else await self._vote_on_thread()
+            if self._goes_on(tally):
+                return self._step(tally)  # type: ignore[no-any-return]
+        while self._must_count_rest():
+            await anyio.lowlevel.checkpoint()
+            await self._fetch(dropping=True)
+        raise StopAsyncIteration
+
+    async def _fetch(self, *, dropping: bool = False) -> None:
+        if not self._needs_element():
+            return
+        try:
+            element = await anext(self._source)
+        except StopAsyncIteration:
+            self._exhausted = True
+        except Exception as error:
+            self._error = error
+        else:
+            if dropping:
+                self.dropped += 1
+            else:
+                self._peeked(element)
+
+    async def _vote_on_thread(self) -> Tally:
+        # The vote outlives a cancelled read, or this rank would cast it twice.
+        if self._voting is None:
+            self._voting = Future()
+            start_thread("lockstep", partial(self._cast, self._voting))
+        await settled(self._voting)
+        tally, self._voting = self._voting.result(), None
+        return tally
+
+    def _cast(self, voting: Future[Tally]) -> None:
+        try:
+            voting.set_result(self._vote())
+        except Exception as error:
+            voting.set_exception(error)
+
+
+class SyncLockstep(_Steps, Generic[T_co]):
+    """The blocking twin of `Lockstep`."""
+
+    def __init__(self, source: Iterable[Any], even: Even, filler: Any, group: Any) -> None:
+        self._source = iter(source)
+        super().__init__(self._source, even, filler, group)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T_co:
+        if not self._stopped:
+            self._fetch()
+            if self._goes_on(tally := self._vote()):
+                return self._step(tally)  # type: ignore[no-any-return]
+        while self._must_count_rest():
+            self._fetch(dropping=True)
+        raise StopIteration
+
+    def _fetch(self, *, dropping: bool = False) -> None:
+        if not self._needs_element():
+            return
+        try:
+            element = next(self._source)
+        except StopIteration:
+            self._exhausted = True
+        except Exception as error:
+            self._error = error
+        else:
+            if dropping:
+                self.dropped += 1
+            else:
+                self._peeked(element)
+
+
+@overload
+def lockstep(
+    iterator: AsyncIterable[T], *, even: Literal["drop", "stop"] = ..., group: Any = ...
+) -> Lockstep[T]: ...
+@overload
+def lockstep(
+    iterator: AsyncIterable[T], *, even: Literal["pad"], filler: T | None = ..., group: Any = ...
+) -> Lockstep[tuple[T, bool]]: ...
+@overload
+def lockstep(
+    iterator: Iterable[T], *, even: Literal["drop", "stop"] = ..., group: Any = ...
+) -> SyncLockstep[T]: ...
+@overload
+def lockstep(
+    iterator: Iterable[T], *, even: Literal["pad"], filler: T | None = ..., group: Any = ...
+) -> SyncLockstep[tuple[T, bool]]: ...
+def lockstep(iterator: Any, *, even: Even = "drop", filler: Any = None, group: Any = None) -> Any:
+    """Gives every rank the same number of steps, however long its own async or sync iterator is.
+
+    "drop" ends with the shortest rank, and reads the others' rest to count it. "stop" ends there
+    too, and leaves the rest unread. "pad" goes on to the end of the longest, in pairs of
+    `(element, is_filler)`; the filler is a repeated element, unless one is given. If one rank's
+    iterator fails, all ranks raise.
+
+    >>> steps = lockstep(iter("ab"), even="pad")
+    >>> list(steps), steps.padded
+    ([('a', False), ('b', False)], 0)
+    """
+    if even not in ("drop", "pad", "stop"):
+        raise ValueError(f'even must be "drop", "pad" or "stop", got {even!r}')
+    if filler is not None and even != "pad":
+        raise ValueError(f'filler needs even="pad", got even={even!r}')
+    if isinstance(iterator, Dataset):
+        raise TypeError("iterator must be open, got a Dataset; pass ds.open() or ds.open_sync()")
+    if isinstance(iterator, AsyncIterable):
+        return Lockstep(iterator, even, filler, group)
+    if isinstance(iterator, Iterable):
+        return SyncLockstep(iterator, even, filler, group)
+    raise TypeError(f"iterator must be a sync or async iterable, got {iterator!r}")

@@ -1,0 +1,72 @@
+"""to_torch: arrays become tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from aiodata.dataset import Dataset
+from aiodata.formats.structure import map_leaves
+from aiodata.integrations.torch.device import to_device
+from aiodata.plan.functions import Function
+from aiodata.stages.map import Map
+
+# By kind and size, since NumPy has several names for one type, and torch knows only some.
+_SIZES = {"b": (1,), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
+_DTYPES = {(kind, size): np.dtype(f"{kind}{size}") for kind in _SIZES for size in _SIZES[kind]}
+
+
+class _ToTensors(Map):
+    kind = "to_torch"
+
+
+def to_torch(
+    device: torch.device | str | int | None = None, *, name: str | None = None
+) -> Callable[[Dataset[Any]], Dataset[Any]]:
+    """For `Dataset.apply`: NumPy values become tensors that share their memory.
+
+    With a `device`, a thread moves each element there, two ahead of the reader; for CUDA through
+    pinned memory, on a stream of its own.
+
+    >>> list(Dataset.range(4).batch(2).apply(to_torch()))
+    [tensor([0, 1]), tensor([2, 3])]
+    """
+    if isinstance(device, bool) or not isinstance(device, torch.device | str | int | None):
+        raise TypeError(
+            f"device must be a torch.device, its name or None, got {device!r}; "
+            "the call is ds.apply(to_torch())"
+        )
+    try:
+        target = None if device is None else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device must name a torch device, got {device!r}: {error}") from error
+
+    def apply(ds: Dataset[Any]) -> Dataset[Any]:
+        convert = Function(given=_as_tensors, call=_as_tensors, stateless=True)
+        tensors = _ToTensors(inputs=(ds._node,), fn=convert, name=name)
+        return Dataset(tensors if target is None else to_device(tensors, target))
+
+    return apply
+
+
+def _as_tensors(element: Any) -> Any:
+    return map_leaves(_as_tensor, element)
+
+
+def _as_tensor(leaf: Any) -> Any:
+    if type(leaf) is list:
+        return [item if type(item) in (str, bytes) else _as_tensors(item) for item in leaf]
+    if not isinstance(leaf, np.ndarray | np.generic):
+        return leaf
+    dtype = _DTYPES.get((leaf.dtype.kind, leaf.dtype.itemsize))
+    if dtype is None or hasattr(leaf, "mask"):  # a tensor would lose a masked array's mask
+        return leaf
+    array = np.asarray(leaf)
+    shareable = (
+        array.flags.writeable
+        and array.flags.aligned
+        and array.dtype.isnative
+        and all(stride >= 0 and stride % dtype.itemsize == 0 for stride in array.strides)
+    )
+    return torch.from_numpy((array if shareable else array.astype(dtype, order="C")).view(dtype))
