@@ -1,0 +1,115 @@
+"""The consumer's end of one actor of `distribute`: fetches ahead, and replaces a lost actor."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
+from itertools import islice
+from typing import Any
+
+from aiodata.errors import CheckpointError, WorkerError
+from aiodata.integrations.ray.actors import Actor
+from aiodata.integrations.ray.executor import RayExecutor
+from aiodata.integrations.ray.serving import Checkpoint, Reply, Server
+from aiodata.plan.node import State
+from aiodata.runtime.executors.parcel import Parcel
+from aiodata.runtime.log import logger
+from aiodata.runtime.signal import Signal
+from aiodata.runtime.threads import in_thread, settled
+
+_MOST_DEATHS = 3  # in a row, without an element between them
+
+
+class Feed:
+    """Holds at most two replies. Its attributes change in one step for each, with no await."""
+
+    def __init__(self, index: int, saved: State, changed: Signal, *, replayable: bool) -> None:
+        self.index = index
+        self.elements: deque[Any] = deque(saved.get("elements", ()))
+        self.ended: bool = saved.get("ended", False)
+        self.error: Exception | None = None  # comes after `elements`
+        self.opened = self.ended  # an actor has accepted the saved state
+        self.refill_at = len(self.elements)
+        self.room = Signal()
+        self.actor: Actor | None = None
+        self._checkpoint: Checkpoint | None = saved.get("checkpoint")
+        self._since_checkpoint: int = saved.get("skip", 0)
+        self._no_checkpoint = "its pipeline has failed since its last checkpoint"
+        self._replayable = replayable
+        self._changed = changed
+        self._deaths = 0
+
+    @property
+    def is_over(self) -> bool:
+        return self.ended or self.error is not None
+
+    def state(self) -> State:
+        """Where a new actor goes on, and the unread elements that it will not make again."""
+        if self.ended:
+            return {"elements": list(self.elements), "ended": True}
+        kept = len(self.elements) - self._since_checkpoint
+        if kept < 0 and not (self._replayable and self._checkpoint is not None):
+            raise CheckpointError(
+                f"worker {self.index} of distribute cannot be resumed: {self._no_checkpoint}"
+            ) from self.error
+        return {
+            "elements": list(islice(self.elements, max(kept, 0))),
+            "checkpoint": self._checkpoint,
+            "skip": max(-kept, 0),
+        }
+
+    async def fill(
+        self,
+        executor: RayExecutor,
+        opening: tuple[Parcel, int, int, int],
+        most_bytes: Callable[[], int],
+        on_restart: Callable[[], None],
+    ) -> None:
+        while not self.is_over:
+            self.actor = actor = executor._actor(Server)
+            try:
+                try:
+                    await in_thread(actor.start)
+                    await self._ask("open", *opening, self._checkpoint, self._since_checkpoint)
+                    while not self.is_over:
+                        await self.room.wait(lambda: len(self.elements) <= self.refill_at)
+                        await self._ask("fetch", most_bytes())
+                except BrokenExecutor as loss:
+                    self._rewind(loss)
+                    on_restart()
+            except Exception as error:
+                self.error = error
+                self._changed.notify()
+            await in_thread(actor.kill)
+
+    async def _ask(self, method: str, *args: Any) -> None:
+        assert self.actor is not None
+        await settled(call := self.actor.call(method, *args))
+        reply: Reply = call.result()
+        parcel = reply.elements
+        elements = await in_thread(parcel.open) if parcel.is_large else parcel.open()
+        self.elements += elements
+        self._since_checkpoint += len(elements)
+        if elements:
+            self.refill_at, self._deaths = len(elements), 0
+        if reply.checkpoint is not None:
+            self._checkpoint, self._since_checkpoint = reply.checkpoint, 0
+        self._no_checkpoint = reply.no_checkpoint or self._no_checkpoint
+        self.ended = reply.ended
+        self.error = reply.failure.error if reply.failure else None
+        self.opened = self.opened or self.error is None
+        self._changed.notify()
+
+    def _rewind(self, loss: BrokenExecutor) -> None:
+        self._deaths += 1
+        if self._deaths == _MOST_DEATHS:
+            raise WorkerError(
+                f"{self._deaths} Ray actors in a row were lost before worker {self.index} of "
+                f"distribute gave another element. The last: {loss}"
+            ) from loss
+        if not (self._replayable and self._checkpoint is not None):
+            try:
+                self.elements = deque(self.state()["elements"])
+            except CheckpointError as error:
+                raise WorkerError(f"a Ray actor was lost, and {error}") from loss
+            self._since_checkpoint = 0
+        logger.warning("worker %d of distribute was lost, and resumes on a new actor", self.index)

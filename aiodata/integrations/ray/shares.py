@@ -1,0 +1,79 @@
+"""Which part of a pipeline each actor runs, and how a lost part can be had again."""
+
+from aiodata.errors import ShardingError
+from aiodata.plan.node import UNKNOWN, Node, Trait
+from aiodata.plan.tree import rewrite, walk
+from aiodata.sharding.policies import AutoShard
+from aiodata.stages.numbers import Range
+from aiodata.stages.randomness import Seeded
+
+
+def with_request(plan: Node) -> Node:
+    """The plan with an auto_shard on every path, for `share_of` to divide further."""
+    if not requests(plan):
+        return AutoShard(inputs=(plan,), workers=1, index=0)
+    _check_divisible(plan)
+    return plan
+
+
+def requests(plan: Node) -> list[AutoShard]:
+    return [node for node in walk(plan) if isinstance(node, AutoShard)]
+
+
+def _check_divisible(node: Node) -> None:
+    if isinstance(node, AutoShard):
+        return
+    if not node.inputs:
+        raise ShardingError(
+            f"every actor would give all of {node.place}, as only other branches have an "
+            "auto_shard. Give it one too, or leave them all out"
+        )
+    if node.has(Trait.POSITIONAL) and requests(node):
+        raise ShardingError(
+            f"{node.place} comes after auto_shard, so it would apply to each actor's own "
+            "elements. Put it before auto_shard, or after distribute"
+        )
+    for branch in node.inputs:
+        _check_divisible(branch)
+
+
+def share_of(plan: Node, count: int, index: int) -> Node:
+    """The plan of one of `count` actors. Taking turns, they give what `plan` gives."""
+
+    def divide(node: Node) -> Node | None:
+        if not isinstance(node, AutoShard):
+            return None
+        return node.changed(
+            workers=node.workers * count,
+            index=index * node.workers + node.index,
+            even=node.even if node.workers > 1 else None,  # it evens out trainers, not actors
+        )
+
+    return rewrite(plan, divide)
+
+
+def why_no_checkpoint(plan: Node) -> str | None:
+    for node in walk(plan):
+        if reason := node.cannot_resume():
+            return f"{node.place} has no checkpoint: {reason}"
+    return None
+
+
+def is_replayable(placed: Node) -> bool:
+    """Whether a second run from one checkpoint puts the same inputs in the same places.
+
+    That holds, whatever the user's functions do, if no stage goes by time or by values.
+    """
+    return not why_no_checkpoint(placed) and all(map(_keeps_places, walk(placed)))
+
+
+def _keeps_places(node: Node) -> bool:
+    if node.has(Trait.IGNORES_ERRORS):
+        return False
+    if node.varies() and not isinstance(node, Seeded):  # a checkpoint has the drawn seed
+        return False
+    if not node.inputs or node.has(Trait.READS_FILES):
+        return True
+    # A stage that can count its outputs beforehand does not look at its inputs to choose them.
+    countable = Range(numbers=range(1024))
+    return node.over(*(countable for _ in node.inputs)).cardinality() != UNKNOWN

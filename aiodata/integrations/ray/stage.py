@@ -1,0 +1,237 @@
+"""The source whose elements come from actors: its node, its generator and its state."""
+
+from collections import deque
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import anyio
+
+from aiodata.errors import WorkerError
+from aiodata.integrations.ray.actors import Actor, connected_ray
+from aiodata.integrations.ray.executor import RayExecutor
+from aiodata.integrations.ray.feed import Feed
+from aiodata.integrations.ray.serving import PickledCheckpoint
+from aiodata.integrations.ray.shares import is_replayable, requests, share_of, why_no_checkpoint
+from aiodata.opening.preparing import Placed, options_of, place
+from aiodata.options import Options
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, State, Trait, plan_node
+from aiodata.plan.origin import warn
+from aiodata.plan.text import signature
+from aiodata.plan.tree import find, first_varying, walk
+from aiodata.runtime.backend import GRACE_SECONDS
+from aiodata.runtime.context import Context
+from aiodata.runtime.executors.parcel import sealed
+from aiodata.runtime.signal import Signal
+from aiodata.runtime.snapshot import Snapshot, needs_pickle
+from aiodata.runtime.stage import Chunk, Chunks, Stage
+from aiodata.runtime.threads import in_thread, settled
+from aiodata.stages.map import Map
+from aiodata.stages.passing import WithOptions
+from aiodata.stages.shard import Shard
+
+
+@plan_node
+class Distributed(Node):
+    """`plan` is no input: the actors shard and optimize it, and the consumer's rules leave it."""
+
+    kind = "distribute"
+    plan: Node
+    workers: int
+    deterministic: bool | None
+    executor: RayExecutor
+
+    def placed(self, index: int) -> Placed:
+        return place(share_of(self.plan, self.workers, index))
+
+    def configured(self, options: Options) -> Node:
+        plan = WithOptions(inputs=(self.plan,), options=options)
+        wish = options_of(plan).deterministic if self.deterministic is None else self.deterministic
+        node = self.changed(plan=plan, deterministic=wish is not False)
+        for part in walk(node.placed(0).plan):
+            for note in part.notes:
+                node = node.noting(note)
+        return node
+
+    def traits(self) -> Trait:
+        return Trait.PER_EPOCH if find(self.plan, Trait.PER_EPOCH) else Trait.NONE
+
+    def cardinality(self) -> int:
+        sizes = [self.placed(index).plan.cardinality() for index in range(self.workers)]
+        return INFINITE if INFINITE in sizes else UNKNOWN if UNKNOWN in sizes else sum(sizes)
+
+    def epochs(self) -> int:
+        return self.plan.epochs()
+
+    def _ranks(self) -> list[str]:
+        return [
+            f"{each.index} of {each.workers}" for each in requests(self.plan) if each.workers > 1
+        ]
+
+    def arguments(self) -> Mapping[str, Any]:
+        unseen = Trait.TRANSPARENT
+        stages = [n for n in walk(self.plan) if not n.has(unseen) and n not in requests(n)]
+        return {
+            "pipeline": f"[{', '.join(map(signature, reversed(stages)))}]",
+            "num_workers": self.workers,
+            "shard": ", ".join(self._ranks()) or None,
+        }
+
+    def tuning(self) -> Mapping[str, Any]:
+        unordered = False if self.deterministic is False else None
+        return {"deterministic": unordered, "executor": self.executor}
+
+    def varies(self) -> str | None:
+        if self._ranks():
+            return "gives only this worker's share already; keep one auto_shard"
+        if self.deterministic is False:
+            return "is not ordered, so it differs between workers; put auto_shard before it"
+        reason = first_varying(self.placed(0).plan)
+        return reason and f"runs a pipeline in which {reason}"
+
+    def cannot_resume(self) -> str | None:
+        return why_no_checkpoint(self.plan)
+
+    def start(self, context: Context) -> Stage:
+        return _DistributedStage(self, context)
+
+
+def _warn_of_repeated_maps(placed: Placed) -> None:
+    """auto_shard speaks only of parallel maps. Here any map is what the cluster was wanted for."""
+    for shard in walk(placed.plan):
+        if isinstance(shard, Shard) and shard.automatic and shard.count > 1 and not shard.of_files:
+            maps = [node for node in walk(shard) if isinstance(node, Map) and not node.internal]
+            if maps and not any(node.is_parallel for node in maps):
+                warn(
+                    f"every actor runs {maps[0].place} on all elements, as it comes before the "
+                    "shard. Put auto_shard() before it, or mark its function with aiodata.stateless"
+                )
+
+
+class _DistributedStage(Stage):
+    node: Distributed
+
+    def __init__(self, node: Distributed, context: Context) -> None:
+        super().__init__(node, context)
+        placed = node.placed(0)
+        placed.warn()
+        _warn_of_repeated_maps(placed)
+        saved = context.state(node)
+        states = saved.get("feeds") or [{}] * node.workers
+        replayable = is_replayable(placed.plan)
+        self._changed = Signal()
+        self._resumed = bool(saved)
+        self._feeds = [
+            Feed(index, state, self._changed, replayable=replayable)
+            for index, state in enumerate(states)
+        ]
+        self._turns = deque(self._feeds[i] for i in saved.get("turns", range(node.workers)))
+
+    async def generate(self) -> Chunks:
+        if self.drained:
+            return
+        await self._start_feeds()
+        turns, ordered = self._turns, self.node.deterministic is not False
+
+        def has_news() -> bool:
+            feeds = (turns[0],) if ordered else turns
+            return self.drained or any(feed.elements or feed.is_over for feed in feeds)
+
+        while turns:
+            await self._changed.wait(has_news)
+            if chunk := self._take_in_turn(skips=not ordered):
+                yield chunk
+            del chunk
+
+    async def _start_feeds(self) -> None:
+        node = self.node
+        await in_thread(connected_ray)
+        try:
+            plan = await in_thread(sealed, node.plan)
+        except Exception as error:
+            raise WorkerError(
+                f"the pipeline cannot be sent to the cluster: {error}. Have its functions make "
+                "what they need on first use"
+            ) from error
+        budget = self.run.budget
+        budget.buffers.add(self)
+
+        def most_bytes() -> int:
+            return budget.elements(2 * node.workers)  # two replies from each worker fit
+
+        restarted = partial(self.meter.count, "restarted")
+        for feed in self._feeds:
+            opening = (plan, node.workers, feed.index, self.context.epoch)
+            self.spawn(partial(feed.fill, node.executor, opening, most_bytes, restarted))
+        # A changed file is refused before any element, even one that the checkpoint holds.
+        for feed in self._feeds if self._resumed else ():
+            await self._changed.wait(lambda: feed.opened or feed.error or self.drained)  # noqa: B023
+            if feed.error is not None and not feed.opened:
+                raise feed.error
+
+    def _take_in_turn(self, *, skips: bool) -> Chunk:
+        """One element from each feed in turn. Under DATA, that is the pipeline's own order."""
+        turns, want, drained = self._turns, self.want, self.drained
+        chunk: Chunk = []
+        skipped = 0
+        while len(chunk) < want and skipped < len(turns):
+            feed = turns[0]
+            if feed.elements:
+                chunk.append(feed.elements.popleft())
+                if len(feed.elements) == feed.refill_at:
+                    feed.room.notify()
+                turns.rotate(-1)
+                skipped = 0
+            elif feed.error is not None:
+                if chunk:
+                    break
+                raise feed.error
+            elif feed.ended or drained:
+                turns.popleft()
+            elif skips:
+                turns.rotate(-1)
+                skipped += 1
+            else:
+                break
+        return chunk
+
+    def drain(self) -> None:
+        if self.drained:
+            self.cancel()
+            self._changed.notify()
+
+    def state(self, snapshot: Snapshot) -> State:
+        snapshot.check(self)
+        feeds = [feed.state() for feed in self._feeds]
+        pickled = any(isinstance(feed.get("checkpoint"), PickledCheckpoint) for feed in feeds)
+        if pickled and not snapshot.allow_pickle:
+            raise needs_pickle(self.node, "unknown here, inside its actors")
+        return {"feeds": feeds, "turns": [feed.index for feed in self._turns]}
+
+    async def release(self) -> None:
+        self.run.budget.buffers.discard(self)
+        actors = [feed.actor for feed in self._feeds if feed.actor is not None]
+        try:
+            # Killing alone would skip the `finally` of the user's generators.
+            with anyio.move_on_after(GRACE_SECONDS, shield=True):
+                for closing in await in_thread(_ask_to_close, actors):
+                    await settled(closing)
+        finally:
+            with anyio.move_on_after(GRACE_SECONDS, shield=True):
+                await in_thread(_kill, actors)
+        for feed in self._feeds:
+            feed.actor = None
+            feed.elements.clear()
+
+
+def _ask_to_close(actors: list[Actor]) -> list[Any]:
+    try:
+        connected_ray()
+    except WorkerError:  # ray.shutdown() has ended them
+        return []
+    return [actor.call("close") for actor in actors if actor.is_running]
+
+
+def _kill(actors: list[Actor]) -> None:
+    for actor in actors:
+        actor.kill()
