@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from argparse import Namespace
+from collections.abc import AsyncIterator
 from typing import Any
 
 import anyio
@@ -62,16 +63,21 @@ async def _run(target: Any, args: Namespace, measured: list[Stats]) -> None:
         kind = type(dataset).__name__
         raise UsageError(f"{args.target} must be a Dataset or a function giving one, got {kind}")
     sizes = [size for size in (args.elements, dataset.cardinality()) if size and size > 0]
-    # Never acknowledged: a look at a queue's pipeline must not use up its messages.
-    async with dataset.open(background=args.background, ack="manual") as it:
-        with progress_bar(args, min(sizes, default=None)) as bar, anyio.move_on_after(args.seconds):
-            received = 0
+    with progress_bar(args, min(sizes, default=None)) as bar:
+        # Never acknowledged: a look at a queue's pipeline must not use up its messages.
+        async with dataset.open(background=args.background, ack="manual") as it:
             try:
-                async for _ in it:
-                    bar.update()
-                    if (received := received + 1) == args.elements:
-                        break
-                    if args.step:
-                        await anyio.sleep(args.step)
+                with anyio.move_on_after(args.seconds):
+                    await _consume(it, args, bar)
             finally:
                 measured.append(it.stats())
+
+
+async def _consume(elements: AsyncIterator[Any], args: Namespace, bar: Any) -> None:
+    received = 0
+    async for _ in elements:
+        bar.update()
+        if (received := received + 1) == args.elements:
+            return
+        if args.step:
+            await anyio.sleep(args.step)

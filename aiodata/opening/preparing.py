@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 
 from aiodata.optimizer import shard_pushdown
-from aiodata.optimizer.rules import Optimizer
+from aiodata.optimizer.rule import Rule, counts_failures
+from aiodata.optimizer.rules import optimize, rules_for
 from aiodata.options import Options
-from aiodata.plan.node import Node, State
+from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.origin import warn
-from aiodata.plan.tree import numbered, rewrite, walk
+from aiodata.plan.tree import find, numbered, rewrite, walk
 from aiodata.sharding.policies import AutoShard, Sharder
 from aiodata.stages.passing import WithOptions
+from aiodata.stages.shard import Shard
+
+_MOST_SHAPES = 256
 
 
 def options_of(plan: Node, base: Options | None = None) -> Options:
@@ -61,29 +65,42 @@ class Preparer:
 
     def __init__(self, placed: Placed) -> None:
         self._options = placed.options
-        self._optimizer = Optimizer(placed.options.optimization, placed.plan)
+        self._in_step = counts_failures(placed.plan)
+        # A checkpoint records this for the pipeline, and so for its inner datasets too.
+        ignores = find(placed.plan, Trait.IGNORES_ERRORS) is not None
+        self._pushes: bool = placed.placement["pushdown"] and not ignores
         self._last: tuple[Node, tuple[Node, dict[int, Node]]] | None = None
-        self._untouched_shapes: set[tuple[type, ...]] = set()
-        self.plan = self._optimizer.optimize(placed.plan)
+        self._useful: dict[tuple[object, ...], list[Rule]] = {}
+        rules = rules_for(placed.options.optimization, in_step=self._in_step)
+        self.plan, _ = optimize(placed.plan, rules)
 
     def inner(self, plan: Node) -> tuple[Node, dict[int, Node]]:
-        if self._last is not None and self._last[0] is plan:
-            return self._last[1]
-        shape = tuple(map(type, walk(plan)))
-        if shape in self._untouched_shapes:
-            return numbered(plan)
-        # A checkpoint does not record an inner dataset's placement, so no option may change it.
-        placed = place(plan, {"policies": None, "pushdown": True}, self._options)
-        placed.warn()
-        optimizer = self._optimizer
-        if WithOptions in shape:
-            optimizer = Optimizer(placed.options.optimization, placed.plan)
-        optimized = optimizer.optimize(placed.plan, inner=True)
-        if optimized is placed.plan and not any(map(_needs_placing, walk(plan))):
-            self._untouched_shapes.add(shape)  # rules change only speed, so skipping them is safe
-        self._last = plan, (optimized, placed.nodes)
-        return optimized, placed.nodes
+        if self._last is None or self._last[0] is not plan:
+            self._last = plan, self._prepare(plan)
+        return self._last[1]
 
+    def _prepare(self, plan: Node) -> tuple[Node, dict[int, Node]]:
+        nodes = list(walk(plan))
+        options = self._options
+        has_options = any(isinstance(node, WithOptions) for node in nodes)
+        if has_options or any(isinstance(node, Shard | AutoShard) for node in nodes):
+            pushes = self._pushes and shard_pushdown.RULE.is_on(options_of(plan).optimization)
+            placed = place(plan, {"policies": None, "pushdown": pushes}, options)
+            placed.warn()
+            plan, keyed, options = placed.plan, placed.nodes, placed.options
+        else:
+            plan, keyed = numbered(rewrite(plan, lambda node: node.configured(options)))
+        if not self._in_step and counts_failures(plan):
+            self._in_step = True  # from now on, since this dataset may have inner ones of its own
+            self._useful.clear()
 
-def _needs_placing(node: Node) -> bool:
-    return type(node).configured is not Node.configured or node.kind in ("shard", "auto_shard")
+        # Datasets that the same lines have made need the same rules. Rules change only speed,
+        # so passing over the others is safe even where the arguments differ.
+        shape = tuple([(type(node), node.origin) for node in nodes])
+        if not has_options and (useful := self._useful.get(shape)) is not None:
+            return optimize(plan, useful)[0], keyed
+        rules = rules_for(options.optimization, in_step=self._in_step, inner=True)
+        plan, fired = optimize(plan, rules)
+        if not has_options and len(self._useful) < _MOST_SHAPES:
+            self._useful[shape] = fired
+        return plan, keyed

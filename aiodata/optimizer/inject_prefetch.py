@@ -14,4 +14,4 @@ def _inject(plan: Node) -> Node:
     return Prefetch(inputs=(plan,), size=AUTOTUNE, key=plan.key, origin=plan.origin, notes=(_NAME,))
 
 
-RULE = Rule(_NAME, True, whole=_inject)
+RULE = Rule(_NAME, True, whole=_inject, reads_ahead=True)

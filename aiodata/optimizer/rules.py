@@ -13,7 +13,7 @@ from aiodata.optimizer import (
     seq_interleave_prefetch,
     shuffle_and_repeat_fusion,
 )
-from aiodata.optimizer.rule import counts_failures
+from aiodata.optimizer.rule import Rule
 from aiodata.options import OptimizationOptions
 from aiodata.plan.node import Node
 
@@ -34,15 +34,22 @@ RULES = (
 )
 
 
-class Optimizer:
-    """The rules that are on for one pipeline, its inner datasets included."""
+def rules_for(options: OptimizationOptions, *, in_step: bool, inner: bool = False) -> list[Rule]:
+    """The rules that are on. `in_step`: no stage may be made to run ahead of its reader."""
+    return [
+        rule
+        for rule in RULES
+        if rule.is_on(options)
+        and not (rule.reads_ahead and in_step)
+        and not (inner and rule is inject_prefetch.RULE)
+    ]
 
-    def __init__(self, options: OptimizationOptions, plan: Node) -> None:
-        in_step = counts_failures(plan)
-        self._rules = [r for r in RULES if r.is_on(options) and not (r.reads_ahead and in_step)]
 
-    def optimize(self, plan: Node, *, inner: bool = False) -> Node:
-        for rule in self._rules:
-            if not (inner and rule is inject_prefetch.RULE):
-                plan = rule.apply(plan)
-        return plan
+def optimize(plan: Node, rules: list[Rule]) -> tuple[Node, list[Rule]]:
+    """The rewritten plan, and the rules that changed it."""
+    fired = []
+    for rule in rules:
+        if (rewritten := rule.apply(plan)) is not plan:
+            fired.append(rule)
+        plan = rewritten
+    return plan, fired

@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import Node
+from aiodata.plan.text import settings_text
+from aiodata.runtime import advice
 from aiodata.runtime.meter import Meter
 
 CONSUMER = "consumer"
 _LONG_BLOCK_SECONDS = 0.1
+_MOSTLY = 0.8  # of the elapsed time
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class StageStats:
     name: str
     kind: str
     origin: str
+    arguments: str  # as `explain()` shows them
+    notes: tuple[str, ...]  # what sharding and the optimizer did here
     inputs: tuple[int, ...]  # where the stages that feed this one stand in `Stats.stages`
     inner: bool  # part of the datasets that a flat_map or interleave opens
     elements: int
@@ -28,14 +33,22 @@ class StageStats:
     queue_fill: float | None  # the mean, from 0 to 1; None without a buffer
     settings: Mapping[str, Any]  # what AUTOTUNE has chosen
     counts: Mapping[str, int]  # such as "failed", "retried", "dropped" and "padded"
+    is_bottleneck: bool = False  # tells stages of the same name apart
 
 
 @dataclass(frozen=True)
 class Stats:
-    """The figures of an open or finished pipeline. `str()` gives a table."""
+    """The figures of an open or finished pipeline. `str()` gives a table.
+
+    >>> import aiodata
+    >>> with aiodata.Dataset.range(10).filter(lambda x: x < 4).batch(2).open_sync() as it:
+    ...     batches = list(it)
+    >>> [(stage.name, stage.elements) for stage in it.stats().stages]
+    [('range', 10), ('filter', 4), ('batch', 2), ('prefetch', 2)]
+    """
 
     stages: tuple[StageStats, ...]  # sources first
-    bottleneck: str  # a stage's name, or "consumer"
+    bottleneck: str  # a stage's name, or "consumer"; "unknown" if statistics are switched off
     advice: str
     warnings: tuple[str, ...]
     elapsed: float
@@ -59,68 +72,94 @@ class Stats:
             file.write(stats_page(self))
 
 
-def collect(consumer: Meter, elapsed: float, waited: float) -> Stats:
-    rows: list[tuple[StageStats, Node]] = []
-    warnings: list[str] = []
+def collect(consumer: Meter, elapsed: float, waited: float, *, timed: bool = True) -> Stats:
+    table = _Table()
+    table.visit(consumer, 1)
+    rows = table.rows
+    slowest = max(range(len(rows)), key=lambda index: rows[index].working, default=None)
+    if not timed:
+        rows = [replace(row, working=0.0, starved=0.0, blocked=0.0) for row in rows]
+        bottleneck, sentence = "unknown", advice.UNTIMED
+    elif slowest is None or not elapsed:
+        bottleneck, sentence = CONSUMER, advice.UNREAD
+    elif _consumer_limits(rows[slowest].working, table.loop_held, elapsed, waited):
+        bottleneck, sentence = CONSUMER, advice.for_consumer(elapsed, waited)
+    else:
+        rows[slowest] = row = replace(rows[slowest], is_bottleneck=True)
+        bottleneck, sentence = row.name, advice.for_stage(table.nodes[slowest], row.settings)
+    return Stats(tuple(rows), bottleneck, sentence, tuple(table.warnings), elapsed, waited)
 
-    def visit(meter: Meter) -> tuple[tuple[int, ...], float]:
-        """Adds rows. Returns where the output comes from, and work that has no row yet."""
-        visited = [visit(each) for each in list(meter.inputs.values())]
+
+def _consumer_limits(most_work: float, loop_held: float, elapsed: float, waited: float) -> bool:
+    """Whoever blocks a shared loop lengthens the other's awaits, so some times are too long."""
+    if loop_held > _MOSTLY * elapsed:
+        return False
+    return elapsed - waited >= min(max(most_work, waited), _MOSTLY * elapsed)
+
+
+class _Table:
+    """A row for each stage that the user wrote. Hidden stages add to the next one's row."""
+
+    def __init__(self) -> None:
+        self.rows: list[StageStats] = []
+        self.nodes: list[Node] = []
+        self.warnings: list[str] = []
+        self.loop_held = 0.0  # by plain functions that run inline
+
+    def visit(self, meter: Meter, copies: int) -> tuple[tuple[int, ...], float]:
+        """Adds rows. Returns where the output comes from, and work that has no row yet.
+
+        `copies` of the stage run at once and share the meter, if it is in an inner dataset.
+        """
+        node, feeders = meter.node, list(meter.inputs.values())
+        inner_copies = copies * _open_at_once(node, feeders)
+        visited = [self.visit(f, inner_copies if i else copies) for i, f in enumerate(feeders)]
         inputs = tuple(index for indices, _ in visited for index in indices)
-        working = meter.working if meter.working is not None else meter.seconds - meter.starved
-        working = max(working, 0.0) + sum(hidden for _, hidden in visited)
-        node = meter.node
+        hidden = sum(seconds for _, seconds in visited)
+        own = meter.working if meter.working is not None else meter.seconds - meter.starved
+        working = max(own, 0.0) / copies + hidden
         if node is None or node.internal:
+            if node is not None and node.notes and inputs:
+                above = self.rows[inputs[0]]
+                self.rows[inputs[0]] = replace(above, notes=(*above.notes, *node.notes))
             return inputs, working
-        if meter.longest_block > _LONG_BLOCK_SECONDS:
-            warnings.append(
-                f"{node.place} held the event loop for {meter.longest_block:.2f} s. Move its "
-                "function to a thread with num_parallel_calls, or make it async"
-            )
+
         parts = node.parts()
         shares = meter.part_seconds if any(meter.part_seconds) else [1.0] * len(parts)
+        if meter.longest_block and not getattr(node, "is_async", False):
+            self.loop_held += working
+        if meter.longest_block > _LONG_BLOCK_SECONDS:
+            culprit = parts[shares.index(max(shares))]
+            self.warnings.append(advice.for_blocking(culprit, meter.longest_block))
+        fill = meter.fill_total / meter.fill_samples if meter.fill_samples else None
         for index, part in enumerate(parts):
             last = index == len(parts) - 1
             row = StageStats(
                 name=part.label,
                 kind=part.title,
                 origin=part.origin,
+                arguments=settings_text(part),
+                notes=node.notes,
                 inputs=inputs,
                 inner=meter.inner,
                 elements=meter.elements + sum(meter.part_dropped[index + 1 :]),
                 working=working * shares[index] / sum(shares),
-                starved=0.0 if index else meter.starved,
-                blocked=meter.blocked if last else 0.0,
-                queue_fill=meter.fill_total / meter.fill_samples if meter.fill_samples else None,
+                starved=0.0 if index else max(meter.starved / copies - hidden, 0.0),
+                blocked=meter.blocked / copies if last else 0.0,
+                queue_fill=fill if last else None,
                 settings=dict(meter.settings),
                 counts=dict(meter.counts) if last else {},
             )
-            inputs = (len(rows),)
-            rows.append((row, part))
+            inputs = (len(self.rows),)
+            self.rows.append(row)
+            self.nodes.append(part)
         return inputs, 0.0
 
-    visit(consumer)
-    slowest = max(rows, key=lambda row: row[0].working, default=None)
-    if slowest is None or elapsed - waited >= max(slowest[0].working, waited):
-        bottleneck, advice = (
-            CONSUMER,
-            "The pipeline is ahead of its consumer: speed up the loop that reads it.",
-        )
-    else:
-        bottleneck, advice = slowest[0].name, _advice(*slowest)
-    stages = tuple(row for row, _ in rows)
-    return Stats(stages, bottleneck, advice, tuple(warnings), elapsed, waited)
 
-
-def _advice(row: StageStats, node: Node) -> str:
-    if node.has(Trait.READS_FILES):
-        fix = "raise num_parallel_reads, or use faster storage or lighter compression"
-    elif not node.inputs or node.has(Trait.LOOKUP):
-        fix = "make the source faster, read several with interleave, or move its work to a map"
-    elif not hasattr(node, "calls"):
-        fix = "give it less to do, or spread the pipeline over workers with auto_shard"
-    elif node.has(Trait.CONCURRENT) or row.settings:
-        fix = 'allow more parallel calls, or use executor="process" if it runs pure Python'
-    else:
-        fix = "run it in parallel, in a map or interleave with num_parallel_calls=AUTOTUNE"
-    return f"Most time goes to '{row.name}': {fix}."
+def _open_at_once(node: Node | None, feeders: list[Meter]) -> int:
+    """How many inner datasets the stage reads at the same time. Its own input is fed first."""
+    cycle: int = getattr(node, "cycle_length", 1)
+    calls: int | None = getattr(node, "calls", None)
+    if cycle == 1 or not feeders or not (calls or getattr(node, "prefetches_inputs", False)):
+        return 1
+    return max(1, min(calls if calls and calls > 0 else cycle, cycle, feeders[0].elements))

@@ -1,0 +1,58 @@
+"""The sentences in which statistics say what to do."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from aiodata.plan.node import Node, Trait
+
+UNREAD = "Nothing has been read yet."
+UNTIMED = "Times are not measured with Options(statistics=False)."
+
+
+def for_consumer(elapsed: float, waited: float) -> str:
+    if waited < 0.1 * elapsed:
+        return "The pipeline is ahead of its consumer: speed up the loop that reads it."
+    return (
+        f"Most time goes to the loop that reads the pipeline. That loop also waits "
+        f"{min(waited / elapsed, 1):.0%} of the time; if it blocks, open(background=True) helps."
+    )
+
+
+def for_stage(node: Node, tuned: Mapping[str, Any]) -> str:
+    return (
+        f"Most time goes to '{node.label}' ({os.path.basename(node.origin)}): {_fix(node, tuned)}."
+    )
+
+
+def _fix(node: Node, tuned: Mapping[str, Any]) -> str:
+    if node.has(Trait.READS_FILES):
+        return "raise num_parallel_reads, or use faster storage or lighter compression"
+    if node.has(Trait.PACED):
+        return "it holds elements back as it was told to, so only a higher limit helps"
+    if node.has(Trait.LOOKUP):
+        return "look the items up in a parallel map over Dataset.range"
+    if not node.inputs or node.has(Trait.STREAMS):
+        return "make the source faster, read several with interleave, or move its work to a map"
+    if hasattr(node, "cycle_length"):
+        if getattr(node, "calls", None) or getattr(node, "prefetches_inputs", False):
+            return "read more inputs at once, with a larger cycle_length and num_parallel_calls"
+        return "read several inputs at once, in an interleave with num_parallel_calls=AUTOTUNE"
+    if not hasattr(node, "calls"):
+        return "give it less to do, or spread the pipeline over workers with auto_shard"
+    if node.calls is None and getattr(node, "is_filter", False):
+        return "mark it stateless and switch on filter_parallelization, or move its work to a map"
+    if node.calls is None or tuned.get("num_parallel_calls") == "inline":
+        if node.calls is not None:
+            return "each call is too quick for threads, so batch first and work on whole arrays"
+        return "run it in parallel, with num_parallel_calls=AUTOTUNE"
+    if getattr(node, "is_async", False) or getattr(node, "executor", None) not in (None, "thread"):
+        return "allow more parallel calls, or make each call faster"
+    return 'allow more parallel calls, or use executor="process" if it runs pure Python'
+
+
+def for_blocking(node: Node, seconds: float) -> str:
+    fix = "Move its work to a map with num_parallel_calls"
+    if hasattr(node, "calls") and not getattr(node, "is_filter", False):
+        fix = "Move its function to a thread with num_parallel_calls"
+    return f"{node.place} held the event loop for {seconds:.2f} s. {fix}, or make it async."
