@@ -1,1 +1,1 @@
-"""Adapters for other libraries. Each is imported only on use."""
+"""Adapters for other libraries. Each module is imported only on use, and needs its library."""

@@ -1,6 +1,7 @@
 """Stages that collect elements, and must be able to give up waiting for more."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -10,20 +11,41 @@ from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import find
 from aiodata.runtime.buffered import BufferedStage, relayed
 from aiodata.runtime.context import Context
-from aiodata.runtime.ledger import Ledger
+from aiodata.runtime.ledger import Holdings
+from aiodata.runtime.run import Run
 from aiodata.runtime.stage import Chunk, Stage
+
+
+@contextmanager
+def passing_the_limit(run: Run, holdings: Holdings) -> Iterator[None]:
+    """For a read by a stage that cannot let go of its tickets until it has more input.
+
+    A source that waits for one of them at `max_unacked` goes on, one element at a time.
+    """
+    ledgers = list(run.ledgers)
+    for ledger in ledgers:
+        ledger.stuck.append(holdings)
+        ledger.freed.notify()
+    try:
+        yield
+    finally:
+        for ledger in ledgers:
+            ledger.stuck.remove(holdings)
 
 
 class HoldingStage(Stage):
     """Flushes on a deadline, or when a source at `max_unacked` waits for what it holds."""
 
-    can_flush = True  # else the source may pass its limit until the stage is full
-
-    def __init__(self, node: Node, context: Context, *, timed: bool = False) -> None:
+    def __init__(
+        self, node: Node, context: Context, *, timed: bool = False, can_flush: bool = True
+    ) -> None:
         pressed = context.run.tracking and find(node, Trait.ACKNOWLEDGES) is not None
-        super().__init__(node, context, [relayed(node.input)] if timed or pressed else None)
+        gives_up = timed or (pressed and can_flush)
+        super().__init__(node, context, [relayed(node.input)] if gives_up else None)
+        self.can_flush = can_flush
+        self._pressed = pressed
         self._relay: BufferedStage | None = None
-        if (timed or pressed) and isinstance(self.upstream, BufferedStage):
+        if gives_up and isinstance(self.upstream, BufferedStage):
             self._relay = self.upstream
             if pressed:
                 self.run.stall_listeners.add(self._relay.channel.readable)
@@ -31,33 +53,31 @@ class HoldingStage(Stage):
     def holdings(self) -> Iterable[Any]:
         raise NotImplementedError
 
-    def _waiting_source(self) -> Ledger | None:
-        return next((each for each in self.run.ledgers if each.waits_for(self.holdings())), None)
+    def _holds_up_a_source(self) -> bool:
+        return self._pressed and any(each.waits_for(self.holdings()) for each in self.run.ledgers)
 
     async def more(self, want: int, deadline: float | None = None) -> Chunk | None:
         """Like `pull`, but None if the stage should flush instead."""
-        if self._relay is None:
-            return await self.pull(want)
-        self._relay.begin()
-        channel = self._relay.channel
-        while not channel.is_ready():
-            started = perf_counter()
-            channel.request(want)
-            wait = channel.readable.wait(
-                lambda: channel.is_ready() or self._waiting_source() is not None
-            )
-            if deadline is None:
-                await wait
-            else:
-                with anyio.CancelScope(deadline=deadline):
+        if self._relay is not None:
+            self._relay.begin()
+            channel = self._relay.channel
+            if not channel.is_ready():
+                started = perf_counter()
+                channel.request(want)
+                wait = channel.readable.wait(
+                    lambda: channel.is_ready() or self._holds_up_a_source()
+                )
+                if deadline is None:
                     await wait
-            self.meter.starved += perf_counter() - started
-            if channel.is_ready():
-                break
-            if not self.can_flush and (ledger := self._waiting_source()) is not None:
-                ledger.overdraw(want)
-            elif self.can_flush:
-                return None
+                else:
+                    with anyio.CancelScope(deadline=deadline):
+                        await wait
+                self.meter.starved += perf_counter() - started
+                if not channel.is_ready():
+                    return None
+        elif self._pressed:
+            with passing_the_limit(self.run, self.holdings):
+                return await self.pull(want)
         return await self.pull(want)
 
     async def release(self) -> None:

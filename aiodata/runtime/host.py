@@ -89,6 +89,10 @@ class Host:
             ):
                 self.cut_short = True
                 stage.cancel()
+                # Its reader would wait for this clean-up too, and spend its own time on that.
+                if stage.crew is not None:
+                    await stage.crew.stop()
+                await stage.release()
                 stage.channel.close()
                 await anyio.sleep(_FLUSH_SECONDS)
 

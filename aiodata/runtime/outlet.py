@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from aiodata import arguments
 from aiodata.errors import AiodataError, CheckpointError
+from aiodata.plan.node import Trait
+from aiodata.plan.tree import find
 from aiodata.runtime.checkpoint import Checkpointer
 from aiodata.runtime.host import Host
 from aiodata.runtime.meter import Meter
@@ -37,6 +39,7 @@ class Outlet:
         self.received: list[Ticket] = []  # delivered and not yet finished
         self.closed = False
         self.waited = 0.0
+        self.reading_since: float | None = None  # while a read waits
         self._meter = meter
         self._checkpointer = checkpointer
         self._background = background
@@ -44,12 +47,18 @@ class Outlet:
         self._on_complete = on_complete
         self._failure: BaseException | None = None
         self._reported = False
+        self._acknowledges = self.tracked and find(host.root.node, Trait.ACKNOWLEDGES) is not None
+        self._abandoned = False
         self._started_at: float | None = None
         self._ended_at: float | None = None
         if self.tracked:
-            host.before_exit_checks = self.finish_received  # after the last ack, so not acked
+            host.before_exit_checks = self._abandon_received
             if self._commits:
                 self.run.stall_listeners.add(self.channel.readable)
+
+    @property
+    def epoch(self) -> int:
+        return self._checkpointer.epoch
 
     def start(self) -> None:
         if self._started_at is None:
@@ -92,7 +101,7 @@ class Outlet:
                 host.complete = True
                 if not self.run.draining:
                     self._on_complete()
-            if host.complete and self.received and self.run.ledgers:
+            if self.received and self.run.ledgers and not self.run.stopping:
                 return False  # the consumer may still call ack()
         host.stop()
         return True
@@ -112,11 +121,19 @@ class Outlet:
             ticket.finish()
 
     def ack(self) -> None:
-        if self.run.stopping and self.received and self.run.ledgers:
-            raise AiodataError("ack() came after the iterator was closed or had failed")
+        if self.run.stopping and self._acknowledges and (self.received or self._abandoned):
+            raise AiodataError(
+                "ack() came after the iterator was closed or had failed, so the last elements "
+                "were not acknowledged"
+            ) from self.run.error
         self.finish_received()
-        if self.host.complete:
+        if self.host.complete or self._failure is not None:
             self.host.stop()
+
+    def _abandon_received(self) -> None:
+        """After the last ack: an Inbox counts these as delivered, and no source hears of them."""
+        self._abandoned = bool(self.received)
+        self.finish_received()
 
     def drain(self, timeout: float | None) -> None:
         seconds = arguments.optional_seconds("timeout", timeout, allow_zero=True)
@@ -168,4 +185,6 @@ class Outlet:
 
     def stats(self) -> Stats:
         now = self._ended_at or perf_counter()
-        return collect(self._meter, now - (self._started_at or now), self.waited)
+        waited = self.waited + max(now - (self.reading_since or now), 0.0)
+        elapsed = now - (self._started_at or now)
+        return collect(self._meter, elapsed, waited, timed=self.run.measuring)

@@ -27,7 +27,8 @@ class Ticket:
 
     def expand(self, values: Sequence[Any]) -> list["Ticket"]:
         """Tickets for elements made from this one, which stays open until it is finished too."""
-        self.open += len(values)
+        count = len(values)  # a call inside += would let a consumer's thread finish() halfway
+        self.open += count
         owners = (self,)
         return [Ticket(value, owners) for value in values]
 

@@ -1,5 +1,7 @@
 """The stage behind `from_generator(ack=)`: it gives each element a ticket in a ledger."""
 
+from typing import Any, Protocol, runtime_checkable
+
 from aiodata.errors import AiodataError
 from aiodata.plan.functions import Function
 from aiodata.plan.node import Node, Trait, plan_node
@@ -10,11 +12,18 @@ from aiodata.runtime.stage import Chunks, Stage
 LIVE_SOURCE = "is a live source: only this worker receives its elements, so do not shard it"
 
 
+@runtime_checkable
+class AcknowledgedSource(Protocol):
+    """A source's stage that takes the acknowledgements of its own pass."""
+
+    async def acknowledge(self, elements: list[Any]) -> None: ...
+
+
 @plan_node
 class Acknowledge(Node):
     kind = "ack"
     declares = Trait.ACKNOWLEDGES | Trait.LIVE
-    ack: Function
+    ack: Function | None = None  # None: the source's stage is an `AcknowledgedSource`
 
     @property
     def label(self) -> str:
@@ -39,19 +48,18 @@ class _AcknowledgeStage(Stage):
     def __init__(self, node: Acknowledge, context: Context) -> None:
         super().__init__(node, context)
         self.tracked = True
-        self.ledger = Ledger(node, node.ack, self.run)
+        if (ack := node.ack) is None:
+            assert isinstance(self.upstream, AcknowledgedSource)
+            ack = Function.of("ack", self.upstream.acknowledge)
+        self.ledger = Ledger(node, ack, self.run)
 
     async def generate(self) -> Chunks:
         run, ledger = self.run, self.ledger
         run.ledgers.add(ledger)
         run.acknowledgers.spawn(ledger.keep_acknowledging)
         while True:
-            while ledger.room() <= 0 and not run.draining:
-                ledger.stalled = True
-                for listener in list(run.stall_listeners):
-                    listener.notify()
-                await ledger.freed.wait(lambda: ledger.room() > 0 or run.draining)
-                ledger.stalled = False
+            if ledger.room() <= 0:
+                await ledger.wait_for_room()
             if not (chunk := await self.pull(max(1, min(self.want, ledger.room())))):
                 return
             yield ledger.issue(chunk)
@@ -60,5 +68,4 @@ class _AcknowledgeStage(Stage):
         self.ledger.freed.notify()
 
     async def release(self) -> None:
-        self.ledger.stalled = False
         self.ledger.retire()

@@ -1,6 +1,7 @@
 """batch, padded_batch, unbatch and rebatch."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import field
 from typing import Any
 
 import anyio
@@ -24,7 +25,7 @@ class Batch(Node):
     drop_remainder: bool = False
     timeout: float | None = None
     collate: Function | None = None
-    stacker: Callable[[list[Any]], Any] = stack
+    stacker: Callable[[list[Any]], Any] = field(default_factory=lambda: stack)
     off_loop: bool = False  # large batches are copied on a thread
 
     def cardinality(self) -> int:
@@ -67,8 +68,8 @@ class _BatchStage(HoldingStage):
     node: Batch
 
     def __init__(self, node: Batch, context: Context) -> None:
-        super().__init__(node, context, timed=node.timeout is not None)
-        self.can_flush = not node.drop_remainder
+        timed = node.timeout is not None
+        super().__init__(node, context, timed=timed, can_flush=not node.drop_remainder)
         self.held: Chunk = []
         self.turn: int = context.state(node).get("turn", 0)
 
@@ -83,7 +84,8 @@ class _BatchStage(HoldingStage):
             if len(self.held) < size and not ended:
                 ended = await self._collect(size)
             if not self.held or (len(self.held) < size and node.drop_remainder):
-                self.meter.counts.update({"dropped": len(self.held)} if self.held else {})
+                if self.held:
+                    self.meter.count("dropped", len(self.held))
                 return
             if chunk := await self._make(self.held[:size]):
                 yield chunk

@@ -1,7 +1,7 @@
 """Grouping by key: the first half of group_by_window and of bucket_by_sequence_length."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -49,13 +49,12 @@ class _GroupStage(HoldingStage):
     node: Group
 
     def __init__(self, node: Group, context: Context) -> None:
-        super().__init__(node, context)
-        self.can_flush = not node.drop_remainder
+        super().__init__(node, context, can_flush=not node.drop_remainder)
         self.groups: dict[Any, tuple[int, Chunk]] = {}
         self.unsorted: Chunk = []
 
-    def holdings(self) -> Chunk:
-        return list(chain.from_iterable(members for _, members in self.groups.values()))
+    def holdings(self) -> Iterable[Any]:
+        return chain.from_iterable(members for _, members in self.groups.values())
 
     async def generate(self) -> Chunks:
         while True:

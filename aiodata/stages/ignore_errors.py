@@ -9,6 +9,7 @@ from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.runtime.context import Context
 from aiodata.runtime.failures import Failure, blame
 from aiodata.runtime.log import logger
+from aiodata.runtime.notes import add_note
 from aiodata.runtime.redeal import Dealer
 from aiodata.runtime.snapshot import Snapshot
 from aiodata.runtime.stage import Stage
@@ -53,7 +54,7 @@ class _IgnoreErrorsStage(PassStage):
             return False
         await self.run.unpaused()
         if node.limit is not None and self.ignored >= node.limit:
-            error.add_note(f"aiodata: {node.place} has reached its limit of {node.limit}")
+            add_note(error, f"{node.place} has reached its limit of {node.limit}")
             return False
         self.ignored += 1
         if node.on_error is not None:

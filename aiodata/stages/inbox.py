@@ -19,31 +19,33 @@ class Mailbox:
     def __init__(self) -> None:
         self.items: deque[Any] = deque()
         self.closed = False
-        self.accepting = threading.Lock()  # nothing is accepted once a reader has seen the end
+        # Nothing is accepted once a reader has seen the end. A signal handler may re-enter.
+        self.accepting = threading.RLock()
         self.readable = Signal()
         self.room = Signal()
 
     def close(self) -> None:
         with self.accepting:
             self.closed = True
-        self.readable.notify()
-        self.room.notify()
+        self.readable.notify(later=True)
+        self.room.notify(later=True)
 
 
 class _Undelivered:
     """Counts the elements that one pipeline has taken from an inbox and not finished."""
 
     def __init__(self, mailbox: Mailbox, *, exact: bool) -> None:
-        self.count = 0
+        self.taken = 0
+        self._finished = 0  # apart, since a consumer's thread may count these
         self._mailbox = mailbox
         self._exact = exact
 
     def finish(self) -> None:
-        self.count -= 1
+        self._finished += 1
 
     def __call__(self) -> None:
         left = len(self._mailbox.items)
-        if total := self.count + left:
+        if total := self.taken - self._finished + left:
             warn(
                 f"{'' if self._exact else 'at least '}{total} elements that an Inbox accepted were "
                 f"not delivered ({left} are still in it). Stop with drain() to lose none"
@@ -71,12 +73,14 @@ class _InboxStage(Stage):
         super().__init__(node, context)
         self.mailbox = node.mailbox
         self.tracked = self.run.tracking and not context.path
+        fresh = _Undelivered(self.mailbox, exact=self.tracked)
+        undelivered = self.run.exit_checks.setdefault(self.mailbox, fresh)
+        assert isinstance(undelivered, _Undelivered)
+        self.undelivered = undelivered
 
     async def generate(self) -> Chunks:
         mailbox, items = self.mailbox, self.mailbox.items
-        checks = self.run.exit_checks
-        undelivered = checks.setdefault(mailbox, _Undelivered(mailbox, exact=self.tracked))
-        assert isinstance(undelivered, _Undelivered)
+        undelivered = self.undelivered
         owners = (undelivered,)
         if self.run.draining:
             mailbox.close()
@@ -88,7 +92,7 @@ class _InboxStage(Stage):
                     return
             mailbox.room.notify(len(chunk))
             if chunk and self.tracked:
-                undelivered.count += len(chunk)
+                undelivered.taken += len(chunk)
                 yield [Ticket(element, owners) for element in chunk]
             elif chunk:
                 yield chunk

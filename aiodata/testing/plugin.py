@@ -19,14 +19,8 @@ _PATIENCE_SECONDS = 3.0  # a dropped pipeline's user code has 2 s to clean up
 _POLL_SECONDS = 0.002
 _COLLECT_AFTER_SECONDS = 0.05  # a collection is slow, and most tests do not need one
 
-# The threads of pools that outlive a pipeline: loky's, and those of the event loops.
-_POOL_THREADS = (
-    "ExecutorManagerThread",
-    "QueueFeederThread",
-    "AnyIO worker thread",
-    "Trio thread",
-    "asyncio_",
-)
+# The threads of pools that outlive a pipeline: ours, and those of the event loops.
+_POOL_THREADS = ("aiodata pool worker", "AnyIO worker thread", "Trio thread", "asyncio_")
 
 Resources = dict[Hashable, str]  # what identifies each, and how a report names it
 

@@ -1,7 +1,9 @@
 """Retries and timeouts of one call."""
 
+import inspect
 import random
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +13,8 @@ from aiodata import arguments
 from aiodata.plan.functions import is_awaitable
 from aiodata.runtime.log import logger
 from aiodata.runtime.meter import Meter
-from aiodata.runtime.threads import in_thread
+from aiodata.runtime.notes import add_note
+from aiodata.runtime.threads import settled, start_thread
 
 _jitter = random.SystemRandom()  # leaves the user's global generator alone
 
@@ -62,7 +65,7 @@ class Attempts:
         retry = self.retry
         if retry is None or failures > retry.retries or not isinstance(error, retry.on):
             if failures > 1:
-                error.add_note(f"aiodata: gave up after {failures} attempts")
+                add_note(error, f"gave up after {failures} attempts")
             return False
         longest = min(retry.backoff * 2.0 ** min(failures - 1, 64), retry.max_backoff)
         wait = _jitter.uniform(longest / 2, longest)
@@ -76,8 +79,12 @@ class Attempts:
 
     def around(self, fn: Callable[[Any], Any], *, on_thread: bool) -> Callable[[Any], Any]:
         async def once(element: Any) -> Any:
-            result = await in_thread(fn, element) if on_thread else fn(element)
-            return await result if is_awaitable(result) else result
+            nonlocal on_thread
+            result = await _on_thread(fn, element) if on_thread else fn(element)
+            if not is_awaitable(result):
+                return result
+            on_thread = False  # it only makes coroutines, which needs no thread
+            return await result
 
         async def call(element: Any) -> Any:
             failures = 0
@@ -90,3 +97,27 @@ class Attempts:
                         raise
 
         return call
+
+
+async def _on_thread(fn: Callable[[Any], Any], element: Any) -> Any:
+    """A thread for each attempt, since one that ran out of time cannot be used again."""
+    future: Future[Any] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(fn(element))
+        except BaseException as error:
+            future.set_exception(error)
+
+    start_thread("attempt", call)
+    try:
+        await settled(future)
+    except BaseException:
+        future.add_done_callback(_close_coroutine)
+        raise
+    return future.result()
+
+
+def _close_coroutine(abandoned: Future[Any]) -> None:
+    if abandoned.exception() is None and inspect.iscoroutine(result := abandoned.result()):
+        result.close()

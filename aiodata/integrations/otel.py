@@ -1,0 +1,128 @@
+"""Each stage's statistics as OpenTelemetry metrics."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from aiodata.runtime.iterator import DatasetIterator, SyncDatasetIterator
+from aiodata.runtime.statistics import StageStats
+
+try:
+    from opentelemetry import metrics
+except ImportError as error:
+    raise ImportError("metrics need opentelemetry-api: pip install opentelemetry-api") from error
+
+__all__ = ["observe"]
+
+_Handle = DatasetIterator[Any] | SyncDatasetIterator[Any]
+_Attributes = Mapping[str, str | bool | int | float]
+_Figures = Callable[[StageStats], Iterable[tuple[float, _Attributes]]]
+
+
+def _elements(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
+    yield stage.elements, {}
+
+
+def _time(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
+    for state in ("working", "starved", "blocked"):
+        yield getattr(stage, state), {"aiodata.state": state}
+
+
+def _events(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
+    for event, count in stage.counts.items():
+        yield count, {"aiodata.event": event}
+
+
+def _fill(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
+    if stage.queue_fill is not None:
+        yield stage.queue_fill, {}
+
+
+def _settings(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
+    for setting, value in stage.settings.items():
+        yield (0 if value == "inline" else value), {"aiodata.setting": setting}
+
+
+_COUNTERS = (
+    ("aiodata.stage.elements", _elements, "{element}", "Elements that a stage has given"),
+    ("aiodata.stage.time", _time, "s", "Time spent working, starved and blocked"),
+    ("aiodata.stage.events", _events, "{event}", "Failures, retries, drops and the like"),
+)
+_GAUGES = (
+    ("aiodata.stage.queue_fill", _fill, "1", "How full a stage's buffer has been, on average"),
+    ("aiodata.stage.setting", _settings, "1", "What AUTOTUNE has chosen"),
+)
+
+
+class _Instruments:
+    """One set for all pipelines of a provider: it ignores a second instrument of one name."""
+
+    def __init__(self, provider: metrics.MeterProvider | None) -> None:
+        self.pipelines: WeakKeyDictionary[_Handle, _Attributes] = WeakKeyDictionary()
+        meter = metrics.get_meter("aiodata", meter_provider=provider)
+        for name, figures, unit, text in _COUNTERS:
+            meter.create_observable_counter(name, [partial(self._read, figures)], unit, text)
+        for name, figures, unit, text in _GAUGES:
+            meter.create_observable_gauge(name, [partial(self._read, figures)], unit, text)
+
+    def _read(self, figures: _Figures, _: metrics.CallbackOptions) -> list[metrics.Observation]:
+        with _lock:
+            pipelines = list(self.pipelines.items())
+        return [
+            metrics.Observation(
+                value,
+                {**common, "aiodata.stage": stage.name, "aiodata.stage.index": index, **own},
+            )
+            for it, common in pipelines
+            for index, stage in enumerate(it.stats().stages)
+            for value, own in figures(stage)
+        ]
+
+
+_lock = threading.Lock()  # an exporter reads on a thread of its own
+_registering = threading.Lock()  # apart: the SDK holds a lock of its own while it reads
+_by_provider: WeakKeyDictionary[metrics.MeterProvider, _Instruments] = WeakKeyDictionary()
+_global: _Instruments | None = None  # the global provider may be set later, so it is no key
+
+
+def _instruments(provider: metrics.MeterProvider | None) -> _Instruments:
+    global _global
+    if provider is None or provider is metrics.get_meter_provider():
+        _global = _global or _Instruments(None)
+        return _global
+    if provider not in _by_provider:
+        _by_provider[provider] = _Instruments(provider)
+    return _by_provider[provider]
+
+
+def observe(
+    it: _Handle,
+    name: str = "pipeline",
+    *,
+    attributes: _Attributes | None = None,
+    meter_provider: metrics.MeterProvider | None = None,
+) -> None:
+    """Reports the stages of an open dataset whenever metrics are collected.
+
+    It does not keep `it` alive, and the reports end when `it` is dropped. A later iterator with
+    the same `name` and `attributes` takes the place of an earlier one.
+
+    >>> from aiodata import Dataset
+    >>> with Dataset.range(3).open_sync() as it:
+    ...     observe(it, "numbers")
+    ...     list(it)
+    [0, 1, 2]
+    """
+    if not isinstance(it, DatasetIterator | SyncDatasetIterator):
+        raise TypeError(f"it must be what Dataset.open or open_sync returns, got {it!r}")
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, got {name!r}")
+    common = {**(attributes or {}), "aiodata.pipeline": name}
+    with _registering:
+        pipelines = _instruments(meter_provider).pipelines
+    with _lock:
+        for earlier in [each for each, theirs in pipelines.items() if theirs == common]:
+            del pipelines[earlier]
+        pipelines[it] = common

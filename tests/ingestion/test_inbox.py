@@ -1,0 +1,130 @@
+import threading
+
+import anyio
+import pytest
+
+from aiodata import AiodataWarning, Dataset, Inbox, InboxClosedError, InboxFullError
+from support.ingestion import both_backends, rest  # noqa: F401
+
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
+
+
+def filled(count, maxsize=None):
+    inbox = Inbox(maxsize or count)
+    for n in range(count):
+        inbox.put_nowait(n)
+    return inbox
+
+
+async def test_a_full_inbox_makes_producers_wait():
+    inbox = filled(2)
+    with pytest.raises(InboxFullError):
+        inbox.put_nowait("refused")
+    async with inbox.dataset().open() as it, anyio.create_task_group() as tasks:
+        tasks.start_soon(inbox.put, 2)
+        await anyio.wait_all_tasks_blocked()
+        assert inbox.qsize() == 2
+        assert [await anext(it) for _ in range(3)] == [0, 1, 2]
+
+
+async def test_a_cancelled_put_accepts_nothing():
+    inbox = filled(1)
+    with anyio.move_on_after(0):
+        await inbox.put("cancelled")
+    inbox.close()
+    assert await inbox.dataset().to_list() == [0]
+
+
+async def test_closing_refuses_waiting_and_later_producers():
+    inbox = filled(1)
+
+    async def refused():
+        with pytest.raises(InboxClosedError):
+            await inbox.put("waiting")
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(refused)
+        await anyio.wait_all_tasks_blocked()
+        inbox.close()
+    with pytest.raises(InboxClosedError):
+        inbox.put_nowait("late")
+    assert await inbox.dataset().to_list() == [0]
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_drain_delivers_all_that_was_accepted(background):
+    inbox = filled(7, 100)
+    it = inbox.dataset().batch(5, timeout=60, collate=list).open(background=background)
+    it.drain()
+    assert await rest(it) == [[0, 1, 2, 3, 4], [5, 6]]
+    with pytest.raises(InboxClosedError):
+        await inbox.put(7)
+
+
+async def test_producers_on_other_threads_lose_nothing_across_a_drain():
+    inbox, accepted, received = Inbox(4), [], []
+
+    async def produce(name):
+        with pytest.raises(InboxClosedError):
+            for n in range(10**9):
+                await inbox.put((name, n))
+                accepted.append((name, n))
+
+    threads = [threading.Thread(target=anyio.run, args=(produce, name)) for name in "abc"]
+    async with inbox.dataset().prefetch(3).open() as it:
+        for thread in threads:
+            thread.start()
+        async for element in it:
+            received.append(element)
+            if len(received) == 100:
+                it.drain()
+    for thread in threads:
+        thread.join()
+    assert sorted(received) == sorted(accepted)
+
+
+@pytest.mark.parametrize(
+    ("build", "reads", "lost"),
+    [
+        (lambda ds: ds, 0, 10),
+        (lambda ds: ds, 3, 7),
+        (lambda ds: ds.prefetch(4), 3, 7),
+        (lambda ds: ds.batch(4).prefetch(1), 1, 6),
+        (lambda ds: ds.flat_map(lambda n: [n, n]), 3, 9),
+    ],
+)
+async def test_any_other_exit_warns_of_what_was_not_delivered(build, reads, lost):
+    with pytest.warns(AiodataWarning, match=f"^{lost} elements that an Inbox accepted"):
+        async with build(filled(10).dataset()).open() as it:
+            for _ in range(reads):
+                await anext(it)
+
+
+async def test_a_second_pipeline_gets_what_the_first_left():
+    inbox = filled(5)
+    inbox.close()
+    with pytest.warns(AiodataWarning, match="3 are still in it"):
+        assert await inbox.dataset().take(2).to_list() == [0, 1]
+    assert await inbox.dataset().to_list() == [2, 3, 4]
+
+
+async def test_drain_empties_inboxes_that_were_not_reached_yet():
+    it = filled(2).dataset().concatenate(filled(3).dataset()).repeat().open()
+    it.drain()
+    assert await rest(it) == [0, 1, 0, 1, 2]
+
+
+async def test_drain_passes_through_stages_that_cannot_be_tracked():
+    async def doubled(numbers):
+        async for n in numbers:
+            yield 2 * n
+
+    it = Dataset.zip(filled(3).dataset().transform(doubled), Dataset.counter()).open()
+    it.drain()
+    assert await rest(it) == [(0, 0), (2, 1), (4, 2)]
+
+
+@pytest.mark.parametrize(("maxsize", "error"), [(0, ValueError), (None, TypeError)])
+def test_an_inbox_must_be_bounded(maxsize, error):
+    with pytest.raises(error, match="maxsize"):
+        Inbox(maxsize)
