@@ -52,7 +52,8 @@ class _Group:
 
     def _unknown(self, name: str) -> str:
         known = [*self._FIELDS, *self._GROUPS]
-        close = difflib.get_close_matches(name, known, 1)
+        close = [f"{at}.{name}" for at, kind in self._GROUPS.items() if name in kind._FIELDS]
+        close = close or difflib.get_close_matches(name, known, 1)
         hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(known)}"
         return f"{type(self).__name__} has no option {name!r}; {hint}"
 
@@ -74,6 +75,15 @@ class _Group:
             self._set.pop(name, None)
         else:
             self._set[name] = self._FIELDS[name][0](name, value)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._FIELDS, *self._GROUPS]
+
+    def __copy__(self) -> Self:
+        return type(self)().merge(self)  # with groups of its own
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
 
     def __eq__(self, other: object) -> bool:
         if type(other) is not type(self):

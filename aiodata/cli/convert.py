@@ -2,7 +2,10 @@
 
 import asyncio
 import re
+import signal
 from argparse import Namespace
+from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any
 
 from aiodata.cli.formats import WRITABLE, split_name
@@ -10,6 +13,7 @@ from aiodata.cli.inputs import Inputs
 from aiodata.cli.records import changes
 from aiodata.cli.terminal import UsageError, progress_bar, shows_progress
 from aiodata.formats.blocks import import_extra
+from aiodata.formats.compression import codec_of_name
 from aiodata.io import writers
 from aiodata.plan.text import printable
 
@@ -37,10 +41,27 @@ def convert(args: Namespace) -> int:
     with progress_bar(args) as bar:
         if shows_progress(args):
             dataset = dataset.map(lambda record: (bar.update(), record)[1])
-        paths = asyncio.run(write(dataset, basename, shards, suffix=suffix, **settings))
+        paths = _run_tidily(write(dataset, basename, shards, suffix=suffix, **settings))
     for path in paths:
         print(printable(path))
     return 0
+
+
+def _run_tidily(writing: Coroutine[Any, Any, list[str]]) -> list[str]:
+    """SIGTERM cancels the writer, as Ctrl-C does, so that it removes its unfinished files."""
+
+    async def run() -> list[str]:
+        task = asyncio.current_task()
+        assert task is not None
+        with suppress(RuntimeError):  # on Windows, and off the main thread
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        return await writing
+
+    try:
+        return asyncio.run(run())
+    except asyncio.CancelledError:
+        signal.raise_signal(signal.SIGTERM)  # the handler went with the loop
+        raise
 
 
 def _settings(args: Namespace, target: str) -> dict[str, Any]:
@@ -52,6 +73,10 @@ def _settings(args: Namespace, target: str) -> dict[str, Any]:
         "compression": args.output_compression,
         "storage_options": args.storage_options,
     }
+    if args.output_compression == "none" and target != "parquet":
+        if codec_of_name(args.output):
+            raise UsageError(f"{args.output} is named as compressed, but the codec is none")
+        settings["compression"] = None
     if target == "csv":
         settings["columns"] = args.columns
         settings["delimiter"] = args.output_delimiter

@@ -1,7 +1,6 @@
 """head, count and verify."""
 
 import asyncio
-import json
 import re
 import sys
 from argparse import Namespace
@@ -35,7 +34,7 @@ def head(args: Namespace) -> int:
                 record = record if example is None else example
             line = record if source == "lines" else to_json(records.as_text(record, of_bytes))
             if on_terminal:
-                line = _CONTROL.sub(lambda c: json.dumps(c[0])[1:-1], line)
+                line = _CONTROL.sub(lambda c: f"\\u{ord(c[0]):04x}", line)
             print(line, flush=True)
     return 0
 
@@ -80,6 +79,7 @@ def verify(args: Namespace) -> int:
 
 async def _verify(dataset: Dataset[Any], path: str, bar: Any) -> bool:
     faults = 0
+    listed: list[str] = []
 
     def report(line: str) -> None:
         bar.clear()
@@ -91,7 +91,6 @@ async def _verify(dataset: Dataset[Any], path: str, bar: Any) -> bool:
         if faults <= _MOST_LISTED:
             listed.append(error_line(failure.error))
 
-    listed: list[str] = []
     try:
         good = _counted(await _count(dataset.ignore_errors(on_error=note), bar), "record")
     except (OSError, ValueError) as error:  # the other files are still worth a look

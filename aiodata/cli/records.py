@@ -87,7 +87,6 @@ def changes(args: Namespace, source: str, target: str) -> list[Change]:
         return []
     of_bytes = in_base64 if args.base64 else _text_or_error
     steps: list[Change] = []
-    bare = source in ("lines", "fixed-length") or args.raw
     if source == "tfrecord" and not args.raw:
         steps.append(example)
     if target in ("lines", "jsonl", "csv") and source not in ("lines", "jsonl", "csv"):
@@ -96,16 +95,16 @@ def changes(args: Namespace, source: str, target: str) -> list[Change]:
         steps.append(_only_text)
     elif target == "webdataset":
         steps.append(lambda record: _as_sample(record, of_bytes))
-    elif bare and (target in ("csv", "parquet") or (source, target) == ("lines", "tfrecord")):
-        column = "text" if source == "lines" else "data"
-        steps.append(lambda record: {column: record})
+    elif target != "jsonl" and (source, target) != ("fixed-length", "tfrecord"):
+        column = {"lines": "text", "jsonl": "value"}.get(source, "data")
+        steps.append(lambda record: record if isinstance(record, dict) else {column: record})
     return steps
 
 
 def _only_text(record: Any) -> str:
     value = record
-    if isinstance(value, dict) and len(value) == 1:
-        (value,) = value.values()
+    if isinstance(value, dict) and len(names := value.keys() - {"__key__"}) == 1:
+        value = value[names.pop()]
     if isinstance(value, list) and len(value) == 1:
         (value,) = value
     if not isinstance(value, str):

@@ -8,6 +8,7 @@ from aiodata.plan.node import Node, Trait
 
 UNREAD = "Nothing has been read yet."
 UNTIMED = "Times are not measured with Options(statistics=False)."
+UNEXPLAINED = " Finished work explains little of the wait, though: a call may still be running."
 
 
 def for_consumer(elapsed: float, waited: float) -> str:

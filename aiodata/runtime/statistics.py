@@ -87,6 +87,8 @@ def collect(consumer: Meter, elapsed: float, waited: float, *, timed: bool = Tru
     else:
         rows[slowest] = row = replace(rows[slowest], is_bottleneck=True)
         bottleneck, sentence = row.name, advice.for_stage(table.nodes[slowest], row.settings)
+        if sum(each.working for each in rows) < (1 - _MOSTLY) * waited:
+            sentence += advice.UNEXPLAINED
     return Stats(tuple(rows), bottleneck, sentence, tuple(table.warnings), elapsed, waited)
 
 

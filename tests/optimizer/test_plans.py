@@ -79,8 +79,10 @@ REWRITES = {
         NUMBERS.filter(PURE_EVEN),
         ["filter(fn=even)"],
         [
-            "filter(fn=even, num_parallel_calls=AUTOTUNE, deterministic=True)"
-            "  [filter_parallelization]"
+            (
+                "filter(fn=even, num_parallel_calls=AUTOTUNE, deterministic=True)"
+                "  [filter_parallelization]"
+            )
         ],
     ),
     "map_and_batch_fusion": (

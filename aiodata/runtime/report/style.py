@@ -58,5 +58,6 @@ STYLE = """
 .aio-tag { padding: 0 6px; border-radius: 4px; background: #eef0f3; font-size: 11px; }
 .aio-tuned { background: #dbeafe; }
 .aio-legend { justify-content: center; margin-top: 4px; }
-.aio-key { display: inline-block; width: 10px; height: 10px; margin-right: 5px; border-radius: 2px; }
+.aio-key { display: inline-block; width: 10px; height: 10px; margin-right: 5px;
+  border-radius: 2px; }
 """
