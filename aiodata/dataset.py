@@ -21,6 +21,7 @@ from typing import Any, Generic, Literal, Protocol, TypedDict, TypeGuard, TypeVa
 import numpy as np
 
 from aiodata import arguments as check
+from aiodata import stages
 from aiodata.errors import AiodataError
 from aiodata.formats import values
 from aiodata.formats.structure import map_leaves
@@ -38,18 +39,12 @@ from aiodata.runtime.failures import Failure
 from aiodata.runtime.iterator import ChunkIterator, DatasetIterator, SyncDatasetIterator
 from aiodata.runtime.outlet import AckMode, Outlet
 from aiodata.sharding.policies import AutoShard
-from aiodata.stages import grouping, sources, stateful
-from aiodata.stages.acknowledge import Acknowledge
+from aiodata.stages import sources
 from aiodata.stages.batch import Batch, PaddedBatch, Rebatch, Unbatch
-from aiodata.stages.cache import Cache
-from aiodata.stages.combining import Concatenate, Zip
 from aiodata.stages.file_list import file_list
-from aiodata.stages.global_shuffle import global_shuffle
-from aiodata.stages.ignore_errors import IgnoreErrors
 from aiodata.stages.interleave import FlatMap, Interleave
 from aiodata.stages.lookup import Copies, items
 from aiodata.stages.map import Filter, Map
-from aiodata.stages.mixing import Choose, Merge, Sample
 from aiodata.stages.numbers import Counter, Random, Range
 from aiodata.stages.passing import Prefetch, Progress, RateLimit, WithOptions
 from aiodata.stages.random_map import RandomMap, seeded_call
@@ -57,10 +52,7 @@ from aiodata.stages.repeat import Repeat
 from aiodata.stages.shard import SHARD_HINT, Shard
 from aiodata.stages.shuffle import Shuffle
 from aiodata.stages.slicing import Enumerate, Skip, Take, TakeWhile
-from aiodata.stages.split import split
 from aiodata.stages.streams import Generated
-from aiodata.stages.transform import Transform
-from aiodata.stages.window import Window
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -107,7 +99,10 @@ class Dataset(Generic[T_co]):
     @staticmethod
     def range(*args: int, name: str | None = None) -> Dataset[int]:
         """The numbers of Python's `range(*args)`."""
-        return Dataset(Range(numbers=builtins.range(*args), name=name))
+        bounds = [check.integer("each argument of range", bound) for bound in args]
+        if bounds[2:] == [0]:
+            raise ValueError(f"the step must not be 0, got range{args}")
+        return Dataset(Range(numbers=builtins.range(*bounds), name=name))
 
     @staticmethod
     def counter(start: int = 0, step: int = 1, *, name: str | None = None) -> Dataset[int]:
@@ -173,7 +168,11 @@ class Dataset(Generic[T_co]):
         )
         if ack is None:
             return Dataset(source)
-        return Dataset(Acknowledge(inputs=(source,), ack=Function.of("ack", ack), internal=True))
+        return Dataset(
+            stages.acknowledge.Acknowledge(
+                inputs=(source,), ack=Function.of("ack", ack), internal=True
+            )
+        )
 
     @staticmethod
     def list_files(
@@ -224,7 +223,9 @@ class Dataset(Generic[T_co]):
 
         layout = map_leaves(number, tuple(layout) if isinstance(layout, list) else layout)
         flat = type(layout) is tuple and layout == tuple(builtins.range(len(found)))
-        return Dataset(Zip(inputs=_nodes(found), layout=None if flat else layout, name=name))
+        return Dataset(
+            stages.combining.Zip(inputs=_nodes(found), layout=None if flat else layout, name=name)
+        )
 
     @staticmethod
     def choose_from_datasets(
@@ -237,7 +238,7 @@ class Dataset(Generic[T_co]):
         """For each number in `choice_dataset`, the next element of that dataset."""
         inputs = (*_nodes(datasets), *_nodes([choice_dataset], "choice_dataset"))
         stops = check.flag("stop_on_empty_dataset", stop_on_empty_dataset)
-        return Dataset(Choose(inputs=inputs, stop_on_empty=stops, name=name))
+        return Dataset(stages.mixing.Choose(inputs=inputs, stop_on_empty=stops, name=name))
 
     @staticmethod
     def sample_from_datasets(
@@ -254,7 +255,7 @@ class Dataset(Generic[T_co]):
         if len(shares) != len(nodes):
             raise ValueError(f"weights must have {len(nodes)} entries, got {len(shares)}")
         return Dataset(
-            Sample(
+            stages.mixing.Sample(
                 inputs=tuple(node for node, share in zip(nodes, shares, strict=True) if share),
                 weights=tuple(share for share in shares if share),
                 seed=check.optional_integer("seed", seed),
@@ -266,7 +267,7 @@ class Dataset(Generic[T_co]):
     @staticmethod
     def merge(*datasets: Dataset[U], name: str | None = None) -> Dataset[U]:
         """Whichever dataset has an element first. Those that are ready take turns."""
-        return Dataset(Merge(inputs=_nodes(datasets), name=name))
+        return Dataset(stages.mixing.Merge(inputs=_nodes(datasets), name=name))
 
     # Functions of each element.
 
@@ -441,13 +442,13 @@ class Dataset(Generic[T_co]):
         [1, 3, 6, 10]
         """
         fn = Function.of("scan_func", scan_func)
-        return self._then(stateful.Scan, initial=initial_state, fn=fn, name=name)
+        return self._then(stages.stateful.Scan, initial=initial_state, fn=fn, name=name)
 
     def transform(
         self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]], *, name: str | None = None
     ) -> Dataset[U]:
         """Your own stage: an async generator function of the upstream iterator."""
-        return self._then(Transform, fn=Function.of("fn", fn), name=name)
+        return self._then(stages.transform.Transform, fn=Function.of("fn", fn), name=name)
 
     def apply(self, transformation_func: Callable[[Dataset[T_co]], Dataset[U]]) -> Dataset[U]:
         """`transformation_func(self)`, for chaining."""
@@ -546,7 +547,7 @@ class Dataset(Generic[T_co]):
         [[0, 1], [1, 2], [2, 3]]
         """
         return self._then(
-            Window,
+            stages.window.Window,
             size=check.integer("size", size, 1),
             shift=check.integer("shift", size if shift is None else shift, 1),
             stride=check.integer("stride", stride, 1),
@@ -570,7 +571,7 @@ class Dataset(Generic[T_co]):
         size = Function.optional("window_size_func", window_size_func)
         reduce = Function.of("reduce_func", reduce_func).given
         return Dataset(
-            grouping.group_by_window(
+            stages.grouping.group_by_window(
                 self._node,
                 Function.of("key_func", key_func),
                 lambda key, elements: reduce(key, Dataset(items(elements))),
@@ -593,7 +594,7 @@ class Dataset(Generic[T_co]):
         name: str | None = None,
     ) -> Dataset[Any]:
         """Padded batches of elements of similar length."""
-        buckets = grouping.Buckets(
+        buckets = stages.grouping.Buckets(
             Function.of("element_length_func", element_length_func),
             check.integers("bucket_boundaries", bucket_boundaries, 0),
             check.integers("bucket_batch_sizes", bucket_batch_sizes, 1),
@@ -633,7 +634,7 @@ class Dataset(Generic[T_co]):
         """A permutation of a whole random-access source, in constant memory."""
         seed = check.optional_integer("seed", seed)
         reshuffle = check.flag("reshuffle_each_iteration", reshuffle_each_iteration)
-        return Dataset(global_shuffle(self._node, seed, reshuffle, name))
+        return Dataset(stages.global_shuffle.global_shuffle(self._node, seed, reshuffle, name))
 
     def repeat(self, count: int | None = None, *, name: str | None = None) -> Dataset[T_co]:
         """`count` passes, each the next epoch; for ever if `count` is None or negative."""
@@ -664,11 +665,13 @@ class Dataset(Generic[T_co]):
 
     def concatenate(self, dataset: Dataset[U], *, name: str | None = None) -> Dataset[T_co | U]:
         """This dataset, then the other."""
-        return Dataset(Concatenate(inputs=_nodes([self, dataset], "dataset"), name=name))
+        return Dataset(
+            stages.combining.Concatenate(inputs=_nodes([self, dataset], "dataset"), name=name)
+        )
 
     def unique(self, *, name: str | None = None) -> Dataset[T_co]:
         """The first occurrence of each element. It remembers all that it has seen."""
-        return self._then(stateful.Unique, name=name)
+        return self._then(stages.stateful.Unique, name=name)
 
     def rejection_resample(
         self,
@@ -681,7 +684,7 @@ class Dataset(Generic[T_co]):
     ) -> Dataset[tuple[int, T_co]]:
         """`(class, element)` pairs, thinned out so that the classes follow `target_dist`."""
         return Dataset(
-            stateful.rejection_resample(
+            stages.stateful.rejection_resample(
                 self._node,
                 Function.of("class_func", class_func),
                 check.weights("target_dist", target_dist),
@@ -705,7 +708,7 @@ class Dataset(Generic[T_co]):
         [80, 20]
         """
         shares, seed = check.weights("fractions", fractions), check.integer("seed", seed)
-        parts = split(self._node, shares, seed, Function.optional("key", key), name)
+        parts = stages.split.split(self._node, shares, seed, Function.optional("key", key), name)
         return tuple(Dataset(part) for part in parts)
 
     # Workers.
@@ -767,7 +770,7 @@ class Dataset(Generic[T_co]):
     ) -> Dataset[T_co]:
         """Keeps the first finished pass, in memory or at `filename`, and gives it from then on."""
         if filename in (None, ""):
-            return self._then(Cache, name=name)
+            return self._then(stages.cache.Cache, name=name)
         from aiodata.io.stored import disk_cache_node
 
         assert filename is not None
@@ -800,7 +803,7 @@ class Dataset(Generic[T_co]):
         [1, 3]
         """
         return self._then(
-            IgnoreErrors,
+            stages.ignore_errors.IgnoreErrors,
             types=check.exception_types("types", types),
             on_error=Function.optional("on_error", on_error),
             limit=check.optional_integer("limit", limit, 0),
@@ -1054,7 +1057,8 @@ def _warn_of_leakage(node: Node, call: str) -> None:
         _warned_of_leakage.add(node)
         warn(
             f"{call} straight after a reshuffle picks other elements in each epoch, so a "
-            "train/test split made this way will leak. Use split(), or reshuffle_each_iteration=False"
+            "train/test split made this way will leak. Use split(), or "
+            "reshuffle_each_iteration=False"
         )
 
 

@@ -113,7 +113,7 @@ def run_on_new_loop(main: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         return runner.run(named())
 
 
-def interrupter(scope: anyio.CancelScope) -> Callable[[], None]:
+def interrupter(scope: "anyio.CancelScope") -> Callable[[], None]:
     """A function that stops the current task, which runs inside the shielded `scope`.
 
     A cancelled scope cancels every await, also those in a user's `finally`. So on asyncio the

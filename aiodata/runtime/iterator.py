@@ -6,7 +6,6 @@ from time import perf_counter
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
-import anyio.lowlevel
 
 from aiodata.runtime.outlet import Outlet
 from aiodata.runtime.run import TURN_SECONDS

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-import anyio.lowlevel
+import anyio
 
 from aiodata.options import Options
 from aiodata.plan.node import Node

@@ -79,6 +79,8 @@ class AdaptiveStage(InlineStage):
                 valve.shut = valve.shut or (cheap and parallel.collected >= _ENOUGH_CALLS)
                 yield chunk
             self._parallel = None
+            if not valve.shut:
+                return
             self.leaving = self.awaits = self.counts_own_output = False
 
     def state(self, snapshot: Snapshot) -> None:

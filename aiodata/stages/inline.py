@@ -1,6 +1,7 @@
 """Calls on the loop, one element after the other."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from operator import length_hint
 from time import perf_counter
@@ -17,6 +18,9 @@ from aiodata.stages.calling import CallingStage
 _CHUNK_SECONDS = 0.001  # inputs are asked for in chunks that take about this long
 _LONGEST_SECONDS = 0.003  # a chunk that takes longer is cut, and what is ready goes on
 _PROFILE_EVERY_SECONDS = 0.005
+_PROFILED_AFTER_A_SLOW_CALL = 64
+_CHEAP_PACE = 1024  # calls this quick cost little more than reading the clock after each would
+_CHEAP_STRIDE = 16
 
 
 class InlineStage(CallingStage):
@@ -28,6 +32,7 @@ class InlineStage(CallingStage):
         self.leaving = False  # a subclass ends the generator at the next clean point
         self.awaits = False
         self._pace = 1
+        self._profile_next = 0
         self._inputs: Chunk = []
         self._unread: Iterator[Any] = iter(())
         self._stopped: Slot | None = None  # failed, or has something to await
@@ -41,7 +46,7 @@ class InlineStage(CallingStage):
     async def generate(self) -> Chunks:
         run, meter = self.run, self.meter
         gaps = self.context.gaps and self.node.has(Trait.KEEPS_GAPS)
-        loop = inline_loop(self.filters, tracked=self.tracked, gaps=gaps)
+        loop_for = partial(inline_loop, self.filters, tracked=self.tracked, gaps=gaps)
         functions = [fn for fn, _ in self.steps]
         profiles = len(functions) > 1 and run.measuring and not gaps
         next_profile = 0.0
@@ -63,13 +68,15 @@ class InlineStage(CallingStage):
             chunk: Chunk = []
             started = perf_counter()
             room = self.want
-            if profiles and started > next_profile:
+            if profiles and (self._profile_next or started > next_profile):
                 next_profile = started + _PROFILE_EVERY_SECONDS
                 self._profile_one(chunk)
-                room = 0 if self._stopped else room - 1
+                room = 0 if self._stopped or self._profile_next else room - 1
+                self._profile_next = max(self._profile_next - 1, 0)
             items = self._unread if left <= room else islice(self._unread, room)
             deadline = started + _LONGEST_SECONDS
-            if stop := loop(items, chunk.append, deadline, meter.part_dropped, *functions):
+            loop = loop_for(stride=_CHEAP_STRIDE if self._pace >= _CHEAP_PACE else 1)
+            if stop := loop(items, left, chunk, deadline, meter.part_dropped, *functions):
                 self._stop_at(*stop)
                 del stop
             self._paced(left - length_hint(self._unread), perf_counter() - started)
@@ -96,11 +103,14 @@ class InlineStage(CallingStage):
     def _paced(self, count: int, seconds: float) -> None:
         if not length_hint(self._unread):
             self._inputs, self._unread = [], iter(())
+        fitting = int(count * _CHUNK_SECONDS / (seconds + 1e-9))
         if seconds > _CHUNK_SECONDS:
-            self._pace = int(count * _CHUNK_SECONDS / seconds) or 1
+            self._pace = fitting or 1
+            if fitting < 10:  # a sample by the clock would always fall just after the slow call
+                self._profile_next = _PROFILED_AFTER_A_SLOW_CALL
             self.meter.longest_block = max(self.meter.longest_block, seconds)
-        elif count >= self._pace and 2 * seconds < _CHUNK_SECONDS:
-            self._pace = min(2 * self._pace, LARGEST_CHUNK)
+        elif fitting > self._pace:
+            self._pace = min(fitting, 2 * self._pace, LARGEST_CHUNK)
         self.timed(count, seconds)
 
     async def _finish(self, slot: Slot) -> Chunk:

@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -13,6 +14,7 @@ from aiodata.plan.node import UNKNOWN, Node, State, Trait, plan_node
 from aiodata.plan.tree import find
 from aiodata.runtime.budget import TunedCapacity
 from aiodata.runtime.context import Context
+from aiodata.runtime.holding import passing_the_limit
 from aiodata.runtime.redeal import Dealer
 from aiodata.runtime.signal import Signal
 from aiodata.runtime.snapshot import Snapshot
@@ -109,8 +111,15 @@ class InterleaveStage(Stage):
     async def pull_inner(self, stage: Stage, want: int) -> Chunk:
         return await self.pull(want, stage)
 
+    def _needing_input(self) -> AbstractContextManager[object]:
+        if self.tracked and self.must_wait():  # the open inners cannot finish before it comes
+            return passing_the_limit(self.run, lambda: (inner.item for inner in self.inners()))
+        return nullcontext()
+
     async def queue_next(self) -> None:
-        if chunk := await self.pull(1):
+        with self._needing_input():
+            chunk = await self.pull(1)
+        if chunk:
             self.queued.append(Inner(self, chunk[0], self.opened))
             self.opened += 1
         else:

@@ -68,9 +68,7 @@ class ParallelStage(BufferedStage, CallingStage):
                 self._most_calls = await in_thread(node.executor.most_workers)
             return pool
         if node.runs_as_tasks:
-            tasks = TaskLanes(self.work)
-            tasks.uses_cores = not node.is_async
-            return tasks
+            return TaskLanes(self.work, uses_cores=not node.is_async, is_async=True)
         threads = ThreadLanes(self.work)
         threads.keeps_coroutines = node.executor is not None
         return threads
@@ -128,10 +126,10 @@ class ParallelStage(BufferedStage, CallingStage):
         lanes = self.lanes
         size = max(self.meter.element_bytes, self.upstream.meter.element_bytes)
         affordable = self.run.budget.elements(size)
-        if self.settings.calls != AUTOTUNE:
-            affordable = max(affordable, lanes.limit)
+        promised = 1 if self.settings.calls == AUTOTUNE else lanes.limit
+        affordable = max(affordable, promised)
         if not self.meter.element_bytes:  # until an output has shown how large they are
-            affordable = min(max(affordable, lanes.limit), 2 * lanes.limit)
+            affordable = min(affordable, 2 * promised)
         widest = min(_WIDEST_PER_CALL * lanes.limit * lanes.elements_per_call, affordable)
         return min(self.capacity() - self.unfinished - ready, widest - inside)
 
@@ -220,7 +218,7 @@ class ParallelStage(BufferedStage, CallingStage):
         weight = len(slots) / min(self.collected, len(slots) + 64)
         self.mean_seconds += (seconds / len(slots) - self.mean_seconds) * weight
         self.meter.work(seconds / self.lanes.limit)
-        if slot.outcome == DONE and slot.started > self.meter.next_sample:
+        if slot.outcome != FAILED and slot.started > self.meter.next_sample:
             self.meter.sample(slot.value, slot.started)  # it may wait long behind a slow call
         if self._tuner is not None:
             for slot in slots:

@@ -95,12 +95,15 @@ class StreamStage(BufferedStage):
         self._thread: ThreadReader | None = None
         self._counting = threading.Lock()
 
-    def has_room(self) -> bool:
+    def room(self) -> int:
         channel = self.channel
-        if channel.written >= channel.wanted or (self.drained and not self.inputs):
-            return False
-        count = len(channel.items)
-        return not count or count < self.run.budget.elements(self.meter.element_bytes)
+        if self.drained and not self.inputs:
+            return 0
+        affordable = self.run.budget.elements(self.meter.element_bytes) - len(channel.items)
+        return min(channel.wanted - channel.written, affordable)
+
+    def has_room(self) -> bool:
+        return self.room() > 0
 
     def deliver(self, element: Any) -> None:
         if self._skipped < self._to_skip:
@@ -129,25 +132,40 @@ class StreamStage(BufferedStage):
             raise not_replayed(self.node, self._skipped, self._to_skip)
 
     async def _read_async(self, iterator: AsyncIterator[Any]) -> None:
-        run, channel, meter = self.run, self.channel, self.meter
         try:
             while not (self.crew and self.crew.cancelled):
                 if not self.has_room():
-                    await self.blocked(channel.room.wait(self.has_room))
-                if (started := perf_counter()) > run.next_turn:
-                    await run.give_turn()
+                    await self.blocked(self.channel.room.wait(self.has_room))
+                if (started := perf_counter()) > self.run.next_turn:
+                    await self.run.give_turn()
                     continue
                 try:
                     self.deliver(await iterator.__anext__())
+                    if self._skipped == self._to_skip:
+                        await self._read_burst(iterator)
                 except StopAsyncIteration:
                     self._check_replay()
                     return
                 finally:
-                    meter.work(perf_counter() - started)
+                    self.meter.work(perf_counter() - started)
         finally:
             if close := getattr(iterator, "aclose", None):
                 with anyio.move_on_after(GRACE_SECONDS, shield=True):
                     await close()
+
+    async def _read_burst(self, iterator: AsyncIterator[Any]) -> None:
+        """`deliver` without its checks, until the next of them is due."""
+        run, channel, meter = self.run, self.channel, self.meter
+        items, readers = channel.items, channel.readable.waiters
+        until = min(run.next_turn, meter.next_sample)
+        for _ in range(self.room()):
+            if perf_counter() > until or run.draining or run.stopping:
+                return
+            items.append(await iterator.__anext__())
+            channel.written += 1
+            meter.elements += 1
+            if readers:
+                channel.readable.notify()
 
     def _timed(self, iterator: Iterator[Any]) -> Iterator[Any]:
         try:

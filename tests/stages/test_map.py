@@ -175,9 +175,9 @@ async def test_a_function_that_turns_slow_does_not_hold_back_its_chunk():
             seen_at_last_call[:] = received[-1:]
         return x
 
-    async for x in Dataset.range(5010).map(call):
+    async for x in Dataset.range(5040).map(call):
         received.append(x)
-    assert seen_at_last_call[0] >= 5005
+    assert seen_at_last_call[0] >= 5030
 
 
 def die_on_seven(marker):
@@ -355,14 +355,16 @@ async def test_tuned_buffers_stay_within_the_ram_budget(calls):
     made = []
 
     async def make(x):
+        await anyio.lowlevel.checkpoint()
         made.append(x)
         return np.zeros(2**20, np.uint8)
 
     options = Options(autotune=AutotuneOptions(ram_budget=8 * 2**20))
     ds = Dataset.counter().map(make, calls).prefetch(AUTOTUNE).with_options(options)
     async with ds.open() as it:
-        for _ in range(300):
+        for delivered in range(300):
             await anext(it)
+            assert len(made) - delivered <= 8 + 2
         await until(lambda: len(made) > 300)
         await anyio.wait_all_tasks_blocked()
     assert len(made) - 300 <= 8 + 2

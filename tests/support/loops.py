@@ -26,7 +26,8 @@ def on_a_virtual_clock(test):
 
 def running():
     tasks = {(task.id, task.name) for task in anyio.get_running_tasks()}
-    return tasks | {(t.ident, t.name) for t in threading.enumerate() if "aiodata" in t.name}
+    threads = [t for t in threading.enumerate() if t.name != "aiodata pool worker"]  # may idle
+    return tasks | {(t.ident, t.name) for t in threads if "aiodata" in t.name}
 
 
 async def assert_nothing_left(before):

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from time import perf_counter
 
-from aiodata.runtime.executors.slot import PENDING, Slot, Step
+from aiodata.runtime.executors.slot import DONE, PENDING, Slot, Step
 from aiodata.runtime.signal import Signal
 from aiodata.runtime.stage import Stage
 from aiodata.runtime.threads import join, start_thread
@@ -83,15 +83,20 @@ class Lanes:
 
 
 class TaskLanes(Lanes):
-    uses_cores = False
-    _latest = 0.0  # when the last call began
+    def __init__(self, work: Work, *, uses_cores: bool = False, is_async: bool = False) -> None:
+        super().__init__(work)
+        self.uses_cores = uses_cores
+        self._latest = 0.0  # when the last call began
+        (first, is_filter), *others = work.steps
+        # One async map is the common case, and is worth a path without the general steps.
+        self._only_map = first if is_async and not (is_filter or others) else None
 
     def start_lane(self) -> None:
         self.work.spawn(self._serve)
 
     async def _serve(self) -> None:
-        work, run = self.work, self.work.run
-        todo, steps, changed = work.todo, work.steps, work.changed
+        work, run, only_map = self.work, self.work.run, self._only_map
+        todo, completed, listeners = work.todo, work.completed, work.changed.waiters
         now, waited = perf_counter(), False
         while True:
             at_once = todo and (waited or now < run.next_turn) and self.count <= self.limit
@@ -103,17 +108,23 @@ class TaskLanes(Lanes):
                 slot = todo.popleft()
             except IndexError:  # a thread that is about to retire took it
                 continue
-            slot.started = now
             self.busy += 1
-            self._latest = now
-            await slot.complete(steps, work.step_seconds)
+            slot.started = self._latest = now
+            if only_map is None:
+                await slot.complete(work.steps, work.step_seconds)
+            else:
+                try:
+                    slot.value = await only_map(slot.value)
+                    slot.outcome = DONE
+                except Exception as error:
+                    slot.fail(error)
             self.busy -= 1
             waited = self._latest is not now  # another lane ran, so the loop has had its turn
             now = perf_counter()
             slot.seconds = now - slot.started
-            work.completed.append(slot)
+            completed.append(slot)
             del slot
-            if changed.waiters or run.pauses:
+            if listeners or run.pauses:
                 self.call_ended()
 
 

@@ -5,12 +5,13 @@ Looping over a list of steps for each element costs as much as the cheap functio
 
 import functools
 from collections.abc import Callable
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
 from aiodata.runtime.failures import GAP
 
-# (items, emit, deadline, dropped, *functions) -> None, or where it stopped:
+# (items, their count, chunk, deadline, dropped, *functions) -> None, or where it stopped:
 # (step, item, that step's input, its exception or the awaitable that it returned)
 Loop = Callable[..., tuple[int, Any, Any, Any] | None]
 
@@ -42,30 +43,36 @@ else:"""
 
 
 @functools.cache
-def inline_loop(filters: tuple[bool, ...], *, tracked: bool, gaps: bool) -> Loop:
+def inline_loop(filters: tuple[bool, ...], *, tracked: bool, gaps: bool, stride: int) -> Loop:
+    """The loop reads the clock after every `stride` elements."""
     numbers = range(len(filters))
-    lines = [
-        f"def loop(items, emit, deadline, dropped, {', '.join(f'f{n}' for n in numbers)}):",
-        "    " + "".join(f"plain{n} = " for n in numbers) + "item = None",
-        f"    for {'item' if tracked else 'x'} in items:",
-    ]
-    depth = 2
+    lines: list[str] = []
+    depth = 0
 
-    def add(code: str) -> None:
+    def add(code: str, *, opens: bool = False) -> None:
+        nonlocal depth
         lines.extend("    " * depth + line for line in code.splitlines())
+        depth += opens
 
+    functions = ", ".join(f"f{n}" for n in numbers)
+    add(f"def loop(items, count, chunk, deadline, dropped, {functions}):", opens=True)
+    add("".join(f"plain{n} = " for n in numbers) + "item = None")
+    item = "item" if tracked else "x"
+    if stride > 1:
+        add(f"for _ in range(0, count, {stride}):", opens=True)
+    add(f"for {item} in {f'islice(items, {stride})' if stride > 1 else 'items'}:", opens=True)
     if tracked:
         add("x = item.value")
     if gaps:
-        add(f"if x is GAP:\n    emit({'item' if tracked else 'x'})\n    continue")
+        add(f"if x is GAP:\n    chunk.append({item})\n    continue")
     for n, is_filter in enumerate(filters):
         on_drop = ["item.finish()"] * tracked + [f"dropped[{n}] += 1"] * (n > 0)
-        add((_FILTER if is_filter else _MAP).format(n=n, on_drop="; ".join(on_drop) or "pass"))
-        depth += is_filter
-    add("item.value = x\nemit(item)" if tracked else "emit(x)")
+        code = _FILTER if is_filter else _MAP
+        add(code.format(n=n, on_drop="; ".join(on_drop) or "pass"), opens=is_filter)
+    add("item.value = x\nchunk.append(item)" if tracked else "chunk.append(x)")
     depth = 2
     add("if clock() > deadline:\n    break")
-    namespace: dict[str, Any] = {"clock": perf_counter, "GAP": GAP}
+    namespace: dict[str, Any] = {"clock": perf_counter, "islice": islice, "GAP": GAP}
     exec(compile("\n".join(lines), "<aiodata inline loop>", "exec"), namespace)
     loop: Loop = namespace["loop"]
     return loop

@@ -1,67 +1,129 @@
-"""Worker processes. Each is a loky pool of one, so a death or a timeout touches one call."""
+"""Worker processes: each is a fresh interpreter that answers one call at a time over its pipes.
 
+A pool library would start helper processes and import itself in every worker, which doubles the
+time to the first result; and one death or timeout would break all calls of its pool.
+"""
+
+import atexit
 import contextlib
 import os
-import signal
+import pickle
+import subprocess
 import sys
-import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any
 
-from aiodata.runtime.budget import usable_cores
-from aiodata.runtime.executors import remote
+from aiodata.runtime.executors import process_main, remote
 from aiodata.runtime.executors.parcel import Parcel, remove_spill
 from aiodata.runtime.executors.workers import Worker, WorkerSource
+from aiodata.runtime.threads import start_thread
 
 _SHARED_MEMORY = "/dev/shm"
+_START = f"""\
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+sys.path[:] = sys.argv[4:]
+from {process_main.__name__} import serve
+serve(*sys.argv[1:4])
+"""
 
+_alive: set["_Process"] = set()
 _idle: list["_Process"] = []
-_starting = threading.Lock()  # loky's first start sets up shared helpers
-
-
-def _forget_after_fork() -> None:
-    global _starting
-    _idle.clear()
-    _starting = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_after_fork)
+_inherited: list["_Process"] = []  # a parent's, which a forked child must neither use nor end
 
 
 class _Process(Worker):
     def __init__(self) -> None:
         if os.access(_SHARED_MEMORY, os.W_OK):
             self.spill_path = f"{_SHARED_MEMORY}/aiodata-{os.getpid()}-{os.urandom(8).hex()}"
-        with _starting:
-            from loky import ProcessPoolExecutor
-
-            self._pool = ProcessPoolExecutor(
-                1,
-                initializer=remote.prepare_process,
-                initargs=(os.getpid(), self.spill_path),
-                env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"},
+        # The worker's standard output carries its replies, so what it prints needs another way.
+        prints = [os.dup(1)] if os.name == "posix" and sys.__stdout__ else []
+        settings = [os.getpid(), prints[0] if prints else 2, self.spill_path or ""]
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, *map(str, (*settings, *sys.path))],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=prints,
             )
-            self._pid = self._pool.submit(os.getpid)
+        finally:
+            for descriptor in prints:
+                os.close(descriptor)
+        self._calls: SimpleQueue[tuple[Future[Any], Any] | None] = SimpleQueue()
+        self._thread = start_thread("pool worker", self._relay)
+        _alive.add(self)
 
     def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
-        future: Future[Any] = self._pool.submit(fn, *args)
+        future: Future[Any] = Future()
+        self._calls.put((future, (fn, args)))
         return future
 
+    def _relay(self) -> None:
+        assert self._process.stdout is not None
+        for line in self._process.stdout:  # passes over anything printed during start-up
+            if line.endswith(process_main.READY):
+                break
+        while call := self._calls.get():
+            try:
+                call[0].set_result(self._exchange(call[1]))
+            except Exception as error:
+                call[0].set_exception(error)
+            del call
+
+    def _exchange(self, request: Any) -> Any:
+        process = self._process
+        assert process.stdin is not None and process.stdout is not None
+        data = pickle.dumps(request, 5)
+        try:
+            process_main.send(process.stdin, data)
+            reply = process_main.receive(process.stdout)
+        except (OSError, EOFError, ValueError):
+            process.kill()
+            raise BrokenExecutor(f"the process ended with status {process.wait()}") from None
+        result, failure = pickle.loads(reply)
+        if failure is not None:
+            raise failure.error
+        return result
+
     def release(self, *, busy: bool) -> None:
-        if not busy and len(_idle) < usable_cores():
-            with contextlib.suppress(BrokenExecutor, RuntimeError):
-                self.submit(remote.install, Parcel(()))  # frees a model that the function holds
-                _idle.append(self)
-                return
-        # Killed here: loky's own kill_workers needs psutil or pgrep.
-        for process in list((self._pool._processes or {}).values()):
-            with contextlib.suppress(OSError):
-                os.kill(process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
-        self._pool.shutdown(wait=True)
+        if busy or len(_idle) >= (os.cpu_count() or 1):
+            self.end()
+        else:
+            self.submit(remote.install, Parcel(()))  # frees a model that the function holds
+            _idle.append(self)
+
+    def end(self) -> None:
+        _alive.discard(self)
+        self._calls.put(None)
+        self._process.kill()
+        self._process.wait()
+        self._thread.join(1.0)
+        for pipe in (self._process.stdin, self._process.stdout):
+            if pipe is not None and not self._thread.is_alive():
+                with contextlib.suppress(OSError):
+                    pipe.close()
         remove_spill(self.spill_path)
+
+
+@atexit.register
+def _end_all() -> None:
+    for process in list(_alive):
+        process.end()
+
+
+def _forget_after_fork() -> None:
+    _inherited.extend(_alive)
+    for process in _alive:
+        process._process.returncode = 0
+    _alive.clear()
+    _idle.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)
 
 
 @dataclass(frozen=True)
@@ -74,9 +136,9 @@ class Processes(WorkerSource):
                 return _Process()
             try:
                 surroundings = os.getcwd(), sys.path, dict(os.environ)
-                process.submit(remote.adopt_surroundings, *surroundings).result()
+                process.submit(process_main.adopt_surroundings, *surroundings).result()
             except (BrokenExecutor, OSError):
-                process.release(busy=True)
+                process.end()
             else:
                 return process
 

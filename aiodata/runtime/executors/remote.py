@@ -1,40 +1,15 @@
 """What runs inside a worker: one chunk of elements through a stage's functions."""
 
-import os
-import signal
-import sys
-import threading
-import time
 import traceback
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 from aiodata.errors import WorkerError
-from aiodata.runtime.executors.parcel import Parcel, remove_spill, sealed
+from aiodata.runtime.executors.parcel import Parcel, sealed
 from aiodata.runtime.executors.slot import DONE, FAILED, Slot, Step
 
 _installed: Sequence[Step] = ()  # a dedicated worker serves one stage at a time
-
-
-def prepare_process(parent: int, spill_path: str | None) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-
-    def follow_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        remove_spill(spill_path)
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-
-
-def adopt_surroundings(folder: str, path: list[str], environment: dict[str, str]) -> None:
-    """A reused process must see what a new one would."""
-    os.chdir(folder)
-    sys.path[:] = path
-    os.environ.clear()
-    os.environ.update(environment)
 
 
 def install(steps: Parcel) -> None:
