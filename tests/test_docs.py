@@ -22,7 +22,8 @@ def runs():
         if "" in marks:
             yield pytest.param(page, {""}, id=page.name)
         if "heavy" in marks:
-            yield pytest.param(page, {"", "heavy"}, id=f"{page.name}-all", marks=pytest.mark.heavy)
+            heavy = pytest.mark.heavy
+            yield pytest.param(page, {"", "heavy"}, id=f"{page.name}-all", marks=heavy)
 
 
 @pytest.mark.parametrize(("page", "marks"), list(runs()))

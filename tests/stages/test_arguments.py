@@ -26,7 +26,7 @@ DS = Dataset.range(4)
         (lambda: DS.open(ack="later"), ValueError, "ack must be .*, got 'later'"),
         (lambda: Dataset.range(1, 5, 0), ValueError, "step must not be 0"),
         (lambda: Dataset.range(1.5), TypeError, "must be an integer, got 1.5"),
-        (lambda: Dataset.zip(), ValueError, "at least one dataset"),
+        (Dataset.zip, ValueError, "at least one dataset"),
         (lambda: Dataset.from_iterable(len), TypeError, "for a function, use from_generator"),
         (lambda: Dataset.from_generator(iter([])), TypeError, "use from_iterable"),
         (lambda: Dataset.from_sequence(iter([])), TypeError, "must have __len__ and __getitem__"),

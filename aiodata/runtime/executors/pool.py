@@ -128,6 +128,7 @@ class PoolLanes(Lanes):
                     self.busy -= 1
                     work.todo.extendleft(s for s in reversed(slots) if s.outcome == PENDING)
                     work.completed.extend(s for s in slots if s.outcome != PENDING)
+                    self.available.notify(len(work.todo))
                     self.call_ended()
                 del slots
             await in_thread(lane.release)
@@ -156,8 +157,7 @@ class PoolLanes(Lanes):
             ):
                 failures += 1
                 slot.outcome, slot.detail = PENDING, None
-                while slot.outcome == PENDING:
-                    await self._trip(lane, [slot])
+                await self._trip(lane, [slot])  # after a death it is any lane's again
 
     async def _trip(self, lane: _Lane, slots: list[Slot]) -> None:
         """Slots that got no outcome stay PENDING, and are sent again."""
