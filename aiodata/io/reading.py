@@ -115,7 +115,7 @@ class _ReadStage(Stage):
         ahead = [relayed(node.input, 1)] if self.most_open > 1 else None
         super().__init__(node, context, ahead)
         saved = context.state(node).get("files", ())
-        self.files = deque(_OpenFile(None, file["path"], file) for file in saved)
+        self.files = deque(_OpenFile(None, _present(file["path"], node), file) for file in saved)
         self._stops = find(node, Trait.STREAMS) is None  # a stream's names cannot be read again
 
     async def generate(self) -> Chunks:
@@ -209,6 +209,15 @@ class _ReadStage(Stage):
     def _identify(self, file: _OpenFile, state: State) -> None:
         file.identity = file.identity or identity(file.path, self.node.storage_options)
         state["identity"] = file.identity
+
+
+def _present(path: str, node: Read) -> str:
+    """Where a saved file is now. No checkpoint lists an inner dataset's files, so go by name."""
+    if not isinstance(node.input, FileList) or path in node.input.data:
+        return path
+    name = os.path.basename(path)
+    found: list[str] = [each for each in node.input.data if os.path.basename(each) == name]
+    return found[0] if len(found) == 1 else path
 
 
 def _as_path(name: Any) -> str:

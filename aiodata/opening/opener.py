@@ -1,15 +1,15 @@
 """Opens a plan, and counts the epochs of the dataset that it belongs to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from aiodata import arguments
 from aiodata.arguments import AUTOTUNE
-from aiodata.errors import AiodataError, CheckpointError, ShardingError
+from aiodata.errors import AiodataError, CheckpointError
 from aiodata.opening.manifest import Identify, Manifest
-from aiodata.opening.preparing import Placed, Preparer, place
-from aiodata.opening.resuming import own_passes, read_states
+from aiodata.opening.preparing import Preparer
+from aiodata.opening.resuming import Begun, Resumption, placed_as, read_states
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.tree import find, walk
 from aiodata.runtime.buffered import BufferedStage, relayed
@@ -18,9 +18,12 @@ from aiodata.runtime.context import Context
 from aiodata.runtime.host import Host
 from aiodata.runtime.meter import Meter
 from aiodata.runtime.outlet import AckMode, Outlet
-from aiodata.runtime.redeal import Passes
 from aiodata.runtime.run import Run
-from aiodata.stages.shard import Shard
+from aiodata.stages.grouping import Group
+from aiodata.stages.interleave import Interleave
+from aiodata.stages.map import Filter
+from aiodata.stages.randomness import Seeded, fresh_entropy
+from aiodata.stages.shard import GUESSED_EPOCH, Shard, out_of_step, shard_identity
 
 
 @dataclass
@@ -30,8 +33,7 @@ class Opener:
     next_epoch: int = 0
     unfinished: bool = False  # the last counted opening did not reach its end
     entropy: dict[Any, int] = field(default_factory=dict)
-    begun: Passes = field(default_factory=dict)  # later epochs that old workers had begun
-    begun_placement: State | None = None
+    begun: Begun = field(default_factory=Begun)
 
     def open(
         self,
@@ -46,81 +48,85 @@ class Opener:
     ) -> Outlet:
         epoch = arguments.optional_integer("epoch", epoch, 0)
         arguments.flag("background", background)
+        arguments.flag("allow_pickle", allow_pickle)
         counted = epoch is None or resume is not None
+        guessed = epoch is None and resume is None and self.unfinished
         first_check = None
         if resume is None:
-            placed = place(plan, self.begun_placement if self.begun else None)
-            manifest = Manifest(placed, self.entropy, identify)
-            epoch = self._next(placed) if epoch is None else epoch
+            epoch = self.next_epoch if epoch is None else epoch
+            begun = self.begun if epoch in self.begun.passes else Begun()
+            manifest = Manifest(placed_as(plan, begun.placements.get(epoch)), identify)
+            entropy = self.entropy
         else:
-            states = read_states(resume, arguments.flag("allow_pickle", allow_pickle))
-            placed = _placed_as_saved(plan, states)
-            self.entropy = {}
-            manifest = Manifest(placed, self.entropy, identify)
-            epoch = self._restore(states, placed, manifest, epoch)
+            states = read_states(resume, allow_pickle)
+            left = Resumption(plan, states, identify)
+            if epoch not in (None, left.epoch):
+                raise CheckpointError(f"the checkpoint is of epoch {left.epoch}, but epoch={epoch}")
+            epoch, manifest, begun, entropy = left.epoch, left.manifest, left.begun, left.entropy
             if any(state["files"] for state in states):
-                first_check = partial(manifest.check_files, states)
+                first_check = partial(self._check_files, manifest, states, replace(self))
+        placed = manifest.placed
+        if guessed and (reshuffle := _reshuffle_feeding_a_shard(placed.plan)):
+            raise out_of_step(reshuffle, epoch)
         placed.warn()
 
+        entropy.setdefault("all", fresh_entropy())
         preparer = Preparer(placed)
-        run = Run(placed.options, preparer.inner, self.entropy, tracking=_tracks(placed.plan))
+        run = Run(placed.options, preparer.inner, entropy, tracking=_tracks(placed.plan))
+        run.shared.update({GUESSED_EPOCH: epoch} if guessed else {})
         meter = Meter(None)
-        context = Context(run, epoch, placed.nodes, meter).resuming(self.begun.pop(epoch, None))
+        context = Context(run, epoch, placed.nodes, meter).resuming(begun.passes.get(epoch))
         root = context.build(_with_channel(preparer.plan, context))
         assert isinstance(root, BufferedStage)
-        self.begun = {number: saved for number, saved in self.begun.items() if number > epoch}
+
+        later = begun.after(epoch)
+        self.entropy = entropy
+        self.begun = later if begun.passes else self.begun.after(epoch)
         if counted:
             self.next_epoch, self.unfinished = epoch + 1, True
+        placements = {epoch: placed.placement, **later.placements}
+        header = partial(manifest.header, placements=placements, entropy=entropy, deal=begun.deal)
         return Outlet(
             Host(run, root, first_check),
             meter,
-            Checkpointer(placed.nodes, epoch, dict(self.begun), manifest.header),
+            Checkpointer(placed.nodes, epoch, later.passes, header),
             background=background,
             ack=ack,
-            on_complete=partial(self._completed, epoch),
+            on_complete=partial(self._completed, epoch if counted else None),
         )
 
-    def _completed(self, epoch: int) -> None:
-        if epoch + 1 == self.next_epoch:
+    def _completed(self, epoch: int | None) -> None:
+        # A pass with epoch= was counted on no worker, so it cannot bring them back in step.
+        if epoch == self.next_epoch - 1:
             self.unfinished = False
 
-    def _next(self, placed: Placed) -> int:
-        shards = (node for node in walk(placed.plan) if isinstance(node, Shard) and node.count > 1)
-        for shard in shards if self.unfinished else ():
-            if (shuffle := _reshuffle_around(placed.plan, shard)) is not None:
-                raise ShardingError(
-                    f"the last pass over this dataset was not finished, and {shuffle.place} feeds "
-                    "a shard: if the other workers did not open it as often, they now shuffle "
-                    f"differently. Say which epoch this is: open(epoch={self.next_epoch})"
-                )
-        return self.next_epoch
-
-    def _restore(
-        self, states: list[State], placed: Placed, manifest: Manifest, epoch: int | None
-    ) -> int:
-        passes, own = own_passes(states, placed, manifest)
-        if epoch is not None and epoch != min(passes):
-            raise CheckpointError(f"the checkpoint is of epoch {min(passes)}, but epoch={epoch}")
-        self.entropy.update(own["entropy"] if own else {})
-        self.begun, self.begun_placement = passes, placed.placement
-        return min(passes)
+    def _check_files(self, manifest: Manifest, states: list[State], before: "Opener") -> None:
+        try:
+            manifest.check_files(states)
+        except Exception:
+            self.__dict__.update(before.__dict__)  # a fresh start must not go on from the state
+            raise
 
 
-def _reshuffle_around(plan: Node, shard: Shard) -> Node | None:
-    """The reshuffle that decides what `shard` gets. A permutation of positions comes after it."""
+def _reshuffle_feeding_a_shard(plan: Node) -> Node | None:
+    """A stage whose draws for the epoch decide what a shard gets."""
     for node in walk(plan):
-        if node.has(Trait.PER_EPOCH) and node.has(Trait.LOOKUP) and shard in walk(node):
-            return node
-    return find(shard, Trait.PER_EPOCH)
+        if isinstance(node, Shard) and node.count > 1:
+            if reshuffle := find(node, Trait.PER_EPOCH) or _random_values_that_select(node):
+                return reshuffle
+        elif node.has(Trait.PER_EPOCH) and node.has(Trait.LOOKUP) and shard_identity(node):
+            return node  # a permutation of positions comes after its shard
+    return None
 
 
-def _placed_as_saved(plan: Node, states: list[State]) -> Placed:
-    try:
-        placed = place(plan, states[0]["placement"])
-        own = [s for s in states if (s["workers"], s["index"]) == placed.worker]
-        return place(plan, own[0]["placement"]) if own and own[0] is not states[0] else placed
-    except ShardingError as error:
-        raise CheckpointError(f"cannot shard as the checkpoint's pipeline did: {error}") from error
+def _random_values_that_select(plan: Node) -> Node | None:
+    """A random_map whose values may decide which elements there are, or in what order."""
+    for node in walk(plan):
+        if isinstance(node, Filter | Interleave | Group):
+            for above in walk(node):
+                if isinstance(above, Seeded) and above.reshuffle:
+                    return above
+    return None
 
 
 def _with_channel(plan: Node, context: Context) -> Node:

@@ -34,7 +34,8 @@ def _lowered(shard: Shard, *, only_lookups: bool) -> Node:
     elif isinstance(above, Batch) and _can_pass_batch(above):
         size = above.sizes[0]
         least = shard.least * size if above.drop_remainder else (shard.least - 1) * size + 1
-        moved = shard.changed(block=shard.block * size, least=least).noting(_NAME)
+        moved = shard.changed(block=shard.block * size, least=least, batches=shard.batches + 1)
+        moved = moved.noting(_NAME)
     else:
         return shard
     return above.over(_lowered(moved.over(above.input), only_lookups=only_lookups))

@@ -77,6 +77,7 @@ class Checkpointer:
             step()
         epochs = {**self.later_epochs, self.epoch: snapshot.plain}
         state = {**self.header(), "epoch": self.epoch, "epochs": epochs}
+        state["entropy"] = dict(state["entropy"])  # the loop may add to it meanwhile
         try:
             return seal(_KIND, _VERSION, values.encode(state, allow_pickle=snapshot.allow_pickle))
         except values.UnsupportedValue as error:

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.tree import walk
-from aiodata.runtime.snapshot import Snapshot
+from aiodata.runtime.snapshot import Snapshot, Unfinished
 
 Passes = dict[int, State]  # snapshots by epoch or pass; a pass that is missing has not begun
 
@@ -36,8 +36,27 @@ class Dealer:
         if not node.has(Trait.WORKER_SHARD):  # a shard deals these itself
             self.new.hold_at(key, self.share(self.pooled))
         self.old = [None if old is None or key in old.ended else old for old in before]
-        node.redeal(self)
+        if between := _down_to_block_shard(node):
+            self._deal_whole_blocks(between)
+        else:
+            node.redeal(self)
         self.old = before
+
+    def _deal_whole_blocks(self, nodes: list[Node]) -> None:
+        """Keeps together what a worker held between a batch and the shard that was moved above it.
+
+        Dealt one by one it would make other batches, and more remainders to drop.
+        """
+        batch, shard = nodes[0], nodes[-1]
+        keys = {node.key for node in nodes[1:]}
+        work = []
+        for old in filter(None, self.old):
+            if waiting := {key: held for key, held in old.waiting.items() if key in keys}:
+                work.append(Unfinished({"states": {}, "waiting": waiting, "ended": [shard.key]}))
+        self.new.hold_at(batch.key, self.share(work))
+        self.old = [old if old and keys.isdisjoint(old.ended) else None for old in self.old]
+        self.pooled = []
+        shard.redeal(self)
 
     def share(self, items: Sequence[Any]) -> list[Any]:
         return [item for item in items if next(self._turns) % self.workers == self.index]
@@ -55,7 +74,7 @@ class Dealer:
             if key in old.ended:
                 self.new.ended.append(key)
 
-    def passes(self, plan: Node, old: Sequence[tuple[float, Passes]]) -> Passes:
+    def passes(self, plan_of: Callable[[int], Node], old: Sequence[tuple[float, Passes]]) -> Passes:
         """Deals every pass that some old worker has begun, given each one's current pass."""
         begun = [number for _, passes in old for number in passes]
         first = int(min(current for current, _ in old))
@@ -63,21 +82,26 @@ class Dealer:
         for number in range(first, max(begun, default=first) + 1):
             snapshots = [None if at > number else Snapshot(own.get(number)) for at, own in old]
             dealer = Dealer(snapshots, self.workers, self.index, self._turns)
-            dealer.visit(plan)
+            dealer.visit(plan_of(number))
             dealt[number] = dealer.new.plain
         return dealt
 
 
+def _down_to_block_shard(node: Node) -> list[Node]:
+    """The nodes from `node` to a worker's shard, if it is the first batch that the shard passed."""
+    nodes: list[Node] = []
+    while len(node.inputs) == 1 and not node.has(Trait.POSITIONAL):
+        nodes.append(node)
+        node = node.input
+    batches = [each for each in nodes if not each.has(Trait.ONE_TO_ONE)]
+    passed = getattr(node, "batches", 0) if node.has(Trait.WORKER_SHARD) else 0
+    return [*nodes, node] if 0 < passed == len(batches) and batches[0] is nodes[0] else []
+
+
 def redeal_epochs(
-    plan: Node,
-    old: Sequence[tuple[float, Passes]],
-    workers: int,
-    index: int,
-    on_held: Callable[[], None],
-) -> Passes:
-    """Calls `on_held` if anything was dealt that the workers' shards do not deal themselves."""
+    plan_of: Callable[[int], Node], old: Sequence[tuple[float, Passes]], workers: int, index: int
+) -> tuple[Passes, bool]:
+    """Also says whether anything was dealt that the workers' shards do not deal themselves."""
     turns = count()
-    dealt = Dealer((), workers, index, turns).passes(plan, old)
-    if next(turns):
-        on_held()
-    return dealt
+    dealt = Dealer((), workers, index, turns).passes(plan_of, old)
+    return dealt, next(turns) > 0

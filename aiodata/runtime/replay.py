@@ -5,21 +5,14 @@ from collections.abc import Iterable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from aiodata.plan.node import Node, plan_node
-from aiodata.runtime.snapshot import Redo, Snapshot
+from aiodata.plan.node import Node
+from aiodata.runtime.snapshot import Redo, Snapshot, Unfinished
 from aiodata.runtime.stage import Chunks, Stage
 
 if TYPE_CHECKING:
     from aiodata.runtime.context import Context
 
-
-@plan_node
-class _Held(Node):
-    kind = "restored"
-    element: Any
-
-    def start(self, context: "Context") -> Stage:
-        return ReplayStage(self, context, [self.element], None)
+_WORK = (Redo, Unfinished)  # these wait among the elements, and are not elements yet
 
 
 class ReplayStage(Stage):
@@ -34,7 +27,7 @@ class ReplayStage(Stage):
         self.waiting = deque(waiting)
         self.rest = rest
         self.redoing: Stage | None = None
-        if self.waiting and type(self.waiting[0]) is not Redo:
+        if self.waiting and type(self.waiting[0]) not in _WORK:
             self.meter.sample(self.waiting[0], perf_counter())
 
     def children(self) -> list[Stage]:
@@ -44,34 +37,37 @@ class ReplayStage(Stage):
         waiting = self.waiting
         while waiting:
             chunk: list[Any] = []
-            while waiting and len(chunk) < self.want and type(waiting[0]) is not Redo:
+            while waiting and len(chunk) < self.want and type(waiting[0]) not in _WORK:
                 chunk.append(waiting.popleft())
             if chunk:
                 self.meter.elements += len(chunk)
                 yield chunk
                 continue
-            plan = _feeding(self.context.nodes[self.node.key], waiting.popleft())
-            self.redoing = self.context.resuming(None).build(plan)
-            while chunk := await self.redoing.take(1):
+            context = self.context.resuming(self._next_work().snapshot)
+            self.redoing = context.build(context.nodes[self.node.key])
+            while chunk := await self.redoing.take(self.want):
                 yield chunk
             self.redoing = None
         while self.rest is not None and (chunk := await self.rest.take(self.want)):
             yield chunk
 
+    def _next_work(self) -> Unfinished:
+        waiting = self.waiting
+        if isinstance(first := waiting.popleft(), Unfinished):
+            return first
+        snapshot = Snapshot()
+        snapshot.ended.append(first.after)
+        snapshot.hold_at(first.after, [first.value])
+        while waiting and type(waiting[0]) is Redo and waiting[0].after == first.after:
+            snapshot.hold_at(first.after, [waiting.popleft().value])
+        return Unfinished(snapshot.plain)
+
     def save(self, snapshot: Snapshot) -> None:
         key = self.node.key
         if self.redoing is not None:
-            for at, held in sorted(snapshot.nested(self.redoing)["waiting"].items(), reverse=True):
-                redone = (x if at == key or type(x) is Redo else Redo(at, x) for x in held)
-                snapshot.hold_at(key, redone)
+            snapshot.hold_at(key, [Unfinished(snapshot.nested(self.redoing))])
         snapshot.hold_at(key, self.waiting)
         if self.rest is None:
             snapshot.ended.append(key)
         else:
             snapshot.add(self.rest)
-
-
-def _feeding(node: Node, redo: Redo) -> Node:
-    if node.key == redo.after:
-        return _Held(element=redo.value, key=node.key, internal=True)
-    return node.over(_feeding(node.input, redo))

@@ -20,7 +20,15 @@ class Redo:
     value: Any
 
 
+@dataclass(frozen=True, slots=True)
+class Unfinished:
+    """Stands for the outputs that a snapshot with an ended input still has to give."""
+
+    snapshot: State
+
+
 values.register(Redo, "redo", lambda redo: (redo.after, redo.value), lambda plain: Redo(*plain))
+values.register(Unfinished, "unfinished", lambda work: work.snapshot, Unfinished)
 
 
 def needs_pickle(node: Node, type_name: str) -> CheckpointError:

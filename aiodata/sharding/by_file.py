@@ -35,7 +35,8 @@ class FilePlacement:
             self.counts.append(names.cardinality())
             return self.shard.over(names)
         # Each worker may shuffle its own names in its own way, as long as it keeps all of them.
-        if names.has(Trait.POSITIONAL | Trait.LIVE) or not names.inputs:
+        permutes = names.has(Trait.LOOKUP) and names.varies()  # so it picks other names for a share
+        if names.has(Trait.POSITIONAL | Trait.LIVE) or permutes or not names.inputs:
             raise ShardingError(f"cannot shard the file names before {names.place}: {reason}")
         return names.over(*map(self._shard_names, names.inputs))
 

@@ -54,6 +54,8 @@ def _from_tf_config(text: str) -> tuple[int, int]:
         if role == "evaluator":  # it is not one of the trainers, and reads everything
             return 1, 0
         jobs = (job for job in ("chief", "master", "worker") if job in config["cluster"])
+        if not all(isinstance(each, list | dict) for each in config["cluster"].values()):
+            raise TypeError("each job of the cluster must list its tasks")
         tasks = [(job, n) for job in jobs for n in range(len(config["cluster"][job]))]
         return len(tasks), tasks.index((role, index))
     except (ValueError, KeyError, TypeError, AttributeError) as error:

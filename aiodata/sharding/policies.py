@@ -109,6 +109,9 @@ class Sharder:
                 f"the checkpoint's pass is sharded by file, and has {count} files for "
                 f"{request.workers} workers, so some get few elements or none until it ends"
             )
+        for placed in walk(plan):
+            if isinstance(placed, Shard) and placed.of_files:
+                self._check_same_sequence(placed.input)
         if files.positional and checks:
             self.warnings.append(
                 f"under the FILE policy, {files.positional[0].place} applies to each worker's own "

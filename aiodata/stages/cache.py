@@ -5,11 +5,12 @@ from typing import Any
 
 from aiodata.formats.structure import detach
 from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.tree import walk
 from aiodata.runtime.context import Context
 from aiodata.runtime.redeal import Dealer
 from aiodata.runtime.snapshot import Snapshot
 from aiodata.runtime.stage import Chunk, Chunks, Stage
-from aiodata.stages.shard import shard_identity
+from aiodata.stages.shard import Shard, shard_identity
 
 
 @plan_node
@@ -37,8 +38,10 @@ class _CacheStage(Stage):
     node: Cache
 
     def __init__(self, node: Cache, context: Context) -> None:
+        # Another policy gives the worker other elements.
+        policy = tuple(n.of_files for n in walk(node) if isinstance(n, Shard) and n.count > 1)
         # A pass that ignored errors may lack elements, so it is not shown to one that does not.
-        self.identity = (shard_identity(node), bool(context.handlers))
+        self.identity = (shard_identity(node), policy, bool(context.handlers))
         state = context.state(node)
         stored = None if state else node.passes.get(self.identity)
         self.items: Chunk = list(state.get("items", ())) if stored is None else stored

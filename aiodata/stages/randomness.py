@@ -14,7 +14,7 @@ from aiodata.runtime.context import Context
 _BLOCK = 512
 
 
-def _entropy() -> int:
+def fresh_entropy() -> int:
     return int.from_bytes(os.urandom(8))
 
 
@@ -24,7 +24,7 @@ class Seeded(Node):
 
     seed: int | None = None
     reshuffle: bool = True
-    token: int = field(default_factory=_entropy)  # the same in every copy of one user's stage
+    token: int = field(default_factory=fresh_entropy)  # the same in every copy of one user's stage
 
     def traits(self) -> Trait:
         return self.declares | Trait.PER_EPOCH if self.reshuffle else self.declares
@@ -50,7 +50,7 @@ class Seeded(Node):
         first = min(k for k, n in context.nodes.items() if getattr(n, "token", None) == self.token)
         entropy = context.run.entropy
         if self.reshuffle:
-            return [*words, entropy.setdefault("all", _entropy()), first, *context.path]
+            return [*words, entropy["all"], first, *context.path]
         return [*words, self.token if context.path else entropy.setdefault(first, self.token)]
 
 

@@ -57,8 +57,8 @@ class Repeat(Node):
             return
         if self.count is not None and any(current == math.inf for current, _ in old):
             old = [(at, {self.count - 1: {}} if at == math.inf else own) for at, own in old]
-        passes = dealer.passes(self.input, old)
-        dealer.new.states[self.key] = {"pass": min(passes), "passes": passes}
+        passes = dealer.passes(lambda _: self.input, old)
+        dealer.new.states[self.key] = {"pass": min(passes), "passes": passes, "lasts": max(passes)}
 
 
 class _RepeatStage(Stage):
@@ -69,7 +69,9 @@ class _RepeatStage(Stage):
         state = context.state(node)
         self.number: int = state.get("pass", 0)
         self.later: Passes = dict(state.get("passes", {}))  # saved states of passes not yet open
-        self._resumed = set(self.later)
+        # An empty pass ends an endless repeat, but not up to this one: it gave elements, or is
+        # only a worker's share of what others had left.
+        self.lasts: int = state.get("lasts", -1)
         self._epochs_a_pass = node.input.epochs()
         self.inputs = [self.open_pass(self.number)]
         self.tracked = self.upstream.tracked
@@ -92,11 +94,12 @@ class _RepeatStage(Stage):
 
     async def generate(self) -> Chunks:
         while self.node.count != 0:
-            empty = self.number not in self._resumed
             while chunk := await self.pull(self.want):
-                empty = False
+                if self.number > self.lasts:
+                    self.lasts = self.number
                 self.after_chunk()
                 yield chunk
+            empty = self.number > self.lasts
             if (empty and self.node.count is None) or not self.has_pass(self.number + 1):
                 return
             self.inputs = [await self.next_pass()]
@@ -106,7 +109,11 @@ class _RepeatStage(Stage):
         passes = dict(self.later)
         for number, stage in enumerate(self.children(), self.number):
             passes[number] = snapshot.nested(stage)
-        snapshot.states[self.node.key] = {"pass": self.number, "passes": passes}
+        snapshot.states[self.node.key] = {
+            "pass": self.number,
+            "passes": passes,
+            "lasts": self.lasts,
+        }
 
 
 class _ShuffleAndRepeatStage(_RepeatStage):

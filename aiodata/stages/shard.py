@@ -6,7 +6,8 @@ from typing import Any, Literal
 from aiodata.errors import ShardingError
 from aiodata.formats.structure import detach
 from aiodata.plan.node import UNKNOWN, Node, State, Trait, plan_node
-from aiodata.plan.tree import walk
+from aiodata.plan.origin import warn
+from aiodata.plan.tree import find, first_varying, walk
 from aiodata.runtime.context import Context
 from aiodata.runtime.redeal import Dealer
 from aiodata.runtime.snapshot import Snapshot
@@ -16,6 +17,7 @@ from aiodata.stages.passing import PassStage
 from aiodata.stages.slicing import NOOP, AligningStage, Slicing
 
 SHARD_HINT = -1
+GUESSED_EPOCH = "guessed epoch"  # in `run.shared`, if it was counted on from an unfinished pass
 
 Even = Literal["drop", "pad"] | None
 
@@ -31,6 +33,7 @@ class Shard(Slicing):
     even: Even = None
     block: int = 1
     least: int = 1
+    batches: int = 0  # how many it was moved above
     automatic: bool = False  # placed by auto_shard; a checkpoint may resume on another count
     of_files: bool = False
 
@@ -99,17 +102,25 @@ class Shard(Slicing):
             super().redeal(dealer)
             return
         states = dealer.states(self)
-        places = [None if state is None else state.get("position", 0) for state in states]
-        withheld = [x for state in states if state for x in state["withheld"]]
-        change: State = {"first": [*dealer.pooled, *withheld], "places": places, "seen": 0}
+        first = list(dealer.pooled)
+        places: list[int | None] = []
+        for state in states:
+            withheld = state["withheld"] if state else []
+            begun = len(withheld) % self.block  # a block that is not whole is read again
+            first += [] if begun else withheld
+            places.append(None if state is None else state.get("position", 0) - begun)
+        change: State = {"first": first, "places": places, "seen": 0}
         earlier = []
         reading = [(place, i) for i, place in enumerate(places) if place is not None]
         if not reading:
             dealer.new.ended.append(self.input.key)
         else:
-            change["seen"], last = min(reading)
+            place, last = min(reading)
             old, state = dealer.old[last], states[last]
             assert old is not None and state is not None
+            change["seen"] = state.get("position", 0)
+            if change["seen"] > place:
+                first += state["withheld"]  # the rest of this block is what the input gives next
             dealer.adopt(self.input, old)
             earlier = state.get("changes", [])
         changes = [*earlier, change]
@@ -120,6 +131,14 @@ def shard_identity(plan: Node) -> tuple[int, ...]:
     """Tells apart the workers that run `plan`."""
     shards = [node for node in walk(plan) if isinstance(node, Shard) and node.count > 1]
     return tuple(number for shard in shards for number in (shard.count, shard.index))
+
+
+def out_of_step(reshuffle: Node, epoch: int) -> ShardingError:
+    return ShardingError(
+        f"the last pass over this dataset was not finished, and {reshuffle.place} feeds a shard: "
+        "if the other workers did not open it as often, they now draw differently. Say which "
+        f"epoch this is, the same on all workers, as in open(epoch={epoch})"
+    )
 
 
 class _Change:
@@ -159,7 +178,7 @@ class _ShardStage(AligningStage):
     def __init__(self, node: Shard, context: Context) -> None:
         super().__init__(node, context)
         state = context.state(node)
-        self.withheld: Chunk = list(state.get("withheld", ()))  # until their round is complete
+        self.withheld: Chunk = list(state.get("withheld", ()))  # until a block or round is whole
         self.padding: Chunk = list(state.get("padding", ()))
         self.ended: bool = state.get("ended", False)
         self.changes = [_Change(each, node.block) for each in state.get("changes", ())]
@@ -170,15 +189,42 @@ class _ShardStage(AligningStage):
         if isinstance(self.upstream, RangeStage) and not self.changes:
             self.upstream.give_ranges()
 
+    def input_context(self) -> Context:
+        context = super().input_context()
+        return context.but(inner_check=self._check_inner) if self.node.count > 1 else context
+
+    def _check_inner(self, plan: Node) -> None:
+        """An inner dataset is only known now, and must be the same on all workers too."""
+        if self.context.inner_check is not None:
+            self.context.inner_check(plan)
+        shared, node = self.run.shared, self.node
+        if reason := first_varying(plan):
+            if node.automatic:
+                raise ShardingError(f"auto_shard would lose and repeat elements: {reason}")
+            if (node.origin, reason) not in shared:
+                shared[node.origin, reason] = "warned"
+                warn(f"{node.place} will lose and repeat elements: {reason}")
+        if GUESSED_EPOCH in shared and (reshuffle := find(plan, Trait.PER_EPOCH)):
+            raise out_of_step(reshuffle, shared[GUESSED_EPOCH])
+
     async def generate(self) -> Chunks:
         while True:
             while self.ready:
-                chunk, self.ready = self.ready[: self.want], self.ready[self.want :]
+                chunk = self.ready[: self.want]
+                del self.ready[: self.want]
                 if chunk := self.without_gaps(chunk):
                     yield chunk
             if self.ended:
                 return
-            if chunk := await self._read(len(self.changes), self._needed()):
+            try:
+                chunk = await self._read(len(self.changes), self._needed())
+            except Exception:
+                if not len(self.withheld) % self.node.block:
+                    raise
+                # These may fail in a later stage, which comes first. The input will raise again.
+                self.ready, self.withheld = self.withheld, []
+                continue
+            if chunk:
                 self._deal(chunk)
             else:
                 self._end()
@@ -202,12 +248,14 @@ class _ShardStage(AligningStage):
         return rounds * block + min(max(rest - self.node.index * block, 0), block)
 
     def _needed(self) -> int:
-        """How many inputs it takes to reach the last of the wanted outputs."""
+        """How many inputs it takes to complete the block of the last wanted output."""
+        block = self.node.block
+        if begun := len(self.withheld) % block:
+            return block - begun
         if self.withheld:
             return max(self._enough - self.position % self._round, 1)
-        block = self.node.block
-        rounds, offset = divmod(self._own_before(self.position) + self.want - 1, block)
-        needed = rounds * self._round + self.node.index * block + offset + 1 - self.position
+        rounds = (self._own_before(self.position) + self.want - 1) // block
+        needed = rounds * self._round + (self.node.index + 1) * block - self.position
         if isinstance(self.upstream, RangeStage):
             return needed
         return min(
@@ -218,20 +266,23 @@ class _ShardStage(AligningStage):
         node, start = self.node, self.position
         self.position += len(chunk)
         first = node.index * node.block - start % self._round
-        if node.block == 1:
+        if node.block == 1 or node.count == 1:
             own = list(chunk[first % node.count :: node.count])
         else:
-            blocks = range(first, len(chunk), self._round)
-            own = [x for at in blocks for x in chunk[max(at, 0) : max(at + node.block, 0)]]
+            own = []
+            for at in range(first, len(chunk), self._round):
+                own += chunk[max(at, 0) : max(at + node.block, 0)]
         if self.tracked:
             kept = set(map(id, own))
             self.discard([ticket for ticket in chunk if id(ticket) not in kept])
-        if node.even == "pad" and start < node.block:
-            self.padding += map(detach, chunk[: node.block - start])
+        if node.even == "pad" and node.count > 1:
+            self.padding += map(detach, chunk[: node.block - len(self.padding)])
         own = self.withheld + own if self.withheld else own
         rest = self.position % self._round
         unsure = node.even == "drop" or (self.must_fill and self.position < self._enough)
-        cut = len(own) - (self._own_before(rest) if unsure and rest < self._enough else 0)
+        # Only whole blocks go on, so that a checkpoint never finds one on both sides of the shard.
+        latest = self._own_before(rest)
+        cut = max(len(own) - (latest if unsure and rest < self._enough else latest % node.block), 0)
         self.ready, self.withheld = own[:cut], own[cut:]
 
     def _end(self) -> None:
@@ -243,14 +294,14 @@ class _ShardStage(AligningStage):
         if node.even == "pad" and self._own_before(rest) < node.least <= rest:
             self.ready = self.padding
             self.meter.count("padded")
-        elif node.even == "drop" and len(self.withheld) >= node.least:
-            self.meter.count("dropped")
-        elif node.even is None:
+        elif node.even != "drop" or rest >= self._enough or node.count == 1:
             self.ready = self.withheld
+        elif len(self.withheld) >= node.least:
+            self.meter.count("dropped")
         self.withheld, self.padding = [], []
 
     def state(self, snapshot: Snapshot) -> State:
-        if self.node.even or self.node.require_non_empty:
+        if self.node.even or self.node.require_non_empty or self.node.block > 1:
             snapshot.check(self.upstream)
         snapshot.hold_at(self.node.key, self.ready)
         return {

@@ -70,6 +70,7 @@ class _SplitByPosition(Node):
         return {"share": self.share, "seed": self.seed}
 
     def start(self, context: Context) -> Stage:
+        _check_steady(self.input)  # again, since options may have given up the order
         return _SplitStage(self, context)
 
 
@@ -108,9 +109,13 @@ def split(
         ]
     if plan.has(Trait.SHUFFLES):  # splitting first keeps the members, and the shuffle's effect
         return [plan.over(part) for part in split(plan.input, fractions, seed, None, name)]
+    _check_steady(plan)
+    return [_SplitByPosition(inputs=(plan,), share=share, seed=seed, name=name) for share in shares]
+
+
+def _check_steady(plan: Node) -> None:
     if reason := first_varying(plan):
         raise ValueError(f"split needs key=, or an input that is the same each time: {reason}")
-    return [_SplitByPosition(inputs=(plan,), share=share, seed=seed, name=name) for share in shares]
 
 
 def _member(key: Function, seed: int, share: tuple[float, float]) -> Function:

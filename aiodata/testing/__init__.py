@@ -1,0 +1,28 @@
+"""Checks for your own pipelines. The `no_leaks` fixture comes with the pytest plugin."""
+
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from aiodata.testing.optimizer_safety import assert_optimizer_safe
+    from aiodata.testing.partition import assert_partition
+    from aiodata.testing.resumability import assert_resumable
+else:
+
+    def __getattr__(name: str) -> object:
+        # Every pytest run imports this package, so the engine is only imported on first use.
+        from importlib import import_module
+
+        homes = {
+            "assert_optimizer_safe": "optimizer_safety",
+            "assert_partition": "partition",
+            "assert_resumable": "resumability",
+        }
+        if name not in homes:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{homes[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return list(__all__)
+
+
+__all__ = ["assert_optimizer_safe", "assert_partition", "assert_resumable"]

@@ -1,0 +1,112 @@
+"""Comparing elements by value, arrays and NaN included, and saying how two streams differ."""
+
+import dataclasses
+import reprlib
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from aiodata.dataset import Dataset
+from aiodata.formats.structure import is_tensor_type
+from aiodata.opening.preparing import place
+from aiodata.plan.tree import walk
+from aiodata.stages.lookup import Copies
+from aiodata.stages.randomness import Seeded
+
+_SHOWN = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Seen:
+    """An element as it was when it arrived."""
+
+    value: Hashable
+    element: Any = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, element: Any) -> "Seen":
+        return cls(_frozen(element), element)
+
+    def __repr__(self) -> str:
+        return reprlib.repr(self.element)
+
+
+def _frozen(x: Any) -> Hashable:
+    kind = type(x)
+    if kind in (int, str, bytes):
+        return x  # type: ignore[no-any-return]
+    if isinstance(x, np.ndarray):
+        return x.dtype, x.shape, _frozen(x.tolist()) if x.dtype.kind in "OTV" else x.tobytes()
+    if isinstance(x, float | np.floating):
+        return "float", float(x).hex()
+    if isinstance(x, np.generic):
+        return _frozen(x.item())
+    if is_tensor_type(kind):
+        return str(x.dtype), tuple(x.shape), _frozen(x.tolist())
+    if isinstance(x, Mapping):
+        return kind, frozenset((key, _frozen(value)) for key, value in x.items())
+    if isinstance(x, Set):
+        return kind, frozenset(x)
+    if isinstance(x, Sequence) and not isinstance(x, str | bytes):
+        return kind, tuple(map(_frozen, x))
+    if dataclasses.is_dataclass(x):
+        return kind.__qualname__, _frozen([getattr(x, f.name) for f in dataclasses.fields(x)])
+    if isinstance(x, Dataset) and isinstance(x._node, Copies):  # a window
+        return Dataset, _frozen(x._node.data)
+    if kind.__hash__ not in (None, object.__hash__) or x is None:
+        return kind, x
+    return kind.__qualname__, _frozen(x.__reduce_ex__(4)[1:3])  # what pickle would keep
+
+
+def made(make_dataset: Callable[[], Dataset[Any]]) -> Dataset[Any]:
+    if not callable(make_dataset):
+        raise TypeError(f"make_dataset must be a function that makes one, got {make_dataset!r}")
+    if not isinstance(dataset := make_dataset(), Dataset):
+        raise TypeError(f"make_dataset must return a Dataset, got {dataset!r}")
+    return Dataset(dataset._node)  # at epoch 0, even if the function gives one object each time
+
+
+def keeps_order(dataset: Dataset[Any]) -> bool:
+    nodes = walk(place(dataset._node).plan)
+    return not any(node.varies() and not isinstance(node, Seeded) for node in nodes)
+
+
+async def read(elements: AsyncIterator[Any], into: list[Seen], limit: int | None = None) -> None:
+    """Reads until `into` holds `limit` elements, or to the end."""
+    while limit is None or len(into) < limit:
+        try:
+            into.append(Seen.of(await anext(elements)))
+        except StopAsyncIteration:
+            return
+
+
+def difference(expected: list[Seen], found: list[Seen], *, ordered: bool) -> str | None:
+    wanted, got = Counter(expected), Counter(found)
+    surplus = list((got - wanted).elements())
+    groups = {
+        "lost": list((wanted - got).elements()),
+        "repeated": [each for each in surplus if each in wanted],
+        "unexpected": [each for each in surplus if each not in wanted],
+    }
+    faults = [
+        f"{len(group)} {name} ({', '.join(map(repr, group[:_SHOWN]))}"
+        f"{', ...' if len(group) > _SHOWN else ''})"
+        for name, group in groups.items()
+        if group
+    ]
+    if faults:
+        return f"of {len(expected)} elements, {' and '.join(faults)}"
+    for position, (was, now) in enumerate(zip(expected, found, strict=True) if ordered else ()):
+        if was != now:
+            return f"the order differs: element {position} is {now!r} instead of {was!r}"
+    return None
+
+
+def check_complete(elements: list[Seen], limit: int, *, ordered: bool) -> None:
+    if not ordered and len(elements) >= limit:
+        raise ValueError(
+            f"a pipeline without a fixed order can only be compared as a whole, and this one has "
+            f"{limit} elements or more. Give it less data, or raise limit"
+        )

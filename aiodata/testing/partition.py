@@ -1,0 +1,58 @@
+"""assert_partition."""
+
+from collections.abc import Callable
+from typing import Any
+
+from aiodata import arguments
+from aiodata.dataset import Dataset
+from aiodata.formats.stacking import unstack
+from aiodata.plan.node import INFINITE
+from aiodata.plan.tree import walk
+from aiodata.stages.batch import Batch
+from aiodata.testing.comparing import Seen, difference, read
+
+
+async def assert_partition(
+    ds: Dataset[Any] | Callable[[int, int], Dataset[Any]], num_workers: int
+) -> None:
+    """Check that `num_workers` workers together get what one worker gets, each element once.
+
+    `ds` is a dataset to which `auto_shard` is added, or a function of `(num_workers, index)` that
+    shards in its own way. Batches may be made up differently, as long as their rows agree.
+
+    >>> import asyncio
+    >>> asyncio.run(assert_partition(Dataset.range(10).shuffle(4, seed=0), 3))
+    >>> asyncio.run(assert_partition(lambda n, i: Dataset.range(10).shard(n, 0), 2))
+    Traceback (most recent call last):
+    AssertionError: 2 workers do not partition the dataset: of 10 elements, 5 lost (1, 3, 5, ...)...
+    """
+    __tracebackhide__ = True
+    workers = arguments.integer("num_workers", num_workers, 1)
+    share_of = ds.auto_shard if isinstance(ds, Dataset) else ds
+    if not callable(share_of):
+        raise TypeError(f"ds must be a Dataset or a function of (num_workers, index), got {ds!r}")
+    whole = share_of(1, 0)
+    if whole.cardinality() == INFINITE:
+        raise ValueError("assert_partition needs a dataset that ends; check it without repeat()")
+    expected: list[Seen] = []
+    found: list[Seen] = []
+    for index in range(workers):
+        async with share_of(workers, index).open(epoch=0) as elements:
+            await read(elements, found)
+    async with whole.open(epoch=0) as elements:
+        await read(elements, expected)
+    fault = difference(expected, found, ordered=False)
+    for _ in (node for node in walk(whole._node) if isinstance(node, Batch)):
+        if fault is None:
+            break
+        try:
+            expected, found = _rows(expected), _rows(found)
+        except (ValueError, TypeError):  # they are not batches any more
+            break
+        fault = difference(expected, found, ordered=False)
+    if fault:
+        raise AssertionError(f"{workers} workers do not partition the dataset: {fault}")
+
+
+def _rows(batches: list[Seen]) -> list[Seen]:
+    return [Seen.of(row) for batch in batches for row in unstack(batch.element)]

@@ -1,0 +1,54 @@
+"""assert_resumable."""
+
+from collections.abc import Callable
+from typing import Any
+
+from aiodata import arguments
+from aiodata.dataset import Dataset
+from aiodata.testing.comparing import Seen, check_complete, difference, keeps_order, made, read
+
+_MOST_CUTS = 32
+
+
+async def assert_resumable(
+    make_dataset: Callable[[], Dataset[Any]],
+    *,
+    ordered: bool | None = None,
+    limit: int = 1000,
+    allow_pickle: bool = False,
+) -> None:
+    """Check that a new dataset, resumed from a checkpoint, gives the rest of the elements.
+
+    It tries every position of a short stream, and 33 spread over the first `limit` elements of a
+    longer one. The order must be the same too, unless the plan gives it up or `ordered` is False.
+
+    >>> import asyncio
+    >>> asyncio.run(assert_resumable(lambda: Dataset.range(10).shuffle(4).batch(3)))
+    """
+    __tracebackhide__ = True
+    limit = arguments.integer("limit", limit, 1)
+    ordered = arguments.optional_flag("ordered", ordered)
+    ordered = keeps_order(made(make_dataset)) if ordered is None else ordered
+    trial: list[Seen] = []
+    async with made(make_dataset).open() as elements:
+        await read(elements, trial, limit)
+    check_complete(trial, limit, ordered=ordered)
+
+    # One pass gives all the states and what must follow them, so unseeded stages can be checked.
+    expected: list[Seen] = []
+    states: dict[int, bytes] = {}
+    async with made(make_dataset).open() as elements:
+        for cut in sorted({len(trial) * step // _MOST_CUTS for step in range(_MOST_CUTS + 1)}):
+            await read(elements, expected, cut)
+            states[len(expected)] = await elements.checkpoint(allow_pickle=allow_pickle)
+        await read(elements, expected, limit)
+
+    for cut, state in states.items():
+        found = expected[:cut]
+        async with made(make_dataset).open(resume=state, allow_pickle=allow_pickle) as elements:
+            await read(elements, found, limit)
+        if fault := difference(expected, found, ordered=ordered):
+            raise AssertionError(
+                f"resuming after {cut} elements changes the stream: {fault}. Does a function keep "
+                "a state of its own, or draw from a global random generator?"
+            )

@@ -1,0 +1,303 @@
+"""Random pipelines for the property tests. Every step turns whole numbers into whole numbers.
+
+Set AIODATA_EXAMPLES to a factor, such as 50, to try more examples and new ones.
+"""
+
+import asyncio
+import math
+import os
+import random
+import warnings
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+
+import aiodata
+from aiodata import AUTOTUNE, SHARD_HINT, Dataset, Options, stateless
+
+RULES = [name for name in aiodata.OptimizationOptions.__annotations__ if "default" not in name]
+
+
+def examples(count):
+    factor = int(os.environ.get("AIODATA_EXAMPLES", "0"))
+    return settings(
+        max_examples=count * (factor or 1),
+        derandomize=not factor,
+        deadline=None,
+        database=None,
+        phases=[Phase.explicit, Phase.generate],  # recipes are short, and shrinking takes minutes
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+@contextmanager
+def advice_ignored():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", aiodata.AiodataWarning)
+        yield
+
+
+def policy(name):
+    return Options(distribute=aiodata.DistributeOptions(auto_shard_policy=name))
+
+
+def write_files(folder, lengths):
+    """File n holds the numbers from 100 n on, one a line."""
+    folder = Path(folder)
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        for number, length in enumerate(lengths):
+            lines = (f"{100 * number + row}\n" for row in range(length))
+            (folder / f"part-{number:02}.jsonl").write_text("".join(lines))
+    return str(folder / "part-*.jsonl")
+
+
+class Tuning:
+    """Everything that may differ on resume. Seed 0 is sequential and not optimized."""
+
+    def __init__(self, seed):
+        self.plain = seed == 0
+        self.random = random.Random(seed)
+
+    def pick(self, *choices):
+        return choices[0] if self.plain else self.random.choice(choices)
+
+    def calls(self):
+        return self.pick(None, None, 1, 3, AUTOTUNE)
+
+    def buffered(self, ds):
+        size = self.pick(None, None, None, 0, 1, 5, AUTOTUNE)
+        return ds if size is None else ds.prefetch(size)
+
+    def options(self):
+        switches = {rule: self.pick(False, True, None, None) for rule in RULES}
+        return Options(optimization=aiodata.OptimizationOptions(**switches))
+
+
+async def late(x):
+    for _ in range(x * 7 % 5):
+        await asyncio.sleep(0)
+    return x + 1
+
+
+def picky(x):
+    if x % 7 == 3:
+        raise ValueError(x)
+    return x
+
+
+def twice(x):
+    yield x
+    yield x + 50_000
+
+
+def mixed(*numbers):
+    return hash(tuple(map(int, numbers))) % 1_000_003
+
+
+def inner(x, seed=0):
+    return Dataset.range(x % 4).map(lambda y: 10 * x + y).shuffle(2, seed=seed)
+
+
+def others(n):
+    return Dataset.range(70_000, 70_000 + 2 * n)
+
+
+# By name: (dataset, a number from 1 to 5, tuning) -> dataset.
+ANYWHERE = {
+    "map": lambda ds, n, t: ds.map(lambda x: x + n, t.calls()),
+    "stateless_map": lambda ds, n, t: ds.map(stateless(lambda x: x + n), t.calls()),
+    "async_map": lambda ds, n, t: ds.map(late, t.calls()),
+    "stateless_async_map": lambda ds, n, t: ds.map(stateless(lambda x: late(x)), t.pick(None, 3)),
+    "filter": lambda ds, n, t: ds.filter(stateless(lambda x: x % (n + 1))),
+    "shuffle": lambda ds, n, t: ds.shuffle(3 * n, seed=n),
+    "fixed_shuffle": lambda ds, n, t: ds.shuffle(2 * n, seed=n, reshuffle_each_iteration=False),
+    "repeat": lambda ds, n, t: ds.repeat(1 + n % 3),
+    "shuffle_repeat": lambda ds, n, t: ds.shuffle(2 * n, seed=n).repeat(2),
+    "cache": lambda ds, n, t: ds.cache(),
+    "batches": lambda ds, n, t: t.buffered(ds.batch(n)).unbatch().map(int),
+    "rebatch": lambda ds, n, t: ds.batch(n).rebatch(3).unbatch().map(int),
+    "lists": lambda ds, n, t: ds.flat_map(lambda x: [x + 20_000] * (x % 3)),
+    "generators": lambda ds, n, t: ds.flat_map(twice),
+    "nested": lambda ds, n, t: ds.flat_map(inner),
+    "interleave": lambda ds, n, t: ds.interleave(inner, 3, n, t.calls()),
+    "doubly_nested": lambda ds, n, t: ds.interleave(lambda x: inner(x).flat_map(inner), 2),
+    "groups": lambda ds, n, t: ds.group_by_window(lambda x: x % 3, lambda _, group: group, n),
+    "ignored": lambda ds, n, t: ds.map(picky, t.calls()).ignore_errors(),
+    "keyed_split": lambda ds, n, t: ds.split([0.7, 0.3], key=int)[0],
+}
+BEFORE_THE_SHARD = {
+    "take": lambda ds, n, t: ds.take(5 * n),
+    "skip": lambda ds, n, t: ds.skip(n),
+    "take_while": lambda ds, n, t: ds.take_while(lambda x: x % 23 != n + 9),
+    "enumerate": lambda ds, n, t: ds.enumerate().map(lambda i, x: mixed(i, x)),
+    "zip": lambda ds, n, t: Dataset.zip(ds, Dataset.counter()).map(lambda x, i: mixed(x, i)),
+    "scan": lambda ds, n, t: ds.scan(0, lambda total, x: (total + x, total + x)),
+    "unique": lambda ds, n, t: ds.map(lambda x: x // 2).unique(),
+    "window": lambda ds, n, t: ds.window(n, 2).flat_map(lambda window: window),
+    "split": lambda ds, n, t: ds.split([0.7, 0.3], seed=n)[0],
+    "shard": lambda ds, n, t: ds.shard(2, n % 2),
+    "concatenate": lambda ds, n, t: ds.concatenate(others(n)),
+    "sample": lambda ds, n, t: Dataset.sample_from_datasets([ds, others(n)], seed=n),
+    "choose": lambda ds, n, t: Dataset.choose_from_datasets(
+        [ds, others(n)], Dataset.range(2).repeat(), stop_on_empty_dataset=False
+    ),
+}
+# These give other values when a worker sees only its own files.
+BY_DATA = {
+    "sums": lambda ds, n, t: ds.batch(n, n % 2 == 0).map(stateless(lambda b: mixed(*b)), t.calls()),
+    "random_map": lambda ds, n, t: ds.random_map(
+        stateless(lambda x, rng: x + int(rng.integers(99))), n, t.calls()
+    ),
+    "resample": lambda ds, n, t: ds.rejection_resample(lambda x: x % 2, [0.6, 0.4], seed=n).map(
+        lambda _, x: x
+    ),
+}
+VARYING = {
+    "unordered_map": lambda ds, n, t: ds.map(late, t.pick(4, 2), deterministic=False),
+    "unordered_interleave": lambda ds, n, t: ds.interleave(twice, 3, 1, 2, deterministic=False),
+    "unseeded_shuffle": lambda ds, n, t: ds.shuffle(3 * n),
+    "unseeded_inside": lambda ds, n, t: ds.flat_map(lambda x: inner(x, seed=None)),
+    "timed_batches": lambda ds, n, t: ds.batch(n, timeout=60).unbatch().map(int),
+}
+# The failure stays in the stream until the ignore_errors that ends the pipeline.
+FAILING = {"failing": lambda ds, n, t: ds.map(stateless(picky), t.calls())}
+STEPS = ANYWHERE | BEFORE_THE_SHARD | BY_DATA | VARYING | FAILING
+
+FILE_SOURCES = {
+    "reader": lambda files, t: aiodata.read_jsonl(files, num_parallel_reads=t.pick(None, 3)),
+    "shuffled_names": lambda files, t: aiodata.read_jsonl(Dataset.list_files(files, True, 1)),
+    "permuted_names": lambda files, t: aiodata.read_jsonl(
+        Dataset.list_files(files).global_shuffle(1)
+    ),
+    "repeated_names": lambda files, t: aiodata.read_jsonl(Dataset.list_files(files).repeat(2)),
+    "interleaved": lambda files, t: Dataset.list_files(files).interleave(
+        aiodata.read_jsonl, 3, 2, t.calls()
+    ),
+    "two_readers": lambda files, t: aiodata.read_jsonl(files).concatenate(
+        aiodata.read_jsonl(files).map(lambda x: x + 5000)
+    ),
+    "sampled_readers": lambda files, t: Dataset.sample_from_datasets(
+        [aiodata.read_jsonl(files), aiodata.read_jsonl(files).map(lambda x: x + 5000)], seed=0
+    ),
+}
+UNSEEDED_SOURCES = {
+    "unseeded_names": lambda files, t: aiodata.read_jsonl(Dataset.list_files(files, True)),
+    "unseeded_permutation": lambda files, t: aiodata.read_jsonl(
+        Dataset.list_files(files).global_shuffle()
+    ),
+}
+MEMORY_SOURCES = {
+    "range": lambda size: Dataset.range(size),
+    "slices": lambda size: Dataset.from_tensor_slices(np.arange(size)).map(stateless(int)),
+    "permuted": lambda size: Dataset.from_sequence(list(range(size))).global_shuffle(2),
+    "generator": lambda size: Dataset.from_generator(range, (size,), replayable=True),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    source: str
+    lengths: tuple[int, ...]  # of the files; a source in memory has their sum
+    before: tuple[tuple[str, int], ...]
+    after: tuple[tuple[str, int], ...] = ()
+    policy: str = "AUTO"
+    even: str | None = None
+
+    @property
+    def names(self):
+        return {self.source} | {name for name, _ in (*self.before, *self.after)}
+
+    @property
+    def varies(self):
+        return not self.names.isdisjoint(VARYING | UNSEEDED_SOURCES)
+
+    def build(self, root, worker=None, tuning=0):
+        """`worker` is (count, index), or None for no sharding."""
+        t = Tuning(tuning)
+        if self.source in MEMORY_SOURCES:
+            ds = MEMORY_SOURCES[self.source](sum(self.lengths))
+        else:
+            files = write_files(root / "-".join(map(str, self.lengths)), self.lengths)
+            ds = (FILE_SOURCES | UNSEEDED_SOURCES)[self.source](files, t)
+        for name, n in self.before:
+            ds = STEPS[name](t.buffered(ds), n, t)
+        if worker and self.policy == "HINT":
+            ds = ds.shard(SHARD_HINT, SHARD_HINT)
+        elif worker:
+            ds = t.buffered(ds).auto_shard(*worker, even=self.even)
+        for name, n in self.after:
+            ds = STEPS[name](t.buffered(ds), n, t)
+        if worker and self.policy == "HINT":
+            ds = ds.auto_shard(*worker, even=self.even)
+        if "failing" in self.names:
+            ds = ds.ignore_errors()
+        return t.buffered(ds).with_options(t.options()).with_options(policy(self.policy))
+
+
+def steps(table, most):
+    step = st.tuples(st.sampled_from(list(table)), st.integers(1, 5))
+    return st.lists(step, max_size=most).map(tuple)
+
+
+def sources(*tables):
+    return st.sampled_from([name for table in tables for name in table])
+
+
+def is_small(recipe):
+    """Steps that multiply the elements make slow examples, and no better ones."""
+    growth = {"doubly_nested": 3, "interleave": 2, "nested": 2, "window": 2, "unseeded_inside": 2}
+    growth |= dict.fromkeys(["repeat", "shuffle_repeat", "generators", "unordered_interleave"], 2)
+    factors = [growth.get(name, 1) for name, _ in recipe.before + recipe.after]
+    return math.prod(factors) * sum(recipe.lengths) <= 160
+
+
+def recipes(*fields, **named):
+    return st.builds(Recipe, *fields, **named).filter(is_small)
+
+
+lengths = st.lists(st.integers(0, 7), min_size=1, max_size=9).map(tuple)
+tunings = st.integers(0, 10_000)
+_steady = ANYWHERE | BEFORE_THE_SHARD | BY_DATA | FAILING
+_pushed = {name: STEPS[name] for name in ("stateless_map", "stateless_async_map", "sums")}
+_after = steps(ANYWHERE | VARYING | FAILING, 3)
+
+# The order is fixed, or given up only where no later step depends on it.
+unsharded = recipes(
+    sources(FILE_SOURCES, MEMORY_SOURCES),
+    lengths,
+    steps(_steady, 4),
+    st.just(()) | steps(ANYWHERE | VARYING, 2),
+)
+anything_for_auto = recipes(
+    sources(FILE_SOURCES, UNSEEDED_SOURCES, MEMORY_SOURCES),
+    lengths,
+    steps(ANYWHERE | BEFORE_THE_SHARD | VARYING, 4) | steps(ANYWHERE | VARYING, 3),
+)
+by_file = recipes(
+    sources(FILE_SOURCES, ["unseeded_names"]),
+    st.lists(st.integers(0, 5), min_size=8, max_size=10).map(tuple),
+    steps(ANYWHERE | VARYING | FAILING, 3),
+    _after,
+    st.just("FILE"),
+)
+by_data = recipes(
+    sources(FILE_SOURCES, MEMORY_SOURCES),
+    lengths,
+    st.builds(tuple.__add__, steps(_steady, 3), steps(_pushed, 3)),
+    _after,
+    st.sampled_from(["DATA", "HINT"]),
+)
+by_auto = recipes(sources(FILE_SOURCES), lengths, steps(ANYWHERE | BEFORE_THE_SHARD, 2), _after)
+sharded = by_data | by_file | by_auto
+evened = recipes(
+    sources(FILE_SOURCES, MEMORY_SOURCES),
+    lengths,
+    st.builds(tuple.__add__, steps(ANYWHERE | BEFORE_THE_SHARD | BY_DATA, 2), steps(_pushed, 3)),
+    policy=st.sampled_from(["DATA", "HINT"]),
+    even=st.sampled_from(["drop", "pad"]),
+)

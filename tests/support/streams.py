@@ -1,0 +1,28 @@
+"""Reading a stream up to a point, and on from there."""
+
+
+async def head(it, count):
+    found = []
+    while len(found) < count and (element := await anext(it, it)) is not it:
+        found.append(element)
+    return found
+
+
+async def saved_after(ds, count, **settings):
+    """The first `count` elements, and the checkpoint after them."""
+    async with ds.open(**settings) as it:
+        found = await head(it, count)
+        return found, await it.checkpoint(allow_pickle=settings.get("allow_pickle", False))
+
+
+async def rest(ds, state, **settings):
+    async with ds.open(resume=state, **settings) as it:
+        return [element async for element in it]
+
+
+async def shares(ds, workers, **settings):
+    return [await ds.auto_shard(workers, index, **settings).to_list() for index in range(workers)]
+
+
+def pooled(parts):
+    return sorted(element for part in parts for element in part)
