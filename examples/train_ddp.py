@@ -154,13 +154,13 @@ async def main(args, device):
     dist.barrier()
 
     trainer, batches = Trainer(args.folder, device), training_batches(paths, device)
+    held_out = read_idx(args.source, "t10k")
     while trainer.epoch < args.epochs:
         await trainer.run_epoch(batches, args.save_every)
+        report(f"Epoch {trainer.epoch - 1}: test accuracy {trainer.accuracy(*held_out):.1%}")
 
     seen = trainer.seen_by_all()
     report(f"Each of {SAMPLES:,} samples was seen {seen.min()} to {seen.max()} times")
-    if dist.get_rank() == 0:
-        say(f"Test accuracy: {trainer.accuracy(*read_idx(args.source, 't10k')):.1%}")
 
 
 if __name__ == "__main__":

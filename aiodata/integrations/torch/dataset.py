@@ -5,12 +5,12 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from aiodata import arguments as check
 from aiodata.dataset import Dataset
 from aiodata.errors import AiodataError, CheckpointError
+from aiodata.integrations.torch.board import Board
 from aiodata.integrations.torch.ranks import joined_ranks
 from aiodata.integrations.torch.worker_plan import requested_ranks, worker_plan
 from aiodata.plan.node import Trait
@@ -22,7 +22,6 @@ from aiodata.sharding.launcher import detect_workers
 T_co = TypeVar("T_co", covariant=True)
 
 _STATE_VERSION = 1
-_EPOCH, _RAN_IN_WORKERS = range(2)  # the cells of the memory that is shared with the workers
 
 
 class _Pass(Generic[T_co]):
@@ -80,34 +79,20 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
         self._loaded: Mapping[str, Any] | None = None
         self._loaded_by = 0
         self._pass: _Pass[T_co] | None = None
-        self._share(epoch=0)
-
-    def _share(self, epoch: int) -> None:
-        self._owner = os.getpid()
-        self._shared: Any = torch.tensor([epoch, False], device="cpu")
-        self._shared.share_memory_()
-
-    def _adopt(self) -> None:
-        """A copy, or a rank that was sent this dataset, must not set another's epoch."""
-        if self._owner != os.getpid() or not self._shared.is_shared():
-            self._share(int(self._shared[_EPOCH]))
+        self._board = Board()
 
     def set_epoch(self, epoch: int) -> None:
         """The epoch of the passes that start from now on, in persistent workers too. At first 0."""
-        epoch = check.integer("epoch", epoch, 0)
-        self._adopt()
-        self._shared[_EPOCH] = epoch
+        self._board.set_epoch(check.integer("epoch", epoch, 0))
 
     def __iter__(self) -> Iterator[T_co]:
         info = get_worker_info()
-        if info is None:
-            self._adopt()
-        elif self._loaded is not None and self._loaded_by != os.getpid():
+        if info is not None and self._loaded is not None and self._loaded_by != os.getpid():
             raise CheckpointError(
                 "a state that was loaded into the TorchDataset itself cannot resume in DataLoader "
                 "workers. Use torchdata's StatefulDataLoader, or num_workers=0"
             )
-        self._shared[_RAN_IN_WORKERS] = info is not None
+        self._board.mark_pass()
         inherited = self._parent_ranks if info else None
         ranks = self._ranks or joined_ranks() or inherited or detect_workers()
         workers = (info.num_workers, info.id) if info else None
@@ -120,11 +105,11 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
         return self._pass.elements(iterator)
 
     def _unstarted_state(self) -> dict[str, Any]:
-        return {"version": _STATE_VERSION, "epoch": int(self._shared[_EPOCH]), "checkpoint": None}
+        return {"version": _STATE_VERSION, "epoch": self._board.epoch, "checkpoint": None}
 
     def state_dict(self) -> dict[str, Any]:
         """What is left of this process's latest pass. StatefulDataLoader asks each worker."""
-        if get_worker_info() is None and self._shared[_RAN_IN_WORKERS]:
+        if get_worker_info() is None and self._board.ran_in_workers:
             raise CheckpointError(
                 "the last pass ran in DataLoader workers, and its state is there. Use the "
                 "state_dict of torchdata's StatefulDataLoader, or num_workers=0"
@@ -153,9 +138,8 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
                 f"a TorchDataset's state has the keys {list(keys)}, got {list(state_dict)}"
             )
         self._loaded, self._loaded_by = dict(state_dict), os.getpid()
-        self._shared[_RAN_IN_WORKERS] = get_worker_info() is not None
+        self._board.mark_pass()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._adopt()
         # A spawned worker is in no process group.
         return {**self.__dict__, "_pass": None, "_parent_ranks": joined_ranks()}

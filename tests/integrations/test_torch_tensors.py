@@ -1,0 +1,245 @@
+import dataclasses
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import aiodata
+from aiodata import AiodataWarning, Dataset, Options
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture(autouse=True)
+def _imports():
+    global torch, to_torch
+    import torch
+
+    from aiodata.integrations.torch import to_torch
+
+
+@pytest.fixture
+def cuda():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return "cuda"
+
+
+@pytest.fixture(params=[None, "cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "cuda" else request.param
+
+
+@dataclasses.dataclass
+class Pair:
+    left: object
+    right: object
+
+
+def converted(element, device=None):
+    (result,) = Dataset.range(1).map(lambda _: element).apply(to_torch(device))
+    return result
+
+
+def flat(batches):
+    return [number for batch in batches for number in batch.tolist()]
+
+
+def test_arrays_become_tensors_over_the_same_memory():
+    array = np.arange(12.0).reshape(3, 4)
+    result = converted({"z": Pair(array, array.T), "a": ([array[:, ::2]], np.float32(2))})
+    assert list(result) == ["z", "a"]
+    tensors = result["z"].left, result["z"].right, result["a"][0][0]
+    assert {tensor.data_ptr() for tensor in tensors} == {array.ctypes.data}
+    assert [t.tolist() for t in tensors] == [a.tolist() for a in (array, array.T, array[:, ::2])]
+    assert result["a"][1].dtype == torch.float32 and result["a"][1].shape == ()
+
+
+@pytest.mark.parametrize("code", "?bBhHiIlLqQefdFD")
+def test_every_number_type_keeps_its_kind_and_size(code):
+    array = np.arange(3).astype(code)
+    tensor = converted(array)
+    assert tensor.numpy().dtype == array.dtype and tensor.tolist() == array.tolist()
+
+
+def test_arrays_that_a_tensor_cannot_share_are_copied(device):
+    records = np.array([(1, 2), (3, 4)], [("a", "i4"), ("b", "i1")])
+    arrays = [
+        np.frombuffer(b"\x01\x02", np.uint8),
+        np.arange(3)[::-1],
+        np.arange(3, dtype=">i4"),
+        records["a"],
+        np.broadcast_to(np.arange(2), (2, 2)),
+        np.empty((0, 3)),
+    ]
+    for array, tensor in zip(arrays, converted(arrays, device), strict=True):
+        assert tensor.tolist() == array.tolist() and tensor.shape == array.shape
+        assert not np.shares_memory(tensor.cpu().numpy(), array)
+
+
+def test_values_that_are_no_tensor_pass_unchanged(device):
+    masked = np.ma.array([1, 2], mask=[0, 1])
+    values = ("text", b"x", 3, None, np.array(["a"]), np.array(["2020"], "M8[D]"), masked)
+    assert all(x is y for x, y in zip(converted(values, device), values, strict=True))
+
+
+def test_batch_stacks_tensors():
+    batches = list(Dataset.range(4).map(lambda n: np.full(2, n)).apply(to_torch()).batch(3))
+    assert torch.equal(batches[0], torch.tensor([[0, 0], [1, 1], [2, 2]]))
+    assert torch.equal(batches[1], torch.tensor([[3, 3]]))
+
+
+def test_a_bad_device_is_refused_at_the_call():
+    with pytest.raises(ValueError, match="device must name a torch device, got 'gpu'"):
+        to_torch("gpu")
+    with pytest.raises(TypeError, match=r"ds.apply\(to_torch\(\)\)"):
+        Dataset.range(1).apply(to_torch)
+
+
+def test_without_torch_the_error_says_what_to_install():
+    code = "import sys; sys.modules['torch'] = None; import aiodata.integrations.torch"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, check=False)
+    assert b"pip install torch" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("prefetch", [0, 3])
+def test_resumes_at_every_position(device, prefetch):
+    ds = Dataset.range(11).shuffle(4, seed=1).batch(2).apply(to_torch(device)).prefetch(prefetch)
+    whole = flat(ds.open_sync(epoch=0))
+    for count in range(7):
+        with ds.open_sync(epoch=0) as it:
+            before = [next(it) for _ in range(count)]
+            state = it.checkpoint()
+        after = list(ds.open_sync(resume=state))
+        assert flat(before + after) == whole
+        assert {batch.device.type for batch in before + after} == {device or "cpu"}
+
+
+def test_a_checkpoint_resumes_on_other_workers_and_another_device(device):
+    def make(workers, index, device):
+        return Dataset.range(40).batch(2).apply(to_torch(device)).auto_shard(workers, index)
+
+    seen, states = [], []
+    for index in range(2):
+        with make(2, index, device).open_sync() as it:
+            seen += flat(next(it) for _ in range(3))
+            states.append(it.checkpoint())
+    assert not any(b"cuda" in state for state in states)
+    for index in range(3):
+        seen += flat(make(3, index, None).open_sync(resume=states))
+        moved = list(make(3, index, "meta").open_sync(resume=states))
+        assert moved and all(batch.is_meta for batch in moved)
+    assert sorted(seen) == list(range(40))
+
+
+def test_a_checkpoint_keeps_the_element_that_is_being_moved(monkeypatch):
+    moving, released = threading.Event(), threading.Event()
+
+    def slow_move(tensor, device):
+        moving.set()
+        released.wait(30)
+        return tensor
+
+    numbers = Dataset.range(6).batch(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "to", slow_move)
+        with numbers.apply(to_torch("meta")).open_sync() as it:
+            assert moving.wait(30)
+            state = it.checkpoint()
+            released.set()
+    assert flat(numbers.apply(to_torch()).open_sync(resume=state)) == list(range(6))
+
+
+@pytest.mark.parametrize("shard_first", [True, False])
+@pytest.mark.parametrize("optimized", [True, False])
+def test_a_worker_moves_only_its_own_batches(monkeypatch, shard_first, optimized):
+    moved = []
+    monkeypatch.setattr(torch.Tensor, "to", lambda t, device: moved.append(t.tolist()) or t)
+    options = Options()
+    options.optimization.apply_default_optimizations = optimized
+    ds = Dataset.range(12).map(lambda n: n + 0).batch(2).with_options(options)
+    if shard_first:
+        ds = ds.auto_shard(3, 1).apply(to_torch("meta"))
+    else:
+        ds = ds.apply(to_torch("meta")).prefetch(2).auto_shard(3, 1)
+    assert flat(ds) == [2, 3, 8, 9]
+    assert moved == [[2, 3], [8, 9]]
+
+
+def test_a_shard_that_cannot_go_ahead_of_the_move_warns():
+    ds = Dataset.range(8).batch(2).apply(to_torch("meta")).take(3).auto_shard(2, 0)
+    with pytest.warns(AiodataWarning, match="every worker runs stage 'to_device'"):
+        ds.explain()
+
+
+def test_earlier_batches_come_before_an_error(device):
+    ds = Dataset.range(9).map(lambda n: n // (n != 4)).batch(2).apply(to_torch(device))
+    it = iter(ds)
+    assert flat([next(it), next(it)]) == [0, 1, 2, 3]
+    with pytest.raises(ZeroDivisionError):
+        next(it)
+
+
+async def test_batches_are_acknowledged_only_once_finished(device):
+    acked = []
+    ds = Dataset.from_generator(range, (8,), ack=acked.extend).batch(2).apply(to_torch(device))
+    async with ds.open() as it:
+        assert flat([await anext(it), await anext(it)]) == [0, 1, 2, 3]
+    assert acked == [0, 1]
+
+
+def test_cuda_gets_every_tensor_of_a_structure(cuda):
+    tensors = [
+        torch.arange(3).expand(2, 3),
+        torch.arange(6.0).reshape(2, 3).T.bfloat16(),
+        torch.arange(3).pin_memory(),
+        torch.eye(2).to_sparse(),
+        torch.arange(3, device=cuda),
+    ]
+    result = converted({"list": tensors, "pair": Pair(np.int64(7), "text")}, cuda)
+    for tensor, moved in zip(tensors, result["list"], strict=True):
+        assert moved.is_cuda and torch.equal(moved.to_dense().cpu(), tensor.to_dense().cpu())
+    assert result["pair"].left.is_cuda and result["pair"].right == "text"
+
+
+def numbered_blocks(count):
+    return Dataset.range(count).map(aiodata.stateless(lambda n: np.full(1 << 20, n, np.int32)))
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_cuda_batches_stay_intact_for_a_stream_that_is_far_behind(cuda, own_stream):
+    stream = torch.cuda.Stream() if own_stream else torch.cuda.default_stream()
+    with torch.cuda.stream(stream):
+        bounds = torch.zeros(100, 2, dtype=torch.int32, device=cuda)
+        for n, batch in enumerate(numbered_blocks(50).apply(to_torch(cuda)).repeat(2)):
+            torch.cuda._sleep(20_000_000)  # the batch is dropped long before it is read
+            bounds[n] = torch.stack(batch.aminmax())
+        assert not stream.query()
+        assert bounds.tolist() == [[n % 50] * 2 for n in range(100)]
+
+
+def test_cuda_batches_have_arrived_when_they_are_delivered(cuda):
+    blocks = Dataset.range(12).map(lambda n: torch.full((1 << 25,), n).pin_memory()).cache()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        ends = [batch[-1].item() for batch in blocks.apply(to_torch(cuda))]
+    assert ends == list(range(12))
+
+
+def test_cuda_copies_do_not_wait_for_the_step(cuda):
+    ds = numbered_blocks(8).apply(to_torch(cuda))
+    list(ds)
+    torch.cuda._sleep(6_000_000_000)
+    batches = list(ds)
+    assert not torch.cuda.current_stream().query()
+    assert [batch[-1].item() for batch in batches] == list(range(8))
+
+
+def test_cuda_memory_is_reused_from_pass_to_pass(cuda):
+    ds = numbered_blocks(20).apply(to_torch(cuda))
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for _ in range(20):
+        assert sum(batch[0].item() for batch in ds) == 190
+    assert torch.cuda.memory_reserved() - before <= 16 * (4 << 20)
