@@ -225,9 +225,10 @@ class _ReadStreamStage(BufferedStage):
         self._in_flight: set[str] = set()
         self._acknowledged: list[str] = []
         self._idle = False
+        self._scope: anyio.CancelScope | None = None
 
     async def produce(self) -> None:
-        with contextlib.suppress(_Drained):
+        with contextlib.suppress(_Drained), anyio.CancelScope() as self._scope:
             while not self.drained:
                 await self._idly(self._wait_until_asked)
                 if entries := await _reconnecting(self._fetch, self.node.reconnect_for, self._nap):
@@ -258,6 +259,12 @@ class _ReadStreamStage(BufferedStage):
         if self._idle:
             self.cancel()
             self.channel.close()
+
+    def cancel(self) -> None:
+        super().cancel()
+        # The client may swallow a cancellation that arrives just as it has sent a command.
+        if self._scope is not None:
+            self._scope.deadline = min(self._scope.deadline, anyio.current_time() + 0.05)
 
     async def _fetch(self) -> list[Entry]:
         # Forgotten only between commands: an answer may still name an entry as pending.

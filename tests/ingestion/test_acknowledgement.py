@@ -149,13 +149,9 @@ async def test_a_failing_ack_is_an_error_even_under_ignore_errors(count, error):
         raise error
 
     it = Dataset.from_generator(Broker(count).generate, ack=ack).ignore_errors().open()
-    try:
+    with pytest.raises(type(error)):
         async for _ in it:
             await settle()
-    except Exception as raised:
-        assert raised is error
-    else:
-        pytest.fail("the stream ended normally")
     assert "ack function" in " ".join(error.__notes__)
 
 

@@ -85,7 +85,7 @@ async def test_an_attempt_after_a_timeout_does_not_wait_for_the_one_that_hung(se
 
 @pytest.mark.anyio
 async def test_a_lambda_that_returns_a_coroutine_is_cancelled_by_a_timeout():
-    ds = Dataset.from_iterable([1000]).map(lambda n: anyio.sleep(n), timeout=0.05)
+    ds = Dataset.range(1).map(lambda _: anyio.sleep(1000), timeout=0.05)
     with pytest.raises(TimeoutError):
         await rest(ds)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import anyio
 import trio
 import trio.testing
-from hypothesis import given, settings
+from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from aiodata import AUTOTUNE, Dataset, OptimizationOptions, Options, Retry
@@ -132,7 +132,8 @@ STAGES = {
     "scan": lambda w, ds, n: ds.scan(0, lambda count, x: (count + 1, w.see(x))),
     "enumerate": lambda w, ds, n: ds.enumerate().map(lambda _, x: x),
     "zip": lambda w, ds, n: Dataset.zip(Dataset.counter(), ds).map(lambda _, x: x),
-    "merge": lambda w, ds, n: Dataset.merge(ds, w.source(2 * n, n % 2)),
+    "merge": lambda w, ds, n: Dataset.merge(ds, w.source(2 * n, False)),
+    "quiet merge": lambda w, ds, n: Dataset.merge(ds, w.source(2 * n, True)),
     "concatenate": lambda w, ds, n: w.source(n, False).concatenate(ds),
     "sample": lambda w, ds, n: Dataset.sample_from_datasets([ds, w.source(n, False)], seed=n),
 }
@@ -144,7 +145,7 @@ WITH_LEFTOVERS = {
 }
 
 
-async def consume(w, ds, manual, drain_at, drain_timeout, break_after):
+async def consume(w, ds, manual, drain_at, drain_timeout=None, break_after=None):
     async def drain():
         await anyio.sleep(drain_at)
         it.drain(drain_timeout)
@@ -161,7 +162,8 @@ async def consume(w, ds, manual, drain_at, drain_timeout, break_after):
                     break
                 if not manual or count % 2 == 0:
                     w.in_hand.clear()
-                    it.ack() if manual else None
+                    if manual:
+                        it.ack()
             else:
                 w.in_hand.clear()
                 it.ack()
@@ -171,10 +173,11 @@ async def consume(w, ds, manual, drain_at, drain_timeout, break_after):
 
 
 def run(stages, seed, count, quiet, max_unacked, optimize, **consumer):
+    note(repr(locals()))
     w = World(seed)
     ds = w.source(count, quiet)
     for name, n in stages:
-        ds = {**STAGES, **WITH_LEFTOVERS}[name](w, ds, n)
+        ds = (STAGES | WITH_LEFTOVERS)[name](w, ds, n)
     fusion = OptimizationOptions(
         apply_default_optimizations=optimize, map_and_filter_fusion=optimize
     )
@@ -191,43 +194,50 @@ def run(stages, seed, count, quiet, max_unacked, optimize, **consumer):
     return w
 
 
-def pipelines(stages):
+def pipeline(chance, stages):
+    """Drawn evenly: Hypothesis's own lists are so short that few stages would ever meet."""
+    names = chance.choices(list(stages), k=chance.randint(1, 5))
     return {
-        "stages": st.lists(st.tuples(st.sampled_from(list(stages)), st.integers(1, 5)), max_size=5),
-        "seed": st.integers(0, 2**16),
-        "count": st.sampled_from([0, 3, 12, 25]),
-        "max_unacked": st.sampled_from([1, 2, 5, 1000]),
-        "optimize": st.booleans(),
+        "stages": [(name, chance.randint(1, 5)) for name in names],
+        "seed": chance.randrange(2**16),
+        "count": chance.choice([0, 3, 12, 12, 25]),
+        "max_unacked": chance.choice([1, 2, 5, 1000]),
+        "optimize": chance.random() < 0.5,
     }
 
 
-DRAIN_TIMES = st.sampled_from([0, 0.005, 0.3, 1, 2.3, 7, 1000])
+def draining(chance):
+    return {
+        "quiet": chance.random() < 0.5,
+        "manual": chance.random() < 0.3,
+        "drain_at": chance.choice([0, 0.005, 0.3, 1, 2.3, 7, 15, 1000]),
+    }
 
 
-@settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
-@given(
-    **pipelines({**STAGES, **WITH_LEFTOVERS}),
-    quiet=st.booleans(),
-    manual=st.booleans(),
-    drain_at=DRAIN_TIMES,
-    drain_timeout=st.sampled_from([None, 0, 0.2, 3]),
-    break_after=st.sampled_from([None, None, 1, 4]),
-)
-def test_nothing_unfinished_is_acknowledged(**case):
-    run(**case)
+def for_random_cases(test):
+    quick = settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
+    return quick(given(chance=st.randoms(use_true_random=True))(test))
 
 
-@settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
-@given(**pipelines(STAGES), quiet=st.booleans(), manual=st.booleans(), drain_at=DRAIN_TIMES)
-def test_after_a_drain_all_that_was_read_is_acknowledged(**case):
-    w = run(**case, drain_timeout=None, break_after=None)
+@for_random_cases
+def test_nothing_unfinished_is_acknowledged(chance):
+    run(
+        **pipeline(chance, STAGES | WITH_LEFTOVERS),
+        **draining(chance),
+        drain_timeout=chance.choice([None, 0, 0.2, 3]),
+        break_after=chance.choice([None, None, 1, 4]),
+    )
+
+
+@for_random_cases
+def test_after_a_drain_all_that_was_read_is_acknowledged(chance):
+    w = run(**pipeline(chance, STAGES), **draining(chance))
     assert w.acked == w.read
 
 
-@settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
-@given(**pipelines([name for name in STAGES if name != "merge"]))
-def test_no_pipeline_deadlocks_at_max_unacked(**case):
-    never = {"drain_at": 10**7, "drain_timeout": None, "break_after": None}
-    w = run(**case, quiet=False, manual=False, **never)
+@for_random_cases
+def test_no_pipeline_deadlocks_at_max_unacked(chance):
+    case = pipeline(chance, [name for name in STAGES if name != "quiet merge"])
+    w = run(**case, quiet=False, manual=False, drain_at=10**7)
     assert w.acked == w.read
     assert len(w.read[0]) == case["count"]

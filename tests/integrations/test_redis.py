@@ -1,0 +1,306 @@
+import asyncio
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from aiodata import AiodataError, Dataset, Options, ShardingError
+from support.ingestion import Broker, rest
+from support.redis_server import redis_server  # noqa: F401
+
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("no_leaks")]
+
+
+@pytest.fixture
+def streams():
+    from aiodata.integrations import redis
+
+    return redis
+
+
+@pytest.fixture
+async def client(server):
+    import redis.asyncio
+
+    async with redis.asyncio.from_url(server.url) as client:
+        yield client
+
+
+@pytest.fixture
+def numbers(streams, client):
+    def read(consumer="one", **settings):
+        entries = streams.read_stream(client, "in", "group", consumer, **settings)
+        return entries.map(lambda entry: int(entry.fields[b"n"]))
+
+    return read
+
+
+async def add(client, *numbers):
+    return [await client.xadd("in", {"n": n}) for n in numbers]
+
+
+async def pending(client):
+    return (await client.xpending("in", "group"))["pending"]
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not await condition():
+            await asyncio.sleep(0.005)
+
+
+async def is_waiting(client):
+    return (await client.info("clients"))["blocked_clients"] == 1
+
+
+async def abandon(client, consumer, count):
+    await client.xgroup_create("in", "group", "0")
+    await client.xreadgroup("group", consumer, {"in": ">"}, count)
+
+
+KILLED = """
+import asyncio, os, signal, sys
+import redis.asyncio
+from aiodata.integrations.redis import read_stream
+
+async def main():
+    client = redis.asyncio.from_url(sys.argv[1])
+    it = read_stream(client, "in", "group", "one", count=6).open(ack="manual")
+    for count in range(1, 7):
+        await anext(it)
+        if count == 4:
+            it.ack()
+    while (await client.xpending("in", "group"))["min"].decode() != sys.argv[2]:
+        await asyncio.sleep(0.005)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+asyncio.run(main())
+"""
+
+
+async def test_a_restart_gives_what_was_not_acknowledged_and_then_the_rest(server, client, numbers):
+    ids = await add(client, *range(10))
+    killed = subprocess.run([sys.executable, "-c", KILLED, server.url, ids[4]], timeout=60)
+    assert killed.returncode == -9
+    assert await rest(numbers().take(6)) == [4, 5, 6, 7, 8, 9]
+    assert await pending(client) == 0
+
+
+@pytest.mark.parametrize("decode", [False, True])
+@pytest.mark.parametrize(
+    "settings", [{}, {"protocol": 2}, {"protocol": 3}, {"legacy_responses": False}]
+)
+async def test_every_shape_of_reply_gives_the_same_entries(
+    streams, server, client, settings, decode
+):
+    import redis.asyncio
+
+    ids = await add(client, 0, 1, 2)
+    await abandon(client, "one", 1)
+    await client.xreadgroup("group", "dead", {"in": ">"}, 1)
+    await asyncio.sleep(0.02)
+    async with redis.asyncio.from_url(server.url, decode_responses=decode, **settings) as other:
+        entries = await rest(
+            streams.read_stream(other, "in", "group", "one", claim_after=0.01).take(3)
+        )
+    as_sent = str if decode else str.encode
+    assert entries == [(ids[n].decode(), {as_sent("n"): as_sent(str(n))}) for n in range(3)]
+
+
+async def test_it_creates_the_stream_and_wakes_for_a_new_entry(client, numbers):
+    async with numbers().open() as it:
+        reading = asyncio.ensure_future(anext(it))
+        await until(lambda: is_waiting(client))
+        await add(client, 7)
+        assert await reading == 7
+
+
+@pytest.mark.parametrize("max_unacked", [3, 1000])
+async def test_a_drain_delivers_every_entry_that_was_fetched(client, numbers, max_unacked):
+    await add(client, *range(100))
+    async with numbers(count=30).with_options(Options(max_unacked=max_unacked)).open() as it:
+        received = [await anext(it)]
+        it.drain()
+        received += await rest(it)
+    assert received == list(range(30 if len(received) < 60 else 60))
+    assert await pending(client) == 0
+    assert (await client.xinfo_groups("in"))[0]["entries-read"] == len(received)
+
+
+async def test_a_drain_at_any_turn_of_the_loop_leaves_nothing_pending(client, numbers):
+    await client.xgroup_create("in", "group", "0", mkstream=True)
+    received = []
+    for turns in range(80):
+        await add(client, turns)
+        async with numbers().batch(50, collate=list).open() as it:
+            reading = asyncio.ensure_future(rest(it))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            it.drain()
+            received += [n for batch in await reading for n in batch]
+        assert await pending(client) == 0
+    received += await rest(numbers().take(80 - len(received)))
+    assert received == list(range(80))
+
+
+async def test_a_drain_does_not_wait_for_a_quiet_stream(streams, client, numbers, monkeypatch):
+    monkeypatch.setattr(streams._ReadStreamStage, "_block_ms", lambda _: 0)  # for ever
+    await add(client, 1, 2)
+    async with numbers().batch(5, collate=list).open() as it:
+        reading = asyncio.ensure_future(rest(it))
+        await until(lambda: is_waiting(client))
+        it.drain()
+        assert await asyncio.wait_for(reading, 4) == [[1, 2]]
+    assert await pending(client) == 0
+
+
+async def test_a_dead_consumers_entries_are_claimed_but_its_own_do_not_come_twice(client, numbers):
+    await add(client, *range(5))
+    await abandon(client, "dead", 3)
+
+    async def claimed_twice_more():
+        entries = await client.xpending_range("in", "group", "-", "+", 5)
+        return min(entry["times_delivered"] for entry in entries) >= 4
+
+    async with numbers(claim_after=0.02, count=2).batch(99, collate=sorted).open() as it:
+        reading = asyncio.ensure_future(rest(it))
+        await until(claimed_twice_more)
+        it.drain()
+        assert await reading == [[0, 1, 2, 3, 4]]
+    assert await pending(client) == 0
+
+
+@pytest.mark.parametrize("claim_after", [None, 60])
+async def test_a_live_consumers_entries_are_left_alone(client, numbers, claim_after):
+    await add(client, *range(5))
+    await abandon(client, "other", 3)
+    assert await rest(numbers(claim_after=claim_after).take(2)) == [3, 4]
+    assert await pending(client) == 3
+
+
+async def test_a_pending_entry_that_was_deleted_is_logged_and_cleared(client, numbers, caplog):
+    ids = await add(client, 0, 1)
+    await abandon(client, "one", 2)
+    await client.xdel("in", ids[0])
+    assert await rest(numbers().take(1)) == [1]
+    assert await pending(client) == 0
+    assert "1 pending entries were deleted" in caplog.text
+
+
+async def test_it_reads_and_acknowledges_across_a_restart(server, client, numbers, caplog):
+    await add(client, 0, 1)
+    async with numbers().open() as it:
+        assert [await anext(it), await anext(it)] == [0, 1]
+        server.kill()
+        reading = asyncio.ensure_future(anext(it))
+        while "trying again" not in caplog.text:
+            await asyncio.sleep(0.005)
+        server.start()
+        with server.client() as other:
+            other.xadd("in", {"n": 2})
+        assert await reading == 2
+        it.drain()
+        assert await rest(it) == []
+    with server.client() as other:
+        assert other.xpending("in", "group")["pending"] == 0
+
+
+async def test_a_stream_that_was_deleted_is_followed_anew(client, numbers):
+    async with numbers().open() as it:
+        reading = asyncio.ensure_future(anext(it))
+        await until(lambda: is_waiting(client))
+        await client.delete("in")
+        await add(client, 5)
+        assert await reading == 5
+
+
+async def test_a_server_that_stays_away_is_an_error(server, numbers):
+    import redis
+
+    server.kill()
+    with pytest.raises(redis.ConnectionError):
+        await rest(numbers(reconnect_for=0.1).ignore_errors())
+
+
+async def test_a_drain_ends_the_wait_for_a_server(server, numbers, caplog):
+    server.kill()
+    async with numbers(reconnect_for=None).open() as it:
+        reading = asyncio.ensure_future(rest(it))
+        while "trying again" not in caplog.text:
+            await asyncio.sleep(0.005)
+        it.drain()
+        assert await reading == []
+
+
+async def test_lasting_errors_are_not_tried_again(streams, server, client, numbers):
+    import redis.asyncio
+
+    await client.set("in", "not a stream")
+    with pytest.raises(redis.ResponseError, match="WRONGTYPE"):
+        await rest(numbers(reconnect_for=None))
+    await client.config_set("requirepass", "dummy")
+    async with redis.asyncio.from_url(server.url) as stranger:
+        with pytest.raises(redis.AuthenticationError):
+            await rest(streams.read_stream(stranger, "s", "g", "c", reconnect_for=None))
+
+
+async def test_it_is_refused_where_any_acknowledging_source_is(numbers):
+    with pytest.raises(ShardingError, match="live source"):
+        numbers().auto_shard(2, 0).open()
+    with pytest.raises(AiodataError, match="read_stream"):
+        await numbers().to_list()
+
+
+async def test_bad_arguments_are_named(streams, server, client):
+    with server.client() as blocking, pytest.raises(TypeError, match=r"redis\.asyncio\.Redis"):
+        streams.read_stream(blocking, "s", "g", "c")
+    with pytest.raises(ValueError, match="consumer must not be empty"):
+        streams.read_stream(client, "s", "g", "")
+    with pytest.raises(TypeError, match="ds must be a Dataset"):
+        await streams.write_stream([{"n": 1}], client, "out")
+
+
+async def test_the_writer_acknowledges_only_what_redis_has(streams, client):
+    broker, behind = Broker(1000), []
+
+    async def ack(elements):
+        behind.append(await client.xlen("out") <= elements[-1])
+        broker.ack(elements)
+
+    ds = Dataset.from_generator(broker.generate, ack=ack).with_options(Options(max_unacked=300))
+    rows = ds.map(lambda n: {"n": n, "half": np.float64(n) / 2})
+    assert await streams.write_stream(rows, client, "out", batch_size=64) == 1000
+    assert [fields for _, fields in await client.xrange("out")] == [
+        {b"n": b"%d" % n, b"half": str(n / 2).encode()} for n in range(1000)
+    ]
+    assert broker.acked == list(range(1000))
+    assert not any(behind)
+
+
+@pytest.mark.parametrize("bad", [{}, "text", {"n": None}, {"n": True}, {"n": np.zeros(2)}])
+async def test_the_writer_names_a_bad_element_and_does_not_acknowledge_it(streams, client, bad):
+    broker = Broker([{"n": 0}, bad])
+    with pytest.raises(TypeError, match="element 1 must be"):
+        await streams.write_stream(broker.dataset(), client, "out")
+    assert len(broker.acked) == await client.xlen("out") <= 1
+
+
+async def test_the_writer_sends_at_once_and_can_be_drained(streams, client):
+    await add(client, 1, 2, 3)
+    it = streams.read_stream(client, "in", "group", "one").open()
+    writing = asyncio.ensure_future(streams.write_stream(it, client, "out"))
+
+    async def copied():
+        return await client.xlen("out") == 3
+
+    await until(copied)
+    it.drain()
+    assert await writing == 3
+    assert await pending(client) == 0
+
+
+async def test_the_writer_trims_the_stream(streams, client):
+    rows = Dataset.range(1000).map(lambda n: {"n": n})
+    await streams.write_stream(rows, client, "out", maxlen=100)
+    assert 100 <= await client.xlen("out") < 300
