@@ -44,7 +44,7 @@ def two_nodes():
 
 cluster = Row(
     "ray",
-    "the python workload on two Ray nodes, in order; the start of workers is counted",
+    "the python workload on two Ray nodes, in order; the start of aiodata's actors is counted",
     size=128_000,
     expected=python_answer,
 )
@@ -86,13 +86,10 @@ def ray_data_batches(size):
             yield tokens[start : start + BATCH]
 
 
-@cluster.entrant("Ray Data, second run", "peer", needs="ray", warm=True)
-@cluster.entrant("Ray Data", "peer", needs="ray", warm=False)
-def ray_data(trial, warm):
-    import ray.data  # noqa: F401  (like every entrant's imports, before the clock)
-
+@cluster.entrant("Ray Data", "peer", needs="ray")
+def ray_data(trial):
     with two_nodes():
-        if warm:  # its workers stay between runs; our actors start anew each time
-            checksum(ray_data_batches(WORKERS * BATCH))
+        # Its workers stay from one run to the next, so it gets them warm. Our actors start anew.
+        checksum(ray_data_batches(WORKERS * BATCH))
         with trial.timed():
             return checksum(ray_data_batches(trial.size))

@@ -109,6 +109,7 @@ def test_explain_shows_the_actors_policy_under_options_attached_later():
     later = ds.with_options(options)
     assert "deterministic=False" in later.explain() and "OFF" in later.explain()
     assert (ds.cardinality(), later.cardinality()) == (100, 200)
+    assert distribute(numbers.with_options(options), 2).explain() == later.explain()
 
 
 @heavy

@@ -112,10 +112,13 @@ class Actor:
 
     def call(self, method: str, *args: Any) -> Future[Any]:
         call: Future[Any] = Future()
-        if (handle := self._handle) is not None:
+        if not importlib.import_module("ray").is_initialized():
+            _fail(call, WorkerError("Ray was shut down while the pipeline was open"))
+        elif (handle := self._handle) is not None:
             answer = getattr(handle, method).remote(*args).future()
             self._calls.add(call)
-            answer.add_done_callback(lambda _: self._settle(call, answer))
+            # No closure over `answer`: that cycle would keep its result until a collection.
+            answer.add_done_callback(functools.partial(self._settle, call))
         if self._ending is not None:
             _fail(call, self._ending)
         return call

@@ -48,12 +48,11 @@ def distribute(
             f"only this process can read {source.place}, and only once, so actors cannot each run "
             'it. Read it here, and send out the work with map(executor="ray")'
         )
-    return Dataset(
-        Distributed(
-            plan=with_request(ds._node),
-            workers=workers,
-            deterministic=deterministic,
-            executor=executor or RayExecutor(),
-            name=name,
-        )
+    node = Distributed(
+        plan=with_request(ds._node),
+        workers=workers,
+        deterministic=deterministic,
+        executor=executor or RayExecutor(),
+        name=name,
     )
+    return Dataset[T](node).with_options(ds.options())  # they cover the consumer's side too

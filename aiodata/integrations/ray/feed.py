@@ -27,7 +27,6 @@ class Feed:
         self.elements: deque[Any] = deque(saved.get("elements", ()))
         self.ended: bool = saved.get("ended", False)
         self.error: Exception | None = None  # comes after `elements`
-        self.opened = self.ended  # an actor has accepted the saved state
         self.refill_at = len(self.elements)
         self.room = Signal()
         self.actor: Actor | None = None
@@ -85,8 +84,8 @@ class Feed:
         assert self.actor is not None
         await settled(call := self.actor.call(method, *args))
         reply: Reply = call.result()
-        parcel = reply.elements
-        elements = await in_thread(parcel.open) if parcel.is_large else parcel.open()
+        shipment = reply.elements
+        elements = await in_thread(shipment.open) if shipment.is_large else shipment.open()
         self.elements += elements
         self._since_checkpoint += len(elements)
         if elements:
@@ -96,7 +95,6 @@ class Feed:
         self._no_checkpoint = reply.no_checkpoint or self._no_checkpoint
         self.ended = reply.ended
         self.error = reply.failure.error if reply.failure else None
-        self.opened = self.opened or self.error is None
         self._changed.notify()
 
     def _rewind(self, loss: BrokenExecutor) -> None:

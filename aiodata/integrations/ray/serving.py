@@ -13,8 +13,9 @@ from aiodata.dataset import Dataset
 from aiodata.errors import AiodataWarning, CheckpointError, WorkerError
 from aiodata.formats.structure import nbytes
 from aiodata.integrations.ray.shares import is_replayable, share_of
+from aiodata.integrations.ray.shipment import Shipment
 from aiodata.opening.preparing import place
-from aiodata.runtime.executors.parcel import Parcel, sealed
+from aiodata.runtime.executors.parcel import Parcel
 from aiodata.runtime.executors.remote import RemoteError
 from aiodata.runtime.iterator import DatasetIterator
 
@@ -37,7 +38,7 @@ Checkpoint = bytes | PickledCheckpoint
 
 @dataclass
 class Reply:
-    elements: Parcel
+    elements: Shipment
     checkpoint: Checkpoint | None = None  # what remains after these elements
     no_checkpoint: str | None = None  # why there will be no more of them
     ended: bool = False
@@ -70,8 +71,8 @@ class Server:
             if saved is not None and checkpoint is None:
                 raise CheckpointError(self._no_checkpoint)
         except Exception as error:
-            return Reply(Parcel([]), failure=RemoteError(error))
-        return Reply(Parcel([]), checkpoint, self._no_checkpoint)
+            return Reply(Shipment([]), failure=RemoteError(error))
+        return Reply(Shipment([]), checkpoint, self._no_checkpoint)
 
     async def fetch(self, most_bytes: int) -> Reply:
         elements: list[Any] = []
@@ -82,15 +83,15 @@ class Server:
             ended = True
         except Exception as error:
             failure = error
-        parcel, unsendable = _packed(elements)
+        shipment, unsendable = _packed(elements)
         if (failure := unsendable or failure) is not None:
-            return Reply(parcel, failure=RemoteError(failure))
+            return Reply(shipment, failure=RemoteError(failure))
         if ended:
-            return Reply(parcel, ended=True)
+            return Reply(shipment, ended=True)
         self._reply_due = perf_counter() + _REPLY_EVERY_SECONDS
         if self._replayable and perf_counter() < self._checkpoint_due:
-            return Reply(parcel)
-        return Reply(parcel, await self._checkpoint(), self._no_checkpoint)
+            return Reply(shipment)
+        return Reply(shipment, await self._checkpoint(), self._no_checkpoint)
 
     async def close(self) -> None:
         if hasattr(self, "_iterator"):
@@ -138,15 +139,15 @@ def _opened(ds: Dataset[Any], epoch: int, saved: Checkpoint | None) -> DatasetIt
         return ds.open(epoch=epoch)
 
 
-def _packed(elements: list[Any]) -> tuple[Parcel, Exception | None]:
+def _packed(elements: list[Any]) -> tuple[Shipment, Exception | None]:
     """The elements up to the first that cannot be pickled, and the error for that one."""
     try:
-        return sealed(elements), None
+        return Shipment(elements), None
     except Exception:
         for position, element in enumerate(elements):
             try:
-                sealed(element)
+                Shipment([element])
             except Exception as error:
                 unsendable = WorkerError(f"an element cannot be sent from its Ray actor: {error}")
-                return sealed(elements[:position]), unsendable
+                return Shipment(elements[:position]), unsendable
         raise

@@ -13,7 +13,7 @@ from aiodata.integrations.ray.executor import RayExecutor
 from aiodata.integrations.ray.feed import Feed
 from aiodata.integrations.ray.serving import PickledCheckpoint
 from aiodata.integrations.ray.shares import is_replayable, requests, share_of, why_no_checkpoint
-from aiodata.opening.preparing import Placed, options_of, place
+from aiodata.opening.preparing import Placed, place
 from aiodata.options import Options
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, State, Trait, plan_node
 from aiodata.plan.origin import warn
@@ -26,6 +26,7 @@ from aiodata.runtime.signal import Signal
 from aiodata.runtime.snapshot import Snapshot, needs_pickle
 from aiodata.runtime.stage import Chunk, Chunks, Stage
 from aiodata.runtime.threads import in_thread, settled
+from aiodata.sharding.policies import AutoShard
 from aiodata.stages.map import Map
 from aiodata.stages.passing import WithOptions
 from aiodata.stages.shard import Shard
@@ -46,7 +47,7 @@ class Distributed(Node):
 
     def configured(self, options: Options) -> Node:
         plan = WithOptions(inputs=(self.plan,), options=options)
-        wish = options_of(plan).deterministic if self.deterministic is None else self.deterministic
+        wish = options.deterministic if self.deterministic is None else self.deterministic
         node = self.changed(plan=plan, deterministic=wish is not False)
         for part in walk(node.placed(0).plan):
             for note in part.notes:
@@ -63,14 +64,23 @@ class Distributed(Node):
     def epochs(self) -> int:
         return self.plan.epochs()
 
+    def files(self) -> tuple[tuple[str, ...], Mapping[str, Any] | None]:
+        """Checked here before any element. The actors also check those with other options."""
+        listed = [files for node in walk(self.plan) if (files := node.files())[0]]
+        options = listed[0][1] if listed else None
+        return tuple(path for paths, own in listed if own == options for path in paths), options
+
     def _ranks(self) -> list[str]:
         return [
             f"{each.index} of {each.workers}" for each in requests(self.plan) if each.workers > 1
         ]
 
     def arguments(self) -> Mapping[str, Any]:
-        unseen = Trait.TRANSPARENT
-        stages = [n for n in walk(self.plan) if not n.has(unseen) and n not in requests(n)]
+        stages = [
+            node
+            for node in walk(self.plan)
+            if not (node.has(Trait.TRANSPARENT) or isinstance(node, AutoShard))
+        ]
         return {
             "pipeline": f"[{', '.join(map(signature, reversed(stages)))}]",
             "num_workers": self.workers,
@@ -120,7 +130,6 @@ class _DistributedStage(Stage):
         states = saved.get("feeds") or [{}] * node.workers
         replayable = is_replayable(placed.plan)
         self._changed = Signal()
-        self._resumed = bool(saved)
         self._feeds = [
             Feed(index, state, self._changed, replayable=replayable)
             for index, state in enumerate(states)
@@ -163,11 +172,6 @@ class _DistributedStage(Stage):
         for feed in self._feeds:
             opening = (plan, node.workers, feed.index, self.context.epoch)
             self.spawn(partial(feed.fill, node.executor, opening, most_bytes, restarted))
-        # A changed file is refused before any element, even one that the checkpoint holds.
-        for feed in self._feeds if self._resumed else ():
-            await self._changed.wait(lambda: feed.opened or feed.error or self.drained)  # noqa: B023
-            if feed.error is not None and not feed.opened:
-                raise feed.error
 
     def _take_in_turn(self, *, skips: bool) -> Chunk:
         """One element from each feed in turn. Under DATA, that is the pipeline's own order."""
@@ -225,10 +229,6 @@ class _DistributedStage(Stage):
 
 
 def _ask_to_close(actors: list[Actor]) -> list[Any]:
-    try:
-        connected_ray()
-    except WorkerError:  # ray.shutdown() has ended them
-        return []
     return [actor.call("close") for actor in actors if actor.is_running]
 
 
