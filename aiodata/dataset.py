@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import os
-import weakref
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
@@ -30,7 +29,6 @@ from aiodata.opening.preparing import Preparer, options_of, place
 from aiodata.options import Options
 from aiodata.plan.functions import Function, is_awaitable
 from aiodata.plan.node import Node, Trait
-from aiodata.plan.origin import warn
 from aiodata.plan.text import plan_text
 from aiodata.plan.tree import find
 from aiodata.runtime.executors.retry import Retry
@@ -51,7 +49,7 @@ from aiodata.stages.random_map import RandomMap, seeded_call
 from aiodata.stages.repeat import Repeat
 from aiodata.stages.shard import SHARD_HINT, Shard
 from aiodata.stages.shuffle import Shuffle
-from aiodata.stages.slicing import Enumerate, Skip, Take, TakeWhile
+from aiodata.stages.slicing import Enumerate, Skip, Take, TakeWhile, warn_of_leakage
 from aiodata.stages.streams import Generated
 
 T_co = TypeVar("T_co", covariant=True)
@@ -98,7 +96,11 @@ class Dataset(Generic[T_co]):
 
     @staticmethod
     def range(*args: int, name: str | None = None) -> Dataset[int]:
-        """The numbers of Python's `range(*args)`."""
+        """The numbers of Python's `range(*args)`.
+
+        >>> list(Dataset.range(1, 7, 2))
+        [1, 3, 5]
+        """
         bounds = [check.integer("each argument of range", bound) for bound in args]
         if bounds[2:] == [0]:
             raise ValueError(f"the step must not be 0, got range{args}")
@@ -106,7 +108,11 @@ class Dataset(Generic[T_co]):
 
     @staticmethod
     def counter(start: int = 0, step: int = 1, *, name: str | None = None) -> Dataset[int]:
-        """Counts for ever."""
+        """Counts for ever.
+
+        >>> list(Dataset.counter(5, 5).take(3))
+        [5, 10, 15]
+        """
         start, step = check.integer("start", start), check.integer("step", step)
         if step == 0:
             return Dataset.from_tensors(start, name=name).repeat()
@@ -116,7 +122,11 @@ class Dataset(Generic[T_co]):
 
     @staticmethod
     def random(seed: int | None = None, *, name: str | None = None) -> Dataset[int]:
-        """Endless random integers below 2**32. With a seed, every epoch has the same ones."""
+        """Endless random integers below 2**32. With a seed, every epoch has the same ones.
+
+        >>> list(Dataset.random(1).take(3)) == list(Dataset.random(1).take(3))
+        True
+        """
         seed = check.optional_integer("seed", seed)
         return Dataset(Random(seed=seed, reshuffle=seed is None, name=name))
 
@@ -157,6 +167,9 @@ class Dataset(Generic[T_co]):
 
         `ack` is called with lists of its elements once all that was made from them is finished.
         `replayable` says that every call yields the same, so a resume may run it again and skip.
+
+        >>> list(Dataset.from_generator(reversed, args=("abc",)))
+        ['c', 'b', 'a']
         """
         if not callable(fn):
             raise TypeError(f"fn must be callable, got {fn!r}; for an iterator, use from_iterable")
@@ -235,7 +248,12 @@ class Dataset(Generic[T_co]):
         *,
         name: str | None = None,
     ) -> Dataset[U]:
-        """For each number in `choice_dataset`, the next element of that dataset."""
+        """For each number in `choice_dataset`, the next element of that dataset.
+
+        >>> sources = [Dataset.from_iterable("ab"), Dataset.from_iterable("xy")]
+        >>> list(Dataset.choose_from_datasets(sources, Dataset.from_iterable([1, 0, 1])))
+        ['x', 'a', 'y']
+        """
         inputs = (*_nodes(datasets), *_nodes([choice_dataset], "choice_dataset"))
         stops = check.flag("stop_on_empty_dataset", stop_on_empty_dataset)
         return Dataset(stages.mixing.Choose(inputs=inputs, stop_on_empty=stops, name=name))
@@ -249,7 +267,12 @@ class Dataset(Generic[T_co]):
         *,
         name: str | None = None,
     ) -> Dataset[U]:
-        """Draws each element from a dataset picked at random. One of weight 0 is never read."""
+        """Draws each element from a dataset picked at random. One of weight 0 is never read.
+
+        >>> sources = [Dataset.range(2), Dataset.range(10, 12)]
+        >>> sorted(Dataset.sample_from_datasets(sources, [0.9, 0.1], seed=0))
+        [0, 1, 10, 11]
+        """
         nodes = _nodes(datasets)
         shares = check.weights("weights", [1.0] * len(nodes) if weights is None else weights)
         if len(shares) != len(nodes):
@@ -360,7 +383,12 @@ class Dataset(Generic[T_co]):
         timeout: float | None = None,
         name: str | None = None,
     ) -> Dataset[Any]:
-        """`fn(element, rng)`, with a NumPy generator for each element, epoch and shard."""
+        """`fn(element, rng)`, with a NumPy generator for each element, epoch and shard.
+
+        >>> noisy = Dataset.range(3).random_map(lambda x, rng: x + rng.random(), seed=0)
+        >>> [int(x) for x in noisy]
+        [0, 1, 2]
+        """
         settings = _map_settings(
             num_parallel_calls, deterministic, executor, window, retries, timeout
         )
@@ -447,7 +475,15 @@ class Dataset(Generic[T_co]):
     def transform(
         self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]], *, name: str | None = None
     ) -> Dataset[U]:
-        """Your own stage: an async generator function of the upstream iterator."""
+        """Your own stage: an async generator function of the upstream iterator.
+
+        >>> async def twice(upstream):
+        ...     async for x in upstream:
+        ...         yield x
+        ...         yield x
+        >>> list(Dataset.range(2).transform(twice))
+        [0, 0, 1, 1]
+        """
         return self._then(stages.transform.Transform, fn=Function.of("fn", fn), name=name)
 
     def apply(self, transformation_func: Callable[[Dataset[T_co]], Dataset[U]]) -> Dataset[U]:
@@ -524,7 +560,11 @@ class Dataset(Generic[T_co]):
         *,
         name: str | None = None,
     ) -> Dataset[Any]:
-        """The same rows in batches of another size. A list of sizes is used in turn."""
+        """The same rows in batches of another size. A list of sizes is used in turn.
+
+        >>> list(Dataset.range(4).batch(3).rebatch(2))
+        [array([0, 1]), array([2, 3])]
+        """
         sizes = check.integers("batch_size", batch_size if np.ndim(batch_size) else [batch_size], 1)
         if not sizes:
             raise ValueError("batch_size must hold at least one size, got none")
@@ -565,7 +605,11 @@ class Dataset(Generic[T_co]):
         *,
         name: str | None = None,
     ) -> Dataset[U]:
-        """Collects elements by key, and gives `reduce_func(key, window)` of each full window."""
+        """Collects elements by key, and gives `reduce_func(key, window)` of each full window.
+
+        >>> list(Dataset.range(4).group_by_window(lambda x: x % 2, lambda _, w: w.batch(2), 2))
+        [array([0, 2]), array([1, 3])]
+        """
         if (window_size is None) == (window_size_func is None):
             raise ValueError("give exactly one of window_size and window_size_func")
         size = Function.optional("window_size_func", window_size_func)
@@ -593,7 +637,12 @@ class Dataset(Generic[T_co]):
         *,
         name: str | None = None,
     ) -> Dataset[Any]:
-        """Padded batches of elements of similar length."""
+        """Padded batches of elements of similar length.
+
+        >>> texts = Dataset.from_iterable([[1], [2, 3, 4], [5, 6]])
+        >>> [batch.tolist() for batch in texts.bucket_by_sequence_length(len, [3], [2, 2])]
+        [[[1, 0], [5, 6]], [[2, 3, 4]]]
+        """
         buckets = stages.grouping.Buckets(
             Function.of("element_length_func", element_length_func),
             check.integers("bucket_boundaries", bucket_boundaries, 0),
@@ -615,7 +664,11 @@ class Dataset(Generic[T_co]):
         *,
         name: str | None = None,
     ) -> Dataset[T_co]:
-        """Draws each element at random from a buffer. The order follows from seed and epoch."""
+        """Draws each element at random from a buffer. The order follows from seed and epoch.
+
+        >>> sorted(Dataset.range(4).shuffle(4, seed=0))
+        [0, 1, 2, 3]
+        """
         return self._then(
             Shuffle,
             size=check.integer("buffer_size", buffer_size, 1),
@@ -631,7 +684,11 @@ class Dataset(Generic[T_co]):
         *,
         name: str | None = None,
     ) -> Dataset[T_co]:
-        """A permutation of a whole random-access source, in constant memory."""
+        """A permutation of a whole random-access source, in constant memory.
+
+        >>> next(iter(Dataset.range(10**9).global_shuffle(seed=0))) < 10**9
+        True
+        """
         seed = check.optional_integer("seed", seed)
         reshuffle = check.flag("reshuffle_each_iteration", reshuffle_each_iteration)
         return Dataset(stages.global_shuffle.global_shuffle(self._node, seed, reshuffle, name))
@@ -644,13 +701,13 @@ class Dataset(Generic[T_co]):
     def take(self, count: int, *, name: str | None = None) -> Dataset[T_co]:
         """The first `count` elements; all, if it is negative."""
         if check.integer("count", count) >= 0:
-            _warn_of_leakage(self._node, "take")
+            warn_of_leakage(self._node, "take")
         return self._then(Take, count=int(count), name=name)
 
     def skip(self, count: int, *, name: str | None = None) -> Dataset[T_co]:
         """All but the first `count` elements; none, if it is negative."""
         if check.integer("count", count) > 0:
-            _warn_of_leakage(self._node, "skip")
+            warn_of_leakage(self._node, "skip")
         return self._then(Skip, count=int(count), name=name)
 
     def take_while(
@@ -768,7 +825,11 @@ class Dataset(Generic[T_co]):
     def cache(
         self, filename: Path | None = None, *, allow_pickle: bool = False, name: str | None = None
     ) -> Dataset[T_co]:
-        """Keeps the first finished pass, in memory or at `filename`, and gives it from then on."""
+        """Keeps the first finished pass, in memory or at `filename`, and gives it from then on.
+
+        >>> list(Dataset.from_iterable(iter("ab")).cache().repeat(2))
+        ['a', 'b', 'a', 'b']
+        """
         if filename in (None, ""):
             return self._then(stages.cache.Cache, name=name)
         from aiodata.io.stored import disk_cache_node
@@ -968,7 +1029,14 @@ class Dataset(Generic[T_co]):
         overwrite: bool = False,
         allow_pickle: bool = False,
     ) -> None:
-        """Stores the elements at `path`, for `Dataset.load`."""
+        """Stores the elements at `path`, for `Dataset.load`.
+
+        >>> import asyncio, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     asyncio.run(Dataset.range(3).save(f"{folder}/numbers"))
+        ...     list(Dataset.load(f"{folder}/numbers"))
+        [0, 1, 2]
+        """
         from aiodata.io.stored import save
 
         await save(
@@ -1044,22 +1112,6 @@ def _unpickled(data: bytes) -> Dataset[Any]:
     dataset: Dataset[Any] = Dataset(node)
     dataset._opener = opener
     return dataset
-
-
-_warned_of_leakage: weakref.WeakSet[Node] = weakref.WeakSet()
-
-
-def _warn_of_leakage(node: Node, call: str) -> None:
-    while node.has(Trait.LOOKUP) and not node.has(Trait.PER_EPOCH):
-        node = node.input
-    reshuffles = node.has(Trait.PER_EPOCH) and node.has(Trait.SHUFFLES | Trait.LOOKUP)
-    if reshuffles and node not in _warned_of_leakage:
-        _warned_of_leakage.add(node)
-        warn(
-            f"{call} straight after a reshuffle picks other elements in each epoch, so a "
-            "train/test split made this way will leak. Use split(), or "
-            "reshuffle_each_iteration=False"
-        )
 
 
 def _window(elements: list[Any]) -> Dataset[Any]:

@@ -214,16 +214,18 @@ def parallel_batch(size):
 
 @on_against_off(
     "seq_interleave_prefetch",
-    "an ordered parallel interleave of four cheap datasets",
+    "an ordered parallel interleave of 100 cheap datasets, four at a time",
     200_000,
     counted,
 )
 def seq_interleave_prefetch(size):
-    def every_fourth(start):
-        return aiodata.Dataset.range(start, size, 4)
+    def part(number):  # each four together give the next stretch of numbers
+        start = number // 4 * (size // 25)
+        return aiodata.Dataset.range(start + number % 4, start + size // 25, 4)
 
-    starts = aiodata.Dataset.range(4)
-    return starts.interleave(every_fourth, cycle_length=4, num_parallel_calls=4).batch(128)
+    return (
+        aiodata.Dataset.range(100).interleave(part, cycle_length=4, num_parallel_calls=4).batch(128)
+    )
 
 
 @on_against_off(

@@ -13,7 +13,7 @@ import aiodata
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^(?:<!-- (heavy|not run) -->\n+)?```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r"(?ms)^(?:<!-- (heavy|not run) -->\n+)?```python\n(.*?)^```")
 
 
 def runs():

@@ -10,7 +10,7 @@ from aiodata.io.storage import is_url, list_paths, not_found
 from aiodata.io.stored_cache import DiskCache, SnapshotCache
 from aiodata.io.stored_file import SUFFIX, BlockEncoder, read_index
 from aiodata.io.stored_load import Load
-from aiodata.io.writers import _write
+from aiodata.io.writers import write_set
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import find
 from aiodata.sharding.filenames import sharded_filename
@@ -70,7 +70,7 @@ async def save(
         Compressor(codec)  # A missing library is named before anything is read.
     encoder = BlockEncoder(codec, arguments.flag("allow_pickle", allow_pickle))
     shards = arguments.integer("num_shards", num_shards, 1)
-    return await _write(ds, basename, shards, encoder, SUFFIX, None, overwrite, None)
+    return await write_set(ds, basename, shards, encoder, SUFFIX, None, overwrite, None)
 
 
 def load_node(path: str | os.PathLike[str], *, allow_pickle: bool, name: str | None) -> Node:

@@ -48,7 +48,7 @@ async def write_lines(
     """
     from aiodata.formats.lines import LinesEncoder
 
-    return await _write(
+    return await write_set(
         ds,
         basename,
         num_shards,
@@ -81,7 +81,7 @@ async def write_jsonl(
     """
     from aiodata.formats.jsonl import JsonlEncoder
 
-    return await _write(
+    return await write_set(
         ds,
         basename,
         num_shards,
@@ -127,7 +127,7 @@ async def write_csv(
     encoder = CsvEncoder(
         check_names("columns", columns), delimiter, for_spreadsheet=escape_formulas
     )
-    return await _write(
+    return await write_set(
         ds,
         basename,
         num_shards,
@@ -165,7 +165,9 @@ async def write_parquet(
     from aiodata.formats.parquet import ParquetEncoder
 
     encoder = await in_thread(ParquetEncoder, schema, compression)  # It imports pyarrow.
-    return await _write(ds, basename, num_shards, encoder, suffix, None, overwrite, storage_options)
+    return await write_set(
+        ds, basename, num_shards, encoder, suffix, None, overwrite, storage_options
+    )
 
 
 async def write_tfrecord(
@@ -189,7 +191,7 @@ async def write_tfrecord(
     """
     from aiodata.formats.tfrecord import TFRecordEncoder
 
-    return await _write(
+    return await write_set(
         ds,
         basename,
         num_shards,
@@ -225,7 +227,7 @@ async def write_webdataset(
     """
     from aiodata.formats.webdataset import WebDatasetEncoder
 
-    return await _write(
+    return await write_set(
         ds,
         basename,
         num_shards,
@@ -237,7 +239,7 @@ async def write_webdataset(
     )
 
 
-async def _write(
+async def write_set(
     ds: Dataset[Any],
     basename: str | os.PathLike[str],
     num_shards: int | None,

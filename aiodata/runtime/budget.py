@@ -3,7 +3,6 @@
 import functools
 
 from aiodata.options import AutotuneOptions
-from aiodata.runtime.channel import Channel
 from aiodata.runtime.meter import Meter
 
 _FIRST_CAPACITY = 2
@@ -40,21 +39,21 @@ class Budget:
 
 
 class TunedCapacity:
-    """A buffer size that doubles when the buffer was full and its reader then found it empty."""
+    """A buffer size that doubles when it held the writer back and the reader then found nothing."""
 
     def __init__(self, budget: Budget, meter: Meter) -> None:
         self._budget = budget
         self._meter = meter
-        self._size = _FIRST_CAPACITY
+        self._size: int = meter.settings.get("buffer_size", _FIRST_CAPACITY)  # from an earlier pass
         budget.buffers.add(self)
 
     def __call__(self) -> int:
         return min(self._size, self._budget.elements(self._meter.element_bytes))
 
-    def after_wait(self, channel: Channel, misses_before: int) -> None:
-        """Called by a writer that had to wait for room."""
-        if channel.misses > misses_before and self._budget.tuning and self() == self._size:
+    def grow(self) -> None:
+        if self._budget.tuning and self() == self._size:
             self._size = min(2 * self._size, _MOST_ELEMENTS)
+        self._meter.settings["buffer_size"] = self._size
 
     def release(self) -> None:
         self._budget.buffers.discard(self)

@@ -121,14 +121,15 @@ class RelayStage(BufferedStage):
         channel = self.channel
         misses = 0
         while not channel.closed:
-            if self.room() <= 0:
+            if (room := self.room()) <= 0:
                 await self.blocked(channel.room.wait(lambda: self.room() > 0))
-                if self.tuned:
-                    self.tuned.after_wait(channel, misses or channel.misses)
-                    self.meter.settings["buffer_size"] = self.tuned()
-                    misses = channel.misses
-            if not (chunk := await self.pull(max(self.room(), 1))):
+                room = self.room()
+            if not (chunk := await self.pull(max(room, 1))):
                 return
+            if self.tuned and len(chunk) >= room:  # more room might have brought more
+                if channel.misses > misses:
+                    self.tuned.grow()
+                misses = channel.misses
             self.put(chunk)
             del chunk  # a delivered element must not be kept alive while this waits
 

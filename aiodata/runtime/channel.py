@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import repeat, starmap
 from typing import Any
 
 from aiodata.runtime.signal import Signal
@@ -46,8 +47,8 @@ class Channel:
         return self.closed and not self.items
 
     def pop(self, most: int) -> list[Any]:
-        popleft = self.items.popleft
-        chunk = [popleft() for _ in range(min(most, len(self.items)))]
+        items = self.items
+        chunk = [*starmap(items.popleft, repeat((), min(most, len(items))))]  # no Python loop
         if self.room.waiters:
             self.room.notify()
         return chunk

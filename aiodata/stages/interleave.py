@@ -4,6 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
@@ -148,7 +149,7 @@ class InterleaveStage(Stage):
 
     def gather(self) -> Chunk:
         """Goes round the cycle for as long as nothing has to be waited for."""
-        chunk: Chunk = []
+        chunk = self._whole_rounds()
         cycle, block, idle = self.cycle, self.node.block_length, 0
         while (room := self.want - len(chunk)) and idle < len(cycle):
             inner = cycle[self.place]
@@ -174,6 +175,19 @@ class InterleaveStage(Stage):
                 break
             self.place, self.taken = (self.place + 1) % len(cycle), 0
         return chunk
+
+    def _whole_rounds(self) -> Chunk:
+        """The rounds in which each open place gives one element, taken all at once."""
+        cycle = self.cycle
+        if self.node.block_length > 1 or self.want < 2 * len(cycle):
+            return []
+        if None in cycle and (self.queued or not self.input_ended):
+            return []
+        channels = [each.channel for each in cycle[self.place :] + cycle[: self.place] if each]
+        rounds = min((len(channel.items) for channel in channels), default=0)
+        if (rounds := min(rounds, self.want // len(cycle))) < 2:
+            return []
+        return list(chain.from_iterable(zip(*(each.pop(rounds) for each in channels), strict=True)))
 
     def must_wait(self) -> bool:
         return True
@@ -266,7 +280,8 @@ class _ParallelStage(InterleaveStage):
             if self._room(inner) <= 0:
                 misses = channel.misses
                 await channel.room.wait(lambda: self._room(inner) > 0)
-                self._capacity.after_wait(channel, misses)
+                if channel.misses > misses:
+                    self._capacity.grow()
             if self._limited:
                 await self._permit_freed.wait(lambda: self.permits > 0)
             self.permits -= 1

@@ -153,7 +153,7 @@ class ParallelStage(BufferedStage, CallingStage):
         work.changed.notify()
 
     def _admit(self, chunk: Chunk) -> None:
-        slots = list(map(self.slot if self.tracked else Slot, chunk))
+        slots = [Slot(item.value, item) for item in chunk] if self.tracked else [*map(Slot, chunk)]
         self.unfinished += len(slots)
         if self.ordered:
             self.slots.extend(slots)
@@ -229,10 +229,14 @@ class ParallelStage(BufferedStage, CallingStage):
         slots = self.slots
         chunk: Chunk = []
         while slots and slots[0].collected and (outcome := slots[0].outcome) != FAILED:
-            if outcome == DONE and not self.tracked:
-                chunk.append(slots.popleft().value)
+            slot = slots.popleft()
+            if outcome != DONE:
+                self.emit(slot, chunk)
+            elif (ticket := slot.ticket) is None:
+                chunk.append(slot.value)
             else:
-                self.emit(slots.popleft(), chunk)
+                ticket.value = slot.value
+                chunk.append(ticket)
         if chunk:
             self.put(chunk)
         return bool(slots) and slots[0].collected

@@ -1,10 +1,12 @@
 """Stages that select or number elements by position: take, skip, take_while and enumerate."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from aiodata.plan.functions import Function
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, State, Trait, plan_node
+from aiodata.plan.origin import warn
 from aiodata.runtime.context import Context
 from aiodata.runtime.failures import GAP
 from aiodata.runtime.snapshot import Snapshot
@@ -52,6 +54,22 @@ class AligningStage(CountingStage):
         chunk = [item for item in chunk if self.value(item) is not GAP]
         self.discard(gaps)
         return chunk
+
+
+_warned_of_leakage: weakref.WeakSet[Node] = weakref.WeakSet()
+
+
+def warn_of_leakage(node: Node, call: str) -> None:
+    while node.has(Trait.LOOKUP) and not node.has(Trait.PER_EPOCH):
+        node = node.input
+    reshuffles = node.has(Trait.PER_EPOCH) and node.has(Trait.SHUFFLES | Trait.LOOKUP)
+    if reshuffles and node not in _warned_of_leakage:
+        _warned_of_leakage.add(node)
+        warn(
+            f"{call} straight after a reshuffle picks other elements in each epoch, so a "
+            "train/test split made this way will leak. Use split(), or "
+            "reshuffle_each_iteration=False"
+        )
 
 
 @plan_node

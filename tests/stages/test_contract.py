@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -180,6 +181,13 @@ def filled_inbox():
     return inbox.dataset()
 
 
+def saved_and_loaded(folder):
+    if not (path := folder / "saved").exists():
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(anyio.run, Dataset.range(9).save, path).result()
+    return Dataset.load(path)
+
+
 LINES = ["0a", "0b", "1a", "1b", "2a", "2b"]
 
 # These take a scratch folder instead of an input.
@@ -208,12 +216,14 @@ SOURCES = {
     ),
     "inbox": Row(lambda _: filled_inbox(), N, resumes=False),
     "map processes": Row(lambda _: Dataset.range(3).map(double, 1, executor="process"), [0, 2, 4]),
+    "cache on disk": Row(lambda folder: Dataset.range(9).cache(folder / "cache"), N),
+    "load": Row(saved_and_loaded, N),
     "snapshot": Row(lambda folder: Dataset.range(9).snapshot(folder / "snapshot"), N),
 }
 
 NOT_STAGES = {
     *("cardinality", "explain", "options", "open", "open_sync"),
-    *("to_list", "reduce", "get_single_element", "save", "load"),  # load: tests/io
+    *("to_list", "reduce", "get_single_element", "save"),
 }
 
 
