@@ -10,6 +10,7 @@ import anyio
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
+from aiodata.optimizer.rule import loses_read_ahead
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.runtime.buffered import BufferedStage
 from aiodata.runtime.context import Context
@@ -101,7 +102,8 @@ async def write_stream(
     patience = arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True)
     if not isinstance(ds, Dataset | DatasetIterator):
         raise TypeError(f"ds must be a Dataset or an open one, got {ds!r}")
-    handle = ds.open(ack="manual") if isinstance(ds, Dataset) else ds
+    if isinstance(ds, Dataset):  # the next batch gathers during a round trip
+        ds = (ds if loses_read_ahead(ds._node) else ds.prefetch(batch_size)).open(ack="manual")
 
     async def send(batch: list[Any]) -> None:
         async with client.pipeline(transaction=False) as commands:
@@ -110,7 +112,7 @@ async def write_stream(
             await commands.execute()
 
     written = 0
-    async with ChunkIterator[Any](handle._outlet) as it:
+    async with ChunkIterator[Any](ds._outlet) as it:
         while chunk := await it.next_chunk():
             rows = [_fields(element, number) for number, element in enumerate(chunk, written)]
             for start in range(0, len(rows), batch_size):

@@ -86,6 +86,8 @@ class Outlet:
         if self.closed or self._failure is not None:
             return []
         chunk = self.channel.pop(most)
+        if 0 < len(chunk) < most:
+            self.channel.misses += 1  # a writer is never starved, yet gains from a larger buffer
         if not self.tracked:
             return chunk
         self.received += chunk

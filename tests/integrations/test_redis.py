@@ -81,8 +81,7 @@ asyncio.run(main())
 
 async def test_a_restart_gives_what_was_not_acknowledged_and_then_the_rest(server, client, numbers):
     ids = await add(client, *range(10))
-    killed = subprocess.run([sys.executable, "-c", KILLED, server.url, ids[4]], timeout=60)
-    assert killed.returncode == -9
+    assert subprocess.call([sys.executable, "-c", KILLED, server.url, ids[4]], timeout=60) == -9
     assert await rest(numbers().take(6)) == [4, 5, 6, 7, 8, 9]
     assert await pending(client) == 0
 
@@ -298,6 +297,15 @@ async def test_the_writer_sends_at_once_and_can_be_drained(streams, client):
     it.drain()
     assert await writing == 3
     assert await pending(client) == 0
+
+
+@pytest.mark.parametrize(("opened", "most_trips"), [(False, 8), (True, 40)])
+async def test_the_writer_fills_its_round_trips(streams, client, monkeypatch, opened, most_trips):
+    trips, pipeline = [], client.pipeline
+    monkeypatch.setattr(client, "pipeline", lambda **kw: trips.append(kw) or pipeline(**kw))
+    rows = Dataset.from_sequence([{"n": 1}] * 1000)
+    await streams.write_stream(rows.open() if opened else rows, client, "out", batch_size=250)
+    assert 4 <= len(trips) <= most_trips
 
 
 async def test_the_writer_trims_the_stream(streams, client):
