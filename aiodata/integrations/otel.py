@@ -1,13 +1,14 @@
 """Each stage's statistics as OpenTelemetry metrics."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from aiodata.runtime.iterator import DatasetIterator, SyncDatasetIterator
-from aiodata.runtime.statistics import StageStats
+from aiodata.runtime.statistics import StageStats, Stats
 
 try:
     from opentelemetry import metrics
@@ -56,29 +57,38 @@ _GAUGES = (
 )
 
 
+class _Pipeline:
+    def __init__(self, attributes: _Attributes) -> None:
+        self.attributes = attributes
+        self._highest: dict[tuple[object, ...], float] = {}
+
+    def read(self, stats: Stats, figures: _Figures, rising: bool) -> Iterator[metrics.Observation]:
+        seen: Counter[str] = Counter()
+        for stage in stats.stages:
+            seen[stage.name] += 1
+            name = stage.name if seen[stage.name] == 1 else f"{stage.name} #{seen[stage.name]}"
+            for value, own in figures(stage):
+                if rising:  # working time dips while a read is under way, which reads as a restart
+                    series = (figures, name, *own.values())
+                    value = self._highest[series] = max(value, self._highest.get(series, 0))
+                yield metrics.Observation(value, {**self.attributes, "aiodata.stage": name, **own})
+
+
 class _Instruments:
     """One set for all pipelines of a provider: it ignores a second instrument of one name."""
 
     def __init__(self, provider: metrics.MeterProvider | None) -> None:
-        self.pipelines: WeakKeyDictionary[_Handle, _Attributes] = WeakKeyDictionary()
+        self.pipelines: WeakKeyDictionary[_Handle, _Pipeline] = WeakKeyDictionary()
         meter = metrics.get_meter("aiodata", meter_provider=provider)
         for name, figures, unit, text in _COUNTERS:
-            meter.create_observable_counter(name, [partial(self._read, figures)], unit, text)
+            meter.create_observable_counter(name, [partial(self._read, figures, True)], unit, text)
         for name, figures, unit, text in _GAUGES:
-            meter.create_observable_gauge(name, [partial(self._read, figures)], unit, text)
+            meter.create_observable_gauge(name, [partial(self._read, figures, False)], unit, text)
 
-    def _read(self, figures: _Figures, _: metrics.CallbackOptions) -> list[metrics.Observation]:
+    def _read(self, figures: _Figures, rising: bool, _: object) -> list[metrics.Observation]:
         with _lock:
             pipelines = list(self.pipelines.items())
-        return [
-            metrics.Observation(
-                value,
-                {**common, "aiodata.stage": stage.name, "aiodata.stage.index": index, **own},
-            )
-            for it, common in pipelines
-            for index, stage in enumerate(it.stats().stages)
-            for value, own in figures(stage)
-        ]
+        return [each for it, own in pipelines for each in own.read(it.stats(), figures, rising)]
 
 
 _lock = threading.Lock()  # an exporter reads on a thread of its own
@@ -123,6 +133,6 @@ def observe(
     with _registering:
         pipelines = _instruments(meter_provider).pipelines
     with _lock:
-        for earlier in [each for each, theirs in pipelines.items() if theirs == common]:
+        for earlier in [each for each, own in pipelines.items() if own.attributes == common]:
             del pipelines[earlier]
-        pipelines[it] = common
+        pipelines[it] = _Pipeline(common)

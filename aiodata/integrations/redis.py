@@ -169,7 +169,8 @@ async def _reconnecting(
                 give_up_at = math.inf if patience is None else now + patience
             if isinstance(error, _LASTING) or now >= give_up_at:
                 raise
-            logger.warning("redis: trying again in %.2f s after %r", backoff, error)
+            kind = type(error).__name__  # its repr leaves out the message
+            logger.warning("redis: trying again in %.2f s after %s: %s", backoff, kind, error)
         await pause(backoff)
         backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
 

@@ -110,6 +110,28 @@ async def test_leftovers_are_not_acknowledged(build, acked):
     assert broker.acked == acked
 
 
+@pytest.mark.filterwarnings("ignore::aiodata.AiodataWarning")  # a shard of a live source
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda ds: ds.skip(7),
+        lambda ds: ds.map(lambda n: n % 3).unique(),
+        lambda ds: ds.split([0.5, 0.5], key=str)[0],
+        lambda ds: ds.shard(3, 1),
+        lambda ds: ds.shard(4, 0, require_non_empty=True),
+        lambda ds: ds.rejection_resample(lambda n: n % 2, [0.9, 0.1], seed=0),
+        lambda ds: Dataset.choose_from_datasets([ds], Dataset.from_tensors(0).repeat()).skip(1),
+        lambda ds: ds.map(lambda n: 1 / (n % 4)).enumerate().ignore_errors(),
+        lambda ds: ds.batch(2, collate=lambda pair: 1 / pair[0]).ignore_errors(),
+    ],
+)
+async def test_what_a_stage_drops_on_purpose_is_acknowledged(build):
+    broker = Broker(20)
+    with anyio.fail_after(1000):
+        assert 0 < len(await rest(build(broker.dataset(max_unacked=2)))) < 20
+    assert broker.acked == list(range(20))
+
+
 async def test_leftovers_do_not_hold_back_finished_elements_at_a_normal_end():
     broker = Broker(20)
     taken = await rest(broker.dataset().shuffle(20, seed=1, reshuffle_each_iteration=False).take(5))

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import weakref
+from dataclasses import replace
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
@@ -72,9 +73,21 @@ def test_pipelines_and_stages_of_one_name_stay_apart(reader, provider):
     observe(first, "a", attributes={"zone": "x"}, meter_provider=provider)
     observe(second, "b", attributes={"zone": "y"}, meter_provider=provider)
     list(first)
-    found = points(reader, "elements", "aiodata.pipeline", "zone", "aiodata.stage.index")
-    assert [found["a", "x", index] for index in range(3)] == [8, 4, 2]
-    assert [found["b", "y", index] for index in range(3)] == [0, 0, 0]
+    found = points(reader, "elements", "aiodata.pipeline", "zone", "aiodata.stage")
+    stages = ("range", "keep", "keep #2")
+    assert [found["a", "x", stage] for stage in stages] == [8, 4, 2]
+    assert [found["b", "y", stage] for stage in stages] == [0, 0, 0]
+
+
+def test_a_counter_never_falls(reader, provider, monkeypatch):
+    it = Dataset.range(3).open_sync()
+    observe(it, meter_provider=provider)
+    stats, found = it.stats(), []
+    for working in (2.0, 1.5, 3.0):
+        stages = (replace(stats.stages[0], working=working),)
+        monkeypatch.setattr(it, "stats", lambda: replace(stats, stages=stages))
+        found.append(points(reader, "time", "aiodata.state")["working",])
+    assert found == [2.0, 2.0, 3.0]
 
 
 async def test_observing_does_not_keep_a_pipeline_running(reader, provider, no_leaks):
