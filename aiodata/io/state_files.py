@@ -2,6 +2,10 @@
 
 import contextlib
 import os
+import re
+import time
+
+_ABANDONED_SECONDS = 600
 
 
 def save_checkpoint(path: str | os.PathLike[str], state: bytes) -> None:
@@ -17,6 +21,7 @@ def save_checkpoint(path: str | os.PathLike[str], state: bytes) -> None:
         raise TypeError(f"state must be the bytes that checkpoint() gives, got {state!r}")
     folder, name = os.path.split(os.path.abspath(path))
     os.makedirs(folder, exist_ok=True)
+    _remove_abandoned(folder, name)
     temporary = os.path.join(folder, f".{name}.{os.urandom(6).hex()}.tmp")
     try:
         with open(temporary, "xb") as file:
@@ -36,8 +41,22 @@ def save_checkpoint(path: str | os.PathLike[str], state: bytes) -> None:
             os.close(descriptor)
 
 
+def _remove_abandoned(folder: str, name: str) -> None:
+    """A process that is killed while it saves leaves its temporary file behind."""
+    pattern = re.compile(rf"\.{re.escape(name)}\.[0-9a-f]{{12}}\.tmp")
+    for entry in filter(pattern.fullmatch, os.listdir(folder)):
+        with contextlib.suppress(OSError):
+            path = os.path.join(folder, entry)
+            if time.time() - os.stat(path).st_mtime > _ABANDONED_SECONDS:
+                os.unlink(path)
+
+
 def load_checkpoint(path: str | os.PathLike[str]) -> bytes | None:
-    """The saved state, or None if there is no file yet. Either is a valid `resume=`."""
+    """The saved state, or None if there is no file yet. Either is a valid `resume=`.
+
+    >>> load_checkpoint("no-such-file") is None
+    True
+    """
     try:
         with open(path, "rb") as file:
             return file.read()

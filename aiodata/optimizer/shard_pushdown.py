@@ -16,7 +16,15 @@ def _can_pass_batch(node: Node) -> bool:
     if node.collate is not None and not (node.collate.stateless or node.collate.given is list):
         return False
     # Stopping between a map and its batch would save little, and keep the two from fusing.
-    return not isinstance(node.input, Calls) or _can_pass_map(node.input)
+    before = _past_buffers(node.input)
+    return not isinstance(before, Calls) or _can_pass_map(before)
+
+
+def _past_buffers(node: Node) -> Node:
+    """A checkpoint knows nothing of prefetches and no-ops, so they must not decide a place."""
+    while node.has(Trait.TRANSPARENT) and node.has(Trait.STATELESS):
+        node = node.input
+    return node
 
 
 def _can_pass_map(node: Node) -> bool:
@@ -25,7 +33,7 @@ def _can_pass_map(node: Node) -> bool:
 
 def _lowered(shard: Shard, *, only_lookups: bool) -> Node:
     above = shard.input
-    if above.has(Trait.LOOKUP) or (above.has(Trait.NOOP) and not only_lookups):
+    if _past_buffers(above).has(Trait.LOOKUP) or (above.has(Trait.NOOP) and not only_lookups):
         moved = shard
     elif only_lookups:
         return shard

@@ -56,6 +56,8 @@ class Snapshot:
     def add(self, stage: "Stage") -> None:
         if stage.finished:
             self.ended.append(stage.node.key)
+            if not self.allow_pickle and any(each.meter.foreign_type for each in stage.tree()):
+                stage.save(Snapshot())  # refuses what it would have refused a moment earlier
         else:
             stage.save(self)
 

@@ -32,9 +32,9 @@ def _in_srun_step(environment: Mapping[str, str]) -> bool:
 
 def _from_pair(environment: Mapping[str, str], count_name: str, index_name: str) -> tuple[int, int]:
     count, index = (environment.get(name) for name in (count_name, index_name))
-    if count and index and count.strip().isdecimal() and index.strip().isdecimal():
-        if int(index) < int(count):
-            return int(count), int(index)
+    numbers = [int(text) for text in (count, index) if text and text.strip().isdecimal()]
+    if len(numbers) == 2 and numbers[1] < numbers[0]:
+        return numbers[0], numbers[1]
     found = " and ".join(
         f"{name} is not set" if value is None else f"{name}={value!r}"
         for name, value in ((count_name, count), (index_name, index))

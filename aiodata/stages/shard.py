@@ -9,6 +9,7 @@ from aiodata.plan.node import UNKNOWN, Node, State, Trait, plan_node
 from aiodata.plan.origin import warn
 from aiodata.plan.tree import find, first_varying, walk
 from aiodata.runtime.context import Context
+from aiodata.runtime.holding import passing_the_limit
 from aiodata.runtime.redeal import Dealer
 from aiodata.runtime.snapshot import Snapshot
 from aiodata.runtime.stage import Chunk, Chunks, Stage
@@ -231,6 +232,9 @@ class _ShardStage(AligningStage):
             del chunk
 
     async def _read(self, level: int, want: int) -> Chunk:
+        if level == 0 and self.tracked and self.withheld:
+            with passing_the_limit(self.run, lambda: self.withheld):
+                return await self.pull(want)
         if level == 0:
             return await self.pull(want)
         change = self.changes[level - 1]

@@ -107,10 +107,16 @@ def split(
             )
             for share in shares
         ]
-    if plan.has(Trait.SHUFFLES):  # splitting first keeps the members, and the shuffle's effect
+    if _ends_in_a_shuffle(plan):  # splitting first keeps the members, and the shuffle's effect
         return [plan.over(part) for part in split(plan.input, fractions, seed, None, name)]
     _check_steady(plan)
     return [_SplitByPosition(inputs=(plan,), share=share, seed=seed, name=name) for share in shares]
+
+
+def _ends_in_a_shuffle(plan: Node) -> bool:
+    while plan.has(Trait.TRANSPARENT):
+        plan = plan.input
+    return plan.has(Trait.SHUFFLES)
 
 
 def _check_steady(plan: Node) -> None:

@@ -33,10 +33,10 @@ class Seen:
         return reprlib.repr(self.element)
 
 
-def _frozen(x: Any) -> Hashable:
-    kind = type(x)
+def _frozen(x: Any) -> Any:
+    kind: Any = type(x)
     if kind in (int, str, bytes):
-        return x  # type: ignore[no-any-return]
+        return x
     if isinstance(x, np.ndarray):
         return x.dtype, x.shape, _frozen(x.tolist()) if x.dtype.kind in "OTV" else x.tobytes()
     if isinstance(x, float | np.floating):
@@ -55,7 +55,7 @@ def _frozen(x: Any) -> Hashable:
         return kind.__qualname__, _frozen([getattr(x, f.name) for f in dataclasses.fields(x)])
     if isinstance(x, Dataset) and isinstance(x._node, Copies):  # a window
         return Dataset, _frozen(x._node.data)
-    if kind.__hash__ not in (None, object.__hash__) or x is None:
+    if kind.__hash__ not in (None, object.__hash__) or x is None or isinstance(x, type):
         return kind, x
     return kind.__qualname__, _frozen(x.__reduce_ex__(4)[1:3])  # what pickle would keep
 

@@ -10,6 +10,7 @@ import random
 import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -112,7 +113,7 @@ ANYWHERE = {
     "map": lambda ds, n, t: ds.map(lambda x: x + n, t.calls()),
     "stateless_map": lambda ds, n, t: ds.map(stateless(lambda x: x + n), t.calls()),
     "async_map": lambda ds, n, t: ds.map(late, t.calls()),
-    "stateless_async_map": lambda ds, n, t: ds.map(stateless(lambda x: late(x)), t.pick(None, 3)),
+    "stateless_async_map": lambda ds, n, t: ds.map(stateless(partial(late)), t.pick(None, 3)),
     "filter": lambda ds, n, t: ds.filter(stateless(lambda x: x % (n + 1))),
     "shuffle": lambda ds, n, t: ds.shuffle(3 * n, seed=n),
     "fixed_shuffle": lambda ds, n, t: ds.shuffle(2 * n, seed=n, reshuffle_each_iteration=False),
@@ -134,8 +135,8 @@ BEFORE_THE_SHARD = {
     "take": lambda ds, n, t: ds.take(5 * n),
     "skip": lambda ds, n, t: ds.skip(n),
     "take_while": lambda ds, n, t: ds.take_while(lambda x: x % 23 != n + 9),
-    "enumerate": lambda ds, n, t: ds.enumerate().map(lambda i, x: mixed(i, x)),
-    "zip": lambda ds, n, t: Dataset.zip(ds, Dataset.counter()).map(lambda x, i: mixed(x, i)),
+    "enumerate": lambda ds, n, t: ds.enumerate().map(lambda pair: mixed(*pair)),
+    "zip": lambda ds, n, t: Dataset.zip(ds, Dataset.counter()).map(lambda pair: mixed(*pair)),
     "scan": lambda ds, n, t: ds.scan(0, lambda total, x: (total + x, total + x)),
     "unique": lambda ds, n, t: ds.map(lambda x: x // 2).unique(),
     "window": lambda ds, n, t: ds.window(n, 2).flat_map(lambda window: window),
@@ -192,7 +193,7 @@ UNSEEDED_SOURCES = {
     ),
 }
 MEMORY_SOURCES = {
-    "range": lambda size: Dataset.range(size),
+    "range": Dataset.range,
     "slices": lambda size: Dataset.from_tensor_slices(np.arange(size)).map(stateless(int)),
     "permuted": lambda size: Dataset.from_sequence(list(range(size))).global_shuffle(2),
     "generator": lambda size: Dataset.from_generator(range, (size,), replayable=True),
@@ -227,7 +228,7 @@ class Recipe:
         for name, n in self.before:
             ds = STEPS[name](t.buffered(ds), n, t)
         if worker and self.policy == "HINT":
-            ds = ds.shard(SHARD_HINT, SHARD_HINT)
+            ds = t.buffered(ds).shard(SHARD_HINT, SHARD_HINT)
         elif worker:
             ds = t.buffered(ds).auto_shard(*worker, even=self.even)
         for name, n in self.after:
