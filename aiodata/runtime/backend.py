@@ -129,3 +129,27 @@ def interrupter(scope: "anyio.CancelScope") -> Callable[[], None]:
         scope.deadline = anyio.current_time() + GRACE_SECONDS
 
     return interrupt
+
+
+def is_stray_cancellation(error: BaseException) -> bool:
+    """Whether this is asyncio's CancelledError in a task that nobody has cancelled."""
+    if _asyncio_loop() is None:
+        return False
+    asyncio = sys.modules["asyncio"]
+    return isinstance(error, asyncio.CancelledError) and not asyncio.current_task().cancelling()
+
+
+async def within(seconds: float, call: Awaitable[Any]) -> tuple[bool, Any]:
+    """(True, the result), or (False, None) after `seconds`. On asyncio, cancels only once."""
+    if _asyncio_loop() is None:
+        with anyio.move_on_after(seconds):
+            return True, await call
+        return False, None
+    with anyio.move_on_after(seconds + GRACE_SECONDS):
+        try:
+            async with sys.modules["asyncio"].timeout(seconds) as timeout:
+                return True, await call
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+    return False, None

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
 from typing import Any
 
+import anyio
+
 from aiodata.arguments import AUTOTUNE
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.runtime.budget import TunedCapacity
@@ -12,6 +14,15 @@ from aiodata.runtime.context import Context
 from aiodata.runtime.failures import blame
 from aiodata.runtime.snapshot import Snapshot
 from aiodata.runtime.stage import Chunks, Stage
+
+
+def _came_from_clean_up(error: BaseException | None) -> bool:
+    """Such an error is raised by closing. One of an element that was only read ahead is not."""
+    while error is not None:
+        if isinstance(error, anyio.get_cancelled_exc_class() | GeneratorExit):
+            return True
+        error = error.__context__
+    return False
 
 
 class BufferedStage(Stage):
@@ -41,7 +52,7 @@ class BufferedStage(Stage):
         try:
             await self.produce()
         except Exception as error:
-            if self.crew is not None and self.crew.cancelled:  # nobody reads the channel now
+            if self.crew is not None and self.crew.cancelled and _came_from_clean_up(error):
                 raise blame(error, self.node)  # noqa: B904
             self.channel.close(blame(error, self.node))
         else:

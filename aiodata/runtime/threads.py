@@ -29,6 +29,13 @@ async def settled(future: Future[Any]) -> None:
     await done.wait(future.done)
 
 
+def result_of(future: Future[T]) -> T:
+    """`Future.result` overlooks an exception that is falsy, such as an empty list of faults."""
+    if (error := future.exception()) is not None:
+        raise error
+    return future.result()
+
+
 async def in_thread(fn: Callable[..., T], *args: Any) -> T:
     """Calls `fn` on a thread. If this is cancelled, the call goes on unobserved."""
     future: Future[T] = Future()
@@ -41,7 +48,7 @@ async def in_thread(fn: Callable[..., T], *args: Any) -> T:
 
     start_thread("call", call)
     await settled(future)
-    return future.result()
+    return result_of(future)
 
 
 async def join(thread: threading.Thread, *, busy: bool) -> None:

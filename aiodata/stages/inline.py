@@ -20,7 +20,7 @@ _LONGEST_SECONDS = 0.003  # a chunk that takes longer is cut, and what is ready 
 _PROFILE_EVERY_SECONDS = 0.005
 _PROFILED_AFTER_A_SLOW_CALL = 64
 _CHEAP_PACE = 1024  # calls this quick cost little more than reading the clock after each would
-_CHEAP_STRIDE = 16
+_CHEAP_STRIDE = 16  # so many calls may pass unseen if a cheap function turns slow
 
 
 class InlineStage(CallingStage):

@@ -16,11 +16,11 @@ from aiodata.runtime.channel import Channel
 from aiodata.runtime.checkpoint import refuse_unresumable
 from aiodata.runtime.failures import blame
 from aiodata.runtime.snapshot import Snapshot
-from aiodata.runtime.stage import Stage
+from aiodata.runtime.stage import LARGEST_CHUNK, Stage
 from aiodata.runtime.threads import in_thread
 from aiodata.stages.lookup import Items
 from aiodata.stages.numbers import Range
-from aiodata.stages.sources import listed
+from aiodata.stages.sources import listed, slices_of
 from aiodata.stages.streams import InlineIterated, Iterated
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class Inner:
         if isinstance(result, list | tuple | set | frozenset | str | bytes | Mapping):
             return None
         if isinstance(result, np.ndarray) and result.ndim:
-            return None
+            return None if len(result) <= LARGEST_CHUNK else slices_of(result, node.label)
         if isinstance(result, range):
             return Range(numbers=result, **common)
         off_loop = node.calls is not None or node.prefetches_inputs

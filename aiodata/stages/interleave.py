@@ -260,7 +260,7 @@ class _ParallelStage(InterleaveStage):
                 if inner not in self._started:
                     self._started.add(inner)
                     self.spawn(lambda inner=inner: self._read_ahead(inner))  # type: ignore[misc]
-            if len(self.inners()) < length and not (self.input_ended or self._input_error):
+            if len(self.inners()) < length and not self.input_ended and self._input_error is None:
                 try:
                     await self.queue_next()
                 except Exception as error:

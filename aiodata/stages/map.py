@@ -146,16 +146,18 @@ class Call(Calls):
 class Map(Call):
     kind = "map"
 
+    @property
+    def _is_identity(self) -> bool:
+        # With parallel calls or attempts, `lambda c: c` is the way to await elements.
+        return self.fn.is_identity and not (self.is_parallel or self.has_attempts)
+
     def traits(self) -> Trait:
-        if self.fn.is_identity:
+        if self._is_identity:
             return Trait.NOOP | PASSES_THROUGH | Trait.STATELESS
         return super().traits()
 
-    def varies(self) -> str | None:
-        return None if self.fn.is_identity else super().varies()
-
     def start(self, context: Context) -> Stage:
-        return PassStage(self, context) if self.fn.is_identity else super().start(context)
+        return PassStage(self, context) if self._is_identity else super().start(context)
 
 
 class Filter(Call):

@@ -172,7 +172,7 @@ class ParallelStage(BufferedStage, CallingStage):
     def _has_news(self) -> bool:
         work = self.work
         ended = self._input_ended and not self.unfinished
-        return bool(work.completed or ended or work.fault) or self._must_leave_threads()
+        return bool(work.completed) or ended or work.fault is not None or self._must_leave_threads()
 
     def _must_leave_threads(self) -> bool:
         return self.work.awaits and isinstance(self.lanes, ThreadLanes)

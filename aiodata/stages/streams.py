@@ -76,6 +76,15 @@ async def _borrowed(iterator: AsyncIterable[Any]) -> AsyncIterator[Any]:
         yield element
 
 
+async def _close(iterator: AsyncIterator[Any]) -> None:
+    try:
+        if close := getattr(iterator, "aclose", None):
+            await close()
+    except BaseExceptionGroup as group:  # a task group in the generator wraps the GeneratorExit
+        if (others := group.split(GeneratorExit)[1]) is not None:
+            raise others from None
+
+
 def not_replayed(node: Node, found: int, saved: int) -> CheckpointError:
     return CheckpointError(
         f"{node.place} gave {saved} elements before the checkpoint, but only {found} this time"
@@ -132,26 +141,30 @@ class StreamStage(BufferedStage):
             raise not_replayed(self.node, self._skipped, self._to_skip)
 
     async def _read_async(self, iterator: AsyncIterator[Any]) -> None:
-        try:
-            while not (self.crew and self.crew.cancelled):
-                if not self.has_room():
-                    await self.blocked(self.channel.room.wait(self.has_room))
-                if (started := perf_counter()) > self.run.next_turn:
-                    await self.run.give_turn()
-                    continue
-                try:
-                    self.deliver(await iterator.__anext__())
-                    if self._skipped == self._to_skip:
-                        await self._read_burst(iterator)
-                except StopAsyncIteration:
-                    self._check_replay()
-                    return
-                finally:
-                    self.meter.work(perf_counter() - started)
-        finally:
-            if close := getattr(iterator, "aclose", None):
-                with anyio.move_on_after(GRACE_SECONDS, shield=True):
-                    await close()
+        # Entered first: a scope opened later would lie inside any that the generator holds.
+        with anyio.CancelScope() as scope:
+            try:
+                await self._read_all(iterator)
+            finally:
+                scope.shield, scope.deadline = True, anyio.current_time() + GRACE_SECONDS
+                await _close(iterator)
+
+    async def _read_all(self, iterator: AsyncIterator[Any]) -> None:
+        while not (self.crew and self.crew.cancelled):
+            if not self.has_room():
+                await self.blocked(self.channel.room.wait(self.has_room))
+            if (started := perf_counter()) > self.run.next_turn:
+                await self.run.give_turn()
+                continue
+            try:
+                self.deliver(await iterator.__anext__())
+                if self._skipped == self._to_skip:
+                    await self._read_burst(iterator)
+            except StopAsyncIteration:
+                self._check_replay()
+                return
+            finally:
+                self.meter.work(perf_counter() - started)
 
     async def _read_burst(self, iterator: AsyncIterator[Any]) -> None:
         """`deliver` without its checks, until the next of them is due."""

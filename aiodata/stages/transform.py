@@ -67,7 +67,7 @@ class _Upstream:
                 stage.meter.work(-waited)
         if channel.items:
             return channel.pop(1)[0]
-        raise channel.error or StopAsyncIteration
+        raise StopAsyncIteration if channel.error is None else channel.error
 
     async def aclose(self) -> None:
         """Lets `aclosing(upstream)` work. The pipeline closes the stages above in any case."""

@@ -1,6 +1,7 @@
 """Opening, reading and closing, as other loaders have got them wrong."""
 
 import asyncio
+import contextlib
 import contextvars
 import gc
 import os
@@ -236,11 +237,32 @@ async def test_timeouts_around_reads_lose_nothing():
 
 
 async def test_a_cancellation_raised_by_a_function_is_an_error_not_an_end():
-    async def cancelled(_):
-        raise asyncio.CancelledError
+    async def cancelled(x):
+        if x == 3:
+            raise asyncio.CancelledError
+        return await same(x)
 
-    with pytest.raises(aiodata.AiodataError, match="cancelled"):
-        await Dataset.range(3).map(cancelled, 2).to_list()
+    for calls in (None, 4):
+        async with Dataset.range(9).map(cancelled, calls).open() as it:
+            assert [await anext(it) for _ in range(3)] == [0, 1, 2]
+            with pytest.raises(aiodata.AiodataError, match="(?s)was cancelled.*map.cancelled"):
+                await anext(it)
+
+
+@on_every_loop
+@pytest.mark.parametrize("holder", [lambda: anyio.move_on_after(100), anyio.create_task_group])
+async def test_a_generator_that_holds_a_scope_can_be_closed_early(holder):
+    async def source():
+        async with contextlib.AsyncExitStack() as stack:
+            held = holder()
+            if isinstance(held, anyio.CancelScope):
+                stack.enter_context(held)
+            else:
+                await stack.enter_async_context(held)
+            for x in range(1000):
+                yield x
+
+    assert await Dataset.from_generator(source).take(3).to_list() == [0, 1, 2]
 
 
 def test_a_shuffle_keeps_alive_only_its_buffer():

@@ -1,3 +1,4 @@
+import asyncio
 import functools
 import os
 import signal
@@ -368,3 +369,76 @@ async def test_tuned_buffers_stay_within_the_ram_budget(calls):
         await until(lambda: len(made) > 300)
         await anyio.wait_all_tasks_blocked()
     assert len(made) - 300 <= 8 + 2
+
+
+class NoFaults(Exception):
+    def __len__(self):
+        return 0
+
+
+async def passed_on(upstream):
+    async for x in upstream:
+        yield x
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda ds, fn: ds.map(fn),
+        lambda ds, fn: ds.map(fn, 2),
+        lambda ds, fn: ds.map(fn, timeout=30),
+        lambda ds, fn: ds.map(fn).transform(passed_on),
+        lambda ds, fn: ds.map(fn).interleave(lambda x: [x], 1, 1, 1),
+    ],
+)
+async def test_an_exception_that_is_falsy_is_still_an_error(run):
+    def call(x):
+        if x == 2:
+            raise NoFaults
+        return x
+
+    assert (await read_until_error(run(Dataset.range(5), call), NoFaults))[0] == [0, 1]
+
+
+async def test_an_exception_with_its_own_init_comes_back_from_a_process_as_itself():
+    class Local(Exception):
+        def __init__(self, status, url="here"):
+            super().__init__(f"{status} at {url}")
+            self.status = status
+
+    def call(x):
+        raise Local(404 + x, "there")
+
+    _, error = await read_until_error(Dataset.range(1).map(call, executor="process"), Local)
+    assert (str(error), error.status) == ("404 at there", 404)
+
+
+async def test_faults_of_the_stage_itself_are_never_ignored():
+    (pool := ThreadPoolExecutor(1)).shutdown()
+    with pytest.raises(aiodata.WorkerError, match="shutdown"):
+        await Dataset.range(3).map(abs, executor=pool).ignore_errors().to_list()
+    with pytest.raises(RuntimeError, match="make it `async def`"):
+        await (
+            Dataset.range(3).map(lambda _: asyncio.get_running_loop(), 2).ignore_errors().to_list()
+        )
+
+
+async def test_a_parallel_identity_map_awaits_its_elements():
+    assert await Dataset.from_iterable([double(1), double(2)]).map(lambda c: c, 2).to_list() == [
+        2,
+        4,
+    ]
+
+
+async def test_a_timeout_lets_the_calls_own_clean_up_await():
+    closed = []
+
+    async def hangs(x):
+        try:
+            await anyio.sleep_forever()
+        finally:
+            await anyio.sleep(0.001)
+            closed.append(x)
+
+    await read_until_error(Dataset.range(1).map(hangs, timeout=0.01), TimeoutError)
+    assert closed == [0]

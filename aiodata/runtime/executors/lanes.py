@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from aiodata.runtime.executors.slot import DONE, PENDING, Slot, Step
+from aiodata.runtime.notes import add_note
 from aiodata.runtime.signal import Signal
 from aiodata.runtime.stage import Stage
 from aiodata.runtime.threads import join, start_thread
@@ -118,6 +119,8 @@ class TaskLanes(Lanes):
                     slot.outcome = DONE
                 except Exception as error:
                     slot.fail(error)
+                except BaseException as error:
+                    slot.interrupted(error)
             self.busy -= 1
             waited = self._latest is not now  # another lane ran, so the loop has had its turn
             now = perf_counter()
@@ -126,6 +129,10 @@ class TaskLanes(Lanes):
             del slot
             if listeners or run.pauses:
                 self.call_ended()
+
+
+def _needs_the_loop(error: RuntimeError) -> bool:
+    return any(text in str(error) for text in ("no running event loop", "no current event loop"))
 
 
 class ThreadLanes(Lanes):
@@ -191,6 +198,9 @@ class ThreadLanes(Lanes):
             slot.complete_blocking(work.steps, work.step_seconds)
         elif slot.detail is None:
             slot.advance(work.steps, work.step_seconds)
+        if isinstance(slot.detail, RuntimeError) and _needs_the_loop(slot.detail):
+            add_note(slot.detail, "a parallel plain function runs on a thread; make it `async def`")
+            raise slot.detail
         if slot.outcome == PENDING:
             work.awaits = True
             work.todo.appendleft(slot)

@@ -18,7 +18,7 @@ from aiodata.runtime.executors.retry import Attempts
 from aiodata.runtime.executors.slot import DONE, FAILED, PENDING, Slot
 from aiodata.runtime.executors.workers import Worker, WorkerSource
 from aiodata.runtime.log import logger
-from aiodata.runtime.threads import in_thread, settled, start_thread
+from aiodata.runtime.threads import in_thread, result_of, settled, start_thread
 
 _TRIP_SECONDS = 0.025  # a round trip costs about a millisecond
 _LARGEST_TRIP = 1024
@@ -41,11 +41,17 @@ class _Lane:
 
     async def ask(self, fn: Callable[..., Any], *args: Any) -> Any:
         assert self.worker is not None
-        self.call = call = self.worker.submit(fn, *args)
+        try:
+            self.call = call = self.worker.submit(fn, *args)
+        except RuntimeError as error:  # it was shut down, which is no fault of this element's
+            raise BrokenExecutor(error) from error
         await settled(call)
+        if call.cancelled():
+            self.call = None
+            raise BrokenExecutor("it cancelled a call")
         if not isinstance(call.exception(), BrokenExecutor):
             self.call = None
-        return call.result()
+        return result_of(call)
 
     async def connect(self) -> Worker:
         if self.call is not None:
@@ -84,7 +90,9 @@ class _Lane:
         if leasing is not None and leasing.exception() is None:
             leasing.result().release(busy=True)
         if worker is not None:
-            busy = call is not None and (not call.done() or call.exception() is not None)
+            busy = call is not None and (
+                not call.done() or call.cancelled() or call.exception() is not None
+            )
             worker.release(busy=busy)
             remove_spill(worker.spill_path)
 

@@ -1,13 +1,16 @@
 """What runs inside a worker: one chunk of elements through a stage's functions."""
 
+import contextlib
 import traceback
 from collections.abc import Sequence
 from time import perf_counter
+from types import FunctionType
 from typing import Any
 
 from aiodata.errors import WorkerError
 from aiodata.runtime.executors.parcel import Parcel, sealed
 from aiodata.runtime.executors.slot import DONE, FAILED, Slot, Step
+from aiodata.runtime.notes import add_note
 
 _installed: Sequence[Step] = ()  # a dedicated worker serves one stage at a time
 
@@ -24,25 +27,36 @@ class RemoteError:
         self.error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        try:
-            parcel = sealed(self.error)
-        except Exception:
-            parcel = None
-        return _arrived, (parcel, "".join(traceback.format_exception(self.error)).rstrip())
+        error = self.error
+        # Pickle calls the class with `args`, which suits few __init__ methods that users write.
+        forms = [error, (type(error), error.args, error.__dict__)]
+        if type(error).__reduce__ is BaseException.__reduce__ and _has_own_init(error):
+            forms.reverse()
+        parcels = []
+        for form in forms:
+            with contextlib.suppress(Exception):
+                parcels.append(sealed(form))
+        return _arrived, (parcels, "".join(traceback.format_exception(error)).rstrip())
 
 
-def _arrived(parcel: Parcel | None, remote_traceback: str) -> RemoteError:
-    try:
-        error = parcel.open() if parcel else None
-    except Exception:
-        error = None
-    if isinstance(error, Exception):
-        error.add_note(f"aiodata: in the worker process:\n{remote_traceback}")
-    else:
-        error = WorkerError(
-            f"a worker raised an exception that cannot be pickled:\n{remote_traceback}"
-        )
-    return RemoteError(error)
+def _has_own_init(error: Exception) -> bool:
+    return isinstance(type(error).__init__, FunctionType)
+
+
+def _arrived(parcels: list[Parcel], remote_traceback: str) -> RemoteError:
+    for parcel in parcels:
+        with contextlib.suppress(Exception):
+            error = parcel.open()
+            if isinstance(error, tuple):
+                kind, args, attributes = error
+                error = kind.__new__(kind, *args)
+                BaseException.__init__(error, *args)
+                error.__dict__.update(attributes)
+            add_note(error, f"in the worker process:\n{remote_traceback}")
+            return RemoteError(error)
+    return RemoteError(
+        WorkerError(f"a worker raised an exception that cannot be pickled:\n{remote_traceback}")
+    )
 
 
 def run_chunk(

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
+from aiodata.errors import AiodataError
+
 Step = tuple[Callable[[Any], Any], bool]  # a function, and whether it is a filter's
 
 PENDING, DONE, DROPPED, FAILED = range(4)
@@ -36,6 +38,16 @@ class Slot:
 
     def fail(self, error: Exception) -> None:
         self.outcome, self.detail = FAILED, error
+
+    def interrupted(self, error: BaseException) -> None:
+        """Fails the slot if its call awaited something that was cancelled. Raises all else."""
+        from aiodata.runtime.backend import is_stray_cancellation
+
+        if not is_stray_cancellation(error):
+            raise error
+        failure = AiodataError("the call awaited a task or future that was cancelled")
+        failure.__cause__ = error
+        self.fail(failure)
 
     def accept(self, result: Any, steps: Sequence[Step]) -> None:
         if not steps[self.step][1]:
@@ -77,6 +89,8 @@ class Slot:
                 self.accept(result, steps)
             except Exception as error:
                 self.fail(error)
+            except BaseException as error:
+                self.interrupted(error)
             if self.outcome == PENDING:
                 self.advance(steps, seconds)
 
