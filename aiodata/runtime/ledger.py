@@ -1,8 +1,8 @@
 """Acknowledging one pass over a source, in source order."""
 
-from collections import deque
 from collections.abc import Callable, Iterable
-from itertools import compress, islice, takewhile
+from itertools import compress
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from aiodata.plan.functions import Function, is_awaitable
@@ -10,12 +10,14 @@ from aiodata.plan.node import Node
 from aiodata.runtime.failures import blame
 from aiodata.runtime.notes import add_note
 from aiodata.runtime.signal import Signal
-from aiodata.runtime.tickets import Ticket
+from aiodata.runtime.tickets import Ticket, unowned
 
 if TYPE_CHECKING:
     from aiodata.runtime.run import Run
 
 Holdings = Callable[[], Iterable[Ticket]]
+
+_is_open = attrgetter("open")
 
 
 class Ledger:
@@ -31,8 +33,8 @@ class Ledger:
         self._run = run
         self._limit = run.options.max_unacked
         self._stalled = False  # the source waits for room
-        self._tickets: deque[Ticket] = deque()
-        self._elements: deque[Any] = deque()
+        self._tickets: list[Ticket] = []
+        self._elements: list[Any] = []
         self._ending = False
         self._retired = False
         self._past_leftovers = False
@@ -61,15 +63,19 @@ class Ledger:
                 listener.notify()
 
     def issue(self, elements: list[Any]) -> list[Ticket]:
-        owners = (self,)
-        tickets = [Ticket(element, owners) for element in elements]
-        self._tickets.extend(tickets)
-        self._elements.extend(elements)
+        tickets = unowned(elements)
+        self._tickets += tickets
+        self._elements += elements
+        self._watch_oldest()
         return tickets
 
+    def _watch_oldest(self) -> None:
+        """Only the oldest ticket needs an owner: until it is finished there is nothing to do."""
+        if self._tickets:
+            self._tickets[0].owners = (self,)
+
     def finish(self) -> None:
-        if self.changed.waiters:
-            self.changed.notify()
+        self.changed.notify()
 
     def waits_for(self, held: Iterable[Ticket]) -> bool:
         """Whether the source cannot go on until one of these is finished."""
@@ -99,11 +105,11 @@ class Ledger:
         try:
             while not self._is_over() or self._has_finished():
                 await self.changed.wait(lambda: self._is_over() or self._has_finished())
-                count = len(list(takewhile(lambda ticket: not ticket.open, self._tickets)))
-                await self._send(list(islice(self._elements, count)))
-                for _ in range(count):
-                    self._tickets.popleft()
-                    self._elements.popleft()
+                tickets = self._tickets
+                count = next(compress(range(len(tickets)), map(_is_open, tickets)), len(tickets))
+                await self._send(self._elements[:count])
+                del tickets[:count], self._elements[:count]
+                self._watch_oldest()
                 self.freed.notify()
                 self._announce_stall()  # past the limit, it now waits for another element
             if self._past_leftovers:
@@ -111,6 +117,7 @@ class Ledger:
                 await self._send(list(compress(self._elements, finished)))
         finally:
             self.closed = True
+            self._tickets, self._elements = [], []  # the oldest ticket refers back to the ledger
             self._run.ledgers.discard(self)
             self.freed.notify()
 
