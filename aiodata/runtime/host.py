@@ -1,6 +1,7 @@
 """The task that owns an open pipeline, apart from its consumer."""
 
 import atexit
+import os
 import threading
 import time
 from collections import deque
@@ -175,6 +176,25 @@ class Host:
         self.channel.close(run.error)
         self.done = True
         self.changed.notify()
+
+
+def _disown_after_fork() -> None:
+    """The child has no copy of a host's thread. Nothing is cleaned up: it is all the parent's."""
+    while _in_background:
+        host = _in_background.pop()
+        channel = host.channel
+        for signal in (host.run.changed, host.changed, channel.readable, channel.room):
+            signal.waiters.clear()
+        channel.items.clear()
+        channel.error = AiodataError(
+            "this iterator was opened before fork(). Open the dataset in the child process"
+        )
+        channel.closed = host.done = True
+        host.thread = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_after_fork)
 
 
 @atexit.register

@@ -13,6 +13,7 @@ from aiodata.runtime.checkpoint import Checkpointer
 from aiodata.runtime.host import Host
 from aiodata.runtime.meter import Meter
 from aiodata.runtime.statistics import Stats, collect
+from aiodata.runtime.threads import result_of
 from aiodata.runtime.tickets import Ticket
 
 # "commit" is manual, for a consumer that cannot acknowledge before the stream has ended.
@@ -110,7 +111,8 @@ class Outlet:
 
     def raise_failure(self) -> None:
         """Once a stream has failed, every read raises."""
-        self._failure = self._failure or self.run.error
+        if self._failure is None:
+            self._failure = self.run.error
         if self._failure is not None:
             self._reported = True
             raise self._failure
@@ -175,7 +177,7 @@ class Outlet:
     def checkpoint_result(self, request: Future[bytes] | None, allow_pickle: bool) -> bytes:
         """May block, if the stream has ended."""
         if request is not None and request.done():
-            return request.result()
+            return result_of(request)
         if self.host.complete:
             return self._checkpointer.at_end(allow_pickle)
         if isinstance(self.run.error, CheckpointError):
@@ -183,7 +185,7 @@ class Outlet:
         raise CheckpointError(
             "the iterator was closed or has failed, and its state is gone. "
             "Take checkpoints while it is open"
-        ) from self._failure or self.run.error
+        ) from (self.run.error if self._failure is None else self._failure)
 
     def stats(self) -> Stats:
         now = self._ended_at or perf_counter()

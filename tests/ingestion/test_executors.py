@@ -1,5 +1,6 @@
 """What retries and timeouts do on each executor."""
 
+import asyncio
 import os
 import threading
 import time
@@ -9,6 +10,7 @@ import anyio
 import pytest
 
 from aiodata import Dataset, Retry
+from aiodata.runtime.executors import retry
 from support.ingestion import Broker, both_backends, rest  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -104,3 +106,26 @@ async def test_a_coroutine_that_is_made_after_its_timeout_is_closed():
     with anyio.fail_after(30):
         while not made or made[0].cr_frame is not None:
             await anyio.sleep(0.001)
+
+
+async def test_threads_that_outlast_their_timeout_do_not_pile_up(monkeypatch, caplog):
+    monkeypatch.setattr(retry, "_MOST_ABANDONED", 3)
+    released, started = threading.Event(), []
+
+    def hang(n):
+        started.append(n)
+        released.wait()
+
+    reading = asyncio.ensure_future(rest(Dataset.range(6).map(hang, timeout=0.01).ignore_errors()))
+    with anyio.fail_after(30):
+        while "3 calls still run" not in caplog.text or len(started) < 3:
+            await anyio.sleep(0.001)
+    assert sorted(started) == [0, 1, 2]
+    released.set()
+    await reading
+
+
+async def test_a_plain_function_that_needs_the_loop_gets_a_hint():
+    with pytest.raises(RuntimeError) as caught:
+        await rest(Dataset.range(1).map(lambda _: asyncio.get_running_loop(), timeout=30))
+    assert "async def" in " ".join(caught.value.__notes__)

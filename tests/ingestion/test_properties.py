@@ -9,12 +9,11 @@ import random
 from dataclasses import dataclass
 
 import anyio
-import trio
-import trio.testing
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from aiodata import AUTOTUNE, Dataset, OptimizationOptions, Options, Retry
+from support.ingestion import virtual_options
 
 EXAMPLES = int(os.environ.get("AIODATA_EXAMPLES", "60"))
 
@@ -150,7 +149,10 @@ async def consume(w, ds, manual, drain_at, drain_timeout=None, break_after=None)
         await anyio.sleep(drain_at)
         it.drain(drain_timeout)
 
-    async with ds.open(ack="manual" if manual else "auto") as it, trio.open_nursery() as tasks:
+    async with (
+        ds.open(ack="manual" if manual else "auto") as it,
+        anyio.create_task_group() as tasks,
+    ):
         tasks.start_soon(drain)
         count = 0
         try:
@@ -172,7 +174,7 @@ async def consume(w, ds, manual, drain_at, drain_timeout=None, break_after=None)
         tasks.cancel_scope.cancel()
 
 
-def run(stages, seed, count, quiet, max_unacked, optimize, **consumer):
+def run(backend, stages, seed, count, quiet, max_unacked, optimize, **consumer):
     note(repr(locals()))
     w = World(seed)
     ds = w.source(count, quiet)
@@ -184,10 +186,10 @@ def run(stages, seed, count, quiet, max_unacked, optimize, **consumer):
     ds = ds.with_options(Options(max_unacked=max_unacked, optimization=fusion))
 
     async def main():
-        with anyio.fail_after(10**6):
+        with anyio.fail_after(10**4):
             await consume(w, ds, **consumer)
 
-    trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    anyio.run(main, backend=backend, backend_options=virtual_options(backend))
     assert w.faults == []
     for acked in w.acked.values():
         assert acked == sorted(set(acked))
@@ -198,6 +200,7 @@ def pipeline(chance, stages):
     """Drawn evenly: Hypothesis's own lists are so short that few stages would ever meet."""
     names = chance.choices(list(stages), k=chance.randint(1, 5))
     return {
+        "backend": chance.choice(["asyncio", "trio"]),
         "stages": [(name, chance.randint(1, 5)) for name in names],
         "seed": chance.randrange(2**16),
         "count": chance.choice([0, 3, 12, 12, 25]),
@@ -238,6 +241,6 @@ def test_after_a_drain_all_that_was_read_is_acknowledged(chance):
 @for_random_cases
 def test_no_pipeline_deadlocks_at_max_unacked(chance):
     case = pipeline(chance, [name for name in STAGES if name != "quiet merge"])
-    w = run(**case, quiet=False, manual=False, drain_at=10**7)
+    w = run(**case, quiet=False, manual=False, drain_at=10**5)
     assert w.acked == w.read
     assert len(w.read[0]) == case["count"]

@@ -1,6 +1,9 @@
 """Acknowledging and draining on the real clock: threads, signals and writers."""
 
+import os
 import signal
+import subprocess
+import sys
 import threading
 
 import anyio
@@ -134,3 +137,28 @@ async def test_a_writer_fails_at_max_unacked_instead_of_waiting_for_ever(tmp_pat
         await aiodata.write_jsonl(build(broker.dataset(max_unacked=10)), tmp_path / "out")
     assert broker.acked == []
     assert list(tmp_path.glob("out-*")) == []
+
+
+FORKING = """
+import os, sys
+from aiodata import AiodataError, Dataset
+
+with Dataset.range(100_000).map(abs, 2).open_sync() as it:
+    next(it)
+    if not os.fork():
+        try:
+            next(it)
+        except AiodataError as error:
+            print(error, sum(Dataset.range(4)))
+        sys.exit()
+    assert os.wait()[1] == 0
+    print(next(it))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_an_iterator_that_was_inherited_through_fork_fails_instead_of_hanging():
+    command = [sys.executable, "-Wignore::DeprecationWarning", "-c", FORKING]
+    child, parent = subprocess.check_output(command, text=True, timeout=60).splitlines()
+    assert child.startswith("this iterator was opened before fork()")
+    assert (child.split()[-1], parent) == ("6", "1")

@@ -1,5 +1,8 @@
 """Sources that record what was read and acknowledged, and a virtual clock."""
 
+import asyncio
+import selectors
+
 import anyio
 import pytest
 import trio.testing
@@ -54,14 +57,39 @@ async def timeline(ds):
     return [(round(anyio.current_time(), 6), element) async for element in ds]
 
 
+def virtual_options(backend):
+    """For a clock that starts at 0, and jumps whenever every task waits."""
+    if backend == "trio":
+        return {"clock": trio.testing.MockClock(autojump_threshold=0)}
+    return {"loop_factory": VirtualLoop}
+
+
 async def rest(it):
     return [element async for element in it]
 
 
-@pytest.fixture(name="anyio_backend")
-def virtual_clock():
-    """trio, with a clock that starts at 0 and jumps whenever every task waits."""
-    return "trio", {"clock": trio.testing.MockClock(autojump_threshold=0)}
+class _JumpingSelector(selectors.SelectSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        if not (events := super().select(0 if timeout else timeout)):
+            self.now += timeout or 0
+        return events
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """An asyncio loop whose clock starts at 0, and jumps instead of sleeping."""
+
+    def __init__(self):
+        super().__init__(_JumpingSelector())
+
+    def time(self):
+        return self._selector.now
+
+
+@pytest.fixture(name="anyio_backend", params=["asyncio", "trio"])
+def virtual_clock(request):
+    return request.param, virtual_options(request.param)
 
 
 @pytest.fixture(name="anyio_backend", params=["asyncio", "trio"])

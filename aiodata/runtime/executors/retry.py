@@ -11,10 +11,14 @@ import anyio
 
 from aiodata import arguments
 from aiodata.plan.functions import is_awaitable
+from aiodata.runtime import backend
 from aiodata.runtime.log import logger
 from aiodata.runtime.meter import Meter
 from aiodata.runtime.notes import add_note
-from aiodata.runtime.threads import settled, start_thread
+from aiodata.runtime.signal import Signal
+from aiodata.runtime.threads import result_of, settled, start_thread
+
+_MOST_ABANDONED = 256  # against a server that hangs, threads would otherwise pile up for ever
 
 _jitter = random.SystemRandom()  # leaves the user's global generator alone
 
@@ -56,8 +60,9 @@ class Attempts:
     async def within_timeout(self, call: Awaitable[Any]) -> Any:
         if self.timeout is None:
             return await call
-        with anyio.move_on_after(self.timeout):
-            return await call
+        finished, result = await backend.within(self.timeout, call)
+        if finished:
+            return result
         raise TimeoutError(f"the call took more than its timeout of {self.timeout:g} s")
 
     async def should_retry(self, error: Exception, failures: int) -> bool:
@@ -78,9 +83,11 @@ class Attempts:
         return True
 
     def around(self, fn: Callable[[Any], Any], *, on_thread: bool) -> Callable[[Any], Any]:
+        threads = _Threads(self.label)
+
         async def once(element: Any) -> Any:
             nonlocal on_thread
-            result = await _on_thread(fn, element) if on_thread else fn(element)
+            result = await threads.call(fn, element) if on_thread else fn(element)
             if not is_awaitable(result):
                 return result
             on_thread = False  # it only makes coroutines, which needs no thread
@@ -89,6 +96,8 @@ class Attempts:
         async def call(element: Any) -> Any:
             failures = 0
             while True:
+                if on_thread:
+                    await threads.wait_for_room()
                 try:
                     return await self.within_timeout(once(element))
                 except Exception as error:
@@ -99,25 +108,45 @@ class Attempts:
         return call
 
 
-async def _on_thread(fn: Callable[[Any], Any], element: Any) -> Any:
+class _Threads:
     """A thread for each attempt, since one that ran out of time cannot be used again."""
-    future: Future[Any] = Future()
 
-    def call() -> None:
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._abandoned: set[Future[Any]] = set()
+        self._ended = Signal()
+
+    async def wait_for_room(self) -> None:
+        if (count := len(self._abandoned)) >= _MOST_ABANDONED:
+            logger.warning(
+                "stage %r: %d calls still run after their timeout; waiting for one to end",
+                *(self._label, count),
+            )
+            await self._ended.wait(lambda: len(self._abandoned) < _MOST_ABANDONED)
+
+    async def call(self, fn: Callable[[Any], Any], element: Any) -> Any:
+        future: Future[Any] = Future()
+
+        def attempt() -> None:
+            try:
+                future.set_result(fn(element))
+            except BaseException as error:
+                future.set_exception(error)
+
+        start_thread("attempt", attempt)
         try:
-            future.set_result(fn(element))
-        except BaseException as error:
-            future.set_exception(error)
+            await settled(future)
+        except BaseException:
+            self._abandoned.add(future)
+            future.add_done_callback(self._forget)
+            raise
+        error = future.exception()
+        if isinstance(error, RuntimeError) and "event loop" in str(error):
+            add_note(error, "a plain function runs on a thread here; write it as `async def`")
+        return result_of(future)
 
-    start_thread("attempt", call)
-    try:
-        await settled(future)
-    except BaseException:
-        future.add_done_callback(_close_coroutine)
-        raise
-    return future.result()
-
-
-def _close_coroutine(abandoned: Future[Any]) -> None:
-    if abandoned.exception() is None and inspect.iscoroutine(result := abandoned.result()):
-        result.close()
+    def _forget(self, future: Future[Any]) -> None:
+        if future.exception() is None and inspect.iscoroutine(result := future.result()):
+            result.close()
+        self._abandoned.discard(future)
+        self._ended.notify()
