@@ -466,6 +466,8 @@ class Dataset(Generic[T_co]):
     ) -> Dataset[U]:
         """A map with memory: `scan_func(state, element)` returns `(new state, output)`.
 
+        An output must not be an object that a later call changes.
+
         >>> list(Dataset.range(1, 5).scan(0, lambda total, x: (total + x, total + x)))
         [1, 3, 6, 10]
         """
@@ -722,9 +724,8 @@ class Dataset(Generic[T_co]):
 
     def concatenate(self, dataset: Dataset[U], *, name: str | None = None) -> Dataset[T_co | U]:
         """This dataset, then the other."""
-        return Dataset(
-            stages.combining.Concatenate(inputs=_nodes([self, dataset], "dataset"), name=name)
-        )
+        (other,) = _nodes([dataset], "dataset")
+        return Dataset(stages.combining.concatenate(self._node, other, name))
 
     def unique(self, *, name: str | None = None) -> Dataset[T_co]:
         """The first occurrence of each element. It remembers all that it has seen."""

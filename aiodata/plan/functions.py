@@ -104,6 +104,11 @@ class Function:
         return None if fn is None else cls.of(argument, fn)
 
     @property
+    def spreads_beside_another(self) -> bool:
+        """For a function that takes one more argument: whether a tuple element is unpacked."""
+        return _required_positionals(self.given) >= 3
+
+    @property
     def is_identity(self) -> bool:
         fn = self.call
         return (

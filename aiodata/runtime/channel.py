@@ -48,7 +48,11 @@ class Channel:
 
     def pop(self, most: int) -> list[Any]:
         items = self.items
-        chunk = [*starmap(items.popleft, repeat((), min(most, len(items))))]  # no Python loop
+        chunk: list[Any] = []
+        try:
+            chunk += starmap(items.popleft, repeat((), min(most, len(items))))  # no Python loop
+        except IndexError:  # another thread reads too
+            pass
         if self.room.waiters:
             self.room.notify()
         return chunk

@@ -20,7 +20,8 @@ Job = Callable[[], Awaitable[object]]
 class Crew:
     """A task group that lives in a plain coroutine under the host, so nobody yields inside it."""
 
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: "Run", owner: str = "the pipeline") -> None:
+        self._owner = owner
         self.cancelled = False
         self._run = run
         self._group: TaskGroup | None = None
@@ -78,7 +79,10 @@ class Crew:
                 if scope.cancel_called:
                     raise
                 if not self.cancelled:
-                    error = AiodataError("a task of the pipeline was cancelled from outside it")
+                    error = AiodataError(
+                        f"a task of {self._owner} was cancelled from outside it. A timeout around "
+                        "a generator's `yield` does that: it also runs while that is paused"
+                    )
                     error.__cause__ = cancellation
                     self._run.abort(error)
             except BaseException as error:

@@ -26,7 +26,7 @@ class _Handle:
     @property
     def epoch(self) -> int:
         """The epoch of this pass; after a resume, the checkpoint's."""
-        return self._outlet._checkpointer.epoch
+        return self._outlet.epoch
 
     def ack(self) -> None:
         """With `open(ack="manual")`: finishes every element received so far."""
@@ -146,10 +146,14 @@ class SyncDatasetIterator(_Handle, Generic[T_co]):
 
     def __next__(self) -> T_co:
         if self._items and not self._tracked and not self._outlet.closed:
-            element = self._items.popleft()
-            if self._room.waiters:
-                self._room.notify()
-            return element  # type: ignore[no-any-return]
+            try:
+                element = self._items.popleft()
+            except IndexError:  # another thread reads too
+                pass
+            else:
+                if self._room.waiters:
+                    self._room.notify()
+                return element  # type: ignore[no-any-return]
         try:
             if not (chunk := _read_blocking(self._outlet)):
                 raise StopIteration

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from aiodata.formats.structure import nbytes
 from aiodata.formats.values import foreign_type
 from aiodata.plan.node import Node
 from aiodata.runtime.tickets import Ticket
 
 _SAMPLE_EVERY_SECONDS = 0.002
+_BUFFERS = (np.ndarray, list, dict, set, bytearray)
 
 
 class Meter:
@@ -31,6 +34,8 @@ class Meter:
         self.element_bytes = 0
         self.foreign_type: str | None = None  # a type seen here that needs pickle
         self.next_sample = 0.0
+        self.reuses_output: bool | None = None  # None until two outputs have been seen
+        self._first_buffers: list[Any] | None = None
 
     def input(self, node: Node, *, inner: bool) -> "Meter":
         key = (node.key, node.kind, inner)
@@ -45,6 +50,20 @@ class Meter:
             element = element.value
         self.element_bytes = max(nbytes(element), self.element_bytes * 15 // 16, 1)
         self.foreign_type = self.foreign_type or foreign_type(element)
+
+    def look_for_reuse(self, element: Any) -> None:
+        """A function that refills one buffer is only read rightly one element at a time."""
+        if self.reuses_output is not None:
+            return
+        fields = (
+            element.values() if type(element) is dict else element if type(element) is tuple else ()
+        )
+        buffers = [value for value in (element, *fields) if isinstance(value, _BUFFERS)]
+        if self._first_buffers is None and buffers:
+            self._first_buffers = buffers
+            return
+        first, self._first_buffers = self._first_buffers or [], None
+        self.reuses_output = not set(map(id, first)).isdisjoint(map(id, buffers))
 
     def count(self, event: str, number: int = 1) -> None:
         self.counts[event] = self.counts.get(event, 0) + number

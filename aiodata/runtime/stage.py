@@ -31,6 +31,7 @@ class Stage:
 
     counts_own_output = False
     largest_chunk = LARGEST_CHUNK
+    gives_users_objects = False  # its outputs come straight from a function of the user's
 
     def __init__(
         self, node: Node, context: "Context", inputs: Sequence[Node] | None = None
@@ -101,7 +102,7 @@ class Stage:
 
     def spawn(self, job: Job) -> None:
         if self.crew is None:
-            self.crew = Crew(self.run)
+            self.crew = Crew(self.run, self.node.place)
             if self.run.stopping:
                 self.crew.cancel()
         self.crew.spawn(job)
@@ -161,8 +162,9 @@ class Stage:
             started = perf_counter()
         if self._chunks is None:
             self._chunks = self.generate()
-        self.want = min(self.largest_chunk, want)
         meter = self.meter
+        singly = self.gives_users_objects and meter.reuses_output is not False
+        self.want = 1 if singly else min(self.largest_chunk, want)
         try:
             chunk = await self._chunks.__anext__()
         except StopAsyncIteration:
@@ -175,6 +177,8 @@ class Stage:
             self.error = AiodataError(f"{self.node.place} was interrupted")
             raise
         else:
+            if singly:
+                meter.look_for_reuse(self.value(chunk[0]))
             if not self.counts_own_output:
                 meter.elements += len(chunk)
                 if run.measuring:

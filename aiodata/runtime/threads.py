@@ -4,6 +4,7 @@ import contextvars
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from time import monotonic
 from typing import Any, TypeVar
 
 from aiodata.runtime.backend import GRACE_SECONDS
@@ -51,11 +52,13 @@ async def in_thread(fn: Callable[..., T], *args: Any) -> T:
     return result_of(future)
 
 
-async def join(thread: threading.Thread, *, busy: bool) -> None:
+async def join(thread: threading.Thread, *, busy: bool, told_at: float) -> None:
     """Waits for a thread that was told to end: briefly, if it is `busy` with the user's code."""
-    thread.join(0.0005)
-    if thread.is_alive():
-        await in_thread(thread.join, _BUSY_PATIENCE_SECONDS if busy else GRACE_SECONDS)
+    patience = told_at + (_BUSY_PATIENCE_SECONDS if busy else GRACE_SECONDS) - monotonic()
+    if patience > 0:
+        thread.join(0.0005)
+        if thread.is_alive():
+            await in_thread(thread.join, patience)
 
 
 class ThreadReader:
@@ -70,6 +73,7 @@ class ThreadReader:
     ) -> None:
         self._channel = channel
         self._stopping = False
+        self._told_at = 0.0
         self._busy = False
         self._thread = start_thread("reader", lambda: self._read(make, has_room, deliver))
 
@@ -105,9 +109,9 @@ class ThreadReader:
             self._channel.close()
 
     def cancel(self) -> None:
-        self._stopping = True
+        self._stopping, self._told_at = True, self._told_at or monotonic()
         self._channel.room.notify()
 
     async def stop(self) -> None:
         self.cancel()
-        await join(self._thread, busy=self._busy)
+        await join(self._thread, busy=self._busy, told_at=self._told_at)

@@ -123,6 +123,12 @@ class Concatenate(Node):
         return _ConcatenateStage(self, context)
 
 
+def concatenate(first: Node, second: Node, name: str | None) -> Node:
+    """A long chain of calls stays one flat stage."""
+    earlier = first.inputs if isinstance(first, Concatenate) and not first.name else (first,)
+    return Concatenate(inputs=(*earlier, second), name=name)
+
+
 class _ConcatenateStage(JoiningStage):
     async def generate(self) -> Chunks:
         for stage in self.inputs:

@@ -24,6 +24,8 @@ _CHEAP_STRIDE = 16  # so many calls may pass unseen if a cheap function turns sl
 
 
 class InlineStage(CallingStage):
+    gives_users_objects = True
+
     def __init__(self, node: Node, context: Context) -> None:
         super().__init__(node, context)
         self.parts = node.parts()

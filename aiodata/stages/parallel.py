@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiodata.arguments import AUTOTUNE
-from aiodata.plan.node import Node
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.tree import find
 from aiodata.runtime.buffered import BufferedStage
 from aiodata.runtime.context import Context
 from aiodata.runtime.executors.lanes import Lanes, TaskLanes, ThreadLanes, Work
@@ -46,6 +47,8 @@ class ParallelStage(BufferedStage, CallingStage):
         self._retired: list[Lanes] = []
         self._tuner: CallTuner | None = None
         self._most_calls: int | None = None
+        # Elements that queued for a lane after a rate limit would start in a burst.
+        self._paced = find(node, Trait.PACED) is not None
         self._stride = 1
         self._misses = 0
         self._input_ended = False
@@ -118,6 +121,10 @@ class ParallelStage(BufferedStage, CallingStage):
         return self.settings.window or 2 * lanes.limit * max(self._stride, lanes.elements_per_call)
 
     def _room(self) -> int:
+        room = self._window_room()
+        return min(room, self.lanes.limit - self.unfinished) if self._paced else room
+
+    def _window_room(self) -> int:
         """Results that wait behind a slow call widen the window; a slow reader does not."""
         ready = len(self.channel.items)
         inside = ready + len(self.slots) + (0 if self.ordered else self.unfinished)
@@ -172,10 +179,7 @@ class ParallelStage(BufferedStage, CallingStage):
     def _has_news(self) -> bool:
         work = self.work
         ended = self._input_ended and not self.unfinished
-        return bool(work.completed) or ended or work.fault is not None or self._must_leave_threads()
-
-    def _must_leave_threads(self) -> bool:
-        return self.work.awaits and isinstance(self.lanes, ThreadLanes)
+        return bool(work.completed) or ended or work.returned or work.fault is not None
 
     async def produce(self) -> None:
         work = self.work
@@ -184,7 +188,8 @@ class ParallelStage(BufferedStage, CallingStage):
             self.spawn(self._feed)
             while True:
                 await work.changed.wait(self._has_news)
-                if self._must_leave_threads():
+                work.returned = False
+                if work.awaits and isinstance(self.lanes, ThreadLanes):
                     await self._use(TaskLanes(work))
                 self._collect()
                 while self._deliver():

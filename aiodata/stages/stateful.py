@@ -38,7 +38,9 @@ class _ScanStage(InlineStage):
         self.carried = state["carried"] if state else copy.deepcopy(node.initial)
 
     def make_steps(self) -> Sequence[Step]:
-        fn = self.node.fn.given
+        fn = given = self.node.fn.given
+        if self.node.fn.spreads_beside_another:
+            fn = lambda carried, element: given(carried, *element)  # noqa: E731
         return [(lambda element: then(fn(self.carried, element), self._keep), False)]
 
     def _keep(self, result: Any) -> Any:

@@ -94,6 +94,8 @@ def not_replayed(node: Node, found: int, saved: int) -> CheckpointError:
 class StreamStage(BufferedStage):
     """Reads as many elements as its reader has asked for, and no more."""
 
+    gives_users_objects = True
+
     def __init__(
         self, node: Node, context: Context, open_stream: Callable[[], Any], inputs: Any = None
     ):
@@ -241,6 +243,8 @@ class InlineIterated(Node):
 
 
 class _InlineIteratorStage(Stage):
+    gives_users_objects = True
+
     def __init__(self, node: InlineIterated, context: Context) -> None:
         super().__init__(node, context)
         self.iterator = iter(node.iterable)

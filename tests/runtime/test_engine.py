@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import gc
 import os
 import pickle
@@ -11,6 +12,7 @@ import sys
 import textwrap
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import anyio.lowlevel
@@ -378,3 +380,38 @@ async def test_reduce_and_get_single_element():
 def test_a_dataset_with_lambdas_can_be_pickled():
     ds = Dataset.range(4).map(lambda x: -x).with_options(NO_RULES)
     assert list(pickle.loads(pickle.dumps(ds))) == [0, -1, -2, -3]
+
+
+async def test_a_refilled_buffer_can_be_copied_by_the_next_map():
+    buffer = [0]
+
+    def refill(x):
+        buffer[0] = x
+        return "label", buffer
+
+    def source():
+        return map(refill, range(300))
+
+    ranged = Dataset.range(300)
+    for ds in (
+        ranged.map(refill),
+        Dataset.from_generator(source),
+        ranged.take(1).flat_map(lambda _: source()),
+    ):
+        assert await ds.map(lambda _, filled: filled[0]).to_list() == list(range(300))
+
+
+async def test_hundreds_of_concatenations_do_not_overflow_the_stack():
+    parts = [Dataset.range(n, n + 1) for n in range(500)]
+    assert await functools.reduce(Dataset.concatenate, parts).to_list() == list(range(500))
+
+
+def test_threads_can_share_a_sync_iterator():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with Dataset.range(2000).prefetch(3).open_sync() as it, ThreadPoolExecutor(4) as threads:
+            parts = list(threads.map(list, [it] * 4))
+    finally:
+        sys.setswitchinterval(interval)
+    assert sorted(x for part in parts for x in part) == list(range(2000))

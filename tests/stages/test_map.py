@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import importlib
 import os
 import signal
 import subprocess
@@ -442,3 +443,29 @@ async def test_a_timeout_lets_the_calls_own_clean_up_await():
 
     await read_until_error(Dataset.range(1).map(hangs, timeout=0.01), TimeoutError)
     assert closed == [0]
+
+
+async def test_a_process_is_not_reused_once_its_code_has_changed(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "edited", raising=False)
+    for answer in ("old", "newer"):
+        (tmp_path / "edited.py").write_text(f"def f(_): return {answer!r}")
+        module = importlib.reload(importlib.import_module("edited"))
+        assert await Dataset.range(1).map(module.f, executor="process").to_list() == [answer]
+
+
+@on_a_virtual_clock
+async def test_a_rate_limit_holds_for_the_calls_after_a_slow_spell():
+    starts = []
+
+    async def call(x):
+        starts.append(anyio.current_time())
+        await anyio.sleep(10 if x < 4 else 0)
+
+    await Dataset.range(16).rate_limit(2).map(call, 4).to_list()
+    assert min(later - earlier for earlier, later in zip(starts, starts[2:], strict=False)) > 0.999
+
+
+async def test_scan_unpacks_a_tuple_beside_its_state():
+    pairs = Dataset.range(3).enumerate(5)
+    assert await pairs.scan(0, lambda total, a, b: (total + a, total + b)).to_list() == [0, 6, 13]

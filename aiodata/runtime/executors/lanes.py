@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Sequence
-from time import perf_counter
+from time import monotonic, perf_counter
 
 from aiodata.runtime.executors.slot import DONE, PENDING, Slot, Step
 from aiodata.runtime.notes import add_note
@@ -26,6 +26,7 @@ class Work:
         self.changed = Signal()  # wakes the stage
         self.halted = False
         self.awaits = False  # a thread's call has returned a coroutine
+        self.returned = False  # a thread has put a slot back, for a task to await
         self.fault: BaseException | None = None  # ends the stage, whatever is ignored
 
 
@@ -204,6 +205,7 @@ class ThreadLanes(Lanes):
         if slot.outcome == PENDING:
             work.awaits = True
             work.todo.appendleft(slot)
+            work.returned = True
             if work.halted:
                 slot.abandon()
         else:
@@ -212,8 +214,7 @@ class ThreadLanes(Lanes):
 
     async def stop(self) -> None:
         self.available.notify()
-        for thread in sorted(self._threads, key=lambda thread: thread.ident in self._calling):
-            await join(thread, busy=thread.ident in self._calling)
-            if thread.is_alive():
-                break
+        told_at = monotonic()
+        for thread in self._threads:
+            await join(thread, busy=thread.ident in self._calling, told_at=told_at)
         self._threads = []

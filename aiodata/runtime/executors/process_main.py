@@ -1,15 +1,18 @@
 """The main loop of a worker process, and the framing of its messages."""
 
+import importlib
 import os
 import pickle
 import sys
 import threading
 import time
+from types import ModuleType
 from typing import IO
 
 from aiodata.runtime.executors.parcel import remove_spill
 from aiodata.runtime.executors.remote import RemoteError
 
+_STARTED = time.time()
 READY = b"aiodata worker ready\n"
 
 
@@ -26,12 +29,24 @@ def receive(pipe: IO[bytes]) -> bytes:
     return data
 
 
-def adopt_surroundings(folder: str, path: list[str], environment: dict[str, str]) -> None:
-    """A reused process must see what a new one would."""
+def adopt_surroundings(folder: str, path: list[str], environment: dict[str, str]) -> bool:
+    """A reused process must see what a new one would. False if it cannot: its code is stale."""
     os.chdir(folder)
     sys.path[:] = path
     os.environ.clear()
     os.environ.update(environment)
+    importlib.invalidate_caches()
+    sources = (
+        vars(module).get("__file__")
+        for module in list(sys.modules.values())
+        if isinstance(module, ModuleType)
+    )
+    own = [
+        source
+        for source in sources
+        if source and not source.startswith((sys.prefix, sys.base_prefix))
+    ]
+    return all(os.stat(source).st_mtime < _STARTED for source in own)
 
 
 def _follow_parent(parent: int, spill_path: str | None) -> None:

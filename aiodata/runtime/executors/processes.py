@@ -134,13 +134,11 @@ class Processes(WorkerSource):
                 process = _idle.pop()
             except IndexError:
                 return _Process()
-            try:
+            with contextlib.suppress(BrokenExecutor, OSError):
                 surroundings = os.getcwd(), sys.path, dict(os.environ)
-                process.submit(process_main.adopt_surroundings, *surroundings).result()
-            except (BrokenExecutor, OSError):
-                process.end()
-            else:
-                return process
+                if process.submit(process_main.adopt_surroundings, *surroundings).result():
+                    return process
+            process.end()
 
     def __str__(self) -> str:
         return "process"
