@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from aiodata.optimizer import shard_pushdown
+from aiodata.optimizer import inject_prefetch, shard_pushdown
 from aiodata.optimizer.rule import Rule, counts_failures
 from aiodata.optimizer.rules import optimize, rules_for
 from aiodata.options import Options
@@ -71,7 +71,8 @@ class Preparer:
         self._pushes: bool = placed.placement["pushdown"] and not ignores
         self._last: tuple[Node, tuple[Node, dict[int, Node]]] | None = None
         self._useful: dict[tuple[object, ...], list[Rule]] = {}
-        rules = rules_for(placed.options.optimization, in_step=self._in_step)
+        injects = not inject_prefetch.is_declined(placed.plan)
+        rules = rules_for(placed.options.optimization, in_step=self._in_step, injects=injects)
         self.plan, _ = optimize(placed.plan, rules)
 
     def inner(self, plan: Node) -> tuple[Node, dict[int, Node]]:
@@ -99,7 +100,7 @@ class Preparer:
         shape = tuple([(type(node), node.origin) for node in nodes])
         if not has_options and (useful := self._useful.get(shape)) is not None:
             return optimize(plan, useful)[0], keyed
-        rules = rules_for(options.optimization, in_step=self._in_step, inner=True)
+        rules = rules_for(options.optimization, in_step=self._in_step, injects=False)
         plan, fired = optimize(plan, rules)
         if not has_options and len(self._useful) < _MOST_SHAPES:
             self._useful[shape] = fired

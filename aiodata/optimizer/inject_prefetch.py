@@ -8,6 +8,15 @@ from aiodata.stages.passing import Prefetch
 _NAME = "inject_prefetch"
 
 
+def is_declined(plan: Node) -> bool:
+    """Whether the user's plan ends in prefetch(0). Asked before any rule has dropped that."""
+    while plan.has(Trait.TRANSPARENT):
+        if isinstance(plan, Prefetch):
+            return plan.size == 0
+        plan = plan.input
+    return False
+
+
 def _inject(plan: Node) -> Node:
     if plan.has(Trait.CONCURRENT) or loses_read_ahead(plan):
         return plan

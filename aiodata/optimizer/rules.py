@@ -34,14 +34,14 @@ RULES = (
 )
 
 
-def rules_for(options: OptimizationOptions, *, in_step: bool, inner: bool = False) -> list[Rule]:
+def rules_for(options: OptimizationOptions, *, in_step: bool, injects: bool) -> list[Rule]:
     """The rules that are on. `in_step`: no stage may be made to run ahead of its reader."""
     return [
         rule
         for rule in RULES
         if rule.is_on(options)
         and not (rule.reads_ahead and in_step)
-        and not (inner and rule is inject_prefetch.RULE)
+        and (injects or rule is not inject_prefetch.RULE)
     ]
 
 

@@ -214,6 +214,14 @@ async def test_rule_reads_ahead_of_an_idle_consumer(rule):
         await asyncio.wait_for(made.wait(), 20)
 
 
+async def test_a_final_prefetch_of_zero_keeps_every_call_on_demand():
+    called = []
+    async with Dataset.counter().map(called.append).prefetch(0).skip(0).open() as it:
+        for _ in range(50):
+            await anext(it)
+    assert len(called) == 50
+
+
 async def test_a_break_loses_nothing_of_a_one_shot_iterator():
     source = iter(range(9))
     dataset = Dataset.from_iterable(source).map(stateless(inc)).filter(stateless(bool))
@@ -283,3 +291,21 @@ async def test_later_inner_datasets_meet_only_the_rules_that_helped_the_first(mo
     assert (await run(dataset, only(*RULES)))[0] == list(range(2, 52))
     assert applied.count("map_fusion") == 51
     assert applied.count("filter_fusion") == 2
+
+
+async def test_a_thread_that_returns_its_coroutine_last_is_not_forgotten():
+    both_began, first_done = threading.Barrier(2), threading.Event()
+
+    async def later(x):
+        first_done.set()
+        return x
+
+    def returns_a_coroutine(x):
+        both_began.wait(20)
+        if x:
+            first_done.wait(20)  # the stage has moved from threads to tasks by then
+            time.sleep(0.02)
+        return later(x)
+
+    async with asyncio.timeout(5):
+        assert await Dataset.range(2).map(returns_a_coroutine, 2).to_list() == [0, 1]
