@@ -1,6 +1,5 @@
 """random_map: a stage gives each element a seed, and an ordinary map turns it into a generator."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,11 +62,15 @@ class _GiveSeedsStage(CountingStage):
 
 
 class _WithGenerator:
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn = fn
+    def __init__(self, fn: Function) -> None:
+        self.fn = fn.given
+        self.unpacks = fn.spreads_beside_another
 
     def __call__(self, seeded: WithSeed) -> Any:
-        return self.fn(seeded.seeded_element, np.random.default_rng(seeded.words))
+        element, rng = seeded.seeded_element, np.random.default_rng(seeded.words)
+        if self.unpacks and isinstance(element, tuple):
+            return self.fn(*element, rng)
+        return self.fn(element, rng)
 
 
 class RandomMap(Map):
@@ -79,4 +82,4 @@ def seeded_call(
 ) -> tuple[Node, Function]:
     """The input and the function for a `RandomMap`."""
     seeds = _GiveSeeds(inputs=(plan,), seed=seed, name=name, internal=True)
-    return seeds, Function(fn.given, _WithGenerator(fn.given), fn.name, fn.is_async, fn.stateless)
+    return seeds, Function(fn.given, _WithGenerator(fn), fn.name, fn.is_async, fn.stateless)

@@ -113,6 +113,25 @@ async def test_workers_in_different_epochs_or_finished_complete_every_epoch(rows
     assert [sorted(part) for part in seen.values()] == [await rows.to_list()] * 4
 
 
+async def test_workers_whose_epochs_are_sharded_by_different_policies_are_dealt_out(tmp_path):
+    ds = aiodata.read_jsonl(write_files(tmp_path / "data", [6, 6]))
+    _, by_data = await stopped(ds.auto_shard, [0, 0, 0])
+    ahead = ds.auto_shard(2, 0)
+    first = await rest(ahead, by_data)
+    second, by_file = await saved_after(ahead, 2)
+    part, behind = await saved_after(ds.auto_shard(2, 1), 1, resume=by_data)
+    alone = ds.auto_shard(1, 0)
+    assert pooled([first, part, await rest(alone, [by_file, behind])]) == list(ds)
+    assert pooled([second, await alone.to_list()]) == list(ds)
+
+
+async def test_a_prefetch_does_not_change_where_a_shard_is_placed():
+    mapped = Dataset.range(12).map(abs)
+    seen, states = await stopped(mapped.batch(2, collate=list).auto_shard, [1, 1])
+    unseen = await finished(mapped.prefetch(3).batch(2, collate=list).auto_shard, 3, states)
+    assert pooled([seen, *unseen]) == list(mapped.batch(2, collate=list))
+
+
 async def test_workers_in_different_passes_of_an_endless_repeat():
     def make(workers, index):
         share = Dataset.range(6).shuffle(6, 1).auto_shard(workers, index).repeat()

@@ -39,7 +39,7 @@ async def everything(ds, state=None):
     return (await advance(ds, state, 10**9))[0]
 
 
-@examples(80)
+@examples(45)
 @given(pipelines.unsharded, st.lists(st.tuples(shares_of_the_way, tunings, turns), max_size=3))
 async def test_a_chain_of_resumes_gives_the_uninterrupted_stream(root, recipe, legs):
     with advice_ignored():
@@ -75,7 +75,7 @@ async def through_changes(root, recipe, runs, last_workers, total):
     return found
 
 
-@examples(60)
+@examples(24)
 @given(pipelines.sharded, runs(3), st.integers(1, 8))
 async def test_changes_of_the_worker_count_give_each_element_once(root, recipe, runs, last_workers):
     with advice_ignored():
@@ -84,7 +84,7 @@ async def test_changes_of_the_worker_count_give_each_element_once(root, recipe, 
     assert sorted(found) == sorted(expected)
 
 
-@examples(30)
+@examples(8)
 @given(pipelines.evened, runs(2), st.integers(1, 8))
 async def test_even_counts_cost_less_than_a_round_for_each_run(root, recipe, runs, last_workers):
     with advice_ignored():

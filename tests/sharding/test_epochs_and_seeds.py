@@ -96,6 +96,18 @@ async def test_random_map_draws_anew_for_each_element_epoch_and_shard_but_not_fo
     assert await draws(0, 3) == await draws(0)
 
 
+async def test_random_map_unpacks_a_tuple_for_a_function_that_takes_its_parts():
+    pairs = Dataset.range(2).enumerate(5)
+    assert await pairs.random_map(lambda i, x, rng: i + x).to_list() == [5, 7]
+    assert await pairs.random_map(lambda pair, rng: pair).to_list() == [(5, 0), (6, 1)]
+
+
+async def test_a_prefetch_does_not_change_the_members_of_a_split():
+    shuffled = Dataset.range(30).shuffle(9, 1)
+    plain, buffered = (ds.split([0.5, 0.5])[0] for ds in (shuffled, shuffled.prefetch(2)))
+    assert await plain.to_list() == await buffered.to_list()
+
+
 @pytest.mark.parametrize("key", [None, str])
 @pytest.mark.parametrize("shuffle_first", [False, True])
 async def test_a_split_holds_out_the_same_rows_in_every_epoch(key, shuffle_first):

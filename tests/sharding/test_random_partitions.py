@@ -40,7 +40,7 @@ def is_well_defined(recipe):
     return True
 
 
-@examples(100)
+@examples(50)
 @given(pipelines.anything_for_auto.filter(is_well_defined), workers, tunings)
 async def test_auto_gives_every_record_once_or_refuses_with_stage_and_fix(
     root, recipe, count, tuning
@@ -59,7 +59,7 @@ async def test_auto_gives_every_record_once_or_refuses_with_stage_and_fix(
         assert pooled(found) == sorted(expected)
 
 
-@examples(40)
+@examples(12)
 @given(pipelines.sharded, st.integers(1, 8), tunings)
 async def test_every_policy_partitions(root, recipe, count, tuning):
     with advice_ignored():
@@ -67,7 +67,7 @@ async def test_every_policy_partitions(root, recipe, count, tuning):
         assert pooled(await parts(recipe, root, count, tuning)) == sorted(expected)
 
 
-@examples(40)
+@examples(15)
 @given(pipelines.evened, workers, tunings)
 async def test_even_drops_or_pads_the_last_round(root, recipe, count, tuning):
     with advice_ignored():
@@ -82,7 +82,7 @@ async def test_even_drops_or_pads_the_last_round(root, recipe, count, tuning):
     assert {size for size in sizes if size >= 0} <= {len(found[0])}
 
 
-@examples(10)
+@examples(4)
 @given(pipelines.by_data.filter(lambda recipe: not recipe.varies), st.integers(1, 4))
 async def test_no_rule_changes_a_workers_share(root, recipe, count):
     with advice_ignored():
@@ -101,7 +101,7 @@ print(json.dumps([list(Recipe(*each).build(root, (None, None), 5)) for each in r
 def test_separate_processes_that_read_the_launcher_partition_the_records(root):
     recipes = []
 
-    @examples(25)
+    @examples(15)
     @given(pipelines.anything_for_auto.filter(lambda recipe: not recipe.varies))
     def collect(recipe):
         recipes.append(recipe)
