@@ -174,6 +174,13 @@ def test_a_shard_that_cannot_go_ahead_of_the_move_warns():
         ds.explain()
 
 
+def test_closing_ends_the_thread_that_moves():
+    before = set(threading.enumerate())
+    with Dataset.counter().batch(2).apply(to_torch("meta")).open_sync() as it:
+        assert next(it).is_meta
+    assert set(threading.enumerate()) <= before
+
+
 def test_earlier_batches_come_before_an_error(device):
     ds = Dataset.range(9).map(lambda n: n // (n != 4)).batch(2).apply(to_torch(device))
     it = iter(ds)

@@ -1,7 +1,10 @@
 """The stage that moves tensors to a device, ahead of the reader."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from concurrent.futures import Future
+from functools import cache, partial
+from queue import SimpleQueue
+from time import monotonic
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +18,7 @@ from aiodata.runtime.buffered import Relay, RelayStage
 from aiodata.runtime.context import Context
 from aiodata.runtime.snapshot import Snapshot
 from aiodata.runtime.stage import Chunk, Stage
-from aiodata.runtime.threads import in_thread
+from aiodata.runtime.threads import join, settled, start_thread
 from aiodata.stages.passing import Prefetch
 
 _ELEMENTS_AHEAD = 2
@@ -62,21 +65,21 @@ class _ToDeviceStage(RelayStage):
         self._device = node.device
         self._reader_stream = node.reader_stream
         self._moving: Chunk = []
+        self._mover: _Mover | None = None
 
     async def pull(self, want: int, stage: Stage | None = None) -> Chunk:
         self._moving = chunk = await super().pull(1, stage)
         if chunk and not _is_on(self._device, element := self.value(chunk[0])):
-            chunk = self.replaced(chunk, [await in_thread(self._move, element)])
+            self._mover = self._mover or _Mover(self._device, self._reader_stream)
+            chunk = self.replaced(chunk, [await self._mover.move(element)])
         self._moving = []
         return chunk
 
-    def _move(self, element: Any) -> Any:
-        if self._device.type != "cuda":
-            return _map_tensors(lambda tensor: tensor.to(self._device), element)
-        # One stream for all passes: the allocator reuses memory only on the stream that it is of.
-        if (copier := self.run.shared.get(self.meter)) is None:
-            copier = self.run.shared[self.meter] = _CudaCopier(self._device, self._reader_stream)
-        return copier.copy(element)
+    async def release(self) -> None:
+        await super().release()
+        mover, self._mover = self._mover, None
+        if mover is not None:
+            await mover.stop()
 
     def state(self, snapshot: Snapshot) -> None:
         super().state(snapshot)
@@ -85,10 +88,55 @@ class _ToDeviceStage(RelayStage):
             snapshot.blocking_steps.append(partial(_bring_back, held))
 
 
+class _Mover:
+    """One thread for all moves: torch starts a new team of copying threads for each new caller."""
+
+    def __init__(self, device: torch.device, reader_stream: Any) -> None:
+        self._device = device
+        self._reader_stream = reader_stream
+        self._copier: _CudaCopier | None = None
+        self._requests: SimpleQueue[tuple[Any, Future[Any]] | None] = SimpleQueue()
+        self._busy = False
+        self._thread = start_thread("to_device", self._serve)
+
+    async def move(self, element: Any) -> Any:
+        moved: Future[Any] = Future()
+        self._busy = True
+        self._requests.put((element, moved))
+        await settled(moved)
+        self._busy = False
+        return moved.result()
+
+    async def stop(self) -> None:
+        self._requests.put(None)
+        await join(self._thread, busy=self._busy, told_at=monotonic())
+
+    def _serve(self) -> None:
+        while request := self._requests.get():
+            try:
+                request[1].set_result(self._moved(request[0]))
+            except Exception as error:
+                request[1].set_exception(error)
+            del request  # a delivered batch must not keep its device memory while this waits
+
+    def _moved(self, element: Any) -> Any:
+        if self._device.type != "cuda":
+            return _map_tensors(lambda tensor: tensor.to(self._device), element)
+        self._copier = self._copier or _CudaCopier(self._device, self._reader_stream)
+        return self._copier.copy(element)
+
+
+@cache
+def _side_stream(index: int) -> Any:
+    """One for all passes, since the allocator reuses memory only on the stream that it is of."""
+    cuda: Any = torch.cuda
+    return cuda.Stream(index)
+
+
 class _CudaCopier:
     def __init__(self, device: torch.device, reader_stream: Any) -> None:
         cuda: Any = torch.cuda
-        self._stream = cuda.Stream(device)
+        self._stream = _side_stream(device.index or 0)
         self._device = self._stream.device
         self._done = cuda.Event(blocking=True)  # the waiting thread sleeps, and does not spin
         self._readers = {cuda.default_stream(self._device), reader_stream} - {None}
