@@ -35,7 +35,7 @@ def run_until_killed(folder, rows, saves, delay):
 
 
 @pytest.mark.parametrize(
-    ("kills", "rows"), [(2, 1500), pytest.param(50, 12_000, marks=pytest.mark.heavy)]
+    ("kills", "rows"), [(2, 3000), pytest.param(50, 30_000, marks=pytest.mark.heavy)]
 )
 @pytest.mark.timeout(300)
 def test_a_process_killed_at_random_moments_ends_with_the_uninterrupted_output(
