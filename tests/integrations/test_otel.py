@@ -61,7 +61,6 @@ async def test_metrics_are_the_statistics_of_each_stage(reader, provider):
     assert points(reader, "time", "aiodata.stage", "aiodata.state")["invert", "working"] == (
         stats.working
     )
-    assert points(reader, "queue_fill", "aiodata.stage")["invert",] == stats.queue_fill
     settings = points(reader, "setting", "aiodata.stage", "aiodata.setting")
     assert settings["invert", "num_parallel_calls"] == stats.settings["num_parallel_calls"]
 
@@ -77,6 +76,15 @@ def test_pipelines_and_stages_of_one_name_stay_apart(reader, provider):
     stages = ("range", "keep", "keep #2")
     assert [found["a", "x", stage] for stage in stages] == [8, 4, 2]
     assert [found["b", "y", stage] for stage in stages] == [0, 0, 0]
+
+
+def test_only_a_stage_with_a_buffer_reports_its_fill(reader, provider, monkeypatch):
+    it = Dataset.range(3).prefetch(2).open_sync()
+    observe(it, meter_provider=provider)
+    stats = it.stats()
+    stages = (stats.stages[0], replace(stats.stages[1], queue_fill=0.25))
+    monkeypatch.setattr(it, "stats", lambda: replace(stats, stages=stages))
+    assert points(reader, "queue_fill", "aiodata.stage") == {("prefetch",): 0.25}
 
 
 def test_a_counter_never_falls(reader, provider, monkeypatch):
