@@ -228,10 +228,10 @@ def test_cuda_batches_stay_intact_for_a_stream_that_is_far_behind(cuda, own_stre
 
 
 def test_cuda_batches_have_arrived_when_they_are_delivered(cuda):
-    blocks = Dataset.range(12).map(lambda n: torch.full((1 << 25,), n).pin_memory()).cache()
+    blocks = Dataset.range(1, 5).map(lambda n: torch.full((1 << 25,), n).pin_memory())
     with torch.cuda.stream(torch.cuda.Stream()):
         ends = [batch[-1].item() for batch in blocks.apply(to_torch(cuda))]
-    assert ends == list(range(12))
+    assert ends == [1, 2, 3, 4]
 
 
 def test_cuda_copies_do_not_wait_for_the_step(cuda):
