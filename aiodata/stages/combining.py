@@ -13,6 +13,8 @@ from aiodata.runtime.stage import Chunk, Chunks, Stage
 from aiodata.runtime.tickets import Ticket
 from aiodata.stages.slicing import AligningStage
 
+_LONG_CHAIN = 16
+
 
 class _TicketStage(Stage):
     """Gives an input the tickets that the stage's other inputs have."""
@@ -124,9 +126,16 @@ class Concatenate(Node):
 
 
 def concatenate(first: Node, second: Node, name: str | None) -> Node:
-    """A long chain of calls stays one flat stage."""
-    earlier = first.inputs if isinstance(first, Concatenate) and not first.name else (first,)
-    return Concatenate(inputs=(*earlier, second), name=name)
+    """A long chain of calls becomes one flat stage, which cannot overflow the stack.
+
+    A short one stays as it was written, so that adding a prefetch leaves its checkpoints valid.
+    """
+    flat = [first, second]
+    while isinstance(flat[0], Concatenate) and not flat[0].name:
+        flat[:1] = flat[0].inputs
+    return Concatenate(
+        inputs=tuple(flat) if len(flat) > _LONG_CHAIN else (first, second), name=name
+    )
 
 
 class _ConcatenateStage(JoiningStage):
