@@ -42,6 +42,10 @@ class Block:
     lost_one: bool = False
 
 
+#: Decodes bytes that are already read. Each must be run to its end, in turn, on any one thread.
+Deferred = Iterator[Block]
+
+
 class Format(ABC):
     """A reader's arguments, as a frozen dataclass, and the decoding that they ask for."""
 
@@ -53,6 +57,14 @@ class Format(ABC):
 
         The sequence of records and damages must not depend on how `content` is cut into pieces.
         """
+
+    def read(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
+        """Like `decode`, but may leave decoding to the thread that will use the records.
+
+        That pays for records of many small objects: making them holds the GIL on any thread, and
+        using them on another core than made them costs more than making them did.
+        """
+        return self.decode(content, start)
 
     def recognizes(self, head: bytes) -> bool:
         """Whether a file that starts so is surely in this format as it is, not compressed."""

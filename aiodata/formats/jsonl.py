@@ -18,8 +18,10 @@ import msgspec
 
 from aiodata import arguments
 from aiodata.formats.blocks import (
+    BLOCK_BYTES,
     MAX_RECORD_BYTES,
     Block,
+    Deferred,
     Format,
     RecordEncoder,
     brief,
@@ -27,12 +29,13 @@ from aiodata.formats.blocks import (
 )
 from aiodata.formats.content import Content
 from aiodata.formats.json_array import array_blocks
-from aiodata.formats.text import Gap, Text, check_encoding
+from aiodata.formats.text import LINE_END, Gap, Text, check_encoding
 
 MAX_DEPTH = 256
 
 # With few values alive at once, they stay in the cache and the garbage collector stays asleep.
 _RUN_LINES = 320
+_FIRST_RUN_BYTES = 16 << 10
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _TABLE = re.compile(rb"\[\s*\{")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -52,6 +55,10 @@ class Jsonl(Format):
         arguments.optional_flag("json_array", self.json_array)
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
+        for step in self.read(content, start):
+            yield from (step,) if isinstance(step, Block) else step
+
+    def read(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
         if self.json_array:
             text = Text(content, self.encoding, self.max_record_bytes, start and start[:-1])
             return array_blocks(text, lambda item: _parse(item, text.encoding), start and start[-1])
@@ -59,20 +66,21 @@ class Jsonl(Format):
         runs = text.runs()
         if start is None and self.json_array is None:
             runs = _refusing_an_array(text, runs)
-        return _blocks(text, runs)
+        text.run_bytes = BLOCK_BYTES
+        return (text.step_over(run) if isinstance(run, Gap) else _blocks(text, run) for run in runs)
 
 
-def _blocks(text: Text, runs: Iterator[bytes | Gap]) -> Iterator[Block]:
+def _blocks(text: Text, whole: bytes) -> Iterator[Block]:
     def parse(line: bytes, records: list[Any]) -> None:
         line = line.removeprefix(codecs.BOM_UTF8)  # Files joined with cat keep their marks.
         if line.strip():
             records.append(_parse(line, text.encoding))
 
-    for run in runs:
-        if isinstance(run, Gap):
-            yield from text.step_over(run)
-            continue
-        records = None
+    end, size = 0, _FIRST_RUN_BYTES
+    while (start := end) < len(whole):
+        line_end = LINE_END.search(whole, start + size)
+        end = line_end.end() if line_end else len(whole)
+        run, records = whole[start:end], None
         if text.encoding == "utf-8" or run.isascii():
             # Line by line, because decode_lines also takes two values on a line, or one on two.
             # readlines is several times faster than split, but knows only LF.
@@ -82,7 +90,7 @@ def _blocks(text: Text, runs: Iterator[bytes | Gap]) -> Iterator[Block]:
             yield from text.one_by_one(run, parse)
         else:
             text.advance(len(run), len(lines))
-            text.run_bytes = min(max(len(run) // len(lines) * _RUN_LINES, 32 << 10), 512 << 10)
+            size = min(len(run) // len(lines) * _RUN_LINES, 256 << 10)
             yield Block(records, text.position())
 
 

@@ -16,7 +16,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _UNMARKED_UTF16 = re.compile(rb"(?P<le>[^\0]\0[^\0]\0)|\0[^\0]\0[^\0]")
-_LINE_END = re.compile(rb"\r\n?|\n")
+LINE_END = re.compile(rb"\r\n?|\n")
 _ASCII = bytes(range(128))
 # Splitting holds the GIL, for a time that grows with the number of lines.
 _RUN_BYTES = 256 << 10
@@ -113,7 +113,7 @@ class Text:
         for piece in self._pieces():
             while piece:
                 if skipping:
-                    match = _LINE_END.search(piece) if b"\n" in piece or b"\r" in piece else None
+                    match = LINE_END.search(piece) if b"\n" in piece or b"\r" in piece else None
                     size, skipping = match.end() if match else len(piece), not match
                     yield Gap(size, ends_line=not skipping)
                     piece = piece[size:]
@@ -173,7 +173,7 @@ class Text:
         """The length of the lines that end in `piece`, as far as they are surely short enough."""
         room = self.limit - before + 1
         last = max(piece.rfind(b"\n", 0, room), 0)
-        match = _LINE_END.match(piece, max(last, piece.rfind(b"\r", last, room)))
+        match = LINE_END.match(piece, max(last, piece.rfind(b"\r", last, room)))
         return match.end() if match else 0
 
 

@@ -4,13 +4,20 @@ from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any
 
-from aiodata.formats.blocks import BLOCK_BYTES, END, Block, Format
+from aiodata.formats.blocks import BLOCK_BYTES, END, Block, Deferred, Format
 from aiodata.formats.compression import check_compression, decompressed
 from aiodata.formats.content import Content
 from aiodata.io.storage import open_stream
 
 
-def read_blocks(
+def read_blocks(path: str, file_format: Format, **settings: Any) -> Generator[Block, None, None]:
+    """`read_steps`, with all decoding done."""
+    with closing(read_steps(path, file_format, **settings)) as steps:
+        for step in steps:
+            yield from (step,) if isinstance(step, Block) else step
+
+
+def read_steps(
     path: str,
     file_format: Format,
     *,
@@ -18,7 +25,7 @@ def read_blocks(
     storage_options: Mapping[str, Any] | None = None,
     start: Any = None,
     block_bytes: int = BLOCK_BYTES,
-) -> Generator[Block, None, None]:
+) -> Generator[Block | Deferred, None, None]:
     """Yield the blocks of `path` after `start`, an earlier block's `end`. Every step may block.
 
     Faults in the content are reported in the blocks. Faults that skipping would only hide are
@@ -30,9 +37,9 @@ def read_blocks(
     with closing(open_stream(path, storage_options)) as stream:
         raw = Content(stream, path, live=not stream.seekable(), block_bytes=block_bytes)
         content = decompressed(raw, compression, file_format)
-        for block in file_format.decode(content, start):
-            yield block
-            if block.end == END:
+        for step in file_format.read(content, start):
+            yield step
+            if isinstance(step, Block) and step.end == END:
                 return
         if content.damage:
             yield Block([], END, content.damage)

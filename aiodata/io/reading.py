@@ -11,8 +11,8 @@ from aiodata import arguments
 from aiodata.arguments import AUTOTUNE
 from aiodata.dataset import Dataset
 from aiodata.errors import CheckpointError
-from aiodata.formats.blocks import Block, Format
-from aiodata.io.blocks import read_blocks
+from aiodata.formats.blocks import Block, Deferred, Format
+from aiodata.io.blocks import read_steps
 from aiodata.io.storage import Files, identity, list_paths
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.tree import find
@@ -104,6 +104,7 @@ class _OpenFile:
         self.identity: str | None = saved.get("identity")
         self.blocks = Channel()
         self.block: Block | None = None
+        self.undecoded: Deferred = iter(())
         self.thread: ThreadReader | None = None
 
 
@@ -120,7 +121,7 @@ class _ReadStage(Stage):
 
     async def generate(self) -> Chunks:
         while not (self._stops and self.drained) and (file := await self._current()):
-            block = file.block
+            block = file.block = file.block or next(file.undecoded, None)
             if block is None:
                 await self._next_block(file)
             elif chunk := block.records[file.skip : file.skip + self.want]:
@@ -156,7 +157,7 @@ class _ReadStage(Stage):
             node = self.node
             if file.identity is not None:
                 _check_unchanged(file, node.storage_options)
-            return read_blocks(
+            return read_steps(
                 file.path,
                 node.file_format,
                 compression=node.compression,
@@ -176,7 +177,8 @@ class _ReadStage(Stage):
             lambda: file.blocks.is_ready() or (self._stops and self.drained)
         )
         if file.blocks.items:
-            (file.block,) = file.blocks.pop(1)
+            (step,) = file.blocks.pop(1)
+            file.undecoded = iter((step,)) if isinstance(step, Block) else step
         elif file.blocks.error is not None:
             raise file.blocks.error
         elif file.blocks.closed:

@@ -110,7 +110,7 @@ async def test_finished_files_are_not_read_and_finished_calls_not_made_again(tmp
     ds = aiodata.read_jsonl(files).map(lambda x: calls.append(x) or x).prefetch(4)
     _, state = await saved_after(ds, 9500)
     calls.clear()
-    read = record_calls(monkeypatch, reading, "read_blocks")
+    read = record_calls(monkeypatch, reading, "read_steps")
     identified = record_calls(monkeypatch, storage, "identity")
     assert await rest(ds, state) == list(range(1400, 1900))
     assert [name for name, _ in read] == ["part-09.jsonl"] and not identified
@@ -120,7 +120,7 @@ async def test_finished_files_are_not_read_and_finished_calls_not_made_again(tmp
 async def test_a_reader_seeks_within_a_large_file(tmp_path, monkeypatch):
     (path := tmp_path / "large.txt").write_text("".join(f"{n:999}\n" for n in range(5000)))
     _, state = await saved_after(aiodata.read_lines(path).prefetch(2), 4900)
-    read = record_calls(monkeypatch, reading, "read_blocks")
+    read = record_calls(monkeypatch, reading, "read_steps")
     assert list(map(int, await rest(aiodata.read_lines(path), state))) == list(range(4900, 5000))
     assert read[0][1] is not None and len(state) < 5000
 

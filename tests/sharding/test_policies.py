@@ -20,13 +20,13 @@ def files(tmp_path):
 
 @pytest.fixture
 def opened(monkeypatch):
-    paths, read_blocks = [], reading.read_blocks
+    paths, read_steps = [], reading.read_steps
 
     def recording(path, *args, **settings):
         paths.append(path[-8:-6])
-        return read_blocks(path, *args, **settings)
+        return read_steps(path, *args, **settings)
 
-    monkeypatch.setattr(reading, "read_blocks", recording)
+    monkeypatch.setattr(reading, "read_steps", recording)
     return paths
 
 
