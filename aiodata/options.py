@@ -1,6 +1,5 @@
 """Options: settings that cover a whole pipeline."""
 
-import difflib
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
@@ -51,6 +50,8 @@ class _Group:
         return name in self._FIELDS or name in self._GROUPS or name in self._ALIASES
 
     def _unknown(self, name: str) -> str:
+        import difflib
+
         known = [*self._FIELDS, *self._GROUPS]
         close = [f"{at}.{name}" for at, kind in self._GROUPS.items() if name in kind._FIELDS]
         close = close or difflib.get_close_matches(name, known, 1)

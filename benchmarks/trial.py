@@ -41,8 +41,11 @@ def main(group, row, entrant, size, result_path):
     trial = Trial(int(size))
     answer = rows_of(group)[row].entrants[entrant].run(trial)
     if inspect.iscoroutine(answer):
+        import anyio
         import uvloop
 
+        # anyio imports its back end on first use, and imports are left out of every timing.
+        anyio.run(anyio.sleep, 0)
         answer = uvloop.run(answer)
     trial.record(peak_mib=peak_mib())
     Path(result_path).write_text(json.dumps({"answer": answer, "figures": trial.figures}))

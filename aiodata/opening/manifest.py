@@ -2,10 +2,8 @@
 
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
-from pathlib import PurePath
 from typing import Any, Protocol
 
 from aiodata.errors import CheckpointError
@@ -55,6 +53,8 @@ class Manifest:
 
         if "://" not in paths[0]:
             return list(map(record, paths))
+        from concurrent.futures import ThreadPoolExecutor
+
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(record, paths))
 
@@ -136,6 +136,6 @@ def with_moved_paths(value: Any, moves: dict[str, str]) -> Any:
         return Unfinished(with_moved_paths(value.snapshot, moves))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return value._make(with_moved_paths(item, moves) for item in value)  # type: ignore[attr-defined]
-    if isinstance(value, PurePath) and str(value) in moves:
+    if isinstance(value, os.PathLike) and str(value) in moves:
         return kind(moves[str(value)])
     return value

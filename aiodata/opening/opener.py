@@ -19,9 +19,6 @@ from aiodata.runtime.host import Host
 from aiodata.runtime.meter import Meter
 from aiodata.runtime.outlet import AckMode, Outlet
 from aiodata.runtime.run import Run
-from aiodata.stages.grouping import Group
-from aiodata.stages.interleave import Interleave
-from aiodata.stages.map import Filter
 from aiodata.stages.randomness import Seeded, fresh_entropy
 from aiodata.stages.shard import GUESSED_EPOCH, Shard, out_of_step, shard_identity
 
@@ -122,7 +119,7 @@ def _reshuffle_feeding_a_shard(plan: Node) -> Node | None:
 def _random_values_that_select(plan: Node) -> Node | None:
     """A random_map whose values may decide which elements there are, or in what order."""
     for node in walk(plan):
-        if isinstance(node, Filter | Interleave | Group):
+        if node.has(Trait.READS_VALUES):
             for above in walk(node):
                 if isinstance(above, Seeded) and above.reshuffle:
                     return above

@@ -23,6 +23,7 @@ class Trait(IntFlag):
     LOOKUP = auto()  # turns positions into the elements of a random-access source
     SELECTS = auto()  # its outputs are its inputs, unchanged
     POSITIONAL = auto()  # the result depends on where an element stands in the sequence
+    READS_VALUES = auto()  # which elements it gives, or their order, depends on their values
     SHUFFLES = auto()  # changes only the order
     PER_EPOCH = auto()  # the sequence changes with the epoch
     KEEPS_GAPS = auto()  # leaves the place of an ignored failure open for a later stage

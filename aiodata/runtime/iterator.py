@@ -3,15 +3,17 @@
 import sys
 import threading
 from time import perf_counter
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import anyio
 
 from aiodata.runtime.outlet import Outlet
 from aiodata.runtime.run import TURN_SECONDS
 from aiodata.runtime.stage import LARGEST_CHUNK
-from aiodata.runtime.statistics import Stats
 from aiodata.runtime.threads import in_thread
+
+if TYPE_CHECKING:
+    from aiodata.runtime.statistics import Stats
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -40,7 +42,7 @@ class _Handle:
         """
         self._outlet.drain(timeout)
 
-    def stats(self) -> Stats:
+    def stats(self) -> "Stats":
         """Where the time has gone so far, stage by stage."""
         return self._outlet.stats()
 

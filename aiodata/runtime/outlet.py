@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from time import perf_counter
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from aiodata import arguments
 from aiodata.errors import AiodataError, CheckpointError
@@ -12,9 +12,11 @@ from aiodata.plan.tree import find
 from aiodata.runtime.checkpoint import Checkpointer
 from aiodata.runtime.host import Host
 from aiodata.runtime.meter import Meter
-from aiodata.runtime.statistics import Stats, collect
 from aiodata.runtime.threads import result_of
 from aiodata.runtime.tickets import Ticket
+
+if TYPE_CHECKING:
+    from aiodata.runtime.statistics import Stats
 
 # "commit" is manual, for a consumer that cannot acknowledge before the stream has ended.
 AckMode = Literal["auto", "manual", "commit"]
@@ -187,7 +189,9 @@ class Outlet:
             "Take checkpoints while it is open"
         ) from (self.run.error if self._failure is None else self._failure)
 
-    def stats(self) -> Stats:
+    def stats(self) -> "Stats":
+        from aiodata.runtime.statistics import collect
+
         now = self._ended_at or perf_counter()
         waited = self.waited + max(now - (self.reading_since or now), 0.0)
         elapsed = now - (self._started_at or now)

@@ -12,7 +12,7 @@ from aiodata import arguments
 from aiodata.formats.padding import pad_and_stack
 from aiodata.formats.stacking import stack
 from aiodata.plan.functions import Function, then
-from aiodata.plan.node import Node, plan_node
+from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.runtime.context import Context
 from aiodata.runtime.holding import HoldingStage
 from aiodata.runtime.snapshot import Snapshot
@@ -26,6 +26,7 @@ class Group(Node):
     """Gives (key, elements) when a group is full, and the rest in key order at the end."""
 
     kind = "group"
+    declares = Trait.READS_VALUES
     key_of: Callable[[Any], Any]
     size_of: Callable[[Any], Any]
     sizes: Any  # what decides the sizes, where that is plain data

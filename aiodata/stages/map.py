@@ -71,6 +71,8 @@ class Calls(Node):
         traits = self.declares
         if not any(filters):
             traits |= Trait.ONE_TO_ONE | Trait.KEEPS_GAPS
+        else:
+            traits |= Trait.READS_VALUES
         if all(filters):
             traits |= Trait.SELECTS
         if all(call.fn.stateless for call in members):

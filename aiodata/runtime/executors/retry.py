@@ -1,7 +1,7 @@
 """Retries and timeouts of one call."""
 
 import inspect
-import random
+import os
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -19,8 +19,6 @@ from aiodata.runtime.signal import Signal
 from aiodata.runtime.threads import result_of, settled, start_thread
 
 _MOST_ABANDONED = 256  # against a server that hangs, threads would otherwise pile up for ever
-
-_jitter = random.SystemRandom()  # leaves the user's global generator alone
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,8 @@ class Attempts:
                 add_note(error, f"gave up after {failures} attempts")
             return False
         longest = min(retry.backoff * 2.0 ** min(failures - 1, 64), retry.max_backoff)
-        wait = _jitter.uniform(longest / 2, longest)
+        jitter = int.from_bytes(os.urandom(2)) / 2**16  # leaves the user's generator alone
+        wait = longest * (1 + jitter) / 2
         self.meter.count("retried")
         logger.warning(
             "stage %r: retry %d of %d in %.2f s after %r",
