@@ -1,6 +1,7 @@
 """JSON Lines: one JSON value on each line."""
 
 import codecs
+import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -34,7 +35,7 @@ from aiodata.formats.text import LINE_END, Gap, Text, check_encoding
 MAX_DEPTH = 256
 
 # With few values alive at once, they stay in the cache and the garbage collector stays asleep.
-_RUN_LINES = 320
+_RUN_LINES = 256
 _FIRST_RUN_BYTES = 16 << 10
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _TABLE = re.compile(rb"\[\s*\{")
@@ -98,10 +99,10 @@ def _parse_clean(lines: list[bytes]) -> list[Any] | None:
     """Parse lines of strict JSON, or return None if one of them needs a closer look."""
     if max(map(len, lines)) > 2 * MAX_DEPTH and any(map(_too_deep, lines)):
         return None
-    try:
-        return [_decode(line) for line in lines if not line.isspace()]
-    except (ValueError, RecursionError):
-        return None
+    for attempt in (lines, itertools.filterfalse(bytes.isspace, lines)):  # blank lines are rare
+        with contextlib.suppress(ValueError, RecursionError):
+            return list(map(_decode, attempt))
+    return None
 
 
 def _parse(data: bytes, encoding: str) -> Any:

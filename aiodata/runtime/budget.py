@@ -6,7 +6,7 @@ from aiodata.options import AutotuneOptions
 from aiodata.runtime.meter import Meter
 
 _FIRST_CAPACITY = 2
-_MOST_ELEMENTS = 4096
+_MOST_ELEMENTS = 256  # more saves few hand-offs, and keeps the garbage collector busy
 
 
 @functools.cache

@@ -23,7 +23,9 @@ class _Handle:
         self._outlet = outlet
         self._items = outlet.channel.items
         self._room = outlet.channel.room
+        self._writers = self._room.waiters
         self._tracked = outlet.tracked
+        self._next_turn = 0.0
 
     @property
     def epoch(self) -> int:
@@ -81,15 +83,13 @@ async def _close(outlet: Outlet) -> None:
 class DatasetIterator(_Handle, Generic[T_co]):
     """An open pipeline: an async iterator and an async context manager. See `Dataset.open`."""
 
-    _next_turn = 0.0
-
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T_co:
         if self._items and perf_counter() < self._next_turn:
             element = self._items.popleft()
-            if self._room.waiters:
+            if self._writers:
                 self._room.notify()
             if self._tracked:
                 outlet = self._outlet

@@ -1,5 +1,6 @@
 """The running figures of one stage. All passes and inner datasets of a stage share a meter."""
 
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -45,11 +46,14 @@ class Meter:
 
     def sample(self, element: Any, now: float) -> None:
         """Looks at an output now and then: doing so for each would cost more than a cheap map."""
-        self.next_sample = now + _SAMPLE_EVERY_SECONDS
+        started = perf_counter()
         if type(element) is Ticket:
             element = element.value
         self.element_bytes = max(nbytes(element), self.element_bytes * 15 // 16, 1)
         self.foreign_type = self.foreign_type or foreign_type(element)
+        self.next_sample = now + max(
+            _SAMPLE_EVERY_SECONDS, 200 * min(perf_counter() - started, 1e-4)
+        )
 
     def look_for_reuse(self, element: Any) -> None:
         """A function that refills one buffer is only read rightly one element at a time."""
