@@ -23,7 +23,7 @@ from aiodata.stages.randomness import Seeded, fresh_entropy
 from aiodata.stages.shard import GUESSED_EPOCH, Shard, out_of_step, shard_identity
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Opener:
     """The one thing about a dataset that changes: how often it has been opened."""
 

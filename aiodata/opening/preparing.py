@@ -23,7 +23,7 @@ def options_of(plan: Node, base: Options | None = None) -> Options:
     return options.merge(plan.options) if isinstance(plan, WithOptions) else options
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Placed:
     """The plan with its shards in place and its keys given, but not yet optimized."""
 

@@ -8,7 +8,7 @@ from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import find, rewrite, walk
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Rule:
     """`name` is its option. It rewrites each node in turn, or the `whole` plan at once."""
 

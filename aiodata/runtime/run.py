@@ -60,7 +60,10 @@ class Run:
         due = self.next_turn
         await anyio.lowlevel.checkpoint()
         if self.next_turn == due:  # the tasks that wake together share one allowance
-            self.next_turn = perf_counter() + TURN_SECONDS
+            self.had_turn()
+
+    def had_turn(self) -> None:
+        self.next_turn = perf_counter() + TURN_SECONDS
 
     async def unpaused(self) -> None:
         await self.resumed.wait(lambda: not self.pauses)

@@ -71,5 +71,5 @@ class CallTuner:
             self._pause()
 
     def _pause(self) -> None:
-        self._rest = self._next_rest * (8 if self._try_fewer and self.calls > 64 else 1)
+        self._rest = self._next_rest * (8 if self._try_fewer else 1)
         self._next_rest = min(2 * self._next_rest, _LONGEST_REST)

@@ -8,7 +8,7 @@ from aiodata.plan.tree import first_varying
 from aiodata.stages.shard import Shard
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class FilePlacement:
     """Puts `shard` before each stage that opens file names, and notes what AUTO must know."""
 

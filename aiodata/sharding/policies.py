@@ -30,7 +30,7 @@ def _is_hint(node: Node) -> bool:
     return isinstance(node, Shard) and node.is_hint
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Sharder:
     policy: Policy
     saved: Sequence[int] | None = None  # what a checkpoint's pass used, for each request in turn

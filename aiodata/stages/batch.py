@@ -115,6 +115,7 @@ class _BatchStage(HoldingStage):
                 batch = await self.call(node.collate.given, elements)
             elif node.off_loop and self.upstream.meter.element_bytes * count > _LARGE_BATCH_BYTES:
                 batch = await in_thread(node.stacker, elements)
+                self.run.had_turn()  # so the next copy starts before the consumer takes the loop
             else:
                 batch = node.stacker(elements)
         except Exception as error:

@@ -51,6 +51,7 @@ class ParallelStage(BufferedStage, CallingStage):
         self._paced = find(node, Trait.PACED) is not None
         self._stride = 1
         self._misses = 0
+        self._idled = False  # a lane had no work because the reader was away
         self._input_ended = False
         self._input_error: Exception | None = None
         if node.window is None:
@@ -101,8 +102,13 @@ class ParallelStage(BufferedStage, CallingStage):
         lanes, channel = self.lanes, self.channel
         missed = channel.misses > self._misses
         self._misses = channel.misses
-        if missed and 2 * self._stride * self.mean_seconds < _HANDOFF_SECONDS:
-            self._stride = min(2 * self._stride, _WIDEST_PER_CALL // 2)
+        if missed:
+            # Quick calls, or a reader that comes in bursts, as a batch does, need more room.
+            if self._idled or 2 * self._stride * self.mean_seconds < _HANDOFF_SECONDS:
+                self._stride = min(2 * self._stride, _WIDEST_PER_CALL // 2)
+            self._idled = False
+        elif self.unfinished < lanes.limit and len(channel.items) > lanes.limit:
+            self._idled = True
         if self.settings.calls != AUTOTUNE:
             return
         most = self._most_calls or self.run.budget.cores()

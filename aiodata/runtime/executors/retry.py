@@ -46,7 +46,7 @@ class Retry:
         arguments.exception_types("on", self.on)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Attempts:
     """How one stage makes each of its calls."""
 
