@@ -285,8 +285,10 @@ async def test_a_users_executor_takes_lambdas_and_stays_open():
 @pytest.mark.parametrize("calls", [1, 2])
 def test_ctrl_c_ends_a_busy_pipeline_with_one_traceback(executor, calls):
     source = f"""
-        import asyncio, time
+        import asyncio, signal, time
         from aiodata import Dataset
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
         async def wait(x):
             await asyncio.sleep(600 * x)
