@@ -26,6 +26,7 @@ def runs():
             yield pytest.param(page, {"", "heavy"}, id=f"{page.name}-all", marks=heavy)
 
 
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")  # torchdata 0.11 calls it
 @pytest.mark.parametrize(("page", "marks"), list(runs()))
 async def test_the_code_runs(page, marks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
