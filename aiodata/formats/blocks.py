@@ -46,6 +46,10 @@ class Block:
 Deferred = Iterator[Block]
 
 
+def blocks_of(step: Block | Deferred) -> Iterator[Block]:
+    return iter((step,)) if isinstance(step, Block) else step
+
+
 class Format(ABC):
     """A reader's arguments, as a frozen dataclass, and the decoding that they ask for."""
 

@@ -25,6 +25,7 @@ from aiodata.formats.blocks import (
     Deferred,
     Format,
     RecordEncoder,
+    blocks_of,
     brief,
     too_large,
 )
@@ -57,7 +58,7 @@ class Jsonl(Format):
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
         for step in self.read(content, start):
-            yield from (step,) if isinstance(step, Block) else step
+            yield from blocks_of(step)
 
     def read(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
         if self.json_array:

@@ -11,7 +11,7 @@ from aiodata import arguments
 from aiodata.arguments import AUTOTUNE
 from aiodata.dataset import Dataset
 from aiodata.errors import CheckpointError
-from aiodata.formats.blocks import Block, Deferred, Format
+from aiodata.formats.blocks import Block, Deferred, Format, blocks_of
 from aiodata.io.blocks import read_steps
 from aiodata.io.storage import Files, identity, list_paths
 from aiodata.plan.node import Node, State, Trait, plan_node
@@ -178,7 +178,7 @@ class _ReadStage(Stage):
         )
         if file.blocks.items:
             (step,) = file.blocks.pop(1)
-            file.undecoded = iter((step,)) if isinstance(step, Block) else step
+            file.undecoded = blocks_of(step)
         elif file.blocks.error is not None:
             raise file.blocks.error
         elif file.blocks.closed:
