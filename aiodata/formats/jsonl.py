@@ -36,7 +36,8 @@ from aiodata.formats.text import LINE_END, Gap, Text, check_encoding
 MAX_DEPTH = 256
 
 # With few values alive at once, they stay in the cache and the garbage collector stays asleep.
-_RUN_LINES = 256
+# A little under the largest AUTOTUNE buffer, so that a run is handed over whole.
+_RUN_LINES = 240
 _FIRST_RUN_BYTES = 16 << 10
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _TABLE = re.compile(rb"\[\s*\{")

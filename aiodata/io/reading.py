@@ -1,4 +1,4 @@
-"""The stage that reads files: each open file has a thread that decodes a block ahead."""
+"""The stage that reads files: each open file has a thread that decodes ahead."""
 
 import dataclasses
 import os
@@ -28,6 +28,8 @@ from aiodata.stages.file_list import FileList, file_list
 from aiodata.stages.map import shown
 
 _TUNED_READS = 4
+# A thread that had to be woken for each block would wait for the GIL until the loop ran dry.
+_BLOCKS_AHEAD = 2
 
 
 def read_files(
@@ -107,6 +109,20 @@ class _OpenFile:
         self.undecoded: Deferred = iter(())
         self.thread: ThreadReader | None = None
 
+    def take(self, want: int) -> Chunk:
+        """The next records. Empty at a damage, and when the thread's next step is needed."""
+        while (block := self.block or next(self.undecoded, None)) is not None:
+            self.block = block
+            if chunk := block.records[self.skip : self.skip + want]:
+                self.skip += len(chunk)
+                return chunk
+            if block.damage is not None and self.skip == len(block.records):
+                break
+            self.skip -= len(block.records) + (block.damage is not None)
+            self.start, self.block = block.end, None
+            del block  # so that the next records are made in the memory that these free
+        return []
+
 
 class _ReadStage(Stage):
     node: Read
@@ -121,20 +137,18 @@ class _ReadStage(Stage):
 
     async def generate(self) -> Chunks:
         while not (self._stops and self.drained) and (file := await self._current()):
-            block = file.block = file.block or next(file.undecoded, None)
-            if block is None:
-                await self._next_block(file)
-            elif chunk := block.records[file.skip : file.skip + self.want]:
-                file.skip += len(chunk)
+            if chunk := file.take(self.want):
                 yield self._outputs(file, chunk)
-            elif block.damage is not None and file.skip == len(block.records):
+            elif (block := file.block) is not None and block.damage is not None:
                 await self.report(file.path, block.damage)
                 file.skip += 1
                 if self.context.gaps and block.lost_one:
                     yield self._outputs(file, [GAP])
             else:
-                file.skip -= len(block.records) + (block.damage is not None)
-                file.start, file.block = block.end, None
+                await self._next_block(file)
+
+    def at_hand(self, want: int) -> Chunk:
+        return self._outputs(self.files[0], self.files[0].take(want)) if self.files else []
 
     def _outputs(self, file: _OpenFile, chunk: Chunk) -> Chunk:
         outputs: Chunk = file.item.expand(chunk) if self.tracked else chunk
@@ -167,7 +181,10 @@ class _ReadStage(Stage):
 
         channel = file.blocks
         file.thread = ThreadReader(
-            blocks, channel, lambda: not channel.items, lambda block: channel.put((block,))
+            blocks,
+            channel,
+            lambda: len(channel.items) < _BLOCKS_AHEAD,
+            lambda block: channel.put((block,)),
         )
 
     async def _next_block(self, file: _OpenFile) -> None:

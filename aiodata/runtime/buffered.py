@@ -1,6 +1,7 @@
 """Stages that work in tasks of their own and hand their output over through a channel."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from threading import get_ident
 from time import perf_counter
 from typing import Any
 
@@ -42,6 +43,10 @@ class BufferedStage(Stage):
 
     def capacity(self) -> int:
         return 0
+
+    def refill(self) -> bool:
+        """Called by a reader that found the channel empty. True if it no longer is."""
+        return False
 
     def begin(self) -> None:
         if not self._begun:
@@ -119,6 +124,7 @@ class RelayStage(BufferedStage):
         super().__init__(node, context)
         self.tuned = TunedCapacity(self.run.budget, self.meter) if node.size == AUTOTUNE else None
         self._capacity: Callable[[], int] = self.tuned or node.size.__int__
+        self._resting_on: int | None = None  # the loop's thread, while `produce` waits for room
 
     def capacity(self) -> int:
         return self._capacity()
@@ -133,7 +139,9 @@ class RelayStage(BufferedStage):
         misses = 0
         while not channel.closed:
             if (room := self.room()) <= 0:
-                await self.blocked(channel.room.wait(lambda: self.room() > 0))
+                await self._rest()
+                if channel.closed:
+                    return
                 room = self.room()
             if not (chunk := await self.pull(max(room, 1))):
                 return
@@ -143,6 +151,34 @@ class RelayStage(BufferedStage):
                 misses = channel.misses
             self.put(chunk)
             del chunk  # a delivered element must not be kept alive while this waits
+
+    async def _rest(self) -> None:
+        self._resting_on = get_ident()
+        try:
+            await self.blocked(self.channel.room.wait(lambda: self.room() > 0))
+        finally:
+            self._resting_on = None
+
+    def refill(self) -> bool:
+        """Saves the two turns of the loop that it takes to wake `produce` and be woken by it."""
+        run, upstream = self.run, self.upstream
+        if self._resting_on != get_ident() or run.pauses or run.draining or self.channel.closed:
+            return False
+        started, want = perf_counter(), self._capacity() or 1
+        try:
+            if not (chunk := upstream.at_hand(want)):
+                return False
+            upstream.measure(chunk, started)
+            self.put(chunk)
+        except Exception as error:
+            self.channel.close(blame(error, upstream.node))
+            return False
+        except BaseException:  # a decoder is dead now, which must not pass for its end
+            self.channel.close(upstream.interruption())
+            raise
+        if self.tuned and len(chunk) == want:
+            self.tuned.grow()
+        return True
 
     async def release(self) -> None:
         if self.tuned:

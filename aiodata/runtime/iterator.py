@@ -99,6 +99,8 @@ class DatasetIterator(_Handle, Generic[T_co]):
                 element = element.value
             return element  # type: ignore[no-any-return]
         try:
+            if perf_counter() < self._next_turn and (chunk := self._outlet.pop_at_hand()):
+                return chunk[0]  # type: ignore[no-any-return]
             if not (chunk := await _read(self._outlet, 1)):
                 raise StopAsyncIteration
         except BaseException:

@@ -85,6 +85,14 @@ class Outlet:
             )
         return self.channel.is_ready() or self.closed
 
+    def pop_at_hand(self) -> list[Any]:
+        """One element, if the last stage can supply it without a turn of the loop."""
+        root, started = self.host.root, perf_counter()
+        if root is None or self.tracked or self.run.stopping or not root.refill():
+            return []
+        self.waited += perf_counter() - started
+        return self.pop(1)
+
     def pop(self, most: int) -> list[Any]:
         if self.closed or self._failure is not None:
             return []

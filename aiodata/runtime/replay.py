@@ -33,6 +33,10 @@ class ReplayStage(Stage):
     def children(self) -> list[Stage]:
         return [stage for stage in (self.redoing, self.rest) if stage is not None]
 
+    def feeds_batches(self, size: int, missing: int) -> None:
+        if self.rest is not None and not self.waiting and self.redoing is None:
+            self.rest.feeds_batches(size, missing)
+
     async def generate(self) -> Chunks:
         waiting = self.waiting
         while waiting:

@@ -58,6 +58,16 @@ class Stage:
         """Gives held elements to `snapshot.hold`, and returns a copy of any other progress."""
         return None
 
+    def at_hand(self, want: int) -> Chunk:
+        """Up to `want` outputs that need no waiting and none of the user's code.
+
+        Any task on the loop may call this while `generate` rests at a yield.
+        """
+        return []
+
+    def feeds_batches(self, size: int, missing: int) -> None:
+        """Told that its reader can do nothing until `missing` more outputs, then each `size`."""
+
     def input_context(self) -> "Context":
         gaps = self.context.gaps and self.node.has(Trait.KEEPS_GAPS)
         return self.context.but(reader=self.meter, gaps=gaps)
@@ -174,20 +184,27 @@ class Stage:
             self.error = blame(error, self.node)
             raise
         except BaseException:  # the generator is dead now, which must not pass for its end
-            self.error = AiodataError(f"{self.node.place} was interrupted")
+            self.error = self.interruption()
             raise
         else:
             if singly:
                 meter.look_for_reuse(self.value(chunk[0]))
             if not self.counts_own_output:
-                meter.elements += len(chunk)
-                if run.measuring:
-                    meter.seconds += perf_counter() - started
-                if started > meter.next_sample:
-                    meter.sample(chunk[0], started)
+                self.measure(chunk, started)
             return chunk
         await self.close()
         return []
+
+    def measure(self, chunk: Chunk, started: float) -> None:
+        meter = self.meter
+        meter.elements += len(chunk)
+        if self.run.measuring:
+            meter.seconds += perf_counter() - started
+        if started > meter.next_sample:
+            meter.sample(chunk[0], started)
+
+    def interruption(self) -> AiodataError:
+        return AiodataError(f"{self.node.place} was interrupted")
 
     def save(self, snapshot: Snapshot) -> None:
         if (state := self.state(snapshot)) is not None:

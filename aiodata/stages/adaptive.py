@@ -59,6 +59,10 @@ class AdaptiveStage(InlineStage):
         if self.meter.working is not None:
             self.meter.work(seconds)
 
+    def feeds_batches(self, size: int, missing: int) -> None:
+        if self._parallel is not None:
+            self._parallel.feeds_batches(size, missing)
+
     def children(self) -> list[Stage]:
         return self.inputs if self._parallel is None else [*self.inputs, self._parallel]
 

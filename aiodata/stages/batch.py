@@ -97,6 +97,8 @@ class _BatchStage(HoldingStage):
             wanted = size
             if timeout is None and len(self.node.sizes) == 1:
                 wanted *= self.want  # asking for several batches at once saves many short reads
+                if self.node.fused_with_input and not self.tracked:
+                    self.upstream.feeds_batches(size, size - len(self.held))
             elif timeout is not None and self.held:
                 deadline = deadline or anyio.current_time() + timeout
                 if anyio.current_time() >= deadline:

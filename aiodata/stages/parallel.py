@@ -52,6 +52,9 @@ class ParallelStage(BufferedStage, CallingStage):
         self._stride = 1
         self._misses = 0
         self._idled = False  # a lane had no work because the reader was away
+        self._batch_size = 1
+        self._batch_end = 0  # a count of outputs at which one of the reader's batches is full
+        self._failures = 0  # collected, and waiting for their turn
         self._input_ended = False
         self._input_error: Exception | None = None
         if node.window is None:
@@ -124,7 +127,9 @@ class ParallelStage(BufferedStage, CallingStage):
 
     def capacity(self) -> int:
         lanes = self.lanes
-        return self.settings.window or 2 * lanes.limit * max(self._stride, lanes.elements_per_call)
+        share_of_batch = min(self._batch_size // lanes.limit, _WIDEST_PER_CALL // 2)
+        per_lane = max(self._stride, lanes.elements_per_call, share_of_batch)
+        return self.settings.window or 2 * lanes.limit * per_lane
 
     def _room(self) -> int:
         room = self._window_room()
@@ -182,6 +187,24 @@ class ParallelStage(BufferedStage, CallingStage):
 
     # Collecting.
 
+    def feeds_batches(self, size: int, missing: int) -> None:
+        channel = self.channel
+        self._batch_size, self._batch_end = size, channel.written - len(channel.items) + missing
+        self._set_enough()
+        if len(self.work.completed) >= self.work.enough:
+            self.work.changed.notify()
+
+    def _set_enough(self) -> None:
+        """Waking the loop for each output would take a tenth of a core from threads of 3 ms."""
+        size = 1 if self.run.draining or self._failures else self._batch_size
+        missing = (self._batch_end - self.channel.written - 1) % size + 1
+        out_of_order = len(self.slots) - self.unfinished if self.ordered else 0
+        self.work.enough = missing - out_of_order
+
+    def drain(self) -> None:
+        self._set_enough()
+        self.work.changed.notify()
+
     def _has_news(self) -> bool:
         work = self.work
         ended = self._input_ended and not self.unfinished
@@ -200,11 +223,13 @@ class ParallelStage(BufferedStage, CallingStage):
                 self._collect()
                 while self._deliver():
                     await self.settle_failure(self.slots[0])
+                    self._failures -= 1
                 if work.fault is not None:
                     raise work.fault
                 if self._input_ended and not self.unfinished:
                     break
                 self._tune()
+                self._set_enough()
                 self.channel.room.notify()
                 if work.todo:
                     self.lanes.dispatch()
@@ -226,6 +251,8 @@ class ParallelStage(BufferedStage, CallingStage):
         for slot in slots:
             slot.collected = True
             seconds += slot.seconds
+            if slot.outcome == FAILED:
+                self._failures += 1
         weight = len(slots) / min(self.collected, len(slots) + 64)
         self.mean_seconds += (seconds / len(slots) - self.mean_seconds) * weight
         self.meter.work(seconds / self.lanes.limit)

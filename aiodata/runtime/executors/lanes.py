@@ -24,6 +24,7 @@ class Work:
         self.todo: deque[Slot] = deque()
         self.completed: deque[Slot] = deque()
         self.changed = Signal()  # wakes the stage
+        self.enough = 1  # fewer completed slots would be of no use to the stage's reader
         self.halted = False
         self.awaits = False  # a thread's call has returned a coroutine
         self.returned = False  # a thread has put a slot back, for a task to await
@@ -75,10 +76,12 @@ class Lanes:
         self.available.notify(1)
         return False
 
-    def call_ended(self) -> None:
-        self.work.changed.notify()
-        if self.work.run.pauses:
-            self.work.run.call_ended.notify()
+    def call_ended(self, *, urgent: bool = True) -> None:
+        work = self.work
+        if urgent or len(work.completed) >= work.enough or len(work.todo) < self.limit:
+            work.changed.notify()
+        if work.run.pauses:
+            work.run.call_ended.notify()
 
     async def stop(self) -> None:
         """Called when the stage's tasks have ended."""
@@ -127,9 +130,9 @@ class TaskLanes(Lanes):
             now = perf_counter()
             slot.seconds = now - slot.started
             completed.append(slot)
-            del slot
             if listeners or run.pauses:
-                self.call_ended()
+                self.call_ended(urgent=slot.outcome != DONE)
+            del slot
 
 
 def _needs_the_loop(error: RuntimeError) -> bool:
@@ -179,21 +182,22 @@ class ThreadLanes(Lanes):
             else:
                 # Marked before the pause is checked again, so a checkpoint cannot miss the call.
                 self._calling.add(me)
+                routine = False
                 try:
-                    if not run.pauses:
-                        self._call_one()
+                    routine = not run.pauses and self._call_one()
                 except BaseException as error:
                     work.fault = error
                     work.halted = True
                 self._calling.discard(me)
-                self.call_ended()
+                self.call_ended(urgent=not routine)
 
-    def _call_one(self) -> None:
+    def _call_one(self) -> bool:
+        """True if the call gave an output."""
         work = self.work
         try:
             slot = work.todo.popleft()
         except IndexError:
-            return
+            return False
         slot.started = perf_counter()
         if self.keeps_coroutines:
             slot.complete_blocking(work.steps, work.step_seconds)
@@ -208,9 +212,11 @@ class ThreadLanes(Lanes):
             work.returned = True
             if work.halted:
                 slot.abandon()
-        else:
-            slot.seconds = perf_counter() - slot.started
-            work.completed.append(slot)
+            return False
+        succeeded = slot.outcome == DONE
+        slot.seconds = perf_counter() - slot.started
+        work.completed.append(slot)
+        return succeeded
 
     async def stop(self) -> None:
         self.available.notify()
