@@ -14,17 +14,30 @@ from benchmarks.workloads import (
     add_one,
     async_checksum,
     async_fold,
-    call_service,
     checksum,
     double,
     fold,
     in_batches,
     is_kept,
-    service_with_a_tail,
 )
 
 FUSIONS = ("map_fusion", "filter_fusion", "map_and_filter_fusion")
 CALLS = 256
+
+
+async def call_service(x):
+    await asyncio.sleep(0.005)
+    return x
+
+
+def service_with_a_tail(size):
+    waits = np.minimum(np.random.default_rng(0).lognormal(np.log(0.005), 1, size), 0.2).tolist()
+
+    async def call(x):
+        await asyncio.sleep(waits[x])
+        return x
+
+    return call
 
 
 def tiny_answer(size):

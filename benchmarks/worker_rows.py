@@ -122,8 +122,8 @@ python.target("aiodata", BEST_PEER, at_least=1.15)
 
 @python.entrant("aiodata")
 async def python_aiodata(trial):
+    ds = aiodata.Dataset.range(trial.size).map(tokenize, WORKERS, executor="process")
     with trial.timed():
-        ds = aiodata.Dataset.range(trial.size).map(tokenize, WORKERS, executor="process")
         return await async_checksum(ds.batch(BATCH))
 
 

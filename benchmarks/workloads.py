@@ -1,9 +1,8 @@
 """The work that entrants share, and the checksums that show they did it.
 
-Worker processes import this module, so it imports no loader.
+Worker processes import this module, so it imports only what their functions need.
 """
 
-import asyncio
 import zlib
 
 import numpy as np
@@ -19,21 +18,6 @@ def double(x):
 
 def is_kept(x):
     return x % 3 != 0
-
-
-async def call_service(x):
-    await asyncio.sleep(0.005)
-    return x
-
-
-def service_with_a_tail(size):
-    waits = np.minimum(np.random.default_rng(0).lognormal(np.log(0.005), 1, size), 0.2).tolist()
-
-    async def call(x):
-        await asyncio.sleep(waits[x])
-        return x
-
-    return call
 
 
 def decode_jpeg(path):

@@ -8,6 +8,15 @@ from typing import Any
 from aiodata.runtime.signal import Signal
 
 
+def pop_many(items: deque[Any], most: int) -> list[Any]:
+    chunk: list[Any] = []
+    try:
+        chunk += starmap(items.popleft, repeat((), min(most, len(items))))  # no Python loop
+    except IndexError:  # another thread reads too
+        pass
+    return chunk
+
+
 class Channel:
     """A deque that waits only when it must. The writer keeps it within its own bound.
 
@@ -47,12 +56,7 @@ class Channel:
         return self.closed and not self.items
 
     def pop(self, most: int) -> list[Any]:
-        items = self.items
-        chunk: list[Any] = []
-        try:
-            chunk += starmap(items.popleft, repeat((), min(most, len(items))))  # no Python loop
-        except IndexError:  # another thread reads too
-            pass
+        chunk = pop_many(self.items, most)
         if self.room.waiters:
             self.room.notify()
         return chunk

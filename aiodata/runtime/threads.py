@@ -37,8 +37,7 @@ def result_of(future: Future[T]) -> T:
     return future.result()
 
 
-async def in_thread(fn: Callable[..., T], *args: Any) -> T:
-    """Calls `fn` on a thread. If this is cancelled, the call goes on unobserved."""
+def start_call(name: str, fn: Callable[..., T], *args: Any) -> Future[T]:
     future: Future[T] = Future()
 
     def call() -> None:
@@ -47,7 +46,13 @@ async def in_thread(fn: Callable[..., T], *args: Any) -> T:
         except BaseException as error:
             future.set_exception(error)
 
-    start_thread("call", call)
+    start_thread(name, call)
+    return future
+
+
+async def in_thread(fn: Callable[..., T], *args: Any) -> T:
+    """Calls `fn` on a thread. If this is cancelled, the call goes on unobserved."""
+    future = start_call("call", fn, *args)
     await settled(future)
     return result_of(future)
 

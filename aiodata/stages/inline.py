@@ -79,7 +79,7 @@ class InlineStage(CallingStage):
             deadline = started + _LONGEST_SECONDS
             loop = loop_for(stride=_CHEAP_STRIDE if self._pace >= _CHEAP_PACE else 1)
             if stop := loop(items, left, chunk, deadline, meter.part_dropped, *functions):
-                self._stop_at(*stop)
+                self._stopped = Slot.stopped_at(*stop)
                 del stop
             self._paced(left - length_hint(self._unread), perf_counter() - started)
             if chunk:
@@ -95,12 +95,6 @@ class InlineStage(CallingStage):
             self._stopped = slot
         else:
             self.emit(slot, chunk)
-
-    def _stop_at(self, step: int, ticket: Any, value: Any, detail: Any) -> None:
-        self._stopped = slot = Slot(value, ticket, step)
-        slot.detail = detail
-        if isinstance(detail, Exception):
-            slot.outcome = FAILED
 
     def _paced(self, count: int, seconds: float) -> None:
         if not length_hint(self._unread):

@@ -8,6 +8,7 @@ from aiodata.arguments import AUTOTUNE
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import find
 from aiodata.runtime.buffered import BufferedStage
+from aiodata.runtime.channel import pop_many
 from aiodata.runtime.context import Context
 from aiodata.runtime.executors.lanes import Lanes, TaskLanes, ThreadLanes, Work
 from aiodata.runtime.executors.slot import DONE, DROPPED, FAILED, PENDING, Slot
@@ -241,7 +242,7 @@ class ParallelStage(BufferedStage, CallingStage):
 
     def _collect(self) -> None:
         completed = self.work.completed
-        if not (slots := [completed.popleft() for _ in range(len(completed))]):
+        if not (slots := pop_many(completed, len(completed))):
             return
         self.unfinished -= len(slots)
         self.collected += len(slots)

@@ -9,8 +9,6 @@ from itertools import islice
 from time import perf_counter
 from typing import Any
 
-from aiodata.runtime.failures import GAP
-
 # (items, their count, chunk, deadline, dropped, *functions) -> None, or where it stopped:
 # (step, item, that step's input, its exception or the awaitable that it returned)
 Loop = Callable[..., tuple[int, Any, Any, Any] | None]
@@ -72,7 +70,11 @@ def inline_loop(filters: tuple[bool, ...], *, tracked: bool, gaps: bool, stride:
     add("item.value = x\nchunk.append(item)" if tracked else "chunk.append(x)")
     depth = 2
     add("if clock() > deadline:\n    break")
-    namespace: dict[str, Any] = {"clock": perf_counter, "islice": islice, "GAP": GAP}
+    namespace: dict[str, Any] = {"clock": perf_counter, "islice": islice}
+    if gaps:
+        from aiodata.runtime.failures import GAP  # too heavy an import for each worker process
+
+        namespace["GAP"] = GAP
     exec(compile("\n".join(lines), "<aiodata inline loop>", "exec"), namespace)
     loop: Loop = namespace["loop"]
     return loop

@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
+from itertools import islice, takewhile
 from time import perf_counter
 from typing import Any
 
@@ -11,6 +12,7 @@ import anyio
 from aiodata.errors import WorkerError
 from aiodata.formats.stacking import unstack
 from aiodata.runtime.backend import GRACE_SECONDS
+from aiodata.runtime.channel import pop_many
 from aiodata.runtime.executors import remote
 from aiodata.runtime.executors.lanes import Lanes, Work
 from aiodata.runtime.executors.parcel import Parcel, remove_spill, sealed
@@ -18,7 +20,7 @@ from aiodata.runtime.executors.retry import Attempts
 from aiodata.runtime.executors.slot import DONE, FAILED, PENDING, Slot
 from aiodata.runtime.executors.workers import Worker, WorkerSource
 from aiodata.runtime.log import logger
-from aiodata.runtime.threads import in_thread, result_of, settled, start_thread
+from aiodata.runtime.threads import in_thread, result_of, settled, start_call, start_thread
 
 _TRIP_SECONDS = 0.025  # a round trip costs about a millisecond
 _LARGEST_TRIP = 1024
@@ -70,15 +72,7 @@ class _Lane:
         return self.worker
 
     async def _lease(self) -> Worker:
-        leasing = self.leasing = Future[Worker]()
-
-        def lease() -> None:
-            try:
-                leasing.set_result(self.source.lease())
-            except Exception as error:
-                leasing.set_exception(error)
-
-        start_thread("lease", lease)
+        leasing = self.leasing = start_call("lease", self.source.lease)
         await settled(leasing)
         self.leasing = None
         return leasing.result()
@@ -106,6 +100,7 @@ class PoolLanes(Lanes):
         self._source = source
         self._attempts = attempts
         self._stacks = stacks
+        self._had_suspects = False  # slots of a failed chunk, which travel alone
         self._lanes: list[_Lane] = []
         self._steps = Parcel(work.steps)
 
@@ -134,11 +129,13 @@ class PoolLanes(Lanes):
                     await self._see_through(lane, slots)
                 finally:
                     self.busy -= 1
-                    work.todo.extendleft(s for s in reversed(slots) if s.outcome == PENDING)
-                    work.completed.extend(s for s in slots if s.outcome != PENDING)
+                    ended = [slot for slot in slots if slot.outcome != PENDING]
+                    if len(ended) < len(slots):
+                        work.todo.extendleft(s for s in reversed(slots) if s.outcome == PENDING)
+                    work.completed.extend(ended)
                     self.available.notify(len(work.todo))
                     self.call_ended()
-                del slots
+                del slots, ended
             await in_thread(lane.release)
         except _Fault as fault:
             work.fault = WorkerError(*fault.args)
@@ -149,10 +146,9 @@ class PoolLanes(Lanes):
         todo = self.work.todo
         share = -(-len(todo) // max(self.count - self.busy, 1))
         size = min(self.elements_per_call, self.largest_trip, share)
-        slots = [todo.popleft()]
-        while len(slots) < size and slots[0].deaths < 0 and todo[0].deaths < 0:
-            slots.append(todo.popleft())
-        return slots
+        if self._had_suspects:
+            size = len([*takewhile(lambda slot: slot.deaths < 0, islice(todo, size))]) or 1
+        return pop_many(todo, size)
 
     async def _see_through(self, lane: _Lane, slots: list[Slot]) -> None:
         await self._trip(lane, slots)
@@ -189,17 +185,22 @@ class PoolLanes(Lanes):
         except Exception as error:  # a timeout, or a value that cannot cross
             if len(slots) == 1:
                 slots[0].fail(error)
-            for slot in slots:
-                slot.deaths = max(slot.deaths, 0)
+            self._suspect(slots)
             if lane.call is not None:
                 await in_thread(lane.release)
         else:
             self._fill(slots, *result)
 
+    def _suspect(self, slots: list[Slot]) -> None:
+        self._had_suspects = True
+        for slot in slots:
+            slot.deaths = max(slot.deaths, 0)
+
     def _after_death(self, slots: list[Slot], cause: Exception) -> None:
         logger.warning("a worker died; its %d elements are run again", len(slots))
+        self._suspect(slots)
         for slot in slots:
-            slot.deaths = max(slot.deaths, 0) + (len(slots) == 1)
+            slot.deaths += len(slots) == 1
             if slot.deaths >= _MOST_DEATHS:
                 element = reprlib.repr(slot.value)
                 stage = self.work.label
@@ -221,16 +222,17 @@ class PoolLanes(Lanes):
         outputs = unstack(outputs) if stacked else outputs
         each = seconds / len(outputs)
         started = perf_counter() - seconds
-        for index, (slot, output) in enumerate(zip(slots, outputs, strict=False)):
-            slot.started, slot.seconds = started, each
-            if index not in unusual:
-                slot.outcome, slot.value = DONE, output
-                continue
-            slot.outcome, slot.step, failure = unusual[index]
-            if failure is not None:
-                slot.detail = failure.error
-                if slot.step:
-                    slot.value = output
+        for index, (_, step, failure) in unusual.items():
+            if failure is None or not step:  # the worker did not send the first input back
+                outputs[index] = slots[index].value
+        for slot, output in zip(slots, outputs, strict=False):
+            slot.started = started
+            slot.seconds = each
+            slot.outcome = DONE
+            slot.value = output
+        for index, (outcome, step, failure) in unusual.items():
+            slot = slots[index]
+            slot.outcome, slot.step, slot.detail = outcome, step, failure and failure.error
         if self.work.step_seconds is not None and step_seconds is not None:
             for step, spent in enumerate(step_seconds):
                 self.work.step_seconds[step] += spent

@@ -35,6 +35,12 @@ _idle: list["_Process"] = []
 _inherited: list["_Process"] = []  # a parent's, which a forked child must neither use nor end
 
 
+def _environment() -> dict[str, str]:
+    # NumPy's BLAS threads spin for 2**28 cycles after they start and after each call, on cores
+    # that the other workers need.
+    return {"OPENBLAS_THREAD_TIMEOUT": "20", **os.environ}
+
+
 class _Process(Worker):
     def __init__(self) -> None:
         if os.access(_SHARED_MEMORY, os.W_OK):
@@ -48,6 +54,7 @@ class _Process(Worker):
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=prints,
+                env=_environment(),
             )
         finally:
             for descriptor in prints:
@@ -135,7 +142,7 @@ class Processes(WorkerSource):
             except IndexError:
                 return _Process()
             with contextlib.suppress(BrokenExecutor, OSError):
-                surroundings = os.getcwd(), sys.path, dict(os.environ)
+                surroundings = os.getcwd(), sys.path, _environment()
                 if process.submit(process_main.adopt_surroundings, *surroundings).result():
                     return process
             process.end()

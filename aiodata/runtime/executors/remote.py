@@ -2,12 +2,13 @@
 
 import contextlib
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from types import FunctionType
 from typing import Any
 
 from aiodata.errors import WorkerError
+from aiodata.runtime.executors.loop import inline_loop
 from aiodata.runtime.executors.parcel import Parcel, sealed
 from aiodata.runtime.executors.slot import DONE, FAILED, Slot, Step
 from aiodata.runtime.notes import add_note
@@ -59,6 +60,20 @@ def _arrived(parcels: list[Parcel], remote_traceback: str) -> RemoteError:
     )
 
 
+def _slots(
+    steps: Sequence[Step], values: list[Any], outputs: list[Any], deadline: float
+) -> Iterator[Slot]:
+    """The values that need a slot. A lone map's plain results go straight to `outputs`."""
+    (function, is_filter), *others = steps
+    if is_filter or others:
+        yield from map(Slot, values)
+        return
+    loop = inline_loop((False,), tracked=False, gaps=False, stride=1)
+    unread = iter(values)
+    while stop := loop(unread, len(values), outputs, deadline, None, function):
+        yield Slot.stopped_at(*stop)
+
+
 def run_chunk(
     steps: Parcel | None, inputs: Parcel, seconds: float, stacks: bool, spill_to: str | None
 ) -> Parcel:
@@ -72,8 +87,7 @@ def run_chunk(
     unusual = {}
     values = inputs.open()
     started = perf_counter()
-    for value in values:
-        slot = Slot(value)
+    for slot in _slots(functions, values, outputs, started + seconds):
         slot.complete_blocking(functions, step_seconds)
         if slot.outcome != DONE:
             error = RemoteError(slot.detail) if slot.outcome == FAILED else None

@@ -16,7 +16,7 @@ from aiodata.runtime.log import logger
 from aiodata.runtime.meter import Meter
 from aiodata.runtime.notes import add_note
 from aiodata.runtime.signal import Signal
-from aiodata.runtime.threads import result_of, settled, start_thread
+from aiodata.runtime.threads import result_of, settled, start_call
 
 _MOST_ABANDONED = 256  # against a server that hangs, threads would otherwise pile up for ever
 
@@ -124,15 +124,7 @@ class _Threads:
             await self._ended.wait(lambda: len(self._abandoned) < _MOST_ABANDONED)
 
     async def call(self, fn: Callable[[Any], Any], element: Any) -> Any:
-        future: Future[Any] = Future()
-
-        def attempt() -> None:
-            try:
-                future.set_result(fn(element))
-            except BaseException as error:
-                future.set_exception(error)
-
-        start_thread("attempt", attempt)
+        future = start_call("attempt", fn, element)
         try:
             await settled(future)
         except BaseException:

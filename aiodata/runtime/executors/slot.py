@@ -36,6 +36,15 @@ class Slot:
         self.started = self.seconds = 0.0
         self.deaths = -1  # from 0 on: it was in a chunk that failed, and now travels alone
 
+    @classmethod
+    def stopped_at(cls, step: int, ticket: Any, value: Any, detail: Any) -> "Slot":
+        """The element at which an inline loop returned."""
+        slot = cls(value, ticket, step)
+        slot.detail = detail
+        if isinstance(detail, Exception):
+            slot.outcome = FAILED
+        return slot
+
     def fail(self, error: Exception) -> None:
         self.outcome, self.detail = FAILED, error
 
@@ -96,7 +105,8 @@ class Slot:
 
     def complete_blocking(self, steps: Sequence[Step], seconds: list[float] | None) -> None:
         """For a worker that has no event loop of its own."""
-        self.advance(steps, seconds)
+        if self.detail is None:
+            self.advance(steps, seconds)
         if self.outcome == PENDING:
             from aiodata.runtime.backend import run_on_new_loop
 
