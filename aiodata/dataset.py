@@ -40,7 +40,8 @@ from aiodata.sharding.policies import AutoShard
 from aiodata.stages import sources
 from aiodata.stages.batch import Batch, PaddedBatch, Rebatch, Unbatch
 from aiodata.stages.file_list import file_list
-from aiodata.stages.interleave import FlatMap, Interleave
+from aiodata.stages.flat_map import FlatMap
+from aiodata.stages.interleave import Interleave
 from aiodata.stages.lookup import Copies, items
 from aiodata.stages.map import Filter, Map
 from aiodata.stages.numbers import Counter, Random, Range

@@ -125,6 +125,7 @@ class RelayStage(BufferedStage):
         self.tuned = TunedCapacity(self.run.budget, self.meter) if node.size == AUTOTUNE else None
         self._capacity: Callable[[], int] = self.tuned or node.size.__int__
         self._resting_on: int | None = None  # the loop's thread, while `produce` waits for room
+        self.upstream.offer = self._accept
 
     def capacity(self) -> int:
         return self._capacity()
@@ -143,14 +144,19 @@ class RelayStage(BufferedStage):
                 if channel.closed:
                     return
                 room = self.room()
+            full_at = channel.written + room
             if not (chunk := await self.pull(max(room, 1))):
                 return
-            if self.tuned and len(chunk) >= room:  # more room might have brought more
+            if self.tuned and channel.written + len(chunk) >= full_at:  # more room might have paid
                 if channel.misses > misses:
                     self.tuned.grow()
                 misses = channel.misses
             self.put(chunk)
             del chunk  # a delivered element must not be kept alive while this waits
+
+    def _accept(self, item: Any) -> bool:
+        self.put((item,))
+        return True
 
     async def _rest(self) -> None:
         self._resting_on = get_ident()

@@ -74,9 +74,12 @@ class Run:
         try:
             return await call
         finally:
-            self.calls -= 1
-            if self.pauses:
-                self.call_ended.notify()
+            self.end_call()
+
+    def end_call(self) -> None:
+        self.calls -= 1
+        if self.pauses:
+            self.call_ended.notify()
 
     def stop(self, *, later: bool = False) -> None:
         self.stopping = True

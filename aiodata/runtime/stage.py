@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from aiodata.errors import AiodataError
 from aiodata.plan.functions import is_awaitable
 from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.tree import find
 from aiodata.runtime.crew import Crew, Job
 from aiodata.runtime.failures import Failure, blame
 from aiodata.runtime.snapshot import Snapshot
@@ -41,6 +42,9 @@ class Stage:
         self.run = context.run
         self.meter = context.reader.input(node, inner=bool(context.path))
         self.want = 1
+        # Set by a reader that can take an output without waking: False if it must have this one
+        # yielded. It spares a function that is awaited the way through the generators.
+        self.offer: Callable[[Any], bool] | None = None
         self.finished = False
         self.error: BaseException | None = None
         self.crew: Crew | None = None
@@ -99,6 +103,15 @@ class Stage:
     def drained(self) -> bool:
         """Whether a source should end now."""
         return self.run.draining and (not self.context.serving or self.node.has(Trait.LIVE))
+
+    def may_read_early(self) -> bool:
+        """Whether nothing would show if inputs were fetched before the last one is dealt with.
+
+        A user's iterator would run beside this stage's calls, perhaps on the same connection. A
+        failure would reach `ignore_errors` out of turn, and a rate limit would be defeated.
+        """
+        shows = Trait.STREAMS | Trait.NESTS | Trait.UNTRACKABLE | Trait.PACED | Trait.LIVE
+        return not (self.tracked or self.context.handlers or find(self.node.input, shows))
 
     async def pull(self, want: int, stage: "Stage | None" = None) -> Chunk:
         """Up to `want` elements of an input; empty at its end."""
@@ -237,3 +250,4 @@ class Stage:
                 stage._chunks = None
                 await chunks.aclose()
             await stage.release()
+            stage.offer = None

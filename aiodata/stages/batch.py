@@ -72,6 +72,13 @@ class _BatchStage(HoldingStage):
         super().__init__(node, context, timed=timed, can_flush=not node.drop_remainder)
         self.held: Chunk = []
         self.turn: int = context.state(node).get("turn", 0)
+        if node.fused_with_input and not self.tracked and not timed:
+            self.upstream.offer = self._accept
+
+    def _accept(self, item: Any) -> bool:
+        if has_room := len(self.held) + 1 < self.node.sizes[self.turn]:
+            self.held.append(item)
+        return has_room
 
     def holdings(self) -> Chunk:
         return self.held

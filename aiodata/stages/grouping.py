@@ -17,7 +17,7 @@ from aiodata.runtime.context import Context
 from aiodata.runtime.holding import HoldingStage
 from aiodata.runtime.snapshot import Snapshot
 from aiodata.runtime.stage import Chunk, Chunks, Stage
-from aiodata.stages.interleave import FlatMap
+from aiodata.stages.flat_map import FlatMap
 from aiodata.stages.map import Map
 
 

@@ -33,8 +33,15 @@ class InlineStage(CallingStage):
         self.filters = tuple(is_filter for _, is_filter in self.steps)
         self.leaving = False  # a subclass ends the generator at the next clean point
         self.awaits = False
+        gaps = context.gaps and node.has(Trait.KEEPS_GAPS)
+        self._functions = [fn for fn, _ in self.steps]
+        self._loop_for = partial(inline_loop, self.filters, tracked=self.tracked, gaps=gaps)
+        self._is_simple = len(self.steps) == 1 and not (self.tracked or gaps)
+        self._profiles = len(self.steps) > 1 and self.run.measuring and not gaps
+        self._next_profile = 0.0
+        self._reads_singly = False
         self._pace = 1
-        self._profile_next = 0
+        self._profiles_due = 0
         self._inputs: Chunk = []
         self._unread: Iterator[Any] = iter(())
         self._stopped: Slot | None = None  # failed, or has something to await
@@ -46,18 +53,13 @@ class InlineStage(CallingStage):
         """Told how long each chunk took."""
 
     async def generate(self) -> Chunks:
-        run, meter = self.run, self.meter
-        gaps = self.context.gaps and self.node.has(Trait.KEEPS_GAPS)
-        loop_for = partial(inline_loop, self.filters, tracked=self.tracked, gaps=gaps)
-        functions = [fn for fn, _ in self.steps]
-        profiles = len(functions) > 1 and run.measuring and not gaps
-        next_profile = 0.0
+        run = self.run
         while True:
             if not (left := length_hint(self._unread)):
                 if self.leaving:
                     return
                 # Asking for one at a time keeps objects that need pickle out of checkpoints.
-                single = self.awaits or self.upstream.meter.foreign_type
+                single = self._reads_singly or self.upstream.meter.foreign_type
                 self._inputs = await self.pull(1 if single else min(self.want, self._pace))
                 if not (left := len(self._inputs)):
                     return
@@ -69,23 +71,61 @@ class InlineStage(CallingStage):
 
             chunk: Chunk = []
             started = perf_counter()
-            room = self.want
-            if profiles and (self._profile_next or started > next_profile):
-                next_profile = started + _PROFILE_EVERY_SECONDS
-                self._profile_one(chunk)
-                room = 0 if self._stopped or self._profile_next else room - 1
-                self._profile_next = max(self._profile_next - 1, 0)
-            items = self._unread if left <= room else islice(self._unread, room)
-            deadline = started + _LONGEST_SECONDS
-            loop = loop_for(stride=_CHEAP_STRIDE if self._pace >= _CHEAP_PACE else 1)
-            if stop := loop(items, left, chunk, deadline, meter.part_dropped, *functions):
-                self._stopped = Slot.stopped_at(*stop)
-                del stop
+            if self.awaits and self._is_simple:
+                await self._await_calls(chunk)
+            else:
+                self._make_calls(chunk, left, started)
             self._paced(left - length_hint(self._unread), perf_counter() - started)
             if chunk:
                 yield chunk
             if self._stopped is not None and (chunk := await self._finish(self._stopped)):
                 yield chunk
+
+    def _make_calls(self, chunk: Chunk, left: int, started: float) -> None:
+        """Stops at a call that fails or gives something to await."""
+        meter, room = self.meter, self.want
+        if self._profiles and (self._profiles_due or started > self._next_profile):
+            self._next_profile = started + _PROFILE_EVERY_SECONDS
+            self._profile_one(chunk)
+            room = 0 if self._stopped or self._profiles_due else room - 1
+            self._profiles_due = max(self._profiles_due - 1, 0)
+        items = self._unread if left <= room else islice(self._unread, room)
+        loop = self._loop_for(stride=_CHEAP_STRIDE if self._pace >= _CHEAP_PACE else 1)
+        deadline = started + _LONGEST_SECONDS
+        if stop := loop(items, left, chunk, deadline, meter.part_dropped, *self._functions):
+            self._stopped = Slot.stopped_at(*stop)
+        if (seconds := perf_counter() - started) > _CHUNK_SECONDS:
+            meter.longest_block = max(meter.longest_block, seconds)
+
+    async def _await_calls(self, chunk: Chunk) -> None:
+        """Any call may wait for long, so each output is passed on before the next call starts."""
+        run, offer, ((fn, is_filter),) = self.run, self.offer, self.steps
+        run.calls += 1
+        try:
+            for element in self._unread:
+                try:
+                    output = fn(element)
+                    if hasattr(type(output), "__await__"):
+                        output = await output
+                    is_dropped = is_filter and not output
+                except BaseException as error:
+                    self._stopped = Slot(element)
+                    self._stopped.raised(error)
+                    return
+                must_pause = run.pauses or perf_counter() > run.next_turn
+                if is_dropped:
+                    if must_pause:
+                        return
+                    continue
+                if is_filter:
+                    output = element
+                if must_pause or self.want == 1 or offer is None or not offer(output):
+                    chunk.append(output)
+                    return
+                self.want -= 1
+                self.meter.elements += 1
+        finally:
+            run.end_call()
 
     def _profile_one(self, chunk: Chunk) -> None:
         """Times each step on one element, so that statistics can tell fused stages apart."""
@@ -103,15 +143,15 @@ class InlineStage(CallingStage):
         if seconds > _CHUNK_SECONDS:
             self._pace = fitting or 1
             if fitting < 10:  # a sample by the clock would always fall just after the slow call
-                self._profile_next = _PROFILED_AFTER_A_SLOW_CALL
-            self.meter.longest_block = max(self.meter.longest_block, seconds)
+                self._profiles_due = _PROFILED_AFTER_A_SLOW_CALL
         elif fitting > self._pace:
             self._pace = min(fitting, 2 * self._pace, LARGEST_CHUNK)
         self.timed(count, seconds)
 
     async def _finish(self, slot: Slot) -> Chunk:
         if slot.outcome == PENDING:
-            self.awaits = True
+            if not self.awaits:
+                self.awaits, self._reads_singly = True, not self.may_read_early()
             if self.run.pauses:
                 await self.run.unpaused()
             seconds = self.meter.part_seconds if len(self.steps) > 1 else None

@@ -37,6 +37,7 @@ class Inner:
         self.channel = Channel()
         self.stage: Stage | None = None
         self.is_free = False  # reading it ahead calls no function of the user's
+        self.called: tuple[Any, Exception | None] | None = None  # what the owner's own call gave
         self._saved: State = {}
         self._nodes: dict[int, Node] = {}
 
@@ -68,7 +69,9 @@ class Inner:
         owner, node = self.owner, self.owner.node
         element = owner.value(self.item)
         try:
-            if node.calls is None or node.fn.is_async:
+            if self.called is not None:
+                result = await owner.call(self._take_result)
+            elif node.calls is None or node.fn.is_async:
                 result = await owner.call(node.fn.call, element)
             else:
                 result = await owner.call(_on_thread, node.fn.call, element)
@@ -95,6 +98,13 @@ class Inner:
         context = owner.inner_context.resuming(self._saved.get("snapshot"))
         context = context.but(nodes=self._nodes, path=(*context.path, self.number))
         self.stage = context.build(relayed(plan, AUTOTUNE) if node.prefetches_inputs else plan)
+
+    def _take_result(self) -> Any:
+        assert self.called is not None
+        (result, error), self.called = self.called, None
+        if error is not None:
+            raise error
+        return result
 
     def _plan_of(self, result: Any) -> Node | None:
         """None for a container whose elements are all there already."""

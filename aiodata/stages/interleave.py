@@ -1,4 +1,4 @@
-"""flat_map and interleave."""
+"""interleave, in turn or with a task for each open inner dataset."""
 
 import sys
 from collections import deque
@@ -29,7 +29,7 @@ _FREE_READ = 256  # elements at a time from an inner dataset that may be read ah
 @plan_node
 class Interleave(Node):
     kind = "interleave"
-    declares = Trait.READS_VALUES
+    declares = Trait.READS_VALUES | Trait.NESTS
     fn: Function
     cycle_length: int = 1
     block_length: int = sys.maxsize
@@ -77,13 +77,6 @@ class Interleave(Node):
         dealer.visit(self.input)
 
 
-class FlatMap(Interleave):
-    kind = "flat_map"
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {}
-
-
 class InterleaveStage(Stage):
     """Visits the places of the cycle in turn. An empty place takes the next inner dataset."""
 
@@ -118,12 +111,17 @@ class InterleaveStage(Stage):
             return passing_the_limit(self.run, lambda: (inner.item for inner in self.inners()))
         return nullcontext()
 
-    async def queue_next(self) -> None:
+    async def next_input(self) -> Chunk:
         with self._needing_input():
-            chunk = await self.pull(1)
-        if chunk:
-            self.queued.append(Inner(self, chunk[0], self.opened))
-            self.opened += 1
+            return await self.pull(1)
+
+    def queue(self, item: Any) -> None:
+        self.queued.append(Inner(self, item, self.opened))
+        self.opened += 1
+
+    async def queue_next(self) -> None:
+        if chunk := await self.next_input():
+            self.queue(chunk[0])
         else:
             self.input_ended = True
 

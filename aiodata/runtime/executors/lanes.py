@@ -121,10 +121,8 @@ class TaskLanes(Lanes):
                 try:
                     slot.value = await only_map(slot.value)
                     slot.outcome = DONE
-                except Exception as error:
-                    slot.fail(error)
                 except BaseException as error:
-                    slot.interrupted(error)
+                    slot.raised(error)
             self.busy -= 1
             waited = self._latest is not now  # another lane ran, so the loop has had its turn
             now = perf_counter()

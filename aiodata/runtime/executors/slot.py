@@ -48,8 +48,14 @@ class Slot:
     def fail(self, error: Exception) -> None:
         self.outcome, self.detail = FAILED, error
 
-    def interrupted(self, error: BaseException) -> None:
-        """Fails the slot if its call awaited something that was cancelled. Raises all else."""
+    def raised(self, error: BaseException) -> None:
+        """Fails the slot, also if its call awaited something that was cancelled.
+
+        Raises the task's own cancellation, and an interrupt or exit.
+        """
+        if isinstance(error, Exception):
+            self.fail(error)
+            return
         from aiodata.runtime.backend import is_stray_cancellation
 
         if not is_stray_cancellation(error):
@@ -96,10 +102,8 @@ class Slot:
                 if seconds is not None:
                     seconds[self.step] += perf_counter() - started
                 self.accept(result, steps)
-            except Exception as error:
-                self.fail(error)
             except BaseException as error:
-                self.interrupted(error)
+                self.raised(error)
             if self.outcome == PENDING:
                 self.advance(steps, seconds)
 

@@ -1,0 +1,109 @@
+"""flat_map joins the lists of many calls. Nothing but the speed may show that."""
+
+import inspect
+import random
+
+import anyio
+import numpy as np
+import pytest
+
+from aiodata import Dataset
+from support.loops import on_every_loop, until
+from support.streams import head, pooled, rest, saved_after
+
+
+async def later(values):
+    return values
+
+
+KINDS = [tuple, iter, later, Dataset.from_iterable]
+
+
+def ragged(x):
+    return [(x, i) for i in range(x * 7 % 5)]
+
+
+@on_every_loop
+@pytest.mark.parametrize("seed", range(4))
+async def test_lists_and_other_results_resume_in_order_from_anywhere(seed):
+    draw = random.Random(seed)
+    odd_one, kind = draw.randrange(100, 400), KINDS[seed]
+    ds = Dataset.range(400).flat_map(lambda x: kind(ragged(x)) if x == odd_one else ragged(x))
+    expected = [pair for x in range(400) for pair in ragged(x)]
+    found, states = [], []
+    async with ds.open() as it:
+        while part := await head(it, draw.randint(1, 90)):
+            found += part
+            states.append((len(found), await it.checkpoint()))
+    assert found == expected
+    for position, state in states:
+        assert await rest(ds, state) == expected[position:]
+
+
+async def test_inputs_that_were_read_early_are_dealt_to_other_workers():
+    def share(workers, index):
+        return Dataset.range(900).auto_shard(workers, index).flat_map(ragged).prefetch(64)
+
+    before, states = zip(*[await saved_after(share(2, i), 150 + i) for i in range(2)], strict=True)
+    after = [await rest(share(3, i), list(states)) for i in range(3)]
+    assert pooled([*before, *after]) == [pair for x in range(900) for pair in ragged(x)]
+
+
+async def test_a_failure_comes_after_the_lists_before_it_and_each_input_is_called_once():
+    calls = []
+
+    def fails_on_300(x):
+        calls.append(x)
+        if x == 300:
+            raise KeyError(x)
+        return [x, x]
+
+    found, ds = [], Dataset.range(400).flat_map(fails_on_300)
+    with pytest.raises(KeyError):
+        async for x in ds:
+            found.append(x)
+    assert (found, calls) == (sorted([*range(300)] * 2), list(range(301)))
+    calls.clear()
+    assert await ds.ignore_errors().to_list() == sorted([*range(300), *range(301, 400)] * 2)
+    assert calls == list(range(400))
+
+
+async def test_no_more_inputs_are_read_than_lists_of_one_length_need():
+    read = []
+    ds = Dataset.counter().map(lambda x: read.append(x) or x).flat_map(lambda x: [x] * 4)
+    assert len(await ds.take(1_001).to_list()) == 1_001
+    assert len(read) == 251
+
+
+async def test_a_function_that_refills_one_buffer_can_be_copied_after():
+    buffer = np.zeros(1, int)
+
+    def refill(x):
+        buffer[0] = x
+        return [buffer]
+
+    assert await Dataset.range(300).flat_map(refill).map(sum).to_list() == list(range(300))
+
+
+async def test_an_endless_run_of_empty_lists_leaves_the_loop_its_turns():
+    calls = []
+    async with Dataset.counter().flat_map(lambda x: calls.append(x) or []).open() as it:
+        await until(lambda: len(calls) > 5_000)
+        with anyio.move_on_after(0.01) as scope:
+            await anext(it)
+    assert scope.cancelled_caught
+
+
+async def test_a_coroutine_that_was_never_reached_is_closed():
+    made = []
+
+    def turns_async(x):
+        if x < 100:
+            return [x]
+        made.append(later([x]))
+        return made[-1]
+
+    ds = Dataset.range(999).flat_map(turns_async).map(lambda x: 1 // (x - 99))
+    with pytest.raises(ZeroDivisionError):
+        await ds.to_list()
+    assert all(inspect.getcoroutinestate(each) == inspect.CORO_CLOSED for each in made)
