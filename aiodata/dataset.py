@@ -15,7 +15,18 @@ from collections.abc import (
 )
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any, Generic, Literal, Protocol, TypedDict, TypeGuard, TypeVar, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    Protocol,
+    TypedDict,
+    TypeGuard,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 import numpy as np
 
@@ -28,9 +39,10 @@ from aiodata.opening.opener import Opener
 from aiodata.opening.preparing import Preparer, options_of, place
 from aiodata.options import Options
 from aiodata.plan.functions import Function, is_awaitable
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait
 from aiodata.plan.text import plan_text
 from aiodata.plan.tree import find
+from aiodata.runtime import mistakes
 from aiodata.runtime.executors.retry import Retry
 from aiodata.runtime.executors.workers import ExecutorSource, WorkerSource
 from aiodata.runtime.failures import Failure
@@ -89,6 +101,11 @@ class Dataset(Generic[T_co]):
             raise TypeError("make a Dataset with a source, such as Dataset.from_iterable(...)")
         self._node = node
         self._opener = Opener()
+
+    if not TYPE_CHECKING:
+        __getattr__ = mistakes.no_such_attribute
+        __enter__ = __exit__ = mistakes.refusal("write `with ds.open_sync() as it`")
+        __aenter__ = __aexit__ = mistakes.refusal("write `async with ds.open() as it`")
 
     def _then(self, kind: type[Node], /, **fields: Any) -> Dataset[Any]:
         return Dataset(kind(inputs=(self._node,), **fields))
@@ -348,10 +365,11 @@ class Dataset(Generic[T_co]):
         >>> list(Dataset.range(3).map(double, num_parallel_calls=8))
         [0, 2, 4]
         """
+        fn = Function.of("map_func", map_func)
         settings = _map_settings(
             num_parallel_calls, deterministic, executor, window, retries, timeout
         )
-        return self._then(Map, fn=Function.of("map_func", map_func), name=name, **settings)
+        return self._then(Map, fn=fn, name=name, **settings)
 
     @overload
     def random_map(
@@ -672,6 +690,11 @@ class Dataset(Generic[T_co]):
         >>> sorted(Dataset.range(4).shuffle(4, seed=0))
         [0, 1, 2, 3]
         """
+        if check.integer("buffer_size", buffer_size) in (INFINITE, UNKNOWN):
+            raise ValueError(
+                f"buffer_size must be at least 1, got {buffer_size}; a shuffle cannot be sized by "
+                "AUTOTUNE, or by a cardinality that is INFINITE or UNKNOWN"
+            )
         return self._then(
             Shuffle,
             size=check.integer("buffer_size", buffer_size, 1),
@@ -1126,4 +1149,5 @@ def _window_elements(dataset: Dataset[Any]) -> list[Any]:
     return list(dataset._node.data)
 
 
+mistakes.warn_if_left_out(Dataset, "zip", "merge", "choose_from_datasets", "sample_from_datasets")
 values.register(Dataset, "window", _window_elements, _window)

@@ -4,17 +4,10 @@ from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any
 
-from aiodata.formats.blocks import BLOCK_BYTES, END, Block, Deferred, Format, blocks_of
+from aiodata.formats.blocks import BLOCK_BYTES, END, Block, Deferred, Format
 from aiodata.formats.compression import check_compression, decompressed
 from aiodata.formats.content import Content
 from aiodata.io.storage import open_stream
-
-
-def read_blocks(path: str, file_format: Format, **settings: Any) -> Generator[Block, None, None]:
-    """`read_steps`, with all decoding done."""
-    with closing(read_steps(path, file_format, **settings)) as steps:
-        for step in steps:
-            yield from blocks_of(step)
 
 
 def read_steps(

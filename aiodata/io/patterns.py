@@ -43,6 +43,22 @@ def expand_pattern(pattern: str, storage_options: Mapping[str, Any] | None) -> l
     return _expand(pattern, finder)
 
 
+def no_such_local_file(path: str) -> FileNotFoundError:
+    stem, _, _ = os.path.basename(path).partition(".")
+    basenames = dict.fromkeys([path, os.path.join(os.path.dirname(path), stem)])
+    sets = [found for each in basenames for found in _sets_called(each, _LocalFinder())]
+    return not_found(
+        path, f"No such file; for the set of shards, read {sets[0]!r}" if sets else "No such file"
+    )
+
+
+def _sets_called(basename: str, finder: Finder) -> list[str]:
+    names = map(parse_shard_name, finder.glob(f"{basename.replace('[', '[[]')}-*-of-*"))
+    own = os.path.basename(basename)
+    counts = {name.num_shards for name in names if name and os.path.basename(name.basename) == own}
+    return [f"{basename}@{count}" for count in sorted(counts)]
+
+
 def _expand(pattern: str, finder: Finder) -> list[str]:
     shards = _AT_COUNT.fullmatch(pattern) or _FILESPEC.fullmatch(pattern)
     numbers = _RANGE.search(pattern)
@@ -95,6 +111,9 @@ def _members(basename: str, num_shards: int, suffix: str, finder: Finder) -> lis
             for name in map(parse_shard_name, names)
             if name and name[::2] == (os.path.basename(basename), num_shards)
         }
+        if not suffixes and (others := _sets_called(basename, finder)):
+            problem = f"No set has this number of shards; there is {others[0]!r}"
+            raise not_found(f"{basename}@{num_shards}{suffix}", problem)
         if not suffix and suffixes and "" not in suffixes:
             if len(suffixes) > 1:
                 choices = " or ".join(f"'{basename}@{num_shards}{s}'" for s in sorted(suffixes))

@@ -140,9 +140,10 @@ class _ReadStage(Stage):
             if chunk := file.take(self.want):
                 yield self._outputs(file, chunk)
             elif (block := file.block) is not None and block.damage is not None:
-                await self.report(file.path, block.damage)
+                leaves_gap = self.context.gaps and block.lost_one
+                await self.report(file.path, block.damage, leaves_gap=leaves_gap)
                 file.skip += 1
-                if self.context.gaps and block.lost_one:
+                if leaves_gap:
                     yield self._outputs(file, [GAP])
             else:
                 await self._next_block(file)

@@ -56,7 +56,9 @@ def _expand(path: str, storage_options: Mapping[str, Any] | None) -> list[str]:
         if os.path.exists(path) or os.path.exists(path := os.path.expanduser(path)):
             return [path]
         if not _PATTERN.search(path):
-            raise not_found(path)
+            from aiodata.io.patterns import no_such_local_file
+
+            raise no_such_local_file(path)
     elif not _PATTERN.search(path):
         return [path]
     from aiodata.io.patterns import expand_pattern

@@ -20,7 +20,13 @@ from aiodata.io.stored_file import (
     needs_pickle,
     read_index,
 )
-from aiodata.io.stored_fingerprint import Fingerprint, PlanDigest, first_difference, short_name
+from aiodata.io.stored_fingerprint import (
+    Fingerprint,
+    PlanDigest,
+    Provisos,
+    first_difference,
+    short_name,
+)
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.origin import warn
 from aiodata.plan.tree import find, walk
@@ -29,6 +35,7 @@ from aiodata.runtime.redeal import Dealer
 from aiodata.runtime.snapshot import Snapshot
 from aiodata.runtime.stage import Chunk, Chunks, Stage
 from aiodata.runtime.threads import in_thread
+from aiodata.stages.caching import FillingStage, treatment_of_failures
 from aiodata.stages.shard import shard_identity
 
 _BYTES_A_WRITE = 4 * BLOCK_BYTES
@@ -46,7 +53,7 @@ class _Part(NamedTuple):
 @plan_node
 class DiskCache(Node):
     kind = "cache"
-    declares = Trait.SELECTS | Trait.UNTRACKABLE
+    declares = Trait.SELECTS | Trait.UNTRACKABLE | Trait.KEEPS_GAPS
     prefix: str
     allow_pickle: bool
     # Taken at the first pass, since a function may go on to change the objects that it uses.
@@ -87,7 +94,7 @@ class SnapshotCache(DiskCache):
         return short_name(fingerprint) + SUFFIX
 
 
-class _DiskCacheStage(Stage):
+class _DiskCacheStage(FillingStage):
     """Reads its `parts`, then passes its input on if `passes_on`. A fresh pass does one of them.
 
     Only a fresh pass writes: a resumed one has not seen the elements before its checkpoint.
@@ -117,10 +124,6 @@ class _DiskCacheStage(Stage):
         except (OSError, AiodataError) as error:
             problem = str(error)
         raise CheckpointError(f"{self.node.place} was reading {path} at the checkpoint: {problem}")
-
-    def input_context(self) -> Context:
-        # What is cached must not depend on the epoch in which a worker happened to fill it.
-        return super().input_context().but(epoch=0)
 
     async def generate(self) -> Chunks:
         if self.drained:
@@ -167,6 +170,8 @@ class _DiskCacheStage(Stage):
             yield chunk
         if not self.run.draining:
             await in_thread(self._writer.write, pending)
+            used = self._provisos.used(met_failures=self.met_failures)
+            self._encoder.plan = [*self._encoder.plan, *used]
             await in_thread(self._writer.commit)
 
     def _has_foreign(self, chunk: Chunk, *, first: bool) -> bool:
@@ -189,6 +194,7 @@ class _DiskCacheStage(Stage):
         plan = self.context.nodes[node.key].input  # The user's, whatever the optimizer made of it.
         shards = shard_identity(plan)
         fingerprint = await in_thread(self._fingerprint, plan, shards)
+        provisos = self._provisos = Provisos(plan, treatment_of_failures(self.context))
         name = node.file_name(shards, fingerprint)
         path = node.prefix + name
         try:
@@ -198,13 +204,13 @@ class _DiskCacheStage(Stage):
         except DataLossError as error:
             warn(f"{node.place} fills its cache again: {error}")
         else:
-            if not (difference := first_difference(index.plan, fingerprint)):
+            if not (difference := first_difference(index.plan, fingerprint, provisos)):
                 self._indexes[name] = index
                 self.parts = [_Part(name, index.digest, range(index.count))]
                 self.begun, self.passes_on = True, False
                 return
             warn(f"{node.place} fills {path} again, since {difference}")
-        encoder = BlockEncoder(None, node.allow_pickle, fingerprint)
+        self._encoder = encoder = BlockEncoder(None, node.allow_pickle, fingerprint)
         self._writer = ShardSet(path, None, encoder, compression=None, overwrite=True)
         try:
             await in_thread(self._writer.open)

@@ -38,7 +38,7 @@ class BlockEncoder(Encoder):
     def __init__(self, compression: str | None, allow_pickle: bool, plan: Any = None) -> None:
         self._compression = compression
         self._allow_pickle = allow_pickle
-        self._plan = plan
+        self.plan = plan
         self._pending: list[Any] = []
         self._pending_bytes = 0
         self._blocks: list[tuple[int, int]] = []  # Elements and bytes.
@@ -85,7 +85,7 @@ class BlockEncoder(Encoder):
                 content["compression"] = self._compression
                 content["counts"] = [count for count, _ in self._blocks]
                 content["sizes"] = [size for _, size in self._blocks]
-                content["plan"] = self._plan
+                content["plan"] = self.plan
             index = seal(b"index", _VERSION, values.encode(content))
             sink(index + _TRAILER.pack(len(index), digest))
 

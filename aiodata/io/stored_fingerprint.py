@@ -15,6 +15,8 @@ from aiodata.stages.shard import Shard
 
 Fingerprint = list[tuple[str, bytes]]  # What each digest is of, sources first.
 
+_UNORDERED = "deterministic=False"
+_FAILURES = "failures that this pipeline would not ignore in the same way"
 _FULLY_HASHED_BYTES = 1 << 20
 # Fields that do not decide which elements come out. Any other field counts, so that a new one can
 # at worst cause a needless refill.
@@ -83,9 +85,30 @@ def short_name(fingerprint: Fingerprint) -> str:
     return hashlib.blake2b(repr(fingerprint).encode(), digest_size=16).hexdigest()
 
 
-def first_difference(stored: Fingerprint | None, current: Fingerprint) -> str | None:
+class Provisos:
+    """The liberties that a pass may take. Its file serves only passes that allow the same.
+
+    They follow the fingerprint, and only if they were taken, so they name no other snapshot.
+    """
+
+    def __init__(self, plan: Node, treatment_of_failures: str) -> None:
+        unordered = any(getattr(node, "deterministic", None) is False for node in walk(plan))
+        self._order = [(_UNORDERED, b"")] if unordered else []
+        self._failures = [(_FAILURES, treatment_of_failures.encode())]
+
+    def used(self, *, met_failures: bool) -> Fingerprint:
+        return self._order + self._failures if met_failures else self._order
+
+
+def first_difference(
+    stored: Fingerprint | None, current: Fingerprint, provisos: Provisos
+) -> str | None:
     """Says what has changed, or None if nothing has."""
-    for old, new in zip_longest(stored or (), current):
+    allowed = provisos.used(met_failures=True)
+    parts = [part for part in stored or () if part not in allowed]
+    for old, new in zip_longest(parts, current):
+        if old and old[0] in (_UNORDERED, _FAILURES) and not new:
+            return f"it was filled with {old[0]}"
         if old != new:
             if old and new and old[0] == new[0]:
                 return f"{new[0]} has changed"

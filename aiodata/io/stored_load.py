@@ -49,7 +49,7 @@ class _LoadStage(Stage):
                 try:
                     found = await in_thread(self._reader.read, self.wanted)
                 except DataLossError as error:
-                    await self.report(self.wanted[0], error)
+                    await self.report(self.wanted[0], error, leaves_gap=self.context.gaps)
                     del self.wanted[0]
                     if self.context.gaps:
                         yield [GAP]

@@ -23,6 +23,8 @@ class Context:
     reader: Meter  # the meter of the stage that reads this one
     saved: Snapshot | None = None
     handlers: tuple[Handler, ...] = ()  # the later ignore_errors stages, nearest first
+    ignoring: tuple[str, ...] = ()  # what each of those takes, in a form that can be stored
+    matcher: Node | None = None  # a zip or shard on the way to them, which goes by position
     gaps: bool = False  # the reader wants a GAP for each ignored failure
     path: tuple[int, ...] = ()  # which inner dataset this is; empty at the top
     serving: bool = False  # feeds the elements of a stream, so it goes on during a drain

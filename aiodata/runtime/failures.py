@@ -1,5 +1,6 @@
 """What happens when a stage fails on one element."""
 
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import Enum
@@ -9,6 +10,10 @@ from aiodata.formats import values
 from aiodata.plan.node import Node
 
 _NOTE = "aiodata: raised in "
+_OTHER_LOOP = (
+    "under `for` and background=True each pass has a new event loop. Make locks and connections "
+    "anew for each pass, feed it through an Inbox, or use `async for` on your own loop"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +42,10 @@ GAP = Gap.GAP
 values.register(Gap, "gap", lambda _: None, lambda _: GAP)
 
 
+def _is_of_another_loop(error: BaseException) -> bool:
+    return type(error) is RuntimeError and bool(re.search("different (event )?loop", str(error)))
+
+
 def blame(error: BaseException, node: Node) -> BaseException:
     """The error to raise for `node`: it has a note of the stage, and cannot pass for an end."""
     if isinstance(error, StopIteration | StopAsyncIteration):
@@ -44,5 +53,6 @@ def blame(error: BaseException, node: Node) -> BaseException:
         error.__cause__ = cause
     notes = getattr(error, "__notes__", [])
     if not any(str(note).startswith(_NOTE) for note in notes):
-        error.__dict__["__notes__"] = [*notes, _NOTE + node.place]  # frozen exceptions too
+        hints = [_OTHER_LOOP] if _is_of_another_loop(error) else []
+        error.__dict__["__notes__"] = [*notes, _NOTE + node.place, *hints]  # frozen exceptions too
     return error

@@ -1,5 +1,6 @@
 """The handles that a consumer holds. Nothing refers back to them, so dropping one closes it."""
 
+import math
 import sys
 import threading
 from time import perf_counter
@@ -7,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import anyio
 
+from aiodata.runtime.backend import GRACE_SECONDS
+from aiodata.runtime.mistakes import refusal
 from aiodata.runtime.outlet import Outlet
 from aiodata.runtime.run import TURN_SECONDS
 from aiodata.runtime.stage import LARGEST_CHUNK
@@ -63,17 +66,26 @@ async def _read(outlet: Outlet, most: int) -> list[Any]:
                     await outlet.host.changed.wait(outlet.is_done)
                 outlet.raise_failure()
                 break
-            channel.request(most)
-            await channel.readable.wait(outlet.is_readable)
+            await channel.readable.wait(outlet.request(most))
         return chunk
     finally:
         outlet.waited += perf_counter() - started
         outlet.reading_since = None
 
 
-async def _close(outlet: Outlet) -> None:
+def _patience(outlet: Outlet, leaving_with: tuple[object, ...]) -> float:
+    """Ctrl-C or a cancellation does not wait out a long call that blocks the pipeline's thread."""
+    interrupted = any(
+        isinstance(each, BaseException) and not isinstance(each, Exception | GeneratorExit)
+        for each in leaving_with
+    )
+    in_background = outlet.host.thread is not None
+    return GRACE_SECONDS + 0.5 if interrupted and in_background and not outlet.tracked else math.inf
+
+
+async def _close(outlet: Outlet, patience: float) -> None:
     outlet.close()
-    with anyio.CancelScope(shield=True):
+    with anyio.move_on_after(patience, shield=True):
         await outlet.host.changed.wait(outlet.is_done)
         if (thread := outlet.host.thread) is not None:
             await in_thread(thread.join, 0.5)
@@ -114,12 +126,15 @@ class DatasetIterator(_Handle, Generic[T_co]):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
+        self._next_turn = 0.0
+        await _close(self._outlet, _patience(self._outlet, exception))
+
+    if not TYPE_CHECKING:
+        __enter__ = __exit__ = refusal("write `async with`, or use ds.open_sync()")
 
     async def aclose(self) -> None:
         """Ends every stage, and returns when they have cleaned up."""
-        self._next_turn = 0.0
-        await _close(self._outlet)
+        await self.__aexit__()
 
     async def checkpoint(self, *, allow_pickle: bool = False) -> bytes:
         """What remains after the elements received, for `Dataset.open(resume=...)`."""
@@ -171,12 +186,16 @@ class SyncDatasetIterator(_Handle, Generic[T_co]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        patience = _patience(self._outlet, exception)
+        _close_blocking(self._outlet, None if patience == math.inf else patience)
+        self._outlet.after_close()
+
+    if not TYPE_CHECKING:
+        __aenter__ = __aexit__ = refusal("write a plain `with`, or use ds.open()")
 
     def close(self) -> None:
         """Ends every stage, and returns when they have cleaned up."""
-        _close_blocking(self._outlet, None)
-        self._outlet.after_close()
+        self.__exit__()
 
     def checkpoint(self, *, allow_pickle: bool = False) -> bytes:
         """What remains after the elements received, for `Dataset.open_sync(resume=...)`."""
@@ -203,8 +222,7 @@ def _read_blocking(outlet: Outlet) -> list[Any]:
                     _await_host(outlet, None)
                 outlet.raise_failure()
                 break
-            channel.request(1)
-            channel.readable.wait_blocking(outlet.is_readable)
+            channel.readable.wait_blocking(outlet.request(1))
         return chunk
     finally:
         outlet.waited += perf_counter() - started

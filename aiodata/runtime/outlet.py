@@ -12,6 +12,7 @@ from aiodata.plan.tree import find
 from aiodata.runtime.checkpoint import Checkpointer
 from aiodata.runtime.host import Host
 from aiodata.runtime.meter import Meter
+from aiodata.runtime.mistakes import advise
 from aiodata.runtime.threads import result_of
 from aiodata.runtime.tickets import Ticket
 
@@ -50,6 +51,7 @@ class Outlet:
         self._on_complete = on_complete
         self._failure: BaseException | None = None
         self._reported = False
+        self._was_read = False
         self._acknowledges = self.tracked and find(host.root.node, Trait.ACKNOWLEDGES) is not None
         self._abandoned = False
         self._started_at: float | None = None
@@ -71,11 +73,22 @@ class Outlet:
     # Reading.
 
     def before_read(self) -> None:
+        if self.closed and not self._was_read:
+            advise("an iterator was closed before its first read, and so gives nothing")
+        self._was_read = True
         self.start()
         if self.received and self.acks_on_read and not self.closed:
             self.finish_received()
 
-    def is_readable(self) -> bool:
+    def request(self, count: int) -> Callable[[], bool]:
+        """Asks for elements, and gives the condition on which to look again."""
+        channel = self.channel
+        written = channel.written
+        channel.request(count)
+        # Another reader may take what comes, and this one must then ask anew.
+        return lambda: self._is_readable() or channel.written != written
+
+    def _is_readable(self) -> bool:
         if self._commits and any(each.waits_for(self.received) for each in list(self.run.ledgers)):
             self.run.abort(
                 AiodataError(

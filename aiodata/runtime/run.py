@@ -11,12 +11,15 @@ from aiodata.plan.node import Node
 from aiodata.runtime.budget import Budget
 from aiodata.runtime.crew import Crew
 from aiodata.runtime.ledger import Ledger
+from aiodata.runtime.mistakes import advise
 from aiodata.runtime.signal import Signal
 
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup
 
 TURN_SECONDS = 0.004  # inline work gives the loop a turn this often
+_LONG_SECONDS = 0.05
+_TURNS_TO_STOP = 8
 
 PrepareInner = Callable[[Node], tuple[Node, dict[int, Node]]]
 
@@ -58,7 +61,9 @@ class Run:
 
     async def give_turn(self) -> None:
         due = self.next_turn
-        await anyio.lowlevel.checkpoint()
+        # After a long call, a stop or a Ctrl-C must get all the way here before the next begins.
+        for _ in range(_TURNS_TO_STOP if due and perf_counter() > due + _LONG_SECONDS else 1):
+            await anyio.lowlevel.checkpoint()
         if self.next_turn == due:  # the tasks that wake together share one allowance
             self.had_turn()
 
@@ -80,6 +85,11 @@ class Run:
         self.calls -= 1
         if self.pauses:
             self.call_ended.notify()
+
+    def advise_once(self, message: str) -> None:
+        if message not in self.shared:
+            self.shared[message] = True
+            advise(message)
 
     def stop(self, *, later: bool = False) -> None:
         self.stopping = True

@@ -137,13 +137,21 @@ class Stage:
         result = fn(*args)
         return await self.run.calling(result) if is_awaitable(result) else result
 
-    async def report(self, element: Any, error: Exception, node: Node | None = None) -> None:
+    async def report(
+        self, element: Any, error: Exception, node: Node | None = None, *, leaves_gap: bool = False
+    ) -> None:
         """Returns if a later `ignore_errors` takes this failure; else raises it."""
         node = node or self.node
         blamed = blame(error, node)
         for handler in self.context.handlers:
             if await handler(Failure(node.label, element, error)):
                 self.meter.count("failed")
+                if (matcher := self.context.matcher) and not leaves_gap:
+                    self.run.advise_once(
+                        f"{node.place} failed, and the place of what is ignored cannot be kept "
+                        f"open as far as {matcher.place}. Later elements move up, so a zip pairs "
+                        "others, and workers that did not all fail alike lose and repeat some"
+                    )
                 return
         raise blamed
 

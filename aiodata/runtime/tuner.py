@@ -22,6 +22,10 @@ class CallTuner:
         self._try_fewer = False
         self._begin_round()
 
+    @property
+    def is_resting(self) -> bool:
+        return self._rest > 0
+
     def _begin_round(self) -> None:
         self._since = perf_counter()
         self._count = 0

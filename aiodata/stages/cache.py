@@ -10,13 +10,14 @@ from aiodata.runtime.context import Context
 from aiodata.runtime.redeal import Dealer
 from aiodata.runtime.snapshot import Snapshot
 from aiodata.runtime.stage import Chunk, Chunks, Stage
+from aiodata.stages.caching import FillingStage, treatment_of_failures
 from aiodata.stages.shard import Shard, shard_identity
 
 
 @plan_node
 class Cache(Node):
     kind = "cache"
-    declares = Trait.SELECTS | Trait.UNTRACKABLE
+    declares = Trait.SELECTS | Trait.UNTRACKABLE | Trait.KEEPS_GAPS
     # Finished passes. Workers in one process share this node, and each has its own elements.
     passes: dict[Any, Chunk] = field(default_factory=dict)
 
@@ -34,7 +35,7 @@ class Cache(Node):
         dealer.visit(self.input)
 
 
-class _CacheStage(Stage):
+class _CacheStage(FillingStage):
     node: Cache
 
     def __init__(self, node: Cache, context: Context) -> None:
@@ -43,16 +44,17 @@ class _CacheStage(Stage):
         # A pass that ignored errors may lack elements, so it is not shown to one that does not.
         self.identity = (shard_identity(node), policy, bool(context.handlers))
         state = context.state(node)
-        stored = None if state else node.passes.get(self.identity)
+        self.treatment = treatment_of_failures(context)
+        self.met_failures = bool(state and context.handlers)  # perhaps, before the checkpoint
+        fitting = [(self.identity, treatment) for treatment in (None, self.treatment)]
+        stored = next((node.passes[key] for key in fitting if key in node.passes), None)
+        stored = None if state else stored
         self.items: Chunk = list(state.get("items", ())) if stored is None else stored
+        self.is_stored = stored is not None
         self.position: int = state.get("position", 0)
         self.whole: bool = state.get("whole", stored is not None)
         self.keeps: bool = state.get("keeps", True)  # a pass that was dealt anew is not a share
         super().__init__(node, context, inputs=() if self.whole else None)
-
-    def input_context(self) -> Context:
-        # What is cached must not depend on the epoch in which a worker happened to fill it.
-        return super().input_context().but(epoch=0)
 
     async def generate(self) -> Chunks:
         while not self.whole and (chunk := await self.pull(self.want)):
@@ -60,8 +62,9 @@ class _CacheStage(Stage):
                 self.items += map(detach, chunk)
                 self.position = len(self.items)
             yield chunk
-        if self.keeps and not self.run.draining:
-            self.node.passes[self.identity] = self.items
+        if self.keeps and not self.run.draining and not self.is_stored:
+            treatment = self.treatment if self.met_failures else None
+            self.node.passes[self.identity, treatment] = self.items
         while not self.drained and (chunk := self.items[self.position : self.position + self.want]):
             self.position += len(chunk)
             yield list(map(detach, chunk))

@@ -22,8 +22,9 @@ class CallingStage(Stage):
         """Raises the slot's error, unless it is ignored."""
         part = self.parts[slot.step]
         element = getattr(slot.value, "seeded_element", slot.value)
-        await self.report(element, slot.detail, part)
-        if self.context.gaps and not any(self.filters[slot.step :]):
+        leaves_gap = self.context.gaps and not any(self.filters[slot.step :])
+        await self.report(element, slot.detail, part, leaves_gap=leaves_gap)
+        if leaves_gap:
             slot.outcome, slot.value = DONE, GAP
         else:
             slot.outcome = DROPPED

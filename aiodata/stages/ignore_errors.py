@@ -46,7 +46,13 @@ class _IgnoreErrorsStage(PassStage):
         self.ignored: int = context.state(node).get("ignored", 0)
 
     def input_context(self) -> Context:
-        return super().input_context().but(handlers=(self._ignores, *self.context.handlers))
+        context, node = super().input_context(), self.node
+        takes = sorted(f"{kind.__module__}.{kind.__qualname__}" for kind in node.types)
+        return context.but(
+            handlers=(self._ignores, *context.handlers),
+            ignoring=(f"{takes} up to {node.limit}", *context.ignoring),
+            matcher=None,
+        )
 
     async def _ignores(self, failure: Failure) -> bool:
         node, error = self.node, failure.error

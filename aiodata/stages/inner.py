@@ -112,6 +112,11 @@ class Inner:
         common: dict[str, Any] = {"name": node.label, "origin": node.origin, "internal": True}
         if isinstance(plan := getattr(result, "_node", None), Node):
             return plan
+        if isinstance(result, dict):
+            self.owner.run.advise_once(
+                f"the function of {node.place} returned a dict, so its keys become the elements. "
+                "Use map, or return [element]; for the keys, return list(the_dict)"
+            )
         if isinstance(result, list | tuple | set | frozenset | str | bytes | Mapping):
             return None
         if isinstance(result, np.ndarray) and result.ndim:

@@ -53,6 +53,7 @@ class ParallelStage(BufferedStage, CallingStage):
         self._stride = 1
         self._misses = 0
         self._idled = False  # a lane had no work because the reader was away
+        self._widens_for_batches = not (context.handlers or find(node, Trait.ONE_SHOT))
         self._batch_size = 1
         self._batch_end = 0  # a count of outputs at which one of the reader's batches is full
         self._failures = 0  # collected, and waiting for their turn
@@ -128,8 +129,9 @@ class ParallelStage(BufferedStage, CallingStage):
 
     def capacity(self) -> int:
         lanes = self.lanes
-        share_of_batch = min(self._batch_size // lanes.limit, _WIDEST_PER_CALL // 2)
-        per_lane = max(self._stride, lanes.elements_per_call, share_of_batch)
+        per_lane = max(self._stride, lanes.elements_per_call)
+        if self._widens_for_batches:
+            per_lane = max(per_lane, min(self._batch_size // lanes.limit, _WIDEST_PER_CALL // 2))
         return self.settings.window or 2 * lanes.limit * per_lane
 
     def _room(self) -> int:
@@ -197,7 +199,8 @@ class ParallelStage(BufferedStage, CallingStage):
 
     def _set_enough(self) -> None:
         """Waking the loop for each output would take a tenth of a core from threads of 3 ms."""
-        size = 1 if self.run.draining or self._failures else self._batch_size
+        tuning = self._tuner is not None and not self._tuner.is_resting
+        size = 1 if tuning or self.run.draining or self._failures else self._batch_size
         missing = (self._batch_end - self.channel.written - 1) % size + 1
         out_of_order = len(self.slots) - self.unfinished if self.ordered else 0
         self.work.enough = missing - out_of_order

@@ -208,6 +208,9 @@ class _ShardStage(AligningStage):
         if GUESSED_EPOCH in shared and (reshuffle := find(plan, Trait.PER_EPOCH)):
             raise out_of_step(reshuffle, shared[GUESSED_EPOCH])
 
+    def matches_positions(self) -> bool:
+        return self.node.count > 1
+
     async def generate(self) -> Chunks:
         while True:
             while self.ready:

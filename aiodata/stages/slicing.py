@@ -45,7 +45,13 @@ class AligningStage(CountingStage):
     """An ignored failure above it uses up a position, so that the other elements keep theirs."""
 
     def input_context(self) -> Context:
-        return self.context.but(reader=self.meter, gaps=bool(self.context.handlers))
+        context = self.context
+        matcher = self.node if self.matches_positions() else context.matcher
+        return context.but(reader=self.meter, gaps=bool(context.handlers), matcher=matcher)
+
+    def matches_positions(self) -> bool:
+        """Whether its positions must agree with those of another dataset, or another worker."""
+        return False
 
     def without_gaps(self, chunk: Chunk) -> Chunk:
         if self.context.gaps or not self.context.handlers:

@@ -85,6 +85,17 @@ async def _close(iterator: AsyncIterator[Any]) -> None:
             raise others from None
 
 
+def _doubt_about(stream: object) -> str | None:
+    if isinstance(stream, dict | str | bytes):
+        return (
+            f"a {type(stream).__name__}, whose parts become the elements. "
+            "It is called once for each pass, and should yield every element"
+        )
+    if getattr(stream, "gi_frame", True) is None or getattr(stream, "ag_frame", True) is None:
+        return "a generator that has already ended, so this pass is empty. Make a new one inside it"
+    return None
+
+
 def not_replayed(node: Node, found: int, saved: int) -> CheckpointError:
     return CheckpointError(
         f"{node.place} gave {saved} elements before the checkpoint, but only {found} this time"
@@ -128,6 +139,8 @@ class StreamStage(BufferedStage):
         stream = self._open()
         if is_awaitable(stream) and not isinstance(stream, AsyncIterable | Iterable):
             stream = await stream
+        if self.node.kind == Generated.kind and (doubt := _doubt_about(stream)):
+            self.run.advise_once(f"the function of {self.node.place} returned {doubt}")
         if isinstance(stream, AsyncIterable):
             await self._read_async(aiter(stream))
         elif isinstance(stream, Iterable):

@@ -10,8 +10,7 @@ import pytest
 
 from aiodata.errors import DataLossError
 from aiodata.formats.lines import Lines, LinesEncoder
-from aiodata.io.blocks import read_blocks
-from support.files import read, read_every_way, write
+from support.files import read, read_blocks, read_every_way, write
 
 if sys.version_info >= (3, 14):
     from compression import zstd

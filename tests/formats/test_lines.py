@@ -5,8 +5,7 @@ import threading
 import pytest
 
 from aiodata.formats.lines import Lines, LinesEncoder
-from aiodata.io.blocks import read_blocks
-from support.files import read, read_every_way, write
+from support.files import read, read_blocks, read_every_way, write
 
 LINES = ["é✓ 😀", "", " two\x0c\u2028\x85 ", "three"]
 

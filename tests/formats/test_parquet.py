@@ -82,8 +82,8 @@ def test_arrows_pool_stays_small_over_64_row_groups_of_4_mib(tmp_path):
     script = """
 import sys, pyarrow
 from aiodata.formats.parquet import Parquet
-from aiodata.io.blocks import read_blocks
-rows = sum(len(block.records) for block in read_blocks(sys.argv[1], Parquet()))
+from aiodata.io.blocks import read_steps
+rows = sum(len(block.records) for block in read_steps(sys.argv[1], Parquet()))
 print(rows, pyarrow.default_memory_pool().max_memory())
 """
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "a"])

@@ -11,9 +11,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from aiodata.formats.lines import Lines, LinesEncoder
 from aiodata.formats.parquet import Parquet, ParquetEncoder
 from aiodata.io import remote
-from aiodata.io.blocks import read_blocks
 from aiodata.io.storage import identity, list_paths
-from support.files import read, read_every_way, write
+from support.files import read, read_blocks, read_every_way, write
 from support.web_server import web_server
 
 ROWS = [f"row {i:05d}" for i in range(1000)]

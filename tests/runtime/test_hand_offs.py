@@ -12,7 +12,7 @@ import aiodata
 from aiodata import Dataset
 from aiodata.formats import jsonl
 from aiodata.runtime.buffered import RelayStage
-from support.loops import on_every_loop, until
+from support.loops import assert_nothing_left, on_every_loop, running, until
 from support.streams import head, rest
 
 ROWS = 3_000
@@ -230,3 +230,58 @@ async def test_a_long_run_of_async_calls_resumes_anywhere(size):
     assert found == ([odd[i : i + size] for i in range(0, 500, size)] if size else odd)
     for position, state in states:
         assert await rest(ds, state) == found[position:]
+
+
+async def test_a_fused_batch_reads_no_further_into_a_one_shot_iterator():
+    read = []
+    source = Dataset.from_iterable(read.append(x) or x for x in range(999))
+    async with source.map(lambda _: anyio.sleep(0.003), 4).batch(64).open() as it:
+        await anext(it)
+        await anyio.sleep(0.1)
+    assert 64 <= len(read) < 128
+
+
+@on_every_loop
+async def test_tuning_does_not_wait_for_a_batch_to_fill():
+    active, most = 0, []
+
+    async def waits(x):
+        nonlocal active
+        active += 1
+        most.append(active)
+        await anyio.sleep(0.02)
+        active -= 1
+
+    await Dataset.range(250).map(waits, aiodata.AUTOTUNE).batch(250).to_list()
+    assert max(most) > 8
+
+
+@on_every_loop
+@pytest.mark.parametrize("background", [False, True])
+async def test_several_tasks_that_read_on_demand_each_get_an_element(background):
+    found = []
+
+    async def read_one():
+        found.append(await anext(it))
+
+    async with Dataset.from_iterable(iter(range(9))).open(background=background) as it:
+        with anyio.fail_after(20):
+            async with anyio.create_task_group() as readers:
+                for _ in range(4):
+                    readers.start_soon(read_one)
+    assert sorted(found) == [0, 1, 2, 3]
+
+
+@on_every_loop
+async def test_a_cancellation_does_not_wait_out_a_call_in_the_background(gate, monkeypatch):
+    monkeypatch.setattr("aiodata.runtime.iterator.GRACE_SECONDS", 0)
+    before, started = running(), []
+    ds = Dataset.range(9).map(lambda x: started.append(x) or gate.on_thread(x))
+    with anyio.CancelScope() as scope:
+        async with ds.open(background=True) as it:
+            await until(lambda: started)
+            scope.cancel()
+            await anext(it)
+    gate.opened.set()
+    await assert_nothing_left(before)
+    assert started == [0]

@@ -3,8 +3,15 @@
 import json
 from contextlib import closing
 
-from aiodata.io.blocks import read_blocks
+from aiodata.formats.blocks import blocks_of
+from aiodata.io.blocks import read_steps
 from aiodata.io.shard_set import ShardSet
+
+
+def read_blocks(path, file_format, **settings):
+    with closing(read_steps(path, file_format, **settings)) as steps:
+        for step in steps:
+            yield from blocks_of(step)
 
 
 def flatten(blocks):

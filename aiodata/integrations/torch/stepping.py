@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterable, Iterable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 import anyio.lowlevel
@@ -14,7 +13,7 @@ from aiodata.integrations.torch.voting import Tally, Vote, hold_vote
 from aiodata.plan.node import INFINITE, Trait
 from aiodata.runtime.iterator import DatasetIterator, SyncDatasetIterator
 from aiodata.runtime.outlet import Outlet
-from aiodata.runtime.threads import settled, start_thread
+from aiodata.runtime.threads import settled, start_call
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -56,6 +55,14 @@ class _Steps:
 
     def _needs_element(self) -> bool:
         return self._fetched is _NOTHING and not self._exhausted and self._error is None
+
+    def _received(self, element: Any, *, dropping: bool) -> None:
+        if element is _NOTHING:
+            self._exhausted = True
+        elif dropping:
+            self.dropped += 1
+        else:
+            self._peeked(element)
 
     def _peeked(self, element: Any) -> None:
         """Until the ranks agree to step on it, a pipeline's element stays in the pipeline."""
@@ -142,34 +149,19 @@ class Lockstep(_Steps, Generic[T_co]):
         raise StopAsyncIteration
 
     async def _fetch(self, *, dropping: bool = False) -> None:
-        if not self._needs_element():
-            return
-        try:
-            element = await anext(self._source)
-        except StopAsyncIteration:
-            self._exhausted = True
-        except Exception as error:
-            self._error = error
-        else:
-            if dropping:
-                self.dropped += 1
-            else:
-                self._peeked(element)
+        if self._needs_element():
+            try:
+                self._received(await anext(self._source, _NOTHING), dropping=dropping)
+            except Exception as error:
+                self._error = error
 
     async def _vote_on_thread(self) -> Tally:
         # The vote outlives a cancelled read, or this rank would cast it twice.
         if self._voting is None:
-            self._voting = Future()
-            start_thread("lockstep", partial(self._cast, self._voting))
+            self._voting = start_call("lockstep", self._vote)
         await settled(self._voting)
         tally, self._voting = self._voting.result(), None
         return tally
-
-    def _cast(self, voting: Future[Tally]) -> None:
-        try:
-            voting.set_result(self._vote())
-        except Exception as error:
-            voting.set_exception(error)
 
 
 class SyncLockstep(_Steps, Generic[T_co]):
@@ -192,19 +184,11 @@ class SyncLockstep(_Steps, Generic[T_co]):
         raise StopIteration
 
     def _fetch(self, *, dropping: bool = False) -> None:
-        if not self._needs_element():
-            return
-        try:
-            element = next(self._source)
-        except StopIteration:
-            self._exhausted = True
-        except Exception as error:
-            self._error = error
-        else:
-            if dropping:
-                self.dropped += 1
-            else:
-                self._peeked(element)
+        if self._needs_element():
+            try:
+                self._received(next(self._source, _NOTHING), dropping=dropping)
+            except Exception as error:
+                self._error = error
 
 
 @overload

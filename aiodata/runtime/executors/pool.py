@@ -15,16 +15,21 @@ from aiodata.runtime.backend import GRACE_SECONDS
 from aiodata.runtime.channel import pop_many
 from aiodata.runtime.executors import remote
 from aiodata.runtime.executors.lanes import Lanes, Work
-from aiodata.runtime.executors.parcel import Parcel, remove_spill, sealed
+from aiodata.runtime.executors.parcel import KeptParcel, Parcel, remove_spill, sealed
 from aiodata.runtime.executors.retry import Attempts
 from aiodata.runtime.executors.slot import DONE, FAILED, PENDING, Slot
 from aiodata.runtime.executors.workers import Worker, WorkerSource
 from aiodata.runtime.log import logger
+from aiodata.runtime.notes import add_note
 from aiodata.runtime.threads import in_thread, result_of, settled, start_call, start_thread
 
 _TRIP_SECONDS = 0.025  # a round trip costs about a millisecond
 _LARGEST_TRIP = 1024
 _MOST_DEATHS = 3
+_CANNOT_CROSS = (
+    "elements and results must be pickled to cross between processes; pass plain data, "
+    'or use executor="thread"'
+)
 
 
 class _Fault(Exception):
@@ -102,7 +107,7 @@ class PoolLanes(Lanes):
         self._stacks = stacks
         self._had_suspects = False  # slots of a failed chunk, which travel alone
         self._lanes: list[_Lane] = []
-        self._steps = Parcel(work.steps)
+        self._steps: Parcel = KeptParcel(work.steps, by_name=source.prepares_main())
 
     async def prepare(self) -> None:
         if self._source.dedicated:
@@ -184,6 +189,8 @@ class PoolLanes(Lanes):
             self._after_death(slots, error)
         except Exception as error:  # a timeout, or a value that cannot cross
             if len(slots) == 1:
+                if "pickle" in str(error):
+                    add_note(error, _CANNOT_CROSS)
                 slots[0].fail(error)
             self._suspect(slots)
             if lane.call is not None:

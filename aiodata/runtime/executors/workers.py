@@ -31,6 +31,10 @@ class WorkerSource(ABC):
         """How many `AUTOTUNE` uses, if they do not run on this machine's cores. May block."""
         return None
 
+    def prepares_main(self) -> bool:
+        """Whether the workers set up a `__main__` of their own, which functions should see."""
+        return False
+
 
 class ExecutorSource(WorkerSource):
     """A user's executor. It stays the user's: it is never shut down or replaced."""
@@ -42,6 +46,10 @@ class ExecutorSource(WorkerSource):
 
     def lease(self) -> Worker:
         return _ExecutorWorker(self.executor)
+
+    def prepares_main(self) -> bool:
+        initializer = getattr(self.executor, "_initializer", None)  # no executor has it public
+        return getattr(getattr(initializer, "func", initializer), "__module__", "") == "__main__"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ExecutorSource) and other.executor is self.executor

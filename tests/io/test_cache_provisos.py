@@ -1,0 +1,90 @@
+"""A cache that was filled past failures, or out of order, serves only passes that allow that."""
+
+import asyncio
+
+import pytest
+
+import aiodata
+from aiodata import AiodataWarning, Dataset
+from support.streams import pooled, rest, saved_after
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fills .* again:aiodata.AiodataWarning")
+
+
+@pytest.fixture(params=["memory", "file", "snapshot"])
+def cached(request, tmp_path):
+    return {
+        "memory": Dataset.cache,
+        "file": lambda ds: ds.cache(tmp_path / "cache"),
+        "snapshot": lambda ds: ds.snapshot(tmp_path / "snapshot"),
+    }[request.param]
+
+
+def parsed(texts="01x34"):
+    return Dataset.from_sequence(list(texts)).map(int)
+
+
+async def test_a_zip_stays_aligned_while_a_cache_is_filled_read_and_resumed(cached):
+    left = cached(parsed())
+    pairs = Dataset.zip(left, Dataset.range(5)).ignore_errors()
+    expected = [(0, 0), (1, 1), (3, 3), (4, 4)]
+    for _ in range(2):
+        assert await left.ignore_errors().to_list() == [0, 1, 3, 4]
+        for _ in range(2):
+            first, state = await saved_after(pairs.prefetch(0), 1)
+            assert first + await rest(pairs, state) == expected
+            assert await pairs.to_list() == expected
+
+
+async def test_a_failure_on_one_worker_loses_only_its_own_element():
+    def share(index):
+        def fetch(x):
+            if (index, x) == (0, 2):
+                raise ConnectionError
+            return x
+
+        return Dataset.range(10).map(fetch).cache().auto_shard(2, index).ignore_errors()
+
+    assert pooled([await share(index).to_list() for index in range(2)]) == [0, 1, *range(3, 10)]
+
+
+async def test_a_cache_hides_no_failure_that_this_pass_would_raise(cached):
+    ds = cached(parsed())
+    assert await ds.ignore_errors(ValueError).to_list() == [0, 1, 3, 4]
+    for stricter in (ds.ignore_errors(KeyError), ds.ignore_errors(limit=0), ds):
+        with pytest.raises(ValueError, match="'x'"):
+            await stricter.to_list()
+
+
+@pytest.mark.parametrize(("texts", "then"), [("012", KeyError), ("01x", ValueError)])
+async def test_a_cache_is_kept_where_the_failures_make_no_difference(cached, texts, then):
+    ds = cached(parsed(texts))
+    first = await ds.ignore_errors(ValueError).to_list()
+    async with ds.ignore_errors(then).open() as it:
+        assert [x async for x in it] == first
+    assert not any(stage.elements for stage in it.stats().stages if stage.kind == "map")
+
+
+async def last_first(x):
+    await asyncio.sleep((4 - x) * 0.01)
+    return x
+
+
+async def test_an_unordered_snapshot_is_not_shown_to_an_ordered_pipeline(tmp_path):
+    def pipeline(deterministic):
+        return Dataset.range(4).map(last_first, 4, deterministic).snapshot(tmp_path)
+
+    assert sorted(await pipeline(False).to_list()) == [0, 1, 2, 3]
+    with pytest.warns(AiodataWarning, match="filled with deterministic=False"):
+        assert await pipeline(True).to_list() == [0, 1, 2, 3]
+    assert await pipeline(False).to_list() == [0, 1, 2, 3]
+
+
+async def test_a_place_that_cannot_be_kept_open_for_a_zip_is_logged(tmp_path, caplog):
+    (path := tmp_path / "x.jsonl").write_text("0\n{bad\n2\n")
+    kept = Dataset.zip(aiodata.read_jsonl(path), Dataset.range(3)).ignore_errors()
+    assert await kept.to_list() == [(0, 0), (2, 2)]
+    assert "cannot be kept open" not in caplog.text
+    nested = Dataset.from_sequence([path]).flat_map(aiodata.read_jsonl)
+    await Dataset.zip(nested, Dataset.range(3)).ignore_errors().to_list()
+    assert "cannot be kept open as far as stage 'zip'" in caplog.text

@@ -1,0 +1,134 @@
+"""Common mistakes get a message that says what to write.
+
+Warnings are errors in these tests, so advice goes to the log.
+"""
+
+import asyncio
+import copy
+import inspect
+import pickle
+import threading
+
+import pytest
+
+import aiodata
+from aiodata import Dataset
+
+
+def numbers():
+    return Dataset.range(3)
+
+
+async def test_the_wrong_with_statement_names_the_right_one():
+    with pytest.raises(TypeError, match=r"async with ds\.open\(\) as it"):
+        async with numbers():
+            pass
+    with pytest.raises(TypeError, match=r"with ds\.open_sync\(\) as it"), numbers():
+        pass
+    with pytest.raises(TypeError, match="write `async with`"), numbers().open():
+        pass
+    with pytest.raises(TypeError, match="write a plain `with`"):
+        async with numbers().open_sync():
+            pass
+    with pytest.raises(TypeError, match=r"inbox\.dataset\(\)"):
+        aiter(aiodata.Inbox(1))
+
+
+def test_a_missing_name_from_tf_data_has_a_hint_and_others_stay_missing():
+    with pytest.raises(AttributeError, match="'as_numpy_iterator'; iterate the dataset"):
+        numbers().as_numpy_iterator()
+    assert not hasattr(numbers(), "anything")
+    assert (
+        list(copy.deepcopy(numbers())) == list(pickle.loads(pickle.dumps(numbers()))) == [0, 1, 2]
+    )
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda on, a, b: on.zip(a, b),
+        lambda on, a, b: on.zip({"a": a, "rest": (b,)}),
+        lambda on, a, b: on.merge(a, b),
+        lambda on, a, b: on.sample_from_datasets(datasets=[a, b]),
+        lambda on, a, b: on.choose_from_datasets([b, b, b], a),
+    ],
+)
+def test_combining_on_a_dataset_that_is_left_out_is_logged(combine, caplog):
+    a, b = numbers(), numbers()
+    combine(Dataset, a, b)
+    combine(a, a, b)
+    assert not caplog.text
+    combine(numbers(), a, b)
+    assert "leaves out ds" in caplog.text
+    with pytest.warns(aiodata.AiodataWarning, match="leaves out ds") as caught:
+        combine(numbers(), a, b)
+    assert caught[0].filename == __file__
+    assert isinstance(inspect.getattr_static(Dataset, "zip"), staticmethod)
+
+
+def test_a_dict_that_is_taken_for_an_iterable_is_logged_once(caplog):
+    assert list(numbers().flat_map(lambda x: {"id": x})) == ["id"] * 3
+    assert caplog.text.count("returned a dict, so its keys") == 1
+    assert list(Dataset.from_generator(lambda: {"id": 1})) == ["id"]
+    assert "returned a dict, whose parts" in caplog.text
+
+
+async def count_later():
+    yield 1
+
+
+@pytest.mark.parametrize("make", [lambda: (x for x in [1]), count_later])
+def test_a_generator_that_is_returned_again_is_logged(make, caplog):
+    assert list(Dataset.from_generator(make).repeat(2)) == [1, 1]
+    assert not caplog.text
+    spent = make()
+    assert list(Dataset.from_generator(lambda: spent).repeat(2)) == [1]
+    assert "has already ended" in caplog.text
+
+
+def test_an_iterator_that_is_first_read_after_closing_is_logged(caplog):
+    with numbers().open_sync() as it:
+        next(it)
+    assert list(it) == [] and not caplog.text
+    with numbers().open_sync() as it:
+        pass
+    assert list(it) == [] and "closed before its first read" in caplog.text
+
+
+def test_a_lock_from_an_earlier_pass_explains_the_new_loop():
+    limit = asyncio.Semaphore(1)
+
+    async def limited(x):
+        async with limit:
+            await asyncio.sleep(0)
+
+    ds = Dataset.range(8).map(limited, 4)
+    list(ds)
+    with pytest.raises(RuntimeError, match="each pass has a new event loop"):
+        list(ds)
+
+
+def test_swapped_and_unknown_arguments_are_named():
+    with pytest.raises(TypeError, match="map_func must be callable, got 4"):
+        numbers().map(4, abs)
+    with pytest.raises(ValueError, match="cardinality that is INFINITE or UNKNOWN"):
+        numbers().shuffle(numbers().filter(bool).cardinality())
+
+
+def test_a_result_that_cannot_cross_suggests_threads():
+    with pytest.raises(TypeError, match='use executor="thread"'):
+        list(numbers().map(lambda _: threading.Lock(), executor="process"))
+
+
+async def test_a_missing_file_names_the_set_that_was_written(tmp_path):
+    await aiodata.write_jsonl(numbers(), tmp_path / "a.jsonl")
+    await aiodata.write_jsonl(numbers(), tmp_path / "b", 2, suffix=".jsonl")
+    for asked, there in [
+        ("a.jsonl", "a.jsonl@1"),
+        ("b.jsonl", "b@2"),
+        ("b", "b@2"),
+        ("b@3", "b@2"),
+    ]:
+        with pytest.raises(FileNotFoundError, match=f"'{tmp_path / there}'"):
+            aiodata.read_jsonl(tmp_path / asked)
+        assert sorted(await aiodata.read_jsonl(tmp_path / there).to_list()) == [0, 1, 2]
