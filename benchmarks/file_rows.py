@@ -120,6 +120,7 @@ jsonl = Row(
     size=1_000_000,
     expected=sum_of_ids,
     prepare=files.json_lines,
+    noisy=True,
 )
 jsonl.target("aiodata", "json.loads loop", at_least=2)
 

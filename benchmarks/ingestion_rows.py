@@ -74,7 +74,7 @@ async def run_service(trial, acknowledge, parallel):
 
 
 def cost_of_ack(name, description, size, parallel):
-    row = Row(name, description, size, service_answer)
+    row = Row(name, description, size, service_answer, noisy=True)
     row.entrant("with ack", acknowledge=True, parallel=parallel)(run_service)
     row.entrant("without", acknowledge=False, parallel=parallel)(run_service)
     row.target("with ack", "without", at_least=0.7)

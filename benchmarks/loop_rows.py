@@ -292,6 +292,7 @@ imports = Row(
     expected=lambda size: True,
     metric="seconds",
 )
+imports.noisy = True
 imports.target("aiodata", "numpy and anyio", at_most=1.5)
 
 

@@ -55,7 +55,7 @@ def run_trial(group: str, row: str, entrant: str, size: int) -> dict:
 
 def race(group: str, row: Row, *, rounds: int, quick: bool, peers: bool) -> dict:
     expected = functools.cache(lambda size: json.loads(json.dumps(row.expected(size))))
-    rounds = 1 if row.once else rounds
+    rounds = 1 if row.once else 3 * rounds if row.noisy and not quick else rounds
     results = {}
     for entrant in row.entrants.values():
         if entrant.role == "peer" and not peers:
@@ -97,7 +97,7 @@ def race(group: str, row: Row, *, rounds: int, quick: bool, peers: bool) -> dict
     return {
         "name": row.name,
         "group": group,
-        "description": row.description,
+        "description": row.description + ("; three times the rounds" if row.noisy else ""),
         "metric": row.metric,
         "entrants": results,
         "targets": [judge(target, results) for target in row.targets],

@@ -58,6 +58,8 @@ class Row:
     """The figure to show: rate, seconds, peak_mib, or one that the entrants record."""
     once: bool = False
     """One round only, for a long run whose figure, such as peak memory, hardly varies."""
+    noisy: bool = False
+    """Three times the rounds, for a ratio that a shared machine moves by more than its margin."""
     entrants: dict[str, Entrant] = field(default_factory=dict)
     targets: list[Target] = field(default_factory=list)
 

@@ -31,6 +31,7 @@ statistics = Row(
     size=2_000_000,
     expected=loop_rows.tiny_answer,
 )
+statistics.noisy = True
 statistics.entrant("on")(loop_rows.tiny_aiodata)
 statistics.entrant("off", statistics=False)(loop_rows.tiny_aiodata)
 statistics.target("on", "off", at_most=1.05, metric="seconds")

@@ -1,5 +1,7 @@
 """Workloads that need both cores: on threads, and in processes."""
 
+import multiprocessing
+
 import numpy as np
 
 import aiodata
@@ -39,6 +41,7 @@ jpeg = Row(
     size=960,
     expected=jpeg_answer,
     prepare=photo_paths,
+    noisy=True,
 )
 jpeg.target("aiodata", "one core", at_least=1.8)
 jpeg.target("aiodata", BEST_PEER, at_least=1)
@@ -115,6 +118,7 @@ python = Row(
     "pure Python giving 128 int32 per element, two processes, `batch(32)`, start-up counted",
     size=32_000,
     expected=python_answer,
+    noisy=True,
 )
 python.target("aiodata", "one core", at_least=1.6)
 python.target("aiodata", BEST_PEER, at_least=1.15)
@@ -131,6 +135,18 @@ async def python_aiodata(trial):
 def python_one_core(trial):
     with trial.timed():
         return checksum(on_one_core(tokenize, range(trial.size)))
+
+
+def tokenize_batches(numbers):
+    return list(on_one_core(tokenize, numbers))
+
+
+@python.entrant("forked pool", "baseline")
+def python_forked_pool(trial):
+    """What two cores give when workers need no start-up and no element is handled singly."""
+    with trial.timed(), multiprocessing.get_context("fork").Pool(WORKERS) as pool:
+        parts = pool.imap(tokenize_batches, in_batches(range(trial.size), 8 * BATCH))
+        return checksum(batch for part in parts for batch in part)
 
 
 @python.entrant("DataLoader", "peer", needs="torch")

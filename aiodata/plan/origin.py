@@ -8,6 +8,7 @@ from types import FrameType
 from aiodata.errors import AiodataWarning
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_RUNNERS = ("anyio", "asyncio", "threading", "trio")
 
 
 def _user_frame() -> tuple[FrameType, int]:
@@ -20,6 +21,8 @@ def _user_frame() -> tuple[FrameType, int]:
 
 def user_line() -> str:
     frame, _ = _user_frame()
+    if frame.f_globals.get("__name__", "").partition(".")[0] in _RUNNERS:
+        return "a call by another stage"  # such as flat_map(read_jsonl)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 

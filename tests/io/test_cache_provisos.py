@@ -88,3 +88,4 @@ async def test_a_place_that_cannot_be_kept_open_for_a_zip_is_logged(tmp_path, ca
     nested = Dataset.from_sequence([path]).flat_map(aiodata.read_jsonl)
     await Dataset.zip(nested, Dataset.range(3)).ignore_errors().to_list()
     assert "cannot be kept open as far as stage 'zip'" in caplog.text
+    assert "'read_jsonl' (created at a call by another stage) failed" in caplog.text

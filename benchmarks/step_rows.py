@@ -1,0 +1,79 @@
+"""One sequential step with no work in it, read element by element: the engine's bare overhead."""
+
+import aiodata
+from benchmarks.row import BEST_PEER, Row
+from benchmarks.workloads import async_fold, fold
+
+
+async def echo(x):
+    return x
+
+
+def thrice(x):
+    return [x, x, x]
+
+
+async def numbers(size):
+    for number in range(size):
+        yield number
+
+
+def step(name, description, size, expected, **pipelines):
+    row = Row(name, description, size, expected)
+    row.target("aiodata", BEST_PEER, at_least=1)
+
+    @row.entrant("aiodata")
+    async def with_aiodata(trial):
+        ds = pipelines["aiodata"](trial.size)
+        with trial.timed():
+            return await async_fold(ds)
+
+    @row.entrant("streamable", "peer", needs="streamable")
+    async def with_streamable(trial):
+        from streamable import stream
+
+        elements = pipelines["streamable"](stream, trial.size)
+        with trial.timed():
+            return await async_fold(elements)
+
+    @row.entrant("aiostream", "peer", needs="aiostream", size=min(size, 20_000))
+    async def with_aiostream(trial):
+        from aiostream import stream
+
+        elements = pipelines["aiostream"](stream, trial.size)
+        with trial.timed():
+            async with elements.stream() as streamer:
+                return await async_fold(streamer)
+
+    return row
+
+
+awaited = step(
+    "awaited",
+    "a sequential map of an async function that never waits",
+    300_000,
+    lambda size: fold(range(size)),
+    aiodata=lambda size: aiodata.Dataset.range(size).map(echo),
+    streamable=lambda stream, size: stream(range(size)).map(echo),
+    aiostream=lambda stream, size: stream.map(stream.range(size), echo, task_limit=1),
+)
+flat_map = step(
+    "flat_map",
+    "a list of three for each input",
+    200_000,
+    lambda size: fold(y for x in range(size) for y in thrice(x)),
+    aiodata=lambda size: aiodata.Dataset.range(size).flat_map(thrice),
+    streamable=lambda stream, size: stream(range(size)).map(thrice).flatten(),
+    aiostream=lambda stream, size: stream.concatmap(
+        stream.range(size), lambda x: stream.iterate(thrice(x)), task_limit=1
+    ),
+)
+one_shot = step(
+    "one-shot",
+    "`from_iterable` of an async iterator, with no `prefetch` or `batch`",
+    30_000,
+    lambda size: fold(range(size)),
+    aiodata=lambda size: aiodata.Dataset.from_iterable(numbers(size)),
+    streamable=lambda stream, size: stream(numbers(size)),
+    aiostream=lambda stream, size: stream.iterate(numbers(size)),
+)
