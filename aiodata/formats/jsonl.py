@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from aiodata import arguments
 from aiodata.formats.blocks import (
@@ -39,10 +41,12 @@ MAX_DEPTH = 256
 # A little under the largest AUTOTUNE buffer, so that a run is handed over whole.
 _RUN_LINES = 240
 _FIRST_RUN_BYTES = 16 << 10
+_LONGEST_RUN_BYTES = 256 << 10
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _TABLE = re.compile(rb"\[\s*\{")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_decode = msgspec.json.Decoder().decode
+_decoder = msgspec.json.Decoder()
+_decode = _decoder.decode
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,47 @@ class Jsonl(Format):
 
 
 def _blocks(text: Text, whole: bytes) -> Iterator[Block]:
+    ends = _ends_of_objects(whole) if text.encoding == "utf-8" else None
+    if ends is None:
+        yield from _line_by_line(text, whole)
+        return
+    step = max(1, min(_RUN_LINES, _LONGEST_RUN_BYTES * len(ends) // len(whole)))
+    view, start = memoryview(whole), 0
+    for first in range(0, len(ends), step):
+        count = min(step, len(ends) - first)
+        end = int(ends[first + count - 1])
+        try:
+            records = _decoder.decode_lines(view[start:end])
+        except (ValueError, RecursionError):
+            records = []
+        if len(records) == count:
+            text.advance(end - start, count)
+            yield Block(records, text.position())
+        else:
+            yield from _line_by_line(text, whole[start:end])
+        start = end
+        del records  # the next ones are then made in memory that is still in the cache
+
+
+def _ends_of_objects(whole: bytes) -> NDArray[np.intp] | None:
+    """Where the lines end, if each is `{...}` and none is too deep.
+
+    decode_lines also takes one value on two lines, or two on one. But no value can hold `}`, a
+    line end and `{`, so if such lines give as many values as they are, each gave its own.
+    """
+    if len(whole) < _FIRST_RUN_BYTES or whole[:1] + whole[-2:] != b"{}\n" or b"\r" in whole:
+        return None
+    data = np.frombuffer(whole, np.uint8)
+    ends = np.flatnonzero(data == ord("\n")) + 1
+    starts = np.concatenate(([0], ends[:-1]))
+    if (data[starts] != ord("{")).any() or (data[ends - 2] != ord("}")).any():
+        return None
+    long = ends - starts > 2 * MAX_DEPTH
+    spans = zip(starts[long].tolist(), ends[long].tolist(), strict=True)
+    return None if any(_too_deep(whole[start:end]) for start, end in spans) else ends
+
+
+def _line_by_line(text: Text, whole: bytes) -> Iterator[Block]:
     def parse(line: bytes, records: list[Any]) -> None:
         line = line.removeprefix(codecs.BOM_UTF8)  # Files joined with cat keep their marks.
         if line.strip():
@@ -85,7 +130,6 @@ def _blocks(text: Text, whole: bytes) -> Iterator[Block]:
         end = line_end.end() if line_end else len(whole)
         run, records = whole[start:end], None
         if text.encoding == "utf-8" or run.isascii():
-            # Line by line, because decode_lines also takes two values on a line, or one on two.
             # readlines is several times faster than split, but knows only LF.
             lines = run.splitlines(True) if b"\r" in run else io.BytesIO(run).readlines()
             records = _parse_clean(lines)
@@ -93,7 +137,7 @@ def _blocks(text: Text, whole: bytes) -> Iterator[Block]:
             yield from text.one_by_one(run, parse)
         else:
             text.advance(len(run), len(lines))
-            size = min(len(run) // len(lines) * _RUN_LINES, 256 << 10)
+            size = min(len(run) // len(lines) * _RUN_LINES, _LONGEST_RUN_BYTES)
             yield Block(records, text.position())
 
 

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
+# For a consumer that has long been this quick, the clock would be a tenth of its work.
+_QUICK_SECONDS = 50e-6
+_QUICK_STRIDE = 16
+
 
 class _Handle:
     def __init__(self, outlet: Outlet) -> None:
@@ -28,7 +32,9 @@ class _Handle:
         self._room = outlet.channel.room
         self._writers = self._room.waiters
         self._tracked = outlet.tracked
-        self._next_turn = 0.0
+        self._next_turn = self._clocked = 0.0
+        self._quick = 0  # how often in a row the clock showed that hardly any time had passed
+        self._unclocked = 0
 
     @property
     def epoch(self) -> int:
@@ -99,7 +105,8 @@ class DatasetIterator(_Handle, Generic[T_co]):
         return self
 
     async def __anext__(self) -> T_co:
-        if self._items and perf_counter() < self._next_turn:
+        if self._items and (self._unclocked or self._has_time()):
+            self._unclocked -= 1
             element = self._items.popleft()
             if self._writers:
                 self._room.notify()
@@ -112,21 +119,32 @@ class DatasetIterator(_Handle, Generic[T_co]):
             return element  # type: ignore[no-any-return]
         try:
             if perf_counter() < self._next_turn and (chunk := self._outlet.pop_at_hand()):
+                self._clocked = perf_counter()
                 return chunk[0]  # type: ignore[no-any-return]
             if not (chunk := await _read(self._outlet, 1)):
                 raise StopAsyncIteration
         except BaseException:
             del self  # a kept traceback must not keep the pipeline running
             raise
-        self._next_turn = perf_counter() + TURN_SECONDS
+        self._clocked = perf_counter()
+        self._next_turn = self._clocked + TURN_SECONDS
         return chunk[0]  # type: ignore[no-any-return]
+
+    def _has_time(self) -> bool:
+        """Whether the loop's next turn can wait. If so, allows some reads without the clock."""
+        now = perf_counter()
+        self._quick = self._quick + 1 if now - self._clocked < _QUICK_SECONDS else 0
+        self._clocked = now
+        if now < self._next_turn:
+            self._unclocked = _QUICK_STRIDE if self._quick > 4 * _QUICK_STRIDE else 1
+        return self._unclocked > 0
 
     async def __aenter__(self) -> Self:
         self._outlet.start()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._next_turn = 0.0
+        self._next_turn = self._unclocked = 0
         await _close(self._outlet, _patience(self._outlet, exception))
 
     if not TYPE_CHECKING:

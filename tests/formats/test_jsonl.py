@@ -1,6 +1,7 @@
 import datetime
 import json
 import math
+import random
 
 import numpy as np
 import pytest
@@ -111,3 +112,31 @@ def test_numpy_values_and_nan_are_written_as_themselves(path):
 def test_bytes_are_refused_rather_than_changed(path):
     with pytest.raises(TypeError, match="decode it"):
         write(path, JsonlEncoder(), [{"a": b"\xff"}])
+
+
+# Each group looks like a run of objects, and some give as many values as they have lines.
+DECEPTIVE = [
+    [b'{"a":[{}', b"{}]}"],
+    [b'{"a":[{},', b"{}]}", b"{}{}"],
+    [b'{"a":"}', b'{"}', b"{} {}"],
+    [b'{"a":{}', b'{"b":1}}', b"{}{}"],
+    [b"{}{}", b""],
+    [b'{"a":\r1}'],
+    [b'{"a":NaN}'],
+    [b'{"a":"\xe9"}'],
+    [b'{"a":' + b"[" * MAX_DEPTH + b"]" * MAX_DEPTH + b"}"],
+    [b'{"a":"' + b"x" * 9_000 + b'"}'],
+    [],
+]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("group", range(len(DECEPTIVE)))
+def test_a_large_file_reads_as_its_lines_do_one_by_one(path, group, seed):
+    draw = random.Random(seed)
+    lines = [json.dumps({"id": i, "text": "é" * draw.randrange(9)}).encode() for i in range(900)]
+    at = [0, draw.randrange(900), 900][seed]
+    lines[at:at] = DECEPTIVE[group]
+    path.write_bytes(b"".join(line + b"\n" for line in lines))
+    items = read_every_way(path, Jsonl(), sizes=[100, 17_000])
+    assert [x["id"] for x in items if isinstance(x, dict) and "id" in x] == list(range(900))

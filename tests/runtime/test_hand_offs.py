@@ -56,14 +56,14 @@ async def test_records_taken_from_the_reader_are_counted_and_resume(rows, ahead,
 @pytest.mark.usefixtures("unhurried")
 @pytest.mark.parametrize("fault", [MemoryError, KeyboardInterrupt])
 async def test_a_decoder_that_dies_under_the_consumer_is_no_normal_end(rows, fault, monkeypatch):
-    consumer, parse = anyio.get_current_task().id, jsonl._parse_clean
+    consumer, block = anyio.get_current_task().id, jsonl.Block
 
-    def dies_under_the_consumer(lines):
+    def dies_under_the_consumer(*parts):
         if anyio.get_current_task().id == consumer:
             raise fault
-        return parse(lines)
+        return block(*parts)
 
-    monkeypatch.setattr(jsonl, "_parse_clean", dies_under_the_consumer)
+    monkeypatch.setattr(jsonl, "Block", dies_under_the_consumer)
     found = []
     async with aiodata.read_jsonl(rows).open() as it:
         with pytest.raises(fault):
