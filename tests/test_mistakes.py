@@ -88,6 +88,7 @@ def test_a_generator_that_is_returned_again_is_logged(make, caplog):
 
 def test_an_iterator_that_is_first_read_after_closing_is_logged(caplog):
     with numbers().open_sync() as it:
+        it.checkpoint()  # by now the first elements are waiting
         next(it)
     assert list(it) == [] and not caplog.text
     with numbers().open_sync() as it:

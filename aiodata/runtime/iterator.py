@@ -178,11 +178,13 @@ class ChunkIterator(DatasetIterator[T_co]):
 class SyncDatasetIterator(_Handle, Generic[T_co]):
     """The blocking twin of `DatasetIterator`. The pipeline runs on a thread of its own."""
 
+    _reads_directly = False  # the outlet must see the first read
+
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T_co:
-        if self._items and not self._tracked and not self._outlet.closed:
+        if self._items and self._reads_directly and not self._outlet.closed:
             try:
                 element = self._items.popleft()
             except IndexError:  # another thread reads too
@@ -197,6 +199,7 @@ class SyncDatasetIterator(_Handle, Generic[T_co]):
         except BaseException:
             del self
             raise
+        self._reads_directly = not self._tracked
         return chunk[0]  # type: ignore[no-any-return]
 
     def __enter__(self) -> Self:
