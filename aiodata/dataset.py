@@ -104,8 +104,6 @@ class Dataset(Generic[T_co]):
 
     if not TYPE_CHECKING:
         __getattr__ = mistakes.no_such_attribute
-        __enter__ = __exit__ = mistakes.refusal("write `with ds.open_sync() as it`")
-        __aenter__ = __aexit__ = mistakes.refusal("write `async with ds.open() as it`")
 
     def _then(self, kind: type[Node], /, **fields: Any) -> Dataset[Any]:
         return Dataset(kind(inputs=(self._node,), **fields))

@@ -1,13 +1,12 @@
 """Inbox: lets producers push elements into a pipeline."""
 
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import anyio
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
 from aiodata.errors import AiodataError
-from aiodata.runtime.mistakes import refusal
 from aiodata.stages.inbox import InboxSource, Mailbox
 
 T = TypeVar("T")
@@ -34,9 +33,6 @@ class Inbox(Generic[T]):
     def __init__(self, maxsize: int) -> None:
         self._maxsize = arguments.integer("maxsize", maxsize, 1)
         self._mailbox = Mailbox()
-
-    if not TYPE_CHECKING:
-        __aiter__ = refusal("read inbox.dataset()")
 
     def qsize(self) -> int:
         """How many accepted elements no pipeline has taken yet."""

@@ -19,19 +19,10 @@ def numbers():
     return Dataset.range(3)
 
 
-async def test_the_wrong_with_statement_names_the_right_one():
-    with pytest.raises(TypeError, match=r"async with ds\.open\(\) as it"):
-        async with numbers():
-            pass
-    with pytest.raises(TypeError, match=r"with ds\.open_sync\(\) as it"), numbers():
-        pass
-    with pytest.raises(TypeError, match="write `async with`"), numbers().open():
-        pass
-    with pytest.raises(TypeError, match="write a plain `with`"):
-        async with numbers().open_sync():
-            pass
-    with pytest.raises(TypeError, match=r"inbox\.dataset\(\)"):
-        aiter(aiodata.Inbox(1))
+def test_code_that_enters_whatever_it_can_is_not_misled():
+    assert not hasattr(numbers(), "__enter__") and not hasattr(numbers(), "__aenter__")
+    assert not hasattr(aiodata.DatasetIterator, "__enter__")
+    assert not hasattr(aiodata.SyncDatasetIterator, "__aenter__")
 
 
 def test_a_missing_name_from_tf_data_has_a_hint_and_others_stay_missing():

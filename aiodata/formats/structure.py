@@ -21,7 +21,7 @@ Kind = Literal["leaf", "tuple", "namedtuple", "dict", "dataclass"]
 FieldPath = tuple[Any, ...]
 LeafMaker = Callable[[list[Any], set[type], FieldPath], Any]
 
-_IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None)})
+IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None)})
 _SMALL_OBJECT_BYTES = 32
 _SAMPLED_ITEMS = 8
 _SAMPLED_FIELDS = 64
@@ -251,16 +251,16 @@ def detach(element: Any) -> Any:
     {'tokens': [1, 2]}
     """
     cls = element.__class__
-    if cls in _IMMUTABLE:
+    if cls in IMMUTABLE:
         return element
     if cls is np.ndarray and not element.dtype.hasobject:
         return element.copy("K")
     if cls is dict:
-        return {k: v if type(v) in _IMMUTABLE else detach(v) for k, v in element.items()}
+        return {k: v if type(v) in IMMUTABLE else detach(v) for k, v in element.items()}
     if cls is list:
-        return [item if type(item) in _IMMUTABLE else detach(item) for item in element]
+        return [item if type(item) in IMMUTABLE else detach(item) for item in element]
     if cls is tuple:
-        return tuple([item if type(item) in _IMMUTABLE else detach(item) for item in element])
+        return tuple([item if type(item) in IMMUTABLE else detach(item) for item in element])
     return _detach_rare(element)
 
 

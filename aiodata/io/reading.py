@@ -62,7 +62,7 @@ def read_files(
 @plan_node
 class Read(Node):
     kind = "read"
-    declares = Trait.READS_FILES
+    declares = Trait.READS_FILES | Trait.SELF_CONTAINED
     file_format: Format
     compression: str | None
     reads: int | None

@@ -195,21 +195,19 @@ class _DiskCacheStage(FillingStage):
         shards = shard_identity(plan)
         fingerprint = await in_thread(self._fingerprint, plan, shards)
         provisos = self._provisos = Provisos(plan, treatment_of_failures(self.context))
-        name = node.file_name(shards, fingerprint)
-        path = node.prefix + name
-        try:
-            index = await in_thread(read_index, path)
-        except FileNotFoundError:
-            pass
-        except DataLossError as error:
-            warn(f"{node.place} fills its cache again: {error}")
-        else:
-            if not (difference := first_difference(index.plan, fingerprint, provisos)):
+        usual = node.file_name(shards, fingerprint)
+        # A file that is right for other passes stays theirs: they may have checkpoints in it.
+        for name in (usual, f"{usual.removesuffix(SUFFIX)}.{provisos.short_name()}{SUFFIX}"):
+            path = node.prefix + name
+            if (index := await self._fresh_index(path, fingerprint)) is None:
+                break
+            if provisos.allow(index.plan):
                 self._indexes[name] = index
                 self.parts = [_Part(name, index.digest, range(index.count))]
                 self.begun, self.passes_on = True, False
+                if provisos.met_failures(index.plan):
+                    self.serves_past_failures()
                 return
-            warn(f"{node.place} fills {path} again, since {difference}")
         self._encoder = encoder = BlockEncoder(None, node.allow_pickle, fingerprint)
         self._writer = ShardSet(path, None, encoder, compression=None, overwrite=True)
         try:
@@ -219,6 +217,19 @@ class _DiskCacheStage(FillingStage):
                 raise
             self._writer = None  # Another pass is filling it.
         self.begun = True
+
+    async def _fresh_index(self, path: str, fingerprint: Fingerprint) -> Index | None:
+        try:
+            index = await in_thread(read_index, path)
+        except FileNotFoundError:
+            return None
+        except DataLossError as error:
+            warn(f"{self.node.place} fills its cache again: {error}")
+            return None
+        if difference := first_difference(index.plan, fingerprint):
+            warn(f"{self.node.place} fills {path} again, since {difference}")
+            return None
+        return index
 
     def _fingerprint(self, plan: Node, shards: tuple[int, ...]) -> Fingerprint:
         # A pass that ignored errors may lack elements, so it is not shown to one that does not.

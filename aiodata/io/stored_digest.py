@@ -25,7 +25,7 @@ import numpy as np
 
 from aiodata.formats import values
 from aiodata.formats.structure import is_tensor_type
-from aiodata.io.stored_code import MUTATORS, Uses, uses_of
+from aiodata.plan.bytecode import MUTATORS, Uses, uses_of
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MAX_DEPTH = 100

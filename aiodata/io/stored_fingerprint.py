@@ -15,8 +15,7 @@ from aiodata.stages.shard import Shard
 
 Fingerprint = list[tuple[str, bytes]]  # What each digest is of, sources first.
 
-_UNORDERED = "deterministic=False"
-_FAILURES = "failures that this pipeline would not ignore in the same way"
+_PROVISOS = _UNORDERED, _FAILURES = "deterministic=False", "ignored failures"
 _FULLY_HASHED_BYTES = 1 << 20
 # Fields that do not decide which elements come out. Any other field counts, so that a new one can
 # at worst cause a needless refill.
@@ -99,16 +98,21 @@ class Provisos:
     def used(self, *, met_failures: bool) -> Fingerprint:
         return self._order + self._failures if met_failures else self._order
 
+    def allow(self, stored: Fingerprint) -> bool:
+        allowed = self.used(met_failures=True)
+        return all(part in allowed for part in stored if part[0] in _PROVISOS)
 
-def first_difference(
-    stored: Fingerprint | None, current: Fingerprint, provisos: Provisos
-) -> str | None:
+    def met_failures(self, stored: Fingerprint) -> bool:
+        return self._failures[0] in stored
+
+    def short_name(self) -> str:
+        return short_name(self.used(met_failures=True))[:8]
+
+
+def first_difference(stored: Fingerprint | None, current: Fingerprint) -> str | None:
     """Says what has changed, or None if nothing has."""
-    allowed = provisos.used(met_failures=True)
-    parts = [part for part in stored or () if part not in allowed]
+    parts = [part for part in stored or () if part[0] not in _PROVISOS]
     for old, new in zip_longest(parts, current):
-        if old and old[0] in (_UNORDERED, _FAILURES) and not new:
-            return f"it was filled with {old[0]}"
         if old != new:
             if old and new and old[0] == new[0]:
                 return f"{new[0]} has changed"

@@ -30,7 +30,7 @@ class Trait(IntFlag):
     LISTS_FILES = auto()
     READS_FILES = auto()
     STREAMS = auto()  # runs a user's iterator, which may be quiet or endless
-    NESTS = auto()  # runs whatever datasets or iterators a function returns
+    SELF_CONTAINED = auto()  # runs none of the user's code, and brings in none of their objects
     ONE_SHOT = auto()  # what is read and not delivered is gone
     LIVE = auto()  # only this worker receives these elements
     ACKNOWLEDGES = auto()

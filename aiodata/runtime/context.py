@@ -24,6 +24,7 @@ class Context:
     saved: Snapshot | None = None
     handlers: tuple[Handler, ...] = ()  # the later ignore_errors stages, nearest first
     ignoring: tuple[str, ...] = ()  # what each of those takes, in a form that can be stored
+    on_gaps: tuple[Callable[[], None], ...] = ()  # of later caches: elements are missing
     matcher: Node | None = None  # a zip or shard on the way to them, which goes by position
     gaps: bool = False  # the reader wants a GAP for each ignored failure
     path: tuple[int, ...] = ()  # which inner dataset this is; empty at the top

@@ -1,6 +1,5 @@
 """The handles that a consumer holds. Nothing refers back to them, so dropping one closes it."""
 
-import math
 import sys
 import threading
 from time import perf_counter
@@ -8,8 +7,6 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import anyio
 
-from aiodata.runtime.backend import GRACE_SECONDS
-from aiodata.runtime.mistakes import refusal
 from aiodata.runtime.outlet import Outlet
 from aiodata.runtime.run import TURN_SECONDS
 from aiodata.runtime.stage import LARGEST_CHUNK
@@ -79,19 +76,9 @@ async def _read(outlet: Outlet, most: int) -> list[Any]:
         outlet.reading_since = None
 
 
-def _patience(outlet: Outlet, leaving_with: tuple[object, ...]) -> float:
-    """Ctrl-C or a cancellation does not wait out a long call that blocks the pipeline's thread."""
-    interrupted = any(
-        isinstance(each, BaseException) and not isinstance(each, Exception | GeneratorExit)
-        for each in leaving_with
-    )
-    in_background = outlet.host.thread is not None
-    return GRACE_SECONDS + 0.5 if interrupted and in_background and not outlet.tracked else math.inf
-
-
-async def _close(outlet: Outlet, patience: float) -> None:
+async def _close(outlet: Outlet) -> None:
     outlet.close()
-    with anyio.move_on_after(patience, shield=True):
+    with anyio.CancelScope(shield=True):
         await outlet.host.changed.wait(outlet.is_done)
         if (thread := outlet.host.thread) is not None:
             await in_thread(thread.join, 0.5)
@@ -144,15 +131,12 @@ class DatasetIterator(_Handle, Generic[T_co]):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._next_turn = self._unclocked = 0
-        await _close(self._outlet, _patience(self._outlet, exception))
-
-    if not TYPE_CHECKING:
-        __enter__ = __exit__ = refusal("write `async with`, or use ds.open_sync()")
+        await self.aclose()
 
     async def aclose(self) -> None:
         """Ends every stage, and returns when they have cleaned up."""
-        await self.__aexit__()
+        self._next_turn = self._unclocked = 0
+        await _close(self._outlet)
 
     async def checkpoint(self, *, allow_pickle: bool = False) -> bytes:
         """What remains after the elements received, for `Dataset.open(resume=...)`."""
@@ -207,16 +191,12 @@ class SyncDatasetIterator(_Handle, Generic[T_co]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        patience = _patience(self._outlet, exception)
-        _close_blocking(self._outlet, None if patience == math.inf else patience)
-        self._outlet.after_close()
-
-    if not TYPE_CHECKING:
-        __aenter__ = __aexit__ = refusal("write a plain `with`, or use ds.open()")
+        self.close()
 
     def close(self) -> None:
         """Ends every stage, and returns when they have cleaned up."""
-        self.__exit__()
+        _close_blocking(self._outlet, None)
+        self._outlet.after_close()
 
     def checkpoint(self, *, allow_pickle: bool = False) -> bytes:
         """What remains after the elements received, for `Dataset.open_sync(resume=...)`."""

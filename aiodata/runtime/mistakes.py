@@ -35,15 +35,6 @@ def no_such_attribute(dataset: object, name: str) -> NoReturn:
     raise AttributeError(message, name=name, obj=dataset)
 
 
-def refusal(advice: str) -> Callable[..., NoReturn]:
-    """A special method, for a statement that the class does not support."""
-
-    def refuse(self: object, *_: object) -> NoReturn:
-        raise TypeError(f"{type(self).__name__} cannot be used in this way; {advice}")
-
-    return refuse
-
-
 def warn_if_left_out(cls: type, *static_methods: str) -> None:
     """`a.zip(b)` looks like `a.concatenate(b)`, but Python would drop `a` without a word."""
     for name in static_methods:

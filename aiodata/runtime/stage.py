@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from aiodata.errors import AiodataError
 from aiodata.plan.functions import is_awaitable
 from aiodata.plan.node import Node, State, Trait
-from aiodata.plan.tree import find
+from aiodata.plan.tree import walk
 from aiodata.runtime.crew import Crew, Job
 from aiodata.runtime.failures import Failure, blame
 from aiodata.runtime.snapshot import Snapshot
@@ -20,6 +20,7 @@ Chunk = list[Any]
 Chunks = AsyncGenerator[Chunk, None]
 
 LARGEST_CHUNK = 4096
+_EARLY_BYTES = 256 << 10
 
 
 class Stage:
@@ -107,11 +108,16 @@ class Stage:
     def may_read_early(self) -> bool:
         """Whether nothing would show if inputs were fetched before the last one is dealt with.
 
-        A user's iterator would run beside this stage's calls, perhaps on the same connection. A
-        failure would reach `ignore_errors` out of turn, and a rate limit would be defeated.
+        A user's code above might refill a buffer, or share a connection with this stage's calls,
+        and a failure would reach `ignore_errors` out of turn.
         """
-        shows = Trait.STREAMS | Trait.NESTS | Trait.UNTRACKABLE | Trait.PACED | Trait.LIVE
-        return not (self.tracked or self.context.handlers or find(self.node.input, shows))
+        above = walk(self.node.input)
+        return not self.context.handlers and all(n.has(Trait.SELF_CONTAINED) for n in above)
+
+    def early_inputs(self) -> int:
+        """How many inputs may wait in a stage that reads early."""
+        meter = self.upstream.meter
+        return _EARLY_BYTES // (meter.element_bytes or _EARLY_BYTES) or 1
 
     async def pull(self, want: int, stage: "Stage | None" = None) -> Chunk:
         """Up to `want` elements of an input; empty at its end."""

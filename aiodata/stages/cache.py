@@ -55,6 +55,8 @@ class _CacheStage(FillingStage):
         self.whole: bool = state.get("whole", stored is not None)
         self.keeps: bool = state.get("keeps", True)  # a pass that was dealt anew is not a share
         super().__init__(node, context, inputs=() if self.whole else None)
+        if self.is_stored and fitting[0] not in node.passes:
+            self.serves_past_failures()
 
     async def generate(self) -> Chunks:
         while not self.whole and (chunk := await self.pull(self.want)):

@@ -11,7 +11,7 @@ from aiodata.stages.numbers import Range
 @plan_node
 class FileList(Items):
     kind = "list_files"
-    declares = LOOKS_UP | Trait.LISTS_FILES
+    declares = LOOKS_UP | Trait.LISTS_FILES | Trait.SELF_CONTAINED
     storage_options: Mapping[str, Any] | None = None
 
     def tuning(self) -> Mapping[str, Any]:

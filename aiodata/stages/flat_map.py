@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
+from aiodata.formats.structure import IMMUTABLE
 from aiodata.plan.node import State
 from aiodata.runtime.context import Context
 from aiodata.runtime.snapshot import Snapshot
@@ -40,7 +41,7 @@ class _FlatMapStage(InterleaveStage):
         """How many it would take to satisfy the reader, were all lists as long as the longest."""
         if not (self._gives_lists and self._reads_early) or self.upstream.meter.foreign_type:
             return 1
-        return self.want // (self._longest or self.want) or 1
+        return min(self.want // (self._longest or self.want) or 1, self.early_inputs())
 
     async def next_input(self) -> Chunk:
         if self.tracked:
@@ -64,7 +65,7 @@ class _FlatMapStage(InterleaveStage):
         lists.channel.close()
 
     def _call_while_lists(self, element: Any, outputs: Chunk) -> None:
-        fn, unread, meter, want = self.node.fn.call, self._unread, self.meter, self.want
+        fn, unread, want = self.node.fn.call, self._unread, self.want
         deadline = perf_counter() + _ROUND_SECONDS
         while True:
             try:
@@ -75,17 +76,16 @@ class _FlatMapStage(InterleaveStage):
                 return
             if type(result) is not list and type(result) is not tuple:
                 super().queue(element)
-                self.queued[-1].called = (result, None)
+                self.queued[-1].accept(result)
                 self._gives_lists = False
                 return
             self.opened += 1
             outputs += result
             if len(result) > self._longest:
                 self._longest = len(result)
-            if meter.reuses_output is not False and result:
-                meter.look_for_reuse(result[0])
-                return
             if not unread or len(outputs) >= want or perf_counter() > deadline:
+                return
+            if not IMMUTABLE.issuperset(map(type, result)):  # the next call might refill them
                 return
             element = unread.popleft()
 

@@ -60,7 +60,8 @@ class InlineStage(CallingStage):
                     return
                 # Asking for one at a time keeps objects that need pickle out of checkpoints.
                 single = self._reads_singly or self.upstream.meter.foreign_type
-                self._inputs = await self.pull(1 if single else min(self.want, self._pace))
+                most = min(self._pace, self.early_inputs()) if self.awaits else self._pace
+                self._inputs = await self.pull(1 if single else min(self.want, most))
                 if not (left := len(self._inputs)):
                     return
                 self._unread = iter(self._inputs)

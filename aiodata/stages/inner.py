@@ -50,6 +50,13 @@ class Inner:
             inner.channel.close()
         return inner
 
+    def accept(self, result: Any) -> None:
+        """Takes the result of the owner's own call. A container is then not made again on resume."""
+        if _is_complete(result):
+            self._put_all(result)
+        else:
+            self.called = (result, None)
+
     async def fill(self, want: int) -> None:
         """Adds up to `want` elements to the channel, or closes it."""
         try:
@@ -75,13 +82,12 @@ class Inner:
                 result = await owner.call(node.fn.call, element)
             else:
                 result = await owner.call(_on_thread, node.fn.call, element)
-            plan = self._plan_of(result)
+            plan = None if _is_complete(result) else self._plan_of(result)
         except Exception as error:
             await owner.report(element, error)
             plan, result = None, ()
         if plan is None:
-            self._put(listed(result))
-            self.channel.close()
+            self._put_all(result)
             return
         plan, self._nodes = owner.run.prepare_inner(plan)
         if check := owner.inner_context.inner_check:
@@ -106,21 +112,22 @@ class Inner:
             raise error
         return result
 
-    def _plan_of(self, result: Any) -> Node | None:
-        """None for a container whose elements are all there already."""
+    def _put_all(self, container: Iterable[Any]) -> None:
+        if isinstance(container, dict):
+            self.owner.run.advise_once(
+                f"the function of {self.owner.node.place} returned a dict, so its keys become the "
+                "elements. Use map, or return [element]; for the keys, return list(the_dict)"
+            )
+        self._put(listed(container))
+        self.channel.close()
+
+    def _plan_of(self, result: Any) -> Node:
         node = self.owner.node
         common: dict[str, Any] = {"name": node.label, "origin": node.origin, "internal": True}
         if isinstance(plan := getattr(result, "_node", None), Node):
             return plan
-        if isinstance(result, dict):
-            self.owner.run.advise_once(
-                f"the function of {node.place} returned a dict, so its keys become the elements. "
-                "Use map, or return [element]; for the keys, return list(the_dict)"
-            )
-        if isinstance(result, list | tuple | set | frozenset | str | bytes | Mapping):
-            return None
         if isinstance(result, np.ndarray) and result.ndim:
-            return None if len(result) <= LARGEST_CHUNK else slices_of(result, node.label)
+            return slices_of(result, node.label)
         if isinstance(result, range):
             return Range(numbers=result, **common)
         off_loop = node.calls is not None or node.prefetches_inputs
@@ -142,6 +149,13 @@ class Inner:
         refuse_unresumable(self._nodes)
         inside = {"plan": self._signatures(), "snapshot": snapshot.nested(self.stage)}
         return {**state, "element": self.item, **inside}
+
+
+def _is_complete(result: Any) -> bool:
+    """Whether this is a container whose elements are all there already."""
+    if isinstance(result, np.ndarray):
+        return result.ndim > 0 and len(result) <= LARGEST_CHUNK
+    return isinstance(result, list | tuple | set | frozenset | str | bytes | Mapping)
 
 
 class _InnerStream(Iterated):

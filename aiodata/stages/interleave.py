@@ -29,7 +29,7 @@ _FREE_READ = 256  # elements at a time from an inner dataset that may be read ah
 @plan_node
 class Interleave(Node):
     kind = "interleave"
-    declares = Trait.READS_VALUES | Trait.NESTS
+    declares = Trait.READS_VALUES
     fn: Function
     cycle_length: int = 1
     block_length: int = sys.maxsize

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-from aiodata.plan.node import INFINITE, Node, State, plan_node
+from aiodata.plan.node import INFINITE, Node, State, Trait, plan_node
 from aiodata.runtime.context import Context
 from aiodata.runtime.snapshot import Snapshot
 from aiodata.runtime.stage import Chunk, Chunks, Stage
@@ -18,6 +18,7 @@ def length(numbers: range) -> int:
 @plan_node
 class Range(Node):
     kind = "range"
+    declares = Trait.SELF_CONTAINED
     numbers: range
 
     def cardinality(self) -> int:

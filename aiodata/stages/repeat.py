@@ -22,7 +22,7 @@ _EPOCHS_OF_FOREVER = 2**20
 @plan_node
 class Repeat(Node):
     kind = "repeat"
-    declares = Trait.SELECTS | Trait.KEEPS_GAPS
+    declares = Trait.SELECTS | Trait.KEEPS_GAPS | Trait.SELF_CONTAINED
     count: int | None
 
     def traits(self) -> Trait:

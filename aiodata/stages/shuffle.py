@@ -15,7 +15,7 @@ from aiodata.stages.randomness import Draws, Seeded
 @plan_node
 class Shuffle(Seeded):
     kind = "shuffle"
-    declares = Trait.SHUFFLES | Trait.SELECTS
+    declares = Trait.SHUFFLES | Trait.SELECTS | Trait.SELF_CONTAINED
     size: int
 
     def cardinality(self) -> int:

@@ -20,7 +20,7 @@ NOOP = PASSES_THROUGH | Trait.STATELESS | Trait.NOOP
 class Slicing(Node):
     """A node that does to its input what a slice does to a list."""
 
-    declares = Trait.POSITIONAL | Trait.SELECTS | Trait.KEEPS_GAPS
+    declares = Trait.POSITIONAL | Trait.SELECTS | Trait.KEEPS_GAPS | Trait.SELF_CONTAINED
 
     @property
     def is_slice(self) -> bool:

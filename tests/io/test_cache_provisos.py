@@ -5,10 +5,8 @@ import asyncio
 import pytest
 
 import aiodata
-from aiodata import AiodataWarning, Dataset
+from aiodata import Dataset
 from support.streams import pooled, rest, saved_after
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*fills .* again:aiodata.AiodataWarning")
 
 
 @pytest.fixture(params=["memory", "file", "snapshot"])
@@ -48,6 +46,7 @@ async def test_a_failure_on_one_worker_loses_only_its_own_element():
     assert pooled([await share(index).to_list() for index in range(2)]) == [0, 1, *range(3, 10)]
 
 
+@pytest.mark.filterwarnings("ignore:.*a later ignore_errors is gone:aiodata.AiodataWarning")
 async def test_a_cache_hides_no_failure_that_this_pass_would_raise(cached):
     ds = cached(parsed())
     assert await ds.ignore_errors(ValueError).to_list() == [0, 1, 3, 4]
@@ -65,6 +64,22 @@ async def test_a_cache_is_kept_where_the_failures_make_no_difference(cached, tex
     assert not any(stage.elements for stage in it.stats().stages if stage.kind == "map")
 
 
+async def test_passes_that_treat_failures_differently_keep_their_checkpoints(cached):
+    ds = cached(parsed())
+    await ds.ignore_errors().to_list()
+    first, state = await saved_after(ds.ignore_errors().prefetch(0), 1)
+    assert await ds.enumerate().ignore_errors().to_list() == [(0, 0), (1, 1), (3, 3), (4, 4)]
+    assert first + await rest(ds.ignore_errors(), state) == [0, 1, 3, 4]
+
+
+async def test_a_cache_filled_from_another_knows_of_its_failures(cached, tmp_path):
+    inner = cached(parsed())
+    await inner.enumerate().ignore_errors().to_list()
+    for outer in (inner.cache(), inner.cache(tmp_path / "outer")):
+        assert len(await outer.enumerate().ignore_errors().to_list()) == 4
+        assert await outer.ignore_errors().to_list() == [0, 1, 3, 4]
+
+
 async def last_first(x):
     await asyncio.sleep((4 - x) * 0.01)
     return x
@@ -75,9 +90,7 @@ async def test_an_unordered_snapshot_is_not_shown_to_an_ordered_pipeline(tmp_pat
         return Dataset.range(4).map(last_first, 4, deterministic).snapshot(tmp_path)
 
     assert sorted(await pipeline(False).to_list()) == [0, 1, 2, 3]
-    with pytest.warns(AiodataWarning, match="filled with deterministic=False"):
-        assert await pipeline(True).to_list() == [0, 1, 2, 3]
-    assert await pipeline(False).to_list() == [0, 1, 2, 3]
+    assert await pipeline(True).to_list() == [0, 1, 2, 3]
 
 
 async def test_a_place_that_cannot_be_kept_open_for_a_zip_is_logged(tmp_path, caplog):

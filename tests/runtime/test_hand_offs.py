@@ -6,13 +6,14 @@ from itertools import pairwise
 
 import anyio
 import anyio.lowlevel
+import numpy as np
 import pytest
 
 import aiodata
 from aiodata import Dataset
 from aiodata.formats import jsonl
 from aiodata.runtime.buffered import RelayStage
-from support.loops import assert_nothing_left, on_every_loop, running, until
+from support.loops import on_every_loop, until
 from support.streams import head, rest
 
 ROWS = 3_000
@@ -185,7 +186,7 @@ async def is_odd(x):
 @on_every_loop
 async def test_an_async_filter_fills_a_buffer_and_no_more():
     asked = []
-    ds = Dataset.counter().map(lambda x: asked.append(x) or x).filter(is_odd).prefetch(50)
+    ds = Dataset.counter().filter(lambda x: asked.append(x) or is_odd(x)).prefetch(50)
     async with ds.open() as it:
         assert await head(it, 500) == list(range(1, 1000, 2))
         await until(lambda: len(asked) >= 1100)
@@ -273,15 +274,27 @@ async def test_several_tasks_that_read_on_demand_each_get_an_element(background)
 
 
 @on_every_loop
-async def test_a_cancellation_does_not_wait_out_a_call_in_the_background(gate, monkeypatch):
-    monkeypatch.setattr("aiodata.runtime.iterator.GRACE_SECONDS", 0)
-    before, started = running(), []
+async def test_closing_starts_no_call_after_a_long_one(gate):
+    started = []
     ds = Dataset.range(9).map(lambda x: started.append(x) or gate.on_thread(x))
-    with anyio.CancelScope() as scope:
-        async with ds.open(background=True) as it:
-            await until(lambda: started)
-            scope.cancel()
-            await anext(it)
-    gate.opened.set()
-    await assert_nothing_left(before)
+    async with ds.open(background=True) as it, anyio.create_task_group() as group:
+        await until(lambda: started)
+        group.start_soon(it.aclose)
+        await anyio.sleep(0.1)
+        gate.opened.set()
     assert started == [0]
+
+
+async def echo(x):
+    return x
+
+
+@pytest.mark.parametrize("step", [lambda ds: ds.map(echo), lambda ds: ds.flat_map(lambda x: [x])])
+async def test_a_users_function_is_not_called_ahead_of_a_sequential_step(step):
+    scratch = np.zeros(2, int)
+
+    def refill(x):
+        scratch[0] = x
+        return scratch[:1]
+
+    assert await step(Dataset.range(400).map(refill)).map(sum).to_list() == list(range(400))

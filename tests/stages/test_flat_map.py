@@ -7,6 +7,7 @@ import anyio
 import numpy as np
 import pytest
 
+import aiodata
 from aiodata import Dataset
 from support.loops import on_every_loop, until
 from support.streams import head, pooled, rest, saved_after
@@ -68,21 +69,31 @@ async def test_a_failure_comes_after_the_lists_before_it_and_each_input_is_calle
     assert calls == list(range(400))
 
 
-async def test_no_more_inputs_are_read_than_lists_of_one_length_need():
+async def test_a_function_before_it_is_called_no_more_than_needed():
     read = []
-    ds = Dataset.counter().map(lambda x: read.append(x) or x).flat_map(lambda x: [x] * 4)
-    assert len(await ds.take(1_001).to_list()) == 1_001
-    assert len(read) == 251
+    ds = Dataset.counter().map(lambda x: read.append(x) or x)
+    assert (
+        len(await ds.flat_map(lambda x: [x] * (1 if x < 300 else 999)).take(999).to_list()) == 999
+    )
+    assert len(read) == 301
 
 
 async def test_a_function_that_refills_one_buffer_can_be_copied_after():
-    buffer = np.zeros(1, int)
+    buffer = np.zeros((2, 1), int)
 
     def refill(x):
-        buffer[0] = x
-        return [buffer]
+        buffer[:] = x
+        return list(buffer)
 
-    assert await Dataset.range(300).flat_map(refill).map(sum).to_list() == list(range(300))
+    assert await Dataset.range(300).flat_map(refill).map(sum).to_list() == sorted([*range(300)] * 2)
+
+
+async def test_an_input_that_its_call_used_up_is_not_called_again_on_resume(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text("".join(f'{{"x": {x}}}\n' for x in range(99)))
+    ds = aiodata.read_jsonl(path).flat_map(lambda row: {x} if (x := row.pop("x")) == 70 else [x])
+    for count in range(40, 75):
+        first, state = await saved_after(ds.batch(1, collate=sum).prefetch(16), count)
+        assert first + await rest(ds.batch(1, collate=sum), state) == list(range(99))
 
 
 async def test_an_endless_run_of_empty_lists_leaves_the_loop_its_turns():

@@ -6,9 +6,6 @@ import pickle
 from typing import Any
 
 _SPILL_BYTES = 256 * 1024  # above this, shared memory beats the pipe
-_MOST_KEPT = 4  # nobody tells another's process that a pass has ended
-
-_kept: dict[bytes, Any] = {}
 
 
 class Parcel:
@@ -70,53 +67,6 @@ class SealedParcel(Parcel):
             with open(self._path, "rb") as file:
                 buffers = [np.fromfile(file, np.uint8, size) for size in self._sizes]
         return pickle.loads(self._data, buffers=buffers)
-
-
-class KeptParcel(Parcel):
-    """Goes with every call to a pool that is not ours, and is loaded once by each process.
-
-    A new copy for each call would forget what the function keeps, such as a generator's state.
-    """
-
-    def __init__(self, value: Any, *, by_name: bool) -> None:
-        super().__init__(value)
-        self._by_name = by_name
-        self._forms: list[bytes] = []
-        self._token = os.urandom(16)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if not self._forms:
-            import cloudpickle
-
-            forms = []
-            if self._by_name:  # cloudpickle would send the globals of our __main__ along
-                with contextlib.suppress(Exception):
-                    forms.append(pickle.dumps(self._value, 5))
-            try:
-                forms.append(cloudpickle.dumps(self._value, 5))
-            except Exception:
-                if not forms:
-                    raise
-            self._forms = forms
-        return _ArrivedParcel, (self._token, self._forms)
-
-
-class _ArrivedParcel(Parcel):
-    def __init__(self, token: bytes, forms: list[bytes]) -> None:
-        self._token, self._forms = token, forms
-
-    def open(self) -> Any:
-        value = _kept.pop(self._token, None) or self._load()
-        _kept[self._token] = value
-        for token in list(_kept)[:-_MOST_KEPT]:
-            _kept.pop(token, None)
-        return value
-
-    def _load(self) -> Any:
-        for form in self._forms[:-1]:
-            with contextlib.suppress(Exception):  # the worker has nothing of that name
-                return pickle.loads(form)
-        return pickle.loads(self._forms[-1])
 
 
 def sealed(value: Any) -> Parcel:

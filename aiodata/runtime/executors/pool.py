@@ -15,7 +15,7 @@ from aiodata.runtime.backend import GRACE_SECONDS
 from aiodata.runtime.channel import pop_many
 from aiodata.runtime.executors import remote
 from aiodata.runtime.executors.lanes import Lanes, Work
-from aiodata.runtime.executors.parcel import KeptParcel, Parcel, remove_spill, sealed
+from aiodata.runtime.executors.parcel import Parcel, remove_spill, sealed
 from aiodata.runtime.executors.retry import Attempts
 from aiodata.runtime.executors.slot import DONE, FAILED, PENDING, Slot
 from aiodata.runtime.executors.workers import Worker, WorkerSource
@@ -107,7 +107,7 @@ class PoolLanes(Lanes):
         self._stacks = stacks
         self._had_suspects = False  # slots of a failed chunk, which travel alone
         self._lanes: list[_Lane] = []
-        self._steps: Parcel = KeptParcel(work.steps, by_name=source.prepares_main())
+        self._steps = source.parcel(work.steps)
 
     async def prepare(self) -> None:
         if self._source.dedicated:

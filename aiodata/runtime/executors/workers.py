@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any
 
+from aiodata.runtime.executors.parcel import Parcel
+
 
 class Worker(ABC):
     """Runs one call at a time. A call's future raises `BrokenExecutor` if the worker died."""
@@ -31,9 +33,9 @@ class WorkerSource(ABC):
         """How many `AUTOTUNE` uses, if they do not run on this machine's cores. May block."""
         return None
 
-    def prepares_main(self) -> bool:
-        """Whether the workers set up a `__main__` of their own, which functions should see."""
-        return False
+    def parcel(self, steps: Any) -> Parcel:
+        """The stage's functions, ready to go to a worker."""
+        return Parcel(steps)
 
 
 class ExecutorSource(WorkerSource):
@@ -47,9 +49,10 @@ class ExecutorSource(WorkerSource):
     def lease(self) -> Worker:
         return _ExecutorWorker(self.executor)
 
-    def prepares_main(self) -> bool:
-        initializer = getattr(self.executor, "_initializer", None)  # no executor has it public
-        return getattr(getattr(initializer, "func", initializer), "__module__", "") == "__main__"
+    def parcel(self, steps: Any) -> Parcel:
+        from aiodata.runtime.executors.initialized import with_initialized_globals
+
+        return with_initialized_globals(steps, self.executor)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ExecutorSource) and other.executor is self.executor
