@@ -51,7 +51,7 @@ class Inner:
         return inner
 
     def accept(self, result: Any) -> None:
-        """Takes the result of the owner's own call. A container is then not made again on resume."""
+        """Takes the result of the owner's call. A container need not be made again on resume."""
         if _is_complete(result):
             self._put_all(result)
         else:
