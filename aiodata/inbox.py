@@ -55,7 +55,9 @@ class Inbox(Generic[T]):
         mailbox = self._mailbox
         while not self._offer(element):
             try:
-                await mailbox.room.wait(lambda: mailbox.closed or self.qsize() < self._maxsize)
+                await mailbox.room.wait_in_scope(
+                    lambda: mailbox.closed or self.qsize() < self._maxsize
+                )
             except BaseException:
                 mailbox.room.notify(1)  # the room may have been meant for this producer
                 raise

@@ -69,7 +69,7 @@ async def _read(outlet: Outlet, most: int) -> list[Any]:
                     await outlet.host.changed.wait(outlet.is_done)
                 outlet.raise_failure()
                 break
-            await channel.readable.wait(outlet.request(most))
+            await channel.readable.wait_in_scope(outlet.request(most))
         return chunk
     finally:
         outlet.waited += perf_counter() - started

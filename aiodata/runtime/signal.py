@@ -6,6 +6,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+import anyio.lowlevel
+
 from aiodata.runtime.backend import Waiter, task_waiter
 
 
@@ -55,6 +57,15 @@ class Signal:
             except BaseException:
                 self._forget(waiter)
                 raise
+
+    async def wait_in_scope(self, condition: Callable[[], object]) -> None:
+        """`wait`, for a task of the user's.
+
+        anyio cancels only a wait that is not yet over. Beside inline work each one may be over
+        by the time that it looks, and a cancel scope would then never take effect.
+        """
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        await self.wait(condition)
 
     def wait_blocking(self, condition: Callable[[], object], timeout: float | None = None) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout

@@ -61,7 +61,7 @@ class _Upstream:
             channel.request(max(1, min(asked, self._most)))
             started = perf_counter()
             try:
-                await channel.readable.wait(channel.is_ready)
+                await channel.readable.wait_in_scope(channel.is_ready)
             finally:
                 stage.meter.starved += (waited := perf_counter() - started)
                 stage.meter.work(-waited)

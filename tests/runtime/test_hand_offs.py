@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from itertools import pairwise
 
 import anyio
@@ -298,3 +299,21 @@ async def test_a_users_function_is_not_called_ahead_of_a_sequential_step(step):
         return scratch[:1]
 
     assert await step(Dataset.range(400).map(refill)).map(sum).to_list() == list(range(400))
+
+
+@on_every_loop
+@pytest.mark.parametrize("cancel_at", [3, 4])
+async def test_a_cancel_scope_stops_a_reader_that_inline_work_always_wakes_in_time(cancel_at):
+    def slow(x):
+        time.sleep(0.005)
+        return x
+
+    found = []
+    async with Dataset.range(60).map(slow).prefetch(8).open() as it:
+        with anyio.CancelScope() as scope:
+            async for x in it:
+                found.append(x)
+                if x == cancel_at:
+                    scope.deadline = anyio.current_time() + 0.007
+        assert scope.cancelled_caught and len(found) < 30
+        assert found + [x async for x in it] == list(range(60))
