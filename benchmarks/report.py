@@ -40,7 +40,9 @@ def target_cells(row: dict, target: dict) -> tuple[str, ...]:
         comparison = target["subject"]
 
     def show(value):
-        return f"{value:.2f}x" if against else format_figure(metric, value)
+        if not against:
+            return format_figure(metric, value)
+        return f"{value:.2f}x" if value >= 0.01 else f"{value:.1g}x"
 
     if target["at_least"] is None:
         bound = f"at most {show(target['at_most'])}"

@@ -19,7 +19,7 @@ from aiodata.runtime.executors.parcel import Parcel
 from aiodata.runtime.executors.remote import RemoteError
 from aiodata.runtime.iterator import DatasetIterator
 
-_REPLY_EVERY_SECONDS = 0.05  # a reply costs both sides about a millisecond
+_REPLY_EVERY_SECONDS = 0.1  # a reply costs each side a millisecond or two
 _SWEEP_SECONDS = 0.002  # a reply that is overdue still takes what is ready
 _REPLAY_SECONDS = 2.0  # the work between two checkpoints, where it can simply be done again
 _WORK_PER_CHECKPOINT = 10  # times what the last checkpoint took
