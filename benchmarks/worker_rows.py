@@ -127,8 +127,9 @@ python.target("aiodata", BEST_PEER, at_least=1.15)
 @python.entrant("aiodata")
 async def python_aiodata(trial):
     ds = aiodata.Dataset.range(trial.size).map(tokenize, WORKERS, executor="process")
+    batches = ds.batch(BATCH)
     with trial.timed():
-        return await async_checksum(ds.batch(BATCH))
+        return await async_checksum(batches)
 
 
 @python.entrant("one core", "baseline")

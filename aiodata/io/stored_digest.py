@@ -24,10 +24,9 @@ from typing import Any
 import numpy as np
 
 from aiodata.formats import values
-from aiodata.formats.structure import is_tensor_type
+from aiodata.formats.structure import IMMUTABLE, is_tensor_type
 from aiodata.plan.bytecode import MUTATORS, Uses, uses_of
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MAX_DEPTH = 100
 _PIECE_BYTES = 16 << 20
 _NOTHING: frozenset[str] = frozenset()
@@ -73,7 +72,7 @@ class Digester:
 
     def digest(self, value: Any, without: frozenset[str] = _NOTHING) -> bytes:
         """`without` names attributes of the value to leave out."""
-        if type(value) in _ATOMS:
+        if type(value) in IMMUTABLE:
             return _hash([values.encode(value)])
         key = (id(value), without)
         if key not in self._seen:
@@ -86,7 +85,7 @@ class Digester:
 
     def _all(self, items: Iterable[Any]) -> bytes:
         items = list(items)
-        if _ATOMS.issuperset(map(type, items)):
+        if IMMUTABLE.issuperset(map(type, items)):
             return _hash([values.encode(items)])
         return _hash([self.digest(item) for item in items])
 

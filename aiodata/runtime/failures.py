@@ -8,6 +8,7 @@ from typing import Any
 
 from aiodata.formats import values
 from aiodata.plan.node import Node
+from aiodata.runtime.notes import add_note
 
 _NOTE = "aiodata: raised in "
 _OTHER_LOOP = (
@@ -53,6 +54,7 @@ def blame(error: BaseException, node: Node) -> BaseException:
         error.__cause__ = cause
     notes = getattr(error, "__notes__", [])
     if not any(str(note).startswith(_NOTE) for note in notes):
-        hints = [_OTHER_LOOP] if _is_of_another_loop(error) else []
-        error.__dict__["__notes__"] = [*notes, _NOTE + node.place, *hints]  # frozen exceptions too
+        add_note(error, f"raised in {node.place}")
+        if _is_of_another_loop(error):
+            add_note(error, _OTHER_LOOP)
     return error

@@ -1,6 +1,7 @@
 """The contract that every stage keeps."""
 
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -105,18 +106,18 @@ class Stage:
         """Whether a source should end now."""
         return self.run.draining and (not self.context.serving or self.node.has(Trait.LIVE))
 
-    def may_read_early(self) -> bool:
-        """Whether nothing would show if inputs were fetched before the last one is dealt with.
-
-        A user's code above might refill a buffer, or share a connection with this stage's calls,
-        and a failure would reach `ignore_errors` out of turn.
-        """
+    @cached_property
+    def _may_read_early(self) -> bool:
+        """A user's code above might refill a buffer, or share a connection with this stage's
+        calls, and a failure would reach `ignore_errors` out of turn."""
         above = walk(self.node.input)
         return not self.context.handlers and all(n.has(Trait.SELF_CONTAINED) for n in above)
 
     def early_inputs(self) -> int:
-        """How many inputs may wait in a stage that reads early."""
+        """How many inputs may be fetched at once by a stage that deals with them one by one."""
         meter = self.upstream.meter
+        if meter.foreign_type or not self._may_read_early:
+            return 1
         return _EARLY_BYTES // (meter.element_bytes or _EARLY_BYTES) or 1
 
     async def pull(self, want: int, stage: "Stage | None" = None) -> Chunk:

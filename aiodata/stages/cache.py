@@ -46,16 +46,16 @@ class _CacheStage(FillingStage):
         state = context.state(node)
         self.treatment = treatment_of_failures(context)
         self.met_failures = bool(state and context.handlers)  # perhaps, before the checkpoint
-        fitting = [(self.identity, treatment) for treatment in (None, self.treatment)]
-        stored = next((node.passes[key] for key in fitting if key in node.passes), None)
-        stored = None if state else stored
+        flawless = node.passes.get((self.identity, None))
+        alike = node.passes.get((self.identity, self.treatment))
+        stored = None if state else alike if flawless is None else flawless
         self.items: Chunk = list(state.get("items", ())) if stored is None else stored
         self.is_stored = stored is not None
         self.position: int = state.get("position", 0)
         self.whole: bool = state.get("whole", stored is not None)
         self.keeps: bool = state.get("keeps", True)  # a pass that was dealt anew is not a share
         super().__init__(node, context, inputs=() if self.whole else None)
-        if self.is_stored and fitting[0] not in node.passes:
+        if self.is_stored and flawless is None:
             self.serves_past_failures()
 
     async def generate(self) -> Chunks:

@@ -35,11 +35,10 @@ class _FlatMapStage(InterleaveStage):
         self._gives_lists = not (self.tracked or node.fn.is_async)
         self._unread: deque[Any] = deque()
         self._longest = 0
-        self._reads_early = self.may_read_early()
 
     def _inputs_needed(self) -> int:
         """How many it would take to satisfy the reader, were all lists as long as the longest."""
-        if not (self._gives_lists and self._reads_early) or self.upstream.meter.foreign_type:
+        if not self._gives_lists:
             return 1
         return min(self.want // (self._longest or self.want) or 1, self.early_inputs())
 

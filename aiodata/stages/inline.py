@@ -39,7 +39,6 @@ class InlineStage(CallingStage):
         self._is_simple = len(self.steps) == 1 and not (self.tracked or gaps)
         self._profiles = len(self.steps) > 1 and self.run.measuring and not gaps
         self._next_profile = 0.0
-        self._reads_singly = False
         self._pace = 1
         self._profiles_due = 0
         self._inputs: Chunk = []
@@ -59,7 +58,7 @@ class InlineStage(CallingStage):
                 if self.leaving:
                     return
                 # Asking for one at a time keeps objects that need pickle out of checkpoints.
-                single = self._reads_singly or self.upstream.meter.foreign_type
+                single = self.upstream.meter.foreign_type
                 most = min(self._pace, self.early_inputs()) if self.awaits else self._pace
                 self._inputs = await self.pull(1 if single else min(self.want, most))
                 if not (left := len(self._inputs)):
@@ -151,8 +150,7 @@ class InlineStage(CallingStage):
 
     async def _finish(self, slot: Slot) -> Chunk:
         if slot.outcome == PENDING:
-            if not self.awaits:
-                self.awaits, self._reads_singly = True, not self.may_read_early()
+            self.awaits = True
             if self.run.pauses:
                 await self.run.unpaused()
             seconds = self.meter.part_seconds if len(self.steps) > 1 else None

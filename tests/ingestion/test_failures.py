@@ -7,6 +7,7 @@ import pytest
 
 from aiodata import Dataset, Retry
 from support.ingestion import Broker, rest, timeline, virtual_clock  # noqa: F401
+from support.streams import until_error
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
 
@@ -15,14 +16,6 @@ async def unlucky(n):
     if n in (13, 57):
         raise ValueError(n)
     return n
-
-
-async def until_error(ds, error):
-    received = []
-    with pytest.raises(error) as caught:
-        async for element in ds:
-            received.append(element)
-    return received, caught.value
 
 
 async def test_a_source_that_died_is_fatal_under_ignore_errors():

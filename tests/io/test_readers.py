@@ -11,6 +11,7 @@ from aiodata.formats.lines import LinesEncoder
 from aiodata.formats.tfrecord import TFRecordEncoder
 from aiodata.io import blocks
 from support.files import write
+from support.streams import until_error
 
 pytestmark = pytest.mark.anyio
 
@@ -18,14 +19,6 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
     return request.param
-
-
-async def until_error(ds):
-    elements = []
-    with pytest.raises(aiodata.DataLossError) as caught:
-        async for element in ds:
-            elements.append(element)
-    return elements, caught.value
 
 
 @pytest.mark.parametrize("num_parallel_reads", [None, 3])
@@ -42,7 +35,7 @@ async def test_damage_comes_after_the_good_records_and_costs_as_little_as_it_can
     data[byte] ^= 1
     (tmp_path / "f1").write_bytes(data)
     ds = aiodata.read_tfrecord(tmp_path / "f*", num_parallel_reads=num_parallel_reads)
-    elements, error = await until_error(ds)
+    elements, error = await until_error(ds, aiodata.DataLossError)
     assert elements == records[:14]
     assert (error.path, error.offset) == (str(tmp_path / "f1"), 96)
     assert error.path in str(error) and "offset 96" in str(error)

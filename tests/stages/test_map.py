@@ -20,6 +20,7 @@ import pytest
 import aiodata
 from aiodata import AUTOTUNE, AutotuneOptions, Dataset, Options
 from support.loops import on_a_virtual_clock, on_every_loop, until
+from support.streams import until_error
 
 EXECUTORS = [None, "thread", "process"]
 
@@ -36,14 +37,6 @@ async def double(x):
 class Doubler:
     async def __call__(self, x):
         return await times(2, x)
-
-
-async def read_until_error(ds, kind):
-    found = []
-    with pytest.raises(kind) as raised:
-        async for element in ds:
-            found.append(element)
-    return found, raised.value
 
 
 @on_every_loop
@@ -137,7 +130,7 @@ async def test_the_calls_reach_their_limit_and_never_pass_it():
 @pytest.mark.parametrize("executor", EXECUTORS)
 async def test_an_error_comes_after_the_earlier_elements_as_itself(executor):
     ds = Dataset.range(10).map(lambda x: x + 0 // (x - 5), 3, executor=executor).prefetch(4)
-    found, error = await read_until_error(ds, ZeroDivisionError)
+    found, error = await until_error(ds, ZeroDivisionError)
     assert found == [0, 1, 2, 3, 4]
     assert f"'map' (created at {__file__}" in error.__notes__[-1]
 
@@ -150,7 +143,7 @@ async def test_stop_iteration_from_a_function_is_an_error(stop, calls):
             raise stop
         return x
 
-    found, error = await read_until_error(Dataset.range(5).map(call, calls), RuntimeError)
+    found, error = await until_error(Dataset.range(5).map(call, calls), RuntimeError)
     assert found == [0, 1]
     assert isinstance(error.__cause__, stop)
 
@@ -201,7 +194,7 @@ async def test_a_dead_worker_is_replaced_and_its_elements_run_again(tmp_path):
 
 async def test_an_element_that_keeps_killing_workers_is_named():
     ds = Dataset.range(20).map(die_on_seven(None), 2, executor="process", name="decode")
-    found, error = await read_until_error(ds, aiodata.WorkerError)
+    found, error = await until_error(ds, aiodata.WorkerError)
     assert found == list(range(7))
     assert "'decode'" in str(error)
     assert str(error).endswith("element 7")
@@ -216,18 +209,16 @@ async def test_what_cannot_cross_between_processes_gives_an_error_in_order():
     def on_processes(ds, fn):
         return ds.map(fn, 1, executor="process")
 
-    found, error = await read_until_error(
-        on_processes(Dataset.range(5), raises), aiodata.WorkerError
-    )
+    found, error = await until_error(on_processes(Dataset.range(5), raises), aiodata.WorkerError)
     assert found == [0, 1]
     assert "in raises" in str(error)
     gives_lock = on_processes(Dataset.range(50), lambda x: threading.Lock() if x == 30 else x)
-    assert (await read_until_error(gives_lock, TypeError))[0] == list(range(30))
+    assert (await until_error(gives_lock, TypeError))[0] == list(range(30))
     takes_lock = on_processes(Dataset.from_iterable([1, threading.Lock()]), str)
-    assert (await read_until_error(takes_lock, Exception))[0] == ["1"]
+    assert (await until_error(takes_lock, Exception))[0] == ["1"]
     lock = threading.Lock()
     holds_lock = on_processes(Dataset.range(2), lambda _: lock.locked()).ignore_errors()
-    assert "cannot be sent" in str((await read_until_error(holds_lock, aiodata.WorkerError))[1])
+    assert "cannot be sent" in str((await until_error(holds_lock, aiodata.WorkerError))[1])
 
 
 def test_a_script_needs_no_main_guard_and_gets_its_own_exception_class(tmp_path):
@@ -400,7 +391,7 @@ async def test_an_exception_that_is_falsy_is_still_an_error(run):
             raise NoFaults
         return x
 
-    assert (await read_until_error(run(Dataset.range(5), call), NoFaults))[0] == [0, 1]
+    assert (await until_error(run(Dataset.range(5), call), NoFaults))[0] == [0, 1]
 
 
 async def test_an_exception_with_its_own_init_comes_back_from_a_process_as_itself():
@@ -412,7 +403,7 @@ async def test_an_exception_with_its_own_init_comes_back_from_a_process_as_itsel
     def call(x):
         raise Local(404 + x, "there")
 
-    _, error = await read_until_error(Dataset.range(1).map(call, executor="process"), Local)
+    _, error = await until_error(Dataset.range(1).map(call, executor="process"), Local)
     assert (str(error), error.status) == ("404 at there", 404)
 
 
@@ -443,7 +434,7 @@ async def test_a_timeout_lets_the_calls_own_clean_up_await():
             await anyio.sleep(0.001)
             closed.append(x)
 
-    await read_until_error(Dataset.range(1).map(hangs, timeout=0.01), TimeoutError)
+    await until_error(Dataset.range(1).map(hangs, timeout=0.01), TimeoutError)
     assert closed == [0]
 
 

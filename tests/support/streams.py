@@ -1,11 +1,22 @@
 """Reading a stream up to a point, and on from there."""
 
+import pytest
+
 
 async def head(it, count):
     found = []
     while len(found) < count and (element := await anext(it, it)) is not it:
         found.append(element)
     return found
+
+
+async def until_error(ds, kind):
+    """The elements before an error of that kind, and the error."""
+    found = []
+    with pytest.raises(kind) as raised:
+        async for element in ds:
+            found.append(element)
+    return found, raised.value
 
 
 async def saved_after(ds, count, **settings):

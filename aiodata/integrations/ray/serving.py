@@ -1,7 +1,6 @@
 """What runs inside an actor of `distribute`: one share of the pipeline, read on request."""
 
 import math
-import os
 import warnings
 from dataclasses import dataclass
 from time import perf_counter
@@ -18,6 +17,7 @@ from aiodata.opening.preparing import place
 from aiodata.runtime.executors.parcel import Parcel
 from aiodata.runtime.executors.remote import RemoteError
 from aiodata.runtime.iterator import DatasetIterator
+from aiodata.stages.randomness import fresh_entropy
 
 _REPLY_EVERY_SECONDS = 0.1  # a reply costs each side a millisecond or two
 _SWEEP_SECONDS = 0.002  # a reply that is overdue still takes what is ready
@@ -135,7 +135,7 @@ def _opened(ds: Dataset[Any], epoch: int, saved: Checkpoint | None) -> DatasetIt
         if saved is not None:
             return ds.open(resume=saved)
         # Drawn now, so that the first checkpoint also fixes unseeded stages that start later.
-        ds._opener.entropy["all"] = int.from_bytes(os.urandom(8))
+        ds._opener.entropy["all"] = fresh_entropy()
         return ds.open(epoch=epoch)
 
 

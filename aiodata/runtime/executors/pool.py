@@ -105,7 +105,6 @@ class PoolLanes(Lanes):
         self._source = source
         self._attempts = attempts
         self._stacks = stacks
-        self._had_suspects = False  # slots of a failed chunk, which travel alone
         self._lanes: list[_Lane] = []
         self._steps = source.parcel(work.steps)
 
@@ -151,9 +150,8 @@ class PoolLanes(Lanes):
         todo = self.work.todo
         share = -(-len(todo) // max(self.count - self.busy, 1))
         size = min(self.elements_per_call, self.largest_trip, share)
-        if self._had_suspects:
-            size = len([*takewhile(lambda slot: slot.deaths < 0, islice(todo, size))]) or 1
-        return pop_many(todo, size)
+        together = [*takewhile(lambda slot: slot.deaths < 0, islice(todo, size))]
+        return pop_many(todo, len(together) or 1)
 
     async def _see_through(self, lane: _Lane, slots: list[Slot]) -> None:
         await self._trip(lane, slots)
@@ -192,22 +190,17 @@ class PoolLanes(Lanes):
                 if "pickle" in str(error):
                     add_note(error, _CANNOT_CROSS)
                 slots[0].fail(error)
-            self._suspect(slots)
+            for slot in slots:
+                slot.deaths = max(slot.deaths, 0)
             if lane.call is not None:
                 await in_thread(lane.release)
         else:
             self._fill(slots, *result)
 
-    def _suspect(self, slots: list[Slot]) -> None:
-        self._had_suspects = True
-        for slot in slots:
-            slot.deaths = max(slot.deaths, 0)
-
     def _after_death(self, slots: list[Slot], cause: Exception) -> None:
         logger.warning("a worker died; its %d elements are run again", len(slots))
-        self._suspect(slots)
         for slot in slots:
-            slot.deaths += len(slots) == 1
+            slot.deaths = max(slot.deaths, 0) + (len(slots) == 1)
             if slot.deaths >= _MOST_DEATHS:
                 element = reprlib.repr(slot.value)
                 stage = self.work.label
@@ -229,17 +222,16 @@ class PoolLanes(Lanes):
         outputs = unstack(outputs) if stacked else outputs
         each = seconds / len(outputs)
         started = perf_counter() - seconds
-        for index, (_, step, failure) in unusual.items():
-            if failure is None or not step:  # the worker did not send the first input back
-                outputs[index] = slots[index].value
-        for slot, output in zip(slots, outputs, strict=False):
-            slot.started = started
-            slot.seconds = each
-            slot.outcome = DONE
-            slot.value = output
-        for index, (outcome, step, failure) in unusual.items():
-            slot = slots[index]
-            slot.outcome, slot.step, slot.detail = outcome, step, failure and failure.error
+        for index, (slot, output) in enumerate(zip(slots, outputs, strict=False)):
+            slot.started, slot.seconds = started, each
+            if index not in unusual:
+                slot.outcome, slot.value = DONE, output
+                continue
+            slot.outcome, slot.step, failure = unusual[index]
+            if failure is not None:
+                slot.detail = failure.error
+                if slot.step:
+                    slot.value = output
         if self.work.step_seconds is not None and step_seconds is not None:
             for step, spent in enumerate(step_seconds):
                 self.work.step_seconds[step] += spent
