@@ -5,6 +5,10 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from aiodata.arguments import AUTOTUNE
     from aiodata.dataset import Dataset
+    from aiodata.engine.failures import Failure
+    from aiodata.engine.running.iterator import DatasetIterator, SyncDatasetIterator
+    from aiodata.engine.stats.records import StageStats
+    from aiodata.engine.stats.statistics import Stats
     from aiodata.errors import (
         AiodataError,
         AiodataWarning,
@@ -13,7 +17,7 @@ if _TYPE_CHECKING:
         ShardingError,
         WorkerError,
     )
-    from aiodata.formats.example import (
+    from aiodata.formats.example.parsing import (
         FixedLenFeature,
         VarLenFeature,
         parse_example,
@@ -21,24 +25,7 @@ if _TYPE_CHECKING:
         parse_single_example,
     )
     from aiodata.inbox import Inbox, InboxClosedError, InboxFullError
-    from aiodata.io.readers import (
-        read_csv,
-        read_fixed_length,
-        read_jsonl,
-        read_lines,
-        read_parquet,
-        read_tfrecord,
-        read_webdataset,
-    )
     from aiodata.io.state_files import load_checkpoint, save_checkpoint
-    from aiodata.io.writers import (
-        write_csv,
-        write_jsonl,
-        write_lines,
-        write_parquet,
-        write_tfrecord,
-        write_webdataset,
-    )
     from aiodata.options import (
         AutoShardPolicy,
         AutotuneOptions,
@@ -48,12 +35,26 @@ if _TYPE_CHECKING:
     )
     from aiodata.plan.functions import stateless
     from aiodata.plan.node import INFINITE, UNKNOWN
-    from aiodata.runtime.executors.retry import Retry
-    from aiodata.runtime.failures import Failure
-    from aiodata.runtime.iterator import DatasetIterator, SyncDatasetIterator
-    from aiodata.runtime.statistics import StageStats, Stats
-    from aiodata.sharding.filenames import sharded_filename, sharded_filespec
-    from aiodata.stages.shard import SHARD_HINT
+    from aiodata.plan.nodes.shard import SHARD_HINT
+    from aiodata.plan.retry import Retry
+    from aiodata.readers import (
+        read_csv,
+        read_fixed_length,
+        read_jsonl,
+        read_lines,
+        read_parquet,
+        read_tfrecord,
+        read_webdataset,
+    )
+    from aiodata.storage.shard_names import sharded_filename, sharded_filespec
+    from aiodata.writers import (
+        write_csv,
+        write_jsonl,
+        write_lines,
+        write_parquet,
+        write_tfrecord,
+        write_webdataset,
+    )
 else:
     # Each name is imported on first use: a worker process needs none of them, and a pipeline
     # needs few of the file formats.
@@ -68,7 +69,7 @@ else:
             "ShardingError",
             "WorkerError",
         ],
-        "formats.example": [
+        "formats.example.parsing": [
             "FixedLenFeature",
             "VarLenFeature",
             "parse_example",
@@ -76,7 +77,7 @@ else:
             "parse_single_example",
         ],
         "inbox": ["Inbox", "InboxClosedError", "InboxFullError"],
-        "io.readers": [
+        "readers": [
             "read_csv",
             "read_fixed_length",
             "read_jsonl",
@@ -86,7 +87,7 @@ else:
             "read_webdataset",
         ],
         "io.state_files": ["load_checkpoint", "save_checkpoint"],
-        "io.writers": [
+        "writers": [
             "write_csv",
             "write_jsonl",
             "write_lines",
@@ -103,12 +104,13 @@ else:
         ],
         "plan.functions": ["stateless"],
         "plan.node": ["INFINITE", "UNKNOWN"],
-        "runtime.executors.retry": ["Retry"],
-        "runtime.failures": ["Failure"],
-        "runtime.iterator": ["DatasetIterator", "SyncDatasetIterator"],
-        "runtime.statistics": ["StageStats", "Stats"],
-        "sharding.filenames": ["sharded_filename", "sharded_filespec"],
-        "stages.shard": ["SHARD_HINT"],
+        "plan.retry": ["Retry"],
+        "engine.failures": ["Failure"],
+        "engine.running.iterator": ["DatasetIterator", "SyncDatasetIterator"],
+        "engine.stats.records": ["StageStats"],
+        "engine.stats.statistics": ["Stats"],
+        "storage.shard_names": ["sharded_filename", "sharded_filespec"],
+        "plan.nodes.shard": ["SHARD_HINT"],
     }
 
     def __getattr__(name: str) -> object:

@@ -31,39 +31,50 @@ from typing import (
 import numpy as np
 
 from aiodata import arguments as check
-from aiodata import stages
+from aiodata import mistakes
+from aiodata.codec import values
+from aiodata.elements.structure import map_leaves
+from aiodata.engine.executors.workers import ExecutorSource, WorkerSource
+from aiodata.engine.failures import Failure
+from aiodata.engine.opening.opener import Opener
+from aiodata.engine.opening.preparing import Preparer, options_of, place
+from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator, SyncDatasetIterator
+from aiodata.engine.running.pipeline import AckMode, OpenPipeline
+from aiodata.engine.stages.cache import Cache
+from aiodata.engine.stages.combining import Zip, concatenate
+from aiodata.engine.stages.ignore_errors import IgnoreErrors
+from aiodata.engine.stages.mixing import Choose, Merge, Sample
+from aiodata.engine.stages.passing import Progress, RateLimit
+from aiodata.engine.stages.shuffle import Shuffle
+from aiodata.engine.stages.sources import selection as sources
+from aiodata.engine.stages.sources.acknowledge import Acknowledge
+from aiodata.engine.stages.sources.file_list import file_list
+from aiodata.engine.stages.sources.global_shuffle import global_shuffle
+from aiodata.engine.stages.sources.lookup import Copies, items
+from aiodata.engine.stages.sources.numbers import Counter, Random, Range
+from aiodata.engine.stages.sources.streams import Generated
+from aiodata.engine.stages.transform import Transform
 from aiodata.errors import AiodataError
-from aiodata.formats import values
-from aiodata.formats.structure import map_leaves
-from aiodata.opening.opener import Opener
-from aiodata.opening.preparing import Preparer, options_of, place
+from aiodata.operators.grouping import Buckets, group_by_window
+from aiodata.operators.random_map import RandomMap, seeded_call
+from aiodata.operators.slicing import Enumerate, Skip, Take, TakeWhile, warn_of_leakage
+from aiodata.operators.split import split
+from aiodata.operators.stateful import Scan, Unique, rejection_resample
+from aiodata.operators.unbatch import Unbatch
+from aiodata.operators.window import Window
 from aiodata.options import Options
 from aiodata.plan.functions import Function, is_awaitable
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait
+from aiodata.plan.nodes.batch import Batch, PaddedBatch, Rebatch
+from aiodata.plan.nodes.calls import Filter, Map
+from aiodata.plan.nodes.interleave import FlatMap, Interleave
+from aiodata.plan.nodes.passing import Prefetch, WithOptions
+from aiodata.plan.nodes.repeat import Repeat
+from aiodata.plan.nodes.shard import SHARD_HINT, Shard
+from aiodata.plan.retry import Retry
+from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.text import plan_text
 from aiodata.plan.tree import find
-from aiodata.runtime import mistakes
-from aiodata.runtime.executors.retry import Retry
-from aiodata.runtime.executors.workers import ExecutorSource, WorkerSource
-from aiodata.runtime.failures import Failure
-from aiodata.runtime.iterator import ChunkIterator, DatasetIterator, SyncDatasetIterator
-from aiodata.runtime.outlet import AckMode, Outlet
-from aiodata.sharding.policies import AutoShard
-from aiodata.stages import sources
-from aiodata.stages.batch import Batch, PaddedBatch, Rebatch, Unbatch
-from aiodata.stages.file_list import file_list
-from aiodata.stages.flat_map import FlatMap
-from aiodata.stages.interleave import Interleave
-from aiodata.stages.lookup import Copies, items
-from aiodata.stages.map import Filter, Map
-from aiodata.stages.numbers import Counter, Random, Range
-from aiodata.stages.passing import Prefetch, Progress, RateLimit, WithOptions
-from aiodata.stages.random_map import RandomMap, seeded_call
-from aiodata.stages.repeat import Repeat
-from aiodata.stages.shard import SHARD_HINT, Shard
-from aiodata.stages.shuffle import Shuffle
-from aiodata.stages.slicing import Enumerate, Skip, Take, TakeWhile, warn_of_leakage
-from aiodata.stages.streams import Generated
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -197,11 +208,7 @@ class Dataset(Generic[T_co]):
         )
         if ack is None:
             return Dataset(source)
-        return Dataset(
-            stages.acknowledge.Acknowledge(
-                inputs=(source,), ack=Function.of("ack", ack), internal=True
-            )
-        )
+        return Dataset(Acknowledge(inputs=(source,), ack=Function.of("ack", ack), internal=True))
 
     @staticmethod
     def list_files(
@@ -213,7 +220,7 @@ class Dataset(Generic[T_co]):
         name: str | None = None,
     ) -> Dataset[str]:
         """The sorted paths that match, listed now. No match is a `FileNotFoundError`."""
-        from aiodata.io.storage import list_paths
+        from aiodata.storage.listing import list_paths
 
         paths = list_paths(pattern, storage_options, sort=True)
         names: Dataset[str] = Dataset(file_list(paths, storage_options, name))
@@ -222,7 +229,7 @@ class Dataset(Generic[T_co]):
     @staticmethod
     def load(path: Path, *, allow_pickle: bool = False, name: str | None = None) -> Dataset[Any]:
         """The elements that `save` stored at `path`."""
-        from aiodata.io.stored import load_node
+        from aiodata.io.stored.nodes import load_node
 
         return Dataset(load_node(path, allow_pickle=allow_pickle, name=name))
 
@@ -252,9 +259,7 @@ class Dataset(Generic[T_co]):
 
         layout = map_leaves(number, tuple(layout) if isinstance(layout, list) else layout)
         flat = type(layout) is tuple and layout == tuple(builtins.range(len(found)))
-        return Dataset(
-            stages.combining.Zip(inputs=_nodes(found), layout=None if flat else layout, name=name)
-        )
+        return Dataset(Zip(inputs=_nodes(found), layout=None if flat else layout, name=name))
 
     @staticmethod
     def choose_from_datasets(
@@ -272,7 +277,7 @@ class Dataset(Generic[T_co]):
         """
         inputs = (*_nodes(datasets), *_nodes([choice_dataset], "choice_dataset"))
         stops = check.flag("stop_on_empty_dataset", stop_on_empty_dataset)
-        return Dataset(stages.mixing.Choose(inputs=inputs, stop_on_empty=stops, name=name))
+        return Dataset(Choose(inputs=inputs, stop_on_empty=stops, name=name))
 
     @staticmethod
     def sample_from_datasets(
@@ -294,7 +299,7 @@ class Dataset(Generic[T_co]):
         if len(shares) != len(nodes):
             raise ValueError(f"weights must have {len(nodes)} entries, got {len(shares)}")
         return Dataset(
-            stages.mixing.Sample(
+            Sample(
                 inputs=tuple(node for node, share in zip(nodes, shares, strict=True) if share),
                 weights=tuple(share for share in shares if share),
                 seed=check.optional_integer("seed", seed),
@@ -306,7 +311,7 @@ class Dataset(Generic[T_co]):
     @staticmethod
     def merge(*datasets: Dataset[U], name: str | None = None) -> Dataset[U]:
         """Whichever dataset has an element first. Those that are ready take turns."""
-        return Dataset(stages.mixing.Merge(inputs=_nodes(datasets), name=name))
+        return Dataset(Merge(inputs=_nodes(datasets), name=name))
 
     # Functions of each element.
 
@@ -489,7 +494,7 @@ class Dataset(Generic[T_co]):
         [1, 3, 6, 10]
         """
         fn = Function.of("scan_func", scan_func)
-        return self._then(stages.stateful.Scan, initial=initial_state, fn=fn, name=name)
+        return self._then(Scan, initial=initial_state, fn=fn, name=name)
 
     def transform(
         self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]], *, name: str | None = None
@@ -503,7 +508,7 @@ class Dataset(Generic[T_co]):
         >>> list(Dataset.range(2).transform(twice))
         [0, 0, 1, 1]
         """
-        return self._then(stages.transform.Transform, fn=Function.of("fn", fn), name=name)
+        return self._then(Transform, fn=Function.of("fn", fn), name=name)
 
     def apply(self, transformation_func: Callable[[Dataset[T_co]], Dataset[U]]) -> Dataset[U]:
         """`transformation_func(self)`, for chaining."""
@@ -556,7 +561,7 @@ class Dataset(Generic[T_co]):
         >>> list(Dataset.from_iterable([[1], [2, 3]]).padded_batch(2))[0].tolist()
         [[1, 0], [2, 3]]
         """
-        from aiodata.formats.padding import pad_and_stack
+        from aiodata.elements.padding import pad_and_stack
 
         return self._then(
             PaddedBatch,
@@ -606,7 +611,7 @@ class Dataset(Generic[T_co]):
         [[0, 1], [1, 2], [2, 3]]
         """
         return self._then(
-            stages.window.Window,
+            Window,
             size=check.integer("size", size, 1),
             shift=check.integer("shift", size if shift is None else shift, 1),
             stride=check.integer("stride", stride, 1),
@@ -634,7 +639,7 @@ class Dataset(Generic[T_co]):
         size = Function.optional("window_size_func", window_size_func)
         reduce = Function.of("reduce_func", reduce_func).given
         return Dataset(
-            stages.grouping.group_by_window(
+            group_by_window(
                 self._node,
                 Function.of("key_func", key_func),
                 lambda key, elements: reduce(key, Dataset(items(elements))),
@@ -662,7 +667,7 @@ class Dataset(Generic[T_co]):
         >>> [batch.tolist() for batch in texts.bucket_by_sequence_length(len, [3], [2, 2])]
         [[[1, 0], [5, 6]], [[2, 3, 4]]]
         """
-        buckets = stages.grouping.Buckets(
+        buckets = Buckets(
             Function.of("element_length_func", element_length_func),
             check.integers("bucket_boundaries", bucket_boundaries, 0),
             check.integers("bucket_batch_sizes", bucket_batch_sizes, 1),
@@ -715,7 +720,7 @@ class Dataset(Generic[T_co]):
         """
         seed = check.optional_integer("seed", seed)
         reshuffle = check.flag("reshuffle_each_iteration", reshuffle_each_iteration)
-        return Dataset(stages.global_shuffle.global_shuffle(self._node, seed, reshuffle, name))
+        return Dataset(global_shuffle(self._node, seed, reshuffle, name))
 
     def repeat(self, count: int | None = None, *, name: str | None = None) -> Dataset[T_co]:
         """`count` passes, each the next epoch; for ever if `count` is None or negative."""
@@ -747,11 +752,11 @@ class Dataset(Generic[T_co]):
     def concatenate(self, dataset: Dataset[U], *, name: str | None = None) -> Dataset[T_co | U]:
         """This dataset, then the other."""
         (other,) = _nodes([dataset], "dataset")
-        return Dataset(stages.combining.concatenate(self._node, other, name))
+        return Dataset(concatenate(self._node, other, name))
 
     def unique(self, *, name: str | None = None) -> Dataset[T_co]:
         """The first occurrence of each element. It remembers all that it has seen."""
-        return self._then(stages.stateful.Unique, name=name)
+        return self._then(Unique, name=name)
 
     def rejection_resample(
         self,
@@ -764,7 +769,7 @@ class Dataset(Generic[T_co]):
     ) -> Dataset[tuple[int, T_co]]:
         """`(class, element)` pairs, thinned out so that the classes follow `target_dist`."""
         return Dataset(
-            stages.stateful.rejection_resample(
+            rejection_resample(
                 self._node,
                 Function.of("class_func", class_func),
                 check.weights("target_dist", target_dist),
@@ -788,7 +793,7 @@ class Dataset(Generic[T_co]):
         [80, 20]
         """
         shares, seed = check.weights("fractions", fractions), check.integer("seed", seed)
-        parts = stages.split.split(self._node, shares, seed, Function.optional("key", key), name)
+        parts = split(self._node, shares, seed, Function.optional("key", key), name)
         return tuple(Dataset(part) for part in parts)
 
     # Workers.
@@ -833,7 +838,7 @@ class Dataset(Generic[T_co]):
                 f"give both num_workers and index, or neither; got {num_workers} and {index}"
             )
         if num_workers is None:
-            from aiodata.sharding.launcher import detect_workers
+            from aiodata.plan.sharding.launcher import detect_workers
 
             num_workers, index = detect_workers()
         workers, index = check.shard_index("num_workers", num_workers, index)
@@ -854,8 +859,8 @@ class Dataset(Generic[T_co]):
         ['a', 'b', 'a', 'b']
         """
         if filename in (None, ""):
-            return self._then(stages.cache.Cache, name=name)
-        from aiodata.io.stored import disk_cache_node
+            return self._then(Cache, name=name)
+        from aiodata.io.stored.nodes import disk_cache_node
 
         assert filename is not None
         return Dataset(
@@ -868,7 +873,7 @@ class Dataset(Generic[T_co]):
         self, path: Path, *, allow_pickle: bool = False, name: str | None = None
     ) -> Dataset[T_co]:
         """Like `cache(filename)`, but `path` keeps a copy for each version of the pipeline."""
-        from aiodata.io.stored import disk_cache_node
+        from aiodata.io.stored.nodes import disk_cache_node
 
         return Dataset(
             disk_cache_node(self._node, path, snapshot=True, allow_pickle=allow_pickle, name=name)
@@ -887,7 +892,7 @@ class Dataset(Generic[T_co]):
         [1, 3]
         """
         return self._then(
-            stages.ignore_errors.IgnoreErrors,
+            IgnoreErrors,
             types=check.exception_types("types", types),
             on_error=Function.optional("on_error", on_error),
             limit=check.optional_integer("limit", limit, 0),
@@ -935,7 +940,7 @@ class Dataset(Generic[T_co]):
         return f"<Dataset {' -> '.join(plan_text(self._node).splitlines())}>"
 
     def _repr_html_(self) -> str:
-        from aiodata.runtime.report import plan_fragment
+        from aiodata.engine.stats.report import plan_fragment
 
         return plan_fragment(Preparer(place(self._node)).plan)
 
@@ -946,7 +951,7 @@ class Dataset(Generic[T_co]):
 
     # Running it.
 
-    def _outlet(self, **settings: Any) -> Outlet:
+    def _pipeline(self, **settings: Any) -> OpenPipeline:
         return self._opener.open(self._node, _identify, **settings)
 
     def open(
@@ -964,7 +969,7 @@ class Dataset(Generic[T_co]):
         a thread with its own loop, for a consumer that blocks.
         """
         return DatasetIterator(
-            self._outlet(
+            self._pipeline(
                 resume=resume,
                 epoch=epoch,
                 background=background,
@@ -989,7 +994,7 @@ class Dataset(Generic[T_co]):
         [1, 2, 3]
         """
         return SyncDatasetIterator(
-            self._outlet(
+            self._pipeline(
                 resume=resume,
                 epoch=epoch,
                 background=True,
@@ -1010,7 +1015,7 @@ class Dataset(Generic[T_co]):
                 f"{consumer} cannot know when you have finished with an element, and "
                 f"{source.place} acknowledges them. Use async for, or a writer"
             )
-        return ChunkIterator(self._outlet())
+        return ChunkIterator(self._pipeline())
 
     async def to_list(self) -> list[T_co]:
         """All elements."""
@@ -1060,7 +1065,7 @@ class Dataset(Generic[T_co]):
         ...     list(Dataset.load(f"{folder}/numbers"))
         [0, 1, 2]
         """
-        from aiodata.io.stored import save
+        from aiodata.io.stored.nodes import save
 
         await save(
             self,
@@ -1105,11 +1110,11 @@ def _executor(choice: Any) -> Any:
     if isinstance(choice, Executor):
         return ExecutorSource(choice)
     if choice == "process":
-        from aiodata.runtime.executors.processes import Processes
+        from aiodata.engine.executors.processes import Processes
 
         return Processes()
     if choice == "ray":
-        from aiodata.integrations.ray import RayExecutor
+        from aiodata.engine.executors.ray.executor import RayExecutor
 
         return RayExecutor()
     error = ValueError if isinstance(choice, str) else TypeError
@@ -1123,7 +1128,7 @@ def _ack_mode(ack: Literal["auto", "manual"]) -> AckMode:
 
 
 def _identify(path: str, storage_options: Any) -> str:
-    from aiodata.io.storage import identity
+    from aiodata.storage.files import identity
 
     return identity(path, storage_options)
 

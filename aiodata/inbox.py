@@ -6,8 +6,8 @@ import anyio
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
+from aiodata.engine.stages.sources.inbox import InboxSource, Mailbox
 from aiodata.errors import AiodataError
-from aiodata.stages.inbox import InboxSource, Mailbox
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from aiodata import (
     OptimizationOptions,
     Options,
 )
-from aiodata.optimizer import shard_pushdown
-from aiodata.optimizer.rules import RULES
+from aiodata.plan.optimizer import shard_pushdown
+from aiodata.plan.optimizer.rules import RULES
 from support import optimizing
 
 

@@ -8,13 +8,13 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
+from aiodata import writers
 from aiodata.cli.formats import WRITABLE, split_name
 from aiodata.cli.inputs import Inputs
 from aiodata.cli.records import changes
 from aiodata.cli.terminal import UsageError, progress_bar, shows_progress
-from aiodata.formats.blocks import import_extra
-from aiodata.formats.compression import codec_of_name
-from aiodata.io import writers
+from aiodata.formats.base.blocks import import_extra
+from aiodata.formats.base.compression import codec_of_name
 from aiodata.plan.text import printable
 
 _ONLY_FOR = {"output_delimiter": "csv", "escape_formulas": "csv", "schema": "parquet"}

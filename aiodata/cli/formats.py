@@ -7,9 +7,9 @@ from contextlib import closing
 from typing import Any
 
 from aiodata.cli.terminal import UsageError
-from aiodata.formats.compression import codec_of_name, decompressed
-from aiodata.formats.content import Content
-from aiodata.io.storage import is_url, open_stream
+from aiodata.formats.base.compression import codec_of_name, decompressed
+from aiodata.formats.base.content import Content
+from aiodata.storage.files import is_url, open_stream
 
 WRITABLE = ("lines", "jsonl", "csv", "parquet", "tfrecord", "webdataset")
 READABLE = (*WRITABLE, "fixed-length")

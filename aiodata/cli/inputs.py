@@ -4,11 +4,11 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from aiodata import readers
 from aiodata.cli.formats import format_of
 from aiodata.cli.terminal import UsageError, error_line, say
 from aiodata.dataset import Dataset
-from aiodata.io import readers
-from aiodata.io.storage import list_paths
+from aiodata.storage.listing import list_paths
 
 _EVERY_READER = ("compression", "max_record_bytes", "storage_options")
 _CSV = ("types", "delimiter", "decimal", "null_values", "column_names", "header", "skip_rows")

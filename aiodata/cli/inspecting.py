@@ -10,10 +10,10 @@ from aiodata.cli import records
 from aiodata.cli.inputs import Inputs
 from aiodata.cli.terminal import error_line, progress_bar, say
 from aiodata.dataset import Dataset
-from aiodata.formats.jsonl import to_json
+from aiodata.engine.failures import Failure
+from aiodata.engine.running.consume import committing
+from aiodata.formats.jsonl.records import to_json
 from aiodata.plan.text import printable
-from aiodata.runtime.consume import committing
-from aiodata.runtime.failures import Failure
 
 _MOST_LISTED = 20  # faults of one file
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")  # a terminal would obey these

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from aiodata.cli import convert, inspecting, profile
 from aiodata.cli.formats import READABLE, WRITABLE
 from aiodata.cli.terminal import UsageError
-from aiodata.formats.compression import CODECS
+from aiodata.formats.base.compression import CODECS
 
 _TYPES = {"str": str, "int": int, "float": float, "bool": bool, "decimal": Decimal}
 

@@ -13,7 +13,7 @@ import anyio
 
 from aiodata.cli.terminal import UsageError, progress_bar
 from aiodata.dataset import Dataset
-from aiodata.runtime.statistics import Stats
+from aiodata.engine.stats.statistics import Stats
 
 
 def profile(args: Namespace) -> int:

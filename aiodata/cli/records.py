@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from aiodata.cli.terminal import UsageError
-from aiodata.formats.blocks import brief
-from aiodata.formats.jsonl import to_json
+from aiodata.formats.base.blocks import brief
+from aiodata.formats.jsonl.records import to_json
 
 Change = Callable[[Any], Any]
 
@@ -21,7 +21,7 @@ def check_value_options(args: Namespace, source: str) -> None:
 
 def parsed_example(record: bytes, *, squeeze: bool) -> dict[str, Any] | None:
     """An Example's features, or a SequenceExample's two parts. None for any other record."""
-    from aiodata.formats.example_messages import parse_message, values_of
+    from aiodata.formats.example.messages import parse_message, values_of
 
     try:
         message = parse_message("SequenceExample", record)  # an Example is one without lists

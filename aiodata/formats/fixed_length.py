@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aiodata import arguments
-from aiodata.formats.blocks import MAX_RECORD_BYTES, Block, Format
-from aiodata.formats.content import Content
+from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block
+from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import Format
 
 _MAX_BLOCK_RECORDS = 1 << 16
 

@@ -5,15 +5,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aiodata import arguments
-from aiodata.formats.blocks import (
-    MAX_RECORD_BYTES,
-    Block,
-    Format,
-    RecordEncoder,
-    brief,
-)
-from aiodata.formats.content import Content
-from aiodata.formats.text import Gap, Text, check_encoding, unmistakable
+from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block, RecordEncoder, brief
+from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import Format
+from aiodata.formats.base.text import Overflow, Text, check_encoding, unmistakable
 
 
 @dataclass(frozen=True)
@@ -33,7 +28,7 @@ class Lines(Format):
             records.append(line.rstrip(b"\r\n").decode(text.encoding))
 
         for run in text.runs():
-            if isinstance(run, Gap):
+            if isinstance(run, Overflow):
                 yield from text.step_over(run)
                 continue
             try:

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aiodata import arguments
-from aiodata.formats.blocks import (
+from aiodata.formats.base.blocks import (
     MAX_RECORD_BYTES,
     Block,
     Encoder,
-    Format,
     RecordError,
     Sink,
     as_row,
@@ -22,7 +21,8 @@ from aiodata.formats.blocks import (
     import_extra,
     too_large,
 )
-from aiodata.formats.content import Content, Stream
+from aiodata.formats.base.content import Content, Stream
+from aiodata.formats.base.format import Format
 
 _BATCH_BYTES = 1 << 20
 _SLICE_BYTES = 128 << 10

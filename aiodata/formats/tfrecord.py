@@ -8,17 +8,17 @@ from typing import Any, ClassVar
 import google_crc32c
 
 from aiodata import arguments
-from aiodata.formats.blocks import (
+from aiodata.formats.base.blocks import (
     END,
     MAX_RECORD_BYTES,
     Block,
-    Format,
     RecordEncoder,
     RecordError,
     brief,
     too_large,
 )
-from aiodata.formats.content import Content
+from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import Format
 
 _HEADER = struct.Struct("<QI")
 _FRAMING_BYTES = 16
@@ -174,7 +174,7 @@ def _as_bytes(record: object) -> bytes:
     if isinstance(record, bytes | bytearray | memoryview):
         return bytes(record)
     if isinstance(record, Mapping):
-        from aiodata.formats.example import encode_example
+        from aiodata.formats.example.parsing import encode_example
 
         return encode_example(record)
     raise TypeError(f"write_tfrecord takes bytes, or dicts for Examples, got {brief(record)}")

@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from aiodata.runtime.iterator import DatasetIterator, SyncDatasetIterator
-from aiodata.runtime.statistics import StageStats, Stats
+from aiodata.engine.running.iterator import DatasetIterator, SyncDatasetIterator
+from aiodata.engine.stats.records import StageStats
+from aiodata.engine.stats.statistics import Stats
 
 try:
     from opentelemetry import metrics

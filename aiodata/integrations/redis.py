@@ -10,14 +10,14 @@ import anyio
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
-from aiodata.optimizer.rule import loses_read_ahead
+from aiodata.engine.core.buffered import BufferedStage
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import runs
+from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator
+from aiodata.engine.stages.sources.acknowledge import Acknowledge
+from aiodata.log import logger
 from aiodata.plan.node import Node, Trait, plan_node
-from aiodata.runtime.buffered import BufferedStage
-from aiodata.runtime.context import Context
-from aiodata.runtime.iterator import ChunkIterator, DatasetIterator
-from aiodata.runtime.log import logger
-from aiodata.runtime.stage import Stage
-from aiodata.stages.acknowledge import Acknowledge
+from aiodata.plan.optimizer.rule import loses_read_ahead
 
 try:
     from redis import exceptions
@@ -112,7 +112,7 @@ async def write_stream(
             await commands.execute()
 
     written = 0
-    async with ChunkIterator[Any](ds._outlet) as it:
+    async with ChunkIterator[Any](ds._pipeline) as it:
         while chunk := await it.next_chunk():
             rows = [_fields(element, number) for number, element in enumerate(chunk, written)]
             for start in range(0, len(rows), batch_size):
@@ -202,14 +202,12 @@ class _ReadStream(Node):
     def arguments(self) -> Mapping[str, Any]:
         return {"stream": self.stream, "group": self.group, "consumer": self.consumer}
 
-    def start(self, context: Context) -> Stage:
-        return _ReadStreamStage(self, context)
-
 
 class _Drained(Exception):
     """A drain began while the stage was fetching, and it has nothing more to deliver."""
 
 
+@runs(_ReadStream)
 class _ReadStreamStage(BufferedStage):
     """A command that takes entries never blocks, so a drain can wait for its answer.
 

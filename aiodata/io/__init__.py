@@ -1,1 +1,1 @@
-"""Storage, and the readers and writers built on it."""
+"""Readers, writers and caches, built from the formats and storage."""

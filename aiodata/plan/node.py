@@ -5,7 +5,6 @@ from dataclasses import MISSING, FrozenInstanceError, dataclass, field
 from enum import IntFlag, auto
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
-from aiodata.errors import CheckpointError
 from aiodata.options import Options
 from aiodata.plan.origin import user_line
 
@@ -52,7 +51,7 @@ def plan_node(cls: type[_N]) -> type[_N]:
 
 @plan_node
 class Node:
-    """One step of a plan. A subclass declares its properties and starts its stage."""
+    """One step of a plan. A subclass declares its properties, and the engine has its stage."""
 
     kind: ClassVar[str]
     declares: ClassVar[Trait] = Trait.NONE
@@ -80,10 +79,6 @@ class Node:
     def __post_init__(self) -> None:
         if self.name is not None and not isinstance(self.name, str):
             raise TypeError(f"name must be a string, got {self.name!r}")
-
-    def start(self, context: Any) -> Any:
-        """The stage that runs this node. Making it does no work and needs no event loop."""
-        raise NotImplementedError
 
     def traits(self) -> Trait:
         return self.declares
@@ -123,17 +118,6 @@ class Node:
     def epochs(self) -> int:
         """How many epochs one pass over this node uses up."""
         return max((node.epochs() for node in self.inputs), default=1)
-
-    def redeal(self, dealer: Any) -> None:
-        """Writes a new worker's share of all old workers' states; see `runtime.redeal.Dealer`."""
-        if self.has(Trait.POSITIONAL) or not self.inputs:
-            reason = "depends on each worker's own positions" if self.inputs else "is not sharded"
-            raise CheckpointError(
-                f"cannot resume on another number of workers: {self.place} {reason}. "
-                "Put it before auto_shard, with the AUTO or DATA policy, or keep the worker count"
-            )
-        for node in self.inputs:
-            dealer.visit(node)
 
     @property
     def input(self) -> "Node":

@@ -6,6 +6,7 @@ import warnings
 from types import FrameType
 
 from aiodata.errors import AiodataWarning
+from aiodata.log import logger
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _RUNNERS = ("anyio", "asyncio", "threading", "trio")
@@ -28,3 +29,11 @@ def user_line() -> str:
 
 def warn(message: str) -> None:
     warnings.warn(message, AiodataWarning, stacklevel=_user_frame()[1])
+
+
+def advise(message: str) -> None:
+    """Warns of what may also be meant. Where warnings are errors it logs, and the program runs."""
+    try:
+        warn(message)
+    except AiodataWarning:
+        logger.warning("%s", message)

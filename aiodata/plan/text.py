@@ -39,26 +39,26 @@ def _calls(parts: tuple[Node, ...]) -> str:
 
 
 @dataclass(frozen=True)
-class Step:
+class ShownStage:
     """A stage as it is shown: hidden nodes are left out, and fused ones share a step."""
 
     parts: tuple[Node, ...]
     notes: tuple[str, ...]
-    inputs: tuple["Step", ...]
+    inputs: tuple["ShownStage", ...]
 
 
-def steps_of(node: Node) -> tuple[tuple[Step, ...], tuple[str, ...]]:
+def steps_of(node: Node) -> tuple[tuple[ShownStage, ...], tuple[str, ...]]:
     """The steps whose output is the node's, and any notes that have found no step yet."""
     visited = [steps_of(branch) for branch in node.inputs]
     inputs = tuple(step for steps, _ in visited for step in steps)
     notes = (*(note for _, loose in visited for note in loose), *node.notes)
     if not (node.internal or node.fused_with_input) or not (inputs or node.internal):
-        return (Step(node.parts(), notes, inputs),), ()
+        return (ShownStage(node.parts(), notes, inputs),), ()
     if len(inputs) != 1:
         return inputs, notes
     (last,) = inputs
     parts = last.parts if node.internal else last.parts + node.parts()
-    return (Step(parts, (*last.notes, *notes), last.inputs),), ()
+    return (ShownStage(parts, (*last.notes, *notes), last.inputs),), ()
 
 
 def plan_text(plan: Node) -> str:
@@ -66,7 +66,7 @@ def plan_text(plan: Node) -> str:
     return "\n".join(line for step in steps_of(plan)[0] for line in _lines(step))
 
 
-def _lines(step: Step) -> list[str]:
+def _lines(step: ShownStage) -> list[str]:
     lines = []
     for branch in step.inputs:
         above = _lines(branch)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from aiodata.dataset import Dataset
-from aiodata.formats.structure import is_tensor_type
-from aiodata.opening.preparing import place
+from aiodata.elements.structure import is_tensor_type
+from aiodata.engine.opening.preparing import place
+from aiodata.engine.random.draws import Seeded
+from aiodata.engine.stages.sources.lookup import Copies
 from aiodata.plan.tree import walk
-from aiodata.stages.lookup import Copies
-from aiodata.stages.randomness import Seeded
 
 _SHOWN = 3
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
-from aiodata.optimizer import shard_pushdown
-from aiodata.optimizer.rules import RULES
 from aiodata.options import OptimizationOptions, Options
+from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.optimizer import shard_pushdown
+from aiodata.plan.optimizer.rules import RULES
+from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.tree import walk
-from aiodata.sharding.policies import AutoShard
-from aiodata.stages.shard import Shard
 from aiodata.testing.comparing import Seen, check_complete, difference, keeps_order, made, read
 
 _RULES = (shard_pushdown.RULE, *RULES)

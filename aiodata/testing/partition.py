@@ -5,10 +5,10 @@ from typing import Any
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
-from aiodata.formats.stacking import unstack
+from aiodata.elements.stacking import unstack
 from aiodata.plan.node import INFINITE
+from aiodata.plan.nodes.batch import Batch
 from aiodata.plan.tree import walk
-from aiodata.stages.batch import Batch
 from aiodata.testing.comparing import Seen, difference, read
 
 

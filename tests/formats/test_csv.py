@@ -5,8 +5,8 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
-from aiodata.formats.csv import Csv
-from aiodata.formats.csv_encoder import CsvEncoder
+from aiodata.formats.csv.reader import Csv
+from aiodata.formats.csv.writer import CsvEncoder
 from support.files import read, read_every_way, write
 
 TYPES = (("n", int), ("price", float))

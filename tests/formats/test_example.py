@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aiodata.formats.example import (
+from aiodata.formats.example.parsing import (
     FixedLenFeature,
     VarLenFeature,
     encode_example,

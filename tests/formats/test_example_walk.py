@@ -7,12 +7,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from aiodata.formats import example
-from aiodata.formats.example import VarLenFeature, parse_example
-from aiodata.formats.example_features import BYTES, FLOAT, INT64, MISSING
-from aiodata.formats.example_layout import Layout
-from aiodata.formats.example_messages import columns_by_protobuf
-from aiodata.formats.example_walk import PADDING, Irregular, Walk
+from aiodata.formats.example import parsing as example
+from aiodata.formats.example.features import BYTES, FLOAT, INT64, MISSING
+from aiodata.formats.example.layout import Layout
+from aiodata.formats.example.messages import columns_by_protobuf
+from aiodata.formats.example.parsing import VarLenFeature, parse_example
+from aiodata.formats.example.walk import PADDING, Irregular, Walk
 
 KINDS = {"a": INT64, "ab": FLOAT, "": BYTES, "é/long key name": INT64, "é/long key namf": BYTES}
 DTYPES = {INT64: np.int64, FLOAT: np.float32, BYTES: bytes}

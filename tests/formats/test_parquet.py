@@ -82,7 +82,7 @@ def test_arrows_pool_stays_small_over_64_row_groups_of_4_mib(tmp_path):
     script = """
 import sys, pyarrow
 from aiodata.formats.parquet import Parquet
-from aiodata.io.blocks import read_steps
+from aiodata.io.reading.blocks import read_steps
 rows = sum(len(block.records) for block in read_steps(sys.argv[1], Parquet()))
 print(rows, pyarrow.default_memory_pool().max_memory())
 """

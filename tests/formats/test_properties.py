@@ -9,15 +9,15 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from aiodata.errors import DataLossError
-from aiodata.formats.compression import CODECS
-from aiodata.formats.csv import Csv
-from aiodata.formats.csv_encoder import CsvEncoder
+from aiodata.formats.base.compression import CODECS
+from aiodata.formats.csv.reader import Csv
+from aiodata.formats.csv.writer import CsvEncoder
 from aiodata.formats.fixed_length import FixedLength
-from aiodata.formats.jsonl import Jsonl, JsonlEncoder
+from aiodata.formats.jsonl.records import Jsonl, JsonlEncoder
 from aiodata.formats.lines import Lines, LinesEncoder
 from aiodata.formats.parquet import Parquet, ParquetEncoder
 from aiodata.formats.tfrecord import TFRecord, TFRecordEncoder
-from aiodata.formats.webdataset import WebDataset, WebDatasetEncoder
+from aiodata.formats.webdataset.samples import WebDataset, WebDatasetEncoder
 from support.files import read_every_way, write
 
 EXAMPLES = 25

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from aiodata.errors import DataLossError
-from aiodata.formats.webdataset import WebDataset, WebDatasetEncoder
+from aiodata.formats.webdataset.samples import WebDataset, WebDatasetEncoder
 from support.files import read, read_every_way, write
 
 SAMPLES = [{"__key__": f"s{i}", "cls": b"%d" % i, "jpg": b"J" * 9} for i in range(4)]

@@ -9,9 +9,9 @@ import fsspec
 import pytest
 
 from aiodata.formats.lines import Lines, LinesEncoder
-from aiodata.io import folders
-from aiodata.io.shard_set import ShardSet
-from aiodata.io.storage import list_paths
+from aiodata.io.writing.shard_set import ShardSet
+from aiodata.storage import folders
+from aiodata.storage.listing import list_paths
 from support.files import read, write
 
 OLD = [f"old {i}" for i in range(25)]
@@ -46,8 +46,8 @@ def test_a_finished_set_is_replaced_only_when_asked_whatever_its_count(tmp_path,
 KILLED_AT_EVERY_STEP = """
 import itertools, os, signal, sys
 from aiodata.formats.lines import LinesEncoder
-from aiodata.io.folders import LocalFolder
-from aiodata.io.shard_set import ShardSet
+from aiodata.storage.folders import LocalFolder
+from aiodata.io.writing.shard_set import ShardSet
 
 def write(folder, word):
     shards = ShardSet(f"{folder}/t", 10, LinesEncoder(), overwrite=True)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from aiodata import AiodataError, CheckpointError, DataLossError, Dataset
-from aiodata.formats.envelope import seal
-from aiodata.io import stored_file
-from aiodata.io.folders import LocalFolder
+from aiodata.codec.envelope import seal
+from aiodata.io.stored import file as stored_file
+from aiodata.storage.folders import LocalFolder
 
 
 @dataclass(frozen=True)

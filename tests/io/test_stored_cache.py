@@ -8,7 +8,8 @@ import pytest
 
 import aiodata
 from aiodata import AiodataError, AiodataWarning, CheckpointError, Dataset, Inbox
-from aiodata.io import stored_cache, stored_file
+from aiodata.io.stored import cache as stored_cache
+from aiodata.io.stored import file as stored_file
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from aiodata import Dataset, read_lines
-from aiodata.io.stored_fingerprint import PlanDigest
+from aiodata.io.stored.fingerprint import PlanDigest
 
 PRELUDE = """
 import asyncio, collections, dataclasses, functools, itertools, re, threading

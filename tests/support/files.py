@@ -3,9 +3,9 @@
 import json
 from contextlib import closing
 
-from aiodata.formats.blocks import blocks_of
-from aiodata.io.blocks import read_steps
-from aiodata.io.shard_set import ShardSet
+from aiodata.formats.base.blocks import blocks_of
+from aiodata.io.reading.blocks import read_steps
+from aiodata.io.writing.shard_set import ShardSet
 
 
 def read_blocks(path, file_format, **settings):

@@ -5,7 +5,12 @@ from pathlib import Path
 
 import pytest
 
-HEAVY_INTEGRATIONS = ("ray", "redis", "torch")
+HEAVY_SOURCES = (
+    "engine/executors/ray",
+    "integrations/ray",
+    "integrations/redis",
+    "integrations/torch",
+)
 
 
 @contextmanager
@@ -37,9 +42,9 @@ def pytest_runtest_protocol(item):
 
 
 def is_heavy_source(path: Path, config) -> bool:
-    integrations = config.rootpath / "aiodata" / "integrations"
-    return path.is_relative_to(integrations) and (
-        path.relative_to(integrations).as_posix().startswith(HEAVY_INTEGRATIONS)
+    package = config.rootpath / "aiodata"
+    return path.is_relative_to(package) and (
+        path.relative_to(package).as_posix().startswith(HEAVY_SOURCES)
     )
 
 

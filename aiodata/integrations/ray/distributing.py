@@ -4,8 +4,8 @@ from typing import TypeVar
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
+from aiodata.engine.executors.ray.executor import RayExecutor
 from aiodata.errors import ShardingError
-from aiodata.integrations.ray.executor import RayExecutor
 from aiodata.integrations.ray.shares import with_request
 from aiodata.integrations.ray.stage import Distributed
 from aiodata.plan.node import Trait

@@ -6,15 +6,15 @@ from concurrent.futures import BrokenExecutor
 from itertools import islice
 from typing import Any
 
+from aiodata.engine.executors.payload import Payload
+from aiodata.engine.executors.ray.actors import Actor
+from aiodata.engine.executors.ray.executor import RayExecutor
+from aiodata.engine.tasks.signal import Signal
+from aiodata.engine.tasks.threads import in_thread, settled
 from aiodata.errors import CheckpointError, WorkerError
-from aiodata.integrations.ray.actors import Actor
-from aiodata.integrations.ray.executor import RayExecutor
 from aiodata.integrations.ray.serving import Checkpoint, Reply, Server
+from aiodata.log import logger
 from aiodata.plan.node import State
-from aiodata.runtime.executors.parcel import Parcel
-from aiodata.runtime.log import logger
-from aiodata.runtime.signal import Signal
-from aiodata.runtime.threads import in_thread, settled
 
 _MOST_DEATHS = 3  # in a row, without an element between them
 
@@ -59,7 +59,7 @@ class Feed:
     async def fill(
         self,
         executor: RayExecutor,
-        opening: tuple[Parcel, int, int, int],
+        opening: tuple[Payload, int, int, int],
         most_bytes: Callable[[], int],
         on_restart: Callable[[], None],
     ) -> None:

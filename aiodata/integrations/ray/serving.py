@@ -9,15 +9,15 @@ from typing import Any
 import anyio
 
 from aiodata.dataset import Dataset
+from aiodata.elements.structure import nbytes
+from aiodata.engine.executors.payload import Payload
+from aiodata.engine.executors.remote import RemoteError
+from aiodata.engine.opening.preparing import place
+from aiodata.engine.random.draws import fresh_entropy
+from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.errors import AiodataWarning, CheckpointError, WorkerError
-from aiodata.formats.structure import nbytes
 from aiodata.integrations.ray.shares import is_replayable, share_of
 from aiodata.integrations.ray.shipment import Shipment
-from aiodata.opening.preparing import place
-from aiodata.runtime.executors.parcel import Parcel
-from aiodata.runtime.executors.remote import RemoteError
-from aiodata.runtime.iterator import DatasetIterator
-from aiodata.stages.randomness import fresh_entropy
 
 _REPLY_EVERY_SECONDS = 0.1  # a reply costs each side a millisecond or two
 _SWEEP_SECONDS = 0.002  # a reply that is overdue still takes what is ready
@@ -57,7 +57,7 @@ class Server:
         self._reply_due = self._checkpoint_due = 0.0
 
     async def open(
-        self, plan: Parcel, count: int, index: int, epoch: int, saved: Checkpoint | None, skip: int
+        self, plan: Payload, count: int, index: int, epoch: int, saved: Checkpoint | None, skip: int
     ) -> Reply:
         """Starts `skip` elements after the checkpoint `saved`, or at the beginning."""
         try:

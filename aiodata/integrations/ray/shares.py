@@ -1,11 +1,11 @@
 """Which part of a pipeline each actor runs, and how a lost part can be had again."""
 
+from aiodata.engine.random.draws import Seeded
+from aiodata.engine.stages.sources.numbers import Range
 from aiodata.errors import ShardingError
 from aiodata.plan.node import UNKNOWN, Node, Trait
+from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.tree import rewrite, walk
-from aiodata.sharding.policies import AutoShard
-from aiodata.stages.numbers import Range
-from aiodata.stages.randomness import Seeded
 
 
 def with_request(plan: Node) -> Node:

@@ -7,29 +7,29 @@ from typing import Any
 
 import anyio
 
+from aiodata.engine.checkpoint.snapshot import Snapshot, needs_pickle
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
+from aiodata.engine.executors.payload import pickled
+from aiodata.engine.executors.ray.actors import Actor, connected_ray
+from aiodata.engine.executors.ray.executor import RayExecutor
+from aiodata.engine.opening.preparing import Placed, place
+from aiodata.engine.tasks.backend import GRACE_SECONDS
+from aiodata.engine.tasks.signal import Signal
+from aiodata.engine.tasks.threads import in_thread, settled
 from aiodata.errors import WorkerError
-from aiodata.integrations.ray.actors import Actor, connected_ray
-from aiodata.integrations.ray.executor import RayExecutor
 from aiodata.integrations.ray.feed import Feed
 from aiodata.integrations.ray.serving import PickledCheckpoint
 from aiodata.integrations.ray.shares import is_replayable, requests, share_of, why_no_checkpoint
-from aiodata.opening.preparing import Placed, place
 from aiodata.options import Options
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, State, Trait, plan_node
+from aiodata.plan.nodes.calls import Map
+from aiodata.plan.nodes.passing import WithOptions
+from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.origin import warn
+from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.text import signature
 from aiodata.plan.tree import find, first_varying, walk
-from aiodata.runtime.backend import GRACE_SECONDS
-from aiodata.runtime.context import Context
-from aiodata.runtime.executors.parcel import sealed
-from aiodata.runtime.signal import Signal
-from aiodata.runtime.snapshot import Snapshot, needs_pickle
-from aiodata.runtime.stage import Chunk, Chunks, Stage
-from aiodata.runtime.threads import in_thread, settled
-from aiodata.sharding.policies import AutoShard
-from aiodata.stages.map import Map
-from aiodata.stages.passing import WithOptions
-from aiodata.stages.shard import Shard
 
 
 @plan_node
@@ -102,9 +102,6 @@ class Distributed(Node):
     def cannot_resume(self) -> str | None:
         return why_no_checkpoint(self.plan)
 
-    def start(self, context: Context) -> Stage:
-        return _DistributedStage(self, context)
-
 
 def _warn_of_repeated_maps(placed: Placed) -> None:
     """auto_shard speaks only of parallel maps. Here any map is what the cluster was wanted for."""
@@ -118,6 +115,7 @@ def _warn_of_repeated_maps(placed: Placed) -> None:
                 )
 
 
+@runs(Distributed)
 class _DistributedStage(Stage):
     node: Distributed
 
@@ -156,7 +154,7 @@ class _DistributedStage(Stage):
         node = self.node
         await in_thread(connected_ray)
         try:
-            plan = await in_thread(sealed, node.plan)
+            plan = await in_thread(pickled, node.plan)
         except Exception as error:
             raise WorkerError(
                 f"the pipeline cannot be sent to the cluster: {error}. Have its functions make "

@@ -9,15 +9,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from aiodata import arguments as check
 from aiodata.dataset import Dataset
+from aiodata.engine.running.iterator import SyncDatasetIterator
 from aiodata.errors import AiodataError, CheckpointError
-from aiodata.integrations.torch.board import Board
 from aiodata.integrations.torch.ranks import joined_ranks
+from aiodata.integrations.torch.shared_counters import SharedCounters
 from aiodata.integrations.torch.worker_plan import requested_ranks, worker_plan
 from aiodata.plan.node import Trait
 from aiodata.plan.origin import user_line
+from aiodata.plan.sharding.launcher import detect_workers
 from aiodata.plan.tree import find
-from aiodata.runtime.iterator import SyncDatasetIterator
-from aiodata.sharding.launcher import detect_workers
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -79,11 +79,11 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
         self._loaded: Mapping[str, Any] | None = None
         self._loaded_by = 0
         self._pass: _Pass[T_co] | None = None
-        self._board = Board()
+        self._counters = SharedCounters()
 
     def set_epoch(self, epoch: int) -> None:
         """The epoch of the passes that start from now on, in persistent workers too. At first 0."""
-        self._board.set_epoch(check.integer("epoch", epoch, 0))
+        self._counters.set_epoch(check.integer("epoch", epoch, 0))
 
     def __iter__(self) -> Iterator[T_co]:
         info = get_worker_info()
@@ -92,7 +92,7 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
                 "a state that was loaded into the TorchDataset itself cannot resume in DataLoader "
                 "workers. Use torchdata's StatefulDataLoader, or num_workers=0"
             )
-        self._board.mark_pass()
+        self._counters.mark_pass()
         inherited = self._parent_ranks if info else None
         ranks = self._ranks or joined_ranks() or inherited or detect_workers()
         workers = (info.num_workers, info.id) if info else None
@@ -105,11 +105,11 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
         return self._pass.elements(iterator)
 
     def _unstarted_state(self) -> dict[str, Any]:
-        return {"version": _STATE_VERSION, "epoch": self._board.epoch, "checkpoint": None}
+        return {"version": _STATE_VERSION, "epoch": self._counters.epoch, "checkpoint": None}
 
     def state_dict(self) -> dict[str, Any]:
         """What is left of this process's latest pass. StatefulDataLoader asks each worker."""
-        if get_worker_info() is None and self._board.ran_in_workers:
+        if get_worker_info() is None and self._counters.ran_in_workers:
             raise CheckpointError(
                 "the last pass ran in DataLoader workers, and its state is there. Use the "
                 "state_dict of torchdata's StatefulDataLoader, or num_workers=0"
@@ -138,7 +138,7 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
                 f"a TorchDataset's state has the keys {list(keys)}, got {list(state_dict)}"
             )
         self._loaded, self._loaded_by = dict(state_dict), os.getpid()
-        self._board.mark_pass()
+        self._counters.mark_pass()
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is in no process group.

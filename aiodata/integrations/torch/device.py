@@ -10,16 +10,16 @@ from typing import Any, ClassVar
 import torch
 
 from aiodata.arguments import AUTOTUNE
-from aiodata.formats.structure import map_leaves
-from aiodata.optimizer.rule import loses_read_ahead
+from aiodata.elements.structure import map_leaves
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.buffered import RelayStage
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunk, Stage, runs
+from aiodata.engine.tasks.threads import join, settled, start_thread
 from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node
-from aiodata.runtime.buffered import Relay, RelayStage
-from aiodata.runtime.context import Context
-from aiodata.runtime.snapshot import Snapshot
-from aiodata.runtime.stage import Chunk, Stage
-from aiodata.runtime.threads import join, settled, start_thread
-from aiodata.stages.passing import Prefetch
+from aiodata.plan.nodes.passing import Prefetch, Relay
+from aiodata.plan.optimizer.rule import loses_read_ahead
 
 _ELEMENTS_AHEAD = 2
 
@@ -55,10 +55,8 @@ class ToDevice(Relay):
         stream = torch.cuda.current_stream(self.device)
         return self.changed(device=stream.device, reader_stream=stream)
 
-    def start(self, context: Context) -> RelayStage:
-        return _ToDeviceStage(self, context)
 
-
+@runs(ToDevice)
 class _ToDeviceStage(RelayStage):
     def __init__(self, node: ToDevice, context: Context) -> None:
         super().__init__(node, context)

@@ -6,10 +6,10 @@ from typing import Any, overload
 import torch.distributed as dist
 
 from aiodata import arguments as check
+from aiodata.engine.running.iterator import DatasetIterator, SyncDatasetIterator
+from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import CheckpointError
 from aiodata.integrations.torch.ranks import is_alone, talking_group
-from aiodata.runtime.iterator import DatasetIterator, SyncDatasetIterator
-from aiodata.runtime.threads import in_thread
 
 
 @overload

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from aiodata.errors import AiodataError
-from aiodata.sharding.launcher import detect_workers
+from aiodata.plan.sharding.launcher import detect_workers
 
 # By default group. torch keeps each alive, up to destroy_process_group.
 _side_groups: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()

@@ -7,13 +7,13 @@ from typing import Any, Generic, Literal, Self, TypeVar, overload
 import anyio.lowlevel
 
 from aiodata.dataset import Dataset
+from aiodata.engine.running.iterator import DatasetIterator, SyncDatasetIterator
+from aiodata.engine.running.pipeline import OpenPipeline
+from aiodata.engine.tasks.threads import settled, start_call
 from aiodata.errors import AiodataError, WorkerError
 from aiodata.integrations.torch.ranks import is_alone
 from aiodata.integrations.torch.voting import Tally, Vote, hold_vote
 from aiodata.plan.node import INFINITE, Trait
-from aiodata.runtime.iterator import DatasetIterator, SyncDatasetIterator
-from aiodata.runtime.outlet import Outlet
-from aiodata.runtime.threads import settled, start_call
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -38,14 +38,14 @@ class _Steps:
         self._filler = _NOTHING if filler is None else filler
         self._repeats_last = even == "pad" and filler is None
         is_pipeline = isinstance(source, DatasetIterator | SyncDatasetIterator)
-        self._outlet: Outlet | None = source._outlet if is_pipeline else None  # type: ignore[attr-defined]
+        self._pipeline: OpenPipeline | None = source._pipeline if is_pipeline else None  # type: ignore[attr-defined]
         self._fetched: Any = _NOTHING
         self._exhausted = False
         self._error: Exception | None = None
         self._stopped = False
         self._endless = False
-        if self._outlet is not None and even == "drop":
-            nodes = self._outlet._checkpointer.nodes
+        if self._pipeline is not None and even == "drop":
+            nodes = self._pipeline._checkpointer.nodes
             self._endless = nodes[max(nodes)].cardinality() == INFINITE
             if live := next((node for node in nodes.values() if node.has(Trait.LIVE)), None):
                 raise AiodataError(
@@ -67,8 +67,10 @@ class _Steps:
     def _peeked(self, element: Any) -> None:
         """Until the ranks agree to step on it, a pipeline's element stays in the pipeline."""
         self._fetched = element
-        if (outlet := self._outlet) is not None:
-            outlet.channel.items.appendleft(outlet.received.pop() if outlet.tracked else element)
+        if (pipeline := self._pipeline) is not None:
+            pipeline.channel.items.appendleft(
+                pipeline.received.pop() if pipeline.tracked else element
+            )
 
     def _vote(self) -> Tally:
         if self._error is not None:
@@ -92,7 +94,7 @@ class _Steps:
             self.active_ranks = ready
             return True
         self._stopped = True
-        if self._fetched is not _NOTHING and self._outlet is None:
+        if self._fetched is not _NOTHING and self._pipeline is None:
             self.leftover.append(self._fetched)
             self.dropped += 1
         self._fetched = self._filler = _NOTHING
@@ -106,8 +108,8 @@ class _Steps:
             self.padded += 1
             return self._filler, True
         element, self._fetched = self._fetched, _NOTHING
-        if self._outlet is not None:
-            self._outlet.pop(1)
+        if self._pipeline is not None:
+            self._pipeline.pop(1)
         if self._repeats_last:
             self._filler = element
         return (element, False) if self._even == "pad" else element

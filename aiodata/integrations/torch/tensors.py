@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from aiodata.dataset import Dataset
-from aiodata.formats.structure import map_leaves
+from aiodata.elements.structure import map_leaves
 from aiodata.integrations.torch.device import to_device
 from aiodata.plan.functions import Function
-from aiodata.stages.map import Map
+from aiodata.plan.nodes.calls import Map
 
 # By kind and size, since NumPy has several names for one type, and torch knows only some.
 _SIZES = {"b": (1,), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}

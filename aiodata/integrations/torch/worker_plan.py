@@ -6,8 +6,8 @@ from aiodata.errors import AiodataError, ShardingError
 from aiodata.integrations.torch.device import ToDevice
 from aiodata.plan.node import INFINITE, Node, Trait
 from aiodata.plan.origin import warn
+from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.tree import find, rewrite, walk
-from aiodata.sharding.policies import AutoShard
 
 Share = tuple[int, int]  # how many there are, and which this is
 

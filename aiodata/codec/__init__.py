@@ -1,0 +1,1 @@
+"""Values as bytes and back, and the envelope around stored bytes."""

@@ -1,0 +1,142 @@
+"""Codecs for the user's enums, named tuples and dataclasses, which are stored by name."""
+
+import enum
+import functools
+import gc
+import sys
+from types import MemberDescriptorType
+from typing import Any
+
+from aiodata.codec.registry import Codec, type_name
+from aiodata.elements.structure import field_names, kind_of
+
+TAG_PREFIX = "class "
+
+
+@functools.lru_cache(maxsize=1024)
+def codec_of(cls: type) -> Codec | None:
+    """The codec of a class that can be found again by its name, or None."""
+    tag = f"{TAG_PREFIX}{_module_of(cls)}:{cls.__qualname__}"
+    kind = kind_of(cls)
+    if issubclass(cls, enum.Enum):
+        return Codec(tag, _member_to_plain, functools.partial(_member_from_plain, cls))
+    if kind == "namedtuple":
+        return Codec(tag, _tuple_to_plain, functools.partial(_tuple_from_plain, cls))
+    if kind == "dataclass":
+        return Codec(tag, _record_to_plain, functools.partial(_record_from_plain, cls))
+    return None
+
+
+def codec_named(tag: str) -> Codec:
+    """The codec of the class that a tag names. Nothing is imported or called to find it."""
+    module, _, qualname = tag.removeprefix(TAG_PREFIX).partition(":")
+    found: Any = sys.modules.get(module)
+    for name in qualname.split("."):
+        # Not getattr: a module's own __getattr__ may import.
+        found = vars(found).get(name) if isinstance(found, (type, type(sys))) else None
+    if not isinstance(found, type):
+        found = _only_live_class(module, qualname)
+    codec = codec_of(found)
+    if codec is None:
+        raise ValueError(f"{module}.{qualname} is not a dataclass, a named tuple or an enum")
+    return codec
+
+
+def _module_of(cls: type) -> str:
+    module = getattr(cls, "__module__", "")
+    return "__main__" if module == "__mp_main__" else module
+
+
+def _only_live_class(module: str, qualname: str) -> type:
+    matches = _live_classes(module, qualname)
+    if len(matches) > 1:  # Classes are cycles, so dead ones linger until collected.
+        matches.clear()
+        for cache in (codec_of, kind_of, field_names):
+            cache.cache_clear()
+        gc.collect()
+        matches = _live_classes(module, qualname)
+    if not matches:
+        raise ValueError(
+            f"the data holds instances of {module}.{qualname}: import or define that class "
+            "before reading it"
+        )
+    if len(matches) > 1:
+        raise ValueError(
+            f"the data holds instances of {module}.{qualname}, and {len(matches)} classes have "
+            "that name: define it once, at the top of a module"
+        )
+    return matches[0]
+
+
+def _live_classes(module: str, qualname: str) -> list[type]:
+    seen: dict[int, type] = {}
+    waiting: list[type] = [object]
+    while waiting:
+        subclasses: list[type] = type.__subclasses__(waiting.pop())
+        for cls in subclasses:
+            if id(cls) not in seen:
+                seen[id(cls)] = cls
+                waiting.append(cls)
+    return [c for c in seen.values() if c.__qualname__ == qualname and _module_of(c) == module]
+
+
+def _member_to_plain(member: Any) -> Any:
+    # A combination of flags has no name of its own.
+    return member._name_ if member._name_ in type(member).__members__ else [member._value_]
+
+
+def _member_from_plain(cls: Any, plain: Any) -> Any:
+    if isinstance(plain, list):
+        return cls(plain[0])
+    if plain not in cls.__members__:
+        raise ValueError(f"{type_name(cls)} has no member {plain!r} any more")
+    return cls.__members__[plain]
+
+
+def _check_fields(cls: type, stored: str) -> None:
+    if set(stored.split()) != set(field_names(cls)):
+        raise ValueError(
+            f"{type_name(cls)} was stored with the fields {stored.split()}, but now has "
+            f"{list(field_names(cls))}"
+        )
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    """Everything in the instance's dict and slots, fields or not."""
+    state: Any = object.__getstate__(instance)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    attributes = {**(in_dict or {}), **(in_slots or {})}
+    attributes.pop("__orig_class__", None)  # Left by calling a subscripted generic.
+    return attributes
+
+
+def _restore(instance: Any, attributes: dict[str, Any]) -> Any:
+    for name, value in attributes.items():
+        slot = getattr(type(instance), name, None)
+        if isinstance(slot, MemberDescriptorType):
+            slot.__set__(instance, value)
+        else:
+            vars(instance)[name] = value
+    return instance
+
+
+def _tuple_to_plain(value: Any) -> list[Any]:
+    return [" ".join(value._fields), tuple(value), getattr(value, "__dict__", {})]
+
+
+def _tuple_from_plain(cls: Any, plain: Any) -> Any:
+    names, items, attributes = plain
+    _check_fields(cls, names)
+    by_name = dict(zip(names.split(), items, strict=True))
+    return _restore(tuple.__new__(cls, [by_name[name] for name in cls._fields]), attributes)
+
+
+def _record_to_plain(value: Any) -> list[Any]:
+    return [" ".join(field_names(value.__class__)), _attributes(value)]
+
+
+def _record_from_plain(cls: type, plain: Any) -> Any:
+    names, attributes = plain
+    _check_fields(cls, names)
+    # __init__ does not run: __post_init__ would change values that it has changed before.
+    return _restore(object.__new__(cls), attributes)

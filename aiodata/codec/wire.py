@@ -1,0 +1,255 @@
+"""The bytes of an encoded value: MessagePack, with long content moved out into blocks.
+
+Blocks keep every call into C short, so that a thread that encodes a large state lets an event
+loop run beside it.
+"""
+
+import functools
+import io
+import struct
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from aiodata.codec import arrays as arrays
+from aiodata.codec import classes as classes
+from aiodata.codec.registry import BY_CLASS, BY_TAG, Codec, Items, Raw, UnsupportedValue, type_name
+
+MAX_DEPTH = 128
+
+_MAGIC = b"AV"
+_VERSION = 1
+_ROOT_LENGTH = struct.Struct("<Q")
+# MessagePack extension codes.
+_TUPLE, _TAGGED, _DICT, _INTEGER, _TEXT, _BYTES, _BLOCK, _LONG_LIST, _PICKLE = range(1, 10)
+
+_INLINE_BYTES = 1 << 14
+_PIECE_BYTES = 1 << 20
+_ITEM_WEIGHT = 64  # An item takes about as long to pack as this many bytes take to copy.
+_BLOCK_WEIGHT = 1 << 19
+
+
+@functools.cache
+def _built_in() -> tuple[dict[type, Codec], dict[str, Codec]]:
+    from aiodata.codec import standard as standard
+
+    by_class = standard.CODECS | arrays.CODECS
+    return by_class, {codec.tag: codec for codec in (*by_class.values(), arrays.TENSOR)}
+
+
+def codec_for(cls: type) -> Codec | None:
+    """The codec for instances of exactly `cls`, if there is one."""
+    if codec := BY_CLASS.get(cls) or _built_in()[0].get(cls):
+        return codec
+    if cls is getattr(sys.modules.get("torch"), "Tensor", None):
+        return arrays.TENSOR
+    return classes.codec_of(cls)
+
+
+class Writer:
+    """Encodes one value."""
+
+    def __init__(self, allow_pickle: bool) -> None:
+        from msgspec import msgpack
+
+        self._allow_pickle = allow_pickle
+        self._pack = msgpack.Encoder().encode
+        self._extension = msgpack.Ext
+        self._output = io.BytesIO()
+        self._weight = 0  # Of what has been converted but not yet written.
+
+    def write(self, value: Any) -> bytes:
+        self._output.write(_MAGIC + bytes([_VERSION]))
+        root = self._pack(self._items([value], 0))
+        self._output.write(root)
+        self._output.write(_ROOT_LENGTH.pack(len(root)))
+        return self._output.getvalue()
+
+    def _items(self, values: Iterable[Any], depth: int) -> Any:
+        """A list of packable values, or a reference to the blocks that hold a long one."""
+        outer = self._weight
+        weight = 0
+        items: list[Any] = []
+        blocks: list[Any] = []
+        for value in values:
+            cls = type(value)
+            if (cls is int and -(2**63) <= value < 2**64) or cls is float or value is None:
+                weight += _ITEM_WEIGHT
+            elif (cls is bytes or (cls is str and value.isascii())) and len(value) < _INLINE_BYTES:
+                weight += _ITEM_WEIGHT + len(value)
+            else:
+                self._weight = 0
+                value = self._convert(value, depth)
+                weight += _ITEM_WEIGHT + self._weight
+            items.append(value)
+            if weight > _BLOCK_WEIGHT:
+                blocks.append(self._block([self._pack(items)]))
+                items = []
+                weight = 0
+        self._weight = outer + weight
+        return self._wrap(_LONG_LIST, [blocks, items]) if blocks else items
+
+    def _wrap(self, code: int, content: Any) -> Any:
+        return self._extension(code, self._pack(content))
+
+    def _block(self, pieces: Iterable[Any]) -> Any:
+        start = self._output.tell()
+        for piece in pieces:
+            self._output.write(piece)
+        return self._wrap(_BLOCK, [start, self._output.tell() - start])
+
+    def _buffer(self, data: Any) -> Any:
+        view = memoryview(data)
+        if len(view) < _INLINE_BYTES:
+            self._weight += len(view)
+            return view
+        return self._block(view[i : i + _PIECE_BYTES] for i in range(0, len(view), _PIECE_BYTES))
+
+    def _convert(self, value: Any, depth: int) -> Any:
+        cls = type(value)
+        if cls is bool:
+            return value
+        if cls is Raw:
+            return self._buffer(value.make())
+        if cls is str:
+            return self._text(value)
+        if cls is bytes:
+            return self._wrap(_BYTES, self._buffer(value))
+        if cls is int:
+            size = value.bit_length() // 8 + 1
+            return self._wrap(_INTEGER, self._buffer(value.to_bytes(size, "little", signed=True)))
+        if depth >= MAX_DEPTH:
+            reason = f"contains itself or is nested more than {MAX_DEPTH} deep"
+            raise UnsupportedValue(type_name(cls), reason)
+        depth += 1
+        if cls is list:
+            return self._items(value, depth)
+        if cls is tuple:
+            return self._wrap(_TUPLE, self._items(value, depth))
+        if cls is dict:
+            return self._dict(value, depth)
+        if cls is Items:
+            return self._items(value.values, depth)
+        try:
+            codec = codec_for(cls)
+            if codec is None:
+                raise UnsupportedValue(type_name(cls))
+            plain = codec.to_plain(value)
+        except UnsupportedValue:
+            if not self._allow_pickle:
+                raise
+            return self._wrap(_PICKLE, self._buffer(_pickled(value)))
+        return self._wrap(_TAGGED, self._items((codec.tag, plain), depth))
+
+    def _text(self, text: str) -> Any:
+        if len(text) < _INLINE_BYTES:
+            try:
+                self._weight += len(text.encode())
+            except UnicodeEncodeError:
+                pass  # Lone surrogates are no valid MessagePack text.
+            else:
+                return text
+        pieces = (text[i : i + _PIECE_BYTES] for i in range(0, len(text), _PIECE_BYTES))
+        return self._wrap(_TEXT, self._block(p.encode("utf-8", "surrogatepass") for p in pieces))
+
+    def _dict(self, mapping: dict[Any, Any], depth: int) -> Any:
+        keys = self._items(mapping, depth)
+        values = self._items(mapping.values(), depth)
+        if type(keys) is list and type(values) is list and set(map(type, keys)) <= {str}:
+            return dict(zip(keys, values, strict=True))
+        return self._wrap(_DICT, [keys, values])
+
+
+def _pickled(value: Any) -> bytes:
+    import cloudpickle
+
+    try:
+        data: bytes = cloudpickle.dumps(value, protocol=5)
+    except Exception as error:
+        raise UnsupportedValue(type_name(type(value)), f"cannot be pickled: {error}") from error
+    return data
+
+
+class Reader:
+    """Decodes one value."""
+
+    def __init__(self, data: bytes | memoryview, allow_pickle: bool) -> None:
+        self._data = memoryview(data)
+        self._allow_pickle = allow_pickle
+        self._unread = len(self._data)
+        self._codecs: dict[str, Codec] = {}
+        self._unpack: Any = None
+
+    def read(self) -> Any:
+        from msgspec import DecodeError, msgpack
+
+        data = self._data
+        start, end = len(_MAGIC) + 1, len(data) - _ROOT_LENGTH.size
+        if end < start or data[: len(_MAGIC)] != _MAGIC:
+            raise ValueError("the data is not an encoded value")
+        if data[len(_MAGIC)] != _VERSION:
+            raise ValueError(
+                f"the value has format version {data[len(_MAGIC)]}, but this aiodata reads "
+                f"version {_VERSION}; upgrade aiodata"
+            )
+        (length,) = _ROOT_LENGTH.unpack_from(data, end)
+        if length > end - start:
+            raise ValueError("the encoded value is cut short or damaged")
+        self._unpack = msgpack.Decoder(ext_hook=self._extension).decode
+        try:
+            (value,) = self._unpack(data[end - length : end])
+        except Exception as error:
+            if isinstance(error, ValueError) and not isinstance(error, DecodeError):
+                raise
+            raise ValueError(f"the value cannot be decoded: {error!r}") from error
+        finally:
+            self._unpack = None  # A cycle would keep the data alive until a collection.
+        return value
+
+    def _extension(self, code: int, payload: memoryview) -> Any:
+        content = self._unpack(payload)
+        if code == _TAGGED:
+            tag, plain = content
+            return (self._codecs.get(tag) or self._find_codec(tag)).from_plain(plain)
+        if code == _TUPLE:
+            return tuple(content)
+        if code == _BLOCK:
+            start, length = content
+            self._unread -= length  # Each block is read once, which bounds the work.
+            if min(start, length, self._unread) < 0 or start + length > len(self._data):
+                raise ValueError("the encoded value is damaged: a block lies outside it")
+            return self._data[start : start + length]
+        if code == _DICT:
+            return dict(zip(*content, strict=True))
+        if code == _LONG_LIST:
+            blocks, last = content
+            items: list[Any] = []
+            for block in blocks:
+                items += self._unpack(block)
+            items += last
+            return items
+        buffer = memoryview(content)
+        if code == _BYTES:
+            return buffer.tobytes()
+        if code == _TEXT:
+            return str(buffer, "utf-8", "surrogatepass")
+        if code == _INTEGER:
+            return int.from_bytes(buffer, "little", signed=True)
+        if code != _PICKLE:
+            raise ValueError(f"the encoded value is damaged: unknown extension {code}")
+        if not self._allow_pickle:
+            raise ValueError(
+                "the data holds pickled values: pass allow_pickle=True if you trust it"
+            )
+        import pickle
+
+        return pickle.loads(buffer)
+
+    def _find_codec(self, tag: str) -> Codec:
+        codec = BY_TAG.get(tag) or _built_in()[1].get(tag)
+        if codec is None and tag.startswith(classes.TAG_PREFIX):
+            codec = classes.codec_named(tag)
+        if codec is None:
+            raise ValueError(f"the data holds a {tag!r}, which this aiodata does not know")
+        self._codecs[tag] = codec
+        return codec

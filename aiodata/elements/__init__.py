@@ -1,0 +1,1 @@
+"""The structure of an element, and stacking elements into batches."""

@@ -1,0 +1,374 @@
+"""Elements into a batch, and a batch back into elements."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, repeat
+from operator import attrgetter
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiodata.elements.structure import (
+    FieldPath,
+    children_of,
+    describe_field,
+    field_names,
+    is_tensor_type,
+    keys_of,
+    kind_of,
+    rebuild,
+    transpose_fields,
+)
+
+Family = Literal["numeric", "tensor", "text", "list", "object"]
+
+_PYTHON_NUMBERS: dict[type, np.dtype[Any]] = {
+    bool: np.dtype(np.bool_),
+    int: np.dtype(np.int64),
+    float: np.dtype(np.float64),
+    complex: np.dtype(np.complex128),
+}
+_NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG")
+_MAX_DIMENSIONS = 32
+_SHAPE_ADVICE = "use padded_batch, or batch(..., collate=list) to keep the elements as they are"
+_shape = attrgetter("shape")
+_dtype = attrgetter("dtype")
+
+
+def stack(elements: list[Any]) -> Any:
+    """One batch: numbers and arrays stacked through the structure, other leaves in lists.
+
+    >>> stack([{"id": 1, "name": "a"}, {"id": 2, "name": "b"}])
+    {'id': array([1, 2]), 'name': ['a', 'b']}
+    """
+    return transpose_fields(elements, stack_leaves)
+
+
+@functools.lru_cache(maxsize=1024)
+def family_of(cls: type) -> Family:
+    """How leaves of this class are batched."""
+    if issubclass(cls, (str, bytes)):
+        return "text"
+    if issubclass(cls, (int, float, complex, np.ndarray, np.generic)):
+        return "numeric"
+    if cls is list or cls is tuple:  # A tuple is only met here inside a list.
+        return "list"
+    return "tensor" if is_tensor_type(cls) else "object"
+
+
+def stack_leaves(values: list[Any], types: set[type], path: FieldPath) -> Any:
+    """The batch of one field, whose values have exactly the classes `types`."""
+    if len(types) == 1:
+        cls = type(values[0])
+        if cls in _PYTHON_NUMBERS:
+            return _from_numbers(values, _PYTHON_NUMBERS[cls], path)
+        if cls is bytes or cls is str:
+            return list(values)
+        if cls is np.ndarray:
+            return _stack_arrays(values, path)
+        if cls in _NUMPY_NUMBERS:
+            return np.array(values, cls)
+        if cls is np.str_ or cls is np.bytes_:
+            return np.array(values)
+    families = set(map(family_of, types))
+    if families == {"numeric"}:
+        return _stack_mixed_numbers(values, types, path)
+    if families == {"tensor"}:
+        return _stack_tensors(values, path)
+    if families == {"list"}:
+        return _stack_lists(values, path)
+    if families == {"list", "numeric"}:
+        arrays = [as_array(value, path) for value in values]
+        if all(isinstance(array, np.ndarray) for array in arrays):
+            return stack_leaves(arrays, set(map(type, arrays)), path)
+    elif "tensor" in families and families <= {"tensor", "numeric", "list"}:
+        raise ValueError(f"{describe_field(path)} mixes torch tensors with other numeric values")
+    return list(values)
+
+
+def as_array(value: Any, path: FieldPath) -> Any:
+    """A number or a numeric list as an array, by the rules of `stack`; other leaves unchanged."""
+    if isinstance(value, np.ndarray):
+        return value
+    stacked = stack_leaves([value], {type(value)}, path)
+    return value if isinstance(stacked, list) else stacked[0, ...]
+
+
+def _from_numbers(values: list[Any], dtype: np.dtype[Any], path: FieldPath) -> NDArray[Any]:
+    try:
+        return np.fromiter(values, dtype, len(values))
+    except OverflowError:
+        bits = max(value.bit_length() for value in values if isinstance(value, int))
+        shown = max(values, key=abs) if bits < 200 else f"an integer of {bits} bits"
+        raise ValueError(
+            f"{describe_field(path)} holds {shown}, which does not fit {dtype}; convert it "
+            "first, or use batch(..., collate=list)"
+        ) from None
+
+
+def _stack_mixed_numbers(values: list[Any], types: set[type], path: FieldPath) -> Any:
+    if types <= _PYTHON_NUMBERS.keys():
+        dtype = np.result_type(*[_PYTHON_NUMBERS[cls] for cls in types])
+        stacked = _from_numbers(values, dtype, path)
+        for before, after in zip(values, stacked.tolist(), strict=True):
+            if before != after and type(before) is int:
+                raise _changed_value(path, before, dtype)
+        return stacked
+    arrays = [_number_as_array(value, path) for value in values]
+    stacked = _stack_arrays(arrays, path)
+    if any(hasattr(cls, "mask") for cls in types):
+        return np.ma.MaskedArray(stacked, [np.ma.getmaskarray(array) for array in arrays])
+    return stacked
+
+
+def _number_as_array(value: Any, path: FieldPath) -> NDArray[Any]:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return _from_numbers([value], _PYTHON_NUMBERS[int], path).reshape(())
+    array: NDArray[Any] = np.asanyarray(value)
+    return array
+
+
+def _stack_arrays(arrays: list[Any], path: FieldPath) -> NDArray[Any]:
+    _check_shapes(list(map(_shape, arrays)), path)
+    dtype = common_dtype(arrays, path)
+    if dtype.hasobject or arrays[0].size == 0:
+        stacked: NDArray[Any] = np.empty((len(arrays), *arrays[0].shape), dtype)
+        for position, array in enumerate(arrays if stacked.size else ()):
+            stacked[position, ...] = array
+        return stacked
+    return np.array(arrays, dtype)  # NumPy lets go of the GIL for each large row.
+
+
+def _check_shapes(shapes: list[Any], path: FieldPath) -> None:
+    if shapes.count(shapes[0]) != len(shapes):
+        position = next(i for i, shape in enumerate(shapes) if shape != shapes[0])
+        raise ValueError(
+            f"{describe_field(path)} differs in shape: {tuple(shapes[0])} at position 0, "
+            f"{tuple(shapes[position])} at position {position}; {_SHAPE_ADVICE}"
+        )
+
+
+def common_dtype(arrays: list[Any], path: FieldPath) -> np.dtype[Any]:
+    """The dtype that holds every value of the arrays unchanged. Empty arrays have no say."""
+    dtype: np.dtype[Any] = arrays[0].dtype
+    if list(map(_dtype, arrays)).count(dtype) == len(arrays):
+        return dtype
+    filled = [array for array in arrays if array.size] or arrays[:1]
+    dtypes = list(dict.fromkeys(map(_dtype, filled)))
+    kinds = {each.kind for each in dtypes}
+    if len(dtypes) == 1:
+        return dtypes[0]  # type: ignore[no-any-return]
+    if not (kinds <= set("biufc") or (len(kinds) == 1 and kinds != {"V"})):
+        raise ValueError(f"{describe_field(path)} mixes the dtypes {', '.join(map(str, dtypes))}")
+    try:
+        dtype = np.result_type(*dtypes)
+    except (TypeError, OverflowError) as error:
+        raise ValueError(f"{describe_field(path)} mixes dtypes: {error}") from None
+    for array in filled:
+        if array.dtype != dtype and array.dtype.kind in "iumM":
+            _check_cast(array.reshape(-1), dtype, path)
+    return dtype
+
+
+def _check_cast(flat: NDArray[Any], dtype: np.dtype[Any], path: FieldPath) -> None:
+    try:
+        cast = flat.astype(dtype)
+    except OverflowError as error:
+        raise ValueError(f"{describe_field(path)} does not fit {dtype}: {error}") from None
+    if flat.dtype.kind in "mM":
+        changed = (cast.astype(flat.dtype) != flat) & ~np.isnat(flat)
+    else:  # Python compares an int with a float exactly; NumPy would round the int first.
+        changed = cast.astype(object) != flat.astype(object)
+    if changed.any():
+        raise _changed_value(path, flat[changed][0], dtype)
+
+
+def _changed_value(path: FieldPath, value: Any, dtype: Any) -> ValueError:
+    return ValueError(
+        f"{describe_field(path)} mixes types, and {value} would change as {dtype}; give all "
+        "elements one type, or use batch(..., collate=list)"
+    )
+
+
+def _stack_tensors(tensors: list[Any], path: FieldPath) -> Any:
+    _check_shapes(list(map(_shape, tensors)), path)
+    dtype = common_tensor_dtype(tensors, path)
+    return sys.modules["torch"].stack([t if t.dtype is dtype else t.to(dtype) for t in tensors])
+
+
+def common_tensor_dtype(tensors: list[Any], path: FieldPath) -> Any:
+    """`common_dtype` for torch, which would round an int64 to a float16 without a word."""
+    filled = [tensor for tensor in tensors if tensor.numel()] or tensors[:1]
+    dtype = functools.reduce(sys.modules["torch"].promote_types, set(map(_dtype, filled)))
+    for tensor in filled:
+        if tensor.dtype is not dtype and not (tensor.is_floating_point() or tensor.is_complex()):
+            flat = tensor.reshape(-1)
+            for before, after in zip(flat.tolist(), flat.to(dtype).tolist(), strict=True):
+                if before != after:
+                    raise _changed_value(path, before, dtype)
+    return dtype
+
+
+def _stack_lists(values: list[Any], path: FieldPath) -> Any:
+    """Flattens all the lists a level at a time, so that no Python loop runs per number."""
+    shape = [len(values)]
+    items = values
+    types: set[type] = {list}
+    uneven: set[int] = set()
+    while types and types <= {list, tuple}:
+        if len(shape) > _MAX_DIMENSIONS:
+            return list(values)
+        lengths = set(map(len, items))
+        if len(lengths) > 1 and not uneven:
+            uneven = lengths
+        shape.append(lengths.pop() if len(lengths) == 1 else -1)
+        items = list(chain.from_iterable(items))
+        types = set(map(type, items))
+    families = set(map(family_of, types))
+    if "object" in families or ("text" in families and len(families) > 1):
+        return list(values)
+    if uneven:
+        raise ValueError(
+            f"{describe_field(path)} differs in shape: it holds lists of length {min(uneven)} "
+            f"and {max(uneven)}; {_SHAPE_ADVICE}"
+        )
+    if not items:
+        return np.empty(shape, np.int64)
+    stacked = items if families == {"text"} else stack_leaves(items, types, path)
+    if isinstance(stacked, list):
+        return list(values)
+    return stacked.reshape((*shape, *stacked.shape[1:]))
+
+
+def leading_length(tensors: Any) -> int:
+    """The length that every leaf has along its first dimension.
+
+    >>> leading_length({"x": np.zeros((3, 2)), "y": ["a", "b", "c"]})
+    3
+    """
+    lengths: list[tuple[FieldPath, int]] = []
+    _collect_lengths(tensors, (), lengths)
+    if not lengths:
+        raise ValueError(f"cannot slice {tensors!r}: it holds no list or array")
+    first_path, first = lengths[0]
+    for path, length in lengths:
+        if length != first:
+            raise ValueError(
+                f"all fields must have the same length to be sliced, but "
+                f"{describe_field(first_path)} has {first} and {describe_field(path)} has {length}"
+            )
+    return first
+
+
+def _collect_lengths(node: Any, path: FieldPath, lengths: list[tuple[FieldPath, int]]) -> None:
+    kind = kind_of(node.__class__)
+    if kind != "leaf":
+        for key, child in zip(keys_of(node, kind), children_of(node, kind), strict=True):
+            _collect_lengths(child, (*path, key), lengths)
+    elif type(node) is list or _has_rows(node):
+        lengths.append((path, len(node)))
+    else:
+        raise ValueError(
+            f"cannot slice {describe_field(path)}: a single {type(node).__name__} has no first "
+            "dimension; give a list or an array"
+        )
+
+
+def _has_rows(leaf: Any) -> bool:
+    if hasattr(leaf, "shape"):
+        return len(leaf.shape) > 0
+    if isinstance(leaf, (str, bytes, bytearray, Mapping)):
+        return False
+    return hasattr(leaf, "__len__") and hasattr(leaf, "__getitem__")
+
+
+def unstack(batch: Any) -> list[Any]:
+    """The elements of a batch. Array rows are views of it.
+
+    >>> unstack({"id": [1, 2], "name": ["a", "b"]})
+    [{'id': 1, 'name': 'a'}, {'id': 2, 'name': 'b'}]
+    """
+    count = leading_length(batch)
+
+    def rows(leaf: Any) -> list[Any]:
+        if isinstance(leaf, (list, np.ndarray)) or is_tensor_type(type(leaf)):
+            return list(leaf)
+        return _pick(leaf, range(count))
+
+    return _split(batch, rows, count)
+
+
+def gather(tensors: Any, positions: Sequence[int]) -> list[Any]:
+    """The elements at `positions` of what `leading_length` accepted. Array rows are copies.
+
+    >>> gather(([10, 11, 12], ["a", "b", "c"]), [2, 0])
+    [(12, 'c'), (10, 'a')]
+    """
+    return _split(tensors, lambda leaf: _pick(leaf, positions), len(positions))
+
+
+def _pick(leaf: Any, positions: Sequence[int]) -> list[Any]:
+    if type(leaf) is list:
+        return [leaf[position] for position in positions]
+    if hasattr(leaf, "iloc"):  # pandas subscripts by label.
+        leaf, positions = leaf.iloc[list(positions)].to_numpy(), range(len(positions))
+    if isinstance(leaf, np.ndarray):
+        if isinstance(leaf, np.memmap):
+            leaf = np.asarray(leaf)
+        if leaf.ndim == 1:
+            return list(leaf[np.fromiter(positions, np.intp, len(positions))])
+        # Row by row, so that one row held in a buffer does not keep its neighbours alive.
+        return [leaf[position].copy() for position in positions]
+    if is_tensor_type(type(leaf)):
+        return [leaf[position].clone() for position in positions]
+    return [leaf[position] for position in positions]
+
+
+def _split(node: Any, rows: Callable[[Any], list[Any]], count: int) -> list[Any]:
+    cls = node.__class__
+    kind = kind_of(cls)
+    if kind == "leaf":
+        return rows(node)
+    columns = [_split(child, rows, count) for child in children_of(node, kind)]
+    records: Iterable[Any] = zip(*columns, strict=True) if columns else repeat((), count)
+    if cls is tuple:
+        return list(records)
+    if cls is dict:
+        return list(map(dict, map(zip, repeat(tuple(node)), records)))
+    return [rebuild(node, kind, record) for record in records]
+
+
+def pack_rows(elements: list[Any]) -> Any | None:
+    """`stack(elements)` if `unstack` would give the same elements back, else None.
+
+    >>> pack_rows([np.zeros(2), np.ones(2)]).shape
+    (2, 2)
+    >>> pack_rows([1, 2]) is None
+    True
+    """
+    return stack(elements) if elements and _survives_stacking(elements) else None
+
+
+def _survives_stacking(nodes: list[Any]) -> bool:
+    first = nodes[0]
+    cls = first.__class__
+    kind = kind_of(cls)
+    if (kind == "leaf" and cls is not np.ndarray) or len(set(map(type, nodes))) > 1:
+        return False
+    if kind == "leaf":
+        layouts = [(node.shape, node.dtype) for node in nodes]
+        uniform = layouts.count(layouts[0]) == len(nodes)
+        return uniform and first.ndim > 0 and not first.dtype.hasobject
+    if kind == "dict" and cls is not dict:
+        return False
+    if hasattr(first, "__dict__"):
+        fields = set(field_names(cls)) if kind == "dataclass" else set()
+        if any(vars(node).keys() != fields for node in nodes):
+            return False
+    keys = keys_of(first, kind)
+    if not keys or any(keys_of(node, kind) != keys for node in nodes):
+        return False
+    columns = zip(*[children_of(node, kind) for node in nodes], strict=True)
+    return all(_survives_stacking(list(column)) for column in columns)

@@ -1,0 +1,1 @@
+"""Following elements from an acknowledging source until they are finished."""

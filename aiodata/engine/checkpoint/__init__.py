@@ -1,0 +1,1 @@
+"""The state of a pipeline, its stored form, and sharing it among new workers."""

@@ -1,0 +1,103 @@
+"""The state of a tree of stages, in terms of the user's plan."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from aiodata.codec import values
+from aiodata.engine.stats.meter import Meter
+from aiodata.errors import CheckpointError
+from aiodata.plan.node import Node, State
+
+
+@dataclass(frozen=True, slots=True)
+class Redo:
+    """A held element whose call failed. It goes through the stages after key `after` again."""
+
+    after: int
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Unfinished:
+    """Stands for the outputs that a snapshot with an ended input still has to give."""
+
+    snapshot: State
+
+
+values.register(Redo, "redo", lambda redo: (redo.after, redo.value), lambda plain: Redo(*plain))
+values.register(Unfinished, "unfinished", lambda work: work.snapshot, Unfinished)
+
+
+def needs_pickle(node: Node, type_name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{node.place} gives or holds values of type {type_name}, which a checkpoint cannot "
+        "store. Use builtins, NumPy values, tensors, dataclasses or named tuples, or pass "
+        "allow_pickle=True to both checkpoint() and open()"
+    )
+
+
+class Saveable(Protocol):
+    """What a snapshot needs of a stage."""
+
+    meter: Meter
+    finished: bool
+
+    @property
+    def node(self) -> Node: ...
+
+    def save(self, snapshot: "Snapshot") -> None: ...
+
+    def tree(self) -> Iterable["Saveable"]: ...
+
+
+class Snapshot:
+    """By node key: its own progress, the elements waiting at its output, and whether it ended.
+
+    No key says who held a waiting element, so buffers and fusion may differ on resume.
+    """
+
+    def __init__(self, plain: State | None = None, *, allow_pickle: bool = False) -> None:
+        self.plain: State = plain or {"states": {}, "waiting": {}, "ended": []}
+        self.states: dict[int, State] = self.plain["states"]
+        self.waiting: dict[int, list[Any]] = self.plain["waiting"]
+        self.ended: list[int] = self.plain["ended"]
+        self.allow_pickle = allow_pickle
+        self.blocking_steps: list[Callable[[], object]] = []  # run off the loop, before encoding
+
+    def add(self, stage: Saveable) -> None:
+        if stage.finished:
+            self.ended.append(stage.node.key)
+            if not self.allow_pickle and any(each.meter.foreign_type for each in stage.tree()):
+                stage.save(Snapshot())  # refuses what it would have refused a moment earlier
+        else:
+            stage.save(self)
+
+    def hold(self, stage: Saveable, elements: Iterable[Any]) -> None:
+        """Saves outputs of `stage`. Those nearer the consumer must be saved first."""
+        self.check(stage)
+        self.hold_at(stage.node.key, elements)
+
+    def hold_at(self, key: int, elements: Iterable[Any]) -> None:
+        if held := list(elements):
+            self.waiting.setdefault(key, []).extend(held)
+
+    def check(self, stage: Saveable) -> None:
+        """Refuses by type, so that success does not depend on what a buffer holds just now."""
+        meter = stage.meter
+        if meter.foreign_type and not self.allow_pickle:
+            while meter.node and meter.node.internal and len(meter.inputs) == 1:
+                (meter,) = meter.inputs.values()
+            raise needs_pickle(
+                (meter.node or stage.node).parts()[-1], stage.meter.foreign_type or ""
+            )
+
+    def nested(self, stage: Saveable) -> State:
+        """The snapshot of a pass or an inner dataset, to keep inside a node's own state."""
+        inner = Snapshot(allow_pickle=self.allow_pickle)
+        inner.blocking_steps = self.blocking_steps
+        inner.add(stage)
+        return inner.plain
+
+    def mentions(self, key: int) -> bool:
+        return key in self.waiting or key in self.ended

@@ -1,0 +1,37 @@
+"""The stored form of a checkpoint."""
+
+from typing import Any
+
+from aiodata.codec import values
+from aiodata.errors import CheckpointError
+from aiodata.plan.node import Node, State
+
+_KIND = b"checkpoint"
+_VERSION = 1
+
+
+def read_checkpoint(data: Any, allow_pickle: bool) -> State:
+    from aiodata.codec.envelope import unseal
+
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(
+            f"resume must be the bytes of a checkpoint, or a list of them, got {data!r}"
+        )
+    try:
+        _, payload = unseal(_KIND, _VERSION, bytes(data))
+        state: State = values.decode(payload, allow_pickle=allow_pickle)
+    except ValueError as error:
+        raise CheckpointError(f"cannot read the checkpoint: {error}") from error
+    return state
+
+
+def write_checkpoint(state: State, allow_pickle: bool) -> bytes:
+    from aiodata.codec.envelope import seal
+
+    return seal(_KIND, _VERSION, values.encode(state, allow_pickle=allow_pickle))
+
+
+def refuse_unresumable(nodes: dict[int, Node]) -> None:
+    for node in nodes.values():
+        if reason := node.cannot_resume():
+            raise CheckpointError(f"{node.place} cannot be resumed: {reason}")

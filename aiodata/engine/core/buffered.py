@@ -1,0 +1,175 @@
+"""Stages that work in tasks of their own and hand their output over through a channel."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from threading import get_ident
+from time import perf_counter
+from typing import Any
+
+import anyio
+
+from aiodata.arguments import AUTOTUNE
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunks, Stage, runs
+from aiodata.engine.failures import blame
+from aiodata.engine.tasks.channel import Channel
+from aiodata.engine.tuning.budget import TunedCapacity
+from aiodata.plan.node import Node, State
+from aiodata.plan.nodes.passing import Relay
+
+
+def _came_from_clean_up(error: BaseException | None) -> bool:
+    """Such an error is raised by closing. One of an element that was only read ahead is not."""
+    while error is not None:
+        if isinstance(error, anyio.get_cancelled_exc_class() | GeneratorExit):
+            return True
+        error = error.__context__
+    return False
+
+
+class BufferedStage(Stage):
+    """Its generator only reads the channel, so its reader may also read the channel directly."""
+
+    counts_own_output = True
+
+    def __init__(self, node: Node, context: Context, inputs: Sequence[Node] | None = None) -> None:
+        super().__init__(node, context, inputs)
+        self.channel = Channel()
+        self._begun = False
+        self.meter.work(0.0)
+
+    async def produce(self) -> None:
+        """Fills the channel. Returning ends the stream, and raising fails it."""
+        raise NotImplementedError
+
+    def capacity(self) -> int:
+        return 0
+
+    def refill(self) -> bool:
+        """Called by a reader that found the channel empty. True if it no longer is."""
+        return False
+
+    def begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self.spawn(self._produce)
+
+    async def _produce(self) -> None:
+        try:
+            await self.produce()
+        except Exception as error:
+            if self.tasks is not None and self.tasks.cancelled and _came_from_clean_up(error):
+                raise blame(error, self.node)  # noqa: B904
+            self.channel.close(blame(error, self.node))
+        else:
+            if self.tasks is not None and not self.tasks.cancelled:
+                self.channel.close()
+
+    def put(self, chunk: Sequence[Any]) -> None:
+        meter = self.meter
+        meter.elements += len(chunk)
+        if (now := perf_counter()) > meter.next_sample:
+            meter.sample(chunk[0], now)
+            if capacity := self.capacity():
+                meter.fill_total += min(1.0, (len(self.channel.items) + len(chunk)) / capacity)
+                meter.fill_samples += 1
+        self.channel.put(chunk)
+
+    async def blocked(self, wait: Awaitable[None]) -> None:
+        started = perf_counter()
+        await wait
+        self.meter.blocked += perf_counter() - started
+
+    async def generate(self) -> Chunks:
+        self.begin()
+        channel = self.channel
+        while True:
+            if channel.items:
+                yield channel.pop(self.want)
+            elif not channel.is_spent():
+                channel.request(self.want)
+                await channel.readable.wait(channel.is_ready)
+            elif channel.error is not None:
+                raise channel.error
+            else:
+                return
+
+    def state(self, snapshot: Snapshot) -> State | None:
+        snapshot.hold(self, self.channel.items.copy())
+        return None
+
+
+@runs(Relay)
+class RelayStage(BufferedStage):
+    def __init__(self, node: Relay, context: Context) -> None:
+        super().__init__(node, context)
+        self.tuned = TunedCapacity(self.run.budget, self.meter) if node.size == AUTOTUNE else None
+        self._capacity: Callable[[], int] = self.tuned or node.size.__int__
+        self._resting_on: int | None = None  # the loop's thread, while `produce` waits for room
+        self.upstream.offer = self._accept
+
+    def capacity(self) -> int:
+        return self._capacity()
+
+    def room(self) -> int:
+        channel = self.channel
+        capacity = self._capacity()
+        return capacity - len(channel.items) if capacity else channel.wanted - channel.written
+
+    async def produce(self) -> None:
+        channel = self.channel
+        misses = 0
+        while not channel.closed:
+            if (room := self.room()) <= 0:
+                await self._rest()
+                if channel.closed:
+                    return
+                room = self.room()
+            full_at = channel.written + room
+            if not (chunk := await self.pull(max(room, 1))):
+                return
+            if self.tuned and channel.written + len(chunk) >= full_at:  # more room might have paid
+                if channel.misses > misses:
+                    self.tuned.grow()
+                misses = channel.misses
+            self.put(chunk)
+            del chunk  # a delivered element must not be kept alive while this waits
+
+    def _accept(self, item: Any) -> bool:
+        self.put((item,))
+        return True
+
+    async def _rest(self) -> None:
+        self._resting_on = get_ident()
+        try:
+            await self.blocked(self.channel.room.wait(lambda: self.room() > 0))
+        finally:
+            self._resting_on = None
+
+    def refill(self) -> bool:
+        """Saves the two turns of the loop that it takes to wake `produce` and be woken by it."""
+        run, upstream = self.run, self.upstream
+        if self._resting_on != get_ident() or run.pauses or run.draining or self.channel.closed:
+            return False
+        started, want = perf_counter(), self._capacity() or 1
+        try:
+            if not (chunk := upstream.at_hand(want)):
+                return False
+            upstream.measure(chunk, started)
+            self.put(chunk)
+        except Exception as error:
+            self.channel.close(blame(error, upstream.node))
+            return False
+        except BaseException:  # a decoder is dead now, which must not pass for its end
+            self.channel.close(upstream.interruption())
+            raise
+        if self.tuned and len(chunk) == want:
+            self.tuned.grow()
+        return True
+
+    async def release(self) -> None:
+        if self.tuned:
+            self.tuned.release()
+
+    def state(self, snapshot: Snapshot) -> None:
+        snapshot.hold(self.upstream, self.channel.items.copy())

@@ -1,0 +1,86 @@
+"""Stages that collect elements, and must be able to give up waiting for more."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import anyio
+
+from aiodata.engine.acks.tracker import Holdings
+from aiodata.engine.core.buffered import BufferedStage
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.run import Run
+from aiodata.engine.core.stage import Chunk, Stage
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.nodes.passing import relayed
+from aiodata.plan.tree import find
+
+
+@contextmanager
+def passing_the_limit(run: Run, holdings: Holdings) -> Iterator[None]:
+    """For a read by a stage that cannot let go of its tickets until it has more input.
+
+    A source that waits for one of them at `max_unacked` goes on, one element at a time.
+    """
+    trackers = list(run.trackers)
+    for tracker in trackers:
+        tracker.stuck.append(holdings)
+        tracker.freed.notify()
+    try:
+        yield
+    finally:
+        for tracker in trackers:
+            tracker.stuck.remove(holdings)
+
+
+class HoldingStage(Stage):
+    """Flushes on a deadline, or when a source at `max_unacked` waits for what it holds."""
+
+    def __init__(
+        self, node: Node, context: Context, *, timed: bool = False, can_flush: bool = True
+    ) -> None:
+        pressed = context.run.tracking and find(node, Trait.ACKNOWLEDGES) is not None
+        gives_up = timed or (pressed and can_flush)
+        super().__init__(node, context, [relayed(node.input)] if gives_up else None)
+        self.can_flush = can_flush
+        self._pressed = pressed
+        self._relay: BufferedStage | None = None
+        if gives_up and isinstance(self.upstream, BufferedStage):
+            self._relay = self.upstream
+            if pressed:
+                self.run.stall_listeners.add(self._relay.channel.readable)
+
+    def holdings(self) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def _holds_up_a_source(self) -> bool:
+        return self._pressed and any(each.waits_for(self.holdings()) for each in self.run.trackers)
+
+    async def more(self, want: int, deadline: float | None = None) -> Chunk | None:
+        """Like `pull`, but None if the stage should flush instead."""
+        if self._relay is not None:
+            self._relay.begin()
+            channel = self._relay.channel
+            if not channel.is_ready():
+                started = perf_counter()
+                channel.request(want)
+                wait = channel.readable.wait(
+                    lambda: channel.is_ready() or self._holds_up_a_source()
+                )
+                if deadline is None:
+                    await wait
+                else:
+                    with anyio.CancelScope(deadline=deadline):
+                        await wait
+                self.meter.starved += perf_counter() - started
+                if not channel.is_ready():
+                    return None
+        elif self._pressed:
+            with passing_the_limit(self.run, self.holdings):
+                return await self.pull(want)
+        return await self.pull(want)
+
+    async def release(self) -> None:
+        if self._relay is not None:
+            self.run.stall_listeners.discard(self._relay.channel.readable)

@@ -1,0 +1,101 @@
+"""What all stages of one open pipeline share."""
+
+from collections.abc import Awaitable, Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from aiodata.engine.acks.tracker import AckTracker
+from aiodata.engine.tasks.group import HostedTaskGroup
+from aiodata.engine.tasks.signal import Signal
+from aiodata.engine.tuning.budget import Budget
+from aiodata.options import Options
+from aiodata.plan.node import Node
+from aiodata.plan.origin import advise
+
+if TYPE_CHECKING:
+    from anyio.abc import TaskGroup
+
+TURN_SECONDS = 0.004  # inline work gives the loop a turn this often
+_LONG_SECONDS = 0.05
+_TURNS_TO_STOP = 8
+
+PrepareInner = Callable[[Node], tuple[Node, dict[int, Node]]]
+
+
+class Run:
+    group: "TaskGroup"  # the root task group, owned by the host
+
+    def __init__(
+        self,
+        options: Options,
+        prepare_inner: PrepareInner,
+        entropy: dict[Any, int],
+        *,
+        tracking: bool,
+    ) -> None:
+        self.options = options
+        self.prepare_inner = prepare_inner
+        self.entropy = entropy  # the seeds of unseeded stages; saved in checkpoints
+        self.tracking = tracking
+        self.measuring = options.statistics
+        self.budget = Budget(options.autotune)
+        self.next_turn = 0.0
+        self.shared: dict[object, Any] = {}  # what a stage keeps from one pass to the next
+
+        self.stopping = False
+        self.draining = False
+        self.error: BaseException | None = None  # a fault that belongs to no place in the stream
+        self.changed = Signal()  # wakes the host
+
+        self.pauses = 0  # checkpoints in progress: no new call may start
+        self.calls = 0
+        self.resumed = Signal()
+        self.call_ended = Signal()
+
+        self.trackers: set[AckTracker] = set()
+        self.acknowledgers = HostedTaskGroup(self)
+        self.stall_listeners: set[Signal] = set()
+        self.exit_checks: dict[object, Callable[[], None]] = {}
+
+    async def give_turn(self) -> None:
+        due = self.next_turn
+        # After a long call, a stop or a Ctrl-C must get all the way here before the next begins.
+        for _ in range(_TURNS_TO_STOP if due and perf_counter() > due + _LONG_SECONDS else 1):
+            await anyio.lowlevel.checkpoint()
+        if self.next_turn == due:  # the tasks that wake together share one allowance
+            self.had_turn()
+
+    def had_turn(self) -> None:
+        self.next_turn = perf_counter() + TURN_SECONDS
+
+    async def unpaused(self) -> None:
+        await self.resumed.wait(lambda: not self.pauses)
+
+    async def calling(self, call: Awaitable[Any]) -> Any:
+        """Awaits a user's call. A checkpoint waits for it, as it may be changing its input."""
+        self.calls += 1
+        try:
+            return await call
+        finally:
+            self.end_call()
+
+    def end_call(self) -> None:
+        self.calls -= 1
+        if self.pauses:
+            self.call_ended.notify()
+
+    def advise_once(self, message: str) -> None:
+        if message not in self.shared:
+            self.shared[message] = True
+            advise(message)
+
+    def stop(self, *, later: bool = False) -> None:
+        self.stopping = True
+        self.changed.notify(later=later)
+
+    def abort(self, error: BaseException) -> None:
+        if self.error is None:
+            self.error = error
+        self.stop()

@@ -1,0 +1,295 @@
+"""The contract that every stage keeps."""
+
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from functools import cached_property, singledispatch
+from time import perf_counter
+from typing import Any, TypeVar
+
+from aiodata.engine.acks.tickets import Ticket, joined
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.context import Context
+from aiodata.engine.failures import Failure, blame
+from aiodata.engine.tasks.group import HostedTaskGroup, Job
+from aiodata.errors import AiodataError
+from aiodata.plan.functions import is_awaitable
+from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.tree import walk
+
+Chunk = list[Any]
+Chunks = AsyncGenerator[Chunk, None]
+
+LARGEST_CHUNK = 4096
+_EARLY_BYTES = 256 << 10
+
+
+class Stage:
+    """An async generator of chunks, with its state beside it.
+
+    `generate` yields non-empty lists of at most `self.want` elements: whatever is ready, never
+    waiting for more. It asks its input only for what that takes, so chunks cost no laziness.
+    At every await, each element that it has received is in an attribute that `save` writes.
+    """
+
+    counts_own_output = False
+    largest_chunk = LARGEST_CHUNK
+    gives_users_objects = False  # its outputs come straight from a function of the user's
+
+    def __init__(self, node: Node, context: Context, inputs: Sequence[Node] | None = None) -> None:
+        self.node = node
+        self.context = context
+        self.run = context.run
+        self.meter = context.reader.input(node, inner=bool(context.path))
+        self.want = 1
+        # Set by a reader that can take an output without waking: False if it must have this one
+        # yielded. It spares a function that is awaited the way through the generators.
+        self.offer: Callable[[Any], bool] | None = None
+        self.finished = False
+        self.error: BaseException | None = None
+        self.tasks: HostedTaskGroup | None = None
+        self._chunks: Chunks | None = None
+        self.inputs = self.build_inputs(node.inputs if inputs is None else inputs)
+        # A tracked stage passes Tickets instead of bare elements.
+        self.tracked: bool = self.run.tracking and any(stage.tracked for stage in self.inputs)
+
+    # What a stage defines.
+
+    def generate(self) -> Chunks:
+        raise NotImplementedError
+
+    def state(self, snapshot: Snapshot) -> State | None:
+        """Gives held elements to `snapshot.hold`, and returns a copy of any other progress."""
+        return None
+
+    def at_hand(self, want: int) -> Chunk:
+        """Up to `want` outputs that need no waiting and none of the user's code.
+
+        Any task on the loop may call this while `generate` rests at a yield.
+        """
+        return []
+
+    def feeds_batches(self, size: int, missing: int) -> None:
+        """Told that its reader can do nothing until `missing` more outputs, then each `size`."""
+
+    def input_context(self) -> Context:
+        gaps = self.context.gaps and self.node.has(Trait.KEEPS_GAPS)
+        return self.context.but(reader=self.meter, gaps=gaps)
+
+    def build_inputs(self, nodes: Sequence[Node]) -> list["Stage"]:
+        return [build(node, self.input_context()) for node in nodes]
+
+    def children(self) -> Iterable["Stage"]:
+        """The inputs, and any other stage that this one has started."""
+        return self.inputs
+
+    def is_calling(self) -> bool:
+        """Whether a call that `run.calling` does not cover is running."""
+        return False
+
+    def drain(self) -> None:
+        """Called on the loop when a drain begins. A source that may be waiting stops here."""
+
+    async def release(self) -> None:
+        """Frees what the stage holds besides tasks and children. May be called again."""
+
+    # What a stage uses.
+
+    @property
+    def upstream(self) -> "Stage":
+        return self.inputs[0]
+
+    @property
+    def drained(self) -> bool:
+        """Whether a source should end now."""
+        return self.run.draining and (not self.context.serving or self.node.has(Trait.LIVE))
+
+    @cached_property
+    def _may_read_early(self) -> bool:
+        """A user's code above might refill a buffer, or share a connection with this stage's
+        calls, and a failure would reach `ignore_errors` out of turn."""
+        above = walk(self.node.input)
+        return not self.context.handlers and all(n.has(Trait.SELF_CONTAINED) for n in above)
+
+    def early_inputs(self) -> int:
+        """How many inputs may be fetched at once by a stage that deals with them one by one."""
+        meter = self.upstream.meter
+        if meter.foreign_type or not self._may_read_early:
+            return 1
+        return _EARLY_BYTES // (meter.element_bytes or _EARLY_BYTES) or 1
+
+    async def pull(self, want: int, stage: "Stage | None" = None) -> Chunk:
+        """Up to `want` elements of an input; empty at its end."""
+        if not self.run.measuring:
+            return await (stage or self.inputs[0]).take(want)
+        started = perf_counter()
+        try:
+            return await (stage or self.inputs[0]).take(want)
+        finally:
+            self.meter.starved += perf_counter() - started
+
+    def spawn(self, job: Job) -> None:
+        if self.tasks is None:
+            self.tasks = HostedTaskGroup(self.run, self.node.place)
+            if self.run.stopping:
+                self.tasks.cancel()
+        self.tasks.spawn(job)
+
+    async def call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Calls a plain or async function of the user's, in step with checkpoints."""
+        if self.run.pauses:
+            await self.run.unpaused()
+        result = fn(*args)
+        return await self.run.calling(result) if is_awaitable(result) else result
+
+    async def report(
+        self, element: Any, error: Exception, node: Node | None = None, *, leaves_gap: bool = False
+    ) -> None:
+        """Returns if a later `ignore_errors` takes this failure; else raises it."""
+        node = node or self.node
+        blamed = blame(error, node)
+        for handler in self.context.handlers:
+            if await handler(Failure(node.label, element, error)):
+                self.meter.count("failed")
+                if (matcher := self.context.matcher) and not leaves_gap:
+                    self.run.advise_once(
+                        f"{node.place} failed, and the place of what is ignored cannot be kept "
+                        f"open as far as {matcher.place}. Later elements move up, so a zip pairs "
+                        "others, and workers that did not all fail alike lose and repeat some"
+                    )
+                return
+        raise blamed
+
+    def value(self, item: Any) -> Any:
+        return item.value if self.tracked else item
+
+    def values(self, chunk: Chunk) -> Chunk:
+        return [ticket.value for ticket in chunk] if self.tracked else chunk
+
+    def replaced(self, chunk: Chunk, values: Chunk) -> Chunk:
+        """The outputs that stand, one for one, for the inputs in `chunk`."""
+        if not self.tracked:
+            return values
+        for ticket, value in zip(chunk, values, strict=True):
+            ticket.value = value
+        return chunk
+
+    def combined(self, value: Any, parts: Sequence[Ticket]) -> Any:
+        """The output that was made from all of `parts`."""
+        return joined(value, parts) if self.tracked else value
+
+    def discard(self, items: Iterable[Any]) -> None:
+        """Marks inputs as finished: nothing more will be made from them."""
+        if self.tracked:
+            for ticket in items:
+                ticket.finish()
+
+    # What the stage's reader and the runtime use.
+
+    async def take(self, want: int) -> Chunk:
+        if self.finished:
+            return []
+        if self.error is not None:
+            raise self.error
+        run = self.run
+        started = perf_counter()
+        if started > run.next_turn:
+            await run.give_turn()
+            started = perf_counter()
+        if self._chunks is None:
+            self._chunks = self.generate()
+        meter = self.meter
+        singly = self.gives_users_objects and meter.reuses_output is not False
+        self.want = 1 if singly else min(self.largest_chunk, want)
+        try:
+            chunk = await self._chunks.__anext__()
+        except StopAsyncIteration:
+            meter.seconds += perf_counter() - started
+            self.finished = True
+        except Exception as error:
+            self.error = blame(error, self.node)
+            raise
+        except BaseException:  # the generator is dead now, which must not pass for its end
+            self.error = self.interruption()
+            raise
+        else:
+            if singly:
+                meter.look_for_reuse(self.value(chunk[0]))
+            if not self.counts_own_output:
+                self.measure(chunk, started)
+            return chunk
+        await self.close()
+        return []
+
+    def measure(self, chunk: Chunk, started: float) -> None:
+        meter = self.meter
+        meter.elements += len(chunk)
+        if self.run.measuring:
+            meter.seconds += perf_counter() - started
+        if started > meter.next_sample:
+            meter.sample(chunk[0], started)
+
+    def interruption(self) -> AiodataError:
+        return AiodataError(f"{self.node.place} was interrupted")
+
+    def save(self, snapshot: Snapshot) -> None:
+        if (state := self.state(snapshot)) is not None:
+            snapshot.states[self.node.key] = state
+        for stage in self.inputs:
+            snapshot.add(stage)
+
+    def tree(self) -> Iterator["Stage"]:
+        """This stage and all above it, sources first."""
+        for child in list(self.children()):
+            yield from child.tree()
+        yield self
+
+    def cancel(self) -> None:
+        if self.tasks is not None:
+            self.tasks.cancel()
+
+    async def close(self) -> None:
+        """Ends this stage and all above it. Their tasks are cancelled together, then awaited."""
+        stages = list(self.tree())
+        for stage in stages:
+            stage.cancel()
+        for stage in reversed(stages):
+            if stage.tasks is not None:
+                await stage.tasks.stop()
+        for stage in reversed(list(self.tree())):  # a task may have started one while it ended
+            if stage.tasks is not None:
+                await stage.tasks.stop()
+            if (chunks := stage._chunks) is not None:
+                stage._chunks = None
+                await chunks.aclose()
+            await stage.release()
+            stage.offer = None
+
+
+_Starter = TypeVar("_Starter", bound=Callable[[Any, Context], Stage])
+
+
+@singledispatch
+def start(node: Node, context: Context) -> Stage:
+    """The stage that runs this node. Making it does no work and needs no event loop."""
+    raise NotImplementedError(f"no stage runs {type(node).__name__}")
+
+
+def runs(kind: type[Node]) -> Callable[[_Starter], _Starter]:
+    """Registers a stage class, or a function that chooses one, for the nodes of this kind."""
+
+    def register(starter: _Starter) -> _Starter:
+        start.register(kind, starter)
+        return starter
+
+    return register
+
+
+class Restored(Node):
+    """Stands for its input, of which a checkpoint has waiting outputs or the end."""
+
+
+def build(node: Node, context: Context) -> Stage:
+    """The stage for `node`, where the saved state left it."""
+    saved = context.saved
+    if saved is None or not saved.mentions(node.key) or node.has(Trait.TRANSPARENT):
+        return start(node, context)
+    return start(Restored(inputs=(node,), origin=node.origin), context)

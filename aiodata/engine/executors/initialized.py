@@ -1,0 +1,46 @@
+"""Lets functions from the main script see the globals that their pool's initializer has set.
+
+cloudpickle sends such a function with this process's globals, where a model is still None.
+"""
+
+import contextlib
+import pickle
+from types import FunctionType
+from typing import Any
+
+from aiodata.engine.executors.payload import Payload
+from aiodata.plan.bytecode import uses_of
+
+
+def with_initialized_globals(value: Any, executor: object) -> Payload:
+    initializer = getattr(executor, "_initializer", None)  # no executor has it public
+    initializer = getattr(initializer, "func", initializer)
+    if isinstance(initializer, FunctionType) and initializer.__module__ == "__main__":
+        with contextlib.suppress(pickle.PicklingError, AttributeError):  # it has no name
+            return _Initialized(value, initializer)
+    return Payload(value)
+
+
+class _Initialized(Payload):
+    def __init__(self, value: Any, initializer: FunctionType) -> None:
+        super().__init__(value)
+        uses = uses_of(initializer.__code__)
+        self._names = uses.rebound | {name for name, _ in uses.changed if name in uses.global_names}
+        self._initializer = pickle.dumps(initializer)
+        # Functions that share their globals here still share them when they are loaded.
+        self._neighbour = FunctionType((lambda: None).__code__, initializer.__globals__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Arrived, (Payload((self._value, self._neighbour)), self._initializer, self._names)
+
+
+class _Arrived(Payload):
+    def __init__(self, payload: Payload, initializer: bytes, names: set[str]) -> None:
+        self._payload, self._initializer, self._names = payload, initializer, names
+
+    def open(self) -> Any:
+        value, neighbour = self._payload.open()
+        with contextlib.suppress(AttributeError):  # the pool sent its initializer by value
+            own = pickle.loads(self._initializer).__globals__
+            neighbour.__globals__.update({name: own[name] for name in self._names & own.keys()})
+        return value

@@ -1,0 +1,224 @@
+"""Lanes: the long-lived workers of a parallel stage. Each makes one call at a time."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from time import monotonic, perf_counter
+
+from aiodata.engine.core.stage import Stage
+from aiodata.engine.executors.slot import DONE, PENDING, Slot, Step
+from aiodata.engine.tasks.signal import Signal
+from aiodata.engine.tasks.threads import join, start_thread
+from aiodata.notes import add_note
+
+
+class Work:
+    """The queues between a stage and its lanes, which may be threads."""
+
+    def __init__(self, stage: Stage, steps: Sequence[Step]) -> None:
+        self.run = stage.run
+        self.label = stage.node.place
+        self.steps = steps
+        self.step_seconds = stage.meter.part_seconds if len(steps) > 1 else None
+        self.spawn = stage.spawn
+        self.todo: deque[Slot] = deque()
+        self.completed: deque[Slot] = deque()
+        self.changed = Signal()  # wakes the stage
+        self.enough = 1  # fewer completed slots would be of no use to the stage's reader
+        self.halted = False
+        self.awaits = False  # a thread's call has returned a coroutine
+        self.returned = False  # a thread has put a slot back, for a task to await
+        self.fault: BaseException | None = None  # ends the stage, whatever is ignored
+
+
+class Lanes:
+    """Starts lanes as there is work for them, up to `limit`."""
+
+    elements_per_call = 1
+    uses_cores = True
+
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        self.limit = 1
+        self.count = 0
+        self.busy = 0
+        self.available = Signal()
+
+    def start_lane(self) -> None:
+        raise NotImplementedError
+
+    def dispatch(self) -> None:
+        waiting = len(self.work.todo)
+        self.available.notify(waiting)
+        for _ in range(min(self.limit, self.busy + waiting) - self.count):
+            self.count += 1
+            self.start_lane()
+
+    def is_calling(self) -> bool:
+        return self.busy > 0
+
+    def has_news(self) -> bool:
+        return bool(self.work.todo) or self.work.halted or self.count > self.limit
+
+    async def next_turn(self) -> bool:
+        """Waits until a task may take a slot. False if its lane should end instead."""
+        work, run = self.work, self.work.run
+        while not work.halted and self.count <= self.limit:
+            if not work.todo:
+                await self.available.wait(self.has_news)
+            elif run.pauses:
+                await run.unpaused()
+            elif perf_counter() > run.next_turn:
+                await run.give_turn()
+            else:
+                return True
+        self.count -= 1
+        self.available.notify(1)
+        return False
+
+    def call_ended(self, *, urgent: bool = True) -> None:
+        work = self.work
+        if urgent or len(work.completed) >= work.enough or len(work.todo) < self.limit:
+            work.changed.notify()
+        if work.run.pauses:
+            work.run.call_ended.notify()
+
+    async def stop(self) -> None:
+        """Called when the stage's tasks have ended."""
+
+
+class TaskLanes(Lanes):
+    def __init__(self, work: Work, *, uses_cores: bool = False, is_async: bool = False) -> None:
+        super().__init__(work)
+        self.uses_cores = uses_cores
+        self._latest = 0.0  # when the last call began
+        (first, is_filter), *others = work.steps
+        # One async map is the common case, and is worth a path without the general steps.
+        self._only_map = first if is_async and not (is_filter or others) else None
+
+    def start_lane(self) -> None:
+        self.work.spawn(self._serve)
+
+    async def _serve(self) -> None:
+        work, run, only_map = self.work, self.work.run, self._only_map
+        todo, completed, listeners = work.todo, work.completed, work.changed.waiters
+        now, waited = perf_counter(), False
+        while True:
+            at_once = todo and (waited or now < run.next_turn) and self.count <= self.limit
+            if not at_once or run.pauses or work.halted:
+                if not await self.next_turn():
+                    return
+                now = perf_counter()
+            try:
+                slot = todo.popleft()
+            except IndexError:  # a thread that is about to retire took it
+                continue
+            self.busy += 1
+            slot.started = self._latest = now
+            if only_map is None:
+                await slot.complete(work.steps, work.step_seconds)
+            else:
+                try:
+                    slot.value = await only_map(slot.value)
+                    slot.outcome = DONE
+                except BaseException as error:
+                    slot.raised(error)
+            self.busy -= 1
+            waited = self._latest is not now  # another lane ran, so the loop has had its turn
+            now = perf_counter()
+            slot.seconds = now - slot.started
+            completed.append(slot)
+            if listeners or run.pauses:
+                self.call_ended(urgent=slot.outcome != DONE)
+            del slot
+
+
+def _needs_the_loop(error: RuntimeError) -> bool:
+    return any(text in str(error) for text in ("no running event loop", "no current event loop"))
+
+
+class ThreadLanes(Lanes):
+    """Threads take slots themselves, so they never wait for the loop between two calls."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self.keeps_coroutines = False  # else a coroutine goes back to the loop
+        self._threads: list[threading.Thread] = []
+        self._calling: set[int | None] = set()
+        self._retiring = threading.Lock()
+
+    def start_lane(self) -> None:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        self._threads.append(start_thread("map", self._serve))
+
+    def dispatch(self) -> None:
+        self.busy = len(self._calling)
+        with self._retiring:
+            super().dispatch()
+
+    def is_calling(self) -> bool:
+        return bool(self._calling)
+
+    def _retires(self) -> bool:
+        with self._retiring:
+            if retires := self.work.halted or self.work.awaits or self.count > self.limit:
+                self.count -= 1
+        if retires:
+            self.available.notify()
+        return retires
+
+    def has_news(self) -> bool:
+        return self.work.awaits or super().has_news()
+
+    def _serve(self) -> None:
+        work, run, me = self.work, self.work.run, threading.get_ident()
+        while not ((work.halted or work.awaits or self.count > self.limit) and self._retires()):
+            if not work.todo:
+                self.available.wait_blocking(self.has_news)
+            elif run.pauses:
+                run.resumed.wait_blocking(lambda: not run.pauses)
+            else:
+                # Marked before the pause is checked again, so a checkpoint cannot miss the call.
+                self._calling.add(me)
+                routine = False
+                try:
+                    routine = not run.pauses and self._call_one()
+                except BaseException as error:
+                    work.fault = error
+                    work.halted = True
+                self._calling.discard(me)
+                self.call_ended(urgent=not routine)
+
+    def _call_one(self) -> bool:
+        """True if the call gave an output."""
+        work = self.work
+        try:
+            slot = work.todo.popleft()
+        except IndexError:
+            return False
+        slot.started = perf_counter()
+        if self.keeps_coroutines:
+            slot.complete_blocking(work.steps, work.step_seconds)
+        elif slot.detail is None:
+            slot.advance(work.steps, work.step_seconds)
+        if isinstance(slot.detail, RuntimeError) and _needs_the_loop(slot.detail):
+            add_note(slot.detail, "a parallel plain function runs on a thread; make it `async def`")
+            raise slot.detail
+        if slot.outcome == PENDING:
+            work.awaits = True
+            work.todo.appendleft(slot)
+            work.returned = True
+            if work.halted:
+                slot.abandon()
+            return False
+        succeeded = slot.outcome == DONE
+        slot.seconds = perf_counter() - slot.started
+        work.completed.append(slot)
+        return succeeded
+
+    async def stop(self) -> None:
+        self.available.notify()
+        told_at = monotonic()
+        for thread in self._threads:
+            await join(thread, busy=thread.ident in self._calling, told_at=told_at)
+        self._threads = []

@@ -1,0 +1,123 @@
+"""One element on its way through a run of maps and filters."""
+
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+from aiodata.errors import AiodataError
+
+Step = tuple[Callable[[Any], Any], bool]  # a function, and whether it is a filter's
+
+PENDING, DONE, DROPPED, FAILED = range(4)
+
+
+class Slot:
+    """Until it is DONE, `value` is the input of the step numbered `step`."""
+
+    __slots__ = (
+        "collected",
+        "deaths",
+        "detail",
+        "outcome",
+        "seconds",
+        "started",
+        "step",
+        "ticket",
+        "value",
+    )
+
+    def __init__(self, value: Any, ticket: Any = None, step: int = 0) -> None:
+        self.value = value
+        self.ticket = ticket
+        self.step = step
+        self.outcome = PENDING
+        self.detail: Any = None  # the exception if FAILED; else what the step returned to await
+        self.collected = False  # its lane has handed it back, so the outcome is final
+        self.started = self.seconds = 0.0
+        self.deaths = -1  # from 0 on: it was in a chunk that failed, and now travels alone
+
+    @classmethod
+    def stopped_at(cls, step: int, ticket: Any, value: Any, detail: Any) -> "Slot":
+        """The element at which an inline loop returned."""
+        slot = cls(value, ticket, step)
+        slot.detail = detail
+        if isinstance(detail, Exception):
+            slot.outcome = FAILED
+        return slot
+
+    def fail(self, error: Exception) -> None:
+        self.outcome, self.detail = FAILED, error
+
+    def raised(self, error: BaseException) -> None:
+        """Fails the slot, also if its call awaited something that was cancelled.
+
+        Raises the task's own cancellation, and an interrupt or exit.
+        """
+        if isinstance(error, Exception):
+            self.fail(error)
+            return
+        from aiodata.engine.tasks.backend import is_stray_cancellation
+
+        if not is_stray_cancellation(error):
+            raise error
+        failure = AiodataError("the call awaited a task or future that was cancelled")
+        failure.__cause__ = error
+        self.fail(failure)
+
+    def accept(self, result: Any, steps: Sequence[Step]) -> None:
+        if not steps[self.step][1]:
+            self.value = result
+        elif not result:
+            self.outcome = DROPPED
+            return
+        self.step += 1
+        if self.step == len(steps):
+            self.outcome = DONE
+
+    def advance(self, steps: Sequence[Step], seconds: list[float] | None = None) -> None:
+        """Runs steps until there is an outcome, or something to await."""
+        try:
+            while self.outcome == PENDING:
+                if seconds is None:
+                    result = steps[self.step][0](self.value)
+                else:
+                    started = perf_counter()
+                    result = steps[self.step][0](self.value)
+                    seconds[self.step] += perf_counter() - started
+                if hasattr(type(result), "__await__"):
+                    self.detail = result
+                    return
+                self.accept(result, steps)
+        except Exception as error:
+            self.fail(error)
+
+    async def complete(self, steps: Sequence[Step], seconds: list[float] | None = None) -> None:
+        if self.detail is None:
+            self.advance(steps, seconds)
+        while self.outcome == PENDING:
+            call, self.detail = self.detail, None
+            started = 0.0 if seconds is None else perf_counter()
+            try:
+                result = await call
+                if seconds is not None:
+                    seconds[self.step] += perf_counter() - started
+                self.accept(result, steps)
+            except BaseException as error:
+                self.raised(error)
+            if self.outcome == PENDING:
+                self.advance(steps, seconds)
+
+    def complete_blocking(self, steps: Sequence[Step], seconds: list[float] | None) -> None:
+        """For a worker that has no event loop of its own."""
+        if self.detail is None:
+            self.advance(steps, seconds)
+        if self.outcome == PENDING:
+            from aiodata.engine.tasks.backend import run_on_new_loop
+
+            run_on_new_loop(lambda: self.complete(steps, seconds))
+
+    def abandon(self) -> None:
+        """Closes a coroutine that was made and will never be awaited."""
+        if self.outcome == PENDING and (close := getattr(self.detail, "close", None)):
+            self.detail = None
+            close()

@@ -1,0 +1,60 @@
+"""What happens when a stage fails on one element."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from aiodata.codec import values
+from aiodata.notes import add_note
+from aiodata.plan.node import Node
+
+_NOTE = "aiodata: raised in "
+_OTHER_LOOP = (
+    "under `for` and background=True each pass has a new event loop. Make locks and connections "
+    "anew for each pass, feed it through an Inbox, or use `async for` on your own loop"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """What `ignore_errors` gives to `on_error`: the stage's name, its input and the exception."""
+
+    stage: str
+    element: Any
+    error: Exception
+
+
+Handler = Callable[[Failure], Awaitable[bool]]  # says whether the failure is ignored
+
+
+class Gap(Enum):
+    """Stands in for an ignored failure, on the way to a stage that counts positions.
+
+    Without it `zip` would pair the wrong elements from there on, and workers would disagree
+    about whose element comes next.
+    """
+
+    GAP = 0
+
+
+GAP = Gap.GAP
+values.register(Gap, "gap", lambda _: None, lambda _: GAP)
+
+
+def _is_of_another_loop(error: BaseException) -> bool:
+    return type(error) is RuntimeError and bool(re.search("different (event )?loop", str(error)))
+
+
+def blame(error: BaseException, node: Node) -> BaseException:
+    """The error to raise for `node`: it has a note of the stage, and cannot pass for an end."""
+    if isinstance(error, StopIteration | StopAsyncIteration):
+        cause, error = error, RuntimeError(f"a function raised {type(error).__name__}")
+        error.__cause__ = cause
+    notes = getattr(error, "__notes__", [])
+    if not any(str(note).startswith(_NOTE) for note in notes):
+        add_note(error, f"raised in {node.place}")
+        if _is_of_another_loop(error):
+            add_note(error, _OTHER_LOOP)
+    return error

@@ -1,0 +1,7 @@
+"""Importing these modules registers the stages of the nodes in `plan.nodes`."""
+
+from aiodata.engine.stages import batch, repeat, replay, shard
+from aiodata.engine.stages.calls import map as map_stages
+from aiodata.engine.stages.nested import flat_map, interleave
+
+__all__ = ["batch", "flat_map", "interleave", "map_stages", "repeat", "replay", "shard"]

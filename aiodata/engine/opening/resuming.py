@@ -1,0 +1,155 @@
+"""Turns the checkpoints of the old workers into this worker's starting state."""
+
+import zlib
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from aiodata.engine.checkpoint.resharding import Passes, reshard_epochs
+from aiodata.engine.checkpoint.stored import read_checkpoint, refuse_unresumable
+from aiodata.engine.opening.manifest import (
+    Identify,
+    Manifest,
+    check_pipeline,
+    moved_files,
+    with_moved_paths,
+)
+from aiodata.engine.opening.preparing import Placed, place
+from aiodata.engine.stages.shuffle import Shuffle
+from aiodata.errors import CheckpointError, ShardingError
+from aiodata.plan.node import Node, State
+from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.origin import warn
+from aiodata.plan.tree import numbered, rewrite, walk
+
+
+@dataclass(frozen=True)
+class Begun:
+    """The epochs that a checkpoint's workers had begun. They end as they began."""
+
+    passes: Passes = field(default_factory=dict)
+    placements: dict[int, State] = field(default_factory=dict)
+    deal: tuple[str, int] | None = None  # names the last change of workers, and its last epoch
+
+    def after(self, epoch: int) -> "Begun":
+        later = [number for number in self.passes if number > epoch]
+        passes, placements = ({n: own[n] for n in later} for own in (self.passes, self.placements))
+        return Begun(passes, placements, self.deal if later else None)
+
+
+def read_states(resume: Any, allow_pickle: bool) -> list[State]:
+    given = resume if isinstance(resume, list | tuple) else [resume]
+    if not given:
+        raise CheckpointError("resume is an empty list; it needs the state of every old worker")
+    if missing := [number for number, data in enumerate(given) if data is None]:
+        raise CheckpointError(f"a worker's state is missing: resume[{missing[0]}] is None")
+    states = [read_checkpoint(data, allow_pickle) for data in given]
+    for state, data in zip(states, given, strict=True):
+        state["checksum"] = f"{zlib.crc32(data):08x}"
+    return sorted(states, key=lambda state: state["index"])
+
+
+def placed_as(plan: Node, placement: State | None) -> Placed:
+    """Places the shards, and records or restores the size of each shuffle buffer that feeds one.
+
+    Workers stop at different points of the sequence that they share. If another size changed it
+    from those points on, they would no longer agree on it.
+    """
+    placed = place(plan, placement)
+    shards = [node for node in walk(placed.plan) if isinstance(node, Shard) and node.count > 1]
+    sizes = {n.key: n.size for shard in shards for n in walk(shard) if isinstance(n, Shuffle)}
+    if saved := placement and placement["buffers"]:
+
+        def resize(node: Node) -> Node:
+            is_saved = isinstance(node, Shuffle) and node.key in saved
+            return node.changed(size=saved[node.key]) if is_saved else node
+
+        plan, nodes = numbered(rewrite(placed.plan, resize))
+        placed, sizes = replace(placed, plan=plan, nodes=nodes), {**sizes, **saved}
+    placed.placement["buffers"] = sizes
+    return placed
+
+
+class Resumption:
+    """Checks the states against the pipeline, and finds what is left for this worker."""
+
+    def __init__(self, plan: Node, states: list[State], identify: Identify) -> None:
+        self._plan = plan
+        self._states = states
+        self._placings: list[Placed] = []
+        placed = self._placed(states[0]["placements"][states[0]["epoch"]])
+        refuse_unresumable(placed.nodes)
+        for state in states:
+            check_pipeline(state, self._placed(state["placements"][state["epoch"]]))
+            if moves := moved_files(state, placed):
+                state["epochs"] = with_moved_paths(state["epochs"], moves)
+        own = next((s for s in states if (s["workers"], s["index"]) == placed.worker), None)
+        if own is None or len(states) > 1:
+            _check_complete(states, placed)
+        self.begun = self._dealt_anew(*placed.worker) if own is None else self._continued(own)
+        self.entropy: dict[Any, int] = {} if own is None else own["entropy"]
+        self.epoch = min(self.begun.passes)
+        self.manifest = Manifest(self._placed(self.begun.placements[self.epoch]), identify)
+
+    def _placed(self, placement: State) -> Placed:
+        for placed in self._placings:
+            if placed.placement == placement:
+                return placed
+        try:
+            self._placings.append(placed_as(self._plan, placement))
+        except ShardingError as error:
+            message = f"cannot shard as the checkpoint's pipeline did: {error}"
+            raise CheckpointError(message) from error
+        return self._placings[-1]
+
+    def _placements(self, first: int) -> dict[int, State]:
+        """For each epoch that some worker has begun. One that is ahead has passed those between."""
+        known = {e: each for state in self._states for e, each in state["placements"].items()}
+        return {e: known[min(n for n in known if n >= e)] for e in range(first, max(known) + 1)}
+
+    def _continued(self, own: State) -> Begun:
+        placements = self._placements(own["epoch"]) | own["placements"]
+        return Begun({epoch: {} for epoch in placements} | own["epochs"], placements, own["deal"])
+
+    def _dealt_anew(self, workers: int, index: int) -> Begun:
+        states = self._states
+        placements = self._placements(min(state["epoch"] for state in states))
+        if any(placements[e] != own for s in states for e, own in s["placements"].items()):
+            raise CheckpointError(
+                "the old workers had placed their shards in different ways, so their states "
+                "cannot be dealt out. Resume on the old number of workers"
+            )
+        old = [(state["epoch"], state["epochs"]) for state in states]
+        passes, held = reshard_epochs(
+            lambda epoch: self._placed(placements[epoch]).plan, old, workers, index
+        )
+        if held and any(isinstance(n, Shard) and n.even for n in walk(self._placings[0].plan)):
+            warn(
+                "elements that were held after the shard are dealt out as they are, so for the "
+                "rest of this pass the workers' counts may differ by a few despite even="
+            )
+        placements = {epoch: self._placed(each).placement for epoch, each in placements.items()}
+        name = zlib.crc32("".join(state["checksum"] for state in states).encode())
+        return Begun(passes, placements, (f"{name:08x}", max(passes)))
+
+
+def _check_complete(states: list[State], placed: Placed) -> None:
+    counts = sorted({state["workers"] for state in states})
+    if len(counts) > 1:
+        raise CheckpointError(f"the states come from different runs, with {counts} workers")
+    found = Counter(state["index"] for state in states)
+    if repeated := [index for index, times in found.items() if times > 1]:
+        raise CheckpointError(f"the state of worker {repeated[0]} is repeated in resume")
+    if missing := [index for index in range(counts[0]) if index not in found]:
+        raise CheckpointError(
+            f"the state of worker {', '.join(map(str, missing))} of {counts[0]} is missing. Worker "
+            f"{placed.worker[1]} of {placed.worker[0]} resumes from its own state, or from the "
+            "list of all old workers' states"
+        )
+    for deal, index in {state["deal"]: state["index"] for state in states if state["deal"]}.items():
+        for other in states:
+            if other["epoch"] <= deal[1] and other["deal"] != deal:
+                raise CheckpointError(
+                    f"the states of workers {index} and {other['index']} come from different "
+                    "runs: they did not resume from the same list of states"
+                )

@@ -1,0 +1,1 @@
+"""Random numbers and permutations that are the same in every release."""

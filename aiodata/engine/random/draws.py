@@ -1,0 +1,87 @@
+"""Seeds, and random numbers that depend on nothing but a seed and a count."""
+
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from typing import Any
+
+import numpy as np
+
+from aiodata.engine.core.context import Context
+from aiodata.plan.node import Node, Trait, plan_node
+
+_BLOCK = 512
+
+
+def fresh_entropy() -> int:
+    return int.from_bytes(os.urandom(8))
+
+
+@plan_node
+class Seeded(Node):
+    """A node that draws random numbers."""
+
+    seed: int | None = None
+    reshuffle: bool = True
+    token: int = field(default_factory=fresh_entropy)  # the same in every copy of one user's stage
+
+    def traits(self) -> Trait:
+        return self.declares | Trait.PER_EPOCH if self.reshuffle else self.declares
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"seed": self.seed, "reshuffle_each_iteration": None if self.reshuffle else False}
+
+    def varies(self) -> str | None:
+        return (
+            "has no seed, so it differs between workers; give it a seed"
+            if self.seed is None
+            else None
+        )
+
+    def seed_words(self, context: Context) -> list[int]:
+        """Everything that this pass's random numbers follow from."""
+        if saved := context.state(self).get("seed"):
+            return list(saved)
+        words = [zlib.crc32(self.kind.encode()), context.epoch if self.reshuffle else 0]
+        if self.seed is not None:
+            return [*words, self.seed % 2**64]
+        # A stage that occurs twice in a plan draws the same numbers in both places.
+        first = min(k for k, n in context.nodes.items() if getattr(n, "token", None) == self.token)
+        entropy = context.run.entropy
+        if self.reshuffle:
+            return [*words, entropy["all"], first, *context.path]
+        return [*words, self.token if context.path else entropy.setdefault(first, self.token)]
+
+
+def raw_numbers(words: Sequence[int], count: int) -> "np.ndarray[Any, np.dtype[np.uint64]]":
+    # NumPy keeps a bit generator's raw stream the same in every version; not so its distributions.
+    return np.random.PCG64(list(words)).random_raw(count)
+
+
+class Draws:
+    """A stream of 64-bit numbers. Its whole state is how many were drawn."""
+
+    def __init__(self, node: Seeded, context: Context) -> None:
+        self.words = node.seed_words(context)
+        self.count: int = context.state(node).get("draws", 0)
+        self._block = -1
+        self._numbers: list[int] = []
+
+    def take(self, count: int) -> list[int]:
+        taken: list[int] = []
+        while len(taken) < count:
+            block, offset = divmod(self.count, _BLOCK)
+            if block != self._block:
+                self._block = block
+                self._numbers = raw_numbers([block, *self.words], _BLOCK).tolist()
+            part = self._numbers[offset : offset + count - len(taken)]
+            self.count += len(part)
+            taken += part
+        return taken
+
+    def uniform(self) -> float:
+        return (self.take(1)[0] >> 11) / 2**53
+
+    def state(self) -> dict[str, Any]:
+        return {"seed": self.words, "draws": self.count}

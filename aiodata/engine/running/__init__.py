@@ -1,0 +1,1 @@
+"""An open pipeline: the task that hosts it, and the iterators that read it."""

@@ -1,0 +1,242 @@
+"""The handles that a consumer holds. Nothing refers back to them, so dropping one closes it."""
+
+import sys
+import threading
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+import anyio
+
+from aiodata.engine.core.run import TURN_SECONDS
+from aiodata.engine.core.stage import LARGEST_CHUNK
+from aiodata.engine.running.pipeline import OpenPipeline
+from aiodata.engine.tasks.threads import in_thread
+
+if TYPE_CHECKING:
+    from aiodata.engine.stats.statistics import Stats
+
+T_co = TypeVar("T_co", covariant=True)
+
+# For a consumer that has long been this quick, the clock would be a tenth of its work.
+_QUICK_SECONDS = 50e-6
+_QUICK_STRIDE = 16
+
+
+class _Handle:
+    def __init__(self, pipeline: OpenPipeline) -> None:
+        self._pipeline = pipeline
+        self._items = pipeline.channel.items
+        self._room = pipeline.channel.room
+        self._writers = self._room.waiters
+        self._tracked = pipeline.tracked
+        self._next_turn = self._clocked = 0.0
+        self._quick = 0  # how often in a row the clock showed that hardly any time had passed
+        self._unclocked = 0
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of this pass; after a resume, the checkpoint's."""
+        return self._pipeline.epoch
+
+    def ack(self) -> None:
+        """With `open(ack="manual")`: finishes every element received so far."""
+        self._pipeline.ack()
+
+    def drain(self, timeout: float | None = None) -> None:
+        """Stops the sources. Reading goes on through what was already read, then ends normally.
+
+        After `timeout` seconds, calls that still run are cancelled and stay unacknowledged.
+        Safe to call from a signal handler or another thread.
+        """
+        self._pipeline.drain(timeout)
+
+    def stats(self) -> "Stats":
+        """Where the time has gone so far, stage by stage."""
+        return self._pipeline.stats()
+
+
+async def _read(pipeline: OpenPipeline, most: int) -> list[Any]:
+    """Up to `most` elements; empty at the end. Nothing is awaited once they are popped."""
+    channel = pipeline.channel
+    pipeline.before_read()
+    pipeline.reading_since = started = perf_counter()
+    try:
+        if channel.items:
+            await anyio.lowlevel.checkpoint()
+        while not (chunk := pipeline.pop(most)):
+            if pipeline.closed or channel.is_spent():
+                if pipeline.reach_end():
+                    await pipeline.host.changed.wait(pipeline.is_done)
+                pipeline.raise_failure()
+                break
+            await channel.readable.wait_in_scope(pipeline.request(most))
+        return chunk
+    finally:
+        pipeline.waited += perf_counter() - started
+        pipeline.reading_since = None
+
+
+async def _close(pipeline: OpenPipeline) -> None:
+    pipeline.close()
+    with anyio.CancelScope(shield=True):
+        await pipeline.host.changed.wait(pipeline.is_done)
+        if (thread := pipeline.host.thread) is not None:
+            await in_thread(thread.join, 0.5)
+    pipeline.after_close()
+
+
+class DatasetIterator(_Handle, Generic[T_co]):
+    """An open pipeline: an async iterator and an async context manager. See `Dataset.open`."""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T_co:
+        if self._items and (self._unclocked or self._has_time()):
+            self._unclocked -= 1
+            element = self._items.popleft()
+            if self._writers:
+                self._room.notify()
+            if self._tracked:
+                pipeline = self._pipeline
+                if pipeline.acks_on_read:
+                    pipeline.finish_received()
+                pipeline.received.append(element)
+                element = element.value
+            return element  # type: ignore[no-any-return]
+        try:
+            if perf_counter() < self._next_turn and (chunk := self._pipeline.pop_at_hand()):
+                self._clocked = perf_counter()
+                return chunk[0]  # type: ignore[no-any-return]
+            if not (chunk := await _read(self._pipeline, 1)):
+                raise StopAsyncIteration
+        except BaseException:
+            del self  # a kept traceback must not keep the pipeline running
+            raise
+        self._clocked = perf_counter()
+        self._next_turn = self._clocked + TURN_SECONDS
+        return chunk[0]  # type: ignore[no-any-return]
+
+    def _has_time(self) -> bool:
+        """Whether the loop's next turn can wait. If so, allows some reads without the clock."""
+        now = perf_counter()
+        self._quick = self._quick + 1 if now - self._clocked < _QUICK_SECONDS else 0
+        self._clocked = now
+        if now < self._next_turn:
+            self._unclocked = _QUICK_STRIDE if self._quick > 4 * _QUICK_STRIDE else 1
+        return self._unclocked > 0
+
+    async def __aenter__(self) -> Self:
+        self._pipeline.start()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Ends every stage, and returns when they have cleaned up."""
+        self._next_turn = self._unclocked = 0
+        await _close(self._pipeline)
+
+    async def checkpoint(self, *, allow_pickle: bool = False) -> bytes:
+        """What remains after the elements received, for `Dataset.open(resume=...)`."""
+        pipeline = self._pipeline
+        request = pipeline.request_checkpoint(allow_pickle)
+        if request is not None:
+            await pipeline.host.changed.wait(lambda: request.done() or pipeline.is_done())
+            if request.done():
+                return request.result()
+        return await in_thread(pipeline.checkpoint_result, request, allow_pickle)
+
+    def __del__(self) -> None:
+        self._pipeline.close(later=True)
+
+
+class ChunkIterator(DatasetIterator[T_co]):
+    """For the library's own consumers, which read to the end."""
+
+    async def next_chunk(self) -> list[T_co]:
+        return await _read(self._pipeline, LARGEST_CHUNK)
+
+
+class SyncDatasetIterator(_Handle, Generic[T_co]):
+    """The blocking twin of `DatasetIterator`. The pipeline runs on a thread of its own."""
+
+    _reads_directly = False  # the pipeline must see the first read
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T_co:
+        if self._items and self._reads_directly and not self._pipeline.closed:
+            try:
+                element = self._items.popleft()
+            except IndexError:  # another thread reads too
+                pass
+            else:
+                if self._room.waiters:
+                    self._room.notify()
+                return element  # type: ignore[no-any-return]
+        try:
+            if not (chunk := _read_blocking(self._pipeline)):
+                raise StopIteration
+        except BaseException:
+            del self
+            raise
+        self._reads_directly = not self._tracked
+        return chunk[0]  # type: ignore[no-any-return]
+
+    def __enter__(self) -> Self:
+        self._pipeline.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends every stage, and returns when they have cleaned up."""
+        _close_blocking(self._pipeline, None)
+        self._pipeline.after_close()
+
+    def checkpoint(self, *, allow_pickle: bool = False) -> bytes:
+        """What remains after the elements received, for `Dataset.open_sync(resume=...)`."""
+        pipeline = self._pipeline
+        request = pipeline.request_checkpoint(allow_pickle)
+        if request is not None:
+            pipeline.host.changed.wait_blocking(lambda: request.done() or pipeline.is_done())
+        return pipeline.checkpoint_result(request, allow_pickle)
+
+    def __del__(self) -> None:
+        thread = self._pipeline.host.thread
+        can_wait = thread is not threading.current_thread() and not sys.is_finalizing()
+        _close_blocking(self._pipeline, 1.0 if can_wait and thread and thread.is_alive() else 0.0)
+
+
+def _read_blocking(pipeline: OpenPipeline) -> list[Any]:
+    channel = pipeline.channel
+    pipeline.before_read()
+    pipeline.reading_since = started = perf_counter()
+    try:
+        while not (chunk := pipeline.pop(1)):
+            if pipeline.closed or channel.is_spent():
+                if pipeline.reach_end():
+                    _await_host(pipeline, None)
+                pipeline.raise_failure()
+                break
+            channel.readable.wait_blocking(pipeline.request(1))
+        return chunk
+    finally:
+        pipeline.waited += perf_counter() - started
+        pipeline.reading_since = None
+
+
+def _close_blocking(pipeline: OpenPipeline, timeout: float | None) -> None:
+    pipeline.close(later=True)
+    if timeout != 0:
+        _await_host(pipeline, timeout)
+
+
+def _await_host(pipeline: OpenPipeline, timeout: float | None) -> None:
+    pipeline.host.changed.wait_blocking(pipeline.is_done, timeout)
+    if pipeline.is_done() and (thread := pipeline.host.thread) is not None:
+        thread.join(0.5)

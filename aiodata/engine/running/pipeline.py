@@ -1,0 +1,219 @@
+"""The consumer's end of a pipeline: everything that the async and the sync iterator share."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Literal
+
+from aiodata import arguments
+from aiodata.engine.acks.tickets import Ticket
+from aiodata.engine.running.checkpointer import Checkpointer
+from aiodata.engine.running.host import Host
+from aiodata.engine.stats.meter import Meter
+from aiodata.engine.tasks.threads import result_of
+from aiodata.errors import AiodataError, CheckpointError
+from aiodata.plan.node import Trait
+from aiodata.plan.origin import advise
+from aiodata.plan.tree import find
+
+if TYPE_CHECKING:
+    from aiodata.engine.stats.statistics import Stats
+
+# "commit" is manual, for a consumer that cannot acknowledge before the stream has ended.
+AckMode = Literal["auto", "manual", "commit"]
+
+
+class OpenPipeline:
+    def __init__(
+        self,
+        host: Host,
+        meter: Meter,
+        checkpointer: Checkpointer,
+        *,
+        background: bool,
+        ack: AckMode,
+        on_complete: Callable[[], None],
+    ) -> None:
+        assert host.root is not None
+        self.host = host
+        self.run = host.run
+        self.channel = host.channel
+        self.tracked = host.root.tracked
+        self.acks_on_read = ack == "auto"
+        self.received: list[Ticket] = []  # delivered and not yet finished
+        self.closed = False
+        self.waited = 0.0
+        self.reading_since: float | None = None  # while a read waits
+        self._meter = meter
+        self._checkpointer = checkpointer
+        self._background = background
+        self._commits = ack == "commit"
+        self._on_complete = on_complete
+        self._failure: BaseException | None = None
+        self._reported = False
+        self._was_read = False
+        self._acknowledges = self.tracked and find(host.root.node, Trait.ACKNOWLEDGES) is not None
+        self._abandoned = False
+        self._started_at: float | None = None
+        self._ended_at: float | None = None
+        if self.tracked:
+            host.before_exit_checks = self._abandon_received
+            if self._commits:
+                self.run.stall_listeners.add(self.channel.readable)
+
+    @property
+    def epoch(self) -> int:
+        return self._checkpointer.epoch
+
+    def start(self) -> None:
+        if self._started_at is None:
+            self._started_at = perf_counter()
+            self.host.start(background=self._background)
+
+    # Reading.
+
+    def before_read(self) -> None:
+        if self.closed and not self._was_read:
+            advise("an iterator was closed before its first read, and so gives nothing")
+        self._was_read = True
+        self.start()
+        if self.received and self.acks_on_read and not self.closed:
+            self.finish_received()
+
+    def request(self, count: int) -> Callable[[], bool]:
+        """Asks for elements, and gives the condition on which to look again."""
+        channel = self.channel
+        written = channel.written
+        channel.request(count)
+        # Another reader may take what comes, and this one must then ask anew.
+        return lambda: self._is_readable() or channel.written != written
+
+    def _is_readable(self) -> bool:
+        if self._commits and any(each.waits_for(self.received) for each in list(self.run.trackers)):
+            self.run.abort(
+                AiodataError(
+                    "this consumer acknowledges only after it has committed, but the source has "
+                    "reached Options.max_unacked. Raise that, or write fewer elements at a time"
+                )
+            )
+        return self.channel.is_ready() or self.closed
+
+    def pop_at_hand(self) -> list[Any]:
+        """One element, if the last stage can supply it without a turn of the loop."""
+        root, started = self.host.root, perf_counter()
+        if root is None or self.tracked or self.run.stopping or not root.refill():
+            return []
+        self.waited += perf_counter() - started
+        return self.pop(1)
+
+    def pop(self, most: int) -> list[Any]:
+        if self.closed or self._failure is not None:
+            return []
+        chunk = self.channel.pop(most)
+        if 0 < len(chunk) < most:
+            self.channel.misses += 1  # a writer is never starved, yet gains from a larger buffer
+        if not self.tracked:
+            return chunk
+        self.received += chunk
+        return [ticket.value for ticket in chunk]
+
+    def reach_end(self) -> bool:
+        """Notes that nothing more will come. True if the host is ending, and worth waiting for."""
+        host = self.host
+        self._ended_at = self._ended_at or perf_counter()
+        if not self.closed and self._failure is None:
+            self._failure = self.channel.error
+            if self._failure is None and self.run.error is None and not host.complete:
+                host.complete = True
+                if not self.run.draining:
+                    self._on_complete()
+            if self.received and self.run.trackers and not self.run.stopping:
+                return False  # the consumer may still call ack()
+        host.stop()
+        return True
+
+    def raise_failure(self) -> None:
+        """Once a stream has failed, every read raises."""
+        if self._failure is None:
+            self._failure = self.run.error
+        if self._failure is not None:
+            self._reported = True
+            raise self._failure
+
+    # Acknowledging, draining and closing.
+
+    def finish_received(self) -> None:
+        received, self.received = self.received, []
+        for ticket in received:
+            ticket.finish()
+
+    def ack(self) -> None:
+        if self.run.stopping and self._acknowledges and (self.received or self._abandoned):
+            raise AiodataError(
+                "ack() came after the iterator was closed or had failed, so the last elements "
+                "were not acknowledged"
+            ) from self.run.error
+        self.finish_received()
+        if self.host.complete or self._failure is not None:
+            self.host.stop()
+
+    def _abandon_received(self) -> None:
+        """After the last ack: an Inbox counts these as delivered, and no source hears of them."""
+        self._abandoned = bool(self.received)
+        self.finish_received()
+
+    def drain(self, timeout: float | None) -> None:
+        seconds = arguments.optional_seconds("timeout", timeout, allow_zero=True)
+        self.run.draining = True
+        self.host.submit(lambda: self.host.drain(seconds))
+
+    def close(self, *, later: bool = False) -> None:
+        self.closed = True
+        self._ended_at = self._ended_at or perf_counter()
+        self.host.stop(later=later)
+        self.channel.items.clear()
+        self.channel.readable.notify(later=later)
+
+    def after_close(self) -> None:
+        """Raises a fault of the clean-up, such as a failed last ack, unless a read has."""
+        self.channel.items.clear()
+        if self.run.error is not None and not self._reported:
+            self._reported = True
+            raise self.run.error
+
+    def is_done(self) -> bool:
+        return self.host.done
+
+    # Checkpoints and statistics.
+
+    def request_checkpoint(self, allow_pickle: bool) -> Future[bytes] | None:
+        """None if the stream has ended, so that `final_checkpoint` has the answer."""
+        arguments.flag("allow_pickle", allow_pickle)
+        self._checkpointer.refuse_if_unresumable()
+        if self.run.draining:
+            raise CheckpointError("a drained pipeline has no checkpoint; take it before drain()")
+        if self.host.complete:
+            return None
+        self.start()
+        return self.host.submit(lambda: self._checkpointer.take(self.host, allow_pickle))
+
+    def checkpoint_result(self, request: Future[bytes] | None, allow_pickle: bool) -> bytes:
+        """May block, if the stream has ended."""
+        if request is not None and request.done():
+            return result_of(request)
+        if self.host.complete:
+            return self._checkpointer.at_end(allow_pickle)
+        if isinstance(self.run.error, CheckpointError):
+            raise self.run.error
+        raise CheckpointError(
+            "the iterator was closed or has failed, and its state is gone. "
+            "Take checkpoints while it is open"
+        ) from (self.run.error if self._failure is None else self._failure)
+
+    def stats(self) -> "Stats":
+        from aiodata.engine.stats.statistics import collect
+
+        now = self._ended_at or perf_counter()
+        waited = self.waited + max(now - (self.reading_since or now), 0.0)
+        elapsed = now - (self._started_at or now)
+        return collect(self._meter, elapsed, waited, timed=self.run.measuring)

@@ -1,0 +1,1 @@
+"""The engine's own stages: those that need more than an `Operator` can do."""

@@ -1,0 +1,1 @@
+"""map and filter: inline, on tasks, on threads or in workers."""

@@ -1,0 +1,94 @@
+"""AUTOTUNE for a plain function: inline while its calls are cheap, on threads otherwise."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunk, Chunks, Stage
+from aiodata.engine.executors.slot import Step
+from aiodata.engine.stages.calls.calling import steps_of
+from aiodata.engine.stages.calls.inline import InlineStage
+from aiodata.engine.stages.calls.parallel import ParallelStage
+from aiodata.plan.nodes.calls import Calls
+
+_SLOW_CALL_SECONDS = 150e-6  # above this, threads may gain more than the hand-offs cost
+_CHEAP_CALL_SECONDS = 30e-6
+_ENOUGH_SECONDS = 0.004
+_ENOUGH_CALLS = 32
+
+
+class _Valve(Stage):
+    """Lends an input to a parallel stage. Shutting it ends that stage, and not the input."""
+
+    def __init__(self, source: Stage) -> None:
+        super().__init__(source.node, source.context, inputs=())
+        self.source = source
+        self.tracked = source.tracked
+        self.shut = False
+
+    async def take(self, want: int) -> Chunk:
+        return [] if self.shut else await self.source.take(want)
+
+    def save(self, snapshot: Snapshot) -> None:
+        pass
+
+
+class AdaptiveStage(InlineStage):
+    def __init__(self, node: Calls, context: Context) -> None:
+        self.settings = node
+        super().__init__(node, context)
+        # Asked for by the user, the first call may block for long. Chosen by a rule, it may not
+        # be slower than the inline map that it replaces.
+        self.leaving = not node.starts_inline
+        self._parallel: ParallelStage | None = None
+        self._count = 0
+        self._seconds = 0.0
+
+    def make_steps(self) -> Sequence[Step]:
+        return steps_of(self.settings, self.meter)
+
+    def timed(self, count: int, seconds: float) -> None:
+        self._count += count
+        self._seconds += seconds
+        if self.awaits or self._seconds > _ENOUGH_SECONDS:
+            self.leaving = self.awaits or self._seconds > self._count * _SLOW_CALL_SECONDS
+            self._count, self._seconds = 0, 0.0
+        if self.meter.working is not None:
+            self.meter.work(seconds)
+
+    def feeds_batches(self, size: int, missing: int) -> None:
+        if self._parallel is not None:
+            self._parallel.feeds_batches(size, missing)
+
+    def children(self) -> list[Stage]:
+        return self.inputs if self._parallel is None else [*self.inputs, self._parallel]
+
+    async def generate(self) -> Chunks:
+        while not self.upstream.finished:
+            self.meter.settings["num_parallel_calls"] = "inline"
+            async with aclosing(super().generate()) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+            if self.upstream.finished:
+                return
+            valve = _Valve(self.upstream)
+            self._parallel = parallel = ParallelStage(self.settings, self.context, inputs=())
+            parallel.inputs, parallel.tracked = [valve], self.tracked
+            self.counts_own_output = True
+            while chunk := await parallel.take(self.want):
+                cheap = parallel.mean_seconds < _CHEAP_CALL_SECONDS and not parallel.work.awaits
+                valve.shut = valve.shut or (cheap and parallel.collected >= _ENOUGH_CALLS)
+                yield chunk
+            self._parallel = None
+            if not valve.shut:
+                return
+            self.leaving = self.awaits = self.counts_own_output = False
+
+    def state(self, snapshot: Snapshot) -> None:
+        if self._parallel is not None:
+            self._parallel.state(snapshot)
+        elif not self.settings.starts_inline:
+            snapshot.check(self)
+            snapshot.check(self.upstream)
+        super().state(snapshot)

@@ -1,0 +1,175 @@
+"""Calls on the loop, one element after the other."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+from operator import length_hint
+from time import perf_counter
+from typing import Any
+
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks
+from aiodata.engine.executors.loop import inline_loop
+from aiodata.engine.executors.slot import FAILED, PENDING, Slot, Step
+from aiodata.engine.stages.calls.calling import CallingStage
+from aiodata.plan.node import Node, State, Trait
+
+_CHUNK_SECONDS = 0.001  # inputs are asked for in chunks that take about this long
+_LONGEST_SECONDS = 0.003  # a chunk that takes longer is cut, and what is ready goes on
+_PROFILE_EVERY_SECONDS = 0.005
+_PROFILED_AFTER_A_SLOW_CALL = 64
+_CHEAP_PACE = 1024  # calls this quick cost little more than reading the clock after each would
+_CHEAP_STRIDE = 16  # so many calls may pass unseen if a cheap function turns slow
+
+
+class InlineStage(CallingStage):
+    gives_users_objects = True
+
+    def __init__(self, node: Node, context: Context) -> None:
+        super().__init__(node, context)
+        self.parts = node.parts()
+        self.steps = self.make_steps()
+        self.filters = tuple(is_filter for _, is_filter in self.steps)
+        self.leaving = False  # a subclass ends the generator at the next clean point
+        self.awaits = False
+        gaps = context.gaps and node.has(Trait.KEEPS_GAPS)
+        self._functions = [fn for fn, _ in self.steps]
+        self._loop_for = partial(inline_loop, self.filters, tracked=self.tracked, gaps=gaps)
+        self._is_simple = len(self.steps) == 1 and not (self.tracked or gaps)
+        self._profiles = len(self.steps) > 1 and self.run.measuring and not gaps
+        self._next_profile = 0.0
+        self._pace = 1
+        self._profiles_due = 0
+        self._inputs: Chunk = []
+        self._unread: Iterator[Any] = iter(())
+        self._stopped: Slot | None = None  # failed, or has something to await
+
+    def make_steps(self) -> Sequence[Step]:
+        raise NotImplementedError
+
+    def timed(self, count: int, seconds: float) -> None:
+        """Told how long each chunk took."""
+
+    async def generate(self) -> Chunks:
+        run = self.run
+        while True:
+            if not (left := length_hint(self._unread)):
+                if self.leaving:
+                    return
+                # Asking for one at a time keeps objects that need pickle out of checkpoints.
+                single = self.upstream.meter.foreign_type
+                most = min(self._pace, self.early_inputs()) if self.awaits else self._pace
+                self._inputs = await self.pull(1 if single else min(self.want, most))
+                if not (left := len(self._inputs)):
+                    return
+                self._unread = iter(self._inputs)
+            elif perf_counter() > run.next_turn:
+                await run.give_turn()
+            if run.pauses:
+                await run.unpaused()
+
+            chunk: Chunk = []
+            started = perf_counter()
+            if self.awaits and self._is_simple:
+                await self._await_calls(chunk)
+            else:
+                self._make_calls(chunk, left, started)
+            self._paced(left - length_hint(self._unread), perf_counter() - started)
+            if chunk:
+                yield chunk
+            if self._stopped is not None and (chunk := await self._finish(self._stopped)):
+                yield chunk
+
+    def _make_calls(self, chunk: Chunk, left: int, started: float) -> None:
+        """Stops at a call that fails or gives something to await."""
+        meter, room = self.meter, self.want
+        if self._profiles and (self._profiles_due or started > self._next_profile):
+            self._next_profile = started + _PROFILE_EVERY_SECONDS
+            self._profile_one(chunk)
+            room = 0 if self._stopped or self._profiles_due else room - 1
+            self._profiles_due = max(self._profiles_due - 1, 0)
+        items = self._unread if left <= room else islice(self._unread, room)
+        loop = self._loop_for(stride=_CHEAP_STRIDE if self._pace >= _CHEAP_PACE else 1)
+        deadline = started + _LONGEST_SECONDS
+        if stop := loop(items, left, chunk, deadline, meter.part_dropped, *self._functions):
+            self._stopped = Slot.stopped_at(*stop)
+        if (seconds := perf_counter() - started) > _CHUNK_SECONDS:
+            meter.longest_block = max(meter.longest_block, seconds)
+
+    async def _await_calls(self, chunk: Chunk) -> None:
+        """Any call may wait for long, so each output is passed on before the next call starts."""
+        run, offer, ((fn, is_filter),) = self.run, self.offer, self.steps
+        run.calls += 1
+        try:
+            for element in self._unread:
+                try:
+                    output = fn(element)
+                    if hasattr(type(output), "__await__"):
+                        output = await output
+                    is_dropped = is_filter and not output
+                except BaseException as error:
+                    self._stopped = Slot(element)
+                    self._stopped.raised(error)
+                    return
+                must_pause = run.pauses or perf_counter() > run.next_turn
+                if is_dropped:
+                    if must_pause:
+                        return
+                    continue
+                if is_filter:
+                    output = element
+                if must_pause or self.want == 1 or offer is None or not offer(output):
+                    chunk.append(output)
+                    return
+                self.want -= 1
+                self.meter.elements += 1
+        finally:
+            run.end_call()
+
+    def _profile_one(self, chunk: Chunk) -> None:
+        """Times each step on one element, so that statistics can tell fused stages apart."""
+        slot = self.slot(next(self._unread))
+        slot.advance(self.steps, self.meter.part_seconds)
+        if slot.outcome in (PENDING, FAILED):
+            self._stopped = slot
+        else:
+            self.emit(slot, chunk)
+
+    def _paced(self, count: int, seconds: float) -> None:
+        if not length_hint(self._unread):
+            self._inputs, self._unread = [], iter(())
+        fitting = int(count * _CHUNK_SECONDS / (seconds + 1e-9))
+        if seconds > _CHUNK_SECONDS:
+            self._pace = fitting or 1
+            if fitting < 10:  # a sample by the clock would always fall just after the slow call
+                self._profiles_due = _PROFILED_AFTER_A_SLOW_CALL
+        elif fitting > self._pace:
+            self._pace = min(fitting, 2 * self._pace, LARGEST_CHUNK)
+        self.timed(count, seconds)
+
+    async def _finish(self, slot: Slot) -> Chunk:
+        if slot.outcome == PENDING:
+            self.awaits = True
+            if self.run.pauses:
+                await self.run.unpaused()
+            seconds = self.meter.part_seconds if len(self.steps) > 1 else None
+            await self.run.calling(slot.complete(self.steps, seconds))
+        if slot.outcome == FAILED:
+            await self.settle_failure(slot)
+        chunk: Chunk = []
+        self.emit(slot, chunk)
+        self._stopped = None
+        return chunk
+
+    def state(self, snapshot: Snapshot) -> State | None:
+        if (slot := self._stopped) is not None:
+            snapshot.hold_at(self.parts[slot.step].input.key, [slot.value])
+        unread = self._inputs[len(self._inputs) - length_hint(self._unread) :]
+        snapshot.hold_at(self.upstream.node.key, unread)
+        return None
+
+    async def release(self) -> None:
+        if self._stopped is not None:
+            self._stopped.abandon()
+        self._inputs, self._unread, self._stopped = [], iter(()), None

@@ -1,0 +1,318 @@
+"""Calls on several lanes at once, delivered in order or as they finish."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from aiodata.arguments import AUTOTUNE
+from aiodata.engine.checkpoint.snapshot import Redo, Snapshot
+from aiodata.engine.core.buffered import BufferedStage
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunk
+from aiodata.engine.executors.lanes import Lanes, TaskLanes, ThreadLanes, Work
+from aiodata.engine.executors.slot import DONE, DROPPED, FAILED, PENDING, Slot
+from aiodata.engine.executors.workers import WorkerSource
+from aiodata.engine.failures import GAP
+from aiodata.engine.stages.calls.calling import CallingStage, attempts_of, steps_of
+from aiodata.engine.tasks.channel import pop_many
+from aiodata.engine.tasks.threads import in_thread
+from aiodata.engine.tuning.tuner import CallTuner
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.nodes.calls import Calls
+from aiodata.plan.tree import find
+
+_WIDEST_PER_CALL = 32
+_MOST_TUNED_TASKS = 256
+_FIRST_TUNED_TASKS = 8
+_UNTUNED_TASKS = 16
+_HANDOFF_SECONDS = 0.002  # quick calls are handed over in rounds that last about this long
+
+
+class ParallelStage(BufferedStage, CallingStage):
+    """A feeder admits inputs to the window, lanes make the calls, and `produce` collects them."""
+
+    def __init__(self, node: Calls, context: Context, inputs: Sequence[Node] | None = None):
+        super().__init__(node, context, inputs)
+        self.settings = node
+        self.parts = node.parts()
+        self.work = Work(self, steps_of(node, self.meter))
+        self.filters = tuple(is_filter for _, is_filter in self.work.steps)
+        self.ordered = node.deterministic is not False
+        self.slots: deque[Slot] = deque()  # in delivery order; unordered, only finished ones
+        self.unfinished = 0
+        self.mean_seconds = 0.0
+        self.collected = 0
+        self.lanes: Lanes = Lanes(self.work)
+        self._retired: list[Lanes] = []
+        self._tuner: CallTuner | None = None
+        self._most_calls: int | None = None
+        # Elements that queued for a lane after a rate limit would start in a burst.
+        self._paced = find(node, Trait.PACED) is not None
+        self._stride = 1
+        self._misses = 0
+        self._idled = False  # a lane had no work because the reader was away
+        self._widens_for_batches = not (context.handlers or find(node, Trait.ONE_SHOT))
+        self._batch_size = 1
+        self._batch_end = 0  # a count of outputs at which one of the reader's batches is full
+        self._failures = 0  # collected, and waiting for their turn
+        self._input_ended = False
+        self._input_error: Exception | None = None
+        if node.window is None:
+            self.run.budget.buffers.add(self)
+
+    # How many calls.
+
+    async def _first_lanes(self) -> Lanes:
+        node = self.settings
+        if isinstance(node.executor, WorkerSource):
+            from aiodata.engine.executors.pool import PoolLanes
+
+            pool = PoolLanes(
+                self.work, node.executor, attempts_of(node, self.meter), stacks=node.stacks
+            )
+            await pool.prepare()
+            if node.calls == AUTOTUNE:
+                self._most_calls = await in_thread(node.executor.most_workers)
+            return pool
+        if node.runs_as_tasks:
+            return TaskLanes(self.work, uses_cores=not node.is_async, is_async=True)
+        threads = ThreadLanes(self.work)
+        threads.keeps_coroutines = node.executor is not None
+        return threads
+
+    async def _use(self, lanes: Lanes) -> None:
+        self._retired.append(self.lanes)
+        self.lanes = lanes
+        budget, calls = self.run.budget, self.settings.calls
+        lanes.limit = 1 if calls is None else calls
+        if calls != AUTOTUNE:
+            return
+        budget.core_users.discard(self)
+        if not lanes.uses_cores:
+            self._most_calls = _MOST_TUNED_TASKS
+            lanes.limit = _FIRST_TUNED_TASKS if budget.tuning else _UNTUNED_TASKS
+        elif self._most_calls is None:
+            budget.core_users.add(self)
+            lanes.limit = await in_thread(budget.cores)  # the first look at the limits reads files
+        else:
+            lanes.limit = self._most_calls
+        # Starting a process to see whether it helps would cost more than it could save.
+        if budget.tuning and not isinstance(self.settings.executor, WorkerSource):
+            self._tuner = CallTuner(lanes.limit)
+        self.meter.settings["num_parallel_calls"] = lanes.limit
+
+    def _tune(self) -> None:
+        lanes, channel = self.lanes, self.channel
+        missed = channel.misses > self._misses
+        self._misses = channel.misses
+        if missed:
+            # Quick calls, or a reader that comes in bursts, as a batch does, need more room.
+            if self._idled or 2 * self._stride * self.mean_seconds < _HANDOFF_SECONDS:
+                self._stride = min(2 * self._stride, _WIDEST_PER_CALL // 2)
+            self._idled = False
+        elif self.unfinished < lanes.limit and len(channel.items) > lanes.limit:
+            self._idled = True
+        if self.settings.calls != AUTOTUNE:
+            return
+        most = self._most_calls or self.run.budget.cores()
+        if self._tuner is not None:
+            starved = missed or not channel.items
+            self._tuner.adjust(most=most, wanted=starved and self.unfinished >= lanes.limit)
+            lanes.limit = self._tuner.calls
+        elif lanes.uses_cores:
+            lanes.limit = most
+        self.meter.settings["num_parallel_calls"] = lanes.limit
+
+    # The window.
+
+    def capacity(self) -> int:
+        lanes = self.lanes
+        per_lane = max(self._stride, lanes.elements_per_call)
+        if self._widens_for_batches:
+            per_lane = max(per_lane, min(self._batch_size // lanes.limit, _WIDEST_PER_CALL // 2))
+        return self.settings.window or 2 * lanes.limit * per_lane
+
+    def _room(self) -> int:
+        room = self._window_room()
+        return min(room, self.lanes.limit - self.unfinished) if self._paced else room
+
+    def _window_room(self) -> int:
+        """Results that wait behind a slow call widen the window; a slow reader does not."""
+        ready = len(self.channel.items)
+        inside = ready + len(self.slots) + (0 if self.ordered else self.unfinished)
+        if (window := self.settings.window) is not None:
+            return window - inside
+        lanes = self.lanes
+        size = max(self.meter.element_bytes, self.upstream.meter.element_bytes)
+        affordable = self.run.budget.elements(size)
+        promised = 1 if self.settings.calls == AUTOTUNE else lanes.limit
+        affordable = max(affordable, promised)
+        if not self.meter.element_bytes:  # until an output has shown how large they are
+            affordable = min(affordable, 2 * promised)
+        widest = min(_WIDEST_PER_CALL * lanes.limit * lanes.elements_per_call, affordable)
+        return min(self.capacity() - self.unfinished - ready, widest - inside)
+
+    async def _feed(self) -> None:
+        work, room = self.work, self.channel.room
+        try:
+            while not work.halted:
+                if (free := self._room()) <= 0:
+                    if self.channel.items:
+                        await self.blocked(room.wait(lambda: self._room() > 0))
+                    else:
+                        await room.wait(lambda: self._room() > 0)
+                    continue
+                if not (chunk := await self.pull(free)):
+                    break
+                self._admit(chunk)
+                del chunk
+        except Exception as error:
+            self._input_error = error
+        self._input_ended = True
+        work.changed.notify()
+
+    def _admit(self, chunk: Chunk) -> None:
+        slots = [Slot(item.value, item) for item in chunk] if self.tracked else [*map(Slot, chunk)]
+        self.unfinished += len(slots)
+        if self.ordered:
+            self.slots.extend(slots)
+        if self.context.gaps:
+            for slot in slots:
+                if slot.value is GAP:
+                    slot.outcome = DONE
+                    self.work.completed.append(slot)
+                    self.work.changed.notify()
+            slots = [slot for slot in slots if slot.outcome == PENDING]
+        self.work.todo.extend(slots)
+        self.lanes.dispatch()
+
+    # Collecting.
+
+    def feeds_batches(self, size: int, missing: int) -> None:
+        channel = self.channel
+        self._batch_size, self._batch_end = size, channel.written - len(channel.items) + missing
+        self._set_enough()
+        if len(self.work.completed) >= self.work.enough:
+            self.work.changed.notify()
+
+    def _set_enough(self) -> None:
+        """Waking the loop for each output would take a tenth of a core from threads of 3 ms."""
+        tuning = self._tuner is not None and not self._tuner.is_resting
+        size = 1 if tuning or self.run.draining or self._failures else self._batch_size
+        missing = (self._batch_end - self.channel.written - 1) % size + 1
+        out_of_order = len(self.slots) - self.unfinished if self.ordered else 0
+        self.work.enough = missing - out_of_order
+
+    def drain(self) -> None:
+        self._set_enough()
+        self.work.changed.notify()
+
+    def _has_news(self) -> bool:
+        work = self.work
+        ended = self._input_ended and not self.unfinished
+        return bool(work.completed) or ended or work.returned or work.fault is not None
+
+    async def produce(self) -> None:
+        work = self.work
+        try:
+            await self._use(await self._first_lanes())
+            self.spawn(self._feed)
+            while True:
+                await work.changed.wait(self._has_news)
+                work.returned = False
+                if work.awaits and isinstance(self.lanes, ThreadLanes):
+                    await self._use(TaskLanes(work))
+                self._collect()
+                while self._deliver():
+                    await self.settle_failure(self.slots[0])
+                    self._failures -= 1
+                if work.fault is not None:
+                    raise work.fault
+                if self._input_ended and not self.unfinished:
+                    break
+                self._tune()
+                self._set_enough()
+                self.channel.room.notify()
+                if work.todo:
+                    self.lanes.dispatch()
+        finally:
+            work.halted = True
+            self.lanes.available.notify()
+        if self._input_error is not None:
+            raise self._input_error
+
+    def _collect(self) -> None:
+        completed = self.work.completed
+        if not (slots := pop_many(completed, len(completed))):
+            return
+        self.unfinished -= len(slots)
+        self.collected += len(slots)
+        if not self.ordered:
+            self.slots.extend(slots)
+        seconds = 0.0
+        for slot in slots:
+            slot.collected = True
+            seconds += slot.seconds
+            if slot.outcome == FAILED:
+                self._failures += 1
+        weight = len(slots) / min(self.collected, len(slots) + 64)
+        self.mean_seconds += (seconds / len(slots) - self.mean_seconds) * weight
+        self.meter.work(seconds / self.lanes.limit)
+        if slot.outcome != FAILED and slot.started > self.meter.next_sample:
+            self.meter.sample(slot.value, slot.started)  # it may wait long behind a slow call
+        if self._tuner is not None:
+            for slot in slots:
+                self._tuner.record(slot.started, slot.seconds)
+
+    def _deliver(self) -> bool:
+        """Passes on the finished slots at the front. True if a failed one is next."""
+        slots = self.slots
+        chunk: Chunk = []
+        while slots and slots[0].collected and (outcome := slots[0].outcome) != FAILED:
+            slot = slots.popleft()
+            if outcome != DONE:
+                self.emit(slot, chunk)
+            elif (ticket := slot.ticket) is None:
+                chunk.append(slot.value)
+            else:
+                ticket.value = slot.value
+                chunk.append(ticket)
+        if chunk:
+            self.put(chunk)
+        return bool(slots) and slots[0].collected
+
+    # State and clean-up.
+
+    def is_calling(self) -> bool:
+        return any(lanes.is_calling() for lanes in (self.lanes, *self._retired))
+
+    def state(self, snapshot: Snapshot) -> None:
+        slots = list(self.slots)
+        if not self.ordered:
+            slots += [*self.work.completed, *self.work.todo]
+        unstarted: deque[Any] = deque()
+        while slots and slots[-1].outcome in (PENDING, FAILED) and not slots[-1].step:
+            unstarted.appendleft(slots.pop().value)
+        outputs = [
+            slot.value
+            if slot.outcome == DONE
+            else Redo(self.parts[slot.step].input.key, slot.value)
+            for slot in slots
+            if slot.outcome != DROPPED
+        ]
+        snapshot.hold(self, [*self.channel.items.copy(), *outputs])
+        snapshot.hold(self.upstream, unstarted)
+
+    def cancel(self) -> None:
+        self.work.halted = True
+        super().cancel()
+
+    async def release(self) -> None:
+        self.run.budget.buffers.discard(self)
+        self.run.budget.core_users.discard(self)
+        for lanes in (self.lanes, *self._retired):
+            await lanes.stop()
+        for slot in list(self.work.todo):
+            slot.abandon()
+        for queue in (self.work.todo, self.work.completed, self.slots):
+            queue.clear()

@@ -1,0 +1,144 @@
+"""Stages with several inputs in a fixed order: zip and concatenate."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aiodata.elements.structure import map_leaves
+from aiodata.engine.acks.tickets import Ticket
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.positions import AligningStage
+from aiodata.engine.core.stage import Chunk, Chunks, Stage, build, runs
+from aiodata.engine.failures import GAP
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
+from aiodata.plan.tree import find
+
+_LONG_CHAIN = 16
+
+
+class _TicketStage(Stage):
+    """Gives an input the tickets that the stage's other inputs have."""
+
+    counts_own_output = True
+
+    def __init__(self, source: Stage) -> None:
+        super().__init__(source.node, source.context, inputs=())
+        self.inputs = [source]
+        self.tracked = True
+
+    async def generate(self) -> Chunks:
+        while chunk := await self.upstream.take(self.want):
+            yield [Ticket(element, ()) for element in chunk]
+
+
+def _urgency(node: Node) -> int:
+    return 2 if find(node, Trait.LIVE) else 1 if find(node, Trait.STREAMS) else 0
+
+
+class JoiningStage(Stage):
+    in_step = False  # an element of one input is only delivered with the help of the others
+
+    def build_inputs(self, nodes: Sequence[Node]) -> list[Stage]:
+        context = self.input_context()
+        urgencies = [_urgency(node) if self.in_step else 0 for node in nodes]
+        stages = [
+            build(node, context.but(serving=context.serving or urgency < max(urgencies)))
+            for node, urgency in zip(nodes, urgencies, strict=True)
+        ]
+        if any(stage.tracked for stage in stages):
+            return [stage if stage.tracked else _TicketStage(stage) for stage in stages]
+        return stages
+
+
+@plan_node
+class Zip(Node):
+    kind = "zip"
+    declares = Trait.POSITIONAL | Trait.KEEPS_GAPS
+    layout: Any = None  # None for a flat tuple; else the structure, with input numbers as leaves
+
+    def cardinality(self) -> int:
+        sizes = [node.cardinality() for node in self.inputs]
+        if UNKNOWN in sizes:
+            return 0 if 0 in sizes else UNKNOWN
+        return min((size for size in sizes if size != INFINITE), default=INFINITE)
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"inputs": len(self.inputs), "structure": self.layout}
+
+
+@runs(Zip)
+class _ZipStage(JoiningStage, AligningStage):
+    node: Zip
+    in_step = True
+
+    def __init__(self, node: Zip, context: Context) -> None:
+        super().__init__(node, context)
+        self.held: list[Chunk] = [[] for _ in self.inputs]
+        if find(node, Trait.ONE_SHOT | Trait.LIVE):
+            self.largest_chunk = 1  # what is read past the end of a shorter input would be lost
+
+    def matches_positions(self) -> bool:
+        return True
+
+    async def generate(self) -> Chunks:
+        held = self.held
+        while True:
+            count = self.want
+            for number, stage in enumerate(self.inputs):
+                held[number] = held[number] or await self.pull(count, stage)
+                if not (count := min(count, len(held[number]))):
+                    return
+            rows = list(zip(*(each[:count] for each in held), strict=True))
+            held[:] = [each[count:] for each in held]
+            if self.tracked or self.context.handlers or self.node.layout is not None:
+                rows = self.without_gaps([self._element(row) for row in rows])
+            if rows:
+                yield rows
+
+    def _element(self, row: tuple[Any, ...]) -> Any:
+        values = tuple(map(self.value, row))
+        if any(value is GAP for value in values):
+            return self.combined(GAP, row)
+        layout = self.node.layout
+        return self.combined(
+            values if layout is None else map_leaves(values.__getitem__, layout), row
+        )
+
+    def state(self, snapshot: Snapshot) -> dict[str, Any]:
+        for stage, held in zip(self.inputs, self.held, strict=True):
+            snapshot.hold(stage, held)
+        return {}
+
+
+def total_cardinality(nodes: Sequence[Node]) -> int:
+    sizes = [node.cardinality() for node in nodes]
+    return INFINITE if INFINITE in sizes else UNKNOWN if UNKNOWN in sizes else sum(sizes)
+
+
+class Concatenate(Node):
+    kind = "concatenate"
+    declares = Trait.SELECTS | Trait.KEEPS_GAPS
+
+    def cardinality(self) -> int:
+        return total_cardinality(self.inputs)
+
+
+def concatenate(first: Node, second: Node, name: str | None) -> Node:
+    """A long chain of calls becomes one flat stage, which cannot overflow the stack.
+
+    A short one stays as it was written, so that adding a prefetch leaves its checkpoints valid.
+    """
+    flat = [first, second]
+    while isinstance(flat[0], Concatenate) and not flat[0].name:
+        flat[:1] = flat[0].inputs
+    return Concatenate(
+        inputs=tuple(flat) if len(flat) > _LONG_CHAIN else (first, second), name=name
+    )
+
+
+@runs(Concatenate)
+class _ConcatenateStage(JoiningStage):
+    async def generate(self) -> Chunks:
+        for stage in self.inputs:
+            while chunk := await self.pull(self.want, stage):
+                yield chunk

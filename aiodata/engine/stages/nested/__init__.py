@@ -1,0 +1,1 @@
+"""flat_map and interleave, which read a dataset for each element."""

@@ -1,0 +1,74 @@
+"""Delivers the elements that a checkpoint found waiting at a stage's output."""
+
+from collections import deque
+from time import perf_counter
+from typing import Any
+
+from aiodata.engine.checkpoint.snapshot import Redo, Snapshot, Unfinished
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunks, Restored, Stage, build, runs, start
+
+_WORK = (Redo, Unfinished)  # these wait among the elements, and are not elements yet
+
+
+@runs(Restored)
+class ReplayStage(Stage):
+    """The waiting elements, then the `rest`: the stage itself, unless it had ended."""
+
+    counts_own_output = True  # it shares the meter of the stage that it stands in for
+
+    def __init__(self, restored: Restored, context: Context) -> None:
+        node, saved = restored.input, context.saved
+        assert saved is not None
+        self.rest = None if node.key in saved.ended else start(node, context)
+        super().__init__(node, context, inputs=())
+        self.waiting = deque(saved.waiting.get(node.key, ()))
+        self.redoing: Stage | None = None
+        if self.waiting and type(self.waiting[0]) not in _WORK:
+            self.meter.sample(self.waiting[0], perf_counter())
+
+    def children(self) -> list[Stage]:
+        return [stage for stage in (self.redoing, self.rest) if stage is not None]
+
+    def feeds_batches(self, size: int, missing: int) -> None:
+        if self.rest is not None and not self.waiting and self.redoing is None:
+            self.rest.feeds_batches(size, missing)
+
+    async def generate(self) -> Chunks:
+        waiting = self.waiting
+        while waiting:
+            chunk: list[Any] = []
+            while waiting and len(chunk) < self.want and type(waiting[0]) not in _WORK:
+                chunk.append(waiting.popleft())
+            if chunk:
+                self.meter.elements += len(chunk)
+                yield chunk
+                continue
+            context = self.context.resuming(self._next_work().snapshot)
+            self.redoing = build(context.nodes[self.node.key], context)
+            while chunk := await self.redoing.take(self.want):
+                yield chunk
+            self.redoing = None
+        while self.rest is not None and (chunk := await self.rest.take(self.want)):
+            yield chunk
+
+    def _next_work(self) -> Unfinished:
+        waiting = self.waiting
+        if isinstance(first := waiting.popleft(), Unfinished):
+            return first
+        snapshot = Snapshot()
+        snapshot.ended.append(first.after)
+        snapshot.hold_at(first.after, [first.value])
+        while waiting and type(waiting[0]) is Redo and waiting[0].after == first.after:
+            snapshot.hold_at(first.after, [waiting.popleft().value])
+        return Unfinished(snapshot.plain)
+
+    def save(self, snapshot: Snapshot) -> None:
+        key = self.node.key
+        if self.redoing is not None:
+            snapshot.hold_at(key, [Unfinished(snapshot.nested(self.redoing))])
+        snapshot.hold_at(key, self.waiting)
+        if self.rest is None:
+            snapshot.ended.append(key)
+        else:
+            snapshot.add(self.rest)

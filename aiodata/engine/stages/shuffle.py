@@ -1,0 +1,84 @@
+"""shuffle: a buffer from which each output is drawn at random."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.holding import HoldingStage
+from aiodata.engine.core.stage import Chunk, Chunks, runs
+from aiodata.engine.random.draws import Draws, Seeded
+from aiodata.engine.tasks.signal import Signal
+from aiodata.plan.node import State, Trait, plan_node
+
+
+@plan_node
+class Shuffle(Seeded):
+    kind = "shuffle"
+    declares = Trait.SHUFFLES | Trait.SELECTS | Trait.SELF_CONTAINED
+    size: int
+
+    def cardinality(self) -> int:
+        return self.input.cardinality()
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"buffer_size": self.size}
+
+
+@runs(Shuffle)
+class ShuffleStage(HoldingStage):
+    """Between steps the buffer is short of full. So it is saved as unread input, in its order:
+    filling it again from that draws nothing, and gives the same buffer."""
+
+    def __init__(self, node: Shuffle, context: Context) -> None:
+        super().__init__(node, context)
+        self.size = node.size
+        self.buffer: Chunk = []
+        self.draws = Draws(node, context)
+        self.emptied = Signal()
+
+    def holdings(self) -> Chunk:
+        return self.buffer
+
+    def room(self) -> int:
+        return self.size - 1 - len(self.buffer)
+
+    async def generate(self) -> Chunks:
+        while True:
+            chunk = await self.more(self.room() + self.want)
+            if chunk:
+                if chunk := self._exchange(chunk):
+                    yield chunk
+                continue
+            while self.buffer:
+                yield self._draw_rest()
+            if chunk is not None:
+                return
+
+    def _exchange(self, chunk: Chunk) -> Chunk:
+        buffer, size, room = self.buffer, self.size, self.room()
+        buffer += chunk[:room]
+        outputs = chunk[room:]
+        for i, number in enumerate(self.draws.take(len(outputs))):
+            if (place := number % size) < size - 1:  # the last place is the newcomer's own
+                buffer[place], outputs[i] = outputs[i], buffer[place]
+        chunk.clear()  # the stage above may still refer to the list
+        return outputs
+
+    def _draw_rest(self) -> Chunk:
+        buffer = self.buffer
+        outputs = []
+        for number in self.draws.take(min(self.want, len(buffer))):
+            place = number % len(buffer)
+            buffer[place], buffer[-1] = buffer[-1], buffer[place]
+            outputs.append(buffer.pop())
+        self.emptied.notify()
+        return outputs
+
+    def state(self, snapshot: Snapshot) -> State:
+        snapshot.hold(self.upstream, self.buffer)
+        return self.draws.state()
+
+    async def release(self) -> None:
+        self.buffer = []
+        await super().release()

@@ -1,0 +1,38 @@
+"""The source of file names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aiodata.engine.stages.sources.lookup import LOOKS_UP, Items
+from aiodata.engine.stages.sources.numbers import Range
+from aiodata.plan.node import Trait, plan_node
+
+
+@plan_node
+class FileList(Items):
+    kind = "list_files"
+    declares = LOOKS_UP | Trait.LISTS_FILES | Trait.SELF_CONTAINED
+    storage_options: Mapping[str, Any] | None = None
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"files": len(self.data)}
+
+    def files(self) -> tuple[tuple[str, ...], Mapping[str, Any] | None]:
+        return self.data, self.storage_options
+
+
+def file_list(
+    paths: tuple[str, ...], storage_options: Mapping[str, Any] | None, name: str | None = None
+) -> FileList:
+    # The count is left out of the signature: the files' own check says better what has changed.
+    return FileList(
+        inputs=(_FilePositions(numbers=range(len(paths)), internal=True),),
+        data=paths,
+        storage_options=storage_options,
+        name=name,
+    )
+
+
+class _FilePositions(Range):
+    def arguments(self) -> Mapping[str, Any]:
+        return {}

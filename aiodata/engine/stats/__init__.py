@@ -1,0 +1,1 @@
+"""Measuring the stages, and reporting where the time goes."""

@@ -1,0 +1,137 @@
+"""What `stats()` returns: each stage's figures, and which stage limits the rate."""
+
+import os
+from dataclasses import dataclass, replace
+
+from aiodata.engine.stats import advice
+from aiodata.engine.stats.meter import Meter
+from aiodata.engine.stats.records import CONSUMER, Figures, StageStats
+from aiodata.plan.node import Node
+from aiodata.plan.text import settings_text
+
+_LONG_BLOCK_SECONDS = 0.1
+_MOSTLY = 0.8  # of the elapsed time
+
+
+@dataclass(frozen=True)
+class Stats(Figures):
+    """The figures of an open or finished pipeline. `str()` gives a table.
+
+    >>> import aiodata
+    >>> with aiodata.Dataset.range(10).filter(lambda x: x < 4).batch(2).open_sync() as it:
+    ...     batches = list(it)
+    >>> [(stage.name, stage.elements) for stage in it.stats().stages]
+    [('range', 10), ('filter', 4), ('batch', 2), ('prefetch', 2)]
+    """
+
+    def __str__(self) -> str:
+        from aiodata.engine.stats.report import stats_table
+
+        return stats_table(self)
+
+    def _repr_html_(self) -> str:
+        from aiodata.engine.stats.report import stats_fragment
+
+        return stats_fragment(self)
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained page that draws the pipeline with its figures."""
+        from aiodata.engine.stats.report import stats_page
+
+        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(stats_page(self))
+
+
+def collect(consumer: Meter, elapsed: float, waited: float, *, timed: bool = True) -> Stats:
+    table = _Table()
+    table.visit(consumer, 1)
+    rows = table.rows
+    slowest = max(range(len(rows)), key=lambda index: rows[index].working, default=None)
+    if not timed:
+        rows = [replace(row, working=0.0, starved=0.0, blocked=0.0) for row in rows]
+        bottleneck, sentence = "unknown", advice.UNTIMED
+    elif slowest is None or not elapsed:
+        bottleneck, sentence = CONSUMER, advice.UNREAD
+    elif _consumer_limits(rows[slowest].working, table.loop_held, elapsed, waited):
+        bottleneck, sentence = CONSUMER, advice.for_consumer(elapsed, waited)
+    else:
+        rows[slowest] = row = replace(rows[slowest], is_bottleneck=True)
+        bottleneck, sentence = row.name, advice.for_stage(table.nodes[slowest], row.settings)
+        if sum(each.working for each in rows) < (1 - _MOSTLY) * waited:
+            sentence += advice.UNEXPLAINED
+    return Stats(tuple(rows), bottleneck, sentence, tuple(table.warnings), elapsed, waited)
+
+
+def _consumer_limits(most_work: float, loop_held: float, elapsed: float, waited: float) -> bool:
+    """Whoever blocks a shared loop lengthens the other's awaits, so some times are too long."""
+    if loop_held > _MOSTLY * elapsed:
+        return False
+    return elapsed - waited >= min(max(most_work, waited), _MOSTLY * elapsed)
+
+
+class _Table:
+    """A row for each stage that the user wrote. Hidden stages add to the next one's row."""
+
+    def __init__(self) -> None:
+        self.rows: list[StageStats] = []
+        self.nodes: list[Node] = []
+        self.warnings: list[str] = []
+        self.loop_held = 0.0  # by plain functions that run inline
+
+    def visit(self, meter: Meter, copies: int) -> tuple[tuple[int, ...], float]:
+        """Adds rows. Returns where the output comes from, and work that has no row yet.
+
+        `copies` of the stage run at once and share the meter, if it is in an inner dataset.
+        """
+        node, feeders = meter.node, list(meter.inputs.values())
+        inner_copies = copies * _open_at_once(node, feeders)
+        visited = [self.visit(f, inner_copies if i else copies) for i, f in enumerate(feeders)]
+        inputs = tuple(index for indices, _ in visited for index in indices)
+        hidden = sum(seconds for _, seconds in visited)
+        own = meter.working if meter.working is not None else meter.seconds - meter.starved
+        working = max(own, 0.0) / copies + hidden
+        if node is None or node.internal:
+            if node is not None and node.notes and inputs:
+                above = self.rows[inputs[0]]
+                self.rows[inputs[0]] = replace(above, notes=(*above.notes, *node.notes))
+            return inputs, working
+
+        parts = node.parts()
+        shares = meter.part_seconds if any(meter.part_seconds) else [1.0] * len(parts)
+        if meter.longest_block and not getattr(node, "is_async", False):
+            self.loop_held += working
+        if meter.longest_block > _LONG_BLOCK_SECONDS:
+            culprit = parts[shares.index(max(shares))]
+            self.warnings.append(advice.for_blocking(culprit, meter.longest_block))
+        fill = meter.fill_total / meter.fill_samples if meter.fill_samples else None
+        for index, part in enumerate(parts):
+            last = index == len(parts) - 1
+            row = StageStats(
+                name=part.label,
+                kind=part.title,
+                origin=part.origin,
+                arguments=settings_text(part),
+                notes=node.notes,
+                inputs=inputs,
+                inner=meter.inner,
+                elements=meter.elements + sum(meter.part_dropped[index + 1 :]),
+                working=working * shares[index] / sum(shares),
+                starved=0.0 if index else max(meter.starved / copies - hidden, 0.0),
+                blocked=meter.blocked / copies if last else 0.0,
+                queue_fill=fill if last else None,
+                settings=dict(meter.settings),
+                counts=dict(meter.counts) if last else {},
+            )
+            inputs = (len(self.rows),)
+            self.rows.append(row)
+            self.nodes.append(part)
+        return inputs, 0.0
+
+
+def _open_at_once(node: Node | None, feeders: list[Meter]) -> int:
+    """How many inner datasets the stage reads at the same time. Its own input is fed first."""
+    cycle: int = getattr(node, "cycle_length", 1)
+    calls: int | None = getattr(node, "calls", None)
+    if cycle == 1 or not feeders or not (calls or getattr(node, "prefetches_inputs", False)):
+        return 1
+    return max(1, min(calls if calls and calls > 0 else cycle, cycle, feeders[0].elements))

@@ -1,0 +1,1 @@
+"""Waiting, queues, task groups and threads, on asyncio and trio."""

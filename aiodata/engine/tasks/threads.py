@@ -1,0 +1,122 @@
+"""Blocking work on daemon threads, so that a call that hangs never blocks closing or exit."""
+
+import contextvars
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from time import monotonic
+from typing import Any, TypeVar
+
+from aiodata.engine.tasks.backend import GRACE_SECONDS
+from aiodata.engine.tasks.channel import Channel
+from aiodata.engine.tasks.signal import Signal
+
+T = TypeVar("T")
+
+_BUSY_PATIENCE_SECONDS = 0.1  # a thread that is inside the user's code for longer is left behind
+
+
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    run = contextvars.copy_context().run
+    thread = threading.Thread(target=run, args=(target,), name=f"aiodata {name}", daemon=True)
+    thread.start()
+    return thread
+
+
+async def settled(future: Future[Any]) -> None:
+    """Waits until the future is done. Cancelling leaves the future as it is."""
+    done = Signal()
+    future.add_done_callback(lambda _: done.notify())
+    await done.wait(future.done)
+
+
+def result_of(future: Future[T]) -> T:
+    """`Future.result` overlooks an exception that is falsy, such as an empty list of faults."""
+    if (error := future.exception()) is not None:
+        raise error
+    return future.result()
+
+
+def start_call(name: str, fn: Callable[..., T], *args: Any) -> Future[T]:
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(fn(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    start_thread(name, call)
+    return future
+
+
+async def in_thread(fn: Callable[..., T], *args: Any) -> T:
+    """Calls `fn` on a thread. If this is cancelled, the call goes on unobserved."""
+    future = start_call("call", fn, *args)
+    await settled(future)
+    return result_of(future)
+
+
+async def join(thread: threading.Thread, *, busy: bool, told_at: float) -> None:
+    """Waits for a thread that was told to end: briefly, if it is `busy` with the user's code."""
+    patience = told_at + (_BUSY_PATIENCE_SECONDS if busy else GRACE_SECONDS) - monotonic()
+    if patience > 0:
+        thread.join(0.0005)
+        if thread.is_alive():
+            await in_thread(thread.join, patience)
+
+
+class ThreadReader:
+    """Runs a blocking iterator on one thread of its own, into a channel."""
+
+    def __init__(
+        self,
+        make: Callable[[], Iterator[Any]],
+        channel: Channel,
+        has_room: Callable[[], bool],
+        deliver: Callable[[Any], None],
+    ) -> None:
+        self._channel = channel
+        self._stopping = False
+        self._told_at = 0.0
+        self._busy = False
+        self._thread = start_thread("reader", lambda: self._read(make, has_room, deliver))
+
+    def _read(
+        self,
+        make: Callable[[], Iterator[Any]],
+        has_room: Callable[[], bool],
+        deliver: Callable[[Any], None],
+    ) -> None:
+        try:
+            self._busy = True
+            iterator = make()
+            try:
+                while True:
+                    if not has_room():
+                        self._busy = False
+                        self._channel.room.wait_blocking(lambda: self._stopping or has_room())
+                    if self._stopping:
+                        break
+                    self._busy = True
+                    try:
+                        element = next(iterator)
+                    except StopIteration:
+                        break
+                    deliver(element)
+            finally:
+                self._busy = False
+                if close := getattr(iterator, "close", None):
+                    close()
+        except BaseException as error:
+            self._channel.close(error)
+        else:
+            self._channel.close()
+
+    def cancel(self) -> None:
+        self._stopping, self._told_at = True, self._told_at or monotonic()
+        self._channel.room.notify()
+
+    async def stop(self) -> None:
+        self.cancel()
+        await join(self._thread, busy=self._busy, told_at=self._told_at)

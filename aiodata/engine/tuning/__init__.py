@@ -1,0 +1,1 @@
+"""What AUTOTUNE chooses, and the limits that it keeps."""

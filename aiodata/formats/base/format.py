@@ -1,0 +1,35 @@
+"""What a file format must do to be read."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from aiodata.formats.base.blocks import Block, Deferred
+from aiodata.formats.base.content import Content
+
+
+class Format(ABC):
+    """A reader's arguments, as a frozen dataclass, and the decoding that they ask for."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def decode(self, content: Content, start: Any) -> Iterator[Block]:
+        """Yield the blocks after `start`, which is None or an earlier block's `end`.
+
+        The sequence of records and damages must not depend on how `content` is cut into pieces.
+        """
+
+    def read(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
+        """Like `decode`, but may leave decoding to the thread that will use the records.
+
+        That pays for records of many small objects: making them holds the GIL on any thread, and
+        using them on another core than made them costs more than making them did.
+        """
+        return self.decode(content, start)
+
+    def recognizes(self, head: bytes) -> bool:
+        """Whether a file that starts so is surely in this format as it is, not compressed."""
+        return False

@@ -1,0 +1,229 @@
+"""Cuts text into runs of whole lines, whatever its encoding and line ends."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from aiodata.formats.base.blocks import Block, RecordError, too_large
+from aiodata.formats.base.content import Content, Derived
+
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",  # Before UTF-16, whose mark it starts with.
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_UNMARKED_UTF16 = re.compile(rb"(?P<le>[^\0]\0[^\0]\0)|\0[^\0]\0[^\0]")
+LINE_END = re.compile(rb"\r\n?|\n")
+_ASCII = bytes(range(128))
+# Splitting holds the GIL, for a time that grows with the number of lines.
+_RUN_BYTES = 256 << 10
+
+# A lone surrogate becomes invalid UTF-8, so that the fault is reported with its line.
+codecs.register_error("aiodata.mark", lambda error: ("\udcff", error.end))
+
+
+def check_encoding(encoding: str | None) -> None:
+    if encoding is None:
+        return
+    if not isinstance(encoding, str):
+        raise TypeError(f"encoding must be a string or None, got {encoding!r}")
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise ValueError(f"encoding must name a text encoding, got {encoding!r}") from None
+
+
+def unmistakable(start: bytes) -> bytes:
+    """Put a byte-order mark before UTF-8 whose start would pass for a mark or another format."""
+    if start.startswith((codecs.BOM_UTF8, b"PK\x03")) or b"\0" in start[:4]:
+        return codecs.BOM_UTF8 + start
+    return start
+
+
+class Overflow(NamedTuple):
+    """Part of a line that is too long to keep."""
+
+    size: int
+    ends_line: bool
+
+
+class Text:
+    """The lines of a file, and the position of whoever parses them.
+
+    `runs` reads ahead; the parser calls `advance` for what it has dealt with.
+    """
+
+    def __init__(
+        self, content: Content, encoding: str | None, max_record_bytes: int, start: Any
+    ) -> None:
+        self.path = content.path
+        self.limit = max_record_bytes
+        #: About how long the next run will be.
+        self.run_bytes = _RUN_BYTES
+        #: The file's encoding, and that of the bytes in `runs`, where ASCII stands for itself.
+        self.file_encoding, mark_bytes = _find_encoding(content, encoding)
+        self.encoding = self.file_encoding
+        content.skip_to(mark_bytes)
+        if self.encoding != "utf-8" and not _extends_ascii(self.encoding):
+            recoded = _Recoded(content, self.encoding)
+            content = Content(
+                recoded, self.path, live=content.live, block_bytes=content.block_bytes
+            )
+            self.encoding = "utf-8"
+        self.content = content
+        self.first_byte = content.peek(1)
+        self.offset: int = content.offset
+        self.line: int = 1
+        self._skipping: bool = False
+        if start is not None:
+            self.offset, self.line, self._skipping = start
+            content.resume_at(self.offset)
+
+    def position(self) -> list[Any]:
+        return [self.offset, self.line, self._skipping]
+
+    def advance(self, size: int, lines: int) -> None:
+        self.offset += size
+        self.line += lines
+
+    def error(self, problem: str) -> RecordError:
+        """An error about the line at the current position."""
+        return RecordError(f"{self.path}, line {self.line}: {problem}", self.path, self.offset)
+
+    def undecodable(self, error: UnicodeError) -> str:
+        found = ""
+        if isinstance(error, UnicodeDecodeError) and self.encoding == self.file_encoding:
+            found = f" (byte 0x{error.object[error.start]:02x})"
+        return (
+            f"the text is not valid {self.file_encoding}{found}; "
+            "pass the file's encoding, such as encoding='cp1252'"
+        )
+
+    def runs(self) -> Iterator[bytes | Overflow]:
+        """Yield whole lines with their ends, many at a time, and gaps for lines that are too long.
+
+        Damaged content loses its last, unfinished line.
+        """
+        skipping = self._skipping
+        partial: list[bytes] = []
+        partial_bytes = 0
+        for piece in self._pieces():
+            while piece:
+                if skipping:
+                    match = LINE_END.search(piece) if b"\n" in piece or b"\r" in piece else None
+                    size, skipping = match.end() if match else len(piece), not match
+                    yield Overflow(size, ends_line=not skipping)
+                    piece = piece[size:]
+                elif cut := self._whole_lines(piece, partial_bytes):
+                    yield b"".join([*partial, memoryview(piece)[:cut]])
+                    partial, partial_bytes, piece = [], 0, piece[cut:]
+                elif partial_bytes + len(piece) > self.limit:
+                    partial.clear()
+                    yield Overflow(partial_bytes, ends_line=False)
+                    partial_bytes, skipping = 0, True
+                else:
+                    partial.append(piece)
+                    partial_bytes += len(piece)
+                    break
+        if partial and not self.content.damage:
+            yield b"".join(partial)
+
+    def step_over(self, gap: Overflow) -> Iterator[Block]:
+        """Advance past a gap, reporting its line if this is its first part."""
+        error = None if self._skipping else self.error(too_large(self.limit))
+        self.advance(gap.size, gap.ends_line)
+        self._skipping = not gap.ends_line
+        if error:
+            yield Block([], self.position(), error, lost_one=True)
+
+    def one_by_one(self, run: bytes, parse: Callable[[bytes, list[Any]], None]) -> Iterator[Block]:
+        """Parse a run that has faults. `parse` appends a line's record or raises `ValueError`."""
+        records: list[Any] = []
+        for line in run.splitlines(keepends=True):
+            error = None
+            try:
+                parse(line, records)
+            except UnicodeError as fault:
+                error = self.error(self.undecodable(fault))
+            except ValueError as fault:
+                error = self.error(str(fault))
+            self.advance(len(line), 1)
+            if error:
+                yield Block(records, self.position(), error, lost_one=True)
+                records = []
+        if records:
+            yield Block(records, self.position())
+
+    def _pieces(self) -> Iterator[bytes]:
+        """Yield the content in pieces that never part a CR from its LF."""
+        held = b""
+        while block := self.content.read():
+            end = 0
+            while (start := end) < len(block):
+                end = start + self.run_bytes
+                piece = held + block[start:end]
+                held = b"\r" if piece.endswith(b"\r") else b""
+                yield piece[:-1] if held else piece
+        yield held
+
+    def _whole_lines(self, piece: bytes, before: int) -> int:
+        """The length of the lines that end in `piece`, as far as they are surely short enough."""
+        room = self.limit - before + 1
+        last = max(piece.rfind(b"\n", 0, room), 0)
+        match = LINE_END.match(piece, max(last, piece.rfind(b"\r", last, room)))
+        return match.end() if match else 0
+
+
+def _find_encoding(content: Content, encoding: str | None) -> tuple[str, int]:
+    """Return the encoding and the length of its byte-order mark, which outranks the argument."""
+    head = content.peek(4, tuple(_MARKS))
+    for mark, name in _MARKS.items():
+        if head.startswith(mark):
+            return name, len(mark)
+    if encoding is not None:
+        name = codecs.lookup(encoding).name
+        unmarked = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+        if name in ("utf-16", "utf-32") and head.startswith(b"\0"):
+            return f"{name}-be", 0
+        return unmarked.get(name, name), 0
+    if match := _UNMARKED_UTF16.match(head):
+        guess = "utf-16-le" if match["le"] else "utf-16-be"
+        raise ValueError(
+            f"{content.path}, line 1: the text looks like UTF-16 without a byte-order mark; "
+            f"pass encoding={guess!r}, or encoding='utf-8' if it really holds NUL characters"
+        )
+    if head == b"PK\x03\x04":
+        raise ValueError(
+            f"{content.path} is a zip archive or an Excel workbook, not text; "
+            "unpack it, or save it as CSV"
+        )
+    return "utf-8", 0
+
+
+def _extends_ascii(encoding: str) -> bool:
+    if encoding.startswith(("iso2022", "utf", "hz")):  # A byte's meaning depends on earlier ones.
+        return False
+    return _ASCII.decode(encoding, "replace") == _ASCII.decode()
+
+
+class _Recoded(Derived):
+    """Text in any encoding, as UTF-8."""
+
+    def __init__(self, content: Content, encoding: str) -> None:
+        self._content = content
+        self._decoder = codecs.getincrementaldecoder(encoding)("aiodata.mark")
+        self._ready = b""
+
+    def read(self, size: int, /) -> bytes:
+        while not self._ready:
+            data = self._content.read()
+            if not data and self._content.damage:
+                raise self._content.damage
+            self._ready = self._decoder.decode(data, not data).encode("utf-8", "surrogatepass")
+            if not data:
+                break
+        piece, self._ready = self._ready[:size], self._ready[size:]
+        return piece

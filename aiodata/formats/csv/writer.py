@@ -1,0 +1,82 @@
+"""Writes dicts as delimited text."""
+
+import codecs
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aiodata.formats.base.blocks import RecordEncoder, Sink, as_row, brief
+from aiodata.formats.base.text import unmistakable
+from aiodata.formats.csv.layout import DELIMITERS
+from aiodata.formats.jsonl.records import to_json
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", *"\uff1d\uff0b\uff0d\uff20")
+
+
+class CsvEncoder(RecordEncoder):
+    def __init__(
+        self, columns: tuple[str, ...] | None, delimiter: str, *, for_spreadsheet: bool
+    ) -> None:
+        super().__init__()
+        self._columns = columns
+        self._chosen = columns is not None
+        self._delimiter = delimiter
+        self._for_spreadsheet = for_spreadsheet
+
+    def write(self, records: list[Any], sinks: Sequence[Sink]) -> None:
+        rows = [as_row(record, "write_csv") for record in records]
+        if self._columns is None and rows:
+            self._columns = tuple(rows[0])
+            if not self._columns or not all(isinstance(name, str) for name in self._columns):
+                raise ValueError(f"a row's keys must be column names, got {brief(rows[0])}")
+        super().write(rows, sinks)
+
+    def encode(self, records: list[Any], *, starts_file: bool) -> bytes:
+        columns = self._columns or ()
+        output = io.StringIO()
+        # Quotes keep a reader from taking a row for blank, or a name or a lone cell for several.
+        plain = csv.writer(output, delimiter=self._delimiter)
+        quoted = csv.writer(output, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
+        if starts_file:
+            unsure = len(columns) == 1 or any(set(name) & set(DELIMITERS) for name in columns)
+            (quoted if unsure else plain).writerow(map(self._cell, columns))
+        for record in records:
+            if len(record) != len(columns) or not all(map(record.__contains__, columns)):
+                self._check_keys(record)
+            cells = [self._cell(record.get(name)) for name in columns]
+            unsure = len(cells) == 1 or not (cells[0].strip() or "".join(cells).strip())
+            (quoted if unsure else plain).writerow(cells)
+        data = output.getvalue().encode()
+        if not starts_file:
+            return data
+        return codecs.BOM_UTF8 + data if self._for_spreadsheet else unmistakable(data)
+
+    def trailer(self, *, empty_file: bool) -> bytes:
+        return self.encode([], starts_file=True) if empty_file and self._columns else b""
+
+    def _check_keys(self, record: Mapping[str, Any]) -> None:
+        columns = self._columns or ()
+        if not self._chosen or not record.keys() <= set(columns):
+            raise ValueError(
+                f"a row has the keys {brief(list(record))}, but the columns are "
+                f"{brief(list(columns))}; pass columns= with every name that occurs"
+            )
+
+    def _cell(self, value: Any) -> str:
+        if isinstance(value, bytes):
+            try:
+                value = value.decode()
+            except UnicodeError:
+                raise ValueError(f"CSV cannot hold the binary value {brief(value)}") from None
+        if isinstance(value, str):
+            if self._for_spreadsheet and value.lstrip(" ").startswith(_FORMULA_STARTS):
+                return "'" + value
+            return value
+        if value is None:
+            return ""
+        if isinstance(value, list | tuple | dict) or getattr(value, "ndim", 0) > 0:
+            return to_json(value)
+        if hasattr(value, "detach"):  # A tensor's str names its type, unlike a NumPy scalar's.
+            value = value.item()
+        return str(value)

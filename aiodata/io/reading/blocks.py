@@ -1,0 +1,39 @@
+"""Reads one file as blocks of records."""
+
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from typing import Any
+
+from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block, Deferred
+from aiodata.formats.base.compression import check_compression, decompressed
+from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import Format
+from aiodata.storage.files import open_stream
+
+
+def read_steps(
+    path: str,
+    file_format: Format,
+    *,
+    compression: str | None = "infer",
+    storage_options: Mapping[str, Any] | None = None,
+    start: Any = None,
+    block_bytes: int = BLOCK_BYTES,
+) -> Generator[Block | Deferred, None, None]:
+    """Yield the blocks of `path` after `start`, an earlier block's `end`. Every step may block.
+
+    Faults in the content are reported in the blocks. Faults that skipping would only hide are
+    raised: a missing file, a lasting network fault, arguments that do not fit the file.
+    """
+    compression = check_compression(compression)
+    if start == END:
+        return
+    with closing(open_stream(path, storage_options)) as stream:
+        raw = Content(stream, path, live=not stream.seekable(), block_bytes=block_bytes)
+        content = decompressed(raw, compression, file_format)
+        for step in file_format.read(content, start):
+            yield step
+            if isinstance(step, Block) and step.end == END:
+                return
+        if content.damage:
+            yield Block([], END, content.damage)

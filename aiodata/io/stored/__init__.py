@@ -1,0 +1,1 @@
+"""Disk caches, snapshots and saved datasets."""

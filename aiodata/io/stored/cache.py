@@ -1,0 +1,265 @@
+"""cache(filename) and snapshot: the first whole pass is written, and later ones read it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import field
+from typing import Any, NamedTuple
+
+import anyio
+
+from aiodata.codec.values import foreign_type
+from aiodata.elements.structure import detach, nbytes
+from aiodata.engine.checkpoint.resharding import Resharder, reshards
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunk, Chunks, runs
+from aiodata.engine.stages.caching import FillingStage, treatment_of_failures
+from aiodata.engine.tasks.threads import in_thread
+from aiodata.errors import AiodataError, CheckpointError, DataLossError
+from aiodata.io.stored.file import (
+    BLOCK_BYTES,
+    SUFFIX,
+    BlockEncoder,
+    BlockReader,
+    Index,
+    needs_pickle,
+    read_index,
+)
+from aiodata.io.stored.fingerprint import (
+    FillConditions,
+    Fingerprint,
+    PlanDigest,
+    first_difference,
+    short_name,
+)
+from aiodata.io.writing.shard_set import ShardSet
+from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.nodes.shard import shard_identity
+from aiodata.plan.origin import warn
+from aiodata.plan.tree import find, walk
+
+_BYTES_A_WRITE = 4 * BLOCK_BYTES
+_CLEAN_UP_SECONDS = 2  # On hung storage the rest is left to the thread, or to the next writer.
+
+
+class _Part(NamedTuple):
+    """Elements still to be read from one file. Its name follows the node's `prefix`."""
+
+    name: str
+    digest: bytes
+    positions: range
+
+
+@plan_node
+class DiskCache(Node):
+    kind = "cache"
+    declares = Trait.SELECTS | Trait.UNTRACKABLE | Trait.KEEPS_GAPS
+    prefix: str
+    allow_pickle: bool
+    # Taken at the first pass, since a function may go on to change the objects that it uses.
+    digests: dict[Any, PlanDigest] = field(default_factory=dict)
+
+    def cardinality(self) -> int:
+        return self.input.cardinality()
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"path": self.prefix}
+
+    def file_name(self, shards: tuple[int, ...], fingerprint: Fingerprint) -> str:
+        pairs = zip(shards[::2], shards[1::2], strict=True)
+        return "".join(f".worker-{index}-of-{count}" for count, index in pairs) + SUFFIX
+
+
+class SnapshotCache(DiskCache):
+    kind = "snapshot"
+
+    def file_name(self, shards: tuple[int, ...], fingerprint: Fingerprint) -> str:
+        return short_name(fingerprint) + SUFFIX
+
+
+@runs(DiskCache)
+class _DiskCacheStage(FillingStage):
+    """Reads its `parts`, then passes its input on if `passes_on`. A fresh pass does one of them.
+
+    Only a fresh pass writes: a resumed one has not seen the elements before its checkpoint.
+    """
+
+    node: DiskCache
+
+    def __init__(self, node: DiskCache, context: Context) -> None:
+        state = context.state(node)
+        self.begun = bool(state)
+        self.passes_on: bool = state.get("passes_on", True)
+        super().__init__(node, context, inputs=None if self.passes_on else ())
+        self.parts = [_Part(*part) for part in state.get("parts", ()) if part[2]]
+        self.held: Chunk = []
+        # Here rather than on a thread, so that a resume fails before any element.
+        self._indexes = {part.name: self._resumed_index(part) for part in self.parts}
+        self._reader: BlockReader | None = None
+        self._writer: ShardSet | None = None
+
+    def _resumed_index(self, part: _Part) -> Index:
+        path = self.node.prefix + part.name
+        try:
+            index = read_index(path)
+            if index.digest == part.digest:
+                return index
+            problem = "it holds other elements now"
+        except (OSError, AiodataError) as error:
+            problem = str(error)
+        raise CheckpointError(f"{self.node.place} was reading {path} at the checkpoint: {problem}")
+
+    async def generate(self) -> Chunks:
+        if self.drained:
+            return
+        if not self.begun:
+            await self._begin()
+        while self.parts:
+            name, digest, positions = self.parts[0]
+            paths = [self.node.prefix + name]
+            self._reader = BlockReader(paths, self._indexes[name], self.node.allow_pickle)
+            found: dict[int, Any] = {}
+            while positions:
+                if self.drained:
+                    return
+                if positions[0] not in found:
+                    found = await self._read(self._reader, positions)
+                chunk: Chunk = []
+                for position in positions[: self.want]:
+                    if position not in found:
+                        break
+                    chunk.append(found.pop(position))
+                positions = positions[len(chunk) :]
+                self.parts[0] = _Part(name, digest, positions)
+                yield chunk
+            self._reader.close()
+            del self.parts[0]
+        if self._writer is None:
+            while self.passes_on and (chunk := await self.pull(self.want)):
+                yield chunk
+            return
+
+        pending: Chunk = []
+        pending_bytes = 0
+        while chunk := await self.pull(self.want):
+            self.held = chunk
+            pending += map(detach, chunk)  # A later stage may change its input in place.
+            pending_bytes += nbytes(chunk)
+            if self._has_foreign(chunk, first=len(pending) == len(chunk)):
+                pending_bytes = _BYTES_A_WRITE
+            if pending_bytes >= _BYTES_A_WRITE:
+                await in_thread(self._writer.write, pending)
+                pending, pending_bytes = [], 0
+            self.held = []
+            yield chunk
+        if not self.run.draining:
+            await in_thread(self._writer.write, pending)
+            used = self._conditions.used(met_failures=self.met_failures)
+            self._encoder.plan = [*self._encoder.plan, *used]
+            await in_thread(self._writer.commit)
+
+    def _has_foreign(self, chunk: Chunk, *, first: bool) -> bool:
+        """Whether the chunk has objects that were not copied, and so must be written at once."""
+        if self.node.allow_pickle:
+            return any(map(foreign_type, chunk))
+        if first and (type_name := foreign_type(chunk[0])):
+            raise needs_pickle(type_name)
+        return False
+
+    async def _read(self, reader: BlockReader, positions: range) -> dict[int, Any]:
+        try:
+            return await in_thread(reader.read, positions)
+        except DataLossError as error:
+            error.add_note("aiodata: delete that file, and the next pass fills the cache again")
+            raise
+
+    async def _begin(self) -> None:
+        node = self.node
+        plan = self.context.nodes[node.key].input  # The user's, whatever the optimizer made of it.
+        shards = shard_identity(plan)
+        fingerprint = await in_thread(self._fingerprint, plan, shards)
+        conditions = self._conditions = FillConditions(plan, treatment_of_failures(self.context))
+        usual = node.file_name(shards, fingerprint)
+        # A file that is right for other passes stays theirs: they may have checkpoints in it.
+        for name in (usual, f"{usual.removesuffix(SUFFIX)}.{conditions.short_name()}{SUFFIX}"):
+            path = node.prefix + name
+            if (index := await self._fresh_index(path, fingerprint)) is None:
+                break
+            if conditions.allow(index.plan):
+                self._indexes[name] = index
+                self.parts = [_Part(name, index.digest, range(index.count))]
+                self.begun, self.passes_on = True, False
+                if conditions.met_failures(index.plan):
+                    self.serves_past_failures()
+                return
+        self._encoder = encoder = BlockEncoder(None, node.allow_pickle, fingerprint)
+        self._writer = ShardSet(path, None, encoder, compression=None, overwrite=True)
+        try:
+            await in_thread(self._writer.open)
+        except FileExistsError as error:
+            if not os.fspath(error.filename).endswith("-lock"):
+                raise
+            self._writer = None  # Another pass is filling it.
+        self.begun = True
+
+    async def _fresh_index(self, path: str, fingerprint: Fingerprint) -> Index | None:
+        try:
+            index = await in_thread(read_index, path)
+        except FileNotFoundError:
+            return None
+        except DataLossError as error:
+            warn(f"{self.node.place} fills its cache again: {error}")
+            return None
+        if difference := first_difference(index.plan, fingerprint):
+            warn(f"{self.node.place} fills {path} again, since {difference}")
+            return None
+        return index
+
+    def _fingerprint(self, plan: Node, shards: tuple[int, ...]) -> Fingerprint:
+        # A pass that ignored errors may lack elements, so it is not shown to one that does not.
+        ignores_errors = bool(self.context.handlers)
+        identity = (shards, ignores_errors, *[node.kind for node in walk(plan)])
+        if identity not in self.node.digests:
+            self.node.digests[identity] = PlanDigest(plan, ignores_errors=ignores_errors)
+        digest = self.node.digests[identity]
+        if self.context.path:  # There may be any number of inner datasets.
+            return digest.with_files()
+        if digest not in self.run.shared:  # Files are looked at once for all passes of a repeat.
+            self.run.shared[digest] = digest.with_files()
+        fingerprint: Fingerprint = self.run.shared[digest]
+        return fingerprint
+
+    def save(self, snapshot: Snapshot) -> None:
+        if not self.begun:
+            return
+        parts = [tuple(part) for part in self.parts]
+        snapshot.states[self.node.key] = {"parts": parts, "passes_on": self.passes_on}
+        if self.passes_on:
+            snapshot.hold_at(self.node.input.key, self.held)
+            snapshot.add(self.upstream)
+        else:
+            snapshot.ended.append(self.node.input.key)
+
+    async def release(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
+                await in_thread(writer.close)
+
+
+@reshards(DiskCache)
+def _reshard_disk_cache(node: DiskCache, resharder: Resharder) -> None:
+    states = [state for state in resharder.states(node) if state is not None]
+    parts = [
+        (name, digest, positions[resharder.index :: resharder.workers])
+        for state in states
+        for name, digest, positions in state.get("parts", ())
+    ]
+    passes_on = any(state.get("passes_on", True) for state in states)
+    resharder.new.states[node.key] = {"parts": parts, "passes_on": passes_on}
+    if passes_on or not find(node, Trait.WORKER_SHARD):  # Without a shard, a source refuses.
+        resharder.visit(node.input)
+    else:
+        resharder.new.ended.append(node.input.key)

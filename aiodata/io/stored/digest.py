@@ -1,0 +1,292 @@
+"""A digest of any Python value, functions included, that is the same in every process."""
+
+import copyreg
+import functools
+import gc
+import hashlib
+import inspect
+import io
+import os
+import random
+import sys
+import sysconfig
+from collections.abc import (
+    Callable,
+    Iterable,
+    Iterator,
+    MutableMapping,
+    MutableSequence,
+    MutableSet,
+)
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from aiodata.codec import values
+from aiodata.elements.structure import IMMUTABLE, is_tensor_type
+from aiodata.plan.bytecode import MUTATORS, Uses, uses_of
+
+_MAX_DEPTH = 100
+_PIECE_BYTES = 16 << 20
+_NOTHING: frozenset[str] = frozenset()
+# The methods through which a pipeline uses an object.
+_ENTRY_POINTS = ("__call__", "__getitem__", "__iter__", "__aiter__")
+_RESOURCE_METHODS = ("close", "aclose", "__aenter__", "acquire", "shutdown")
+# What objects of these packages hold is the passing state of a process, not a setting.
+_RUNTIME_PACKAGES = frozenset(
+    {
+        *("_asyncio", "_pytest", "_thread", "anyio", "asyncio", "concurrent", "logging"),
+        *("multiprocessing", "os", "queue", "threading", "trio", "unittest", "weakref"),
+    }
+)
+
+
+@functools.cache
+def _installed_folders() -> tuple[str, ...]:
+    return tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
+
+
+def _is_users(module_name: str | None) -> bool:
+    """Whether a module is the user's own, as opposed to installed or part of Python."""
+    package = (module_name or "").partition(".")[0]
+    if package == "__main__":
+        return True
+    if package == "aiodata" or package in sys.builtin_module_names:
+        return False
+    file = str(getattr(sys.modules.get(module_name or ""), "__file__", ""))
+    return not (file.startswith(_installed_folders()) or f"-packages{os.sep}" in file)
+
+
+class Digester:
+    """Follows functions into the user's own modules, and objects into their state.
+
+    `stand_in` may give another value to digest in place of an object, or None.
+    """
+
+    def __init__(self, stand_in: Callable[[Any], Any]) -> None:
+        self._stand_in = stand_in
+        self._seen: dict[Any, tuple[Any, bytes]] = {}  # Holds each value, so that ids stay unique.
+        self._depth = 0
+        self._uses = functools.cache(uses_of)
+
+    def digest(self, value: Any, without: frozenset[str] = _NOTHING) -> bytes:
+        """`without` names attributes of the value to leave out."""
+        if type(value) in IMMUTABLE:
+            return _hash([values.encode(value)])
+        key = (id(value), without)
+        if key not in self._seen:
+            self._seen[key] = (value, b"cycle")
+            self._depth += 1
+            parts = self._parts(value, without) if self._depth < _MAX_DEPTH else [b"deep"]
+            self._seen[key] = (value, _hash(parts))
+            self._depth -= 1
+        return self._seen[key][1]
+
+    def _all(self, items: Iterable[Any]) -> bytes:
+        items = list(items)
+        if IMMUTABLE.issuperset(map(type, items)):
+            return _hash([values.encode(items)])
+        return _hash([self.digest(item) for item in items])
+
+    def _parts(self, value: Any, without: frozenset[str]) -> Iterable[Any]:
+        cls = type(value)
+        if cls is list or cls is tuple:
+            return [cls.__name__.encode(), self._all(value)]
+        if cls is dict:
+            copy = value.copy()
+            return [b"dict", self._all(copy), self._all(copy.values())]
+        if isinstance(value, (set, frozenset)):
+            return [b"set", *sorted(map(self.digest, list(value)))]
+        if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
+            return self._array(value)
+        if is_tensor_type(cls) and not values.foreign_type(tensor := value.detach()):
+            return [b"tensor", values.encode(tensor.cpu())]
+        if cls is CodeType:
+            counts = (
+                value.co_argcount,
+                value.co_kwonlyargcount,
+                value.co_flags & ~inspect.CO_NESTED,
+            )
+            return [
+                value.co_code,
+                value.co_exceptiontable,
+                self._all([value.co_consts, value.co_names, counts]),
+            ]
+        if cls is FunctionType:
+            return self._function(value)
+        if cls is MethodType or cls is BuiltinMethodType:
+            return self._method(value)
+        if isinstance(value, ModuleType):
+            return [value.__name__.encode()]
+        if isinstance(value, type):
+            return self._class(value)
+        if (stand_in := self._stand_in(value)) is not None:
+            return [self.digest(stand_in)]
+        return [self.digest(cls), self._state(value, without)]
+
+    def _array(self, array: Any) -> Iterator[Any]:
+        yield f"array {array.dtype!r} {array.shape}".encode()
+        if isinstance(array, np.memmap) and array.filename and array.mode in ("r", "r+"):
+            whole: Any = array
+            while isinstance(whole.base, np.ndarray):
+                whole = whole.base
+            place = (whole.offset, array.ctypes.data - whole.ctypes.data, array.strides)
+            if os.path.exists(array.filename):
+                status = os.stat(array.filename)
+                yield repr(
+                    (str(array.filename), status.st_size, status.st_mtime_ns, place)
+                ).encode()
+                return
+        if array.dtype.hasobject:
+            yield self._all(array.reshape(-1).tolist())
+        elif array.nbytes:
+            rows = np.atleast_1d(array)
+            step = max(1, _PIECE_BYTES * len(rows) // array.nbytes)
+            for start in range(0, len(rows), step):
+                yield np.ascontiguousarray(rows[start : start + step]).reshape(-1).view(np.uint8)
+
+    def _function(self, function: Any) -> Iterator[bytes]:
+        module = function.__globals__.get("__name__") or ""
+        own = module.partition(".")[0] == "aiodata"
+        yield self.digest(function.__qualname__ if own else function.__code__)
+        yield self._all([function.__defaults__, function.__kwdefaults__])
+        uses = self._uses(function.__code__)
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            try:
+                content = cell.cell_contents
+            except ValueError:
+                continue
+            yield self._variable(name, content, uses)
+        if not _is_users(module):
+            yield f"{module}.{function.__qualname__}".encode()
+            return
+        for name in uses.global_names:
+            if name in function.__globals__:
+                yield self._variable(name, function.__globals__[name], uses)
+
+    def _variable(self, name: str, value: Any, uses: Uses) -> bytes:
+        if isinstance(value, ModuleType):
+            return self._module(value, uses, {value.__name__})
+        if name in uses.rebound or ((name, None) in uses.changed and _is_container(value)):
+            return b"changed"  # A counter or a log says how often the function ran, no more.
+        return self.digest(value, uses.changed_attributes(name))
+
+    def _module(self, module: ModuleType, uses: Uses, visited: set[str]) -> bytes:
+        """The module's name and, if it is the user's, the members that the code may take."""
+        parts = [module.__name__.encode()]
+        changed = {attribute for _, attribute in uses.changed}
+        for name in uses.attribute_names if _is_users(module.__name__) else ():
+            member = vars(module).get(name)
+            if not isinstance(member, ModuleType):
+                parts.append(b"changed" if name in changed else self.digest(member))
+            elif member.__name__ not in visited:
+                parts.append(self._module(member, uses, visited | {member.__name__}))
+        return _hash(parts)
+
+    def _method(self, method: Any) -> list[bytes]:
+        function, owner = getattr(method, "__func__", None), method.__self__
+        if isinstance(function, FunctionType):
+            return [self.digest(function), self.digest(owner, self._changed_by(function))]
+        name = method.__name__
+        return [name.encode(), self.digest(type(owner) if name in MUTATORS else owner)]
+
+    def _changed_by(self, method: Any) -> frozenset[str]:
+        if not isinstance(method, FunctionType) or not method.__code__.co_argcount:
+            return _NOTHING
+        return self._uses(method.__code__).changed_attributes(method.__code__.co_varnames[0])
+
+    def _class(self, cls: type) -> Iterator[bytes]:
+        if not _is_users(cls.__module__):
+            yield f"{cls.__module__}.{cls.__qualname__}".encode()
+            return
+        yield self._all([cls.__name__, *cls.__bases__])
+        for name, member in list(vars(cls).items()):
+            if isinstance(member, (staticmethod, classmethod)):
+                member = member.__func__
+            elif isinstance(member, property):
+                member = member.fget
+            elif isinstance(member, functools.cached_property):
+                member = member.func
+            private = name.startswith(("__", "_abc_")) or name.endswith("_")
+            if isinstance(member, FunctionType) or not private:
+                yield self._all([name, member])
+
+    def _state(self, value: Any, without: frozenset[str]) -> bytes:
+        """What pickle would keep of an object; nothing, for a connection or the like."""
+        cls = type(value)
+        if wrapped := inspect.getattr_static(value, "__wrapped__", None):
+            return self.digest(wrapped)
+        if isinstance(value, memoryview):
+            return _hash([value.tobytes()])
+        if inspect.isgenerator(value) or inspect.isasyncgen(value):
+            return self._generator(value)
+        if isinstance(value, io.IOBase) and not isinstance(value, (io.BytesIO, io.StringIO)):
+            return self.digest(_file_read_by(value))
+        if not _is_users(cls.__module__) and _is_resource(value):
+            return b"resource"
+        for name in _ENTRY_POINTS:
+            without |= self._changed_by(getattr(cls, name, None))
+        try:
+            reducer: Any = copyreg.dispatch_table.get(cls)
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception:
+            wraps = cls.__module__ in ("builtins", "itertools")  # As a dict's view does.
+            reduced = (None, gc.get_referents(value) * wraps, getattr(value, "__dict__", None))
+        if isinstance(reduced, str):
+            return self.digest(reduced)
+        _, arguments, state, items, pairs = (list(reduced) + [None] * 3)[:5]
+        if isinstance(state, dict):
+            state = {
+                name: part
+                for name, part in state.copy().items()
+                if name not in without or is_tensor_type(type(part))
+            }
+        return self._all([arguments, state or None, list(items or ()), list(pairs or ())])
+
+    def _generator(self, generator: Any) -> bytes:
+        frame = getattr(generator, "gi_frame", None) or getattr(generator, "ag_frame", None)
+        if frame is None:
+            return b"finished"
+        uses = self._uses(frame.f_code)
+        names = {name: frame.f_globals.get(name) for name in uses.global_names} | dict(
+            frame.f_locals
+        )
+        held = [self._variable(name, value, uses) for name, value in names.items()]
+        return _hash([self.digest(frame.f_code), *held])
+
+
+def _file_read_by(stream: Any) -> str:
+    name = getattr(stream, "name", None)
+    if not (isinstance(name, str) and os.path.isfile(name)) or stream.closed or stream.writable():
+        return ""
+    status = os.stat(name)
+    return f"{name} {status.st_size} {status.st_mtime_ns}"
+
+
+def _is_container(value: Any) -> bool:
+    """Elsewhere a method called `add` or `update` may well change nothing, as on a tensor."""
+    return isinstance(value, (MutableSequence, MutableMapping, MutableSet, np.ndarray))
+
+
+def _is_resource(value: Any) -> bool:
+    cls = type(value)
+    if cls.__module__ == "builtins" or hasattr(cls, "__array_interface__"):
+        return False
+    numpy_random = sys.modules.get("numpy.random.mtrand")
+    return (
+        cls.__module__.partition(".")[0] in _RUNTIME_PACKAGES
+        or (any(hasattr(cls, name) for name in _RESOURCE_METHODS) and cls.__module__ != "_io")
+        or value is getattr(random, "_inst", None)
+        or value is getattr(numpy_random, "_rand", None)
+    )
+
+
+def _hash(parts: Iterable[Any]) -> bytes:
+    digest = hashlib.blake2b(digest_size=16)
+    for part in parts:
+        digest.update(len(part).to_bytes(8, "little"))
+        digest.update(part)
+    return digest.digest()

@@ -1,0 +1,67 @@
+"""load: a saved dataset as a random-access source."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
+from aiodata.engine.failures import GAP
+from aiodata.engine.stages.sources.lookup import LOOKS_UP
+from aiodata.engine.tasks.threads import in_thread
+from aiodata.errors import DataLossError
+from aiodata.io.stored.file import BlockReader, Index
+from aiodata.plan.node import Node, plan_node
+
+
+@plan_node
+class Load(Node):
+    kind = "load"
+    declares = LOOKS_UP
+    paths: tuple[str, ...]
+    index: Index
+    allow_pickle: bool
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"files": len(self.paths), "length": self.index.count}
+
+    def files(self) -> tuple[tuple[str, ...], Mapping[str, Any] | None]:
+        return self.paths[:1], None  # It ends in a digest of all shards.
+
+
+@runs(Load)
+class _LoadStage(Stage):
+    def __init__(self, node: Load, context: Context) -> None:
+        super().__init__(node, context)
+        self.wanted: list[int] = []
+        self._reader = BlockReader(node.paths, node.index, node.allow_pickle)
+
+    async def generate(self) -> Chunks:
+        found: dict[int, Any] = {}
+        while True:
+            self.wanted = self.wanted or list(await self.pull(self.want))
+            if not self.wanted:
+                return
+            if self.wanted[0] not in found:
+                found.clear()
+                try:
+                    found = await in_thread(self._reader.read, self.wanted)
+                except DataLossError as error:
+                    await self.report(self.wanted[0], error, leaves_gap=self.context.gaps)
+                    del self.wanted[0]
+                    if self.context.gaps:
+                        yield [GAP]
+                    continue
+            chunk: Chunk = []
+            for position in self.wanted[: self.want]:
+                if position not in found:
+                    break
+                chunk.append(found.pop(position))
+            self.wanted = self.wanted[len(chunk) :]
+            yield chunk
+
+    def state(self, snapshot: Snapshot) -> None:
+        snapshot.hold_at(self.node.input.key, self.wanted)
+
+    async def release(self) -> None:
+        self._reader.close()

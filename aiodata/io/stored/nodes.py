@@ -1,0 +1,107 @@
+"""What `Dataset.cache(filename)`, `snapshot`, `save` and `load` call."""
+
+import os
+import re
+from typing import Any
+
+from aiodata import arguments
+from aiodata.engine.stages.sources.lookup import positions
+from aiodata.formats.base.compression import Compressor, check_compression
+from aiodata.io.stored.cache import DiskCache, SnapshotCache
+from aiodata.io.stored.file import SUFFIX, BlockEncoder, read_index
+from aiodata.io.stored.load import Load
+from aiodata.io.writing.consuming import write_set
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.tree import find
+from aiodata.storage.files import is_url, not_found
+from aiodata.storage.listing import list_paths
+from aiodata.storage.shard_names import sharded_filename
+
+_SHARD_STEM = "data"
+_FIRST_SHARD = re.compile(rf"{_SHARD_STEM}-0+-of-\d+{re.escape(SUFFIX)}")
+
+
+def _location(argument: str, path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{argument} must be a string or a path, got {path!r}")
+    text: str = os.fsdecode(path)
+    if not text:
+        raise ValueError(f"{argument} must not be empty")
+    return text.rstrip("/") if is_url(text) else os.path.abspath(os.path.expanduser(text))
+
+
+def disk_cache_node(
+    input: Node,  # noqa: A002
+    path: str | os.PathLike[str],
+    *,
+    snapshot: bool,
+    allow_pickle: bool,
+    name: str | None,
+) -> Node:
+    """The node of `cache(path)`, or of `snapshot(path)`."""
+    prefix = _location("path" if snapshot else "filename", path)
+    arguments.flag("allow_pickle", allow_pickle)
+    if live := find(input, Trait.LIVE):
+        raise ValueError(
+            f"cannot cache {live.place} on disk: it gives other elements in each run, which a "
+            "finished cache would hide. Use save() or a writer"
+        )
+    if snapshot:
+        prefix += "/"
+    elif os.fsdecode(path).endswith(("/", os.sep)) or os.path.isdir(prefix):
+        prefix += "/cache"
+    kind = SnapshotCache if snapshot else DiskCache
+    return kind(inputs=(input,), prefix=prefix, allow_pickle=allow_pickle, name=name)
+
+
+async def save(
+    ds: Any,
+    path: str | os.PathLike[str],
+    *,
+    num_shards: int = 1,
+    compression: str | None = None,
+    overwrite: bool = False,
+    allow_pickle: bool = False,
+) -> list[str]:
+    """Write the elements of `ds` into the folder `path`, and return the files' paths."""
+    basename = f"{_location('path', path)}/{_SHARD_STEM}"
+    codec = check_compression(compression)
+    codec = None if codec == "infer" else codec
+    if codec:
+        Compressor(codec)  # A missing library is named before anything is read.
+    encoder = BlockEncoder(codec, arguments.flag("allow_pickle", allow_pickle))
+    shards = arguments.integer("num_shards", num_shards, 1)
+    return await write_set(ds, basename, shards, encoder, SUFFIX, None, overwrite, None)
+
+
+def load_node(path: str | os.PathLike[str], *, allow_pickle: bool, name: str | None) -> Node:
+    """The node of `load(path)`. The index is read now, so that the length is known."""
+    folder = _location("path", path)
+    arguments.flag("allow_pickle", allow_pickle)
+    index = read_index(_first_shard(folder))
+    stem = f"{folder}/{_SHARD_STEM}"
+    paths = tuple(sharded_filename(stem, i, index.shards) + SUFFIX for i in range(index.shards))
+    for shard in paths:
+        if not is_url(shard) and not os.path.exists(shard):
+            raise not_found(shard, "A shard of the saved dataset is missing")
+    return Load(
+        inputs=positions(index.count),
+        paths=paths,
+        index=index,
+        allow_pickle=allow_pickle,
+        name=name,
+    )
+
+
+def _first_shard(folder: str) -> str:
+    """It is the last file to appear, so it shows that the set was finished."""
+    try:
+        entries = list_paths(f"{folder}/*") if is_url(folder) else os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        entries = []
+    names = sorted(filter(_FIRST_SHARD.fullmatch, map(os.path.basename, entries)))
+    if not names:
+        raise not_found(folder, "No finished dataset was saved in this folder")
+    if len(names) > 1:
+        raise ValueError(f"{folder} holds more than one saved dataset: {', '.join(names)}")
+    return f"{folder}/{names[0]}"

@@ -1,0 +1,50 @@
+"""Feeds a dataset to a set of files, and acknowledges once the set is committed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import anyio
+
+from aiodata.engine.running.consume import Openable, committing
+from aiodata.engine.tasks.threads import in_thread
+from aiodata.formats.base.blocks import Encoder
+from aiodata.io.writing.shard_set import ShardSet
+
+# A cancelled writer waits this long for its files to be removed. On hung storage it then leaves
+# that to the thread, or to the next writer.
+_CLEAN_UP_SECONDS = 10
+
+
+async def write_set(
+    ds: Openable,
+    basename: str | os.PathLike[str],
+    num_shards: int | None,
+    encoder: Encoder,
+    suffix: str,
+    compression: str | None,
+    overwrite: bool,
+    storage_options: Mapping[str, Any] | None,
+) -> list[str]:
+    shards = ShardSet(
+        basename,
+        num_shards,
+        encoder,
+        suffix=suffix,
+        compression=compression,
+        overwrite=overwrite,
+        storage_options=storage_options,
+    )
+    try:
+        await in_thread(shards.open)  # First, so that a refusal takes nothing from the source.
+        async with committing(ds) as it:
+            while chunk := await it.next_chunk():
+                await in_thread(shards.write, chunk)
+            await in_thread(shards.commit)
+            it.ack()
+    finally:
+        with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
+            await in_thread(shards.close)
+    return shards.paths

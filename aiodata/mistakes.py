@@ -1,0 +1,53 @@
+"""Says what to write, where Python's own complaint would not, or where it would not complain."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from aiodata.elements.structure import map_leaves
+from aiodata.plan.origin import advise
+
+_DATASET_NAMES = {
+    "as_numpy_iterator": "iterate the dataset itself: its elements are Python and NumPy values",
+    "element_spec": "elements may be any Python value; look at one with next(iter(ds))",
+    "make_one_shot_iterator": "write `async for x in ds`, or `for x in ds`",
+    "ragged_batch": "use padded_batch, or batch(n, collate=list)",
+    "sparse_batch": "use padded_batch, or batch(n, collate=list)",
+    "checkpoint": "open the dataset, and call checkpoint() on the iterator",
+    "stats": "open the dataset, and call stats() on the iterator",
+    "drain": "open the dataset, and call drain() on the iterator",
+}
+
+
+def no_such_attribute(dataset: object, name: str) -> NoReturn:
+    hint = f"; {_DATASET_NAMES[name]}" if name in _DATASET_NAMES else ""
+    message = f"{type(dataset).__name__!r} object has no attribute {name!r}{hint}"
+    raise AttributeError(message, name=name, obj=dataset)
+
+
+def warn_if_left_out(cls: type, *static_methods: str) -> None:
+    """`a.zip(b)` looks like `a.concatenate(b)`, but Python would drop `a` without a word."""
+    for name in static_methods:
+        setattr(cls, name, _Combiner(getattr(cls, name)))
+
+
+class _Combiner(staticmethod):  # type: ignore[type-arg]
+    def __get__(self, dataset: object, owner: type | None = None) -> Callable[..., Any]:
+        combine = self.__func__
+        if dataset is None:
+            return combine
+
+        @functools.wraps(combine)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            combined = combine(*args, **kwargs)
+            given: list[Any] = []
+            map_leaves(lambda x: given.extend(x if type(x) is list else [x]), (args, kwargs))
+            if not any(each is dataset for each in given):
+                name = combine.__name__
+                advise(
+                    f"ds.{name}(...) leaves out ds, since {name} is a static method; "
+                    f"give all the datasets to Dataset.{name}(...)"
+                )
+            return combined
+
+        return checked

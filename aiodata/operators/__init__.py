@@ -1,0 +1,1 @@
+"""The simple transforms, written on the public `Operator` contract."""

@@ -1,0 +1,85 @@
+"""random_map: a stage gives each element a seed, and an ordinary map turns it into a generator."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aiodata.codec import values
+from aiodata.engine.checkpoint.resharding import Resharder, reshards
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.positions import CountingStage
+from aiodata.engine.core.stage import Chunks, runs
+from aiodata.engine.failures import GAP
+from aiodata.engine.random.draws import Seeded
+from aiodata.plan.functions import Function
+from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.nodes.calls import Map
+from aiodata.plan.nodes.shard import shard_identity
+
+
+class WithSeed(NamedTuple):
+    seeded_element: Any
+    words: tuple[int, ...]
+
+
+values.register(WithSeed, "with_seed", tuple, lambda plain: WithSeed(*plain))
+
+
+class _GiveSeeds(Seeded):
+    kind = "random_map"
+    declares = Trait.ONE_TO_ONE | Trait.KEEPS_GAPS
+
+    def traits(self) -> Trait:
+        return self.declares  # the values change with the epoch, but not their positions
+
+
+@runs(_GiveSeeds)
+class _GiveSeedsStage(CountingStage):
+    def __init__(self, node: _GiveSeeds, context: Context) -> None:
+        super().__init__(node, context)
+        self.words = node.seed_words(context)
+        self._common = (*self.words, *shard_identity(node), *context.path)
+
+    async def generate(self) -> Chunks:
+        while chunk := await self.pull(self.want):
+            seeded = [
+                x if x is GAP else WithSeed(x, (position, *self._common))
+                for position, x in enumerate(self.values(chunk), self.position)
+            ]
+            self.position += len(chunk)
+            yield self.replaced(chunk, seeded)
+
+    def state(self, snapshot: Snapshot) -> State:
+        return {"position": self.position, "seed": self.words}
+
+
+class _WithGenerator:
+    def __init__(self, fn: Function) -> None:
+        self.fn = fn.given
+        self.unpacks = fn.spreads_beside_another
+
+    def __call__(self, seeded: WithSeed) -> Any:
+        element, rng = seeded.seeded_element, np.random.default_rng(seeded.words)
+        if self.unpacks and isinstance(element, tuple):
+            return self.fn(*element, rng)
+        return self.fn(element, rng)
+
+
+class RandomMap(Map):
+    kind = "random_map"
+
+
+def seeded_call(
+    plan: Node, fn: Function, seed: int | None, name: str | None
+) -> tuple[Node, Function]:
+    """The input and the function for a `RandomMap`."""
+    seeds = _GiveSeeds(inputs=(plan,), seed=seed, name=name, internal=True)
+    return seeds, Function(fn.given, _WithGenerator(fn), fn.name, fn.is_async, fn.stateless)
+
+
+@reshards(_GiveSeeds)
+def _reshard_give_seeds(node: _GiveSeeds, resharder: Resharder) -> None:
+    reached = max(state.get("position", 0) if state else 0 for state in resharder.states(node))
+    resharder.new.states[node.key] = {"position": reached}
+    resharder.visit(node.input)

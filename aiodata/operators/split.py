@@ -1,0 +1,135 @@
+"""split: disjoint parts whose members depend only on a seed, and on a position or a key."""
+
+from collections.abc import Mapping
+from itertools import accumulate, compress, pairwise
+from typing import Any
+
+import numpy as np
+
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.positions import AligningStage
+from aiodata.engine.core.stage import Chunks, Stage, runs
+from aiodata.engine.random.permutation import Permutation, mix
+from aiodata.plan.functions import Function, then
+from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
+from aiodata.plan.nodes.calls import Filter
+from aiodata.plan.tree import first_varying
+
+_SCALE = 2**64
+
+
+def _canonical(key: Any) -> Any:
+    """Equal keys become equal text, in any process."""
+    if isinstance(key, np.generic | np.ndarray):
+        key = key.tolist()
+    if isinstance(key, tuple | list):
+        return [_canonical(part) for part in key]
+    if isinstance(key, str):
+        return str.encode(key, errors="surrogatepass")
+    if isinstance(key, int) or (isinstance(key, float) and key.is_integer()):
+        return int(key)
+    if key is None or isinstance(key, bytes | float):
+        return key
+    raise TypeError(f"key must return numbers, text, bytes or tuples of them, got {key!r}")
+
+
+def _hash(seed: int, key: Any) -> int:
+    from hashlib import blake2b
+
+    return int.from_bytes(blake2b(repr([seed, _canonical(key)]).encode(), digest_size=8).digest())
+
+
+@plan_node
+class _SplitByKey(Filter):
+    kind = "split"
+    share: tuple[float, float]
+    seed: int
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"share": self.share, "seed": self.seed}
+
+
+@plan_node
+class _SplitByPosition(Node):
+    """With a known length the parts have exact sizes; else each position is hashed."""
+
+    kind = "split"
+    declares = Trait.POSITIONAL | Trait.SELECTS
+    share: tuple[float, float]
+    seed: int
+
+    def bounds(self, size: int) -> range:
+        low, high = (size if part >= 1 else round(part * size) for part in self.share)
+        return range(low, high)
+
+    def cardinality(self) -> int:
+        size = self.input.cardinality()
+        return len(self.bounds(size)) if size >= 0 else UNKNOWN
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"share": self.share, "seed": self.seed}
+
+
+class _SplitStage(AligningStage):
+    node: _SplitByPosition
+
+    def input_context(self) -> Context:
+        return super().input_context().but(epoch=0)  # another order would mean other members
+
+    async def generate(self) -> Chunks:
+        size, salt = self.node.input.cardinality(), _hash(self.node.seed, "position")
+        permutation = Permutation(size, [salt]) if 0 <= size < 2**62 else None
+        own = self.node.bounds(_SCALE if permutation is None else size)
+        while chunk := await self.pull(self.want):
+            places = range(self.position, self.position + len(chunk))
+            self.position += len(chunk)
+            ranks = permutation.of(places) if permutation else [mix(p ^ salt) for p in places]
+            mine = [rank in own for rank in ranks]
+            self.discard(item for item, kept in zip(chunk, mine, strict=True) if not kept)
+            if chunk := self.without_gaps(list(compress(chunk, mine))):
+                yield chunk
+
+
+def split(
+    plan: Node, fractions: tuple[float, ...], seed: int, key: Function | None, name: str | None
+) -> list[Node]:
+    if abs(sum(fractions) - 1) > 1e-6:
+        raise ValueError(f"fractions must add up to 1, got {list(fractions)}")
+    shares = list(pairwise([0.0, *accumulate(fractions[:-1]), 1.0]))
+    if key is not None:
+        return [
+            _SplitByKey(
+                inputs=(plan,), fn=_member(key, seed, share), share=share, seed=seed, name=name
+            )
+            for share in shares
+        ]
+    if _ends_in_a_shuffle(plan):  # splitting first keeps the members, and the shuffle's effect
+        return [plan.over(part) for part in split(plan.input, fractions, seed, None, name)]
+    _check_steady(plan)
+    return [_SplitByPosition(inputs=(plan,), share=share, seed=seed, name=name) for share in shares]
+
+
+def _ends_in_a_shuffle(plan: Node) -> bool:
+    while plan.has(Trait.TRANSPARENT):
+        plan = plan.input
+    return plan.has(Trait.SHUFFLES)
+
+
+def _check_steady(plan: Node) -> None:
+    if reason := first_varying(plan):
+        raise ValueError(f"split needs key=, or an input that is the same each time: {reason}")
+
+
+def _member(key: Function, seed: int, share: tuple[float, float]) -> Function:
+    own = range(round(share[0] * _SCALE), round(share[1] * _SCALE))
+
+    def is_member(element: Any) -> Any:
+        return then(key.call(element), lambda value: _hash(seed, value) in own)
+
+    return Function(key.given, is_member, key.name)
+
+
+@runs(_SplitByPosition)
+def _start_split_by_position(node: _SplitByPosition, context: Context) -> Stage:
+    _check_steady(node.input)  # again, since options may have given up the order
+    return _SplitStage(node, context)

@@ -1,0 +1,147 @@
+"""The nodes of map and filter, alone or fused."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from aiodata.arguments import AUTOTUNE
+from aiodata.options import Options
+from aiodata.plan.functions import Function
+from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.nodes.passing import PASSES_THROUGH
+from aiodata.plan.retry import Retry
+
+UNORDERED = "has deterministic=False, so its order differs between workers; let it keep the order"
+
+
+def shown(size: int | None) -> int | str | None:
+    return "AUTOTUNE" if size == AUTOTUNE else size
+
+
+@plan_node
+class Calls(Node):
+    """Runs each element through one or more functions."""
+
+    calls: int | None = None
+    deterministic: bool | None = None
+    executor: object = None  # "thread", or the workers of another process or machine
+    window: int | None = None
+    starts_inline: bool = False  # a rule, not the user, made it parallel
+    stacks: bool = False  # a batch follows, so workers may send their results stacked
+
+    def members(self) -> Sequence["Call"]:
+        raise NotImplementedError
+
+    def execution(self) -> dict[str, Any]:
+        """The settings that two stages must share to become one."""
+        names = ("calls", "executor", "window", "deterministic")
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.calls is not None or self.executor is not None
+
+    @property
+    def is_async(self) -> bool:
+        return all(call.fn.is_async for call in self.members())
+
+    @property
+    def has_attempts(self) -> bool:
+        return any(call.retry or call.timeout for call in self.members())
+
+    @property
+    def runs_as_tasks(self) -> bool:
+        return self.has_attempts or (self.is_async and self.executor is None)
+
+    @property
+    def is_adaptive(self) -> bool:
+        left_open = self.calls == AUTOTUNE and self.executor is None and self.window is None
+        return left_open and not self.runs_as_tasks
+
+    def traits(self) -> Trait:
+        members = self.members()
+        filters = [call.is_filter for call in members]
+        traits = self.declares
+        if not any(filters):
+            traits |= Trait.ONE_TO_ONE | Trait.KEEPS_GAPS
+        else:
+            traits |= Trait.READS_VALUES
+        if all(filters):
+            traits |= Trait.SELECTS
+        if all(call.fn.stateless for call in members):
+            traits |= Trait.STATELESS
+        if self.is_parallel and not self.is_adaptive:
+            traits |= Trait.CONCURRENT
+        if self.deterministic is False:
+            traits &= ~Trait.KEEPS_GAPS
+        return traits
+
+    def configured(self, options: Options) -> Node:
+        if not self.is_parallel:
+            return self if self.deterministic is None else self.changed(deterministic=None)
+        wish = options.deterministic if self.deterministic is None else self.deterministic
+        return self.changed(deterministic=False if wish is False else None)
+
+    def varies(self) -> str | None:
+        return UNORDERED if self.deterministic is False and self.is_parallel else None
+
+
+@plan_node
+class Call(Calls):
+    is_filter: ClassVar[bool] = False
+
+    fn: Function
+    retry: Retry | None = None
+    timeout: float | None = None
+
+    def members(self) -> Sequence["Call"]:
+        return (self,)
+
+    @property
+    def label(self) -> str:
+        return self.name or (f"{self.kind}({self.fn.name})" if self.fn.name else self.kind)
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {
+            "fn": self.fn.name,
+            "num_parallel_calls": shown(self.calls),
+            "deterministic": self.deterministic,
+            "executor": self.executor,
+            "window": self.window,
+            "retries": self.retry.retries if self.retry else None,
+            "timeout": self.timeout,
+        }
+
+
+class Map(Call):
+    kind = "map"
+
+    @property
+    def is_identity(self) -> bool:
+        # With parallel calls or attempts, `lambda c: c` is the way to await elements.
+        return self.fn.is_identity and not (self.is_parallel or self.has_attempts)
+
+    def traits(self) -> Trait:
+        if self.is_identity:
+            return Trait.NOOP | PASSES_THROUGH | Trait.STATELESS
+        return super().traits()
+
+
+class Filter(Call):
+    kind = "filter"
+    is_filter = True
+
+
+@plan_node
+class Fused(Calls):
+    kind = "fused"
+    fused: tuple[Call, ...]
+
+    def members(self) -> Sequence[Call]:
+        return self.fused
+
+    def parts(self) -> tuple[Node, ...]:
+        return tuple(call.changed(**self.execution()) for call in self.fused)
+
+    @property
+    def label(self) -> str:
+        return " + ".join(call.label for call in self.fused)

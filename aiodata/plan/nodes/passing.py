@@ -1,0 +1,52 @@
+"""Nodes that pass every element on unchanged."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aiodata.arguments import AUTOTUNE
+from aiodata.options import Options
+from aiodata.plan.node import Node, Trait, plan_node
+
+
+@plan_node
+class Relay(Node):
+    """Runs its input in a task, `size` elements ahead; with size 0, only as far as was asked.
+
+    A wait for a relay's channel can be given up without harming the stages above it.
+    """
+
+    kind = "relay"
+    declares = (
+        Trait.TRANSPARENT | Trait.ONE_TO_ONE | Trait.STATELESS | Trait.SELECTS | Trait.KEEPS_GAPS
+    )
+    size: int = 0
+
+
+def relayed(node: Node, size: int = 0) -> Relay:
+    return Relay(inputs=(node,), size=size, key=node.key, origin=node.origin, internal=True)
+
+
+PASSES_THROUGH = Trait.TRANSPARENT | Trait.ONE_TO_ONE | Trait.SELECTS | Trait.KEEPS_GAPS
+
+
+@plan_node
+class WithOptions(Node):
+    kind = "with_options"
+    declares = PASSES_THROUGH | Trait.STATELESS
+    options: Options
+
+    def configured(self, options: Options) -> Node:
+        return self.input
+
+
+class Prefetch(Relay):
+    kind = "prefetch"
+
+    def traits(self) -> Trait:
+        return self.declares | (Trait.CONCURRENT if self.size else Trait.NOOP)
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"buffer_size": "AUTOTUNE" if self.size == AUTOTUNE else self.size}
+
+
+NOOP = PASSES_THROUGH | Trait.STATELESS | Trait.NOOP

@@ -1,0 +1,33 @@
+"""The node of repeat."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aiodata.plan.node import INFINITE, Node, Trait, plan_node
+from aiodata.plan.nodes.passing import NOOP
+
+_EPOCHS_OF_FOREVER = 2**20
+
+
+@plan_node
+class Repeat(Node):
+    kind = "repeat"
+    declares = Trait.SELECTS | Trait.KEEPS_GAPS | Trait.SELF_CONTAINED
+    count: int | None
+
+    def traits(self) -> Trait:
+        return NOOP if self.count == 1 else self.declares
+
+    def cardinality(self) -> int:
+        size = self.input.cardinality()
+        if 0 in (size, self.count):
+            return 0
+        if self.count is None:
+            return INFINITE
+        return size if size < 0 else size * self.count
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"count": self.count}
+
+    def epochs(self) -> int:
+        return self.input.epochs() * (_EPOCHS_OF_FOREVER if self.count is None else self.count or 1)

@@ -1,0 +1,88 @@
+"""The node of a shard."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from aiodata.errors import ShardingError
+from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
+from aiodata.plan.nodes.passing import NOOP
+from aiodata.plan.nodes.slicing import Slicing
+from aiodata.plan.tree import walk
+
+SHARD_HINT = -1
+
+Even = Literal["drop", "pad"] | None
+
+
+@plan_node
+class Shard(Slicing):
+    """Deals blocks of `block` elements in turn. A last block below `least` does not count."""
+
+    kind = "shard"
+    count: int
+    index: int
+    require_non_empty: bool = False
+    even: Even = None
+    block: int = 1
+    least: int = 1
+    batches: int = 0  # how many it was moved above
+    automatic: bool = False  # placed by auto_shard; a checkpoint may resume on another count
+    of_files: bool = False
+
+    @property
+    def is_hint(self) -> bool:
+        return self.count == SHARD_HINT
+
+    @property
+    def is_slice(self) -> bool:
+        return not (self.is_hint or self.require_non_empty)
+
+    def sliced(self, numbers: range) -> range:
+        return numbers[self.index :: self.count]
+
+    def traits(self) -> Trait:
+        if self.automatic:
+            return self.declares | Trait.WORKER_SHARD
+        return NOOP if self.count == 1 and not self.require_non_empty else self.declares
+
+    def cardinality(self) -> int:
+        size = self.input.cardinality()
+        if self.is_hint or size < 0:
+            return UNKNOWN if self.is_hint else size
+        rounds, rest = divmod(size, self.count * self.block)
+        own = min(max(rest - self.index * self.block, 0), self.block)
+        if self.even == "drop" and rest < (self.count - 1) * self.block + self.least:
+            own = 0
+        elif self.even == "pad" and own < self.least <= rest:
+            own = min(self.block, size)
+        return rounds * self.block + own
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {
+            "block": self.block if self.block > 1 else None,
+            **({} if self.automatic else self._share()),
+        }
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {**self._share(), "even": self.even}
+
+    def _share(self) -> Mapping[str, Any]:
+        if self.is_hint:
+            return {"num_shards": "SHARD_HINT"}
+        return {"num_shards": self.count, "index": self.index}
+
+    def too_few(self, found: int) -> ShardingError:
+        if self.of_files:
+            return ShardingError(
+                f"the FILE policy needs a file for each of {self.count} workers, but there are "
+                f"only {found}. Write more files, or use the AUTO or DATA policy"
+            )
+        return ShardingError(
+            f"require_non_empty: {found} elements are too few for {self.count} shards"
+        )
+
+
+def shard_identity(plan: Node) -> tuple[int, ...]:
+    """Tells apart the workers that run `plan`."""
+    shards = [node for node in walk(plan) if isinstance(node, Shard) and node.count > 1]
+    return tuple(number for shard in shards for number in (shard.count, shard.index))

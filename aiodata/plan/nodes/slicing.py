@@ -1,0 +1,16 @@
+"""The base of the nodes that select elements by position."""
+
+from aiodata.plan.node import Node, Trait
+
+
+class Slicing(Node):
+    """A node that does to its input what a slice does to a list."""
+
+    declares = Trait.POSITIONAL | Trait.SELECTS | Trait.KEEPS_GAPS | Trait.SELF_CONTAINED
+
+    @property
+    def is_slice(self) -> bool:
+        return True
+
+    def sliced(self, numbers: range) -> range:
+        raise NotImplementedError

@@ -1,0 +1,58 @@
+"""Where the FILE policy puts its shards."""
+
+from dataclasses import dataclass, field
+
+from aiodata.errors import ShardingError
+from aiodata.plan.node import UNKNOWN, Node, Trait
+from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.tree import first_varying
+
+
+@dataclass(eq=False, repr=False)
+class FilePlacement:
+    """Puts `shard` before each stage that opens file names, and notes what AUTO must know."""
+
+    shard: Shard
+    positional: list[Node] = field(default_factory=list)  # stages that now apply per worker
+    counts: list[int] = field(default_factory=list)  # the names that reach each shard
+
+    def place(self, node: Node) -> Node:
+        if _gives_names(node):
+            return self._shard_names(node)
+        if node.has(Trait.READS_FILES):
+            return node.over(self._shard_names(node.input))
+        if not node.inputs or node.has(Trait.LOOKUP):
+            raise ShardingError(
+                f"the FILE policy needs files in every branch, but {node.place} has 0 files for "
+                f"{self.shard.count} workers. Use the AUTO or DATA policy"
+            )
+        if node.has(Trait.POSITIONAL):
+            self.positional.append(node)
+        return node.over(*map(self.place, node.inputs))
+
+    def _shard_names(self, names: Node) -> Node:
+        if (reason := first_varying(names)) is None:
+            self.counts.append(names.cardinality())
+            return self.shard.over(names)
+        # Each worker may shuffle its own names in its own way, as long as it keeps all of them.
+        permutes = names.has(Trait.LOOKUP) and names.varies()  # so it picks other names for a share
+        if names.has(Trait.POSITIONAL | Trait.LIVE) or permutes or not names.inputs:
+            raise ShardingError(f"cannot shard the file names before {names.place}: {reason}")
+        return names.over(*map(self._shard_names, names.inputs))
+
+    def too_few(self) -> int | None:
+        return next((count for count in self.counts if 0 <= count < self.shard.count), None)
+
+    def obstacle(self) -> str | None:
+        """Why this placement might not give every record exactly once."""
+        if self.positional:
+            return f"'{self.positional[0].label}' depends on position"
+        if (count := self.too_few()) is not None:
+            return f"{count} files are too few for {self.shard.count} workers"
+        return "the number of files is not known" if UNKNOWN in self.counts else None
+
+
+def _gives_names(node: Node) -> bool:
+    if node.has(Trait.LISTS_FILES):
+        return True
+    return node.has(Trait.SELECTS) and all(map(_gives_names, node.inputs))

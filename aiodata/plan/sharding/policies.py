@@ -1,0 +1,190 @@
+"""auto_shard: turns each request into shards, by the policy in the options."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiodata.errors import ShardingError
+from aiodata.options import AutoShardPolicy as Policy
+from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.nodes.passing import Relay
+from aiodata.plan.nodes.shard import Even, Shard
+from aiodata.plan.sharding.by_file import FilePlacement
+from aiodata.plan.tree import find, first_varying, rewrite, walk
+
+
+@plan_node
+class AutoShard(Node):
+    """A request, which stays in the plan until it is opened, so that later options count."""
+
+    kind = "auto_shard"
+    workers: int
+    index: int
+    even: Even = None
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"num_workers": self.workers, "index": self.index, "even": self.even}
+
+
+def _is_hint(node: Node) -> bool:
+    return isinstance(node, Shard) and node.is_hint
+
+
+@dataclass(eq=False, repr=False)
+class Sharder:
+    policy: Policy
+    saved: Sequence[int] | None = None  # what a checkpoint's pass used, for each request in turn
+    chosen: list[int] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def apply(self, plan: Node) -> Node:
+        for node in walk(plan):
+            if isinstance(node, Shard) and node.count > 1 and (reason := first_varying(node.input)):
+                self.warnings.append(f"{node.place} will lose and repeat elements: {reason}")
+            if isinstance(node, AutoShard) and any(
+                isinstance(above, AutoShard) for above in walk(node.input)
+            ):
+                raise ShardingError(
+                    f"{node.place} comes after another auto_shard, so elements would be lost"
+                )
+        return rewrite(
+            plan, lambda node: self._place(node) if isinstance(node, AutoShard) else None
+        )
+
+    def _place(self, request: AutoShard) -> Node:
+        turn = len(self.chosen)
+        policy = self.policy if turn >= len(self.saved or ()) else Policy((self.saved or ())[turn])
+        warned = len(self.warnings)
+        try:
+            policy, plan = self._by_policy(request, policy)
+        except ShardingError:
+            if request.workers > 1:
+                raise
+            policy, plan = Policy.OFF, rewrite(request.input, _without_hint)
+        self.chosen.append(int(policy))
+        if request.workers == 1:
+            # Its shards keep everything. They stay, so that more workers can resume from it.
+            del self.warnings[warned:]
+            return plan.noting("auto_shard: one worker")
+        manual = (n for n in walk(request.input) if isinstance(n, Shard) and n.count > 1)
+        if policy is not Policy.OFF and (shard := next(manual, None)):
+            self.warnings.append(f"auto_shard splits again what {shard.place} has already split")
+        return plan
+
+    def _by_policy(self, request: AutoShard, policy: Policy) -> tuple[Policy, Node]:
+        if policy is Policy.OFF:
+            return policy, request.input.noting("auto_shard: OFF")
+        if policy is Policy.HINT:
+            return policy, self._fill_hints(request, request.input)
+        if policy is Policy.FILE:
+            return policy, self._by_file(request)
+        if policy is Policy.DATA:
+            return policy, self._by_data(request, "auto_shard: DATA")
+        note = "auto_shard: AUTO chose FILE, since every branch has a file for each worker"
+        files = FilePlacement(_shard(request, note, of_files=True))
+        try:
+            plan = files.place(request.input)
+            obstacle = "even= needs equal counts" if request.even else files.obstacle()
+        except ShardingError:
+            has_files = find(request, Trait.LISTS_FILES | Trait.READS_FILES)
+            obstacle = "its file names cannot all be sharded" if has_files else "it reads no files"
+        if obstacle is None:
+            return Policy.FILE, plan
+        return Policy.DATA, self._by_data(request, f"auto_shard: AUTO chose DATA, since {obstacle}")
+
+    def _by_file(self, request: AutoShard) -> Node:
+        if request.even and self.saved is None:
+            raise ShardingError(
+                f"the FILE policy cannot give even={request.even!r}, as files differ in length. "
+                "Use the AUTO or DATA policy"
+            )
+        checks = self.saved is None and request.workers > 1
+        shard = _shard(request, "auto_shard: FILE", of_files=True, require_non_empty=checks)
+        files = FilePlacement(shard)
+        plan = files.place(request.input)
+        if (count := files.too_few()) is not None:
+            if checks:
+                raise shard.too_few(count)
+            self.warnings.append(
+                f"the checkpoint's pass is sharded by file, and has {count} files for "
+                f"{request.workers} workers, so some get few elements or none until it ends"
+            )
+        for placed in walk(plan):
+            if isinstance(placed, Shard) and placed.of_files:
+                self._check_same_sequence(placed.input)
+        if files.positional and checks:
+            self.warnings.append(
+                f"under the FILE policy, {files.positional[0].place} applies to each worker's own "
+                "elements, not to the whole dataset. The AUTO policy keeps its meaning"
+            )
+        return plan
+
+    def _by_data(self, request: AutoShard, note: str) -> Node:
+        def before_prefetch(node: Node) -> Node:
+            if isinstance(node, Relay):
+                return node.over(before_prefetch(node.input))
+            self._check_same_sequence(node)
+            return _shard(request, note).over(node)
+
+        return before_prefetch(request.input)
+
+    def _fill_hints(self, request: AutoShard, node: Node) -> Node:
+        if _is_hint(node):
+            if second := next(filter(_is_hint, walk(node.input)), None):
+                raise ShardingError(
+                    f"{second.place} and {node.place} both have SHARD_HINT, so elements would "
+                    "be lost. Keep one on each path"
+                )
+            self._check_same_sequence(node.input)
+            assert isinstance(node, Shard)
+            strict = node.require_non_empty
+            shard = _shard(request, "auto_shard: HINT", require_non_empty=strict)
+            return shard.changed(inputs=node.inputs, name=node.name, origin=node.origin)
+        if not any(map(_is_hint, walk(node))):
+            raise ShardingError(
+                f"the HINT policy found no shard(SHARD_HINT, SHARD_HINT) up to {node.place}, so "
+                "every worker would get all of it. Add one, or use the AUTO policy"
+            )
+        return node.over(*(self._fill_hints(request, each) for each in node.inputs))
+
+    def _check_same_sequence(self, plan: Node) -> None:
+        if reason := first_varying(plan):
+            raise ShardingError(f"auto_shard would lose and repeat elements: {reason}")
+        if ignoring := find(plan, Trait.IGNORES_ERRORS):
+            self.warnings.append(
+                f"{ignoring.place} comes before the shard, so a failure on one worker alone "
+                "shifts its positions, and elements are lost or repeated. Put it after auto_shard"
+            )
+
+    def check_repeated_work(self, plan: Node) -> None:
+        """Called once the shards are in their final places."""
+        if Policy.DATA not in self.chosen:
+            return
+        for shard in walk(plan):
+            if isinstance(shard, Shard) and shard.automatic and shard.count > 1:
+                parallel = (n for n in walk(shard) if getattr(n, "is_parallel", False))
+                if not shard.of_files and (node := next(parallel, None)):
+                    self.warnings.append(
+                        f"every worker runs {node.place} on all elements, as it comes before the "
+                        "shard. Mark its function with aiodata.stateless, or place the shard with "
+                        "SHARD_HINT"
+                    )
+
+
+def _shard(request: AutoShard, note: str, **settings: Any) -> Shard:
+    alone = request.workers == 1
+    return Shard(
+        count=request.workers,
+        index=request.index,
+        even=None if settings.get("of_files") else request.even,
+        automatic=True,
+        name=request.name,
+        origin=request.origin,
+        notes=() if alone else (note,),
+        internal=alone,
+        **settings,
+    )
+
+
+def _without_hint(node: Node) -> Node | None:
+    return node.input if _is_hint(node) else None

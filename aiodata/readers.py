@@ -1,0 +1,278 @@
+"""The public readers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from aiodata import arguments
+from aiodata.dataset import Dataset
+from aiodata.engine.stages.sources.file_list import file_list
+from aiodata.formats.base.blocks import MAX_RECORD_BYTES, check_names
+from aiodata.formats.base.compression import check_compression
+from aiodata.formats.base.format import Format
+from aiodata.io.reading.stage import Read
+from aiodata.storage.listing import Files, list_paths
+
+if TYPE_CHECKING:
+    from aiodata.dataset import Dataset
+    from aiodata.storage.listing import Files
+
+# Each reader imports its own format, so that nobody pays for the libraries of the others.
+
+
+def read_lines(
+    files: Files | Dataset[Any],
+    *,
+    encoding: str | None = None,
+    compression: str | None = "infer",
+    num_parallel_reads: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    name: str | None = None,
+) -> Dataset[str]:
+    """Read text line by line, without the line ends.
+
+    `files` is a path, URL, glob, list, `basename@N` or dataset of names, as for every reader. The
+    text is UTF-8 unless a byte-order mark or `encoding` says otherwise.
+
+    >>> import aiodata, pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "a.txt")
+    ...     _ = path.write_bytes(b"one\\r\\ntwo")
+    ...     list(aiodata.read_lines(path))
+    ['one', 'two']
+    """
+    from aiodata.formats.lines import Lines
+
+    file_format = Lines(encoding, max_record_bytes)
+    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+
+
+def read_jsonl(
+    files: Files | Dataset[Any],
+    *,
+    encoding: str | None = None,
+    json_array: bool | None = None,
+    compression: str | None = "infer",
+    num_parallel_reads: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    name: str | None = None,
+) -> Dataset[Any]:
+    """Read one JSON value from each line that is not blank.
+
+    `json_array=True` reads the items of a file that is one JSON array instead.
+
+    >>> import aiodata, pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "a.jsonl")
+    ...     _ = path.write_bytes(b'{"x": 1}\\n{"x": NaN}\\n')
+    ...     list(aiodata.read_jsonl(path))
+    [{'x': 1}, {'x': nan}]
+    """
+    from aiodata.formats.jsonl.records import Jsonl
+
+    file_format = Jsonl(encoding, json_array, max_record_bytes)
+    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+
+
+def read_csv(
+    files: Files | Dataset[Any],
+    *,
+    types: Mapping[str, Callable[[str], Any]] | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    null_values: Sequence[str] | None = None,
+    column_names: Sequence[str] | None = None,
+    header: bool = True,
+    skip_rows: int | None = None,
+    allow_ragged: bool = False,
+    quoting: bool = True,
+    encoding: str | None = None,
+    compression: str | None = "infer",
+    num_parallel_reads: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    name: str | None = None,
+) -> Dataset[dict[str, Any]]:
+    """Read a dict from each row of a CSV or TSV file.
+
+    Cells are text, except that `types` maps a column to `int`, `float`, `bool`, `Decimal` or a
+    function of the text; an empty cell of such a column is None, as is any cell in `null_values`.
+    The delimiter, the decimal mark and a title above the header are found from the file unless
+    `delimiter`, `decimal` and `skip_rows` give them. `column_names` replaces the header, or stands
+    in for it with `header=False`. `allow_ragged` fills short rows with None and trims long ones.
+    `quoting=False` makes the double quote an ordinary character.
+
+    >>> import aiodata, pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "a.csv")
+    ...     _ = path.write_bytes(b"item;price\\ntea;2,50\\n")
+    ...     list(aiodata.read_csv(path, types={"price": float}))
+    [{'item': 'tea', 'price': 2.5}]
+    """
+    from aiodata.formats.csv.reader import Csv
+
+    if not isinstance(types, Mapping | None):
+        raise TypeError(f"types must map column names to types or functions, got {types!r}")
+    file_format = Csv(
+        tuple((types or {}).items()),
+        delimiter,
+        decimal,
+        check_names("null_values", null_values or None) or (),
+        check_names("column_names", column_names),
+        header,
+        skip_rows,
+        allow_ragged,
+        quoting,
+        encoding,
+        max_record_bytes,
+    )
+    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+
+
+def read_parquet(
+    files: Files | Dataset[Any],
+    columns: Sequence[str] | None = None,
+    *,
+    compression: str | None = "infer",
+    num_parallel_reads: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    name: str | None = None,
+) -> Dataset[dict[str, Any]]:
+    """Read a dict from each row of a Parquet file, with all columns or only `columns`.
+
+    >>> import aiodata, asyncio, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     rows = aiodata.Dataset.from_sequence([{"x": 1, "y": "a"}])
+    ...     paths = asyncio.run(aiodata.write_parquet(rows, f"{folder}/data"))
+    ...     list(aiodata.read_parquet(paths, columns=["y"]))
+    [{'y': 'a'}]
+    """
+    from aiodata.formats.parquet import Parquet
+
+    file_format = Parquet(check_names("columns", columns), max_record_bytes)
+    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+
+
+def read_tfrecord(
+    files: Files | Dataset[Any],
+    *,
+    compression: str | None = "infer",
+    num_parallel_reads: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    name: str | None = None,
+) -> Dataset[bytes]:
+    """Read the records of a TFRecord file, checking their CRCs. `parse_example` decodes them.
+
+    >>> import aiodata, asyncio, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     rows = aiodata.Dataset.from_sequence([b"one", b"two"])
+    ...     paths = asyncio.run(aiodata.write_tfrecord(rows, f"{folder}/data"))
+    ...     list(aiodata.read_tfrecord(paths))
+    [b'one', b'two']
+    """
+    from aiodata.formats.tfrecord import TFRecord
+
+    file_format = TFRecord(max_record_bytes)
+    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+
+
+def read_webdataset(
+    files: Files | Dataset[Any],
+    *,
+    compression: str | None = "infer",
+    num_parallel_reads: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    name: str | None = None,
+) -> Dataset[dict[str, Any]]:
+    """Read the samples of a WebDataset tar: dicts of extension to bytes, with `__key__`.
+
+    >>> import aiodata, asyncio, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     rows = aiodata.Dataset.from_sequence([{"__key__": "a", "cls": 3}])
+    ...     paths = asyncio.run(aiodata.write_webdataset(rows, f"{folder}/data"))
+    ...     list(aiodata.read_webdataset(paths))
+    [{'__key__': 'a', 'cls': b'3'}]
+    """
+    from aiodata.formats.webdataset.samples import WebDataset
+
+    file_format = WebDataset(max_record_bytes)
+    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+
+
+def read_fixed_length(
+    files: Files | Dataset[Any],
+    record_bytes: int,
+    header_bytes: int = 0,
+    footer_bytes: int = 0,
+    *,
+    compression: str | None = "infer",
+    num_parallel_reads: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    name: str | None = None,
+) -> Dataset[bytes]:
+    """Read records of `record_bytes` each, between a header and a footer that are dropped.
+
+    >>> import aiodata, pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "a.bin")
+    ...     _ = path.write_bytes(b"#aabb")
+    ...     list(aiodata.read_fixed_length(path, 2, header_bytes=1))
+    [b'aa', b'bb']
+    """
+    from aiodata.formats.fixed_length import FixedLength
+
+    file_format = FixedLength(record_bytes, header_bytes, footer_bytes, max_record_bytes)
+    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+
+
+def _read(
+    files: Files | Dataset[Any],
+    file_format: Format,
+    compression: str | None,
+    num_parallel_reads: int | None,
+    storage_options: Mapping[str, Any] | None,
+    name: str | None,
+) -> Dataset[Any]:
+
+    return read_files(
+        files,
+        file_format,
+        compression=check_compression(compression),
+        num_parallel_reads=num_parallel_reads,
+        storage_options=storage_options,
+        name=name,
+    )
+
+
+def read_files(
+    files: Files | Dataset[Any],
+    file_format: Format,
+    *,
+    compression: str | None,
+    num_parallel_reads: int | None,
+    storage_options: Mapping[str, Any] | None,
+    name: str | None,
+) -> Dataset[Any]:
+    reads = arguments.parallelism(num_parallel_reads, "num_parallel_reads")
+    if isinstance(files, Dataset):
+        names = files._node
+    else:
+        paths = list_paths(files, storage_options)
+        names = file_list(paths, storage_options).changed(internal=True)
+    return Dataset(
+        Read(
+            inputs=(names,),
+            file_format=file_format,
+            compression=compression,
+            reads=reads,
+            storage_options=storage_options,
+            name=name,
+        )
+    )

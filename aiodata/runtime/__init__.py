@@ -1,1 +1,0 @@
-"""What runs a plan: stages, their tasks and channels, and the iterator."""

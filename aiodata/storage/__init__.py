@@ -1,0 +1,1 @@
+"""Files, local and remote: finding, reading and replacing them."""

@@ -1,0 +1,231 @@
+"""The public writers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from aiodata.engine.tasks.threads import in_thread
+from aiodata.formats.base.blocks import check_names
+from aiodata.io.writing.consuming import write_set
+
+if TYPE_CHECKING:
+    from aiodata.dataset import Dataset
+
+
+async def write_lines(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None = 1,
+    *,
+    suffix: str = "",
+    compression: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Write each string of `ds` as a line of UTF-8, and return the paths.
+
+    As with every writer, elements go in turn to `num_shards` files named
+    `basename-00000-of-00008` plus `suffix`; `num_shards=None` writes the one file `basename` plus
+    `suffix`. The set appears only when it is whole, and replaces a finished one only with
+    `overwrite=True`. Without `compression`, a suffix such as ".gz" chooses the codec.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.from_sequence(["a", "b", "c"])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_lines(ds, f"{folder}/a", 2, suffix=".txt"))
+    ...     [os.path.basename(path) for path in paths]
+    ['a-00000-of-00002.txt', 'a-00001-of-00002.txt']
+    """
+    from aiodata.formats.lines import LinesEncoder
+
+    return await write_set(
+        ds,
+        basename,
+        num_shards,
+        LinesEncoder(),
+        suffix,
+        compression or "infer",
+        overwrite,
+        storage_options,
+    )
+
+
+async def write_jsonl(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None = 1,
+    *,
+    suffix: str = "",
+    compression: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Write each element of `ds` as a line of JSON, and return the paths. Arrays become lists.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.from_sequence([{"x": 1}])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_jsonl(ds, f"{folder}/a", suffix=".jsonl.gz"))
+    ...     list(aiodata.read_jsonl(paths))
+    [{'x': 1}]
+    """
+    from aiodata.formats.jsonl.records import JsonlEncoder
+
+    return await write_set(
+        ds,
+        basename,
+        num_shards,
+        JsonlEncoder(),
+        suffix,
+        compression or "infer",
+        overwrite,
+        storage_options,
+    )
+
+
+async def write_csv(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None = 1,
+    *,
+    suffix: str = "",
+    compression: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    columns: Sequence[str] | None = None,
+    delimiter: str | None = None,
+    escape_formulas: bool = False,
+) -> list[str]:
+    """Write each dict of `ds` as a row, under a header in every file, and return the paths.
+
+    The columns are the first row's keys, or `columns`, in which case a row may lack some. The
+    delimiter is a comma, or a tab for the suffix ".tsv". `escape_formulas` puts an apostrophe
+    before text that a spreadsheet would run, and a byte-order mark before the header.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.from_sequence([{"text": "=1+1", "n": -2}])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_csv(ds, f"{folder}/a", escape_formulas=True))
+    ...     list(aiodata.read_csv(paths))
+    [{'text': "'=1+1", 'n': '-2'}]
+    """
+    from aiodata.formats.csv.reader import check_delimiter, delimiter_of_name
+    from aiodata.formats.csv.writer import CsvEncoder
+
+    check_delimiter(delimiter)
+    delimiter = delimiter or delimiter_of_name(f"{basename}{suffix}") or ","
+    encoder = CsvEncoder(
+        check_names("columns", columns), delimiter, for_spreadsheet=escape_formulas
+    )
+    return await write_set(
+        ds,
+        basename,
+        num_shards,
+        encoder,
+        suffix,
+        compression or "infer",
+        overwrite,
+        storage_options,
+    )
+
+
+async def write_parquet(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None = 1,
+    *,
+    suffix: str = "",
+    compression: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    schema: Any = None,
+) -> list[str]:
+    """Write each dict of `ds` as a row of Parquet, and return the paths.
+
+    `compression` is the codec of the pages, snappy by default. The types follow from the first
+    32 MiB of rows, unless `schema` gives a `pyarrow.Schema`.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.from_sequence([{"x": 1}, {"x": None}])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_parquet(ds, f"{folder}/a"))
+    ...     list(aiodata.read_parquet(paths))
+    [{'x': 1}, {'x': None}]
+    """
+    from aiodata.formats.parquet import ParquetEncoder
+
+    encoder = await in_thread(ParquetEncoder, schema, compression)  # It imports pyarrow.
+    return await write_set(
+        ds, basename, num_shards, encoder, suffix, None, overwrite, storage_options
+    )
+
+
+async def write_tfrecord(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None = 1,
+    *,
+    suffix: str = "",
+    compression: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Write bytes as they are, and dicts as Examples, to TFRecord files, and return the paths.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.from_sequence([b"one", b"two"])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_tfrecord(ds, f"{folder}/a", compression="gzip"))
+    ...     list(aiodata.read_tfrecord(paths))
+    [b'one', b'two']
+    """
+    from aiodata.formats.tfrecord import TFRecordEncoder
+
+    return await write_set(
+        ds,
+        basename,
+        num_shards,
+        TFRecordEncoder(),
+        suffix,
+        compression or "infer",
+        overwrite,
+        storage_options,
+    )
+
+
+async def write_webdataset(
+    ds: Dataset[Any],
+    basename: str | os.PathLike[str],
+    num_shards: int | None = 1,
+    *,
+    suffix: str = "",
+    compression: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Write each dict of `ds` as a sample of a WebDataset tar, and return the paths.
+
+    Keys are extensions. Values are bytes, text or numbers; "json" also takes lists and dicts, and
+    "npy" arrays. A sample without `__key__` is named by its position.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.from_sequence([{"txt": "hello"}])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_webdataset(ds, f"{folder}/a", suffix=".tar"))
+    ...     list(aiodata.read_webdataset(paths))
+    [{'__key__': '000000000', 'txt': b'hello'}]
+    """
+    from aiodata.formats.webdataset.samples import WebDatasetEncoder
+
+    return await write_set(
+        ds,
+        basename,
+        num_shards,
+        WebDatasetEncoder(),
+        suffix,
+        compression or "infer",
+        overwrite,
+        storage_options,
+    )
