@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
@@ -13,10 +13,6 @@ from aiodata.formats.base.compression import check_compression
 from aiodata.formats.base.format import Format
 from aiodata.io.reading.stage import Read
 from aiodata.storage.listing import Files, list_paths
-
-if TYPE_CHECKING:
-    from aiodata.dataset import Dataset
-    from aiodata.storage.listing import Files
 
 # Each reader imports its own format, so that nobody pays for the libraries of the others.
 
@@ -240,26 +236,7 @@ def _read(
     storage_options: Mapping[str, Any] | None,
     name: str | None,
 ) -> Dataset[Any]:
-
-    return read_files(
-        files,
-        file_format,
-        compression=check_compression(compression),
-        num_parallel_reads=num_parallel_reads,
-        storage_options=storage_options,
-        name=name,
-    )
-
-
-def read_files(
-    files: Files | Dataset[Any],
-    file_format: Format,
-    *,
-    compression: str | None,
-    num_parallel_reads: int | None,
-    storage_options: Mapping[str, Any] | None,
-    name: str | None,
-) -> Dataset[Any]:
+    compression = check_compression(compression)
     reads = arguments.parallelism(num_parallel_reads, "num_parallel_reads")
     if isinstance(files, Dataset):
         names = files._node

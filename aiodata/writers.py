@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.formats.base.blocks import check_names
-from aiodata.io.writing.consuming import write_set
+from aiodata.io.writing.consuming import Target, write_set
 
 if TYPE_CHECKING:
     from aiodata.dataset import Dataset
@@ -40,16 +40,8 @@ async def write_lines(
     """
     from aiodata.formats.lines import LinesEncoder
 
-    return await write_set(
-        ds,
-        basename,
-        num_shards,
-        LinesEncoder(),
-        suffix,
-        compression or "infer",
-        overwrite,
-        storage_options,
-    )
+    target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
+    return await write_set(ds, LinesEncoder(), target)
 
 
 async def write_jsonl(
@@ -73,16 +65,8 @@ async def write_jsonl(
     """
     from aiodata.formats.jsonl.records import JsonlEncoder
 
-    return await write_set(
-        ds,
-        basename,
-        num_shards,
-        JsonlEncoder(),
-        suffix,
-        compression or "infer",
-        overwrite,
-        storage_options,
-    )
+    target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
+    return await write_set(ds, JsonlEncoder(), target)
 
 
 async def write_csv(
@@ -119,16 +103,8 @@ async def write_csv(
     encoder = CsvEncoder(
         check_names("columns", columns), delimiter, for_spreadsheet=escape_formulas
     )
-    return await write_set(
-        ds,
-        basename,
-        num_shards,
-        encoder,
-        suffix,
-        compression or "infer",
-        overwrite,
-        storage_options,
-    )
+    target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
+    return await write_set(ds, encoder, target)
 
 
 async def write_parquet(
@@ -157,9 +133,9 @@ async def write_parquet(
     from aiodata.formats.parquet import ParquetEncoder
 
     encoder = await in_thread(ParquetEncoder, schema, compression)  # It imports pyarrow.
-    return await write_set(
-        ds, basename, num_shards, encoder, suffix, None, overwrite, storage_options
-    )
+    # Parquet compresses its pages, so the file as a whole is never compressed.
+    target = Target(basename, num_shards, suffix, None, overwrite, storage_options, infers=False)
+    return await write_set(ds, encoder, target)
 
 
 async def write_tfrecord(
@@ -183,16 +159,8 @@ async def write_tfrecord(
     """
     from aiodata.formats.tfrecord import TFRecordEncoder
 
-    return await write_set(
-        ds,
-        basename,
-        num_shards,
-        TFRecordEncoder(),
-        suffix,
-        compression or "infer",
-        overwrite,
-        storage_options,
-    )
+    target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
+    return await write_set(ds, TFRecordEncoder(), target)
 
 
 async def write_webdataset(
@@ -219,13 +187,5 @@ async def write_webdataset(
     """
     from aiodata.formats.webdataset.samples import WebDatasetEncoder
 
-    return await write_set(
-        ds,
-        basename,
-        num_shards,
-        WebDatasetEncoder(),
-        suffix,
-        compression or "infer",
-        overwrite,
-        storage_options,
-    )
+    target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
+    return await write_set(ds, WebDatasetEncoder(), target)

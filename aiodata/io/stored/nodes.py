@@ -10,7 +10,7 @@ from aiodata.formats.base.compression import Compressor, check_compression
 from aiodata.io.stored.cache import DiskCache, SnapshotCache
 from aiodata.io.stored.file import SUFFIX, BlockEncoder, read_index
 from aiodata.io.stored.load import Load
-from aiodata.io.writing.consuming import write_set
+from aiodata.io.writing.consuming import Target, write_set
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import find
 from aiodata.storage.files import is_url, not_found
@@ -71,7 +71,8 @@ async def save(
         Compressor(codec)  # A missing library is named before anything is read.
     encoder = BlockEncoder(codec, arguments.flag("allow_pickle", allow_pickle))
     shards = arguments.integer("num_shards", num_shards, 1)
-    return await write_set(ds, basename, shards, encoder, SUFFIX, None, overwrite, None)
+    target = Target(basename, shards, SUFFIX, None, overwrite, None, infers=False)
+    return await write_set(ds, encoder, target)
 
 
 def load_node(path: str | os.PathLike[str], *, allow_pickle: bool, name: str | None) -> Node:

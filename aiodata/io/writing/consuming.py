@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
@@ -18,24 +19,29 @@ from aiodata.io.writing.shard_set import ShardSet
 _CLEAN_UP_SECONDS = 10
 
 
-async def write_set(
-    ds: Openable,
-    basename: str | os.PathLike[str],
-    num_shards: int | None,
-    encoder: Encoder,
-    suffix: str,
-    compression: str | None,
-    overwrite: bool,
-    storage_options: Mapping[str, Any] | None,
-) -> list[str]:
+@dataclass(frozen=True)
+class Target:
+    """The files to write: the arguments that all writers share."""
+
+    basename: str | os.PathLike[str]
+    num_shards: int | None
+    suffix: str
+    compression: str | None
+    overwrite: bool
+    storage_options: Mapping[str, Any] | None
+    #: Whether, without `compression`, a suffix such as ".gz" chooses the codec.
+    infers: bool = True
+
+
+async def write_set(ds: Openable, encoder: Encoder, target: Target) -> list[str]:
     shards = ShardSet(
-        basename,
-        num_shards,
+        target.basename,
+        target.num_shards,
         encoder,
-        suffix=suffix,
-        compression=compression,
-        overwrite=overwrite,
-        storage_options=storage_options,
+        suffix=target.suffix,
+        compression=target.compression or ("infer" if target.infers else None),
+        overwrite=target.overwrite,
+        storage_options=target.storage_options,
     )
     try:
         await in_thread(shards.open)  # First, so that a refusal takes nothing from the source.
