@@ -5,6 +5,7 @@ from dataclasses import MISSING, FrozenInstanceError, dataclass, field
 from enum import IntFlag, auto
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
+from aiodata.fields import NO_EFFECT
 from aiodata.options import Options
 from aiodata.plan.origin import user_line
 
@@ -56,13 +57,16 @@ class Node:
     kind: ClassVar[str]
     declares: ClassVar[Trait] = Trait.NONE
 
-    inputs: tuple["Node", ...] = ()
-    name: str | None = None
-    origin: str = field(default_factory=user_line)
-    key: int = -1  # names this node's output in a checkpoint; given when the plan is opened
-    notes: tuple[str, ...] = ()  # what sharding and the optimizer did here
-    internal: bool = False  # part of another stage, and not shown on its own
-    fused_with_input: bool = False
+    inputs: tuple["Node", ...] = field(default=(), metadata=NO_EFFECT)
+    name: str | None = field(default=None, metadata=NO_EFFECT)
+    origin: str = field(default_factory=user_line, metadata=NO_EFFECT)
+    # Names this node's output in a checkpoint; given when the plan is opened.
+    key: int = field(default=-1, metadata=NO_EFFECT)
+    # What sharding and the optimizer did here.
+    notes: tuple[str, ...] = field(default=(), metadata=NO_EFFECT)
+    # Part of another stage, and not shown on its own.
+    internal: bool = field(default=False, metadata=NO_EFFECT)
+    fused_with_input: bool = field(default=False, metadata=NO_EFFECT)
 
     if not TYPE_CHECKING:
 

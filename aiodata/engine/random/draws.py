@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from aiodata.engine.core.context import Context
+from aiodata.fields import NO_EFFECT
 from aiodata.plan.node import Node, Trait, plan_node
 
 _BLOCK = 512
@@ -24,7 +25,8 @@ class Seeded(Node):
 
     seed: int | None = None
     reshuffle: bool = True
-    token: int = field(default_factory=fresh_entropy)  # the same in every copy of one user's stage
+    # The same in every copy of one user's stage.
+    token: int = field(default_factory=fresh_entropy, metadata=NO_EFFECT)
 
     def traits(self) -> Trait:
         return self.declares | Trait.PER_EPOCH if self.reshuffle else self.declares

@@ -9,6 +9,7 @@ from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, runs
 from aiodata.engine.stages.caching import FillingStage, treatment_of_failures
+from aiodata.fields import NO_EFFECT
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.shard import Shard, shard_identity
 from aiodata.plan.tree import walk
@@ -19,7 +20,7 @@ class Cache(Node):
     kind = "cache"
     declares = Trait.SELECTS | Trait.UNTRACKABLE | Trait.KEEPS_GAPS
     # Finished passes. Workers in one process share this node, and each has its own elements.
-    passes: dict[Any, Chunk] = field(default_factory=dict)
+    passes: dict[Any, Chunk] = field(default_factory=dict, metadata=NO_EFFECT)
 
     def cardinality(self) -> int:
         return self.input.cardinality()

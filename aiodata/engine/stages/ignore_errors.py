@@ -1,6 +1,7 @@
 """ignore_errors: the handler that earlier stages report their failed elements to."""
 
 from collections.abc import Mapping
+from dataclasses import field
 from typing import Any
 
 from aiodata.engine.checkpoint.resharding import Resharder, reshards
@@ -10,6 +11,7 @@ from aiodata.engine.core.stage import runs
 from aiodata.engine.failures import Failure, blame
 from aiodata.engine.stages.passing import PassStage
 from aiodata.errors import CheckpointError, ShardingError
+from aiodata.fields import NO_EFFECT
 from aiodata.log import logger
 from aiodata.notes import add_note
 from aiodata.plan.functions import Function
@@ -23,8 +25,8 @@ class IgnoreErrors(Node):
     kind = "ignore_errors"
     declares = Trait.IGNORES_ERRORS | Trait.SELECTS
     types: tuple[type[Exception], ...]
-    on_error: Function | None
-    limit: int | None
+    on_error: Function | None = field(metadata=NO_EFFECT)
+    limit: int | None = field(metadata=NO_EFFECT)
 
     def tuning(self) -> Mapping[str, Any]:
         return {"types": "|".join(t.__name__ for t in self.types) or None, "limit": self.limit}

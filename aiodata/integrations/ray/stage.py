@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import field
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import in_thread, settled
 from aiodata.errors import WorkerError
+from aiodata.fields import NO_EFFECT
 from aiodata.integrations.ray.feed import Feed
 from aiodata.integrations.ray.serving import PickledCheckpoint
 from aiodata.integrations.ray.shares import is_replayable, requests, share_of, why_no_checkpoint
@@ -39,8 +41,8 @@ class Distributed(Node):
     kind = "distribute"
     plan: Node
     workers: int
-    deterministic: bool | None
-    executor: RayExecutor
+    deterministic: bool | None = field(metadata=NO_EFFECT)
+    executor: RayExecutor = field(metadata=NO_EFFECT)
 
     def placed(self, index: int) -> Placed:
         return place(share_of(self.plan, self.workers, index))

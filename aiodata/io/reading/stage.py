@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import field
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from aiodata.engine.stages.sources.file_list import FileList
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.threads import ThreadReader
 from aiodata.errors import CheckpointError
+from aiodata.fields import NO_EFFECT
 from aiodata.formats.base.blocks import Block, Deferred, blocks_of
 from aiodata.formats.base.format import Format
 from aiodata.io.reading.blocks import read_steps
@@ -38,8 +40,8 @@ class Read(Node):
     declares = Trait.READS_FILES | Trait.SELF_CONTAINED
     file_format: Format
     compression: str | None
-    reads: int | None
-    storage_options: Mapping[str, Any] | None
+    reads: int | None = field(metadata=NO_EFFECT)
+    storage_options: Mapping[str, Any] | None = field(metadata=NO_EFFECT)
 
     @property
     def title(self) -> str:
@@ -48,10 +50,11 @@ class Read(Node):
     def arguments(self) -> Mapping[str, Any]:
         """The format's settings that the user changed, so that a new one keeps states valid."""
         return {
-            field.name: value
-            for field in dataclasses.fields(self.file_format)  # type: ignore[arg-type]
-            if (value := getattr(self.file_format, field.name)) != field.default
-            and field.name != "max_record_bytes"
+            setting.name: value
+            for setting in dataclasses.fields(self.file_format)  # type: ignore[arg-type]
+            if (value := getattr(self.file_format, setting.name)) != setting.default
+            and setting.metadata != NO_EFFECT
+            and setting.name != "max_record_bytes"
             and " at 0x" not in repr(value)
         }
 

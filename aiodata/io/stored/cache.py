@@ -16,6 +16,7 @@ from aiodata.engine.core.stage import Chunk, Chunks, runs
 from aiodata.engine.stages.caching import FillingStage, treatment_of_failures
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError, CheckpointError, DataLossError
+from aiodata.fields import NO_EFFECT
 from aiodata.io.stored.file import (
     BLOCK_BYTES,
     SUFFIX,
@@ -54,10 +55,10 @@ class _Part(NamedTuple):
 class DiskCache(Node):
     kind = "cache"
     declares = Trait.SELECTS | Trait.UNTRACKABLE | Trait.KEEPS_GAPS
-    prefix: str
-    allow_pickle: bool
+    prefix: str = field(metadata=NO_EFFECT)
+    allow_pickle: bool = field(metadata=NO_EFFECT)
     # Taken at the first pass, since a function may go on to change the objects that it uses.
-    digests: dict[Any, PlanDigest] = field(default_factory=dict)
+    digests: dict[Any, PlanDigest] = field(default_factory=dict, metadata=NO_EFFECT)
 
     def cardinality(self) -> int:
         return self.input.cardinality()

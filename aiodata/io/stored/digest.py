@@ -1,6 +1,7 @@
 """A digest of any Python value, functions included, that is the same in every process."""
 
 import copyreg
+import dataclasses
 import functools
 import gc
 import hashlib
@@ -25,6 +26,7 @@ import numpy as np
 
 from aiodata.codec import values
 from aiodata.elements.structure import IMMUTABLE, is_tensor_type
+from aiodata.io.stored import released
 from aiodata.plan.bytecode import MUTATORS, Uses, uses_of
 
 _MAX_DEPTH = 100
@@ -45,6 +47,10 @@ _RUNTIME_PACKAGES = frozenset(
 @functools.cache
 def _installed_folders() -> tuple[str, ...]:
     return tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
+
+
+def _is_ours(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] == "aiodata"
 
 
 def _is_users(module_name: str | None) -> bool:
@@ -74,6 +80,8 @@ class Digester:
         """`without` names attributes of the value to leave out."""
         if type(value) in IMMUTABLE:
             return _hash([values.encode(value)])
+        if (name := _own_name(value)) is not None:
+            return released.DIGESTS.get(name) or _hash([f"aiodata.{name}".encode()])
         key = (id(value), without)
         if key not in self._seen:
             self._seen[key] = (value, b"cycle")
@@ -147,9 +155,10 @@ class Digester:
                 yield np.ascontiguousarray(rows[start : start + step]).reshape(-1).view(np.uint8)
 
     def _function(self, function: Any) -> Iterator[bytes]:
-        module = function.__globals__.get("__name__") or ""
-        own = module.partition(".")[0] == "aiodata"
-        yield self.digest(function.__qualname__ if own else function.__code__)
+        module, qualified_name = function.__globals__.get("__name__") or "", function.__qualname__
+        if own := _is_ours(module):
+            module, qualified_name = released.closure_name(qualified_name)
+        yield self.digest(qualified_name if own else function.__code__)
         yield self._all([function.__defaults__, function.__kwdefaults__])
         uses = self._uses(function.__code__)
         for name, cell in zip(
@@ -161,7 +170,7 @@ class Digester:
                 continue
             yield self._variable(name, content, uses)
         if not _is_users(module):
-            yield f"{module}.{function.__qualname__}".encode()
+            yield f"{module}.{qualified_name}".encode()
             return
         for name in uses.global_names:
             if name in function.__globals__:
@@ -238,7 +247,10 @@ class Digester:
         if isinstance(reduced, str):
             return self.digest(reduced)
         _, arguments, state, items, pairs = (list(reduced) + [None] * 3)[:5]
-        if isinstance(state, dict):
+        if _is_ours(cls.__module__) and dataclasses.is_dataclass(value):
+            fields = released.deciding_fields(cls.__qualname__, value)
+            state = list(fields.values()) if isinstance(state, list) else fields
+        elif isinstance(state, dict):
             state = {
                 name: part
                 for name, part in state.copy().items()
@@ -256,6 +268,16 @@ class Digester:
         )
         held = [self._variable(name, value, uses) for name, value in names.items()]
         return _hash([self.digest(frame.f_code), *held])
+
+
+def _own_name(value: Any) -> str | None:
+    """The name of a class or function of ours. A closure has none: what it holds counts too."""
+    if isinstance(value, type):
+        return value.__qualname__ if _is_ours(value.__module__) else None
+    if type(value) is FunctionType and _is_ours(value.__globals__.get("__name__")):
+        name = value.__code__.co_qualname
+        return None if "<locals>" in name else name
+    return None
 
 
 def _file_read_by(stream: Any) -> str:

@@ -1,6 +1,5 @@
 """Tells whether a pipeline still gives the elements that a cache holds."""
 
-import dataclasses
 import hashlib
 import os
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from aiodata.io.stored.digest import Digester
+from aiodata.io.stored.released import deciding_fields
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.tree import walk
@@ -17,16 +17,6 @@ Fingerprint = list[tuple[str, bytes]]  # What each digest is of, sources first.
 
 _CONDITIONS = _UNORDERED, _FAILURES = "deterministic=False", "ignored failures"
 _FULLY_HASHED_BYTES = 1 << 20
-# Fields that do not decide which elements come out. Any other field counts, so that a new one can
-# at worst cause a needless refill.
-_IRRELEVANT = frozenset(
-    {
-        *("inputs", "name", "origin", "key", "notes", "internal", "token", "passes", "digests"),
-        *("calls", "reads", "executor", "window", "deterministic", "retry", "on_error", "limit"),
-        *("starts_inline", "stacks", "off_loop", "prefetches_inputs", "fills_ahead"),
-        *("storage_options", "replayable", "allow_pickle", "prefix"),
-    }
-)
 
 
 class PlanDigest:
@@ -50,8 +40,9 @@ class PlanDigest:
     def _settings(self, node: Node) -> list[Any]:
         paths, options = node.files()
         self._files.update(dict.fromkeys(paths, options))
-        names = [field.name for field in dataclasses.fields(node) if field.name not in _IRRELEVANT]
-        return [node.kind, len(node.inputs), {name: getattr(node, name) for name in names}]
+        # The first release digested this flag of the optimizer's, which a user's plan never sets.
+        settings = {"fused_with_input": False, **deciding_fields(node.kind, node)}
+        return [node.kind, len(node.inputs), settings]
 
     def _stand_in(self, value: Any) -> Any:
         """For a dataset that a function holds: its stages, without its count of epochs."""

@@ -1,6 +1,7 @@
 """load: a saved dataset as a random-access source."""
 
 from collections.abc import Mapping
+from dataclasses import field
 from typing import Any
 
 from aiodata.engine.checkpoint.snapshot import Snapshot
@@ -10,6 +11,7 @@ from aiodata.engine.failures import GAP
 from aiodata.engine.stages.sources.lookup import LOOKS_UP
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import DataLossError
+from aiodata.fields import NO_EFFECT
 from aiodata.io.stored.file import BlockReader, Index
 from aiodata.plan.node import Node, plan_node
 
@@ -20,7 +22,7 @@ class Load(Node):
     declares = LOOKS_UP
     paths: tuple[str, ...]
     index: Index
-    allow_pickle: bool
+    allow_pickle: bool = field(metadata=NO_EFFECT)
 
     def tuning(self) -> Mapping[str, Any]:
         return {"files": len(self.paths), "length": self.index.count}

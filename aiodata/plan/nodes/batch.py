@@ -5,6 +5,7 @@ from dataclasses import field
 from typing import Any
 
 from aiodata.elements.stacking import stack
+from aiodata.fields import NO_EFFECT
 from aiodata.plan.functions import Function
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, plan_node
 
@@ -17,7 +18,8 @@ class Batch(Node):
     timeout: float | None = None
     collate: Function | None = None
     stacker: Callable[[list[Any]], Any] = field(default_factory=lambda: stack)
-    off_loop: bool = False  # large batches are copied on a thread
+    # Large batches are copied on a thread.
+    off_loop: bool = field(default=False, metadata=NO_EFFECT)
 
     def cardinality(self) -> int:
         size = self.input.cardinality()

@@ -1,9 +1,11 @@
 """The nodes of map and filter, alone or fused."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import field
 from typing import Any, ClassVar
 
 from aiodata.arguments import AUTOTUNE
+from aiodata.fields import NO_EFFECT
 from aiodata.options import Options
 from aiodata.plan.functions import Function
 from aiodata.plan.node import Node, Trait, plan_node
@@ -21,12 +23,15 @@ def shown(size: int | None) -> int | str | None:
 class Calls(Node):
     """Runs each element through one or more functions."""
 
-    calls: int | None = None
-    deterministic: bool | None = None
-    executor: object = None  # "thread", or the workers of another process or machine
-    window: int | None = None
-    starts_inline: bool = False  # a rule, not the user, made it parallel
-    stacks: bool = False  # a batch follows, so workers may send their results stacked
+    calls: int | None = field(default=None, metadata=NO_EFFECT)
+    deterministic: bool | None = field(default=None, metadata=NO_EFFECT)
+    # "thread", or the workers of another process or machine.
+    executor: object = field(default=None, metadata=NO_EFFECT)
+    window: int | None = field(default=None, metadata=NO_EFFECT)
+    # A rule, not the user, made it parallel.
+    starts_inline: bool = field(default=False, metadata=NO_EFFECT)
+    # A batch follows, so workers may send their results stacked.
+    stacks: bool = field(default=False, metadata=NO_EFFECT)
 
     def members(self) -> Sequence["Call"]:
         raise NotImplementedError
@@ -90,7 +95,7 @@ class Call(Calls):
     is_filter: ClassVar[bool] = False
 
     fn: Function
-    retry: Retry | None = None
+    retry: Retry | None = field(default=None, metadata=NO_EFFECT)
     timeout: float | None = None
 
     def members(self) -> Sequence["Call"]:

@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Mapping
+from dataclasses import field
 from typing import Any
 
+from aiodata.fields import NO_EFFECT
 from aiodata.options import Options
 from aiodata.plan.functions import Function
 from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
@@ -17,9 +19,9 @@ class Interleave(Node):
     fn: Function
     cycle_length: int = 1
     block_length: int = sys.maxsize
-    calls: int | None = None
-    deterministic: bool | None = None
-    prefetches_inputs: bool = False
+    calls: int | None = field(default=None, metadata=NO_EFFECT)
+    deterministic: bool | None = field(default=None, metadata=NO_EFFECT)
+    prefetches_inputs: bool = field(default=False, metadata=NO_EFFECT)
 
     @property
     def label(self) -> str:

@@ -1,10 +1,12 @@
 """The source of file names."""
 
 from collections.abc import Mapping
+from dataclasses import field
 from typing import Any
 
 from aiodata.engine.stages.sources.lookup import LOOKS_UP, Items
 from aiodata.engine.stages.sources.numbers import Range
+from aiodata.fields import NO_EFFECT
 from aiodata.plan.node import Trait, plan_node
 
 
@@ -12,7 +14,7 @@ from aiodata.plan.node import Trait, plan_node
 class FileList(Items):
     kind = "list_files"
     declares = LOOKS_UP | Trait.LISTS_FILES | Trait.SELF_CONTAINED
-    storage_options: Mapping[str, Any] | None = None
+    storage_options: Mapping[str, Any] | None = field(default=None, metadata=NO_EFFECT)
 
     def tuning(self) -> Mapping[str, Any]:
         return {"files": len(self.data)}

@@ -17,6 +17,7 @@ from aiodata.engine.failures import blame
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.threads import ThreadReader
 from aiodata.errors import AiodataError, CheckpointError
+from aiodata.fields import NO_EFFECT
 from aiodata.plan.functions import is_awaitable
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.origin import warn
@@ -27,7 +28,7 @@ class Generated(Node):
     kind = "from_generator"
     declares = Trait.STREAMS
     make: Callable[[], Any]
-    replayable: bool = False
+    replayable: bool = field(default=False, metadata=NO_EFFECT)
     live: bool = False
 
     def traits(self) -> Trait:
@@ -52,7 +53,8 @@ class Iterated(Generated):
 @plan_node
 class OneShot(Iterated):
     declares = Trait.STREAMS | Trait.ONE_SHOT
-    passes: list[None] = field(default_factory=list)  # shared by every copy of the node
+    # Shared by every copy of the node.
+    passes: list[None] = field(default_factory=list, metadata=NO_EFFECT)
 
     def open(self) -> Any:
         if self.passes:
