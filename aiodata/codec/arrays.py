@@ -14,6 +14,8 @@ from aiodata.codec.registry import Codec, Items, Raw, UnsupportedValue, type_nam
 def _describe(dtype: np.dtype[Any]) -> Any:
     if dtype.kind in "biufc" and dtype.isbuiltin != 2:
         return dtype.str
+    if dtype.type.__module__ == "ml_dtypes":
+        return ["ml_dtypes", dtype.name]
     if dtype.subdtype is not None:
         return ["subarray", _describe(dtype.subdtype[0]), list(dtype.shape)]
     if dtype.names is not None and dtype.fields is not None:
@@ -48,6 +50,12 @@ def _dtype(description: Any) -> Any:
             if any(field[3] is not None for field in fields):
                 layout["titles"] = [field[3] for field in fields]
             return np.dtype(layout, align=aligned)
+        case ["ml_dtypes", str(name)]:
+            if "ml_dtypes" not in sys.modules:
+                raise ValueError(
+                    f"the data holds {name} values: import ml_dtypes before reading it"
+                )
+            return np.dtype(name)
         case ["text", options]:
             return np.dtypes.StringDType(**options)
     raise ValueError(f"unknown dtype {description!r}")

@@ -1,14 +1,16 @@
-"""Codecs for the user's enums, named tuples and dataclasses, which are stored by name."""
+"""Codecs for the user's enums, named tuples, dataclasses and mappings, stored by name."""
 
 import enum
 import functools
 import gc
 import sys
+from collections import OrderedDict
+from collections.abc import Mapping
 from types import MemberDescriptorType
 from typing import Any
 
 from aiodata.codec.registry import Codec, type_name
-from aiodata.elements.structure import field_names, kind_of
+from aiodata.elements.structure import field_names, is_pure_python, kind_of, kind_with_mappings
 
 TAG_PREFIX = "class "
 
@@ -24,6 +26,15 @@ def codec_of(cls: type) -> Codec | None:
         return Codec(tag, _tuple_to_plain, functools.partial(_tuple_from_plain, cls))
     if kind == "dataclass":
         return Codec(tag, _record_to_plain, functools.partial(_record_from_plain, cls))
+    # Stored data must not be able to make an object whose finalizer then acts on its attributes.
+    if (
+        issubclass(cls, Mapping)
+        and is_pure_python(cls, _storage(cls))
+        and not hasattr(cls, "__del__")
+    ):
+        # Pickle asks the class which of its attributes to leave out.
+        restore = functools.partial(_mapping_from_plain, cls)
+        return Codec(tag, _mapping_to_plain, restore, prefers_pickle=True)
     return None
 
 
@@ -38,7 +49,9 @@ def codec_named(tag: str) -> Codec:
         found = _only_live_class(module, qualname)
     codec = codec_of(found)
     if codec is None:
-        raise ValueError(f"{module}.{qualname} is not a dataclass, a named tuple or an enum")
+        raise ValueError(
+            f"{module}.{qualname} is not a dataclass, a named tuple or an enum, nor a mapping"
+        )
     return codec
 
 
@@ -51,7 +64,7 @@ def _only_live_class(module: str, qualname: str) -> type:
     matches = _live_classes(module, qualname)
     if len(matches) > 1:  # Classes are cycles, so dead ones linger until collected.
         matches.clear()
-        for cache in (codec_of, kind_of, field_names):
+        for cache in (codec_of, kind_of, kind_with_mappings, field_names):
             cache.cache_clear()
         gc.collect()
         matches = _live_classes(module, qualname)
@@ -140,3 +153,34 @@ def _record_from_plain(cls: type, plain: Any) -> Any:
     _check_fields(cls, names)
     # __init__ does not run: __post_init__ would change values that it has changed before.
     return _restore(object.__new__(cls), attributes)
+
+
+def _storage(cls: type) -> Any:
+    """The built-in class that holds a mapping's items. With `object`, its attributes do."""
+    return next(base for base in (OrderedDict, dict, object) if issubclass(cls, base))
+
+
+def _mapping_to_plain(value: Any) -> list[Any]:
+    base = _storage(type(value))
+    return [{} if base is object else dict(base.items(value)), _attributes(value)]
+
+
+def _mapping_from_plain(cls: type, plain: Any) -> Any:
+    items, attributes = plain
+    base = _storage(cls)
+    mapping = base.__new__(cls)
+    for key, item in items.items():
+        base.__setitem__(mapping, key, item)
+    return _restore(mapping, attributes)
+
+
+def _encoding_from_plain(state: bytes) -> Any:
+    if (tokenizers := sys.modules.get("tokenizers")) is None:
+        raise ValueError("the data holds a tokenizer's output: import tokenizers before reading it")
+    encoding = tokenizers.Encoding()
+    encoding.__setstate__(state)
+    return encoding
+
+
+# A fast tokenizer keeps these in the mapping that it returns. Their state is JSON.
+ENCODING = Codec("tokenizers.Encoding", lambda each: each.__getstate__(), _encoding_from_plain)

@@ -23,6 +23,7 @@ class Codec(NamedTuple):
     tag: str
     to_plain: Callable[[Any], Any]
     from_plain: Callable[[Any], Any]
+    prefers_pickle: bool = False  # where pickle is allowed
 
 
 class Items(NamedTuple):

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
+from types import MappingProxyType
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -68,6 +69,7 @@ CODECS: dict[type, Codec] = {
     slice: Codec("slice", lambda v: [v.start, v.stop, v.step], _spread(slice)),
     deque: Codec("deque", lambda v: [Items(v), v.maxlen], _spread(deque)),
     OrderedDict: Codec("OrderedDict", _pairs, lambda p: OrderedDict(_as_dict(p))),
+    MappingProxyType: Codec("mappingproxy", _pairs, lambda p: MappingProxyType(_as_dict(p))),
     Counter: Codec("Counter", _pairs, lambda p: Counter(_as_dict(p))),
     defaultdict: Codec("defaultdict", _defaultdict_to_plain, _defaultdict_from_plain),
     Decimal: Codec("Decimal", str, Decimal),

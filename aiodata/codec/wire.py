@@ -11,6 +11,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from aiodata.codec import arrays as arrays
 from aiodata.codec import classes as classes
 from aiodata.codec.registry import BY_CLASS, BY_TAG, Codec, Items, Raw, UnsupportedValue, type_name
@@ -34,7 +36,8 @@ def _built_in() -> tuple[dict[type, Codec], dict[str, Codec]]:
     from aiodata.codec import standard as standard
 
     by_class = standard.CODECS | arrays.CODECS
-    return by_class, {codec.tag: codec for codec in (*by_class.values(), arrays.TENSOR)}
+    optional = arrays.TENSOR, classes.ENCODING
+    return by_class, {codec.tag: codec for codec in (*by_class.values(), *optional)}
 
 
 def codec_for(cls: type) -> Codec | None:
@@ -43,6 +46,10 @@ def codec_for(cls: type) -> Codec | None:
         return codec
     if cls is getattr(sys.modules.get("torch"), "Tensor", None):
         return arrays.TENSOR
+    if cls is getattr(sys.modules.get("tokenizers"), "Encoding", None):
+        return classes.ENCODING
+    if cls.__module__ == "ml_dtypes" and issubclass(cls, np.generic):
+        return arrays.SCALAR
     return classes.codec_of(cls)
 
 
@@ -132,7 +139,7 @@ class Writer:
             return self._items(value.values, depth)
         try:
             codec = codec_for(cls)
-            if codec is None:
+            if codec is None or (codec.prefers_pickle and self._allow_pickle):
                 raise UnsupportedValue(type_name(cls))
             plain = codec.to_plain(value)
         except UnsupportedValue:

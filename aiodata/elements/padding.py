@@ -20,7 +20,7 @@ from aiodata.elements.structure import (
     describe_field,
     is_tensor_type,
     keys_of,
-    kind_of,
+    kind_with_mappings,
     transpose_fields,
 )
 
@@ -52,18 +52,18 @@ def pad_and_stack(
         field = _Field(path, shapes.get(path), fills.get(path), pad_unknown_to)
         return field.pad(values, types)
 
-    return transpose_fields(elements, pad)
+    return transpose_fields(elements, pad, kinds=kind_with_mappings)
 
 
 def _by_field(argument: str, setting: Any, node: Any, path: FieldPath) -> dict[FieldPath, Any]:
     """The part of `setting` that applies to each leaf under `node`."""
     if setting is None:
         return {}
-    kind = kind_of(node.__class__)
+    kind = kind_with_mappings(node.__class__)
     if kind == "leaf":
         return {path: setting}
     keys = keys_of(node, kind)
-    setting_kind = kind_of(setting.__class__)
+    setting_kind = kind_with_mappings(setting.__class__)
     positional = setting_kind == "tuple" or isinstance(setting, list)
     parts: dict[Any, Any] | None = None
     if positional or (setting_kind == "namedtuple" and kind == "tuple"):

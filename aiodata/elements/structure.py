@@ -1,7 +1,8 @@
 """The structure of an element.
 
 Tuples, named tuples, dicts and dataclasses are structure. Everything else is a leaf, lists,
-arrays and None included.
+arrays and None included. Other mappings, such as a tokenizer's output, are structure for the
+callers that ask `kind_with_mappings`: `batch` gathers them in a list, for a collator to take.
 """
 
 import copy
@@ -9,8 +10,8 @@ import dataclasses
 import enum
 import functools
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import UserDict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from operator import attrgetter, itemgetter
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from typing import Any, Literal
 import numpy as np
 
 Kind = Literal["leaf", "tuple", "namedtuple", "dict", "dataclass"]
+KindOf = Callable[[type], Kind]
 FieldPath = tuple[Any, ...]
 LeafMaker = Callable[[list[Any], set[type], FieldPath], Any]
 
@@ -39,12 +41,19 @@ def kind_of(cls: type) -> Kind:
         return "dict"
     if issubclass(cls, tuple):
         return "namedtuple" if hasattr(cls, "_fields") else "leaf"
-    return "dataclass" if dataclasses.is_dataclass(cls) and _is_pure_python(cls) else "leaf"
+    return "dataclass" if dataclasses.is_dataclass(cls) and is_pure_python(cls) else "leaf"
 
 
-def _is_pure_python(cls: type) -> bool:
-    """Whether attributes are all there is to an instance, unlike one that extends `str`, say."""
-    makers = (vars(base).get("__new__") for base in cls.__mro__[:-1])
+@functools.lru_cache(maxsize=1024)
+def kind_with_mappings(cls: type) -> Kind:
+    """`kind_of`, except that any mapping counts as a dict."""
+    kind = kind_of(cls)
+    return "dict" if kind == "leaf" and issubclass(cls, Mapping) else kind
+
+
+def is_pure_python(cls: type, base: type = object) -> bool:
+    """Whether `cls` adds only attributes to `base`, unlike one that extends `str`, say."""
+    makers = (vars(each).get("__new__") for each in cls.__mro__ if each not in base.__mro__)
     return all(maker is None or isinstance(maker, staticmethod) for maker in makers)
 
 
@@ -79,7 +88,8 @@ def children_of(node: Any, kind: Kind) -> Iterable[Any]:
 def rebuild(template: Any, kind: Kind, children: Iterable[Any]) -> Any:
     """A structure like `template` with other children.
 
-    No constructor runs: one that checks or converts a single element would refuse a batch.
+    A constructor that checks or converts a single element would refuse a batch, so only a
+    mapping that cannot be copied has its constructor run.
     """
     cls = template.__class__
     if cls is dict:
@@ -89,6 +99,8 @@ def rebuild(template: Any, kind: Kind, children: Iterable[Any]) -> Any:
     if kind == "namedtuple":
         return tuple.__new__(cls, children)
     if kind == "dict":
+        if not isinstance(template, dict | UserDict):
+            return _construct_mapping(template, dict(zip(template, children, strict=True)))
         node = copy.copy(template)
         for key, child in zip(template, children, strict=True):
             node[key] = child
@@ -99,21 +111,38 @@ def rebuild(template: Any, kind: Kind, children: Iterable[Any]) -> Any:
     return node
 
 
+def _construct_mapping(template: Any, items: dict[Any, Any]) -> Any:
+    """A mapping of the template's class if that can be made from `items`, or else `items`.
+
+    A shallow copy would share the template's storage, and writing to it would change both.
+    """
+    try:
+        if all(template[key] is child for key, child in items.items()):
+            return template
+        node = template.__class__(items)
+        if len(node) == len(items) and all(node[key] is child for key, child in items.items()):
+            return node
+    except Exception:  # The constructor may want anything.
+        pass
+    return items
+
+
 def describe_field(path: FieldPath) -> str:
     """A field as errors name it: `field ['image'][0]`, or `the element` for the root."""
     return "field " + "".join(f"[{key!r}]" for key in path) if path else "the element"
 
 
-def map_leaves(fn: Callable[[Any], Any], element: Any) -> Any:
+def map_leaves(fn: Callable[[Any], Any], element: Any, kinds: KindOf = kind_of) -> Any:
     """The element with `fn` applied to each leaf.
 
     >>> map_leaves(len, {"text": "abc", "pair": ([1, 2], "")})
     {'text': 3, 'pair': (2, 0)}
     """
-    kind = kind_of(element.__class__)
+    kind = kinds(element.__class__)
     if kind == "leaf":
         return fn(element)
-    return rebuild(element, kind, [map_leaves(fn, child) for child in children_of(element, kind)])
+    children = [map_leaves(fn, child, kinds) for child in children_of(element, kind)]
+    return rebuild(element, kind, children)
 
 
 def transpose(elements: list[Any], make_leaf: Callable[[list[Any]], Any]) -> Any:
@@ -125,31 +154,33 @@ def transpose(elements: list[Any], make_leaf: Callable[[list[Any]], Any]) -> Any
     return transpose_fields(elements, lambda values, _types, _path: make_leaf(values))
 
 
-def transpose_fields(elements: list[Any], make_leaf: LeafMaker, path: FieldPath = ()) -> Any:
+def transpose_fields(
+    elements: list[Any], make_leaf: LeafMaker, path: FieldPath = (), kinds: KindOf = kind_of
+) -> Any:
     """`transpose` for a `make_leaf` that also takes the values' types and the field's path."""
     if not elements:
         raise ValueError("cannot combine an empty list of elements")
     types = set(map(type, elements))
     first = elements[0]
-    kind = kind_of(first.__class__)
+    kind = kinds(first.__class__)
     if len(types) > 1:
-        _check_same_kind(elements, kind, path)
+        _check_same_kind(elements, kind, path, kinds)
     if kind == "leaf":
         return make_leaf(elements, types, path)
     keys = keys_of(first, kind)
     columns = _columns(elements, kind, keys, types, path)
     fields = [
-        transpose_fields(column, make_leaf, (*path, key))
+        transpose_fields(column, make_leaf, (*path, key), kinds)
         for key, column in zip(keys, columns, strict=True)
     ]
     return rebuild(first, kind, fields)
 
 
-def _check_same_kind(elements: list[Any], kind: Kind, path: FieldPath) -> None:
+def _check_same_kind(elements: list[Any], kind: Kind, path: FieldPath, kinds: KindOf) -> None:
     first = elements[0].__class__
     for position, element in enumerate(elements):
         cls = element.__class__
-        if cls is not first and (kind_of(cls) != kind or kind not in ("leaf", "dict")):
+        if cls is not first and (kinds(cls) != kind or kind not in ("leaf", "dict")):
             raise ValueError(
                 f"{describe_field(path)} differs in structure: {first.__name__} at position 0, "
                 f"{cls.__name__} at position {position}"

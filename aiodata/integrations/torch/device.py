@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from aiodata.arguments import AUTOTUNE
-from aiodata.elements.structure import map_leaves
+from aiodata.elements.structure import kind_with_mappings, map_leaves
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.buffered import RelayStage
 from aiodata.engine.core.context import Context
@@ -166,10 +166,10 @@ class _CudaCopier:
 def _map_tensors(fn: Callable[[torch.Tensor], Any], element: Any) -> Any:
     def visit(leaf: Any) -> Any:
         if type(leaf) is list:
-            return [x if type(x) in (str, bytes) else map_leaves(visit, x) for x in leaf]
+            return [x if type(x) in (str, bytes) else _map_tensors(fn, x) for x in leaf]
         return fn(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
-    return map_leaves(visit, element)
+    return map_leaves(visit, element, kind_with_mappings)
 
 
 def _is_on(device: torch.device, element: Any) -> bool:

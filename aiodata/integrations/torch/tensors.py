@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from aiodata.dataset import Dataset
-from aiodata.elements.structure import map_leaves
+from aiodata.elements.structure import kind_with_mappings, map_leaves
 from aiodata.integrations.torch.device import to_device
 from aiodata.plan.functions import Function
 from aiodata.plan.nodes.calls import Map
@@ -51,7 +51,7 @@ def to_torch(
 
 
 def _as_tensors(element: Any) -> Any:
-    return map_leaves(_as_tensor, element)
+    return map_leaves(_as_tensor, element, kind_with_mappings)
 
 
 def _as_tensor(leaf: Any) -> Any:
@@ -59,10 +59,13 @@ def _as_tensor(leaf: Any) -> Any:
         return [item if type(item) in (str, bytes) else _as_tensors(item) for item in leaf]
     if not isinstance(leaf, np.ndarray | np.generic):
         return leaf
-    dtype = _DTYPES.get((leaf.dtype.kind, leaf.dtype.itemsize))
-    if dtype is None or hasattr(leaf, "mask"):  # a tensor would lose a masked array's mask
+    if hasattr(leaf, "mask"):  # a tensor would lose a masked array's mask
         return leaf
     array = np.asarray(leaf)
+    if array.dtype.type.__module__ == "ml_dtypes":
+        return _from_ml_dtype(leaf)
+    if (dtype := _DTYPES.get((array.dtype.kind, array.dtype.itemsize))) is None:
+        return leaf
     shareable = (
         array.flags.writeable
         and array.flags.aligned
@@ -70,3 +73,11 @@ def _as_tensor(leaf: Any) -> Any:
         and all(stride >= 0 and stride % dtype.itemsize == 0 for stride in array.strides)
     )
     return torch.from_numpy((array if shareable else array.astype(dtype, order="C")).view(dtype))
+
+
+def _from_ml_dtype(leaf: Any) -> Any:
+    """bfloat16 and the 8-bit floats, which have the same names and bits in torch."""
+    name = leaf.dtype.name
+    if not name.startswith(("bfloat16", "float8")) or (dtype := vars(torch).get(name)) is None:
+        return leaf
+    return _as_tensor(np.asarray(leaf).view(f"i{leaf.dtype.itemsize}")).view(dtype)
