@@ -33,7 +33,7 @@ demo: $(VENV)/.has-demo
 test: $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest -m "not heavy" $(ARGS)
 
-test-all: $(VENV_ALL)/.has-all .tools/bin/weed system-packages
+test-all: $(VENV_ALL)/.has-all .tools/bin/weed .tools/bin/mpiexec system-packages
 	$(WITH_TOOLS) python -m pytest -m "not heavy" $(ARGS)
 	$(WITH_TOOLS) .ci/loopback-only python -m pytest -m heavy --timeout=600 $(ARGS)
 
@@ -75,9 +75,9 @@ $(VENV_ALL)/.has-all: pyproject.toml | $(VENV_ALL)/bin/uv
 	$(INSTALL) --editable ".[$(ALL_EXTRAS)]" --group test --group heavy --group peers
 	@touch $@
 
-.tools/bin/weed:
-	@command -v micromamba >/dev/null || { echo "Install micromamba: it fetches SeaweedFS." >&2; exit 1; }
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge seaweedfs
+.tools/bin/weed .tools/bin/mpiexec &:
+	@command -v micromamba >/dev/null || { echo "Install micromamba: it fetches SeaweedFS and MPICH." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge seaweedfs mpich
 
 system-packages:
 	@.ci/system-packages redis-server dataset-fashion-mnist iproute2
