@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 import trio
 
@@ -21,3 +23,8 @@ async def test_a_test_marked_anyio_runs_on_the_back_end_it_names(
 
 async def test_an_unmarked_test_runs_on_asyncio(library_of_fixture):
     assert running_library() == library_of_fixture == "asyncio"
+
+
+def test_a_plain_test_is_given_no_event_loop_that_nobody_would_close():
+    with pytest.raises(RuntimeError, match="no current event loop"):
+        asyncio.get_event_loop()

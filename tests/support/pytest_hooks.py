@@ -1,5 +1,6 @@
 """Hooks for every test run, doctests included. pyproject.toml loads them with `-p`."""
 
+import asyncio
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -11,6 +12,12 @@ HEAVY_SOURCES = (
     "integrations/redis",
     "integrations/torch",
 )
+
+
+def pytest_sessionstart():
+    # looptime asks for the main thread's loop before every test. Until one has been set, asyncio
+    # makes one, which nobody closes, and whose ResourceWarning fails whichever test collects it.
+    asyncio.set_event_loop(None)
 
 
 @contextmanager
