@@ -46,8 +46,15 @@ def test_broken_utf16_costs_only_its_line(path):
 
 def test_utf16_without_a_mark_is_refused(path):
     path.write_bytes("one\ntwo\n".encode("utf-16-le"))
-    with pytest.raises(ValueError, match="encoding='utf-16-le'"):
+    with pytest.raises(ValueError, match="not UTF-8 text; pass its encoding="):
         read(path, Lines())
+
+
+@pytest.mark.parametrize("order", ["le", "be"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+def test_a_named_encoding_needs_no_mark(path, encoding, order):
+    path.write_bytes("one\ntwo\n".encode(f"{encoding}-{order}"))
+    assert read_every_way(path, Lines(encoding)) == ["one", "two"]
 
 
 @pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])

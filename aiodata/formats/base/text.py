@@ -1,4 +1,7 @@
-"""Cuts text into runs of whole lines, whatever its encoding and line ends."""
+"""Cuts text into runs of whole lines.
+
+The encoding is that of the byte-order mark, else the user's, else UTF-8. No other is ever tried.
+"""
 
 import codecs
 import re
@@ -15,7 +18,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
-_UNMARKED_UTF16 = re.compile(rb"(?P<le>[^\0]\0[^\0]\0)|\0[^\0]\0[^\0]")
+# Valid as UTF-8, so no decoder would object, but no text starts so.
+_BINARY = re.compile(rb"PK\x03\x04|[^\0]\0[^\0]\0|\0[^\0]\0[^\0]")
 LINE_END = re.compile(rb"\r\n?|\n")
 _ASCII = bytes(range(128))
 # Splitting holds the GIL, for a time that grows with the number of lines.
@@ -183,27 +187,19 @@ def _find_encoding(content: Content, encoding: str | None) -> tuple[str, int]:
     for mark, name in _MARKS.items():
         if head.startswith(mark):
             return name, len(mark)
-    if encoding is not None:
-        name = codecs.lookup(encoding).name
-        unmarked = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
-        if name in ("utf-16", "utf-32") and head.startswith(b"\0"):
-            return f"{name}-be", 0
-        return unmarked.get(name, name), 0
-    if match := _UNMARKED_UTF16.match(head):
-        guess = "utf-16-le" if match["le"] else "utf-16-be"
+    if encoding is None and _BINARY.match(head):
         raise ValueError(
-            f"{content.path}, line 1: the text looks like UTF-16 without a byte-order mark; "
-            f"pass encoding={guess!r}, or encoding='utf-8' if it really holds NUL characters"
+            f"{content.path} starts with {head!r}, which is not UTF-8 text; pass its encoding=, "
+            "or unpack it first if it is a zip archive or an Excel workbook"
         )
-    if head == b"PK\x03\x04":
-        raise ValueError(
-            f"{content.path} is a zip archive or an Excel workbook, not text; "
-            "unpack it, or save it as CSV"
-        )
-    return "utf-8", 0
+    name = codecs.lookup(encoding or "utf-8").name.removesuffix("-sig")
+    if name in ("utf-16", "utf-32"):  # Python's decoders for these names insist on a mark.
+        name += "-be" if head.startswith(b"\0") else "-le"
+    return name, 0
 
 
 def _extends_ascii(encoding: str) -> bool:
+    """Whether lines can be cut before they are decoded, so that a resume can seek."""
     if encoding.startswith(("iso2022", "utf", "hz")):  # A byte's meaning depends on earlier ones.
         return False
     return _ASCII.decode(encoding, "replace") == _ASCII.decode()
