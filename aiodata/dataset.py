@@ -36,6 +36,7 @@ from aiodata.codec import values
 from aiodata.elements.structure import map_leaves
 from aiodata.engine.executors.workers import ExecutorSource, WorkerSource
 from aiodata.engine.failures import Failure
+from aiodata.engine.opening.explaining import explain
 from aiodata.engine.opening.opener import Opener
 from aiodata.engine.opening.preparing import Preparer, options_of, place
 from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator, SyncDatasetIterator
@@ -927,14 +928,15 @@ class Dataset(Generic[T_co]):
     def explain(self) -> str:
         """The plan as it will run, with each rule that fired and where the shard went.
 
+        With `auto_shard`, the last line says whether the number of workers can change, or why not.
+
         >>> print(Dataset.range(8).auto_shard(2, 0).explain())
         range(start=0, stop=8)
         shard(num_shards=2, index=0)  [auto_shard: AUTO chose DATA, since it reads no files]
         prefetch(buffer_size=AUTOTUNE)  [inject_prefetch]
+        can resume on another number of workers
         """
-        placed = place(self._node)
-        placed.warn()
-        return plan_text(Preparer(placed).plan)
+        return explain(self._node)
 
     def __repr__(self) -> str:
         return f"<Dataset {' -> '.join(plan_text(self._node).splitlines())}>"
@@ -968,14 +970,14 @@ class Dataset(Generic[T_co]):
         `resume` takes a checkpoint, or those of all old workers. `background` runs the pipeline on
         a thread with its own loop, for a consumer that blocks.
         """
-        return DatasetIterator(
-            self._pipeline(
-                resume=resume,
-                epoch=epoch,
-                background=background,
-                ack=_ack_mode(ack),
-                allow_pickle=allow_pickle,
-            )
+        return self._opener.iterator(
+            self._node,
+            _identify,
+            resume=resume,
+            epoch=epoch,
+            background=background,
+            ack=_ack_mode(ack),
+            allow_pickle=allow_pickle,
         )
 
     def open_sync(

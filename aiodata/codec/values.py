@@ -1,6 +1,6 @@
 """Values as bytes and back, without pickle. docs/stored-formats.md describes the bytes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from aiodata.codec.registry import Codec, Items, Raw, UnsupportedValue, add_codec, type_name
 from aiodata.codec.wire import MAX_DEPTH, Reader, Writer, codec_for
 
-__all__ = ["UnsupportedValue", "decode", "encode", "foreign_type", "register"]
+__all__ = ["UnsupportedValue", "decode", "decode_without", "encode", "foreign_type", "register"]
 
 _SIMPLE = frozenset({type(None), bool, int, float, str, bytes, np.int64, np.float32, np.float64})
 _SAMPLED_ITEMS = 8
@@ -31,6 +31,16 @@ def encode(value: Any, *, allow_pickle: bool = False) -> bytes:
 def decode(data: bytes | memoryview, *, allow_pickle: bool = False) -> Any:
     """The value that `encode` was given, or a `ValueError` that says why it cannot be made."""
     return Reader(data, allow_pickle).read()
+
+
+def decode_without(data: bytes | memoryview, left_out: Collection[str]) -> dict[str, Any]:
+    """An encoded dict with text keys, without the work of decoding the fields in `left_out`.
+
+    >>> decode_without(encode({"small": 1, "large": [0] * 10**5}), {"large"})
+    {'small': 1}
+    """
+    fields: dict[str, Any] = Reader(data, False).read(left_out)
+    return fields
 
 
 def register(

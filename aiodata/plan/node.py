@@ -24,6 +24,8 @@ class Trait(IntFlag):
     SELECTS = auto()  # its outputs are its inputs, unchanged
     POSITIONAL = auto()  # the result depends on where an element stands in the sequence
     READS_VALUES = auto()  # which elements it gives, or their order, depends on their values
+    EXPANDS = auto()  # may give several outputs for one input
+    GROUPS_BY_KEY = auto()  # collects the elements that the user says belong together
     SHUFFLES = auto()  # changes only the order
     PER_EPOCH = auto()  # the sequence changes with the epoch
     KEEPS_GAPS = auto()  # leaves the place of an ignored failure open for a later stage

@@ -1,5 +1,7 @@
 """Reading a stream up to a point, and on from there."""
 
+import asyncio
+
 import pytest
 
 
@@ -37,3 +39,19 @@ async def shares(ds, workers, **settings):
 
 def pooled(parts):
     return sorted(element for part in parts for element in part)
+
+
+async def stopped(make, counts, states=None):
+    """Worker i of `make(workers, i)` reads `counts[i]` elements. All of those, and the states."""
+    found, saved = [], []
+    for index, count in enumerate(counts):
+        async with make(len(counts), index).open(resume=states) as it:
+            found += await head(it, count)
+            for _ in range(20):  # lets buffers fill and calls start
+                await asyncio.sleep(0)
+            saved.append(await it.checkpoint())
+    return found, saved
+
+
+async def finished(make, workers, states):
+    return [await rest(make(workers, index), states) for index in range(workers)]

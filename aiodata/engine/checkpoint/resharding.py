@@ -1,18 +1,23 @@
 """Deals what all old workers had left out to a new set of workers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import singledispatch
 from itertools import count
 from typing import Any, TypeVar
 
+from aiodata.engine.checkpoint.siblings import Grouping, gives_siblings, grouping_of
 from aiodata.engine.checkpoint.snapshot import Snapshot, Unfinished
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.nodes.calls import Calls
+from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.tree import walk
 
 _N = TypeVar("_N", bound=Node)
 
 Passes = dict[int, State]  # snapshots by epoch or pass; a pass that is missing has not begun
+
+REFUSAL = "cannot resume on another number of workers"
 
 
 class Resharder:
@@ -31,20 +36,42 @@ class Resharder:
         self.new = Snapshot()
         self.pooled: list[Any] = []  # what waited at the output of the node being visited
         self._turns = turns
+        self._grouping: Grouping | None = None  # set while a later stage may group what is held
+        self._bundled: set[int] = set()  # keys of nodes whose held elements are already dealt
 
     def visit(self, node: Node) -> None:
-        while node.has(Trait.TRANSPARENT):
-            node = node.input
-        key, before = node.key, self.old
-        self.pooled = [x for old in before if old for x in old.waiting.get(key, ())]
-        if not node.has(Trait.WORKER_SHARD):  # a shard deals these itself
-            self.new.hold_at(key, self.share(self.pooled))
+        node = _past_transparent(node)
+        key, before, grouping = node.key, self.old, self._grouping
+        if grouping is not None and not gives_siblings(node, grouping):
+            self._grouping = None
+        if self._grouping is not None and key not in self._bundled:
+            self._deal_in_order(_plain_stretch(node, self._grouping))
+        waiting = [old.waiting.get(key, ()) if old else () for old in before]
+        if node.has(Trait.WORKER_SHARD):  # a shard deals these itself
+            self.pooled = [element for held in waiting for element in held]
+        else:
+            self.new.hold_at(key, self._share_of(node, waiting))
         self.old = [None if old is None or key in old.ended else old for old in before]
         if between := _down_to_block_shard(node):
             self._deal_whole_blocks(between)
         else:
+            if self._grouping is not Grouping.BY_KEY:
+                self._grouping = grouping_of(node) or self._grouping
             _reshard(node, self)
-        self.old = before
+        self.old, self._grouping = before, grouping
+
+    def _deal_in_order(self, nodes: list[Node]) -> None:
+        """Makes one bundle of what each worker held in these stages.
+
+        A new worker that takes over from two old ones finishes one bundle before the other.
+        """
+        if not nodes:
+            return
+        keys, source = {node.key for node in nodes}, _past_transparent(nodes[-1].input).key
+        cuts = [_cut(old or Snapshot(), keys, source) for old in self.old]
+        bundles = [[Unfinished(cut)] if cut["states"] or cut["waiting"] else [] for cut in cuts]
+        self.new.hold_at(nodes[0].key, self._share_of(nodes[0], bundles))
+        self._bundled |= keys
 
     def _deal_whole_blocks(self, nodes: list[Node]) -> None:
         """Keeps together what a worker held between a batch and the shard that was moved above it.
@@ -64,6 +91,19 @@ class Resharder:
 
     def share(self, items: Sequence[Any]) -> list[Any]:
         return [item for item in items if next(self._turns) % self.workers == self.index]
+
+    def share_held(self, node: Node, held: Callable[[State], Iterable[Any]]) -> list[Any]:
+        """This worker's share of the work that `held` finds in each old state of the node."""
+        return self._share_of(node, [held(state) if state else () for state in self.states(node)])
+
+    def _share_of(self, node: Node, by_worker: Sequence[Iterable[Any]]) -> list[Any]:
+        if node.key in self._bundled:
+            return []
+        dealt = self.share([item for held in by_worker for item in held])
+        if self._grouping is None:
+            return dealt
+        # All that one old worker held goes to the same new one.
+        return [item for held in by_worker[self.index :: self.workers] for item in held]
 
     def states(self, node: Node) -> list[State | None]:
         """Each old worker's own state of the node: empty if not begun, None if ended."""
@@ -86,6 +126,7 @@ class Resharder:
         for number in range(first, max(begun, default=first) + 1):
             snapshots = [None if at > number else Snapshot(own.get(number)) for at, own in old]
             resharder = Resharder(snapshots, self.workers, self.index, self._turns)
+            resharder._grouping = self._grouping
             resharder.visit(plan_of(number))
             dealt[number] = resharder.new.plain
         return dealt
@@ -96,7 +137,7 @@ def reshard_inputs(node: Node, resharder: Resharder) -> None:
     if node.has(Trait.POSITIONAL) or not node.inputs:
         reason = "depends on each worker's own positions" if node.inputs else "is not sharded"
         raise CheckpointError(
-            f"cannot resume on another number of workers: {node.place} {reason}. "
+            f"{REFUSAL}: {node.place} {reason}. "
             "Put it before auto_shard, with the AUTO or DATA policy, or keep the worker count"
         )
     for each in node.inputs:
@@ -113,6 +154,30 @@ def reshards(
     return _reshard.register(kind)
 
 
+def _past_transparent(node: Node) -> Node:
+    while node.has(Trait.TRANSPARENT):
+        node = node.input
+    return node
+
+
+def _plain_stretch(node: Node, grouping: Grouping) -> list[Node]:
+    """The maps, filters and expanding stages from `node` up that give siblings."""
+    nodes = []
+    while (isinstance(node, Calls) or node.has(Trait.EXPANDS)) and gives_siblings(node, grouping):
+        nodes.append(node)
+        node = _past_transparent(node.input)
+    return nodes
+
+
+def _cut(old: Snapshot, keys: set[int], source: int) -> State:
+    """The snapshot of the nodes with these keys alone, as if their source had ended."""
+    return {
+        "states": {key: state for key, state in old.states.items() if key in keys},
+        "waiting": {key: held for key, held in old.waiting.items() if key in keys},
+        "ended": [source, *keys.intersection(old.ended)],
+    }
+
+
 def _down_to_block_shard(node: Node) -> list[Node]:
     """The nodes from `node` to a worker's shard, if it is the first batch that the shard passed."""
     nodes: list[Node] = []
@@ -120,7 +185,7 @@ def _down_to_block_shard(node: Node) -> list[Node]:
         nodes.append(node)
         node = node.input
     batches = [each for each in nodes if not each.has(Trait.ONE_TO_ONE)]
-    passed = getattr(node, "batches", 0) if node.has(Trait.WORKER_SHARD) else 0
+    passed = node.batches if isinstance(node, Shard) and node.automatic else 0
     return [*nodes, node] if 0 < passed == len(batches) and batches[0] is nodes[0] else []
 
 

@@ -1,5 +1,6 @@
 """Opens a plan, and counts the epochs of the dataset that it belongs to."""
 
+import threading
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,13 +14,23 @@ from aiodata.engine.core.stage import build
 from aiodata.engine.opening import builtin_stages  # noqa: F401
 from aiodata.engine.opening.manifest import Identify, Manifest
 from aiodata.engine.opening.preparing import Preparer
-from aiodata.engine.opening.resuming import Begun, Resumption, placed_as, read_states
+from aiodata.engine.opening.resuming import (
+    Begun,
+    Resumption,
+    large_states,
+    placed_as,
+    read_states,
+    rehearse,
+)
 from aiodata.engine.random.draws import Seeded, fresh_entropy
 from aiodata.engine.running.checkpointer import Checkpointer
+from aiodata.engine.running.deferred import DeferredIterator
 from aiodata.engine.running.host import Host
+from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.running.pipeline import AckMode, OpenPipeline
 from aiodata.engine.stages.shard import GUESSED_EPOCH, out_of_step
 from aiodata.engine.stats.meter import Meter
+from aiodata.engine.tasks.threads import start_call
 from aiodata.errors import AiodataError, CheckpointError
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.passing import relayed
@@ -35,8 +46,37 @@ class Opener:
     unfinished: bool = False  # the last counted opening did not reach its end
     entropy: dict[Any, int] = field(default_factory=dict)
     begun: Begun = field(default_factory=Begun)
+    _restored: "threading.Event | None" = None  # set when a thread's opening is counted here
 
-    def open(
+    def __getstate__(self) -> dict[str, Any]:
+        self._await_restoring()
+        return self.__dict__
+
+    def _await_restoring(self) -> None:
+        if (restored := self._restored) is not None:
+            restored.wait()
+            self._restored = None
+
+    def iterator(self, plan: Node, identify: Identify, **settings: Any) -> DatasetIterator[Any]:
+        """Opens the plan on an event loop. A large checkpoint is restored on a thread."""
+        self._await_restoring()
+        given = large_states(settings["resume"])
+        epoch = rehearse(plan, given, identify) if given else None
+        if epoch is None or settings["epoch"] not in (None, epoch):
+            return DatasetIterator(self._open(plan, identify, **settings))
+        for name in ("background", "allow_pickle"):
+            arguments.flag(name, settings[name])
+        self._restored = restored = threading.Event()
+        restore = partial(self._open, plan, identify, **{**settings, "resume": given})
+        opening = start_call("resume", restore)
+        opening.add_done_callback(lambda _: restored.set())
+        return DeferredIterator(opening, epoch)
+
+    def open(self, plan: Node, identify: Identify, **settings: Any) -> OpenPipeline:
+        self._await_restoring()
+        return self._open(plan, identify, **settings)
+
+    def _open(
         self,
         plan: Node,
         identify: Identify,

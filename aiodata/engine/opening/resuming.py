@@ -6,7 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aiodata.engine.checkpoint.resharding import Passes, reshard_epochs
-from aiodata.engine.checkpoint.stored import read_checkpoint, refuse_unresumable
+from aiodata.engine.checkpoint.stored import (
+    read_checkpoint,
+    read_outline,
+    refuse_unresumable,
+    verify_checkpoint,
+)
 from aiodata.engine.opening.manifest import (
     Identify,
     Manifest,
@@ -21,6 +26,9 @@ from aiodata.plan.node import Node, State
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.origin import warn
 from aiodata.plan.tree import numbered, rewrite, walk
+
+_QUICK_TO_DECODE_BYTES = 1 << 20
+_QUICK_TO_VERIFY_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,28 @@ def read_states(resume: Any, allow_pickle: bool) -> list[State]:
     for state, data in zip(states, given, strict=True):
         state["checksum"] = f"{zlib.crc32(data):08x}"
     return sorted(states, key=lambda state: state["index"])
+
+
+def large_states(resume: Any) -> list[bytes] | None:
+    """The checkpoints, if decoding them would hold an event loop for too long."""
+    given = resume if isinstance(resume, list | tuple) else [resume]
+    if not all(isinstance(data, bytes | bytearray | memoryview) for data in given):
+        return None
+    return list(map(bytes, given)) if sum(map(len, given)) > _QUICK_TO_DECODE_BYTES else None
+
+
+def rehearse(plan: Node, given: list[bytes], identify: Identify) -> int | None:
+    """Makes the checks of a resume that are quick. Gives its epoch, or None if it would fail."""
+    try:
+        if sum(map(len, given)) <= _QUICK_TO_VERIFY_BYTES:
+            for data in given:
+                verify_checkpoint(data)
+        first = read_outline(given[0], with_files=True)
+        others = [read_outline(data, with_files=False) for data in given[1:]]
+        states = sorted([first, *others], key=lambda state: state["index"])
+        return Resumption(plan, [{**state, "checksum": ""} for state in states], identify).epoch
+    except Exception:  # unverified bytes can fail in any way; the real resume says why
+        return None
 
 
 def placed_as(plan: Node, placement: State | None) -> Placed:
@@ -81,7 +111,7 @@ class Resumption:
         refuse_unresumable(placed.nodes)
         for state in states:
             check_pipeline(state, self._placed(state["placements"][state["epoch"]]))
-            if moves := moved_files(state, placed):
+            if "files" in state and (moves := moved_files(state, placed)):
                 state["epochs"] = with_moved_paths(state["epochs"], moves)
         own = next((s for s in states if (s["workers"], s["index"]) == placed.worker), None)
         if own is None or len(states) > 1:

@@ -73,9 +73,8 @@ class _CacheStage(FillingStage):
 
 @reshards(Cache)
 def _reshard_cache(node: Cache, resharder: Resharder) -> None:
-    states = resharder.states(node)
-    unread = [x for state in states if state for x in state["items"][state["position"] :]]
-    resharder.new.hold_at(node.key, resharder.share(unread))
+    unread = resharder.share_held(node, lambda old: old["items"][old["position"] :])
+    resharder.new.hold_at(node.key, unread)
     resharder.new.states[node.key] = {
         "items": [],
         "position": 0,

@@ -226,6 +226,5 @@ def _check_unchanged(file: _OpenFile, storage_options: Mapping[str, Any] | None)
 
 @reshards(Read)
 def _reshard_read(node: Read, resharder: Resharder) -> None:
-    begun = [file for state in resharder.states(node) if state for file in state["files"]]
-    resharder.new.states[node.key] = {"files": resharder.share(begun)}
+    resharder.new.states[node.key] = {"files": resharder.share_held(node, lambda old: old["files"])}
     resharder.visit(node.input)

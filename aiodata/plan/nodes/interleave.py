@@ -15,7 +15,7 @@ from aiodata.plan.nodes.calls import UNORDERED, shown
 @plan_node
 class Interleave(Node):
     kind = "interleave"
-    declares = Trait.READS_VALUES
+    declares = Trait.READS_VALUES | Trait.EXPANDS
     fn: Function
     cycle_length: int = 1
     block_length: int = sys.maxsize

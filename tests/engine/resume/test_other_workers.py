@@ -1,7 +1,7 @@
 """Resuming on another number of workers."""
 
-import asyncio
 import itertools
+import re
 from functools import partial
 
 import pytest
@@ -9,23 +9,7 @@ import pytest
 import aiodata
 from aiodata import SHARD_HINT, AiodataWarning, CheckpointError, Dataset, stateless
 from support.random_pipelines import late, policy, write_files
-from support.streams import head, pooled, rest, saved_after
-
-
-async def stopped(make, counts, states=None):
-    """Worker i of `make(workers, i)` reads `counts[i]` elements. All of those, and the states."""
-    found, saved = [], []
-    for index, count in enumerate(counts):
-        async with make(len(counts), index).open(resume=states) as it:
-            found += await head(it, count)
-            for _ in range(20):  # lets buffers fill and calls start
-                await asyncio.sleep(0)
-            saved.append(await it.checkpoint())
-    return found, saved
-
-
-async def finished(make, workers, states):
-    return [await rest(make(workers, index), states) for index in range(workers)]
+from support.streams import finished, head, pooled, rest, saved_after, stopped
 
 
 @pytest.fixture
@@ -175,6 +159,7 @@ async def test_even_counts_hold_or_are_warned_of():
 IMPOSSIBLE = {
     "enumerate": lambda *worker: Dataset.range(9).auto_shard(*worker).enumerate(),
     "take": lambda *worker: Dataset.range(9).auto_shard(*worker).take(3),
+    "scan": lambda *worker: Dataset.range(9).auto_shard(*worker).repeat(2).scan(0, lambda *x: x),
     "zip": lambda *worker: Dataset.zip(Dataset.range(9).auto_shard(*worker), Dataset.counter()),
     "range": lambda *worker: Dataset.range(9).auto_shard(*worker).with_options(policy("OFF")),
 }
@@ -184,9 +169,27 @@ IMPOSSIBLE = {
 async def test_a_stage_that_cannot_be_dealt_out_is_named(name):
     make = IMPOSSIBLE[name]
     _, states = await stopped(make, [1, 1])
-    with pytest.raises(CheckpointError, match=f"another number of workers: stage '{name}'"):
+    with pytest.raises(CheckpointError, match=f"number of workers: stage '{name}'") as raised:
         make(3, 0).open(resume=states)
+    assert make(2, 0).explain().splitlines()[-1] == str(raised.value)
     assert await rest(make(2, 0), states) == list(make(2, 0))[1:]
+
+
+@pytest.mark.parametrize(
+    ("ds", "verdict"),
+    [
+        (Dataset.range(9).auto_shard(2, 0).repeat().batch(4), "^can resume on another number"),
+        (Dataset.range(9).auto_shard(1, 0).repeat().batch(4).take(9), "^cannot .* stage 'take'"),
+        (Dataset.from_generator(list).auto_shard(2, 0), "^cannot .* replayable=True"),
+        (
+            Dataset.range(9).auto_shard(2, 0).concatenate(Dataset.range(9).auto_shard(3, 0)),
+            "^cannot .* disagree",
+        ),
+        (Dataset.range(9).take(3), "^prefetch"),
+    ],
+)
+def test_explain_says_beforehand_whether_the_number_of_workers_can_change(ds, verdict):
+    assert re.search(verdict, ds.explain().splitlines()[-1])
 
 
 async def test_a_missing_repeated_or_foreign_workers_state_is_refused():

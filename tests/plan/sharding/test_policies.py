@@ -203,7 +203,7 @@ def test_unseeded_names_are_refused_where_moving_the_shuffle_would_change_them(f
 async def test_data_shards_the_final_elements_ahead_of_a_trailing_prefetch():
     ds = Dataset.range(6).filter(bool).batch(2).prefetch(3)
     assert [[b.tolist() for b in part] for part in await shares(ds, 2)] == [[[1, 2], [5]], [[3, 4]]]
-    assert ds.auto_shard(2, 0).explain().splitlines()[-1].startswith("prefetch(buffer_size=3")
+    assert ds.auto_shard(2, 0).explain().splitlines()[-2].startswith("prefetch(buffer_size=3")
 
 
 async def test_a_worker_may_get_nothing():

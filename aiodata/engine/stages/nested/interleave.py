@@ -253,12 +253,7 @@ def _start_interleave(node: Interleave, context: Context) -> Stage:
 
 @reshards(Interleave)
 def _reshard_interleave(node: Interleave, resharder: Resharder) -> None:
-    states = [state for state in resharder.states(node) if state]
-    inners = [each for state in states for each in (*state["cycle"], *state["queued"]) if each]
-    opened = max((state["opened"] for state in states), default=0)
-    resharder.new.states[node.key] = {
-        "cycle": [],
-        "queued": resharder.share(inners),
-        "opened": opened,
-    }
+    inners = resharder.share_held(node, lambda old: filter(None, [*old["cycle"], *old["queued"]]))
+    opened = max((state["opened"] for state in resharder.states(node) if state), default=0)
+    resharder.new.states[node.key] = {"cycle": [], "queued": inners, "opened": opened}
     resharder.visit(node.input)
