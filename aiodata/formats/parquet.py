@@ -21,8 +21,8 @@ from aiodata.formats.base.blocks import (
     import_extra,
     too_large,
 )
+from aiodata.formats.base.columnar import ColumnarFormat
 from aiodata.formats.base.content import Content, Stream
-from aiodata.formats.base.format import Format
 
 _BATCH_BYTES = 1 << 20
 _SLICE_BYTES = 128 << 10
@@ -32,7 +32,7 @@ _CODECS = ("snappy", "zstd", "gzip", "brotli", "lz4", "none")
 
 
 @dataclass(frozen=True)
-class Parquet(Format):
+class Parquet(ColumnarFormat):
     name: ClassVar[str] = "parquet"
     columns: tuple[str, ...] | None = None
     max_record_bytes: int = MAX_RECORD_BYTES

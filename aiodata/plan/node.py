@@ -39,6 +39,8 @@ class Trait(IntFlag):
     UNTRACKABLE = auto()  # cannot tell which inputs an output was made from
     CONCURRENT = auto()  # works ahead of its consumer, into a buffer of its own
     PACED = auto()  # when an element is delivered matters, so nothing may read it ahead
+    MAKES_COLUMNS = auto()  # can give blocks of columns in place of lists of rows
+    PASSES_COLUMNS = auto()  # chooses rows without looking at them, so also from such blocks
     IGNORES_ERRORS = auto()
     WORKER_SHARD = auto()  # placed by auto_shard: above it, all workers see the same sequence
     NOOP = auto()  # changes nothing at all
@@ -69,6 +71,8 @@ class Node:
     # Part of another stage, and not shown on its own.
     internal: bool = field(default=False, metadata=NO_EFFECT)
     fused_with_input: bool = field(default=False, metadata=NO_EFFECT)
+    # Its reader takes blocks of columns as well as lists.
+    columnar: bool = field(default=False, metadata=NO_EFFECT)
 
     if not TYPE_CHECKING:
 

@@ -31,7 +31,8 @@ class RecordError(DataLossError, ValueError):
 class Block:
     """Consecutive records of a file, and the fault that came right after them, if any."""
 
-    records: list[Any]
+    #: A list, or from a `ColumnarFormat` a block of columns.
+    records: Sequence[Any]
     #: The position after the records and the damage, as builtin data.
     end: Any
     damage: Exception | None = None

@@ -3,12 +3,13 @@
 import dataclasses
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from aiodata.arguments import AUTOTUNE
+from aiodata.elements.columns.block import as_rows
 from aiodata.engine.checkpoint.resharding import Resharder, reshards
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.buffered import BufferedStage
@@ -21,6 +22,7 @@ from aiodata.engine.tasks.threads import ThreadReader
 from aiodata.errors import CheckpointError
 from aiodata.fields import NO_EFFECT
 from aiodata.formats.base.blocks import Block, Deferred, blocks_of
+from aiodata.formats.base.columnar import ColumnarFormat
 from aiodata.formats.base.format import Format
 from aiodata.io.reading.blocks import read_steps
 from aiodata.plan.node import Node, State, Trait, plan_node
@@ -42,6 +44,10 @@ class Read(Node):
     compression: str | None
     reads: int | None = field(metadata=NO_EFFECT)
     storage_options: Mapping[str, Any] | None = field(metadata=NO_EFFECT)
+
+    def traits(self) -> Trait:
+        columnar = isinstance(self.file_format, ColumnarFormat)
+        return self.declares | Trait.MAKES_COLUMNS if columnar else self.declares
 
     @property
     def title(self) -> str:
@@ -77,7 +83,7 @@ class _OpenFile:
         self.undecoded: Deferred = iter(())
         self.thread: ThreadReader | None = None
 
-    def take(self, want: int) -> Chunk:
+    def take(self, want: int) -> Sequence[Any]:
         """The next records. Empty at a damage, and when the thread's next step is needed."""
         while (block := self.block or next(self.undecoded, None)) is not None:
             self.block = block
@@ -120,7 +126,8 @@ class _ReadStage(Stage):
     def at_hand(self, want: int) -> Chunk:
         return self._outputs(self.files[0], self.files[0].take(want)) if self.files else []
 
-    def _outputs(self, file: _OpenFile, chunk: Chunk) -> Chunk:
+    def _outputs(self, file: _OpenFile, records: Sequence[Any]) -> Chunk:
+        chunk = cast("Chunk", records) if self.node.columnar else as_rows(records)
         outputs: Chunk = file.item.expand(chunk) if self.tracked else chunk
         return outputs
 

@@ -1,0 +1,117 @@
+"""The rows of an Arrow record batch, as a block of columns."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from aiodata.elements.arrow.values import (
+    dicts,
+    flat_view,
+    stacked_numbers,
+    stacked_values,
+    values_of,
+)
+from aiodata.elements.columns.block import Columns, Positions, as_array, as_index
+
+
+class _Batch:
+    """What all slices of one batch share. Asking pyarrow again for each would cost more than a
+    small slice's values."""
+
+    def __init__(self, batch: pa.RecordBatch, numpy: bool) -> None:
+        self.batch = batch
+        self.numpy = numpy
+        self.names: list[str] = batch.schema.names
+        self.arrays: list[pa.Array] = batch.columns
+        self.flat = [flat_view(array, numpy) for array in self.arrays]
+
+
+class ArrowColumns(Columns[_Batch]):
+    """A dict for each row of `batch`. A format gives one as the `records` of a `Block`.
+
+    >>> block = ArrowColumns(pa.record_batch({"n": [1, 2, 3], "text": ["a", "b", None]}))
+    >>> list(block[1:])
+    [{'n': 2, 'text': 'b'}, {'n': 3, 'text': None}]
+    >>> block[:2].stacked()
+    {'n': array([1, 2]), 'text': ['a', 'b']}
+    """
+
+    __slots__ = ()
+
+    def __init__(self, batch: pa.RecordBatch, *, numpy: bool = False) -> None:
+        super().__init__(_Batch(batch, numpy), range(batch.num_rows))
+
+    def rows(self) -> list[Any]:
+        source, index = self.source, as_index(self.positions)
+        columns = [
+            values_of(_chosen(array, self.positions), source.numpy)
+            if flat is None
+            else (list(flat[index]) if source.numpy else flat[index].tolist())
+            for array, flat in zip(source.arrays, source.flat, strict=True)
+        ]
+        return dicts(source.names, columns, len(self))
+
+    def stacked(self) -> dict[str, Any]:
+        source, index = self.source, as_index(self.positions)
+        batch = {}
+        for name, array, flat in zip(source.names, source.arrays, source.flat, strict=True):
+            column = None if flat is None else stacked_numbers(flat[index], source.numpy)
+            if column is None:
+                column = stacked_values(_chosen(array, self.positions), source.numpy, (name,))
+            batch[name] = column
+        return batch
+
+    def record_batch(self) -> pa.RecordBatch:
+        batch, positions = self.source.batch, self.positions
+        if _is_run(positions) or not batch.num_columns:
+            return batch.slice(
+                int(positions[0]) if len(self) and batch.num_columns else 0, len(self)
+            )
+        try:
+            return batch.take(_indices(positions))
+        except pa.ArrowNotImplementedError:
+            arrays = [_chosen(array, positions) for array in self.source.arrays]
+            return pa.RecordBatch.from_arrays(arrays, schema=batch.schema)
+
+    def compact(self) -> Self:
+        if len(self) == self.source.batch.num_rows:
+            return self
+        return type(self)(self.at(as_array(self.positions)).record_batch(), numpy=self.source.numpy)
+
+    def row_bytes(self) -> float:
+        batch = self.source.batch
+        return float(batch.nbytes / max(batch.num_rows, 1))
+
+    @classmethod
+    def merge(cls, blocks: Sequence[Self]) -> Self | None:
+        first = blocks[0].source
+        for block in blocks:
+            if block.source.numpy != first.numpy or block.source.batch.schema != first.batch.schema:
+                return None
+        try:
+            table = pa.Table.from_batches([block.record_batch() for block in blocks])
+            batches = table.combine_chunks().to_batches()
+        except pa.ArrowException:  # More than 2 GiB in a column, or too many keys for a dictionary.
+            return None
+        return cls(batches[0], numpy=first.numpy) if len(batches) == 1 else None
+
+
+def _is_run(positions: Positions) -> bool:
+    return isinstance(positions, range) and positions.step == 1
+
+
+def _indices(positions: Positions) -> pa.Array:
+    """Not `pa.array`, whose first call imports pandas."""
+    numbers = np.ascontiguousarray(as_array(positions), np.int64)
+    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)])
+
+
+def _chosen(array: pa.Array, positions: Positions) -> pa.Array:
+    if _is_run(positions) or len(positions) < 2:
+        return array.slice(int(positions[0]) if len(positions) else 0, len(positions))
+    try:
+        return array.take(_indices(positions))
+    except pa.ArrowNotImplementedError:  # String views and run-end encoding.
+        return pa.concat_arrays([array.slice(at, 1) for at in as_array(positions).tolist()])
