@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from aiodata.arguments import AUTOTUNE
+    from aiodata.contract import Operator, Source
     from aiodata.dataset import Dataset
     from aiodata.engine.failures import Failure
     from aiodata.engine.running.iterator import DatasetIterator, SyncDatasetIterator
@@ -60,6 +61,7 @@ else:
     # needs few of the file formats.
     _HOMES = {
         "arguments": ["AUTOTUNE"],
+        "contract": ["Operator", "Source"],
         "dataset": ["Dataset"],
         "errors": [
             "AiodataError",
@@ -145,10 +147,12 @@ __all__ = [
     "Inbox",
     "InboxClosedError",
     "InboxFullError",
+    "Operator",
     "OptimizationOptions",
     "Options",
     "Retry",
     "ShardingError",
+    "Source",
     "StageStats",
     "Stats",
     "SyncDatasetIterator",

@@ -33,7 +33,9 @@ import numpy as np
 from aiodata import arguments as check
 from aiodata import mistakes
 from aiodata.codec import values
+from aiodata.contract import Operator, Source
 from aiodata.elements.structure import map_leaves
+from aiodata.engine.driver.source_stage import from_source
 from aiodata.engine.executors.workers import ExecutorSource, WorkerSource
 from aiodata.engine.failures import Failure
 from aiodata.engine.opening.explaining import explain
@@ -56,12 +58,20 @@ from aiodata.engine.stages.sources.numbers import Counter, Random, Range
 from aiodata.engine.stages.sources.streams import Generated
 from aiodata.engine.stages.transform import Transform
 from aiodata.errors import AiodataError
-from aiodata.operators.grouping import Buckets, group_by_window
+from aiodata.operators.buckets import Buckets
+from aiodata.operators.enumerate import Enumerate
+from aiodata.operators.grouping import group_by_window
+from aiodata.operators.leakage import warn_of_leakage
 from aiodata.operators.random_map import RandomMap, seeded_call
-from aiodata.operators.slicing import Enumerate, Skip, Take, TakeWhile, warn_of_leakage
+from aiodata.operators.rejection_resample import rejection_resample
+from aiodata.operators.scan import Scan
+from aiodata.operators.skip import Skip
 from aiodata.operators.split import split
-from aiodata.operators.stateful import Scan, Unique, rejection_resample
+from aiodata.operators.take import Take
+from aiodata.operators.take_while import TakeWhile
+from aiodata.operators.through import through
 from aiodata.operators.unbatch import Unbatch
+from aiodata.operators.unique import Unique
 from aiodata.operators.window import Window
 from aiodata.options import Options
 from aiodata.plan.functions import Function, is_awaitable
@@ -210,6 +220,11 @@ class Dataset(Generic[T_co]):
         if ack is None:
             return Dataset(source)
         return Dataset(Acknowledge(inputs=(source,), ack=Function.of("ack", ack), internal=True))
+
+    @staticmethod
+    def from_source(make_source: Callable[[], Source[U]], *, name: str | None = None) -> Dataset[U]:
+        """Your own `Source`: its class, or a function that makes one for each pass."""
+        return Dataset(from_source(make_source, name))
 
     @staticmethod
     def list_files(
@@ -496,6 +511,12 @@ class Dataset(Generic[T_co]):
         """
         fn = Function.of("scan_func", scan_func)
         return self._then(Scan, initial=initial_state, fn=fn, name=name)
+
+    def through(
+        self, make_operator: Callable[[], Operator[T_co, U]], *, name: str | None = None
+    ) -> Dataset[U]:
+        """Your own `Operator`: its class, or a function that makes one for each pass."""
+        return Dataset(through(self._node, make_operator, name))
 
     def transform(
         self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]], *, name: str | None = None

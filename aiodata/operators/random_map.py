@@ -6,14 +6,12 @@ import numpy as np
 
 from aiodata.codec import values
 from aiodata.engine.checkpoint.resharding import Resharder, reshards
-from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.positions import CountingStage
-from aiodata.engine.core.stage import Chunks, runs
-from aiodata.engine.failures import GAP
+from aiodata.engine.core.stage import Chunk
+from aiodata.engine.driver.builtin import ByPosition, OperatorNode
 from aiodata.engine.random.draws import Seeded
 from aiodata.plan.functions import Function
-from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.shard import shard_identity
 
@@ -26,31 +24,26 @@ class WithSeed(NamedTuple):
 values.register(WithSeed, "with_seed", tuple, lambda plain: WithSeed(*plain))
 
 
-class _GiveSeeds(Seeded):
+class _GiveSeeds(Seeded, OperatorNode):
     kind = "random_map"
     declares = Trait.ONE_TO_ONE | Trait.KEEPS_GAPS
 
     def traits(self) -> Trait:
         return self.declares  # the values change with the epoch, but not their positions
 
+    def operator(self, context: Context) -> ByPosition:
+        return _Seeding(self.seed_words(context), (*shard_identity(self), *context.path))
 
-@runs(_GiveSeeds)
-class _GiveSeedsStage(CountingStage):
-    def __init__(self, node: _GiveSeeds, context: Context) -> None:
-        super().__init__(node, context)
-        self.words = node.seed_words(context)
-        self._common = (*self.words, *shard_identity(node), *context.path)
 
-    async def generate(self) -> Chunks:
-        while chunk := await self.pull(self.want):
-            seeded = [
-                x if x is GAP else WithSeed(x, (position, *self._common))
-                for position, x in enumerate(self.values(chunk), self.position)
-            ]
-            self.position += len(chunk)
-            yield self.replaced(chunk, seeded)
+class _Seeding(ByPosition):
+    def __init__(self, words: list[int], place: tuple[int, ...]) -> None:
+        self.words = words
+        self.common = (*words, *place)
 
-    def state(self, snapshot: Snapshot) -> State:
+    def at(self, position: int, chunk: Chunk) -> Chunk:
+        return [WithSeed(x, (n, *self.common)) for n, x in enumerate(chunk, position)]
+
+    def get_state(self) -> Any:
         return {"position": self.position, "seed": self.words}
 
 

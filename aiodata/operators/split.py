@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.positions import AligningStage
-from aiodata.engine.core.stage import Chunks, Stage, runs
+from aiodata.engine.core.stage import Chunk
+from aiodata.engine.driver.builtin import ByPosition, OperatorNode
 from aiodata.engine.random.permutation import Permutation, mix
 from aiodata.plan.functions import Function, then
 from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
@@ -50,7 +50,7 @@ class _SplitByKey(Filter):
 
 
 @plan_node
-class _SplitByPosition(Node):
+class _SplitByPosition(OperatorNode):
     """With a known length the parts have exact sizes; else each position is hashed."""
 
     kind = "split"
@@ -69,25 +69,24 @@ class _SplitByPosition(Node):
     def arguments(self) -> Mapping[str, Any]:
         return {"share": self.share, "seed": self.seed}
 
+    def input_context(self, context: Context) -> Context:
+        return context.counting_failures().but(epoch=0)  # another order would mean other members
 
-class _SplitStage(AligningStage):
-    node: _SplitByPosition
+    def operator(self, context: Context) -> ByPosition:
+        _check_steady(self.input)  # again, since options may have given up the order
+        return _Splitting(self)
 
-    def input_context(self) -> Context:
-        return super().input_context().but(epoch=0)  # another order would mean other members
 
-    async def generate(self) -> Chunks:
-        size, salt = self.node.input.cardinality(), _hash(self.node.seed, "position")
-        permutation = Permutation(size, [salt]) if 0 <= size < 2**62 else None
-        own = self.node.bounds(_SCALE if permutation is None else size)
-        while chunk := await self.pull(self.want):
-            places = range(self.position, self.position + len(chunk))
-            self.position += len(chunk)
-            ranks = permutation.of(places) if permutation else [mix(p ^ salt) for p in places]
-            mine = [rank in own for rank in ranks]
-            self.discard(item for item, kept in zip(chunk, mine, strict=True) if not kept)
-            if chunk := self.without_gaps(list(compress(chunk, mine))):
-                yield chunk
+class _Splitting(ByPosition):
+    def __init__(self, node: _SplitByPosition) -> None:
+        size, self.salt = node.input.cardinality(), _hash(node.seed, "position")
+        self.permutation = Permutation(size, [self.salt]) if 0 <= size < 2**62 else None
+        self.own = node.bounds(_SCALE if self.permutation is None else size)
+
+    def at(self, position: int, chunk: Chunk) -> Chunk:
+        places, permutation = range(position, position + len(chunk)), self.permutation
+        ranks = permutation.of(places) if permutation else [mix(p ^ self.salt) for p in places]
+        return list(compress(chunk, map(self.own.__contains__, ranks)))
 
 
 def split(
@@ -127,9 +126,3 @@ def _member(key: Function, seed: int, share: tuple[float, float]) -> Function:
         return then(key.call(element), lambda value: _hash(seed, value) in own)
 
     return Function(key.given, is_member, key.name)
-
-
-@runs(_SplitByPosition)
-def _start_split_by_position(node: _SplitByPosition, context: Context) -> Stage:
-    _check_steady(node.input)  # again, since options may have given up the order
-    return _SplitStage(node, context)

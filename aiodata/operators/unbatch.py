@@ -1,14 +1,16 @@
 """unbatch: the rows of each batch."""
 
+from typing import Any
+
 from aiodata.elements.stacking import unstack
-from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.plan.node import UNKNOWN, Node
+from aiodata.engine.driver.builtin import Builtin, OperatorNode
+from aiodata.plan.node import UNKNOWN, Trait
 
 
-class Unbatch(Node):
+class Unbatch(OperatorNode):
     kind = "unbatch"
+    declares = Trait.EXPANDS
 
     def cardinality(self) -> int:
         size, rows = self.input.cardinality(), self.input.rows()
@@ -18,30 +20,13 @@ class Unbatch(Node):
             return UNKNOWN
         return size if size < 0 else size * rows
 
+    def operator(self, context: Context) -> Builtin:
+        return _Unbatching()
 
-@runs(Unbatch)
-class _UnbatchStage(Stage):
-    def __init__(self, node: Unbatch, context: Context) -> None:
-        super().__init__(node, context)
-        self.held: Chunk = []
-        self.rows: Chunk = []
-        self.delivered = 0
 
-    async def generate(self) -> Chunks:
-        while chunk := await self.pull(1):
-            self.held, self.rows, self.delivered = chunk, [], 0
-            batch = self.value(chunk[0])
-            try:
-                rows = unstack(batch)
-            except Exception as error:
-                await self.report(batch, error)
-                rows = []
-            self.held, self.rows = [], chunk[0].expand(rows) if self.tracked else rows
-            self.discard(chunk)
-            while chunk := self.rows[self.delivered : self.delivered + self.want]:
-                self.delivered += len(chunk)
-                yield chunk
+class _Unbatching(Builtin):
+    def wanted(self, outputs: int) -> int:
+        return 1
 
-    def state(self, snapshot: Snapshot) -> None:
-        snapshot.hold(self, self.rows[self.delivered :])
-        snapshot.hold_at(self.upstream.node.key, self.held)
+    def process(self, element: Any) -> list[Any]:
+        return unstack(element)

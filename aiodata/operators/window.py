@@ -1,17 +1,16 @@
 """window: sliding windows, each a dataset of its own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from aiodata.elements.structure import transpose
-from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.engine.driver.builtin import Builtin, OperatorNode
+from aiodata.plan.node import Trait, plan_node
 
 
 @plan_node
-class Window(Node):
+class Window(OperatorNode):
     kind = "window"
     declares = Trait.POSITIONAL | Trait.UNTRACKABLE
     size: int
@@ -36,37 +35,43 @@ class Window(Node):
         names = ("size", "shift", "stride", "drop_remainder")
         return {name: getattr(self, name) for name in names}
 
+    def operator(self, context: Context) -> Builtin:
+        return _Windowing(self)
 
-@runs(Window)
-class _WindowStage(Stage):
-    node: Window
 
-    def __init__(self, node: Window, context: Context) -> None:
-        super().__init__(node, context)
-        self.held: Chunk = []
-        self.to_skip: int = context.state(node).get("to_skip", 0)
+class _Windowing(Builtin):
+    def __init__(self, node: Window) -> None:
+        self.node = node
+        self.span = node.span
+        self.elements: list[Any] = []
+        self.to_skip = 0
 
-    async def generate(self) -> Chunks:
+    def wanted(self, outputs: int) -> int:
+        return self.to_skip + self.span - len(self.elements)
+
+    def process(self, element: Any) -> list[Any]:
+        if self.to_skip:
+            self.to_skip -= 1
+            return []
+        self.elements.append(element)
+        return [self.next_window()] if len(self.elements) == self.span else []
+
+    def flush(self) -> Iterator[Any]:
+        while self.elements and not self.node.drop_remainder:
+            yield self.next_window()
+
+    def next_window(self) -> Any:
         node = self.node
-        while True:
-            while (missing := node.span - len(self.held)) > 0:
-                if not (chunk := await self.pull(self.to_skip + missing)):
-                    break
-                self.held += chunk[self.to_skip :]
-                self.to_skip = max(0, self.to_skip - len(chunk))
-            if not self.held or (missing > 0 and node.drop_remainder):
-                return
-            elements = self.held[:: node.stride]
-            try:
-                windows = [transpose(elements, node.as_dataset)]
-            except ValueError as error:
-                await self.report(elements, error)
-                windows = []
-            self.to_skip = max(0, node.shift - len(self.held))
-            del self.held[: node.shift]
-            if windows:
-                yield windows
+        members = self.elements[:: node.stride]
+        self.to_skip = max(0, node.shift - len(self.elements))
+        del self.elements[: node.shift]
+        return transpose(members, node.as_dataset)
 
-    def state(self, snapshot: Snapshot) -> State:
-        snapshot.hold(self.upstream, self.held)
+    def held(self) -> list[Any]:
+        return self.elements
+
+    def get_state(self) -> Any:
         return {"to_skip": self.to_skip}
+
+    def set_state(self, state: Any) -> None:
+        self.to_skip = state["to_skip"]

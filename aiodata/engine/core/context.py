@@ -36,5 +36,9 @@ class Context:
         """The node's own saved state; empty on a fresh start."""
         return {} if self.saved is None else self.saved.states.get(node.key, {})
 
+    def counting_failures(self) -> "Context":
+        """For a reader that goes by position: an ignored failure must use one up."""
+        return self.but(gaps=bool(self.handlers))
+
     def resuming(self, plain: State | None) -> "Context":
         return self.but(saved=None if plain is None else Snapshot(plain))

@@ -1,24 +1,11 @@
-"""Stages that count the positions of their inputs."""
+"""The base of the stages whose positions must agree with others': shard and zip."""
 
-from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Stage
 from aiodata.engine.failures import GAP
-from aiodata.plan.node import Node, State
 
 
-class CountingStage(Stage):
-    """Its state is the number of inputs that it has seen."""
-
-    def __init__(self, node: Node, context: Context) -> None:
-        super().__init__(node, context)
-        self.position: int = context.state(node).get("position", 0)
-
-    def state(self, snapshot: Snapshot) -> State:
-        return {"position": self.position}
-
-
-class AligningStage(CountingStage):
+class AligningStage(Stage):
     """An ignored failure above it uses up a position, so that the other elements keep theirs."""
 
     def input_context(self) -> Context:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from aiodata.engine.acks.tickets import Ticket, joined
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.short_cuts import ShortCuts
 from aiodata.engine.failures import Failure, blame
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.errors import AiodataError
@@ -22,7 +23,7 @@ LARGEST_CHUNK = 4096
 _EARLY_BYTES = 256 << 10
 
 
-class Stage:
+class Stage(ShortCuts):
     """An async generator of chunks, with its state beside it.
 
     `generate` yields non-empty lists of at most `self.want` elements: whatever is ready, never
@@ -40,9 +41,7 @@ class Stage:
         self.run = context.run
         self.meter = context.reader.input(node, inner=bool(context.path))
         self.want = 1
-        # Set by a reader that can take an output without waking: False if it must have this one
-        # yielded. It spares a function that is awaited the way through the generators.
-        self.offer: Callable[[Any], bool] | None = None
+        self.offer = None
         self.finished = False
         self.error: BaseException | None = None
         self.tasks: HostedTaskGroup | None = None
@@ -59,16 +58,6 @@ class Stage:
     def state(self, snapshot: Snapshot) -> State | None:
         """Gives held elements to `snapshot.hold`, and returns a copy of any other progress."""
         return None
-
-    def at_hand(self, want: int) -> Chunk:
-        """Up to `want` outputs that need no waiting and none of the user's code.
-
-        Any task on the loop may call this while `generate` rests at a yield.
-        """
-        return []
-
-    def feeds_batches(self, size: int, missing: int) -> None:
-        """Told that its reader can do nothing until `missing` more outputs, then each `size`."""
 
     def input_context(self) -> Context:
         gaps = self.context.gaps and self.node.has(Trait.KEEPS_GAPS)

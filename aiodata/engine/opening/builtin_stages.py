@@ -1,7 +1,17 @@
-"""Importing these modules registers the stages of the nodes in `plan.nodes`."""
+"""Importing these modules registers the stages of operators and of the nodes in `plan.nodes`."""
 
+from aiodata.engine.driver import operator_stage
 from aiodata.engine.stages import batch, repeat, replay, shard
 from aiodata.engine.stages.calls import map as map_stages
 from aiodata.engine.stages.nested import flat_map, interleave
 
-__all__ = ["batch", "flat_map", "interleave", "map_stages", "repeat", "replay", "shard"]
+__all__ = [
+    "batch",
+    "flat_map",
+    "interleave",
+    "map_stages",
+    "operator_stage",
+    "repeat",
+    "replay",
+    "shard",
+]

@@ -8,7 +8,6 @@ from aiodata.engine.core.holding import passing_the_limit
 from aiodata.engine.core.positions import AligningStage
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.stages.passing import PassStage
-from aiodata.engine.stages.sources.numbers import RangeStage
 from aiodata.errors import ShardingError
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.shard import Shard
@@ -63,6 +62,7 @@ class _ShardStage(AligningStage):
     def __init__(self, node: Shard, context: Context) -> None:
         super().__init__(node, context)
         state = context.state(node)
+        self.position: int = state.get("position", 0)
         self.withheld: Chunk = list(state.get("withheld", ()))  # until a block or round is whole
         self.padding: Chunk = list(state.get("padding", ()))
         self.ended: bool = state.get("ended", False)
@@ -71,8 +71,7 @@ class _ShardStage(AligningStage):
         self.ready: Chunk = []
         self._round = node.count * node.block
         self._enough = self._round - node.block + node.least  # gives every worker a block
-        if isinstance(self.upstream, RangeStage) and not self.changes:
-            self.upstream.give_ranges()
+        self._takes_ranges = not self.changes and self.upstream.give_ranges()
 
     def input_context(self) -> Context:
         context = super().input_context()
@@ -147,7 +146,7 @@ class _ShardStage(AligningStage):
             return max(self._enough - self.position % self._round, 1)
         rounds = (self._own_before(self.position) + self.want - 1) // block
         needed = rounds * self._round + (self.node.index + 1) * block - self.position
-        if isinstance(self.upstream, RangeStage):
+        if self._takes_ranges:
             return needed
         return min(
             needed, max(self.want, self.run.budget.elements(self.upstream.meter.element_bytes))

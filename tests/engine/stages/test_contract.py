@@ -56,6 +56,53 @@ def hundreds():
     return Dataset.range(100, 104)
 
 
+class Pairs(aiodata.Operator):
+    def __init__(self):
+        self.waiting = []
+
+    def process(self, element):
+        self.waiting.append(element)
+        return self.flush() if len(self.waiting) == 2 else None
+
+    def flush(self):
+        pair, self.waiting = self.waiting, []
+        return [pair] if pair else []
+
+    def held(self):
+        return self.waiting
+
+    get_state = held
+
+    def set_state(self, state):
+        self.waiting = state
+
+
+class Mirror(aiodata.Operator):
+    def process(self, element):
+        return pair_later(element)
+
+    def get_state(self):
+        return None
+
+    def set_state(self, state):
+        assert state is None
+
+
+class Pages(aiodata.Source):
+    page = 0
+
+    async def read(self):
+        await anyio.lowlevel.checkpoint()
+        self.page += 1
+        return N[4 * self.page - 4 : 4 * self.page] or None
+
+    def get_state(self):
+        return self.page
+
+    def set_state(self, state):
+        self.page = state
+
+
 @dataclass
 class Row:
     build: Callable
@@ -135,6 +182,8 @@ TRANSFORMS = {
     "rate_limit": Row(lambda ds: ds.rate_limit(1000, 0.001), N),
     "progress": Row(lambda ds: ds.progress(), N),
     "transform": Row(lambda ds: ds.transform(negate), [-x for x in N], resumes=False),
+    "through": Row(lambda ds: ds.through(Pairs), [[0, 1], [2, 3], [4, 5], [6, 7], [8]]),
+    "through async": Row(lambda ds: ds.through(Mirror), PAIRS),
     "apply": Row(lambda ds: ds.apply(lambda given: given.map(double)), DOUBLED),
     "with_options": Row(lambda ds: ds.with_options(Options(deterministic=True)), N),
     "concatenate": Row(lambda ds: ds.concatenate(hundreds()), [*N, 100, 101, 102, 103]),
@@ -204,6 +253,7 @@ SOURCES = {
     "from_iterable": Row(lambda _: Dataset.from_iterable(iter(N)), N, resumes=False),
     "from_generator": Row(lambda _: Dataset.from_generator(iter, (N,), replayable=True), N),
     "from_generator async": Row(lambda _: Dataset.from_generator(count_later, replayable=True), N),
+    "from_source": Row(lambda _: Dataset.from_source(Pages), N),
     "global_shuffle": Row(lambda _: Dataset.range(9).global_shuffle(1), N, any_order=True),
     "split by position": Row(lambda _: Dataset.range(9).split([0.7, 0.3])[0], None),
     "list_files": Row(

@@ -1,5 +1,6 @@
 """The stage behind `from_generator(ack=)`: it gives each element a ticket from a tracker."""
 
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 from aiodata.engine.acks.tracker import AckTracker
@@ -17,6 +18,13 @@ class AcknowledgedSource(Protocol):
     """A source's stage that takes the acknowledgements of its own pass."""
 
     async def acknowledge(self, elements: list[Any]) -> None: ...
+
+
+@runtime_checkable
+class ConnectedSource(Protocol):
+    """A source's stage that stays connected until its last acknowledgement."""
+
+    def end_acks(self) -> None: ...
 
 
 @plan_node
@@ -48,13 +56,20 @@ class _AcknowledgeStage(Stage):
     async def generate(self) -> Chunks:
         run, tracker = self.run, self.tracker
         run.trackers.add(tracker)
-        run.acknowledgers.spawn(tracker.keep_acknowledging)
+        run.acknowledgers.spawn(partial(self._keep_acknowledging, self.upstream))
         while True:
             if tracker.room() <= 0:
                 await tracker.wait_for_room()
             if not (chunk := await self.pull(max(1, min(self.want, tracker.room())))):
                 return
             yield tracker.issue(chunk)
+
+    async def _keep_acknowledging(self, source: Stage) -> None:
+        try:
+            await self.tracker.keep_acknowledging()
+        finally:
+            if isinstance(source, ConnectedSource):
+                source.end_acks()
 
     def drain(self) -> None:
         self.tracker.freed.notify()

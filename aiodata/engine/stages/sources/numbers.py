@@ -47,10 +47,10 @@ class RangeStage(Stage):
         self.position: int = context.state(node).get("position", 0)
         self._as_ranges = False
 
-    def give_ranges(self) -> None:
-        """For a reader that only slices its chunks: passing over a `range` costs nothing."""
+    def give_ranges(self) -> bool:
         self._as_ranges = True
         self.largest_chunk = 2**62
+        return True
 
     async def generate(self) -> Chunks:
         while not self.drained and (

@@ -1,0 +1,120 @@
+"""Operator and Source: what to write for a stage or a source of your own."""
+
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+Outputs = Iterable[Out] | AsyncIterator[Out] | Awaitable[Iterable[Out] | None] | None
+
+
+class _Recording:
+    _events: dict[str, int] | None = None
+
+    def record(self, event: str, number: int = 1) -> None:
+        """Call this to add to the stage's `counts` in `stats()`."""
+        if self._events is not None:
+            self._events[event] = self._events.get(event, 0) + number
+
+
+class Operator(_Recording, Generic[In, Out]):
+    """A stage with a memory, for `Dataset.through`. Each pass gets a new one.
+
+    Only `process` is required. It and `flush` yield their outputs or return a list of them, and
+    either may be async.
+
+    >>> import aiodata
+    >>> class RunningTotal(Operator[int, int]):
+    ...     total = 0
+    ...
+    ...     def process(self, element):
+    ...         self.total += element
+    ...         yield self.total
+    >>> list(aiodata.Dataset.range(1, 5).through(RunningTotal))
+    [1, 3, 6, 10]
+    """
+
+    one_to_one: ClassVar[bool] = False
+    """Whether `process` gives exactly one output and `flush` none, so that the length is known."""
+
+    positional: ClassVar[bool] = True
+    """Whether it must see the whole sequence. If not, each worker may run it on its own share."""
+
+    _stopped = False
+
+    def process(self, element: In) -> Outputs[Out]:
+        """Takes one element, and gives any number of outputs. A call that raises gives none."""
+        raise NotImplementedError(f"{type(self).__name__} must define process()")
+
+    def flush(self) -> Outputs[Out]:
+        """Gives the last outputs, once the input has ended or is drained."""
+        return None
+
+    def held(self) -> Iterable[In]:
+        """The very objects given to `process` that later outputs will still be made from.
+
+        Their source is not told that they are finished until those outputs are.
+        """
+        return ()
+
+    def get_state(self) -> Any:
+        """All that it remembers, held elements included, for a checkpoint."""
+        raise NotImplementedError(f"{type(self).__name__} does not define get_state()")
+
+    def set_state(self, state: Any) -> None:
+        """Makes a new operator go on from what `get_state` returned."""
+        raise NotImplementedError(f"{type(self).__name__} must define set_state()")
+
+    def stop(self) -> None:
+        """Call this in `process` to take no more input. `flush` follows, and the stream ends."""
+        self._stopped = True
+
+
+class Source(_Recording, Generic[Out]):
+    """An async source with a position, for `Dataset.from_source`. Each pass gets a new one.
+
+    Only `read` is required.
+
+    >>> import aiodata
+    >>> class Countdown(Source[int]):
+    ...     left = 3
+    ...
+    ...     async def read(self):
+    ...         self.left -= 1
+    ...         return [self.left] if self.left >= 0 else None
+    >>> list(aiodata.Dataset.from_source(Countdown))
+    [2, 1, 0]
+    """
+
+    async def open(self) -> None:
+        """Connects. It runs on the pipeline's loop, after `set_state` and before any `read`."""
+
+    async def read(self) -> Sequence[Out] | None:
+        """The next elements, as many as suits the source, or None at the end.
+
+        After an empty list it is called again at once. Closing or draining may cancel it.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define read()")
+
+    def get_state(self) -> Any:
+        """The position after the last `read`, for a checkpoint. It is asked after each one."""
+        raise NotImplementedError(f"{type(self).__name__} does not define get_state()")
+
+    def set_state(self, state: Any) -> None:
+        """Makes a new source go on from what `get_state` returned."""
+        raise NotImplementedError(f"{type(self).__name__} must define set_state()")
+
+    async def ack(self, elements: list[Out]) -> None:
+        """Told of elements once all that was made from them is finished.
+
+        A source that defines this is live: it keeps its own position, and is not sharded.
+        """
+
+    async def aclose(self) -> None:
+        """Disconnects, after the last `ack`. It runs in the same task as `open` did."""
+
+
+def defines(kind: type[Operator[Any, Any] | Source[Any]], method: str) -> bool:
+    """Whether a subclass has written this optional method."""
+    return any(method in vars(each) for each in kind.__mro__ if each not in (Operator, Source))

@@ -1,0 +1,1 @@
+"""Runs operators and sources, and keeps the engine out of their sight."""

@@ -1,0 +1,66 @@
+"""The node of an operator, and the hints with which the built-in ones spare the driver work."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from aiodata.contract import Operator
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunk
+from aiodata.plan.node import Node
+
+
+class OperatorNode(Node):
+    """A node that an `Operator` runs."""
+
+    def operator(self, context: Context) -> Operator[Any, Any]:
+        """A new operator, for one pass."""
+        raise NotImplementedError
+
+    def input_context(self, context: Context) -> Context:
+        """Lets the node change how its input is read, such as in which epoch."""
+        return context
+
+
+class Builtin(Operator[Any, Any]):
+    """An operator that knows how far to read.
+
+    Its state is a dict, or None. What it holds is not part of that: a checkpoint saves those
+    elements as unread input, so that other workers can take them one by one.
+    """
+
+    flushes_early = False  # when an acknowledging source cannot go on without what it holds
+
+    def wanted(self, outputs: int) -> int:
+        """How many inputs it surely needs for so many outputs. 0 ends the stream."""
+        return outputs
+
+    def parts(self, output: Any) -> Iterable[Any]:
+        """The held elements that this output alone was made from. Spares a search of `held`."""
+        raise NotImplementedError
+
+    def get_state(self) -> Any:
+        return None
+
+
+class ByPosition(Builtin):
+    """Goes by the positions of its inputs and not their values, so it can take whole chunks."""
+
+    only_slices = False  # its outputs are a slice of the chunk, which then need not be a list
+    position = 0
+
+    def at(self, position: int, chunk: Chunk) -> Chunk:
+        """The outputs for a chunk whose first element has this position."""
+        raise NotImplementedError
+
+    def process_chunk(self, chunk: Chunk) -> Chunk:
+        self.position += len(chunk)
+        return self.at(self.position - len(chunk), chunk)
+
+    def process(self, element: Any) -> Chunk:
+        return self.process_chunk([element])
+
+    def get_state(self) -> Any:
+        return {"position": self.position}
+
+    def set_state(self, state: Any) -> None:
+        self.position = state["position"]

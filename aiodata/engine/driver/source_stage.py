@@ -1,0 +1,155 @@
+"""The node of a `Source`, and the one stage that drives any of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+import anyio
+
+from aiodata.contract import Source, defines
+from aiodata.elements.structure import detach
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.buffered import BufferedStage
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import runs
+from aiodata.engine.failures import blame
+from aiodata.engine.stages.sources.acknowledge import Acknowledge
+from aiodata.engine.tasks.backend import GRACE_SECONDS
+from aiodata.engine.tasks.signal import Signal
+from aiodata.plan.node import Node, State, Trait, plan_node
+
+
+@plan_node
+class FromSource(Node):
+    kind = "from_source"
+    make: Callable[[], Source[Any]]
+    source_type: type[Source[Any]]
+
+    @property
+    def label(self) -> str:
+        return self.name or f"{self.kind}({self.source_type.__name__})"
+
+    def traits(self) -> Trait:
+        return Trait.STREAMS | Trait.LIVE if defines(self.source_type, "ack") else Trait.STREAMS
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"source": self.source_type.__name__}
+
+    def cannot_resume(self) -> str | None:
+        if self.has(Trait.LIVE) or defines(self.source_type, "get_state"):
+            return None
+        return f"{self.source_type.__name__} does not define get_state() and set_state()"
+
+
+def from_source(make: Callable[[], Source[Any]], name: str | None) -> Node:
+    if not isinstance(source := make() if callable(make) else None, Source):
+        raise TypeError(
+            f"make_source must be a Source class, or a function that makes a Source, got {make!r}"
+        )
+    node = FromSource(make=make, source_type=type(source), name=name)
+    return Acknowledge(inputs=(node,), internal=True) if node.has(Trait.LIVE) else node
+
+
+@runs(FromSource)
+class SourceStage(BufferedStage):
+    """Reads when its reader has asked. One task opens and closes the source, and another reads."""
+
+    def __init__(self, node: FromSource, context: Context) -> None:
+        super().__init__(node, context)
+        self._source = source = node.make()
+        source._events = self.meter.counts
+        if saved := context.state(node):
+            source.set_state(saved["source"])
+        self._is_live = node.has(Trait.LIVE)
+        self._has_position = not self._is_live and defines(type(source), "get_state")
+        # As of the last finished read, so that a checkpoint need not wait for a running one.
+        self._position = self._present_position()
+        self._is_open = self._is_reading = False
+        self._acks_ended = False
+        self._changed = Signal()
+
+    def _present_position(self) -> Any:
+        return detach(self._source.get_state()) if self._has_position else None
+
+    async def produce(self) -> None:
+        if self.drained:
+            return
+        # An acknowledging source must outlive its stage, until the last ack is sent.
+        (self.run.acknowledgers.spawn if self._is_live else self.spawn)(self._keep_open)
+        await self._changed.wait(lambda: self._is_open)
+        channel = self.channel
+        while not self.drained:
+            await self.blocked(
+                channel.room.wait(lambda: not channel.items and channel.wanted > channel.written)
+            )
+            if (elements := await self._read()) is None:
+                return
+            if elements:
+                self.put(elements)
+            if not elements or perf_counter() > self.run.next_turn:
+                await self.run.give_turn()
+            del elements
+
+    async def _read(self) -> Sequence[Any] | None:
+        started = perf_counter()
+        self._is_reading = True
+        try:
+            elements = await self._source.read()
+        finally:
+            self._is_reading = False
+            self._changed.notify()
+            if self._is_live:
+                self.meter.starved += perf_counter() - started
+            else:
+                self.meter.work(perf_counter() - started)
+        if elements is not None and not isinstance(elements, list | tuple):
+            raise TypeError(
+                f"{type(self._source).__name__}.read() must return a list of elements, or None "
+                f"at the end, but it returned a {type(elements).__name__}"
+            )
+        self._position = self._present_position()
+        return elements
+
+    async def _keep_open(self) -> None:
+        # Entered first: a scope opened later would lie inside any that the source holds.
+        with anyio.CancelScope() as scope:
+            try:
+                await self._source.open()
+            except Exception as error:
+                self.channel.close(blame(error, self.node))
+                return
+            try:
+                self._is_open = True
+                self._changed.notify()
+                await self._changed.wait(lambda: self._acks_ended)
+            finally:
+                scope.shield, scope.deadline = True, anyio.current_time() + GRACE_SECONDS
+                await self._close_source()
+
+    async def _close_source(self) -> None:
+        await self._changed.wait(lambda: not self._is_reading)  # a cancelled read ends first
+        try:
+            await self._source.aclose()
+        except Exception as error:
+            raise blame(error, self.node)  # noqa: B904
+
+    async def acknowledge(self, elements: list[Any]) -> None:
+        await self._source.ack(elements)
+
+    def end_acks(self) -> None:
+        self._acks_ended = True
+        self._changed.notify()
+
+    def drain(self) -> None:
+        if self.drained:
+            self.cancel()
+            self.run.group.start_soon(self._end_drain)
+
+    async def _end_drain(self) -> None:
+        if self.tasks is not None:
+            await self.tasks.stop()
+        self.channel.close()
+
+    def state(self, snapshot: Snapshot) -> State:
+        super().state(snapshot)
+        return {"source": self._position}

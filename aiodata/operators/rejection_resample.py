@@ -1,0 +1,75 @@
+"""rejection_resample: drops elements at random, so that the classes have given shares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aiodata import arguments
+from aiodata.engine.core.context import Context
+from aiodata.engine.driver.builtin import Builtin, OperatorNode
+from aiodata.engine.random.draws import Draws, Seeded
+from aiodata.plan.functions import Function, then
+from aiodata.plan.node import Node, plan_node
+from aiodata.plan.nodes.calls import Map
+
+
+class _Classify(Map):
+    kind = "rejection_resample"
+
+
+@plan_node
+class _Reject(Seeded, OperatorNode):
+    """Keeps each (class, element) with the chance that turns one distribution into the other."""
+
+    kind = "rejection_resample"
+    target: tuple[float, ...]
+    initial: tuple[float, ...] | None
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"target_dist": self.target, "initial_dist": self.initial, "seed": self.seed}
+
+    def operator(self, context: Context) -> Builtin:
+        return _Rejecting(self, Draws(self, context))
+
+
+class _Rejecting(Builtin):
+    def __init__(self, node: _Reject, draws: Draws) -> None:
+        self.node = node
+        self.draws = draws
+        self.counts = [10] * len(node.target)  # without initial_dist, counted from an even start
+
+    def process(self, element: tuple[int, Any]) -> list[Any]:
+        label = element[0]
+        self.counts[label] += 1
+        found = self.node.initial or self.counts
+        ratios = [t / f if f else 0.0 for t, f in zip(self.node.target, found, strict=True)]
+        return [element] if self.draws.uniform() * max(ratios) < ratios[label] else []
+
+    def get_state(self) -> Any:
+        return {**self.draws.state(), "counts": list(self.counts)}
+
+    def set_state(self, state: Any) -> None:
+        self.counts = list(state["counts"])
+
+
+def rejection_resample(
+    plan: Node,
+    class_func: Function,
+    target: tuple[float, ...],
+    initial: tuple[float, ...] | None,
+    seed: int | None,
+    name: str | None,
+) -> Node:
+    if initial is not None and len(initial) != len(target):
+        raise ValueError(f"initial_dist must have {len(target)} entries, got {len(initial)}")
+
+    def checked(label: Any) -> int:
+        number = arguments.integer("the result of class_func", label, 0)
+        if number >= len(target):
+            raise ValueError(f"the result of class_func must be below {len(target)}, got {number}")
+        return number
+
+    def classify(element: Any) -> Any:
+        return then(class_func.call(element), lambda label: (checked(label), element))
+
+    pairs = _Classify(inputs=(plan,), fn=Function(classify, classify), name=name, internal=True)
+    return _Reject(inputs=(pairs,), target=target, initial=initial, seed=seed, name=name)
