@@ -83,6 +83,7 @@ from aiodata.plan.nodes.passing import Prefetch, WithOptions
 from aiodata.plan.nodes.repeat import Repeat
 from aiodata.plan.nodes.shard import SHARD_HINT, Shard
 from aiodata.plan.retry import Retry
+from aiodata.plan.sharding.launcher import workers_so_far
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.text import plan_text
 from aiodata.plan.tree import find
@@ -859,12 +860,12 @@ class Dataset(Generic[T_co]):
             raise ValueError(
                 f"give both num_workers and index, or neither; got {num_workers} and {index}"
             )
-        if num_workers is None:
-            from aiodata.plan.sharding.launcher import detect_workers
-
-            num_workers, index = detect_workers()
+        if asks := num_workers is None:
+            num_workers, index = workers_so_far()
         workers, index = check.shard_index("num_workers", num_workers, index)
-        return self._then(AutoShard, workers=workers, index=index, even=even, name=name)
+        return self._then(
+            AutoShard, workers=workers, index=index, asks_launcher=asks, even=even, name=name
+        )
 
     # How it runs.
 

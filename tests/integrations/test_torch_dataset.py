@@ -2,6 +2,8 @@ import copy
 import io
 import multiprocessing
 import threading
+import warnings
+from collections.abc import Sized
 
 import pytest
 
@@ -255,3 +257,77 @@ def test_take_after_auto_shard_warns_that_it_applies_to_each_worker():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_len_is_the_share_of_this_rank():
+    ds = Dataset.range(23).global_shuffle(seed=0).batch(2)
+    ranks = [TorchDataset(ds, num_ranks=5, rank=rank) for rank in range(5)]
+    assert [len(rank) for rank in ranks] == [len(list(rank)) for rank in ranks] == [3, 3, 2, 2, 2]
+    assert len(copy.deepcopy(ranks[0])) == 3
+    empty = TorchDataset(Dataset.range(0))
+    assert empty and len(empty) == 0
+
+
+@pytest.mark.parametrize(
+    ("ds", "settings"),
+    [
+        (Dataset.range(20), {"batch_size": 4}),
+        (Dataset.range(20), {"batch_size": 4, "drop_last": True}),
+        (Dataset.range(20).auto_shard().batch(4), {}),
+        (Dataset.range(21).auto_shard(even="pad"), {}),
+    ],
+)
+def test_the_len_of_a_loader_counts_the_short_batches_of_each_worker(ds, settings):
+    loader = load(TorchDataset(ds), 2, **settings)
+    assert len(loader) == sum(1 for _ in loader)
+
+
+@pytest.mark.parametrize("ds", [Dataset.range(3).filter(lambda n: True), Dataset.counter()])
+def test_a_dataset_of_unknown_or_endless_length_has_no_len(ds):
+    dataset = TorchDataset(ds)
+    assert dataset and not isinstance(dataset, Sized) and not hasattr(dataset, "__len__")
+    with pytest.raises(TypeError, match="has no len"):
+        len(load(dataset, 0))
+    assert list(TorchDataset(ds.take(3))) == [0, 1, 2]
+
+
+def warnings_of(passes):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        passes()
+    return [str(each.message) for each in caught if each.category is AiodataWarning]
+
+
+def test_a_second_pass_without_set_epoch_warns_once_that_the_order_repeats():
+    dataset = TorchDataset(Dataset.range(9).global_shuffle(seed=0))
+    assert warnings_of(lambda: list(dataset)) == []
+    (message,) = warnings_of(lambda: [list(dataset) for _ in range(3)])
+    assert "set_epoch has not been called, so stage 'global_shuffle'" in message
+
+
+def test_repeated_passes_are_quiet_where_one_order_is_meant_or_none_repeats():
+    numbers = Dataset.range(9)
+    fixed = numbers.shuffle(9, seed=0, reshuffle_each_iteration=False)
+    datasets = [TorchDataset(ds) for ds in (shuffled(), numbers, fixed, numbers.shuffle(9))]
+    datasets[0].set_epoch(0)
+    assert warnings_of(lambda: [list(dataset) for dataset in datasets * 2]) == []
+
+
+def test_a_map_that_every_rank_repeats_warns_and_each_fix_ends_that():
+    calls = []
+
+    def decode(number):
+        calls.append(number)
+        return number
+
+    def outcome(ds):
+        calls.clear()
+        return warnings_of(lambda: list(TorchDataset(ds.batch(10), num_ranks=4, rank=1))), len(
+            calls
+        )
+
+    source = Dataset.range(1000)
+    (message,), count = outcome(source.map(decode))
+    assert "each of 4 workers runs stage 'map(decode)'" in message and count == 1000
+    assert outcome(source.auto_shard().map(decode)) == ([], 250)
+    assert outcome(source.map(aiodata.stateless(decode))) == ([], 250)

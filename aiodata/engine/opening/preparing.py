@@ -11,6 +11,7 @@ from aiodata.plan.optimizer.rule import Rule, counts_failures
 from aiodata.plan.optimizer.rules import optimize, rules_for
 from aiodata.plan.origin import warn
 from aiodata.plan.sharding.policies import AutoShard, Sharder
+from aiodata.plan.sharding.requests import requests
 from aiodata.plan.tree import find, numbered, rewrite, walk
 
 _MOST_SHAPES = 256
@@ -42,8 +43,8 @@ class Placed:
 def place(plan: Node, placement: State | None = None, base: Options | None = None) -> Placed:
     """`placement` is a checkpoint's: the pass that it was taken in ends as it began."""
     options = options_of(plan, base)
-    workers = {(n.workers, n.index) for n in walk(plan) if isinstance(n, AutoShard)}
     plan = rewrite(plan, lambda node: node.configured(options))
+    workers = {(node.workers, node.index) for node in requests(plan)}
     saved_policies = placement["policies"] if placement else None
     sharder = Sharder(options.distribute.auto_shard_policy, saved_policies)
     plan = shard_pushdown.shard_positions(sharder.apply(plan))

@@ -5,7 +5,8 @@ from aiodata.engine.stages.sources.numbers import Range
 from aiodata.errors import ShardingError
 from aiodata.plan.node import UNKNOWN, Node, Trait
 from aiodata.plan.sharding.policies import AutoShard
-from aiodata.plan.tree import rewrite, walk
+from aiodata.plan.sharding.requests import after_requests, requests, unsharded_inputs, with_requests
+from aiodata.plan.tree import walk
 
 
 def with_request(plan: Node) -> Node:
@@ -16,40 +17,32 @@ def with_request(plan: Node) -> Node:
     return plan
 
 
-def requests(plan: Node) -> list[AutoShard]:
-    return [node for node in walk(plan) if isinstance(node, AutoShard)]
-
-
-def _check_divisible(node: Node) -> None:
-    if isinstance(node, AutoShard):
-        return
-    if not node.inputs:
-        raise ShardingError(
-            f"every actor would give all of {node.place}, as only other branches have an "
-            "auto_shard. Give it one too, or leave them all out"
-        )
-    if node.has(Trait.POSITIONAL) and requests(node):
-        raise ShardingError(
-            f"{node.place} comes after auto_shard, so it would apply to each actor's own "
-            "elements. Put it before auto_shard, or after distribute"
-        )
-    for branch in node.inputs:
-        _check_divisible(branch)
+def _check_divisible(plan: Node) -> None:
+    for node in after_requests(plan):
+        if node.has(Trait.POSITIONAL):
+            raise ShardingError(
+                f"{node.place} comes after auto_shard, so it would apply to each actor's own "
+                "elements. Put it before auto_shard, or after distribute"
+            )
+        for branch in unsharded_inputs(node):
+            source = next(each for each in walk(branch) if not each.inputs)
+            raise ShardingError(
+                f"every actor would give all of {source.place}, as only other branches have an "
+                "auto_shard. Give it one too, or leave them all out"
+            )
 
 
 def share_of(plan: Node, count: int, index: int) -> Node:
     """The plan of one of `count` actors. Taking turns, they give what `plan` gives."""
 
-    def divide(node: Node) -> Node | None:
-        if not isinstance(node, AutoShard):
-            return None
+    def divide(node: AutoShard) -> AutoShard:
         return node.changed(
             workers=node.workers * count,
             index=index * node.workers + node.index,
             even=node.even if node.workers > 1 else None,  # it evens out trainers, not actors
         )
 
-    return rewrite(plan, divide)
+    return with_requests(plan, divide)
 
 
 def why_no_checkpoint(plan: Node) -> str | None:

@@ -22,7 +22,7 @@ from aiodata.errors import WorkerError
 from aiodata.fields import NO_EFFECT
 from aiodata.integrations.ray.feed import Feed
 from aiodata.integrations.ray.serving import PickledCheckpoint
-from aiodata.integrations.ray.shares import is_replayable, requests, share_of, why_no_checkpoint
+from aiodata.integrations.ray.shares import is_replayable, share_of, why_no_checkpoint
 from aiodata.options import Options
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, State, Trait, plan_node
 from aiodata.plan.nodes.calls import Map
@@ -30,6 +30,7 @@ from aiodata.plan.nodes.passing import WithOptions
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.origin import warn
 from aiodata.plan.sharding.policies import AutoShard
+from aiodata.plan.sharding.requests import requests, with_requests
 from aiodata.plan.text import signature
 from aiodata.plan.tree import find, first_varying, walk
 
@@ -48,7 +49,9 @@ class Distributed(Node):
         return place(share_of(self.plan, self.workers, index))
 
     def configured(self, options: Options) -> Node:
-        plan = WithOptions(inputs=(self.plan,), options=options)
+        # The launcher is asked here, since the actors are not its workers.
+        asked = with_requests(self.plan, lambda request: request.configured(options))
+        plan = WithOptions(inputs=(asked,), options=options)
         wish = options.deterministic if self.deterministic is None else self.deterministic
         node = self.changed(plan=plan, deterministic=wish is not False)
         for part in walk(node.placed(0).plan):

@@ -6,22 +6,15 @@ from typing import Any
 import torch.distributed as dist
 
 from aiodata.errors import AiodataError
-from aiodata.plan.sharding.launcher import detect_workers
+from aiodata.plan.sharding.launcher import detect_workers, torch_ranks
 
 # By default group. torch keeps each alive, up to destroy_process_group.
 _side_groups: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
-def joined_ranks() -> tuple[int, int] | None:
-    """(count, own rank), once torch.distributed is set up."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_world_size(), dist.get_rank()
-    return None
-
-
 def is_alone(group: Any, caller: str) -> bool:
     """Whether there is no other rank. Refuses a group that cannot carry CPU tensors."""
-    if joined_ranks() is None:
+    if torch_ranks() is None:
         if (count := detect_workers()[0]) > 1:
             raise AiodataError(
                 f"{caller} cannot reach the others of the launcher's {count} ranks. "

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-_EPOCH, _RAN_IN_WORKERS = range(2)
+_EPOCH, _RAN_IN_WORKERS, _EPOCH_WAS_SET, _FRESH_PASSES = range(4)
 
 _all_counters: weakref.WeakSet["SharedCounters"] = weakref.WeakSet()
 
@@ -20,7 +20,7 @@ class SharedCounters:
     """
 
     def __init__(self) -> None:
-        self._move([0, False])
+        self._move([0, False, False, 0])
         _all_counters.add(self)
 
     @property
@@ -34,6 +34,15 @@ class SharedCounters:
     def set_epoch(self, epoch: int) -> None:
         self.claim()
         self._cells[_EPOCH] = epoch
+        self._cells[_EPOCH_WAS_SET] = True
+
+    def count_unnumbered_pass(self) -> int:
+        """How many passes have begun, with this one. Once `set_epoch` has been called, 0."""
+        self.claim()
+        if self._cells[_EPOCH_WAS_SET]:
+            return 0
+        self._cells[_FRESH_PASSES] += 1
+        return int(self._cells[_FRESH_PASSES])
 
     def mark_pass(self) -> None:
         self.claim()

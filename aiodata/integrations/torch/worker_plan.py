@@ -1,59 +1,44 @@
 """The plan that one DataLoader worker of one rank runs."""
 
-from collections.abc import Iterator
-
+from aiodata.engine.opening.preparing import place
 from aiodata.errors import AiodataError, ShardingError
 from aiodata.integrations.torch.device import ToDevice
+from aiodata.options import AutoShardPolicy
 from aiodata.plan.node import INFINITE, Node, Trait
-from aiodata.plan.origin import warn
+from aiodata.plan.nodes.calls import Map
+from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.origin import advise, warn
+from aiodata.plan.sharding.launcher import ALONE, Share
 from aiodata.plan.sharding.policies import AutoShard
-from aiodata.plan.tree import find, rewrite, walk
+from aiodata.plan.sharding.requests import after_requests, requests, unsharded_inputs, with_requests
+from aiodata.plan.tree import find, walk
 
-Share = tuple[int, int]  # how many there are, and which this is
 
-
-def requested_ranks(plan: Node) -> Share | None:
-    """The ranks of the plan's own auto_shard. It says one wherever it found no launcher."""
-    requests = {(node.workers, node.index) for node in walk(plan) if isinstance(node, AutoShard)}
-    if len(requests) > 1:
+def requested_ranks(plan: Node) -> tuple[Share | None, Share]:
+    """The ranks that the plan's own auto_shard was given, and those that it found by itself."""
+    found = requests(plan)
+    shares = {(node.workers, node.index) for node in found}
+    if len(shares) > 1:
         raise ShardingError(
-            f"TorchDataset needs every auto_shard to name the same worker, got {sorted(requests)}"
+            f"TorchDataset needs every auto_shard to name the same worker, got {sorted(shares)}"
         )
-    return next((request for request in requests if request[0] > 1), None)
+    share = next(iter(shares), ALONE)
+    was_given = share != ALONE and not all(node.asks_launcher for node in found)
+    return (share, ALONE) if was_given else (None, share)
 
 
-def worker_plan(plan: Node, ranks: Share, workers: Share | None, origin: str) -> Node:
-    """`workers` is None outside a DataLoader worker."""
-    if workers is not None:
-        _check_runs_in_worker(plan)
-    per_rank, worker = workers or (1, 0)
+def worker_plan(plan: Node, ranks: Share, workers: Share, origin: str) -> Node:
     # Numbered so, a rank has the same positions however many workers it has.
-    count, index = ranks[0] * per_rank, worker * ranks[0] + ranks[1]
-    if not _has_request(plan):
+    count, index = ranks[0] * workers[0], workers[1] * ranks[0] + ranks[1]
+    if not requests(plan):
         return AutoShard(inputs=(plan,), workers=count, index=index, origin=origin)
-    if count > 1:
-        _check_after_shard(plan, per_rank)
-    return rewrite(
-        plan,
-        lambda n: n.changed(workers=count, index=index) if isinstance(n, AutoShard) else None,
-    )
+    return with_requests(plan, lambda node: node.changed(workers=count, index=index))
 
 
-def _has_request(plan: Node) -> bool:
-    return any(isinstance(node, AutoShard) for node in walk(plan))
-
-
-def _after_shard(node: Node) -> Iterator[Node]:
-    if not isinstance(node, AutoShard) and _has_request(node):
-        yield node
-        for each in node.inputs:
-            yield from _after_shard(each)
-
-
-def _check_after_shard(plan: Node, per_rank: int) -> None:
-    for node in _after_shard(plan):
-        for branch in node.inputs:
-            if not _has_request(branch) and branch.cardinality() != INFINITE:
+def check_after_shard(plan: Node, per_rank: int) -> None:
+    for node in after_requests(plan):
+        for branch in unsharded_inputs(node):
+            if branch.cardinality() != INFINITE:
                 raise ShardingError(
                     f"every worker would repeat the elements of {branch.place}, as only another "
                     f"input of {node.place} has auto_shard. Put auto_shard after it"
@@ -65,7 +50,29 @@ def _check_after_shard(plan: Node, per_rank: int) -> None:
             )
 
 
-def _check_runs_in_worker(plan: Node) -> None:
+def last_map(plan: Node) -> Map | None:
+    """The last of the user's maps that does any work."""
+    maps = (node for node in walk(plan) if isinstance(node, Map) and node.kind == Map.kind)
+    return next((node for node in maps if not node.is_identity), None)
+
+
+def check_repeated_work(plan: Node) -> None:
+    """Opening warns only of parallel maps, but here the user may not know where the shard is."""
+    placed = place(plan)
+    if placed.warnings or AutoShardPolicy.DATA not in placed.placement["policies"]:
+        return
+    for shard in walk(placed.plan):
+        if not isinstance(shard, Shard) or not shard.automatic or shard.of_files:
+            continue
+        if node := last_map(shard):
+            advise(
+                f"each of {shard.count} workers runs {node.place} on all elements, and keeps "
+                f"one in {shard.count}. Put auto_shard() before it, or mark its function "
+                "with aiodata.stateless"
+            )
+
+
+def check_runs_in_worker(plan: Node) -> None:
     if source := find(plan, Trait.LIVE):
         raise AiodataError(
             f"a DataLoader worker has only a copy of {source.place}, and would receive nothing. "

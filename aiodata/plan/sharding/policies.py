@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiodata.errors import ShardingError
+from aiodata.fields import NO_EFFECT
 from aiodata.options import AutoShardPolicy as Policy
+from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import Relay
 from aiodata.plan.nodes.shard import Even, Shard
 from aiodata.plan.sharding.by_file import FilePlacement
+from aiodata.plan.sharding.launcher import current_workers
 from aiodata.plan.tree import find, first_varying, rewrite, walk
 
 
@@ -21,6 +24,14 @@ class AutoShard(Node):
     workers: int
     index: int
     even: Even = None
+    asks_launcher: bool = field(default=False, metadata=NO_EFFECT)
+
+    def configured(self, options: Options) -> Node:
+        """A script often builds its pipeline before its launcher or process group is set up."""
+        if not self.asks_launcher:
+            return self
+        workers, index = current_workers((self.workers, self.index))
+        return self.changed(workers=workers, index=index, asks_launcher=False)
 
     def tuning(self) -> Mapping[str, Any]:
         return {"num_workers": self.workers, "index": self.index, "even": self.even}

@@ -1,14 +1,21 @@
 import json
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
 
-from aiodata import Dataset, ShardingError
+from aiodata import AiodataWarning, Dataset, ShardingError
 from aiodata.plan.sharding.launcher import detect_workers
 
 TORCHRUN = {"WORLD_SIZE": "4", "RANK": "3"}
 OPEN_MPI = {"OMPI_COMM_WORLD_SIZE": "5", "OMPI_COMM_WORLD_RANK": "2"}
 ALLOCATION = {"SLURM_NTASKS": "8", "SLURM_PROCID": "1"}
 SRUN = {**ALLOCATION, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "6"}
+MPICH = {"PMI_SIZE": "3", "PMI_RANK": "2", "MPI_LOCALRANKID": "2"}
+SRUN_SHELL = SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "40405"}
+LIGHTNING = {"WORLD_SIZE": "4", "NODE_RANK": "0", "LOCAL_RANK": "1"}
 
 
 def tf_config(role, index, **cluster):
@@ -30,6 +37,17 @@ def tf_config(role, index, **cluster):
         (tf_config("worker", 1), (3, 2)),
         (tf_config("evaluator", 0), (1, 0)),
         ({"TF_CONFIG": "{}"}, (1, 0)),
+        (MPICH | SRUN, (3, 2)),
+        (TORCHRUN | MPICH, (4, 3)),
+        (SRUN | {"PMI_RANK": "1"}, (6, 1)),
+        ({"MV2_COMM_WORLD_SIZE": "2", "MV2_COMM_WORLD_RANK": "1"}, (2, 1)),
+        ({"JSM_NAMESPACE_SIZE": "2", "JSM_NAMESPACE_RANK": "1"}, (2, 1)),
+        (LIGHTNING | SRUN, (4, 1)),
+        (LIGHTNING | TORCHRUN, (4, 3)),
+        (SRUN_SHELL, (1, 0)),
+        (SRUN_SHELL | {"PMI_SIZE": "6", "PMI_RANK": "0"}, (1, 0)),
+        (SRUN_SHELL | MPICH, (3, 2)),
+        (SRUN_SHELL | {"SLURM_PROCID": "1"}, (6, 1)),
     ],
 )
 def test_the_first_launcher_that_is_present_counts(environment, expected):
@@ -60,9 +78,64 @@ def test_malformed_or_half_set_variables_are_named(environment, message):
 
 
 async def test_auto_shard_reads_the_launcher_unless_it_is_given_numbers(monkeypatch):
-    for name, value in TORCHRUN.items():
-        monkeypatch.setenv(name, value)
+    launch(monkeypatch, TORCHRUN)
     assert await Dataset.range(8).auto_shard().to_list() == [3, 7]
     assert await Dataset.range(8).auto_shard(2, 0).to_list() == [0, 2, 4, 6]
     with pytest.raises(ValueError, match="both num_workers and index"):
         Dataset.range(8).auto_shard(2)
+
+
+def launch(monkeypatch, environment):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="SLURM runs on Linux")
+@pytest.mark.parametrize(
+    ("command", "expected"), [(["sh", "-s"], (1, 0)), (["sh", "-c", "read line"], (6, 0))]
+)
+def test_an_srun_inside_an_srun_shell_is_sharded_and_the_shell_is_not(command, expected):
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as task:
+        while not Path(f"/proc/{task.pid}/cmdline").read_bytes():  # empty during exec
+            time.sleep(0.001)
+        assert detect_workers(SRUN_SHELL | {"SLURM_TASK_PID": str(task.pid)}) == expected
+
+
+def test_a_launcher_that_starts_after_the_pipeline_is_built_counts(monkeypatch):
+    found, given = Dataset.range(8).auto_shard(), Dataset.range(8).auto_shard(1, 0)
+    launch(monkeypatch, LIGHTNING)
+    assert (list(found), found.cardinality()) == ([1, 5], 2)
+    assert list(given) == list(range(8))
+
+
+def test_a_pipeline_keeps_its_share_where_the_variables_are_gone(monkeypatch):
+    launch(monkeypatch, TORCHRUN)
+    ds = Dataset.range(8).auto_shard()
+    monkeypatch.undo()
+    assert list(ds) == [3, 7]
+
+
+def test_a_later_node_of_lightning_is_refused_until_it_knows_its_rank(monkeypatch):
+    launch(monkeypatch, LIGHTNING | {"NODE_RANK": "1"})
+    ds = Dataset.range(8).auto_shard()
+    with pytest.raises(ShardingError, match=r"once torch\.distributed is set up"):
+        list(ds)
+
+
+@pytest.mark.parametrize("name", ["LOCAL_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID"])
+def test_one_of_an_unknown_number_of_processes_says_that_it_reads_everything(monkeypatch, name):
+    monkeypatch.setenv(name, "1")
+    with pytest.warns(AiodataWarning, match=f"{name}=1 says that this process is one of several"):
+        assert list(Dataset.range(3).auto_shard()) == [0, 1, 2]
+
+
+@pytest.mark.heavy
+def test_the_ranks_of_mpich_share_the_elements(tmp_path):
+    program = (
+        "import os, aiodata; own = list(aiodata.Dataset.range(7).auto_shard()); "
+        f"print(own, file=open('{tmp_path}/' + os.environ['PMI_RANK'], 'w'))"
+    )
+    mpiexec = ["mpiexec", "-launcher", "fork", "-hosts", "127.0.0.1", "-n", "3"]
+    subprocess.run([*mpiexec, sys.executable, "-c", program], check=True, stdin=subprocess.DEVNULL)
+    shares = [json.loads((tmp_path / str(rank)).read_text()) for rank in range(3)]
+    assert shares == [[0, 3, 6], [1, 4], [2, 5]]
