@@ -71,11 +71,61 @@ def test_bytes_after_the_last_member_are_damage(tmp_path):
     assert (one, damage.offset) == ("one", 4)
 
 
-def test_a_misnamed_plain_file_says_how_to_read_it(tmp_path):
-    (tmp_path / "a.gz").write_bytes(b"one\n")
-    (damage,) = read(tmp_path / "a.gz", Lines())
-    assert "compression=None" in str(damage)
-    assert read(tmp_path / "a.gz", Lines(), compression=None) == ["one"]
+@each_codec
+def test_a_misnamed_plain_file_is_not_called_damaged(tmp_path, codec):
+    path = tmp_path / f"a{EXTENSIONS[codec]}"
+    path.write_bytes(b"a line of plain text\n")
+    with pytest.raises(ValueError, match="pass compression=None"):
+        read(path, Lines())
+    assert read(path, Lines(), compression=None) == ["a line of plain text"]
+
+
+@each_codec
+def test_the_wrong_codec_is_not_called_damage(tmp_path, codec):
+    (tmp_path / "a").write_bytes(MODULES[codec].compress(b"one\n"))
+    with pytest.raises(ValueError, match=f"pass compression='{codec}'"):
+        read(tmp_path / "a", Lines(), compression="xz" if codec == "gzip" else "gzip")
+
+
+def test_a_long_zstd_window_is_read(tmp_path):
+    frame = bytearray(zstd.ZstdCompressor().compress(b"one\n", zstd.ZstdCompressor.FLUSH_BLOCK))
+    frame[5] = (31 - 10) << 3  # The window of `zstd --long=31`, without the memory to make it.
+    (tmp_path / "a").write_bytes(frame + b"\x01\x00\x00")
+    assert read(tmp_path / "a", Lines()) == ["one"]
+
+
+def with_zstd_dictionary():
+    samples = [b"line %d of the text\n" % i for i in range(999)]
+    return zstd.compress(samples[0], zstd_dict=zstd.train_dict(samples, 1024))
+
+
+def with_zlib_dictionary():
+    compressor = zlib.compressobj(zdict=b"line")
+    return compressor.compress(b"line\n") + compressor.flush()
+
+
+def with_xz_header(offset, value):
+    data = bytearray(lzma.compress(b"one\n"))
+    data[offset] = value
+    data[20:24] = zlib.crc32(data[12:20]).to_bytes(4, "little")
+    return data
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("a.zst", with_zstd_dictionary),
+        ("a.zz", with_zlib_dictionary),
+        ("unknown-filter.xz", lambda: with_xz_header(14, 0x30)),
+        ("huge-dictionary.xz", lambda: with_xz_header(16, 40)),
+        ("a.lz4", lambda: b"\x04\x22\x4d\x18\x64\x40\xa7\x04\x00\x00\x80one\n"),
+    ],
+)
+def test_a_sound_stream_that_cannot_be_read_is_not_called_damaged(tmp_path, name, make):
+    (tmp_path / name).write_bytes(make())
+    with pytest.raises(ValueError, match="unpack it") as caught:
+        read(tmp_path / name, Lines())
+    assert not isinstance(caught.value, DataLossError)
 
 
 def test_a_bomb_is_refused_without_being_unpacked(tmp_path):

@@ -28,6 +28,11 @@ _SIGNATURES = {
     **{b"BZh%d1AY&SY" % level: "bz2" for level in range(1, 10)},
     **{b"BZh%d\x17rE8P\x90" % level: "bz2" for level in range(1, 10)},
 }
+_FOREIGN_SIGNATURES = {
+    b"\x04\x22\x4d\x18": "LZ4",
+    b"\xff\x06\x00\x00sNaPpY": "Snappy",
+    b"7z\xbc\xaf\x27\x1c": "7-Zip",
+}
 _ZLIB_HEADERS = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _HEAD_BYTES = 512
@@ -35,6 +40,11 @@ _HEAD_BYTES = 512
 _INPUT_BYTES = 128 << 10
 _OUTPUT_BYTES = 1 << 20
 _XZ_MEMORY_LIMIT = 2 << 30
+# What the libraries say of a stream that is sound, but that they cannot read.
+_NOT_DAMAGE = re.compile(
+    "Dictionary mismatch|^Error 2 |Memory usage limit|[Uu]nsupported (options|integrity)|Allocation"
+)
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 
 
 def check_compression(compression: str | None) -> str | None:
@@ -56,20 +66,34 @@ def codec_of_name(path: str) -> str | None:
 
 def decompressed(raw: Content, compression: str | None, file_format: Format) -> Content:
     """Return the content of `raw` with its compression, if it has any, undone."""
-    codec = _infer(raw, file_format) if compression == "infer" else compression
-    if codec is None:
+    if compression is None:
         return raw
-    return Content(_Decompressed(raw, codec), raw.path, live=raw.live, block_bytes=raw.block_bytes)
-
-
-def _infer(raw: Content, file_format: Format) -> str | None:
     head = raw.peek(_HEAD_BYTES, (*_SIGNATURES, *_ZLIB_HEADERS))
-    if file_format.recognizes(head):
-        return None
+    plain = file_format.recognizes(head)
+    found = None if plain else _codec_of_content(head)
+    if compression == "infer":
+        if plain:
+            return raw
+        for signature, name in _FOREIGN_SIGNATURES.items():
+            if head.startswith(signature):
+                raise ValueError(
+                    f"{raw.path} is compressed with {name}, which cannot be read; unpack it "
+                    "first, or pass compression=None if it only starts like that"
+                )
+        if (compression := found or codec_of_name(raw.path)) is None:
+            return raw
+    # What to pass if the stream turns out to be of another kind from its very start.
+    sound = found or plain or (head and not _CONTROL_BYTE.search(head))
+    instead = f"compression={found!r}" if sound and found != compression else None
+    stream = _Decompressed(raw, compression, instead)
+    return Content(stream, raw.path, live=raw.live, block_bytes=raw.block_bytes)
+
+
+def _codec_of_content(head: bytes) -> str | None:
     for signature, codec in _SIGNATURES.items():
         if head.startswith(signature):
             return codec
-    return "zlib" if _is_zlib(head) else codec_of_name(raw.path)
+    return "zlib" if _is_zlib(head) else None
 
 
 def _is_zlib(head: bytes) -> bool:
@@ -107,7 +131,10 @@ class _Member:
             self.state = module.LZMADecompressor(module.FORMAT_XZ, _XZ_MEMORY_LIMIT)
             self.error = module.LZMAError
         else:
-            self.state, self.error = module.ZstdDecompressor(), module.ZstdError
+            # The library's default refuses the large windows of `zstd --long`.
+            window = module.DecompressionParameter.window_log_max
+            self.state = module.ZstdDecompressor(options={window: window.bounds()[1]})
+            self.error = module.ZstdError
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         state = self.state
@@ -129,8 +156,8 @@ class _Corrupt(Exception):
 
 
 class _Decompressed(Derived):
-    def __init__(self, raw: Content, codec: str) -> None:
-        self._outputs = _decompress(raw, codec)
+    def __init__(self, raw: Content, codec: str, instead: str | None) -> None:
+        self._outputs = _decompress(raw, codec, instead)
         self._output = b""
         self._used = 0
 
@@ -141,7 +168,7 @@ class _Decompressed(Derived):
         return self._output[self._used - size : self._used]
 
 
-def _decompress(raw: Content, codec: str) -> Iterator[bytes]:
+def _decompress(raw: Content, codec: str, instead: str | None) -> Iterator[bytes]:
     def read() -> bytes:
         return raw.read(_INPUT_BYTES) if raw.live else raw.take(_INPUT_BYTES)
 
@@ -158,6 +185,13 @@ def _decompress(raw: Content, codec: str) -> Iterator[bytes]:
                     break
                 data = read()
         except _Corrupt as error:
+            if instead and not total:
+                raise ValueError(f"{raw.path} is not a {codec} file; pass {instead}") from None
+            if _NOT_DAMAGE.search(str(error)):
+                raise ValueError(
+                    f"{raw.path}: the {codec} stream needs a dictionary, a filter or more memory "
+                    f"than there is ({error}); unpack it with the tool that made it"
+                ) from None
             fault = range(raw.offset - len(data), raw.offset)
             for output in _salvage(raw, codec, member_start, fault, total - total_before):
                 total += len(output)
