@@ -20,6 +20,7 @@ if _TYPE_CHECKING:
     )
     from aiodata.formats.example.parsing import (
         FixedLenFeature,
+        FixedLenSequenceFeature,
         VarLenFeature,
         parse_example,
         parse_sequence_example,
@@ -73,6 +74,7 @@ else:
         ],
         "formats.example.parsing": [
             "FixedLenFeature",
+            "FixedLenSequenceFeature",
             "VarLenFeature",
             "parse_example",
             "parse_sequence_example",
@@ -144,6 +146,7 @@ __all__ = [
     "DistributeOptions",
     "Failure",
     "FixedLenFeature",
+    "FixedLenSequenceFeature",
     "Inbox",
     "InboxClosedError",
     "InboxFullError",

@@ -7,6 +7,7 @@ import pytest
 
 from aiodata.formats.example.parsing import (
     FixedLenFeature,
+    FixedLenSequenceFeature,
     VarLenFeature,
     encode_example,
     encode_sequence_example,
@@ -201,3 +202,34 @@ def test_tensorflow_parses_what_is_written_here_and_the_reverse():
     assert ours["id"].tolist() == [row["id"] for row in rows]
     for name, column in ours.items():
         assert np.array_equal(theirs[name].numpy(), np.array(column, object))
+
+
+@pytest.mark.parametrize("copies", [1, 20])
+def test_steps_are_padded_to_the_longest_record(copies):
+    rows = [{"x": [1.0, 2, 3, 4], "t": ["é"]}, {"x": [5.0, 6], "t": ["a", "b"]}, {}]
+    features = {
+        "x": FixedLenSequenceFeature([2], np.float32, True, -1),
+        "t": FixedLenSequenceFeature([], str, True),
+    }
+    records = list(map(encode_example, rows))
+    batch = parse_example(records * copies, features)
+    assert batch["x"].dtype == np.float32
+    assert batch["x"].tolist() == [[[1, 2], [3, 4]], [[5, 6], [-1, -1]], [[-1, -1]] * 2] * copies
+    assert batch["t"] == [["é", ""], ["a", "b"], ["", ""]] * copies
+    assert parse_single_example(records[1], features)["x"].tolist() == [[5, 6]]
+    assert parse_single_example(records[2], features)["x"].shape == (0, 2)
+
+
+@pytest.mark.parametrize(("row", "cause"), [({}, "allow_missing=True"), ({"x": 1}, "whole steps")])
+def test_a_record_that_is_not_whole_steps_is_refused(row, cause):
+    with pytest.raises(ValueError, match=cause):
+        parse_example([encode_example(row)], {"x": FixedLenSequenceFeature([2], np.int64)})
+
+
+def test_a_feature_list_gives_its_steps():
+    record = encode_sequence_example({}, {"x": [[1, 2], [3, 4]]})
+    optional = FixedLenSequenceFeature([2], np.int64, allow_missing=True)
+    _, lists = parse_sequence_example(record, None, {"x": optional, "y": optional})
+    assert (lists["x"].tolist(), lists["y"].shape) == ([[1, 2], [3, 4]], (0, 2))
+    with pytest.raises(ValueError, match="no feature list 'y'"):
+        parse_sequence_example(record, None, {"y": FixedLenSequenceFeature([2], np.int64)})

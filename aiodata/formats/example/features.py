@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from aiodata import arguments
+
 # The kinds of list that a feature holds, numbered as the fields of the Feature message.
 NO_KIND, BYTES, FLOAT, INT64 = range(4)
 KIND_NAMES = ("nothing", "bytes", "float32", "int64")
@@ -40,6 +42,19 @@ def _checked_dtype(dtype: Any) -> tuple[Any, int]:
     )
 
 
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if hasattr(shape, "__iter__") else [shape]))
+    except TypeError:
+        sizes = (-1,)
+    if min(sizes, default=0) < 0:
+        raise ValueError(
+            f"shape must list sizes of 0 or more, got {shape!r}; use VarLenFeature or "
+            "FixedLenSequenceFeature where the length varies"
+        )
+    return sizes
+
+
 @dataclass(frozen=True)
 class FixedLenFeature:
     """A feature with the same number of values in every record.
@@ -58,18 +73,8 @@ class FixedLenFeature:
     _default: Any = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        try:
-            sizes = self.shape if hasattr(self.shape, "__iter__") else [self.shape]
-            shape = tuple(map(operator.index, sizes))  # type: ignore[arg-type]
-        except TypeError:
-            shape = (-1,)
-        if min(shape, default=0) < 0:
-            raise ValueError(
-                f"shape must list sizes of 0 or more, got {self.shape!r}; use VarLenFeature "
-                "where the length varies"
-            )
         dtype, kind = _checked_dtype(self.dtype)
-        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "shape", _checked_shape(self.shape))
         object.__setattr__(self, "dtype", dtype)
         object.__setattr__(self, "_kind", kind)
         object.__setattr__(self, "_default", self._flat_default())
@@ -109,12 +114,48 @@ class VarLenFeature:
         object.__setattr__(self, "_kind", kind)
 
 
-Feature = FixedLenFeature | VarLenFeature
+@dataclass(frozen=True)
+class FixedLenSequenceFeature:
+    """Any number of steps, each of one shape.
+
+    In an Example, the feature's values are cut into steps, and a batch is padded to its longest
+    record with `default_value` (0 or empty text if None). In a SequenceExample, they are the steps
+    of a feature list. A record without the feature has no steps with `allow_missing`, and is an
+    error without.
+
+    >>> from aiodata.formats.example.parsing import encode_example, parse_example
+    >>> records = [encode_example({"ids": [1, 2, 3]}), encode_example({"ids": [4]})]
+    >>> parse_example(records, {"ids": FixedLenSequenceFeature([], np.int64)})["ids"].tolist()
+    [[1, 2, 3], [4, 0, 0]]
+    """
+
+    shape: Sequence[int]
+    dtype: Any
+    allow_missing: bool = False
+    default_value: Any = None
+    _kind: int = field(init=False, repr=False, compare=False)
+    _padding: Any = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        dtype, kind = _checked_dtype(self.dtype)
+        arguments.flag("allow_missing", self.allow_missing)
+        padding = self.default_value
+        if padding is None:
+            padding = b"" if kind == BYTES else 0
+        object.__setattr__(self, "shape", _checked_shape(self.shape))
+        object.__setattr__(self, "dtype", dtype)
+        object.__setattr__(self, "_kind", kind)
+        object.__setattr__(self, "_padding", FixedLenFeature((), dtype, padding)._default[0])
+
+
+Feature = FixedLenFeature | VarLenFeature | FixedLenSequenceFeature
 
 
 def shape_column(name: str, feature: Feature, column: Column, records: int) -> Any:
     """The batch of one feature, with a row for each record."""
     values, counts = column
+    if isinstance(feature, FixedLenSequenceFeature):
+        return _padded_steps(name, feature, values, np.broadcast_to(counts, records))
     if isinstance(feature, FixedLenFeature):
         size = math.prod(feature.shape)
         if not (counts == size if isinstance(counts, int) else (counts == size).all()):
@@ -130,6 +171,30 @@ def shape_column(name: str, feature: Feature, column: Column, records: int) -> A
         values = _as_text(name, values)
     bounds = [0, *np.maximum(np.broadcast_to(counts, records), 0).cumsum().tolist()]
     return [values[start:end] for start, end in pairwise(bounds)]
+
+
+def _padded_steps(name: str, feature: FixedLenSequenceFeature, values: Any, counts: Any) -> Any:
+    size = math.prod(feature.shape)
+    if not feature.allow_missing and (missing := counts == MISSING).any():
+        raise ValueError(
+            f"record {missing.argmax()} has no feature {name!r}; give its FixedLenSequenceFeature "
+            "allow_missing=True if it is optional"
+        )
+    counts = np.maximum(counts, 0)
+    if (left_over := counts % size if size else counts).any():
+        record = int(left_over.nonzero()[0][0])
+        raise ValueError(
+            f"feature {name!r} of record {record} has {counts[record]} values, which are not whole "
+            f"steps of shape {list(feature.shape)}"
+        )
+    longest = int(counts.max(initial=0))
+    padded = np.empty((len(counts), longest), object if feature._kind == BYTES else feature.dtype)
+    padded.fill(feature._padding)
+    padded[np.arange(longest) < counts[:, None]] = np.asarray(values, padded.dtype)
+    if feature.dtype is str:
+        padded = np.array(_as_text(name, padded.reshape(-1).tolist()), object)
+    padded = padded.reshape(len(counts), longest // max(size, 1), *feature.shape)
+    return padded.tolist() if feature._kind == BYTES else padded
 
 
 def _with_defaults(name: str, feature: FixedLenFeature, values: Any, counts: Any) -> Any:

@@ -9,6 +9,7 @@ from aiodata.formats.example.features import (
     Column,
     Feature,
     FixedLenFeature,
+    FixedLenSequenceFeature,
     VarLenFeature,
     shape_column,
 )
@@ -27,6 +28,7 @@ from aiodata.formats.example.walk import PADDING, Irregular, Walk
 
 __all__ = [
     "FixedLenFeature",
+    "FixedLenSequenceFeature",
     "SequenceExample",
     "VarLenFeature",
     "encode_example",
@@ -76,10 +78,10 @@ def parse_example(records: Iterable[bytes], features: Mapping[str, Feature]) -> 
 def _kinds(features: Mapping[str, Feature]) -> dict[str, int]:
     kinds = {}
     for name, feature in named_items(features):
-        if not isinstance(feature, (FixedLenFeature, VarLenFeature)):
+        if not isinstance(feature, Feature):
             raise TypeError(
-                f"feature {name!r} must be an aiodata.FixedLenFeature or an "
-                f"aiodata.VarLenFeature, got {feature!r}"
+                f"feature {name!r} must be an aiodata.FixedLenFeature, VarLenFeature or "
+                f"FixedLenSequenceFeature, got {feature!r}"
             )
         kinds[name] = feature._kind
     return kinds
@@ -137,8 +139,8 @@ def parse_sequence_example(
 
     The context is read as by `parse_single_example`. The steps of a feature list are read as
     `parse_example` reads a batch; one that is absent is an error for a `FixedLenFeature` without a
-    default, and else has no steps. Without `sequence_features`, each step is a flat array or a
-    list of bytes.
+    default and a `FixedLenSequenceFeature` without `allow_missing`, and else has no steps. Without
+    `sequence_features`, each step is a flat array or a list of bytes.
 
     >>> context, lists = parse_sequence_example(encode_sequence_example({}, {"ids": [[1, 2], [3]]}))
     >>> lists
@@ -153,7 +155,11 @@ def parse_sequence_example(
     lists = {}
     for name, kind in _kinds(sequence_features).items():
         feature = sequence_features[name]
-        if name not in stored and isinstance(feature, FixedLenFeature) and feature._default is None:
+        required = isinstance(feature, FixedLenFeature) and feature._default is None
+        if isinstance(feature, FixedLenSequenceFeature):
+            required = not feature.allow_missing
+            feature = FixedLenFeature(feature.shape, feature.dtype, feature.default_value)
+        if required and name not in stored:
             raise ValueError(f"the record has no feature list {name!r}")
         steps = stored[name].feature
         try:
