@@ -21,6 +21,7 @@ def read_lines(
     files: Files | Dataset[Any],
     *,
     encoding: str | None = None,
+    newline: str | None = None,
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -30,7 +31,8 @@ def read_lines(
     """Read text line by line, without the line ends.
 
     `files` is a path, URL, glob, list, `basename@N` or dataset of names, as for every reader. The
-    text is UTF-8 unless a byte-order mark or `encoding` says otherwise.
+    text is UTF-8 unless a byte-order mark or `encoding` says otherwise. LF, CRLF and CR all end a
+    line, unless `newline` names one of them; the others are then part of the text.
 
     >>> import aiodata, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -41,7 +43,7 @@ def read_lines(
     """
     from aiodata.formats.lines import Lines
 
-    file_format = Lines(encoding, max_record_bytes)
+    file_format = Lines(encoding, max_record_bytes, newline)
     return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
 
 
@@ -84,7 +86,9 @@ def read_csv(
     header: bool = True,
     skip_rows: int | None = None,
     allow_ragged: bool = False,
+    keep_empty_rows: bool | None = None,
     quoting: bool = True,
+    escapechar: str | None = None,
     encoding: str | None = None,
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
@@ -99,7 +103,9 @@ def read_csv(
     The delimiter, the decimal mark and a title above the header are found from the file unless
     `delimiter`, `decimal` and `skip_rows` give them. `column_names` replaces the header, or stands
     in for it with `header=False`. `allow_ragged` fills short rows with None and trims long ones.
-    `quoting=False` makes the double quote an ordinary character.
+    Rows of only empty cells are skipped with a warning, unless `keep_empty_rows` says what to do.
+    `quoting=False` makes the double quote an ordinary character, and `escapechar` is what stands
+    before a quote that is text: a backslash in Spark's files.
 
     >>> import aiodata, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -124,6 +130,8 @@ def read_csv(
         quoting,
         encoding,
         max_record_bytes,
+        keep_empty_rows,
+        escapechar,
     )
     return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
 

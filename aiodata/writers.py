@@ -63,7 +63,7 @@ async def write_jsonl(
     ...     list(aiodata.read_jsonl(paths))
     [{'x': 1}]
     """
-    from aiodata.formats.jsonl.records import JsonlEncoder
+    from aiodata.formats.jsonl.writer import JsonlEncoder
 
     target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
     return await write_set(ds, JsonlEncoder(), target)
@@ -95,7 +95,7 @@ async def write_csv(
     ...     list(aiodata.read_csv(paths))
     [{'text': "'=1+1", 'n': '-2'}]
     """
-    from aiodata.formats.csv.reader import check_delimiter, delimiter_of_name
+    from aiodata.formats.csv.options import check_delimiter, delimiter_of_name
     from aiodata.formats.csv.writer import CsvEncoder
 
     check_delimiter(delimiter)
@@ -185,7 +185,7 @@ async def write_webdataset(
     ...     list(aiodata.read_webdataset(paths))
     [{'__key__': '000000000', 'txt': b'hello'}]
     """
-    from aiodata.formats.webdataset.samples import WebDatasetEncoder
+    from aiodata.formats.webdataset.writer import WebDatasetEncoder
 
     target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
     return await write_set(ds, WebDatasetEncoder(), target)

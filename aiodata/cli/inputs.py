@@ -13,9 +13,9 @@ from aiodata.storage.listing import list_paths
 _EVERY_READER = ("compression", "max_record_bytes", "storage_options")
 _CSV = ("types", "delimiter", "decimal", "null_values", "column_names", "header", "skip_rows")
 _ARGUMENTS = {
-    "lines": ("encoding",),
+    "lines": ("encoding", "newline"),
     "jsonl": ("encoding", "json_array"),
-    "csv": ("encoding", *_CSV, "allow_ragged", "quoting"),
+    "csv": ("encoding", *_CSV, "allow_ragged", "keep_empty_rows", "quoting", "escapechar"),
     "parquet": ("columns",),
     "tfrecord": (),
     "webdataset": (),

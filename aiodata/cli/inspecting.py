@@ -12,7 +12,8 @@ from aiodata.cli.terminal import error_line, progress_bar, say
 from aiodata.dataset import Dataset
 from aiodata.engine.failures import Failure
 from aiodata.engine.running.consume import committing
-from aiodata.formats.jsonl.records import to_json
+from aiodata.errors import DataLossError
+from aiodata.formats.jsonl.writer import to_json
 from aiodata.plan.text import printable
 
 _MOST_LISTED = 20  # faults of one file
@@ -78,7 +79,7 @@ def verify(args: Namespace) -> int:
 
 
 async def _verify(dataset: Dataset[Any], path: str, bar: Any) -> bool:
-    faults = 0
+    faults, damaged = 0, False
     listed: list[str] = []
 
     def report(line: str) -> None:
@@ -86,8 +87,9 @@ async def _verify(dataset: Dataset[Any], path: str, bar: Any) -> bool:
         print(printable(line), flush=True)
 
     def note(failure: Failure) -> None:
-        nonlocal faults
+        nonlocal faults, damaged
         faults += 1
+        damaged = damaged or isinstance(failure.error, DataLossError)
         if faults <= _MOST_LISTED:
             listed.append(error_line(failure.error))
 
@@ -97,7 +99,8 @@ async def _verify(dataset: Dataset[Any], path: str, bar: Any) -> bool:
         listed.append(error_line(error))
         verdict = "UNREADABLE"
     else:
-        verdict = f"DAMAGED, {_counted(faults, 'fault')}, {good} read" if faults else f"ok, {good}"
+        state = "DAMAGED" if damaged else "UNREADABLE"
+        verdict = f"{state}, {_counted(faults, 'fault')}, {good} read" if faults else f"ok, {good}"
     report(f"{path}: {verdict}")
     for line in listed:
         report(f"  {line}")

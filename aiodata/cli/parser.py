@@ -91,8 +91,16 @@ def _add_input(parser: argparse.ArgumentParser, *, can_skip: bool = True) -> Non
     add("--no-header", dest="header", action="store_const", const=False, help="it starts with data")
     add("--allow-ragged", action="store_const", const=True, help="fill short rows, trim long ones")
     add("--no-quoting", dest="quoting", action="store_const", const=False, help='" is plain text')
+    add("--escapechar", metavar="CHAR", help="stands before a quote that is text; Spark's is \\")
+    add("--keep-empty-rows", action=argparse.BooleanOptionalAction, help="rows such as ,,")
 
     add = parser.add_argument_group("other formats").add_argument
+    add(
+        "--newline",
+        type=_newline,
+        metavar="END",
+        help="the only line end: '\\n', '\\r\\n' or '\\r'",
+    )
     add("--json-array", action=argparse.BooleanOptionalAction, help="the file is one JSON array")
     add("--columns", type=_names, metavar="NAME,...", help="of Parquet input, or of CSV output")
     add("--record-bytes", type=_whole(1), metavar="N", help="the size of a fixed-length record")
@@ -155,6 +163,10 @@ def _seconds(text: str) -> float:
 
 def _delimiter(text: str) -> str:
     return "\t" if text in ("\\t", "tab") else text
+
+
+def _newline(text: str) -> str:
+    return text.replace("\\r", "\r").replace("\\n", "\n")
 
 
 def _names(text: str) -> list[str]:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from aiodata.cli.parser import make_parser
-from aiodata.cli.terminal import UsageError, error_line, say
+from aiodata.cli.terminal import UsageError, error_line, say, with_options
 
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 
@@ -22,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = make_parser().parse_args(argv)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            worded = str if args.command == "profile" else with_options
+            warnings.showwarning = lambda message, *_, **__: say(worded(f"warning: {message}"))
             try:
                 status: int = args.run(args)
             finally:

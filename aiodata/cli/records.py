@@ -8,7 +8,7 @@ from typing import Any
 
 from aiodata.cli.terminal import UsageError
 from aiodata.formats.base.blocks import brief
-from aiodata.formats.jsonl.records import to_json
+from aiodata.formats.jsonl.writer import to_json
 
 Change = Callable[[Any], Any]
 
@@ -35,7 +35,7 @@ def parsed_example(record: bytes, *, squeeze: bool) -> dict[str, Any] | None:
     def plain(feature: Any) -> Any:
         values: Any = values_of(feature)
         values = values if isinstance(values, list) else values.tolist()
-        return values[0] if squeeze and len(values) == 1 else values
+        return next(iter(values), None) if squeeze and len(values) <= 1 else values
 
     features, lists = message.context.feature, message.feature_lists.feature_list
     context = {name: plain(features[name]) for name in sorted(features)}

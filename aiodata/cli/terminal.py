@@ -11,7 +11,8 @@ from aiodata.plan.text import printable
 _ARGUMENT = re.compile(
     r"(?<= )(allow_ragged|column_names|columns|compression|decimal|delimiter|encoding|footer_bytes"
     r"|header|header_bytes|json_array|max_record_bytes|null_values|overwrite|quoting|record_bytes"
-    r"|schema|skip_rows|types)=(True|False|None|'[^']*'|\d+|(?=[\s,.;]|$))"
+    r"|escapechar|keep_empty_rows|newline|schema|skip_rows|types)"
+    r"=(True|False|None|'[^']*'|\d+|(?=[\s,.;]|$))"
 )
 
 
@@ -31,13 +32,17 @@ def error_line(error: BaseException, *, from_user_code: bool = False) -> str:
     if isinstance(error, UsageError):
         return text
     if not from_user_code:
-        return _ARGUMENT.sub(_as_option, text) or type(error).__name__
+        return with_options(text) or type(error).__name__
     notes = [str(note).removeprefix("aiodata: ") for note in getattr(error, "__notes__", ())]
     return "; ".join([f"{type(error).__name__}: {text}".removesuffix(": "), *notes])
 
 
+def with_options(message: str) -> str:
+    return _ARGUMENT.sub(_as_option, message)
+
+
 def _as_option(found: re.Match[str]) -> str:
-    name, value = found[1].replace("_", "-"), found[2]
+    name, value = found[1].replace("_", "-"), found[2].replace("\\\\", "\\")
     if value == "False":
         return f"--no-{name}"
     return f"--{name}" if value in ("", "True") else f"--{name} {value.replace('None', 'none')}"

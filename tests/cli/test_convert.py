@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -127,3 +128,23 @@ def test_parquet_takes_a_schema_and_gives_chosen_columns(cli):
 def test_a_mistake_gives_one_line_and_no_file(cli, rows, arguments, status, words):
     assert words in cli("convert", rows, *arguments, status=status).err
     assert os.listdir() == [rows]
+
+
+@pytest.mark.parametrize("name", ["b.jsonl", "b.parquet"])
+def test_squeeze_makes_a_feature_without_values_a_null(cli, name):
+    rows = aiodata.Dataset.from_sequence([{"x": []}, {"x": [1]}])
+    asyncio.run(aiodata.write_tfrecord(rows, "a.tfrecord", None))
+    cli("convert", "a.tfrecord", name, "--squeeze")
+    assert values(cli, name) == [{"x": None}, {"x": 1}]
+
+
+def test_the_text_options_are_named_by_the_messages_that_call_for_them(cli):
+    Path("a.txt").write_bytes(b"a\rb\n")
+    Path("a.csv").write_text('x,y\n,\n"\\"a",2\n')
+    with warnings.catch_warnings(action="always"):
+        assert "--newline '\\n'" in cli("count", "a.txt").err
+        err = cli("count", "a.csv", status=1).err
+    assert "--keep-empty-rows" in err and "--escapechar '\\'" in err
+    assert cli("count", "a.txt", "--newline", "\\n").lines == ["1"]
+    rows = values(cli, "a.csv", "--keep-empty-rows", "--escapechar", "\\")
+    assert rows == [{"x": "", "y": ""}, {"x": '"a', "y": "2"}]

@@ -1,10 +1,14 @@
+import csv
 import datetime
+import io
 import pickle
+from collections import UserDict
 from decimal import Decimal
 
 import numpy as np
 import pytest
 
+from aiodata import AiodataWarning
 from aiodata.formats.csv.reader import Csv
 from aiodata.formats.csv.writer import CsvEncoder
 from support.files import read, read_every_way, write
@@ -82,6 +86,8 @@ def test_an_unnamed_index_column_is_not_a_title(rows_of):
         (b'"1,2', "never closed", "quoting=False"),
         (b"caf\xe9,2", "0xe9", "encoding="),
         (b"1,x", "'x' is not a number", "types="),
+        (b"1,1e999", "too large for a float", "Decimal"),
+        (b'"a\\"b",2', "out of place", "escapechar="),
         (b"1,1_0", "not a number", "types="),
         (b'1,"1,234"', "may be 1234 or 1.234", "decimal="),
         (b"1," + b"2" * 50, "larger than", "max_record_bytes="),
@@ -119,6 +125,7 @@ def test_an_open_quote_cannot_swallow_more_than_the_limit(rows_of):
         ("a,b;c\n1,2;3\n", {}, r"line 1: .*delimiter=',' or delimiter=';'"),
         ("name\nSmith, Al\nDoe, Jo\n", {}, "line 1: .*skip_rows=1 .* skip_rows=0"),
         ("tags\nred\nblue;green\nx;y\nz\n", {}, "line 1: .*skip_rows=2"),
+        ("tags\nred|blue\ncat|dog\n", {}, "line 1: .*skip_rows=1 .* skip_rows=0"),
         ("a,b\n1,2\n", {"types": (("c", int),)}, r"types names \['c'\]"),
         (b"caf\xe9,b\n1,2\n", {}, "line 1: .*encoding="),
         (b"PK\x03\x04....", {}, "Excel"),
@@ -188,3 +195,76 @@ def test_a_row_with_other_keys_is_refused_unless_the_columns_allow_it(tmp_path):
         write(tmp_path / "a", CsvEncoder(None, ",", for_spreadsheet=False), rows)
     write(tmp_path / "a", CsvEncoder(("a", "b"), ",", for_spreadsheet=False), rows)
     assert (tmp_path / "a").read_bytes() == b"a,b\r\n1,\r\n,2\r\n"
+
+
+def test_a_title_that_nothing_confirms_is_skipped_with_a_warning(rows_of, caplog):
+    data = "Our staff\nname|city\nAl|Rome\n"
+    assert rows_of(data, delimiter="|") == [{"name": "Al", "city": "Rome"}]
+    assert rows_of("staff\nname|age\nAl|30\n") == [{"name": "Al", "age": "30"}]
+    assert not caplog.records
+    with pytest.warns(AiodataWarning, match="line 1: taken for a title.*skip_rows=0"):
+        assert rows_of(data) == [{"name": "Al", "city": "Rome"}]
+
+
+def test_a_single_column_may_hold_delimiters(rows_of):
+    rows = rows_of("tags\nred|blue\ncat|dog\n", skip_rows=0, delimiter=",")
+    assert rows == [{"tags": "red|blue"}, {"tags": "cat|dog"}]
+
+
+@pytest.mark.parametrize(
+    ("data", "arguments", "rows"),
+    [
+        (",\nx,y\n,\n\n1,2\n,\n", {}, [("", ""), ("1", "2"), ("", "")]),
+        ("x,y\n,\n", {"types": (("x", int),)}, [(None, "")]),
+        ("\t\n1\t2\n", {"header": False, "column_names": ("x", "y")}, [("", ""), ("1", "2")]),
+        (",\n", {"header": False, "column_names": ("x", "y")}, [("", "")]),
+        ("x\n1\n\n2\n", {"types": (("x", int),)}, [(1,), (None,), (2,)]),
+    ],
+)
+def test_rows_of_empty_cells_can_be_kept(rows_of, data, arguments, rows):
+    found = rows_of(data, keep_empty_rows=True, **arguments)
+    assert [tuple(row.values()) for row in found] == rows
+
+
+def test_rows_of_empty_cells_are_not_skipped_silently(tmp_path, caplog):
+    (tmp_path / "a").write_text("x,y\n\n1,2\n,\n,\n")
+    assert len(read(tmp_path / "a", Csv(keep_empty_rows=False))) == 1
+    assert not caplog.records
+    with pytest.warns(AiodataWarning, match="line 4: .*keep_empty_rows=True") as caught:
+        assert len(read(tmp_path / "a", Csv())) == 1
+    assert len(caught) == 1
+
+
+def test_sparks_escapes_are_undone_and_other_backslashes_stay(rows_of):
+    data = 'x;y\n"say \\"a;b\\"";C:\\dir\\\n"a\\\\\n\\"";"\\\\"\n'
+    assert rows_of(data, escapechar="\\") == [
+        {"x": 'say "a;b"', "y": "C:\\dir\\"},
+        {"x": 'a\\\n"', "y": "\\"},
+    ]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONE])
+def test_what_the_csv_module_escaped_comes_back(rows_of, quoting):
+    cells = ['"', "a,b", "a\nb", "\\", "\\n", 'a\\"']
+    output = io.StringIO()
+    writer = csv.writer(output, quoting=quoting, escapechar="\\", doublequote=False)
+    writer.writerows([["x", "y"], *[[cell, cell] for cell in cells]])
+    rows = rows_of(output.getvalue(), escapechar="\\", quoting=quoting != csv.QUOTE_NONE)
+    assert rows == [{"x": cell, "y": cell} for cell in cells]
+
+
+def test_a_space_inside_a_quoted_name_does_not_strip_the_cells(rows_of):
+    assert rows_of('"city, state",x\na, b\n') == [{"city, state": "a", "x": " b"}]
+
+
+def test_a_name_that_starts_with_a_space_does_not_strip_the_cells(tmp_path):
+    write(tmp_path / "a", CsvEncoder(None, ",", for_spreadsheet=False), [{"x": "a", " y": " b"}])
+    assert read(tmp_path / "a", Csv()) == [{"x": "a", "y": " b"}]
+
+
+def test_a_cell_holds_the_value_and_not_its_repr(tmp_path):
+    row = {"a": bytearray(b"x"), "b": UserDict(k=1), "c": np.array(b"y"), "d": np.ma.masked}
+    write(tmp_path / "a", CsvEncoder(None, ",", for_spreadsheet=False), [row])
+    assert read(tmp_path / "a", Csv()) == [{"a": "x", "b": '{"k":1}', "c": "y", "d": ""}]
+    with pytest.raises(TypeError, match="no text of its own"):
+        write(tmp_path / "b", CsvEncoder(None, ",", for_spreadsheet=False), [{"a": iter([1])}])

@@ -6,7 +6,9 @@ import random
 import numpy as np
 import pytest
 
-from aiodata.formats.jsonl.records import MAX_DEPTH, Jsonl, JsonlEncoder
+from aiodata import AiodataWarning
+from aiodata.formats.jsonl.records import MAX_DEPTH, Jsonl
+from aiodata.formats.jsonl.writer import JsonlEncoder
 from support.files import read, read_every_way, write
 
 
@@ -112,6 +114,49 @@ def test_numpy_values_and_nan_are_written_as_themselves(path):
 def test_bytes_are_refused_rather_than_changed(path):
     with pytest.raises(TypeError, match="decode it"):
         write(path, JsonlEncoder(), [{"a": b"\xff"}])
+
+
+@pytest.mark.parametrize("value", [np.timedelta64(5, "ns"), np.array([5], "m8[s]")])
+def test_a_duration_does_not_lose_its_unit(path, value):
+    with pytest.raises(TypeError, match="seconds"):
+        write(path, JsonlEncoder(), [value])
+
+
+def test_a_missing_time_is_written_as_null(path):
+    write(path, JsonlEncoder(), [np.array(["2024-01-02", "NaT"], "M8[D]"), np.datetime64("NaT")])
+    assert read(path, Jsonl()) == [["2024-01-02", None], None]
+
+
+@pytest.mark.parametrize("key", [1, 0.5, True, None])
+def test_a_key_that_is_not_text_never_changes_silently(path, key):
+    with pytest.raises(ValueError, match="would be one key"):
+        write(path, JsonlEncoder(), [[{json.dumps(key): "a", key: "b"}]])
+    with pytest.warns(AiodataWarning, match="will read back as") as caught:
+        write(path, JsonlEncoder(), [{"a": {key: 1}}] * 20)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps({"data": ["a", "b"]}, indent=2),
+        "\n" + json.dumps({"a": 1}, indent=0).replace("\n", "\r\n"),
+        '{"data": [\n  {"a": 1},\n  {"a": 2}\n]}',
+        '{"a": 1,\n "b": 2}\n' * 2,
+    ],
+)
+def test_an_indented_object_is_refused_with_the_way_out(path, text):
+    path.write_bytes(text.encode())
+    for size in (1, 1000):
+        with pytest.raises(ValueError, match=r"indented JSON.*jq -c"):
+            read(path, Jsonl(), block_bytes=size)
+
+
+@pytest.mark.parametrize("first", ["{", '{"a": 1,'])
+def test_a_cut_first_line_costs_only_itself(path, first):
+    path.write_text(first + '\n{"a": 2}\n')
+    damage, record = read_every_way(path, Jsonl())
+    assert "line 1" in str(damage) and record == {"a": 2}
 
 
 # Each group looks like a run of objects, and some give as many values as they have lines.

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+import aiodata
 from aiodata.formats.lines import Lines, LinesEncoder
 from support.files import read, read_blocks, read_every_way, write
 
@@ -96,3 +97,36 @@ def test_what_would_not_read_back_as_one_line_is_refused(path, record):
 def test_a_first_line_that_looks_like_a_signature_comes_back(path, first):
     write(path, LinesEncoder(), [first, "b"])
     assert read_every_way(path, Lines()) == [first, "b"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_named_line_end_is_the_only_one(path, newline, encoding):
+    text = "a\rb\nc\r\nd\r\r\n\ne\r"
+    path.write_bytes(text.encode(encoding))
+    lines = text.removesuffix(newline).split(newline)
+    assert read_every_way(path, Lines(newline=newline), sizes=range(1, 6)) == lines
+
+
+@pytest.mark.parametrize(("newline", "other"), [("\n", "\r"), ("\r\n", "\n"), ("\r", "\n")])
+def test_faults_cost_one_line_under_a_named_line_end(path, newline, other):
+    lines = [f"a{other}cde", f"a{other}cdef", f"\xff{other}x", "z"]
+    path.write_bytes(newline.join(lines).encode("latin-1"))
+    first, long, bad, last = read_every_way(path, Lines(None, 5, newline), sizes=range(1, 9))
+    assert (first, last) == (lines[0], "z")
+    assert "line 2" in str(long) and "line 3" in str(bad)
+
+
+def test_a_lone_cr_among_line_feeds_is_warned_of_once(path):
+    path.write_bytes(b"one\ntwo\rhalves\nthree\rmore\n")
+    with pytest.warns(aiodata.AiodataWarning, match=r"line 2: .*newline='\\n'") as caught:
+        assert len(list(aiodata.read_lines(path))) == 5
+    assert len(caught) == 1
+    assert list(aiodata.read_lines(path, newline="\n")) == ["one", "two\rhalves", "three\rmore"]
+
+
+@pytest.mark.parametrize("data", [b"a\rb\r", b"a\r\nb\n"])
+def test_line_ends_that_cannot_be_text_are_not_warned_of(path, data, caplog):
+    path.write_bytes(data)
+    assert read_every_way(path, Lines()) == ["a", "b"]
+    assert not caplog.records

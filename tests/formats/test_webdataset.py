@@ -4,8 +4,9 @@ import tarfile
 import numpy as np
 import pytest
 
-from aiodata.errors import DataLossError
-from aiodata.formats.webdataset.samples import WebDataset, WebDatasetEncoder
+from aiodata.errors import AiodataWarning, DataLossError
+from aiodata.formats.webdataset.samples import WebDataset
+from aiodata.formats.webdataset.writer import WebDatasetEncoder
 from support.files import read, read_every_way, write
 
 SAMPLES = [{"__key__": f"s{i}", "cls": b"%d" % i, "jpg": b"J" * 9} for i in range(4)]
@@ -90,6 +91,7 @@ def test_a_sample_that_cannot_be_read_whole_is_refused_whole(path, member, cause
     a, damage, c = read_every_way(path, WebDataset(max_record_bytes=100), SIZES)
     assert (a, c) == ({"__key__": "a", "x": b"0"}, {"__key__": "c", "x": b"3"})
     assert cause in str(damage)
+    assert isinstance(damage, DataLossError) == (cause != "hard link")
 
 
 def test_values_are_encoded_by_type_and_extension(path):
@@ -114,3 +116,35 @@ def test_values_are_encoded_by_type_and_extension(path):
 def test_samples_that_would_not_read_back_are_refused(path, samples):
     with pytest.raises((ValueError, TypeError), match="key|extension"):
         write(path, WebDatasetEncoder(), samples)
+
+
+@pytest.mark.parametrize("names", ["0.jpg 1.cls 0.cls 1.jpg", "0.cls 1.cls 0.jpg 1.jpg"])
+def test_samples_whose_files_lie_apart_are_warned_of_once(path, names):
+    path.write_bytes(archive([(name, b"x") for name in names.split()]))
+    with pytest.warns(AiodataWarning, match="'0' are not next to .* --sort=name") as caught:
+        read(path, WebDataset())
+    assert len(caught) == 1
+
+
+def test_whole_samples_may_share_a_key(path, caplog):
+    path.write_bytes(archive([("0.jpg", b""), ("1.jpg", b""), ("0.jpg", b""), ("0.cls", b"")]))
+    assert len(read(path, WebDataset())) == 3
+    assert not caplog.records
+
+
+def test_a_header_with_a_signed_checksum_is_sound(path):
+    data = bytearray(archive([("é.txt", b"1")], tarfile.USTAR_FORMAT))
+    data[148:156] = b"%06o\0 " % (int(data[148:154], 8) - 2 * 256)
+    path.write_bytes(data)
+    assert read(path, WebDataset()) == [{"__key__": "é", "txt": b"1"}]
+
+
+def test_keys_and_scalars_are_written_as_their_values(path):
+    write(path, WebDatasetEncoder(), [{"__key__": b"a", "x": np.array(b"1"), "y": np.array(2)}])
+    assert read(path, WebDataset()) == [{"__key__": "a", "x": b"1", "y": b"2"}]
+
+
+@pytest.mark.parametrize("value", [[1, "a"], np.ma.array([1, 2], mask=[0, 1])])
+def test_values_that_npy_would_change_are_refused(path, value):
+    with pytest.raises(ValueError, match="would change"):
+        write(path, WebDatasetEncoder(), [{"npy": value}])

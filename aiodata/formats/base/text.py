@@ -6,6 +6,7 @@ The encoding is that of the byte-order mark, else the user's, else UTF-8. No oth
 import codecs
 import re
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from aiodata.formats.base.blocks import Block, RecordError, too_large
@@ -61,9 +62,17 @@ class Text:
     """
 
     def __init__(
-        self, content: Content, encoding: str | None, max_record_bytes: int, start: Any
+        self,
+        content: Content,
+        encoding: str | None,
+        max_record_bytes: int,
+        start: Any,
+        newline: str | None = None,
     ) -> None:
         self.path = content.path
+        #: The only line end, or None if LF, CRLF and CR all are.
+        self.newline = newline.encode() if newline else None
+        self._line_end = re.compile(self.newline) if self.newline else LINE_END
         self.limit = max_record_bytes
         #: About how long the next run will be.
         self.run_bytes = _RUN_BYTES
@@ -117,7 +126,8 @@ class Text:
         for piece in self._pieces():
             while piece:
                 if skipping:
-                    match = LINE_END.search(piece) if b"\n" in piece or b"\r" in piece else None
+                    may_end = b"\n" in piece or b"\r" in piece  # Far faster than the search.
+                    match = self._line_end.search(piece) if may_end else None
                     size, skipping = match.end() if match else len(piece), not match
                     yield Overflow(size, ends_line=not skipping)
                     piece = piece[size:]
@@ -146,8 +156,9 @@ class Text:
     def one_by_one(self, run: bytes, parse: Callable[[bytes, list[Any]], None]) -> Iterator[Block]:
         """Parse a run that has faults. `parse` appends a line's record or raises `ValueError`."""
         records: list[Any] = []
-        for line in run.splitlines(keepends=True):
-            error = None
+        ends = [match.end() for match in self._line_end.finditer(run)]
+        for start, end in pairwise(dict.fromkeys([0, *ends, len(run)])):
+            line, error = run[start:end], None
             try:
                 parse(line, records)
             except UnicodeError as fault:
@@ -163,19 +174,22 @@ class Text:
 
     def _pieces(self) -> Iterator[bytes]:
         """Yield the content in pieces that never part a CR from its LF."""
-        held = b""
+        held, pairs = b"", self.newline in (None, b"\r\n")
         while block := self.content.read():
             end = 0
             while (start := end) < len(block):
                 end = start + self.run_bytes
                 piece = held + block[start:end]
-                held = b"\r" if piece.endswith(b"\r") else b""
+                held = b"\r" if pairs and piece.endswith(b"\r") else b""
                 yield piece[:-1] if held else piece
         yield held
 
     def _whole_lines(self, piece: bytes, before: int) -> int:
         """The length of the lines that end in `piece`, as far as they are surely short enough."""
         room = self.limit - before + 1
+        if self.newline:
+            last = piece.rfind(self.newline, 0, room + len(self.newline) - 1)
+            return last + len(self.newline) if last >= 0 else 0
         last = max(piece.rfind(b"\n", 0, room), 0)
         match = LINE_END.match(piece, max(last, piece.rfind(b"\r", last, room)))
         return match.end() if match else 0

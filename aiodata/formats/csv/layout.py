@@ -23,6 +23,10 @@ class Layout(NamedTuple):
     rows: list[list[str]]
     #: False if the title may as well be the top of a single column.
     sure: bool = True
+    #: Whether the title is a single cell with nothing between it and the header.
+    bare_title: bool = False
+    #: What to tell the user if it is only likely that the title is one.
+    doubt: str | None = None
 
 
 def find_layout(
@@ -53,12 +57,19 @@ def find_layout(
     if best and len(tied) > 1:
         choices = " or ".join(f"delimiter={candidate!r}" for candidate in tied)
         raise ValueError(f"more than one delimiter fits the rows; pass {choices}")
+    choice = (
+        "this may be a title above a table or the header of a single column; pass "
+        f"skip_rows={layout.title_lines + above} for the first, or skip_rows=0 and a "
+        "delimiter= that does not occur for the second"
+    )
     if not layout.sure:
-        raise ValueError(
-            f"this may be a title above a table or the header of a single column; pass "
-            f"skip_rows={layout.title_lines + above} for the first, or skip_rows=0 and a "
-            "delimiter= that does not occur for the second"
-        )
+        raise ValueError(choice)
+    if layout.bare_title and not (delimiter or known_names or _header_stands_out(layout.rows)):
+        # A name such as "tags" above cells such as "red|blue" is no likelier to be a title.
+        top = next(line for line in lines if line.strip()).strip('"\r\n ')
+        if top.isidentifier() and top.islower() and layout.delimiter in ";|":
+            raise ValueError(choice)
+        layout = layout._replace(doubt=f"taken for a title and skipped, but {choice}")
     if not best and preferred and not delimiter:
         layout = _layout(lines, preferred, find_title, known_names)
     return layout._replace(title_lines=layout.title_lines + above)
@@ -72,11 +83,28 @@ def _layout(lines: list[str], delimiter: str, find_title: bool, names: Collectio
     line = rows[header][0]
     gaps = len(rows[header][1]) - 1
     spaced = delimiter != " " and 0 < gaps <= lines[line].count(delimiter + " ")
+    if spaced:  # The spaces that were counted may be inside quoted names.
+        as_written = _rows(lines[line : line + 1], delimiter, spaced=False)[0][1]
+        spaced = all(cell.startswith(" ") for cell in as_written[1:])
     table = [row for _, row, _ in _rows(lines[line:], delimiter, spaced)]
     # Cells such as "Smith, John" or "red;blue" look like a table too, but not such a tidy one.
     tidy = not spaced and sum(len(row) == gaps + 1 for row in table) >= 0.9 * len(table)
     set_apart = rows[header][2] or len(rows[0][1]) > 1
-    return Layout(delimiter, spaced, line, table, not header or set_apart or tidy or bool(names))
+    bare = header > 0 and not set_apart
+    return Layout(delimiter, spaced, line, table, not bare or tidy or bool(names), bare)
+
+
+def _header_stands_out(rows: list[list[str]]) -> bool:
+    """Whether some column has a name at its top, and only numbers or dates below it."""
+    for top, *below in zip(*(row for row in rows if len(row) == len(rows[0])), strict=True):
+        cells = [cell for cell in below if cell.strip()]
+        if cells and all(map(_is_figure, cells)) and not _is_figure(top):
+            return True
+    return False
+
+
+def _is_figure(cell: str) -> bool:
+    return cell.strip()[:1].isdigit() or bool(readings(cell))
 
 
 def _rows(lines: list[str], delimiter: str, spaced: bool) -> list[tuple[int, list[str], bool]]:

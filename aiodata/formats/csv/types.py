@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from math import isinf
 from typing import Any
 
 from aiodata.formats.base.blocks import brief
@@ -60,12 +61,16 @@ def converter(kind: Converter, decimal: str | None, usual: str | None) -> Conver
     points_are_decimal = (decimal or usual) in (".", "?")
 
     def to_float(cell: str) -> float:
-        if "_" not in cell and (points_are_decimal or "." not in cell):
-            try:
-                return float(cell)
-            except ValueError:
-                pass
-        return float(number(cell))
+        plain = "_" not in cell and (points_are_decimal or "." not in cell)
+        try:
+            value = float(cell) if plain else None
+        except ValueError:
+            value = None
+        if value is None:
+            value = float(number(cell))
+        if isinf(value) and "inf" not in cell.lower():
+            raise ValueError(f"{brief(cell)} is too large for a float; read it as a Decimal")
+        return value
 
     def to_int(cell: str) -> int:
         if cell.isdecimal():

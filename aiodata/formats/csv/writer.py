@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aiodata.formats.base.blocks import RecordEncoder, Sink, as_row, brief
+from aiodata.formats.base.scalars import as_scalar
 from aiodata.formats.base.text import unmistakable
 from aiodata.formats.csv.layout import DELIMITERS
-from aiodata.formats.jsonl.records import to_json
+from aiodata.formats.jsonl.writer import to_json
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", *"\uff1d\uff0b\uff0d\uff20")
 
@@ -39,7 +40,9 @@ class CsvEncoder(RecordEncoder):
         plain = csv.writer(output, delimiter=self._delimiter)
         quoted = csv.writer(output, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
         if starts_file:
-            unsure = len(columns) == 1 or any(set(name) & set(DELIMITERS) for name in columns)
+            unsure = len(columns) == 1 or any(
+                set(name) & set(DELIMITERS) or name.startswith(" ") for name in columns
+            )
             (quoted if unsure else plain).writerow(map(self._cell, columns))
         for record in records:
             if len(record) != len(columns) or not all(map(record.__contains__, columns)):
@@ -64,9 +67,13 @@ class CsvEncoder(RecordEncoder):
             )
 
     def _cell(self, value: Any) -> str:
-        if isinstance(value, bytes):
+        if type(value) in (int, float):
+            return str(value)
+        if not isinstance(value, str):
+            value = as_scalar(value)
+        if isinstance(value, bytes | bytearray | memoryview):
             try:
-                value = value.decode()
+                value = str(value, "utf-8")
             except UnicodeError:
                 raise ValueError(f"CSV cannot hold the binary value {brief(value)}") from None
         if isinstance(value, str):
@@ -75,8 +82,8 @@ class CsvEncoder(RecordEncoder):
             return value
         if value is None:
             return ""
-        if isinstance(value, list | tuple | dict) or getattr(value, "ndim", 0) > 0:
+        if isinstance(value, list | tuple | Mapping) or getattr(value, "ndim", 0) > 0:
             return to_json(value)
-        if hasattr(value, "detach"):  # A tensor's str names its type, unlike a NumPy scalar's.
-            value = value.item()
-        return str(value)
+        if " at 0x" in (text := str(value)) and text.startswith("<"):
+            raise TypeError(f"CSV cannot hold {brief(value)}, which has no text of its own")
+        return text

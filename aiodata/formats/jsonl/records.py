@@ -2,16 +2,11 @@
 
 import codecs
 import contextlib
-import dataclasses
-import datetime
-import decimal
 import io
 import itertools
 import json
-import os
 import re
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -25,7 +20,6 @@ from aiodata.formats.base.blocks import (
     MAX_RECORD_BYTES,
     Block,
     Deferred,
-    RecordEncoder,
     blocks_of,
     brief,
     too_large,
@@ -44,6 +38,8 @@ _FIRST_RUN_BYTES = 16 << 10
 _LONGEST_RUN_BYTES = 256 << 10
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _TABLE = re.compile(rb"\[\s*\{")
+_OPEN_OBJECT = re.compile(rb"\s*\{[^\r\n]*(?<![}\s])[ \t]*[\r\n]+")
+_MEMBER = re.compile(rb'\s*"[^"\r\n]*"\s*:|[ \t]+["{]')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _decoder = msgspec.json.Decoder()
 _decode = _decoder.decode
@@ -72,7 +68,7 @@ class Jsonl(Format):
         text = Text(content, self.encoding, self.max_record_bytes, start)
         runs = text.runs()
         if start is None and self.json_array is None:
-            runs = _refusing_an_array(text, runs)
+            runs = _refusing_plain_json(text, runs)
         text.run_bytes = BLOCK_BYTES
         return (
             text.step_over(run) if isinstance(run, Overflow) else _blocks(text, run) for run in runs
@@ -188,8 +184,10 @@ def _too_deep(data: bytes) -> bool:
     return False
 
 
-def _refusing_an_array(text: Text, runs: Iterator[bytes | Overflow]) -> Iterator[bytes | Overflow]:
-    """Pass `runs` on, unless they are one JSON array rather than a value on each line."""
+def _refusing_plain_json(
+    text: Text, runs: Iterator[bytes | Overflow]
+) -> Iterator[bytes | Overflow]:
+    """Pass `runs` on, unless they are one array or indented objects, not a value on each line."""
     for run in runs:
         if isinstance(run, Overflow) or run.strip():
             break
@@ -202,6 +200,16 @@ def _refusing_an_array(text: Text, runs: Iterator[bytes | Overflow]) -> Iterator
             f"{text.path}, line {text.line}: {too_large(text.limit)}; if the file is one JSON "
             "array, pass json_array=True to read its items"
         )
+    if isinstance(run, bytes) and (opening := _OPEN_OBJECT.match(run)):
+        below = run[opening.end() :]
+        if not below and isinstance(following := next(runs, None), bytes | Overflow):
+            seen.append(following)
+            below = following if isinstance(following, bytes) else b""
+        if _MEMBER.match(below):
+            raise ValueError(
+                f"{text.path}: the file is indented JSON, not a value on each line; `jq -c .` "
+                "puts each object on a line, and `jq -c '.name[]'` each item of its list \"name\""
+            )
     if isinstance(run, bytes) and run.lstrip().startswith(b"["):
         body = run.lstrip()
         first = body.splitlines(keepends=True)[0]
@@ -220,33 +228,3 @@ def _refusing_an_array(text: Text, runs: Iterator[bytes | Overflow]) -> Iterator
                 "to read each line as it is"
             )
     yield from itertools.chain(seen, runs)
-
-
-def _plain(value: Any) -> Any:
-    """What JSON stores for a value that it has no type for."""
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
-    if isinstance(value, decimal.Decimal | uuid.UUID | os.PathLike):
-        return str(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if hasattr(value, "tolist") and not isinstance(value, memoryview):
-        if getattr(getattr(value, "dtype", None), "kind", None) == "M":
-            value = value.astype(str)  # Nanoseconds would come out as a bare integer.
-        if type(plain := value.tolist()) is not type(value):
-            return plain
-    hint = "; decode it to text first" if isinstance(value, bytes | bytearray) else ""
-    raise TypeError(f"JSON cannot hold the {type(value).__name__} {brief(value)}{hint}")
-
-
-# Not msgspec, which would silently write NaN as null and bytes as base64.
-to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain).encode
-
-
-class JsonlEncoder(RecordEncoder):
-    def encode(self, records: list[Any], *, starts_file: bool) -> bytes:
-        lines = [to_json(record) for record in records]
-        lines.append("")
-        return "\n".join(lines).encode("utf-8", "backslashreplace")  # JSON's own escape, \udc80.

@@ -1,9 +1,6 @@
 """WebDataset: a tar archive in which neighbouring files with one stem make a sample."""
 
-import io
-import numbers
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,16 +9,13 @@ from aiodata.formats.base.blocks import (
     END,
     MAX_RECORD_BYTES,
     Block,
-    Encoder,
     RecordError,
-    Sink,
-    brief,
     too_large,
 )
 from aiodata.formats.base.content import Content
 from aiodata.formats.base.format import Format
-from aiodata.formats.jsonl.records import to_json
 from aiodata.formats.webdataset import tar
+from aiodata.log import advise
 
 _FILE_KINDS = (b"0", b"\0", b"7")
 _UNREADABLE_KINDS = {
@@ -29,9 +23,19 @@ _UNREADABLE_KINDS = {
     b"2": "a symbolic link; pack the archive with tar --dereference",
     b"S": "a sparse file; pack the archive without --sparse",
 }
+# Enough to notice members in any order, or sorted by extension, in bounded memory.
+_REMEMBERED_SAMPLES = 4096
 
 
-def _split(name: str) -> tuple[str, str] | None:
+class _Unreadable(ValueError):
+    """A sound member whose content the archive does not hold as plain bytes."""
+
+    def __init__(self, message: str, path: str | None = None, offset: int | None = None) -> None:
+        super().__init__(message)
+        self.path, self.offset = path, offset
+
+
+def split_name(name: str) -> tuple[str, str] | None:
     """Return a member's key and extension, or None if it belongs to no sample."""
     dot = name.find(".", start := name.rfind("/") + 1)
     top = name.partition("/")[0]
@@ -66,6 +70,8 @@ class _Samples:
         self._ready_end: Any = None
         self._sample: dict[str, Any] = {}
         self._sample_bytes = 0
+        #: The extensions of the first samples by key, until one was found in two parts.
+        self._earlier: dict[str, tuple[str, ...]] | None = {}
 
     def blocks(self, offset: int, dropping: str | None, may_end: bool) -> Iterator[Block]:
         content = self._content
@@ -99,7 +105,7 @@ class _Samples:
                     self._close_sample([offset, None, True])
                 continue
             member, entry = entry, None
-            parts = _split(member.name)
+            parts = split_name(member.name)
             if may_end and member.offset % tar.RECORD:
                 error = content.error(
                     "zeros stand in place of the tar members before this one", member.offset
@@ -118,10 +124,9 @@ class _Samples:
             if key != self._sample.get("__key__"):
                 self._close_sample([member.offset, None, False])
                 self._sample, self._sample_bytes = {"__key__": key}, 0
-            if problem := self._refusal(member, extension):
-                error = content.error(problem, member.offset, RecordError)
+            if refusal := self._refusal(member, extension):
                 self._sample, dropping = {}, key
-                yield Block(self._take_ready(), [offset, key, False], error, lost_one=True)
+                yield Block(self._take_ready(), [offset, key, False], refusal, lost_one=True)
                 continue
             if self._would_read(offset) or offset - flushed > content.block_bytes:
                 yield from self._flush_if(True)
@@ -143,17 +148,37 @@ class _Samples:
 
     def _close_sample(self, end: list[Any]) -> None:
         if self._sample:
+            self._check_together(self._sample)
             self._ready.append(self._sample)
             self._ready_end, self._sample = end, {}
 
-    def _refusal(self, member: tar.Member, extension: str) -> str | None:
+    def _check_together(self, sample: dict[str, Any]) -> None:
+        """Warn once if a key comes again with other files: the two are halves of one sample."""
+        if (earlier := self._earlier) is None:
+            return
+        key = sample["__key__"]
+        if key not in earlier:
+            if len(earlier) < _REMEMBERED_SAMPLES:
+                earlier[key] = tuple(sample)[1:]
+        elif sample.keys().isdisjoint(earlier[key]):
+            self._earlier = None
+            advise(
+                f"{self._content.path}: the files of {key!r} are not next to each other, so they "
+                "come as separate, partial samples; pack the archive with tar --sort=name"
+            )
+
+    def _refusal(self, member: tar.Member, extension: str) -> Exception | None:
+        path, offset = self._content.path, member.offset
         if member.kind in _UNREADABLE_KINDS:
-            return f"{member.name} is {_UNREADABLE_KINDS[member.kind]}"
+            problem = f"{member.name} is {_UNREADABLE_KINDS[member.kind]}"
+            return _Unreadable(f"{path}, offset {offset}: {problem}", path, offset)
         if extension in self._sample:
-            return f"{member.name} occurs twice in one sample"
-        if self._sample_bytes + member.size > self._limit:
-            return f"{member.name}: {too_large(self._limit)}"
-        return None
+            problem = f"{member.name} occurs twice in one sample"
+        elif self._sample_bytes + member.size > self._limit:
+            problem = f"{member.name}: {too_large(self._limit)}"
+        else:
+            return None
+        return self._content.error(problem, offset, RecordError)
 
     def _recover(
         self, bad: tar.BadHeader, dropping: str | None
@@ -166,8 +191,8 @@ class _Samples:
         while not isinstance(found, tar.Member | tar.Cut):
             found = tar.next_member(content)
         before = self._sample.get("__key__", dropping)
-        after = None if isinstance(found, tar.Cut) else (_split(found.name) or (None,))[0]
-        claimed = (_split(bad.name) or (None,))[0]
+        after = None if isinstance(found, tar.Cut) else (split_name(found.name) or (None,))[0]
+        claimed = (split_name(bad.name) or (None,))[0]
         # If only one member is lost and its name is that of a neighbour, the other one is whole.
         alone = isinstance(found, tar.Cut) or found.offset == bad.end
         known = alone and claimed is not None and claimed in (before, after)
@@ -179,69 +204,3 @@ class _Samples:
             return found, None, Block(self._take_ready(), END, error)
         end = [found.offset, dropping, False]
         return found, dropping, Block(self._take_ready(), end, error, lost_one=known)
-
-
-class WebDatasetEncoder(Encoder):
-    def __init__(self) -> None:
-        self._count = 0
-        self._last_keys: dict[int, str] = {}
-        self._sizes: Counter[int] = Counter()
-
-    def write(self, records: list[Any], sinks: Sequence[Sink]) -> None:
-        for record in records:
-            if not isinstance(record, Mapping):
-                raise TypeError(
-                    f"write_webdataset takes a dict for each sample, got {brief(record)}"
-                )
-            shard = self._count % len(sinks)
-            key = str(record.get("__key__", f"{self._count:09d}"))
-            if _split(f"{key}.x") != (key, "x") or "\0" in key:
-                raise ValueError(f"__key__ must be a name without a dot, got {key!r}")
-            if self._last_keys.get(shard) == key:
-                raise ValueError(f"two samples in a row have the __key__ {key!r}, and would merge")
-            data = _encode_sample(key, record)
-            sinks[shard](data)
-            self._last_keys[shard] = key
-            self._sizes[shard] += len(data)
-            self._count += 1
-
-    def finish(self, sinks: Sequence[Sink]) -> None:
-        marker = 2 * tar.BLOCK
-        for shard, sink in enumerate(sinks):
-            sink(bytes(marker + -(self._sizes[shard] + marker) % tar.RECORD))
-
-
-def _encode_sample(key: str, sample: Mapping[str, Any]) -> bytes:
-    extensions = [name for name in sample if not str(name).startswith("__")]
-    usable = [name for name in extensions if isinstance(name, str) and not {"/", "\0"} & set(name)]
-    if not extensions or len(set(map(str.lower, usable))) != len(extensions):
-        raise ValueError(
-            f"sample {key!r} needs one or more extensions, without a slash and different in more "
-            f"than case, got {extensions}"
-        )
-    parts: list[bytes] = []
-    for extension in extensions:
-        name = f"{key}.{extension}"
-        parts += tar.encode_member(name, _file_content(name, sample[extension]))
-    return b"".join(parts)
-
-
-def _file_content(name: str, value: Any) -> bytes:
-    if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
-    if isinstance(value, str):
-        return value.encode()
-    if name.lower().endswith(".json"):
-        return to_json(value).encode("utf-8", "backslashreplace")
-    if name.lower().endswith(".npy"):
-        import numpy as np
-
-        output = io.BytesIO()
-        np.save(output, value, allow_pickle=False)
-        return output.getvalue()
-    if isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0:
-        return str(value).encode()
-    raise TypeError(
-        f"{name} must be bytes, text or a number, got {brief(value)}; "
-        "the extension 'npy' takes an array, and 'json' a list or a dict"
-    )

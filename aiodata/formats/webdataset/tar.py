@@ -14,6 +14,7 @@ BLOCK = 512
 #: tar pads an archive to a multiple of this.
 RECORD = 20 * BLOCK
 
+_ASCII = bytes(range(128))
 _ZEROS = bytes(BLOCK)
 _MAX_EXTENSION_BYTES = 1 << 20
 _EXTENSION_KINDS = (b"x", b"X", b"g", b"L", b"K")
@@ -58,7 +59,9 @@ def is_header(block: bytes) -> bool:
     stored = _number(block[148:156])
     # Adler-32 starts with the sum of the bytes plus one; a half block stays below its modulus.
     total = (zlib.adler32(block[:256]) & 0xFFFF) + (zlib.adler32(block[256:BLOCK]) & 0xFFFF) - 2
-    return stored == total - sum(block[148:156]) + 8 * ord(" ")
+    total += 8 * ord(" ") - sum(block[148:156])
+    # Some old tars add the bytes up as signed numbers.
+    return stored == total or stored == total - 256 * len(block[:BLOCK].translate(None, _ASCII))
 
 
 def next_member(content: Content) -> Member | Marker | BadHeader | Cut:

@@ -1,0 +1,188 @@
+"""Turns the lines below a header into dicts, one row at a time."""
+
+import csv
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from aiodata.formats.base.blocks import END, Block, brief, too_large
+from aiodata.formats.base.text import Overflow, Text
+from aiodata.formats.csv.options import CsvOptions, Table
+from aiodata.formats.csv.types import converter
+from aiodata.log import advise
+
+
+def bad_quotes(error: csv.Error) -> str:
+    problem = (
+        "a quote is never closed" if _is_unfinished(error) else f"a quote is out of place ({error})"
+    )
+    return (
+        rf"{problem}; if a backslash escapes quotes, pass escapechar='\\'; if they are plain text "
+        "in this file, pass quoting=False"
+    )
+
+
+def _is_unfinished(error: csv.Error) -> bool:
+    return str(error) == "unexpected end of data"
+
+
+class Rows:
+    """Turns the lines below the header into dicts."""
+
+    def __init__(self, file_format: CsvOptions, table: Table, text: Text) -> None:
+        self._format, self._table, self._text = file_format, table, text
+        self._saved_table = list(dataclasses.astuple(table))
+        self._converters = [
+            (column, converter(kind, file_format.decimal, table.usual_mark))
+            for column, kind in file_format.types
+            if kind is not str
+        ]
+        #: Lines that wait for the end of a quoted field.
+        self._waiting: list[bytes] = []
+        self._warns = file_format.keep_empty_rows is None
+
+    def blocks(self, runs: Iterator[bytes | Overflow]) -> Iterator[Block]:
+        text = self._text
+        held = retry_at = 0
+        for run in runs:
+            if isinstance(run, Overflow):
+                yield from self._parse(last=False)
+                if self._waiting:
+                    yield self._row_too_large([])
+                for block in text.step_over(run):
+                    yield dataclasses.replace(block, end=self._position())
+                held = retry_at = 0
+                continue
+            self._waiting += run.splitlines(keepends=True)
+            held += len(run)
+            # Trying again only at twice the size keeps the work on a long field linear.
+            if held >= retry_at or (text.content.live and b'"' in run):
+                yield from self._parse(last=False)
+                held = sum(map(len, self._waiting))
+                retry_at = min(2 * held, text.limit + 1)
+        yield from self._parse(last=not text.content.damage)
+
+    def _position(self) -> list[Any]:
+        return [*self._text.position(), self._saved_table]
+
+    def _row_too_large(self, records: list[Any]) -> Block:
+        # Nothing tells where such a row ends, so the file does.
+        problem = f"{too_large(self._text.limit)}; or a quote is never closed, see quoting="
+        return Block(records, END, self._text.error(problem))
+
+    def _parse(self, *, last: bool) -> Iterator[Block]:
+        text, names = self._text, self._table.names
+        lines, self._waiting = self._waiting, []
+        decoded, undecodable = _decode(lines, text.encoding)
+        ends = [0, *itertools.accumulate(map(len, lines))]
+        width = len(names)
+        checked = bool(undecodable) or ends[-1] > text.limit
+        typed = bool(self._converters or self._format.null_values)
+        records: list[Any] = []
+        first = 0  # Where the next row starts.
+        settled = 0  # The line that the position stands at.
+        doomed = 0  # A quote that is open at the start of an earlier line is known to end badly.
+        problem = ""
+
+        def settle(line: int) -> None:
+            nonlocal settled
+            text.advance(ends[line] - ends[settled], line - settled)
+            settled = line
+
+        while first < len(lines):
+            base = first
+            stop = base + 1 if base + 1 < doomed else len(lines)
+            reader = self._format.split(self._table, map(decoded.__getitem__, range(base, stop)))
+            try:
+                for row in reader:
+                    if checked:
+                        after = base + reader.line_num
+                        if after > first + 1 and ends[after] - ends[first] > text.limit:
+                            raise csv.Error("too large")
+                        for line in filter(undecodable.__contains__, range(first, after)):
+                            raise ValueError(text.undecodable(undecodable[line]))
+                    if (len(row) == width and row[0].strip()) or self._fit(row, decoded[first]):
+                        record = dict(zip(names, row, strict=False))
+                        records.append(self._convert(record) if typed else record)
+                    elif self._warns and self._has_cells(row):
+                        self._warns = False
+                        advise(
+                            f"{text.path}, line {text.line + first - settled}: rows of only empty "
+                            "cells are skipped; pass keep_empty_rows=True to keep them, or "
+                            "keep_empty_rows=False to skip them quietly"
+                        )
+                    first = base + reader.line_num
+                continue
+            except csv.Error as error:
+                settle(first)
+                after = base + reader.line_num
+                if after > first + 1 and ends[after] - ends[first] > text.limit:
+                    yield self._row_too_large(records)
+                    return
+                if stop == len(lines) and _is_unfinished(error) and not last:
+                    self._waiting = lines[first:]
+                    break
+                if stop == len(lines):
+                    doomed, problem = after, bad_quotes(error)
+                # The lines that a stray quote swallowed may be good rows.
+                damage = text.error(problem if _is_unfinished(error) else bad_quotes(error))
+                first += 1
+            except ValueError as error:
+                settle(first)
+                damage, first = text.error(str(error)), base + reader.line_num
+                damage.__cause__ = error.__cause__
+            settle(first)
+            yield Block(records, self._position(), damage, lost_one=True)
+            records = []
+        settle(first)
+        if records:
+            yield Block(records, self._position())
+
+    def _has_cells(self, blank_row: list[str]) -> bool:
+        """In a single column, a null is written as a blank line."""
+        return len(blank_row) > 1 or len(self._table.names) == 1
+
+    def _fit(self, row: list[Any], line: str) -> bool:
+        """Make `row` as wide as the header, or return False if it is blank."""
+        if not "".join(row).strip() and '"' not in line:
+            if not (self._format.keep_empty_rows and self._has_cells(row)):
+                return False
+            row += [""] * (len(self._table.names) - len(row))
+        width = len(self._table.names)
+        if not self._format.allow_ragged and (len(row) < width or "".join(row[width:]).strip()):
+            raise ValueError(
+                f"the row has {len(row)} fields, but there are {width} columns; check "
+                f"delimiter= ({self._table.delimiter!r} was used) and skip_rows=, or pass "
+                "allow_ragged=True to fill short rows with None and trim long ones"
+            )
+        row += [None] * (width - len(row))
+        return True
+
+    def _convert(self, record: dict[str, Any]) -> dict[str, Any]:
+        if null_values := self._format.null_values:
+            record = {name: None if cell in null_values else cell for name, cell in record.items()}
+        for column, convert in self._converters:
+            cell = record[column]
+            try:
+                record[column] = convert(cell) if cell and not cell.isspace() else None
+            except Exception as error:  # The user's own function may raise anything.
+                own = not isinstance(error, ValueError)
+                reason = f"{brief(cell)} gave {error!r}" if own else error
+                raise ValueError(f"column {column!r}: {reason}") from (error if own else None)
+        return record
+
+
+def _decode(lines: list[bytes], encoding: str) -> tuple[list[str], dict[int, UnicodeError]]:
+    """Decode every line as well as it can be, and say which ones had faults."""
+    try:
+        return [line.decode(encoding) for line in lines], {}
+    except UnicodeError:
+        pass
+    faults: dict[int, UnicodeError] = {}
+    for index, line in enumerate(lines):
+        try:
+            line.decode(encoding)
+        except UnicodeError as error:
+            faults[index] = error.with_traceback(None)
+    return [line.decode(encoding, "replace") for line in lines], faults
