@@ -2,45 +2,39 @@
 
 import errno
 import os
-import re
 import stat
-from collections.abc import Mapping
 from contextlib import closing
-from typing import Any, Protocol
+from typing import Protocol
 
-from aiodata.formats.base.content import Content, Stream
+from aiodata.formats.base.content import Content, Fetching, Stream
+from aiodata.storage.urls import StorageOptions, redacted
+from aiodata.storage.urls import is_url as is_url
 
-_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 _WHOLE_FILE_BYTES = 1 << 20
 _SAMPLES = 8
 _SAMPLE_BYTES = 32 << 10
+_READ_AHEAD_BYTES = 32 << 20  # for a file that is read outside a reader's stage
 
 
 class File(Stream, Protocol):
     def close(self) -> None: ...
 
 
-def is_url(path: str) -> bool:
-    return "://" in path and _URL.match(path) is not None
-
-
 def not_found(path: str, problem: str = "No such file") -> FileNotFoundError:
-    return FileNotFoundError(errno.ENOENT, problem, path)
+    return FileNotFoundError(errno.ENOENT, problem, redacted(path))
 
 
-def open_stream(path: str, storage_options: Mapping[str, Any] | None = None) -> File:
-    """Open a file for reading. One that cannot seek is a pipe or a terminal."""
-    if is_url(path):
-        from aiodata.storage.remote import RemoteFile
+def open_stream(path: str, storage_options: StorageOptions = None) -> File:
+    """Open a file for a thread to read. One that cannot seek is a pipe or a terminal."""
+    if not is_url(path):
+        return open(path, "rb", buffering=0)
+    from aiodata.storage.download import Download, Fetcher
+    from aiodata.storage.remote import Remote
 
-        return RemoteFile(path, storage_options)
-    if os.path.isdir(path):
-        pattern = os.path.join(path, "*")
-        raise IsADirectoryError(f"{path} is a folder; to read the files in it, pass {pattern!r}")
-    return open(path, "rb", buffering=0)
+    return Download(path, Remote(storage_options), Fetcher(lambda: _READ_AHEAD_BYTES))
 
 
-def identity(path: str, storage_options: Mapping[str, Any] | None = None) -> str:
+def identity(path: str, storage_options: StorageOptions = None) -> str:
     """Return a fingerprint that a file keeps when it is copied and loses when it is replaced.
 
     It is the size and a hash: of everything up to 1 MiB, of evenly spread samples beyond that.
@@ -56,6 +50,8 @@ def identity(path: str, storage_options: Mapping[str, Any] | None = None) -> str
         if size > _WHOLE_FILE_BYTES:
             span = size - _SAMPLE_BYTES
             samples = [(span * i // (_SAMPLES - 1), _SAMPLE_BYTES) for i in range(_SAMPLES)]
+        if isinstance(stream, Fetching):
+            stream.expect([(offset, offset + length) for offset, length in samples])
         for offset, length in samples:
             stream.seek(offset)
             digest.update(Content(stream, path, block_bytes=length).take(length))

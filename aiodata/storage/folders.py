@@ -9,8 +9,11 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import IO, Any, Protocol
 
+from aiodata.engine.tasks.threads import in_thread
+from aiodata.formats.base.blocks import import_extra
+from aiodata.storage.calls import on_storage_loop, run_blocking
 from aiodata.storage.files import is_url
-from aiodata.storage.remote import Remote, retrying
+from aiodata.storage.retrying import Attempts, split_options
 
 _UPLOAD_PIECE_BYTES = 8 << 20
 
@@ -130,9 +133,9 @@ class RemoteFolder:
         self._extents: dict[str, list[tuple[int, int]]] = defaultdict(list)
 
     def open(self, lock_name: str) -> None:
-        remote = Remote(self._url, self._options)
-        self._fs = remote.fs
-        self._path = remote.path(self._url).rpartition("/")[0]
+        fsspec = import_extra("fsspec", "a URL")
+        self._fs, path = fsspec.core.url_to_fs(self._url, **split_options(self._options)[1])
+        self._path = path.rpartition("/")[0]
         if self._path.startswith("/"):  # On object storage this would create a mistyped bucket.
             self._try(lambda: self._fs.makedirs(self._path, exist_ok=True))
         self.store(lock_name)  # No lock, but it shows now, not at the end, that writing works.
@@ -181,7 +184,8 @@ class RemoteFolder:
                 self._spool.close()
 
     def _try(self, action: Callable[[], Any]) -> Any:
-        return retrying(action, self._url)
+        attempts = Attempts(self._url, self._options)
+        return run_blocking(on_storage_loop(attempts.run, lambda: in_thread(action)))
 
     def _at(self, name: str) -> str:
         return f"{self._path}/{name}"

@@ -1,52 +1,42 @@
 """Expands globs, ranges and sharded sets, and refuses a set that is not whole."""
 
 import fnmatch
-import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, Protocol
 
-from aiodata.storage.files import is_url, not_found
+from aiodata.storage.files import not_found
+from aiodata.storage.finding import Finder, LocalFinder, finder_for
 from aiodata.storage.shard_names import parse_shard_name, sharded_filename
+from aiodata.storage.urls import StorageOptions, redacted
 
 _AT_COUNT = re.compile(r"(.*)@([0-9]+)((?:[._-][^/\\@]*)?)", re.DOTALL)
 _FILESPEC = re.compile(r"(.*)-\?{5,}-of-([0-9]{5,})([^/\\*?]*)", re.DOTALL)
 _RANGE = re.compile(r"\{([0-9]+)\.\.([0-9]+)\}")
 
 
-class Finder(Protocol):
-    #: Whether `glob` sees every file. A web server need not list its folders.
-    can_list: bool
-
-    def exists(self, path: str) -> bool: ...
-    def glob(self, pattern: str) -> list[str]: ...
+def expand_pattern(pattern: str, storage_options: StorageOptions) -> list[str]:
+    return _expand(pattern, finder_for(pattern, storage_options))
 
 
-class _LocalFinder:
-    can_list = True
-
-    def exists(self, path: str) -> bool:
-        return os.path.exists(path)
-
-    def glob(self, pattern: str) -> list[str]:
-        return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
+def expand_folder(path: str, storage_options: StorageOptions) -> list[str] | None:
+    """The data files of a folder, sorted. None if `path` is no folder."""
+    return _in_folder(path, finder_for(path, storage_options))
 
 
-def expand_pattern(pattern: str, storage_options: Mapping[str, Any] | None) -> list[str]:
-    finder: Finder = _LocalFinder()
-    if is_url(pattern):
-        from aiodata.storage.remote import Remote
-
-        finder = Remote(pattern, storage_options)
-    return _expand(pattern, finder)
+def _in_folder(path: str, finder: Finder) -> list[str] | None:
+    if (paths := finder.data_files(path)) is None:
+        return None
+    if not paths:
+        raise not_found(path, "No data file is in this folder")
+    _check_sets(paths, "*")
+    return sorted(paths)
 
 
 def no_such_local_file(path: str) -> FileNotFoundError:
     stem, _, _ = os.path.basename(path).partition(".")
     basenames = dict.fromkeys([path, os.path.join(os.path.dirname(path), stem)])
-    sets = [found for each in basenames for found in _sets_called(each, _LocalFinder())]
+    sets = [found for each in basenames for found in _sets_called(each, LocalFinder())]
     return not_found(
         path, f"No such file; for the set of shards, read {sets[0]!r}" if sets else "No such file"
     )
@@ -65,12 +55,12 @@ def _expand(pattern: str, finder: Finder) -> list[str]:
     if not finder.can_list and not shards and not numbers and "*" not in pattern.partition("?")[0]:
         return [pattern]  # Its "?" starts a query.
     if finder.exists(pattern):
-        return [pattern]
+        return _in_folder(pattern, finder) or [pattern]
     if numbers:
         width = len(numbers[1]) if numbers[1].startswith("0") else 1
         before, after = pattern[: numbers.start()], pattern[numbers.end() :]
         if int(numbers[1]) > int(numbers[2]):
-            raise ValueError(f"the range in {pattern!r} must run from low to high")
+            raise ValueError(f"the range in {redacted(pattern)!r} must run from low to high")
         return [
             path
             for number in range(int(numbers[1]), int(numbers[2]) + 1)
@@ -112,10 +102,11 @@ def _members(basename: str, num_shards: int, suffix: str, finder: Finder) -> lis
             if name and name[::2] == (os.path.basename(basename), num_shards)
         }
         if not suffixes and (others := _sets_called(basename, finder)):
-            problem = f"No set has this number of shards; there is {others[0]!r}"
+            problem = f"No set has this number of shards; there is {redacted(others[0])!r}"
             raise not_found(f"{basename}@{num_shards}{suffix}", problem)
         if not suffix and suffixes and "" not in suffixes:
             if len(suffixes) > 1:
+                basename = redacted(basename)
                 choices = " or ".join(f"'{basename}@{num_shards}{s}'" for s in sorted(suffixes))
                 raise ValueError(f"several sets are called {basename}@{num_shards}; pass {choices}")
             (suffix,) = suffixes

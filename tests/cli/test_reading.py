@@ -108,7 +108,7 @@ def test_rows_above_and_without_a_header(cli):
         (["head", "a.txt", "-n", "x"], 2, "must be a whole number"),
         (["head", "missing.txt"], 1, "missing.txt: No such file"),
         (["head", "new\nline.txt"], 1, "line.txt: No such file"),
-        (["head", "."], 1, "is a folder"),
+        (["head", "."], 1, "s-00001-of-00002.txt: A member of a set of 2 shards is missing"),
         (["count", "s@2.txt"], 1, "s-00001-of-00002.txt: A member of a set of 2 shards is missing"),
         (["head", "a.txt", "a.csv"], 2, "a.txt is lines and a.csv is csv"),
         (["head", "a.txt", "--delimiter", ";"], 2, "--delimiter does not apply to lines files"),

@@ -8,9 +8,10 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from aiodata import Retry
 from aiodata.formats.lines import Lines, LinesEncoder
 from aiodata.formats.parquet import Parquet, ParquetEncoder
-from aiodata.storage import remote
+from aiodata.storage import retrying
 from aiodata.storage.files import identity
 from aiodata.storage.listing import list_paths
 from support.files import read, read_blocks, read_every_way, write
@@ -22,7 +23,7 @@ DATA = "".join(f"{row}\n" for row in ROWS).encode()
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(retrying, "DEFAULT_RETRY", Retry(2, backoff=0))
 
 
 @pytest.fixture(params=[True, False], ids=["ranges", "no ranges"])
@@ -40,7 +41,9 @@ def test_connections_dropped_after_rows_300_and_700_give_each_row_once(server):
         if len(rows) in (300, 700):
             server.may_drop.release()
     assert rows == ROWS
-    assert [asked for _, asked in server.requests] == [None, "bytes=3004-", "bytes=7000-"]
+    assert [asked for _, asked in server.requests] == [0, 3004, 7000][
+        : 3 if server.ranges else 1
+    ] + [None] * 2 * (not server.ranges)
 
 
 def test_a_busy_server_is_tried_again_and_a_lasting_fault_is_raised_as_itself(server):
@@ -126,9 +129,9 @@ def flaky(tmp_path):
 
 def test_any_file_system_is_retried_in_writing_and_from_the_offset_reached(flaky):
     Flaky.faults += [True, True]
-    (url,) = write(f"{flaky}/a", LinesEncoder(), ROWS)
+    (url,) = write(f"{flaky}/a", LinesEncoder(), ROWS * 300)
     Flaky.faults += [False, True, True] * 3
-    assert read(url, Lines(), block_bytes=600) == ROWS
+    assert read(url, Lines(), block_bytes=1 << 20) == ROWS * 300
     assert Flaky.faults == []
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import aiodata
 from aiodata import Dataset
-from aiodata.storage import remote
+from aiodata.storage import retrying
 
 pytestmark = pytest.mark.heavy
 
@@ -146,7 +146,7 @@ async def test_a_set_is_replaced_whole_or_not_at_all(s3):
 async def test_lasting_faults_are_raised_as_themselves_even_under_ignore_errors(
     s3, port, monkeypatch
 ):
-    monkeypatch.setattr(remote, "RETRY_DELAYS", (0,))
+    monkeypatch.setattr(retrying, "DEFAULT_RETRY", aiodata.Retry(1, backoff=0))
     with pytest.raises(FileNotFoundError):
         await aiodata.read_lines("s3://bucket/nothing", **s3).ignore_errors().to_list()
     with pytest.raises(PermissionError):

@@ -1,9 +1,11 @@
+import errno
 import os
 import shutil
 
 import fsspec
 import pytest
 
+import aiodata
 from aiodata.formats.lines import Lines
 from aiodata.storage.files import identity
 from aiodata.storage.listing import list_paths
@@ -101,9 +103,50 @@ def test_no_match_is_an_error_that_names_it(tmp_path, name):
         list_paths(tmp_path / name)
 
 
-def test_a_folder_says_how_to_read_its_files(tmp_path):
-    with pytest.raises(IsADirectoryError, match=r"\*"):
-        read(tmp_path, Lines())
+def test_a_folder_is_its_data_files_at_any_depth(root):
+    make(root, "d/_SUCCESS", "d/.a.crc", "d/_temporary/0/x", "d/k=1/.hidden/y", "d2/other")
+    files = make(root, "d/a.txt", "d/k=1/j=2/b.txt", "d/k=2/a_b.txt", "d/z")
+    assert list_paths(f"{root}/d") == list_paths(f"{root}/d/") == files
+    assert tuple(aiodata.Dataset.list_files(f"{root}/d")) == files
+    assert list(aiodata.read_lines(f"{root}/d/k=1")) == ["d/k=1/j=2/b.txt"]
+
+
+def test_a_folder_is_also_found_when_it_is_opened(root):
+    names = ["out.csv/part-0", "out.csv/part-1", "last.csv"]
+    make(root, "out.csv/_SUCCESS", *names)
+    given = [f"{root}/out.csv", f"{root}/last.csv"]
+    for files in (given, aiodata.Dataset.from_sequence(given)):
+        for reads in (None, 2):
+            assert list(aiodata.read_lines(files, num_parallel_reads=reads)) == names
+
+
+def test_a_folder_without_data_or_with_part_of_a_set_is_an_error(root):
+    make(root, "empty/_SUCCESS", "part/t-00000-of-00002")
+    with pytest.raises(FileNotFoundError, match="No data file"):
+        list_paths(f"{root}/empty")
+    with pytest.raises(FileNotFoundError, match="t-00001-of-00002"):
+        list_paths(f"{root}/part")
+
+
+def test_a_link_back_up_is_followed_once(tmp_path):
+    files = make(str(tmp_path), "d/a")
+    (tmp_path / "d" / "up").symlink_to(tmp_path)
+    assert list_paths(tmp_path) == files
+
+
+@pytest.mark.parametrize("pattern", ["", "*/*.txt", "**/*.txt", "**", "*/x.t?t"])
+def test_a_local_folder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch, pattern):
+    make(str(tmp_path), "a/x.txt", "b/x.txt")
+    scandir = os.scandir
+
+    def refusing(path):
+        if os.path.basename(os.path.normpath(path)) == "b":
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    with pytest.raises(PermissionError):
+        list_paths(tmp_path / pattern)
 
 
 @pytest.mark.parametrize("size", [10, 3 << 20])

@@ -1,6 +1,7 @@
 """A stage's task group."""
 
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
 
 import anyio
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from anyio.abc import TaskGroup
 
 Job = Callable[[], Awaitable[object]]
+
+#: Whether this code runs for a stage, where a call that blocks would hold up the pipeline.
+in_pipeline = ContextVar("in_pipeline", default=False)
 
 
 class Root(Protocol):
@@ -76,6 +80,7 @@ class HostedTaskGroup:
     async def _member(self, job: Job) -> None:
         if self.cancelled:
             return
+        in_pipeline.set(True)
         with anyio.CancelScope(shield=True) as scope:
             interrupt = interrupter(scope)
             self._interrupts.add(interrupt)

@@ -1,7 +1,8 @@
 """The bytes of one file, after decompression, as the formats read them."""
 
 import os
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 from aiodata.errors import DataLossError
 from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block
@@ -10,12 +11,23 @@ from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block
 _SURELY_SEEKABLE = 1 << 32
 
 
+#: The first offset of a range of bytes, and the one after its last.
+Span = tuple[int, int]
+
+
 class Stream(Protocol):
     """The part of a binary file that reading needs. `read` may return less than was asked for."""
 
     def read(self, size: int, /) -> bytes: ...
     def seekable(self) -> bool: ...
     def seek(self, offset: int, whence: int = 0, /) -> int: ...
+
+
+@runtime_checkable
+class Fetching(Protocol):
+    """A stream for which each jump is a request, unless it is told what will be read."""
+
+    def expect(self, spans: Sequence[Span]) -> None: ...
 
 
 class Content:

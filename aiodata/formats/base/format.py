@@ -14,6 +14,8 @@ class Format(ABC):
     """A reader's arguments, as a frozen dataclass, and the decoding that they ask for."""
 
     name: ClassVar[str]
+    #: Whether it reads an index at the end, and then jumps. Else it reads straight through.
+    random_access: ClassVar[bool] = False
 
     @abstractmethod
     def decode(self, content: Content, start: Any) -> Iterator[Block]:

@@ -8,7 +8,8 @@ from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block, Deferred
 from aiodata.formats.base.compression import check_compression, decompressed
 from aiodata.formats.base.content import Content
 from aiodata.formats.base.format import Format
-from aiodata.storage.files import open_stream
+from aiodata.storage.files import File, open_stream
+from aiodata.storage.urls import redacted
 
 
 def read_steps(
@@ -19,17 +20,19 @@ def read_steps(
     storage_options: Mapping[str, Any] | None = None,
     start: Any = None,
     block_bytes: int = BLOCK_BYTES,
+    stream: File | None = None,
 ) -> Generator[Block | Deferred, None, None]:
     """Yield the blocks of `path` after `start`, an earlier block's `end`. Every step may block.
 
     Faults in the content are reported in the blocks. Faults that skipping would only hide are
-    raised: a missing file, a lasting network fault, arguments that do not fit the file.
+    raised: a missing file, a lasting network fault, arguments that do not fit the file. `stream`
+    is the file, if it is open already.
     """
     compression = check_compression(compression)
     if start == END:
         return
-    with closing(open_stream(path, storage_options)) as stream:
-        raw = Content(stream, path, live=not stream.seekable(), block_bytes=block_bytes)
+    with closing(stream or open_stream(path, storage_options)) as file:
+        raw = Content(file, redacted(path), live=not file.seekable(), block_bytes=block_bytes)
         content = decompressed(raw, compression, file_format)
         for step in file_format.read(content, start):
             yield step

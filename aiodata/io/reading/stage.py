@@ -1,4 +1,4 @@
-"""The stage that reads files: each open file has a thread that decodes ahead."""
+"""The stage that reads files: it opens them ahead, and gives their records in order."""
 
 import dataclasses
 import os
@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import field
 from functools import partial
+from itertools import islice
 from typing import Any, cast
 
 from aiodata.arguments import AUTOTUNE
@@ -17,23 +18,24 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.failures import GAP
 from aiodata.engine.stages.sources.file_list import FileList
+from aiodata.engine.stages.sources.lookup import Items
 from aiodata.engine.tasks.channel import Channel
-from aiodata.engine.tasks.threads import ThreadReader
-from aiodata.errors import CheckpointError
+from aiodata.engine.tasks.threads import in_thread
 from aiodata.fields import NO_EFFECT
-from aiodata.formats.base.blocks import Block, Deferred, blocks_of
 from aiodata.formats.base.columnar import ColumnarFormat
 from aiodata.formats.base.format import Format
-from aiodata.io.reading.blocks import read_steps
+from aiodata.io.reading.names import GivenNames
+from aiodata.io.reading.open_file import OpenFile, Reading
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.calls import shown
 from aiodata.plan.nodes.passing import relayed
-from aiodata.plan.tree import find
-from aiodata.storage.files import identity
+from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.tree import find, walk
+from aiodata.storage.urls import is_url, redacted
 
 _TUNED_READS = 4
-# A thread that had to be woken for each block would wait for the GIL until the loop ran dry.
-_BLOCKS_AHEAD = 2
+_LEAST_FILE_BYTES = 32 << 10  # what the first request for a file reserves, at the least
+_MOST_DECODERS = 8  # of remote files, whose bytes are fetched without a thread
 
 
 @plan_node
@@ -69,166 +71,186 @@ class Read(Node):
         return {"files": listed, "num_parallel_reads": shown(self.reads)}
 
 
-class _OpenFile:
-    """The position is `skip` items after `start`, a block's end. A damage counts as one item."""
-
-    def __init__(self, item: Any, path: str, saved: State) -> None:
-        self.item = item
-        self.path = path
-        self.start = saved.get("start")
-        self.skip: int = saved.get("skip", 0)
-        self.identity: str | None = saved.get("identity")
-        self.blocks = Channel()
-        self.block: Block | None = None
-        self.undecoded: Deferred = iter(())
-        self.thread: ThreadReader | None = None
-
-    def take(self, want: int) -> Sequence[Any]:
-        """The next records. Empty at a damage, and when the thread's next step is needed."""
-        while (block := self.block or next(self.undecoded, None)) is not None:
-            self.block = block
-            if chunk := block.records[self.skip : self.skip + want]:
-                self.skip += len(chunk)
-                return chunk
-            if block.damage is not None and self.skip == len(block.records):
-                break
-            self.skip -= len(block.records) + (block.damage is not None)
-            self.start, self.block = block.end, None
-            del block  # so that the next records are made in the memory that these free
-        return []
-
-
 @runs(Read)
 class _ReadStage(Stage):
     node: Read
 
     def __init__(self, node: Read, context: Context) -> None:
-        self.most_open = _TUNED_READS if node.reads == AUTOTUNE else node.reads or 1
-        ahead = [relayed(node.input, 1)] if self.most_open > 1 else None
-        super().__init__(node, context, ahead)
-        saved = context.state(node).get("files", ())
-        self.files = deque(_OpenFile(None, _present(file["path"], node), file) for file in saved)
+        self._has_plain_names = all(map(_gives_plain_names, walk(node.input)))
+        is_relayed = node.reads not in (None, 1) and not self._has_plain_names
+        super().__init__(node, context, [relayed(node.input, 1)] if is_relayed else None)
+        self.reading = Reading(self.run, node.file_format, node.compression, node.storage_options)
+        self._names = GivenNames(node.input)
+        self.files = deque(
+            OpenFile(self.reading, None, self._names.find(file["path"]), file)
+            for file in context.state(node).get("files", ())
+        )
+        self._fetching = 0  # how many of `files` have been started
+        self._most_open = _TUNED_READS if node.reads == AUTOTUNE else node.reads or 1
+        self._names_ended = False
         self._stops = find(node, Trait.STREAMS) is None  # a stream's names cannot be read again
+        self._relay: Channel | None = None
+        if is_relayed and isinstance(self.upstream, BufferedStage):
+            self._relay = self.upstream.channel
+            self._relay.readable = self.reading.changed
 
     async def generate(self) -> Chunks:
-        while not (self._stops and self.drained) and (file := await self._current()):
+        while not self._is_stopped() and (self.files or await self._add_file()):
+            file = self.files[0]
             if chunk := file.take(self.want):
                 yield self._outputs(file, chunk)
             elif (block := file.block) is not None and block.damage is not None:
                 leaves_gap = self.context.gaps and block.lost_one
-                await self.report(file.path, block.damage, leaves_gap=leaves_gap)
+                await self.report(redacted(file.path), block.damage, leaves_gap=leaves_gap)
                 file.skip += 1
                 if leaves_gap:
                     yield self._outputs(file, [GAP])
             else:
-                await self._next_block(file)
+                await self._next_step(file)
 
     def at_hand(self, want: int) -> Chunk:
         return self._outputs(self.files[0], self.files[0].take(want)) if self.files else []
 
-    def _outputs(self, file: _OpenFile, records: Sequence[Any]) -> Chunk:
+    def _outputs(self, file: OpenFile, records: Sequence[Any]) -> Chunk:
         chunk = cast("Chunk", records) if self.node.columnar else as_rows(records)
         outputs: Chunk = file.item.expand(chunk) if self.tracked else chunk
         return outputs
 
-    async def _current(self) -> _OpenFile | None:
-        files, names = self.files, self.upstream
-        while not files or (
-            len(files) < self.most_open and isinstance(names, BufferedStage) and names.channel.items
-        ):
-            if not (chunk := await self.pull(1)):
-                return None
-            files.append(_OpenFile(chunk[0], _as_path(self.value(chunk[0])), {}))
-            if len(files) > 1:
-                self._begin(files[-1])
-        return files[0]
+    def _is_stopped(self) -> bool:
+        return self._stops and self.drained
 
-    def _begin(self, file: _OpenFile) -> None:
-        def blocks() -> Any:
-            node = self.node
-            if file.identity is not None:
-                _check_unchanged(file, node.storage_options)
-            return read_steps(
-                file.path,
-                node.file_format,
-                compression=node.compression,
-                storage_options=node.storage_options,
-                start=file.start,
-            )
+    async def _add_file(self) -> bool:
+        if self._names_ended or not (chunk := await self.pull(1)):
+            self._names_ended = True
+            return False
+        self.files.append(OpenFile(self.reading, chunk[0], _as_path(self.value(chunk[0])), {}))
+        return True
 
-        channel = file.blocks
-        file.thread = ThreadReader(
-            blocks,
-            channel,
-            lambda: len(channel.items) < _BLOCKS_AHEAD,
-            lambda block: channel.put((block,)),
-        )
-
-    async def _next_block(self, file: _OpenFile) -> None:
-        if file.thread is None:
-            self._begin(file)
-        await file.blocks.readable.wait(
-            lambda: file.blocks.is_ready() or (self._stops and self.drained)
-        )
-        if file.blocks.items:
-            (step,) = file.blocks.pop(1)
-            file.undecoded = blocks_of(step)
-        elif file.blocks.error is not None:
-            raise file.blocks.error
-        elif file.blocks.closed:
+    async def _next_step(self, file: OpenFile) -> None:
+        await self._open_ahead()
+        if not file.blocks.is_ready():
+            await self._wait(file)
+            return
+        try:
+            goes_on = file.advance()
+        except (FileNotFoundError, IsADirectoryError):
+            if not await self._open_folder(file):
+                raise
+            return
+        if not goes_on:
             self.discard([self.files.popleft().item])
+            self._fetching -= 1
+
+    async def _wait(self, file: OpenFile) -> None:
+        def has_news() -> bool:
+            is_ready = file.blocks.is_ready() if file.is_decoding else file.can_decode()
+            return is_ready or self._is_stopped() or self._has_name_to_open()
+
+        if file.download is not None and not file.is_decoding:
+            file.download.watcher = self.reading.changed
+            file.download.note_wait()
+        await self.reading.changed.wait(has_news)
+        if file.download is not None:
+            file.download.watcher = None
+
+    def _has_name_to_open(self) -> bool:
+        if len(self.files) >= self._most_open or self._names_ended:
+            return False
+        return self._has_plain_names or bool(self._relay and self._relay.items)
+
+    async def _open_ahead(self) -> None:
+        files = self.files
+        if self.node.reads in (None, AUTOTUNE):
+            self._tune()
+        while self._has_name_to_open() and await self._add_file():
+            pass
+        for index in range(self._fetching, min(len(files), self._most_open)):
+            file = files[index]
+            file.fetch(files[index - 1] if index else None, self._most_open)
+            self._fetching += 1
+            if file.download is None and not file.is_decoding:
+                file.decode()
+        # A decoder that starts early pays where it asks for ranges, or where the user wants it.
+        starts_early = self.node.reads is not None or self.node.file_format.random_access
+        for file in islice(files, min(self._fetching, _MOST_DECODERS if starts_early else 1)):
+            if not file.is_decoding and file.can_decode():
+                file.decode()
+
+    def _tune(self) -> None:
+        """Opens as many remote files as there may be requests, unless a few fill the buffer."""
+        download = self.files[0].download
+        if not is_url(self.files[0].path):
+            self._most_open = _TUNED_READS if self.node.reads == AUTOTUNE else 1
+        elif download is None or download.size is None or not download.scales:
+            return
+        elif self._has_plain_names or self._relay:
+            fetcher = self.reading.fetcher
+            fit = fetcher.reach // max(download.size, _LEAST_FILE_BYTES)
+            least = _MOST_DECODERS // 2 if self.node.file_format.random_access else 2
+            self._most_open = min(fetcher.requests, max(fit, least))
+            self.meter.settings["num_parallel_reads"] = self._most_open
+
+    async def _open_folder(self, folder: OpenFile) -> bool:
+        """Puts the files of a folder in its place. A dataset of names may give one."""
+        from aiodata.storage.patterns import expand_folder
+
+        if folder.start is not None or folder.skip:
+            return False
+        if not (paths := await in_thread(expand_folder, folder.path, self.node.storage_options)):
+            return False
+        items = folder.item.expand(paths) if self.tracked else paths
+        self.files.popleft().cancel()
+        self.discard([folder.item])
+        members = [OpenFile(self.reading, *each, {}) for each in zip(items, paths, strict=True)]
+        self.files.extendleft(reversed(members))
+        self._fetching = 0
+        return True
 
     def drain(self) -> None:
-        for file in self.files:
-            file.blocks.readable.notify()
+        self.reading.changed.notify()
 
     def cancel(self) -> None:
         for file in self.files:
-            if file.thread is not None:
-                file.thread.cancel()
+            file.cancel()
 
     async def release(self) -> None:
         for file in list(self.files):
-            if file.thread is not None:
-                await file.thread.stop()
+            await file.close()
         self.files.clear()
 
     def state(self, snapshot: Snapshot) -> State:
         saved = []
         for file in self.files:
-            state = {"path": file.path, "start": file.start, "skip": file.skip}
+            state = {"path": self._stored_name(file.path), "start": file.start, "skip": file.skip}
             if file.start is not None or file.skip:
-                snapshot.blocking_steps.append(partial(self._identify, file, state))
+                snapshot.blocking_steps.append(partial(_identify, file, state))
             saved.append(state)
         return {"files": saved}
 
-    def _identify(self, file: _OpenFile, state: State) -> None:
-        file.identity = file.identity or identity(file.path, self.node.storage_options)
-        state["identity"] = file.identity
-
-
-def _present(path: str, node: Read) -> str:
-    """Where a saved file is now. No checkpoint lists an inner dataset's files, so go by name."""
-    if not isinstance(node.input, FileList) or path in node.input.data:
+    def _stored_name(self, path: str) -> str:
+        if (name := redacted(path)) == path or self._names.find(name) == path:
+            return name
+        self.run.advise_once(
+            f"a checkpoint holds the signed URLs that {self.node.place} was reading, since a "
+            "resume could not make them again. To keep them out, give it a list of the URLs"
+        )
         return path
-    name = os.path.basename(path)
-    found: list[str] = [each for each in node.input.data if os.path.basename(each) == name]
-    return found[0] if len(found) == 1 else path
+
+
+def _identify(file: OpenFile, state: State) -> None:
+    state["identity"] = file.identify()
+
+
+def _gives_plain_names(node: Node) -> bool:
+    """Whether its outputs can be taken early: they need no waiting and none of the user's code."""
+    is_plain = node.has(Trait.SELF_CONTAINED) and not node.has(Trait.READS_FILES)
+    return is_plain or type(node) is Items or isinstance(node, Shard)
 
 
 def _as_path(name: Any) -> str:
     if not isinstance(name, str | bytes | os.PathLike):
         raise TypeError(f"a dataset of file names must give paths, got {name!r}")
     return os.fsdecode(name)
-
-
-def _check_unchanged(file: _OpenFile, storage_options: Mapping[str, Any] | None) -> None:
-    try:
-        unchanged = identity(file.path, storage_options) == file.identity
-    except FileNotFoundError as error:
-        raise CheckpointError(f"{file.path} was being read, and is gone") from error
-    if not unchanged:
-        raise CheckpointError(f"{file.path} has changed since the checkpoint")
 
 
 @reshards(Read)

@@ -17,7 +17,7 @@ import aiodata
 from aiodata import Dataset, OptimizationOptions, Options
 from aiodata.codec import values
 from aiodata.engine.opening import manifest
-from aiodata.io.reading import stage as reading
+from aiodata.io.reading import open_file as reading
 from aiodata.storage import files as storage
 from aiodata.testing import assert_resumable
 from support.random_pipelines import RULES, late, write_files

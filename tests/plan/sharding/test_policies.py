@@ -7,7 +7,7 @@ import pytest
 
 import aiodata
 from aiodata import SHARD_HINT, AiodataWarning, Dataset, Options, ShardingError, stateless
-from aiodata.io.reading import stage as reading
+from aiodata.io.reading import open_file as reading
 from aiodata.testing import assert_partition
 from support.random_pipelines import late, picky, policy, write_files
 from support.streams import pooled, shares

@@ -1,0 +1,191 @@
+"""One file of a reader: the fetching of its bytes, its decoder, and the position in it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from aiodata.engine.core.run import Run
+from aiodata.engine.tasks.channel import Channel
+from aiodata.engine.tasks.signal import Signal
+from aiodata.engine.tasks.threads import ThreadReader
+from aiodata.errors import CheckpointError
+from aiodata.formats.base.blocks import Block, Deferred, blocks_of
+from aiodata.formats.base.compression import decompressed
+from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import Format
+from aiodata.io.reading.blocks import read_steps
+from aiodata.plan.node import State
+from aiodata.storage.download import Download, Fetcher
+from aiodata.storage.files import identity
+from aiodata.storage.remote import Remote
+from aiodata.storage.urls import StorageOptions, is_url, redacted
+
+# A thread that had to be woken for each block would wait for the GIL until the loop ran dry.
+_BLOCKS_AHEAD = 2
+_SMALL_FILE_BYTES = 128 << 10  # Starting a thread takes longer than decoding this much.
+
+
+class Reading:
+    """How one stage reads its files."""
+
+    def __init__(
+        self, run: Run, file_format: Format, compression: str | None, options: StorageOptions
+    ) -> None:
+        self.file_format = file_format
+        self.compression = compression
+        self.options = options
+        self.remote = Remote(options)
+        self.changed = Signal()  # a file has something new
+        self.has_decoded = False
+        self._run = run
+
+    @property
+    def fetcher(self) -> Fetcher:
+        """All readers of a pipeline share one, and with it one buffer's part of `ram_budget`."""
+        shared, budget = self._run.shared, self._run.budget
+        if Fetcher not in shared:
+            shared[Fetcher] = Fetcher(lambda: budget.elements(1), tuning=budget.tuning)
+            budget.buffers.add(Fetcher)
+        fetcher: Fetcher = shared[Fetcher]
+        return fetcher
+
+
+class OpenFile:
+    """The position is `skip` items after `start`, a block's end. A damage counts as one item.
+
+    Call `fetch`, then `decode` once `can_decode`, then `take`, and `advance` whenever that gives
+    nothing and `blocks` is ready.
+    """
+
+    def __init__(self, reading: Reading, item: Any, path: str, saved: State) -> None:
+        self.item = item
+        self.path = path
+        self.start = saved.get("start")
+        self.skip: int = saved.get("skip", 0)
+        self.identity: str | None = saved.get("identity")
+        self.blocks = Channel()
+        self.blocks.readable = reading.changed
+        self.block: Block | None = None
+        self.download: Download | None = None
+        self.is_decoding = False
+        self._reading = reading
+        self._undecoded: Deferred = iter(())
+        self._thread: ThreadReader | None = None
+
+    def take(self, want: int) -> Sequence[Any]:
+        """The next records. Empty at a damage, and when the decoder's next step is needed."""
+        while (block := self.block or next(self._undecoded, None)) is not None:
+            self.block = block
+            if chunk := block.records[self.skip : self.skip + want]:
+                self.skip += len(chunk)
+                return chunk
+            if block.damage is not None and self.skip == len(block.records):
+                break
+            self.skip -= len(block.records) + (block.damage is not None)
+            self.start, self.block = block.end, None
+            del block  # so that the next records are made in the memory that these free
+        return []
+
+    def advance(self) -> bool:
+        """Moves to the decoder's next step, or raises its error. False at the end of the file."""
+        if self.blocks.items:
+            (step,) = self.blocks.pop(1)
+            self._undecoded = blocks_of(step)
+            self._reading.has_decoded = True
+            return True
+        if self.blocks.error is not None:
+            raise self.blocks.error
+        self.cancel()
+        return False
+
+    def fetch(self, after: "OpenFile | None" = None, siblings: int = 0) -> None:
+        """Starts to download a remote file, behind the one that will be read before it."""
+        if self.download is None and is_url(self.path):
+            reading, jumps = self._reading, self._reading.file_format.random_access
+            self.download = Download(
+                self.path,
+                reading.remote,
+                reading.fetcher,
+                whole=self.start is None and not jumps,
+                tail=jumps,
+                after=after.download if after else None,
+                siblings=siblings,
+            )
+
+    def can_decode(self) -> bool:
+        """Whether enough has arrived to tell if the file needs a thread."""
+        if self.download is None or not self._may_be_inline():
+            return True
+        return self.download.has_first_piece() or (
+            self.download.has_begun() and not self.is_small()
+        )
+
+    def is_small(self) -> bool:
+        size = self.download.size if self.download else None
+        return size is not None and size <= _SMALL_FILE_BYTES
+
+    def _may_be_inline(self) -> bool:
+        # The first file goes to a thread, since a format may import its library then.
+        is_fresh = self.start is None and self.identity is None
+        return (
+            is_fresh and self._reading.has_decoded and not self._reading.file_format.random_access
+        )
+
+    def decode(self) -> None:
+        self.is_decoding = True
+        channel = self.blocks
+        if self._may_be_inline() and self._is_plain_and_here():
+            channel.put(((block for step in self._steps() for block in blocks_of(step)),))
+            channel.close()
+            return
+        self._thread = ThreadReader(
+            self._steps,
+            channel,
+            lambda: len(channel.items) < _BLOCKS_AHEAD,
+            lambda block: channel.put((block,)),
+        )
+
+    def _is_plain_and_here(self) -> bool:
+        download, reading = self.download, self._reading
+        if download is None or not (self.is_small() and download.is_in_memory()):
+            return False
+        raw = Content(download, self.path)
+        is_plain = decompressed(raw, reading.compression, reading.file_format) is raw
+        download.seek(0)
+        return is_plain
+
+    def _steps(self) -> Iterator[Block | Deferred]:
+        reading = self._reading
+        if self.identity is not None:
+            self._check_unchanged()
+        return read_steps(
+            self.path,
+            reading.file_format,
+            compression=reading.compression,
+            storage_options=reading.options,
+            start=self.start,
+            stream=self.download,
+        )
+
+    def identify(self) -> str:
+        """What a checkpoint knows the file by. It blocks."""
+        self.identity = self.identity or identity(self.path, self._reading.options)
+        return self.identity
+
+    def _check_unchanged(self) -> None:
+        try:
+            unchanged = identity(self.path, self._reading.options) == self.identity
+        except FileNotFoundError as error:
+            raise CheckpointError(f"{redacted(self.path)} was being read, and is gone") from error
+        if not unchanged:
+            raise CheckpointError(f"{redacted(self.path)} has changed since the checkpoint")
+
+    def cancel(self) -> None:
+        if self._thread is not None:
+            self._thread.cancel()
+        if self.download is not None:
+            self.download.close()
+
+    async def close(self) -> None:
+        self.cancel()
+        if self._thread is not None:
+            await self._thread.stop()

@@ -1,0 +1,108 @@
+"""Where the storage layer's work runs.
+
+Requests to a server are asyncio tasks on fsspec's loop, which has a daemon thread of its own. So
+they go on while the pipeline's loop is busy, share their connections, and serve trio as well.
+Calls that block run on daemon threads, so that one that hangs stops neither closing nor exit.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor, Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from aiodata.engine.tasks.threads import result_of, settled, start_thread
+from aiodata.formats.base.blocks import import_extra
+
+T = TypeVar("T")
+
+
+class _Mode(threading.local):
+    blocking = False
+
+
+_mode = _Mode()
+
+
+def run_blocking(call: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine of the storage layer for a caller that cannot await. It needs no loop."""
+    before, _mode.blocking = _mode.blocking, True
+    try:
+        call.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    finally:
+        _mode.blocking = before
+    call.close()
+    raise RuntimeError("run_blocking was given a coroutine that needs an event loop")
+
+
+def is_blocking() -> bool:
+    """Whether the caller runs under `run_blocking`."""
+    return _mode.blocking
+
+
+async def outcome(future: Future[T]) -> T:
+    """Waits on any loop, or without one. If this is cancelled, the work goes on."""
+    if not _mode.blocking:
+        await settled(future)
+    return result_of(future)
+
+
+def storage_loop() -> asyncio.AbstractEventLoop:
+    loop: asyncio.AbstractEventLoop = import_extra("fsspec.asyn", "a URL").get_loop()
+    return loop
+
+
+async def on_storage_loop(call: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+    """Awaits `call(*args)` as a task of the storage loop. Cancelling this cancels that."""
+    loop = storage_loop()
+    future = asyncio.run_coroutine_threadsafe(call(*args), loop)
+    try:
+        return await outcome(future)
+    finally:
+        future.cancel()
+
+
+class DaemonThread(Executor):
+    """Makes calls in turn, so that a clean-up comes after a call that was abandoned.
+
+    The standard executors' threads are joined at exit, where a hung call would block for ever.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._started = False
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((future, partial(fn, *args, **kwargs)))
+        if not self._started:
+            self._started = True
+            start_thread("storage", partial(_work, self._jobs))
+        return future
+
+    async def call(self, fn: Callable[..., T], *args: Any) -> T:
+        return fn(*args) if _mode.blocking else await outcome(self.submit(fn, *args))
+
+    def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
+        """Lets the thread end after the calls that it has. It never waits."""
+        if self._started:
+            self._jobs.put(None)
+            self._jobs, self._started = SimpleQueue(), False
+
+    __del__ = shutdown
+
+
+def _work(jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]) -> None:
+    while job := jobs.get():
+        future, call = job
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+        del job, future, call

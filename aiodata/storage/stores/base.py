@@ -1,0 +1,82 @@
+"""What the storage layer asks of a server."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from typing import Any, Literal, NamedTuple
+
+from aiodata.storage.urls import redacted
+
+Kind = Literal["file", "folder"]
+
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
+
+
+class Entry(NamedTuple):
+    name: str  # relative to the folder that was listed
+    kind: Kind
+
+
+class Reader(ABC):
+    """Reads ranges of one file, and refuses to mix two versions of it."""
+
+    #: Whether several ranges may be read at once. It is known once the first has begun.
+    parallel = True
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.size: int | None = None
+        self._version: object = None
+
+    @abstractmethod
+    def read(self, start: int, end: int) -> AsyncGenerator[bytes, None]:
+        """Yields the bytes as they arrive: all of them, unless the file ends first."""
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what is kept from one range to the next. It does not wait."""
+
+    def saw(self, size: int | None, version: object) -> None:
+        """Takes note of what a reply says of the whole file."""
+        for old, new in ((self.size, size), (self._version, version)):
+            if old is not None and new is not None and old != new:
+                raise RuntimeError(f"{redacted(self.url)} was replaced while it was being read")
+        self.size = self.size if size is None else size
+        self._version = self._version if version is None else version
+
+    def saw_range(self, content_range: str | None, start: int, version: object) -> None:
+        """`saw`, for a reply to an HTTP request for the bytes from `start`."""
+        match = _CONTENT_RANGE.fullmatch(content_range or "")
+        if not match or int(match[1] or start) != start:
+            problem = f"the server sent a range that was not asked for ({content_range})"
+            raise ValueError(f"{redacted(self.url)}: {problem}")
+        self.saw(None if match[2] == "*" else int(match[2]), version)
+
+
+class Store(ABC):
+    """A file system of fsspec's. Its methods take whole URLs."""
+
+    #: Whether many files may be read at once without the user's asking for it.
+    scales = True
+    #: Whether `list_all` is one paged listing. If not, folders are listed one by one.
+    lists_flat = False
+
+    def __init__(self, fs: Any) -> None:
+        self.fs = fs
+
+    @abstractmethod
+    def reader(self, url: str) -> Reader: ...
+
+    @abstractmethod
+    async def kind(self, url: str) -> Kind:
+        """Raises `FileNotFoundError` if there is nothing of this name."""
+
+    @abstractmethod
+    async def list(self, folder: str, prefix: str = "") -> list[Entry]:
+        """What is in the folder. What does not start with `prefix` may be left out."""
+
+    async def list_all(self, folder: str) -> "Entries":
+        """The files at any depth."""
+        raise NotImplementedError
+
+
+Entries = list[Entry]
