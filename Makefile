@@ -16,11 +16,12 @@ WITH_TOOLS := PATH="$(abspath $(VENV_ALL))/bin:$(CURDIR)/.tools/bin:$$PATH"
 # uv installs no bytecode, so with this set every process would compile its imports afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-all lint format bench wheel system-packages
+.PHONY: help demo test compat test-all lint format bench wheel system-packages
 
 help:
 	@echo "make demo      train a small classifier on sharded TFRecords"
 	@echo "make test      the tests that need no heavy extra or server"
+	@echo "make compat    the release's programs still run, and what it stored still opens"
 	@echo "make test-all  every test: torch, Ray, TensorFlow, S3 and Redis too (Debian)"
 	@echo "make lint      ruff, mypy --strict and the direction of imports"
 	@echo "make format    let ruff fix and format"
@@ -31,10 +32,15 @@ demo: $(VENV)/.has-demo
 	$(VENV)/bin/python examples/train_digits.py $(ARGS)
 
 test: $(VENV)/.has-test
-	$(VENV)/bin/python -m pytest -m "not heavy" $(ARGS)
+	$(VENV)/bin/python -m pytest -m "not heavy" --ignore=tests/compat $(ARGS)
+
+# The tests skip where git lacks the release, as in a shallow clone. This target fails there.
+compat: $(VENV)/.has-test
+	git cat-file -e 1188178
+	$(VENV)/bin/python -m pytest -m "not heavy" tests/compat $(ARGS)
 
 test-all: $(VENV_ALL)/.has-all .tools/bin/weed .tools/bin/mpiexec system-packages
-	$(WITH_TOOLS) python -m pytest -m "not heavy" $(ARGS)
+	$(WITH_TOOLS) python -m pytest -m "not heavy" --ignore=tests/compat $(ARGS)
 	$(WITH_TOOLS) .ci/loopback-only python -m pytest -m heavy --timeout=600 $(ARGS)
 
 lint: $(VENV)/.has-lint

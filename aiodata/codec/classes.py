@@ -1,5 +1,6 @@
 """Codecs for the user's enums, named tuples, dataclasses and mappings, stored by name."""
 
+import dataclasses
 import enum
 import functools
 import gc
@@ -9,6 +10,7 @@ from collections.abc import Mapping
 from types import MemberDescriptorType
 from typing import Any
 
+from aiodata.codec.moved import is_ours, present_module
 from aiodata.codec.registry import Codec, type_name
 from aiodata.elements.structure import field_names, is_pure_python, kind_of, kind_with_mappings
 
@@ -39,8 +41,9 @@ def codec_of(cls: type) -> Codec | None:
 
 
 def codec_named(tag: str) -> Codec:
-    """The codec of the class that a tag names. Nothing is imported or called to find it."""
+    """The codec of the class that a tag names. No module but ours is imported to find it."""
     module, _, qualname = tag.removeprefix(TAG_PREFIX).partition(":")
+    module = present_module(module, qualname.partition(".")[0])
     found: Any = sys.modules.get(module)
     for name in qualname.split("."):
         # Not getattr: a module's own __getattr__ may import.
@@ -150,6 +153,11 @@ def _record_to_plain(value: Any) -> list[Any]:
 
 def _record_from_plain(cls: type, plain: Any) -> Any:
     names, attributes = plain
+    for field in dataclasses.fields(cls) if is_ours(cls.__module__) else ():
+        if field.name not in attributes:  # Our classes gain fields, each with a default.
+            make = field.default_factory
+            attributes[field.name] = field.default if make is dataclasses.MISSING else make()
+            names += f" {field.name}"
     _check_fields(cls, names)
     # __init__ does not run: __post_init__ would change values that it has changed before.
     return _restore(object.__new__(cls), attributes)

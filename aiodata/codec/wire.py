@@ -15,6 +15,7 @@ import numpy as np
 
 from aiodata.codec import arrays as arrays
 from aiodata.codec import classes as classes
+from aiodata.codec.moved import unpickle
 from aiodata.codec.registry import BY_CLASS, BY_TAG, Codec, Items, Raw, UnsupportedValue, type_name
 
 MAX_DEPTH = 128
@@ -265,9 +266,7 @@ class Reader:
             raise ValueError(
                 "the data holds pickled values: pass allow_pickle=True if you trust it"
             )
-        import pickle
-
-        return pickle.loads(buffer)
+        return unpickle(buffer)
 
     def _find_codec(self, tag: str) -> Codec:
         codec = BY_TAG.get(tag) or _built_in()[1].get(tag)

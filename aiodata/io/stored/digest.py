@@ -25,6 +25,7 @@ from typing import Any
 import numpy as np
 
 from aiodata.codec import values
+from aiodata.codec.moved import is_ours
 from aiodata.elements.structure import IMMUTABLE, is_tensor_type
 from aiodata.io.stored import released
 from aiodata.plan.bytecode import MUTATORS, Uses, uses_of
@@ -47,10 +48,6 @@ _RUNTIME_PACKAGES = frozenset(
 @functools.cache
 def _installed_folders() -> tuple[str, ...]:
     return tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
-
-
-def _is_ours(module_name: str | None) -> bool:
-    return (module_name or "").partition(".")[0] == "aiodata"
 
 
 def _is_users(module_name: str | None) -> bool:
@@ -156,7 +153,7 @@ class Digester:
 
     def _function(self, function: Any) -> Iterator[bytes]:
         module, qualified_name = function.__globals__.get("__name__") or "", function.__qualname__
-        if own := _is_ours(module):
+        if own := is_ours(module):
             module, qualified_name = released.closure_name(qualified_name)
         yield self.digest(qualified_name if own else function.__code__)
         yield self._all([function.__defaults__, function.__kwdefaults__])
@@ -247,7 +244,7 @@ class Digester:
         if isinstance(reduced, str):
             return self.digest(reduced)
         _, arguments, state, items, pairs = (list(reduced) + [None] * 3)[:5]
-        if _is_ours(cls.__module__) and dataclasses.is_dataclass(value):
+        if is_ours(cls.__module__) and dataclasses.is_dataclass(value):
             fields = released.deciding_fields(cls.__qualname__, value)
             state = list(fields.values()) if isinstance(state, list) else fields
         elif isinstance(state, dict):
@@ -273,8 +270,8 @@ class Digester:
 def _own_name(value: Any) -> str | None:
     """The name of a class or function of ours. A closure has none: what it holds counts too."""
     if isinstance(value, type):
-        return value.__qualname__ if _is_ours(value.__module__) else None
-    if type(value) is FunctionType and _is_ours(value.__globals__.get("__name__")):
+        return value.__qualname__ if is_ours(value.__module__) else None
+    if type(value) is FunctionType and is_ours(value.__globals__.get("__name__")):
         name = value.__code__.co_qualname
         return None if "<locals>" in name else name
     return None

@@ -1,0 +1,271 @@
+"""Pipelines and values that both the release and today's code can build: released calls only."""
+
+import dataclasses
+from decimal import Decimal
+from functools import partial
+
+import anyio.lowlevel
+import numpy as np
+
+import aiodata
+from aiodata import Dataset
+
+SIZE = 24
+FEATURES = {"id": aiodata.FixedLenFeature([], np.int64), "tags": aiodata.VarLenFeature(np.int64)}
+SETTINGS = {"scale": 3, "retry": aiodata.Retry(2), "options": aiodata.Options(deterministic=True)}
+
+
+@dataclasses.dataclass
+class Scale:
+    factor: int
+
+    def __call__(self, x):
+        return self.factor * x
+
+
+class Squares:
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, position):
+        return position**2
+
+
+class Countdown:
+    def __iter__(self):
+        return iter(range(SIZE, 0, -1))
+
+
+def double(x):
+    return 2 * x
+
+
+async def double_later(x):
+    for _ in range(3 - x % 3):
+        await anyio.lowlevel.checkpoint()
+    return 2 * x
+
+
+def not_four(x):
+    if x == 4:
+        raise KeyError(x)
+    return x
+
+
+def three(x):
+    return Dataset.range(3).map(lambda y: 100 * y + x)
+
+
+async def three_later(x):
+    for y in range(3):
+        await anyio.lowlevel.checkpoint()
+        yield 100 * y + x
+
+
+async def negate(upstream):
+    async for x in upstream:
+        yield -x
+
+
+def ragged(x):
+    return [x] * (1 + x % 4)
+
+
+def hundreds():
+    return Dataset.range(100, 108)
+
+
+def parity(x):
+    return x % 2
+
+
+TRANSFORMS = {
+    "map": lambda ds: ds.map(double),
+    "map async": lambda ds: ds.map(double_later, 3, retries=1, timeout=60),
+    "map threads": lambda ds: ds.map(aiodata.stateless(double), 2, window=4),
+    "map object": lambda ds: ds.map(Scale(3)).map(partial(max, 5)),
+    "map globals": lambda ds: ds.map(lambda x: x * SETTINGS["scale"]),
+    "map unpacking": lambda ds: ds.map(lambda x: (x, 1)).map(lambda x, y: x + y),
+    "random_map": lambda ds: ds.random_map(lambda x, rng: x + rng.random(), 1, 2),
+    "filter": lambda ds: ds.filter(parity),
+    "flat_map": lambda ds: ds.flat_map(three),
+    "flat_map lists": lambda ds: ds.flat_map(ragged),
+    "flat_map generators": lambda ds: ds.flat_map(three_later),
+    "flat_map method": lambda ds: ds.batch(5).flat_map(Dataset.from_tensor_slices),
+    "flat_map shuffled": lambda ds: ds.flat_map(lambda x: three(x).shuffle(3, seed=2)),
+    "interleave": lambda ds: ds.interleave(three, 3, 2),
+    "interleave parallel": lambda ds: ds.interleave(three, 3, 1, 2),
+    "batch": lambda ds: ds.batch(5),
+    "batch collate": lambda ds: ds.batch(5, True, collate=list),
+    "batch timeout": lambda ds: ds.batch(5, timeout=600),
+    "padded_batch": lambda ds: ds.map(ragged).padded_batch(3, [5], -1),
+    "unbatch": lambda ds: ds.batch(5).unbatch(),
+    "rebatch": lambda ds: ds.batch(5).rebatch([1, 3]),
+    "window": lambda ds: ds.window(3, 2, 2),
+    "window shuffled": lambda ds: ds.window(2, 5).shuffle(3, seed=1).flat_map(lambda w: w),
+    "group_by_window": lambda ds: ds.group_by_window(lambda x: x % 3, lambda _, w: w.batch(2), 3),
+    "group_by_window sizes": lambda ds: ds.group_by_window(
+        parity, lambda _, w: w.batch(9), window_size_func=lambda key: 2 + key
+    ),
+    "bucket_by_sequence_length": lambda ds: ds.map(ragged).bucket_by_sequence_length(
+        len, [2, 4], [3, 2, 2], padding_values=-1
+    ),
+    "shuffle": lambda ds: ds.shuffle(7, seed=1),
+    "shuffle repeat": lambda ds: ds.shuffle(7, seed=1).repeat(2),
+    "shuffle once": lambda ds: ds.shuffle(7, 1, False).repeat(2),
+    "repeat": lambda ds: ds.repeat(2),
+    "take": lambda ds: ds.map(double).filter(bool).take(9),
+    "skip": lambda ds: ds.map(double).filter(bool).skip(3),
+    "take_while": lambda ds: ds.take_while(lambda x: x < 15),
+    "enumerate": lambda ds: ds.enumerate(5),
+    "scan": lambda ds: ds.scan(0, lambda total, x: (total + x, total + x)),
+    "unique": lambda ds: ds.map(lambda x: x // 3).unique(),
+    "rejection_resample": lambda ds: ds.rejection_resample(parity, [0.7, 0.3], seed=2),
+    "split": lambda ds: ds.split([0.7, 0.3], seed=4)[0],
+    "split by key": lambda ds: ds.split([0.7, 0.3], key=str)[0],
+    "shard": lambda ds: ds.filter(bool).shard(2, 1),
+    "prefetch": lambda ds: ds.map(double).prefetch(4),
+    "cache": lambda ds: ds.map(double).cache().repeat(2),
+    "ignore_errors": lambda ds: ds.map(not_four, 2).ignore_errors(KeyError, limit=5),
+    "ignore_errors zip": lambda ds: Dataset.zip(ds.map(not_four), ds).ignore_errors(),
+    "rate_limit": lambda ds: ds.rate_limit(1000, 0.001),
+    "progress": lambda ds: ds.progress("rows"),
+    "transform": lambda ds: ds.transform(negate),
+    "with_options": lambda ds: ds.apply(lambda d: d.with_options(SETTINGS["options"])),
+    "concatenate": lambda ds: ds.concatenate(hundreds()),
+    "zip": lambda ds: Dataset.zip({"x": ds, "y": Dataset.counter(5)}),
+    "choose_from_datasets": lambda ds: Dataset.choose_from_datasets(
+        [ds, hundreds()], Dataset.range(2).repeat(), False
+    ),
+    "sample_from_datasets": lambda ds: Dataset.sample_from_datasets([ds, hundreds()], [2, 1], 3),
+    "merge": Dataset.merge,
+}
+
+# Paths are relative to the folder that `write_inputs` has filled.
+SOURCES = {
+    "range": lambda: Dataset.range(2, 50, 3),
+    "counter": lambda: Dataset.counter(1, 2).take(SIZE),
+    "random": lambda: Dataset.random(4).take(SIZE),
+    "from_tensors": lambda: Dataset.from_tensors({"a": np.eye(2)}).repeat(5),
+    "from_tensor_slices": lambda: Dataset.from_tensor_slices((np.eye(6), list("abcdef"))),
+    "from_sequence": lambda: Dataset.from_sequence(Squares()),
+    "from_iterable": lambda: Dataset.from_iterable(list("abcdefgh")),
+    "from_iterable object": lambda: Dataset.from_iterable(Countdown()),
+    "from_iterable iterator": lambda: Dataset.from_iterable(iter(range(SIZE))),
+    "from_generator": lambda: Dataset.from_generator(range, (SIZE,), replayable=True),
+    "global_shuffle": lambda: Dataset.range(SIZE).map(double).global_shuffle(1).repeat(2),
+    "list_files": lambda: Dataset.list_files("text*", True, 1),
+    "load": lambda: Dataset.load("saved"),
+    "read_lines": lambda: aiodata.read_lines("text*"),
+    "read_lines parallel": lambda: aiodata.read_lines("text*", num_parallel_reads=2),
+    "read_lines interleaved": lambda: Dataset.list_files("text*").interleave(aiodata.read_lines, 2),
+    "read_lines gzip": lambda: aiodata.read_lines("packed*", encoding="latin-1"),
+    "read_jsonl": lambda: aiodata.read_jsonl("json*"),
+    "read_csv": lambda: aiodata.read_csv("csv*"),
+    "read_csv typed": lambda: aiodata.read_csv("csv*", types={"id": Decimal}, null_values=["-"]),
+    "read_parquet": lambda: aiodata.read_parquet("parquet*"),
+    "read_parquet columns": lambda: aiodata.read_parquet("parquet*", ["id"]),
+    "read_tfrecord": lambda: aiodata.read_tfrecord("examples*"),
+    "read_tfrecord parsed": lambda: (
+        aiodata.read_tfrecord("examples*")
+        .batch(4, collate=list)
+        .map(partial(aiodata.parse_example, features=FEATURES))
+    ),
+    "read_webdataset": lambda: aiodata.read_webdataset("tar*"),
+    "read_fixed_length": lambda: aiodata.read_fixed_length("text*", 3, 3),
+}
+
+NAMES = [*TRANSFORMS, *SOURCES]
+CANNOT_RESUME = ("transform", "from_iterable object", "from_iterable iterator")
+
+
+def build(name, workers=None, index=None):
+    """The named pipeline. A worker's shard comes right after the source."""
+    ds = SOURCES[name]() if name in SOURCES else Dataset.range(SIZE)
+    ds = ds if workers is None else ds.auto_shard(workers, index)
+    return TRANSFORMS[name](ds) if name in TRANSFORMS else ds
+
+
+async def write_inputs():
+    numbers = Dataset.range(10, 10 + SIZE)
+    rows = numbers.map(lambda x: {"id": x, "word": f"w{x}"})
+    examples = numbers.map(lambda x: {"id": x, "tags": ragged(x)})
+    samples = numbers.map(lambda x: {"__key__": str(x), "txt": b"text"})
+    await aiodata.write_lines(numbers.map(str), "text", num_shards=4)
+    await aiodata.write_lines(numbers.map(str), "packed", num_shards=4, compression="gzip")
+    await aiodata.write_jsonl(rows, "json", num_shards=4)
+    await aiodata.write_csv(rows, "csv", num_shards=4)
+    await aiodata.write_parquet(rows, "parquet", num_shards=4)
+    await aiodata.write_tfrecord(examples, "examples", num_shards=4)
+    await aiodata.write_webdataset(samples, "tar", num_shards=4)
+    await rows.save("saved", num_shards=2, compression="gzip")
+
+
+def counting(calls):
+    """A pipeline whose functions change what they hold."""
+
+    def count(x):
+        calls.append(x)
+        return x
+
+    return Dataset.range(SIZE).map(count).filter(Tally())
+
+
+class Tally:
+    def __init__(self):
+        self.seen = 0
+
+    def __call__(self, x):
+        self.seen += 1
+        return True
+
+
+def own_values():
+    """Instances of our own classes, which are stored by the name of their class."""
+    with Dataset.range(3).map(double).open_sync() as iterator:
+        list(iterator)
+    return {
+        "Retry": aiodata.Retry(3, on=(), backoff=0.5),
+        "Stats": iterator.stats(),
+        "AutoShardPolicy": aiodata.AutoShardPolicy.FILE,
+        "window": next(iter(list(Dataset.range(4).window(2)))),
+    }
+
+
+def pickled_values():
+    """Values that hold our own classes and functions, and need `allow_pickle`."""
+    failures = []
+    list(Dataset.range(5).map(not_four, name="m").ignore_errors(on_error=failures.append))
+    return {
+        "Failure": failures[0],
+        "features": FEATURES,
+        "settings": SETTINGS,
+        "error": aiodata.CheckpointError("why"),
+        "function": partial(aiodata.parse_example, features=FEATURES),
+        "reader": aiodata.read_lines,
+        "stateless": aiodata.stateless(double),
+        "inside an object": partial(max, aiodata.Retry(3)),
+    }
+
+
+def plain(value):
+    """The value as JSON data, with its types."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return {f"array of {value.dtype}": plain(value.tolist())}
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | Dataset):
+        return {type(value).__name__: [plain(item) for item in value]}
+    if isinstance(value, partial):
+        return {"partial": plain([value.func, value.args, value.keywords])}
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value)]
+        return {type(value).__name__: {name: plain(getattr(value, name)) for name in names}}
+    return value.__name__ if callable(value) else repr(value)
+
+
+async def rest(ds, **settings):
+    async with ds.open(**settings) as iterator:
+        return [plain(element) async for element in iterator]

@@ -1,0 +1,86 @@
+"""Runs on the release: stores all that it can in the current folder, and says what to expect."""
+
+import json
+from pathlib import Path
+
+import anyio
+from compat import interface, pipelines
+from compat.pipelines import build, plain, rest
+
+import aiodata
+from aiodata import Dataset
+
+
+async def state_after(ds, count):
+    async with ds.open() as iterator:
+        for _ in range(count):
+            await anext(iterator, None)
+        return await iterator.checkpoint()
+
+
+async def checkpoints(name, length):
+    found = []
+    for cut in sorted({0, 1, length // 2, length - 1, length + 1}):
+        state = await state_after(build(name), cut)
+        found.append({"state": state.hex(), "rest": await rest(build(name), resume=state)})
+    return found
+
+
+async def worker_checkpoints(name):
+    """Two workers stop at different places, and one, two or three go on from there."""
+    found = []
+    for cuts in ((1, 2), (4, 3)):
+        try:
+            states = [await state_after(build(name, 2, i), cut) for i, cut in enumerate(cuts)]
+            for workers in (2, 3, 1):
+                shares = [
+                    await rest(build(name, workers, i), resume=states) for i in range(workers)
+                ]
+                found.append({"states": [state.hex() for state in states], "shares": shares})
+        except (aiodata.CheckpointError, aiodata.ShardingError):
+            continue
+    return found
+
+
+async def record(name):
+    epochs = [await rest(build(name), epoch=0)]
+    if name != "from_iterable iterator":
+        epochs.append(await rest(build(name), epoch=3))
+    await build(name).save(f"stored/{name}/saved")
+    await rest(build(name).cache(f"stored/{name}/cache"))
+    await rest(build(name).snapshot(f"stored/{name}/snapshot"))
+    await rest(build(name, 2, 1).snapshot(f"stored/{name}/snapshot"))
+    resumable = name not in pipelines.CANNOT_RESUME
+    cached = build(name).cache(f"stored/{name}/cache")
+    return {
+        "epochs": epochs,
+        "shares": [await rest(build(name, 2, index)) for index in range(2)],
+        "checkpoints": await checkpoints(name, len(epochs[0])) if resumable else [],
+        "worker checkpoints": await worker_checkpoints(name),
+        "in cache": [(await state_after(cached, 2)).hex()] if resumable else [],
+    }
+
+
+async def record_values(values, allow_pickle):
+    for name, value in values.items():
+        await Dataset.from_iterable([value]).save(f"values/{name}", allow_pickle=allow_pickle)
+    return {name: plain(value) for name, value in values.items()}
+
+
+async def main():
+    await pipelines.write_inputs()
+    await rest(pipelines.counting([]).cache("counting/cache"))
+    await rest(pipelines.counting([]).snapshot("counting/snapshot"))
+    expected = {
+        "package": aiodata.__file__,
+        "interface": interface.of_modules(interface.LIGHT_MODULES),
+        "commands": interface.of_commands(),
+        "pipelines": {name: await record(name) for name in pipelines.NAMES},
+        "values": await record_values(pipelines.own_values(), False),
+        "pickled values": await record_values(pipelines.pickled_values(), True),
+    }
+    Path("expected.json").write_text(json.dumps(expected))
+
+
+if __name__ == "__main__":
+    anyio.run(main)
