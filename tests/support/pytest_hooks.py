@@ -8,6 +8,7 @@ import pytest
 
 HEAVY_SOURCES = (
     "engine/executors/ray",
+    "integrations/huggingface",
     "integrations/ray",
     "integrations/redis",
     "integrations/torch",
