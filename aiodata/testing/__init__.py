@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from aiodata.testing.contract import assert_contract
     from aiodata.testing.optimizer_safety import assert_optimizer_safe
     from aiodata.testing.partition import assert_partition
     from aiodata.testing.resumability import assert_resumable
@@ -13,6 +14,7 @@ else:
         from importlib import import_module
 
         homes = {
+            "assert_contract": "contract",
             "assert_optimizer_safe": "optimizer_safety",
             "assert_partition": "partition",
             "assert_resumable": "resumability",
@@ -25,4 +27,4 @@ else:
         return list(__all__)
 
 
-__all__ = ["assert_optimizer_safe", "assert_partition", "assert_resumable"]
+__all__ = ["assert_contract", "assert_optimizer_safe", "assert_partition", "assert_resumable"]

@@ -13,6 +13,7 @@ import pytest
 
 import aiodata
 from aiodata import AUTOTUNE, Dataset, OptimizationOptions, Options
+from aiodata.testing import assert_contract
 from support.loops import assert_nothing_left, on_every_loop, running
 
 N = list(range(9))
@@ -346,6 +347,13 @@ async def test_gives_one_sequence_however_it_is_run_stopped_and_resumed(name, tm
         resumed = make().with_options((ALL_ON, ALL_OFF, Options())[position % 3])
         assert same(row, await read(resumed.open(resume=state)), found[position:]), position
     await assert_nothing_left(before)
+
+
+@pytest.mark.filterwarnings("ignore:.*an Inbox accepted:aiodata.AiodataWarning")
+@pytest.mark.parametrize("name", [*TRANSFORMS, *SOURCES])
+async def test_passes_the_check_that_users_run(name, tmp_path):
+    row, make = maker(name, tmp_path)
+    await assert_contract(make, resumes=row.resumes)
 
 
 @on_every_loop

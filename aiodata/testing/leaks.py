@@ -1,0 +1,90 @@
+"""Finds the tasks, threads, files and shared memory that some code has left behind."""
+
+import gc
+import os
+import stat
+import threading
+import time
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+
+import anyio
+import anyio.lowlevel
+
+_PATIENCE_SECONDS = 3.0  # a dropped pipeline's user code has 2 s to clean up
+_POLL_SECONDS = 0.002
+_COLLECT_AFTER_SECONDS = 0.05  # a collection is slow, and most tests do not need one
+
+# The threads of pools that outlive a pipeline: ours, and those of the event loops.
+_POOL_THREADS = ("aiodata pool worker", "AnyIO worker thread", "Trio thread", "asyncio_")
+
+Resources = dict[Hashable, str]  # what identifies each, and how a report names it
+
+
+def _tasks() -> Resources:
+    return {("task", task.id): f"task {task.name!r}" for task in anyio.get_running_tasks()}
+
+
+def _threads() -> Resources:
+    return {
+        thread: f"thread {thread.name!r}"
+        for thread in threading.enumerate()
+        # A dummy stands for a thread that Python did not start, and never goes away.
+        if not thread.name.startswith(_POOL_THREADS) and type(thread).__name__ != "_DummyThread"
+    }
+
+
+def _files() -> Resources:
+    """Regular files only: idle pools and event loops keep pipes and sockets."""
+    found: Resources = {}
+    for entry in Path("/dev/fd").glob("*"):
+        try:
+            status = os.fstat(int(entry.name))
+            if stat.S_ISREG(status.st_mode):
+                name = entry.readlink() if entry.is_symlink() else entry
+                found[entry.name, status.st_dev, status.st_ino] = f"open file {name}"
+        except OSError:  # closed meanwhile, as the listing's own descriptor is
+            continue
+    return found
+
+
+def _shared_memory() -> Resources:
+    segments = Path("/dev/shm").glob(f"aiodata-{os.getpid()}-*")
+    return {path: f"shared memory {path}" for path in segments}
+
+
+class Watch:
+    """Remembers what exists now, to report what is added."""
+
+    def __init__(self, *, tasks: bool) -> None:
+        self._kinds = [_tasks] * tasks + [_threads, _files, _shared_memory]
+        self._before = self._look()
+
+    def _look(self) -> Resources:
+        return {key: name for kind in self._kinds for key, name in kind().items()}
+
+    def _added(self) -> list[str]:
+        return sorted(name for key, name in self._look().items() if key not in self._before)
+
+    def _settling(self) -> Iterator[None]:
+        """Yields for as long as something is left and may still go away."""
+        started, collected = time.monotonic(), False
+        while self._added() and (waited := time.monotonic() - started) < _PATIENCE_SECONDS:
+            if waited > _COLLECT_AFTER_SECONDS and not collected:
+                gc.collect()  # an iterator in a reference cycle is dropped only now
+                collected = True
+            time.sleep(_POLL_SECONDS)  # real time, since the loop's clock may be virtual
+            yield
+
+    def left(self) -> list[str]:
+        """The names of what was added and does not go away."""
+        for _ in self._settling():
+            pass
+        return self._added()
+
+    async def left_after_turns(self) -> list[str]:
+        """`left`, while the loop goes on, so that its tasks can end."""
+        for _ in self._settling():
+            for _turn in range(10):
+                await anyio.lowlevel.checkpoint()
+        return self._added()

@@ -1,0 +1,159 @@
+"""Runs one operator on a recording of its input, which is then made to fail, drain or move.
+
+Nothing tells which inputs an output was really made from. So the checks follow the numbers and
+texts that the operator passes on unchanged, and look at what `flush` gives.
+"""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import AsyncIterator, Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import anyio
+import numpy as np
+
+from aiodata.dataset import Dataset
+from aiodata.elements.structure import detach
+from aiodata.engine.stages.sources.lookup import Copies, items
+from aiodata.operators.through import Through
+from aiodata.testing.comparing import Seen, difference, read
+
+_MOST_CUTS = 12
+
+
+class _Failed(Exception):
+    """Raised by the recorded input."""
+
+
+async def check_operator(node: Through, *, resumes: bool, limit: int) -> None:
+    __tracebackhide__ = True
+    inputs: list[Any] = await Dataset(node.input).take(limit).to_list()
+    subject = _Subject(node, inputs)
+    for cut in sorted({len(inputs) * step // _MOST_CUTS for step in range(_MOST_CUTS + 1)}):
+        await subject.check_stop_after(cut)
+        if resumes and not node.operator_type.positional:
+            await subject.check_change_of_workers(cut // 2)
+
+
+@dataclasses.dataclass
+class _Subject:
+    node: Through
+    inputs: list[Any]
+
+    def over(self, source: Dataset[Any]) -> Dataset[Any]:
+        return source.through(self.node.make)
+
+    def fault(self, text: str) -> AssertionError:
+        return AssertionError(f"{self.node.operator_type.__name__} {text}")
+
+    async def check_stop_after(self, count: int) -> None:
+        """After `count` inputs, the source fails as a kill would, or is drained."""
+        __tracebackhide__ = True
+        given = self.inputs[:count]
+        whole = await _all_of(self.over(Dataset(items(given, Copies))))
+        drained, _ = await self._run_live(given, drains=True)
+        if fault := difference(whole, drained, ordered=True):
+            raise self.fault(f"gives another stream when drained after {count} inputs: {fault}")
+        delivered, acknowledged = await self._run_live(given, drains=False)
+        if delivered != whole[: len(delivered)]:
+            raise self.fault(f"gives other outputs before an error after {count} inputs")
+        later = _values(whole[len(delivered) :])
+        lost = later.keys() & _values(acknowledged).keys() - _values(delivered).keys()
+        if lost or (later and count and len(acknowledged) == count):
+            raise self.fault(
+                f"lets {len(acknowledged)} of {count} inputs be acknowledged, although flush() "
+                f"still gives {whole[len(delivered)]!r}, so a kill would lose that. held() must "
+                "return every input that a later output is made from"
+            )
+
+    async def _run_live(self, given: list[Any], *, drains: bool) -> tuple[list[Seen], list[Seen]]:
+        """The outputs that arrive, and the inputs that are acknowledged."""
+        __tracebackhide__ = True
+        delivered: list[Seen] = []
+        acknowledged: list[Seen] = []
+
+        async def messages() -> AsyncIterator[Any]:
+            for element in given:
+                yield detach(element)
+            if not drains:
+                raise _Failed
+            outputs.drain()
+            await anyio.sleep_forever()
+
+        def ack(elements: list[Any]) -> None:
+            acknowledged.extend(map(Seen.of, elements))
+
+        async with self.over(Dataset.from_generator(messages, ack=ack)).open() as outputs:
+            with contextlib.suppress(_Failed):
+                await read(outputs, delivered)
+        unfinished = _values(map(Seen.of, given)).keys() - _values(acknowledged).keys()
+        if drains and unfinished & _values(delivered).keys() and not await self._stops(given):
+            raise self.fault(
+                f"leaves {len(given) - len(acknowledged)} of {len(given)} inputs unacknowledged "
+                "after a drain. After flush(), held() must not return what it has given"
+            )
+        return delivered, acknowledged
+
+    async def _stops(self, given: list[Any]) -> bool:
+        """Whether it calls `stop`, which leaves the rest of its input unacknowledged."""
+        made = self.node.make()
+        await Dataset(
+            self.node.changed(inputs=(items(given, Copies),), make=lambda: made)
+        ).to_list()
+        return made._stopped
+
+    async def check_change_of_workers(self, count: int) -> None:
+        """Two workers stop after `count` outputs, and one or three go on."""
+        __tracebackhide__ = True
+
+        def share(workers: int, index: int) -> Dataset[Any]:
+            return self.over(Dataset(items(self.inputs, Copies)).auto_shard(workers, index))
+
+        async def values_on(workers: int, states: list[bytes] | None = None) -> Counter[Hashable]:
+            parts = [await _all_of(share(workers, index), states) for index in range(workers)]
+            return _values(output for part in parts for output in part)
+
+        expected = _values(map(Seen.of, self.inputs))
+        for workers in (1, 2, 3):
+            found = await values_on(workers)
+            expected = Counter({x: n for x, n in expected.items() if found[x] == n})
+        before: list[Seen] = []
+        states = []
+        for index in range(2):
+            async with share(2, index).open() as outputs:
+                await read(outputs, before, len(before) + count // (2 + index))
+                states.append(await outputs.checkpoint())
+        for workers in (1, 3):
+            found = _values(before) + await values_on(workers, states)
+            if wrong := [x for x, n in expected.items() if found[x] != n]:
+                raise self.fault(
+                    f"gives {wrong[0]!r} {found[wrong[0]]} times instead of {expected[wrong[0]]} "
+                    f"when 2 workers resume as {workers}. get_state() must return all that it "
+                    "holds, and flush() must give it"
+                )
+
+
+async def _all_of(dataset: Dataset[Any], resume: list[bytes] | None = None) -> list[Seen]:
+    found: list[Seen] = []
+    async with dataset.open(resume=resume) as elements:
+        await read(elements, found)
+    return found
+
+
+def _values(elements: Iterable[Seen]) -> Counter[Hashable]:
+    return Counter(_leaves([seen.element for seen in elements]))
+
+
+def _leaves(value: Any) -> Iterator[Hashable]:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    elif isinstance(value, Mapping):
+        value = list(value.values())
+    elif dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    elif isinstance(value, int | float | str | bytes) and value == value:  # NaN equals nothing
+        yield value

@@ -1,0 +1,148 @@
+"""assert_contract finds each mistake that an operator's or a source's author can make."""
+
+import threading
+
+import pytest
+
+from aiodata import Dataset, Operator, Source
+from aiodata.testing import assert_contract
+
+
+class Triples(Operator):
+    positional = False
+
+    def __init__(self):
+        self.waiting = []
+
+    def process(self, element):
+        self.waiting.append(element)
+        if len(self.waiting) == 3:
+            yield self.waiting[:]
+            self.waiting.clear()
+
+    def flush(self):
+        yield from [self.waiting[:]] if self.waiting else []
+        self.waiting.clear()
+
+    def held(self):
+        return self.waiting
+
+    def get_state(self):
+        return self.waiting
+
+    def set_state(self, state):
+        self.waiting = state
+
+
+class Delayed(Triples):
+    """Holds elements between two outputs, where a checkpoint finds them."""
+
+    def process(self, element):
+        self.waiting.append(element)
+        if len(self.waiting) == 3:
+            yield self.waiting.pop(0)
+
+
+class ForgetsItsState(Delayed):
+    def set_state(self, state):
+        pass
+
+
+class HoldsNothing(Triples):
+    def held(self):
+        return []
+
+
+class HoldsOnlyTheLast(Triples):
+    def held(self):
+        return self.waiting[-1:]
+
+
+class SumsAndHoldsNothing(HoldsNothing):
+    def flush(self):
+        return [sum(self.waiting) + 0.5] if self.waiting else []
+
+
+class KeepsAfterFlush(Triples):
+    def flush(self):
+        return [self.waiting[:]] if self.waiting else []
+
+
+class SharesItsState(Operator):
+    seen = set()
+
+    def process(self, element):
+        if element not in self.seen:
+            self.seen.add(element)
+            yield element
+
+
+class FlushesOnlyAfterInput(Delayed):
+    has_run = False
+
+    def process(self, element):
+        self.has_run = True
+        return super().process(element)
+
+    def flush(self):
+        return super().flush() if self.has_run else []
+
+
+@pytest.mark.parametrize("operator", [Triples, Delayed])
+async def test_a_right_operator_passes(operator):
+    await assert_contract(lambda: Dataset.range(20).through(operator))
+
+
+@pytest.mark.parametrize(
+    ("operator", "message"),
+    [
+        (ForgetsItsState, "resuming after"),
+        (FlushesOnlyAfterInput, "resum"),
+        (HoldsNothing, "a kill would lose"),
+        (HoldsOnlyTheLast, "a kill would lose"),
+        (SumsAndHoldsNothing, "a kill would lose"),
+        (KeepsAfterFlush, "unacknowledged after a drain"),
+        (SharesItsState, "a second run gives another stream"),
+    ],
+)
+async def test_a_wrong_operator_fails(operator, message):
+    with pytest.raises(AssertionError, match=message):
+        await assert_contract(lambda: Dataset.range(20).through(operator))
+
+
+class Pages(Source):
+    page = 0
+
+    async def read(self):
+        self.page += 1
+        return [self.page, -self.page] if self.page < 4 else None
+
+    def get_state(self):
+        return self.page
+
+    def set_state(self, state):
+        self.page = state
+
+
+async def test_a_source_that_saves_the_position_before_its_last_read_fails():
+    class Behind(Pages):
+        def get_state(self):
+            return max(self.page - 1, 0)
+
+    with pytest.raises(AssertionError, match="repeated"):
+        await assert_contract(lambda: Dataset.from_source(Behind))
+
+
+async def test_a_source_that_leaves_a_thread_behind_fails(monkeypatch):
+    monkeypatch.setattr("aiodata.testing.leaks._PATIENCE_SECONDS", 0.1)
+    over = threading.Event()
+
+    class Leaky(Pages):
+        async def open(self):
+            threading.Thread(target=over.wait, name="heartbeat").start()
+
+    try:
+        with pytest.raises(AssertionError, match="left behind: thread 'heartbeat'"):
+            await assert_contract(lambda: Dataset.from_source(Leaky))
+    finally:
+        over.set()
