@@ -71,6 +71,13 @@ def optional_flag(name: str, value: Any) -> bool | None:
     return None if value is None else flag(name, value)
 
 
+def either(name: str, value: Any, alias: str, aliased: Any) -> Any:
+    """The value of a required argument that has two names."""
+    if value is not None and aliased is not None:
+        raise TypeError(f"{name} and {alias} are one argument, so pass only one of them")
+    return aliased if value is None else value
+
+
 def exception_types(name: str, values: Any) -> tuple[type[Exception], ...]:
     types = tuple(values) if isinstance(values, tuple | list) else (values,)
     for value in types:

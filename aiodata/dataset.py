@@ -195,9 +195,10 @@ class Dataset(Generic[T_co]):
 
     @staticmethod
     def from_generator(
-        fn: Callable[..., Elements[U]],
+        fn: Callable[..., Elements[U]] | None = None,
         args: Sequence[Any] = (),
         *,
+        generator: Callable[..., Elements[U]] | None = None,
         ack: Callable[[list[U]], object] | None = None,
         replayable: bool = False,
         name: str | None = None,
@@ -206,10 +207,12 @@ class Dataset(Generic[T_co]):
 
         `ack` is called with lists of its elements once all that was made from them is finished.
         `replayable` says that every call yields the same, so a resume may run it again and skip.
+        `generator` is tf.data's name for `fn`.
 
         >>> list(Dataset.from_generator(reversed, args=("abc",)))
         ['c', 'b', 'a']
         """
+        fn = check.either("fn", fn, "generator", generator)
         if not callable(fn):
             raise TypeError(f"fn must be callable, got {fn!r}; for an iterator, use from_iterable")
         if not isinstance(args, tuple | list):
@@ -229,17 +232,22 @@ class Dataset(Generic[T_co]):
 
     @staticmethod
     def list_files(
-        pattern: Path | Sequence[Path],
+        pattern: Path | Sequence[Path] | None = None,
         shuffle: bool = False,
         seed: int | None = None,
         *,
+        file_pattern: Path | Sequence[Path] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> Dataset[str]:
-        """The sorted paths that match, listed now. No match is a `FileNotFoundError`."""
+        """The sorted paths that match, listed now. No match is a `FileNotFoundError`.
+
+        `file_pattern` is tf.data's name for `pattern`.
+        """
         from aiodata.storage.listing import list_paths
 
-        paths = list_paths(pattern, storage_options, sort=True)
+        wanted = check.either("pattern", pattern, "file_pattern", file_pattern)
+        paths = list_paths(wanted, storage_options, sort=True)
         names: Dataset[str] = Dataset(file_list(paths, storage_options, name))
         return names.shuffle(len(paths), seed) if check.flag("shuffle", shuffle) else names
 

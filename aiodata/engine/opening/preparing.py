@@ -9,7 +9,7 @@ from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.optimizer import inject_prefetch, shard_pushdown
 from aiodata.plan.optimizer.rule import Rule, counts_failures
 from aiodata.plan.optimizer.rules import optimize, rules_for
-from aiodata.plan.origin import warn
+from aiodata.plan.origin import advise, warn
 from aiodata.plan.sharding.policies import AutoShard, Sharder
 from aiodata.plan.sharding.requests import requests
 from aiodata.plan.tree import find, numbered, rewrite, walk
@@ -34,10 +34,13 @@ class Placed:
     placement: State  # what decided where the shards went
     worker: tuple[int, int]  # how many workers auto_shard was told of, and which this is
     warnings: list[str]
+    advice: list[str]
 
     def warn(self) -> None:
         for message in self.warnings:
             warn(message)
+        for message in self.advice:
+            advise(message)
 
 
 def place(plan: Node, placement: State | None = None, base: Options | None = None) -> Placed:
@@ -58,7 +61,7 @@ def place(plan: Node, placement: State | None = None, base: Options | None = Non
     worker = min(workers) if len(workers) == 1 else (1, 0)
     if len(workers) > 1:
         placement["fixed"] = sorted(workers)
-    return Placed(plan, nodes, options, placement, worker, sharder.warnings)
+    return Placed(plan, nodes, options, placement, worker, sharder.warnings, sharder.advice)
 
 
 class Preparer:

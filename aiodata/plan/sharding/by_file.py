@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from aiodata.errors import ShardingError
 from aiodata.plan.node import UNKNOWN, Node, Trait
+from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.shard import Shard
-from aiodata.plan.tree import first_varying
+from aiodata.plan.tree import find, first_varying, walk
 
 
 @dataclass(eq=False, repr=False)
@@ -13,13 +14,14 @@ class FilePlacement:
     """Puts `shard` before each stage that opens file names, and notes what AUTO must know."""
 
     shard: Shard
+    takes_lists: bool = False  # whether what a first interleave gets counts as names too
     positional: list[Node] = field(default_factory=list)  # stages that now apply per worker
     counts: list[int] = field(default_factory=list)  # the names that reach each shard
 
     def place(self, node: Node) -> Node:
         if _gives_names(node):
             return self._shard_names(node)
-        if node.has(Trait.READS_FILES):
+        if node.has(Trait.READS_FILES) or (self.takes_lists and _opens_a_list(node)):
             return node.over(self._shard_names(node.input))
         if not node.inputs or node.has(Trait.LOOKUP):
             raise ShardingError(
@@ -56,3 +58,18 @@ def _gives_names(node: Node) -> bool:
     if node.has(Trait.LISTS_FILES):
         return True
     return node.has(Trait.SELECTS) and all(map(_gives_names, node.inputs))
+
+
+def _opens_a_list(node: Node) -> bool:
+    """Whether it is the first interleave of a branch that lists and reads no files by itself."""
+    return (
+        isinstance(node, Interleave)
+        and not find(node.input, Trait.LISTS_FILES | Trait.READS_FILES)
+        and not any(isinstance(each, Interleave) for each in walk(node.input))
+    )
+
+
+def opener_of_unlisted_files(plan: Node) -> Node | None:
+    """A stage that seems to open files from a plain list of names, which AUTO leaves whole."""
+    openers = filter(_opens_a_list, walk(plan))
+    return next((node for node in openers if any(n.may_name_files() for n in walk(node))), None)

@@ -11,7 +11,7 @@ from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import Relay
 from aiodata.plan.nodes.shard import Even, Shard
-from aiodata.plan.sharding.by_file import FilePlacement
+from aiodata.plan.sharding.by_file import FilePlacement, opener_of_unlisted_files
 from aiodata.plan.sharding.launcher import current_workers
 from aiodata.plan.tree import find, first_varying, rewrite, walk
 
@@ -47,6 +47,7 @@ class Sharder:
     saved: Sequence[int] | None = None  # what a checkpoint's pass used, for each request in turn
     chosen: list[int] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)  # of pipelines that are right, but slow
 
     def apply(self, plan: Node) -> Node:
         for node in walk(plan):
@@ -101,6 +102,11 @@ class Sharder:
             obstacle = "its file names cannot all be sharded" if has_files else "it reads no files"
         if obstacle is None:
             return Policy.FILE, plan
+        if request.workers > 1 and (opener := opener_of_unlisted_files(request)):
+            self.advice.append(
+                f"every worker reads all the files that {opener.place} opens, as their names come "
+                "from a plain list. Use Dataset.list_files(names), or the FILE policy"
+            )
         return Policy.DATA, self._by_data(request, f"auto_shard: AUTO chose DATA, since {obstacle}")
 
     def _by_file(self, request: AutoShard) -> Node:
@@ -111,7 +117,7 @@ class Sharder:
             )
         checks = self.saved is None and request.workers > 1
         shard = _shard(request, "auto_shard: FILE", of_files=True, require_non_empty=checks)
-        files = FilePlacement(shard)
+        files = FilePlacement(shard, takes_lists=True)
         plan = files.place(request.input)
         if (count := files.too_few()) is not None:
             if checks:
