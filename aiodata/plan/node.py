@@ -101,9 +101,9 @@ class Node:
         lengths = {node.rows() for node in self.inputs} if self.has(Trait.SELECTS) else set()
         return lengths.pop() if len(lengths) == 1 else None
 
-    def may_name_files(self) -> bool:
-        """Whether this is a list in memory whose elements look like paths or URLs."""
-        return False
+    def first_name(self) -> str | None:
+        """The first element of a list in memory, if it is text or a path and so may name a file."""
+        return None
 
     def arguments(self) -> Mapping[str, Any]:
         """The settings that decide the sequence. A checkpoint only resumes on equal ones."""

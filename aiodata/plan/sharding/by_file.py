@@ -1,5 +1,6 @@
 """Where the FILE policy puts its shards."""
 
+import re
 from dataclasses import dataclass, field
 
 from aiodata.errors import ShardingError
@@ -8,20 +9,22 @@ from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.tree import find, first_varying, walk
 
+_LOOKS_LIKE_A_FILE = re.compile(r"\S*[/\\]|\S+\.[A-Za-z]\S*$")
+
 
 @dataclass(eq=False, repr=False)
 class FilePlacement:
     """Puts `shard` before each stage that opens file names, and notes what AUTO must know."""
 
     shard: Shard
-    takes_lists: bool = False  # whether what a first interleave gets counts as names too
+    takes_lists: bool = False  # whether a plain list of text before an interleave counts too
     positional: list[Node] = field(default_factory=list)  # stages that now apply per worker
     counts: list[int] = field(default_factory=list)  # the names that reach each shard
 
     def place(self, node: Node) -> Node:
         if _gives_names(node):
             return self._shard_names(node)
-        if node.has(Trait.READS_FILES) or (self.takes_lists and _opens_a_list(node)):
+        if node.has(Trait.READS_FILES) or (self.takes_lists and _listed_name(node)):
             return node.over(self._shard_names(node.input))
         if not node.inputs or node.has(Trait.LOOKUP):
             raise ShardingError(
@@ -60,16 +63,16 @@ def _gives_names(node: Node) -> bool:
     return node.has(Trait.SELECTS) and all(map(_gives_names, node.inputs))
 
 
-def _opens_a_list(node: Node) -> bool:
-    """Whether it is the first interleave of a branch that lists and reads no files by itself."""
-    return (
-        isinstance(node, Interleave)
-        and not find(node.input, Trait.LISTS_FILES | Trait.READS_FILES)
-        and not any(isinstance(each, Interleave) for each in walk(node.input))
-    )
+def _listed_name(node: Node) -> str:
+    """For the first interleave after a plain list of text, the list's first item. Else ""."""
+    if not isinstance(node, Interleave) or find(node.input, Trait.LISTS_FILES | Trait.READS_FILES):
+        return ""
+    before = list(walk(node.input))
+    if any(isinstance(each, Interleave) for each in before):
+        return ""
+    return next(filter(None, (each.first_name() for each in before)), "")
 
 
 def opener_of_unlisted_files(plan: Node) -> Node | None:
     """A stage that seems to open files from a plain list of names, which AUTO leaves whole."""
-    openers = filter(_opens_a_list, walk(plan))
-    return next((node for node in openers if any(n.may_name_files() for n in walk(node))), None)
+    return next((n for n in walk(plan) if _LOOKS_LIKE_A_FILE.match(_listed_name(n)[:1000])), None)

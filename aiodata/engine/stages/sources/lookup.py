@@ -4,7 +4,6 @@ A shard or a permutation goes between the two, so only the wanted elements are e
 """
 
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -22,7 +21,6 @@ from aiodata.plan.node import Node, Trait, plan_node
 
 LOOKS_UP = Trait.LOOKUP | Trait.ONE_TO_ONE | Trait.STATELESS
 _MOST_COPIED_BYTES = 4 * 2**20  # in one go, on the loop
-_FILE_NAME = re.compile(r"\S*[/\\].*|\S+\.[A-Za-z]\S*")
 
 
 def positions(count: int) -> tuple[Node]:
@@ -40,13 +38,10 @@ class Items(Node):
     def tuning(self) -> Mapping[str, Any]:
         return {"length": len(self.data)}
 
-    def may_name_files(self) -> bool:
-        if type(self.data) not in (list, tuple, np.ndarray) or not len(self.data):
-            return False
-        first = self.data[0]
-        if isinstance(first, str):
-            return _FILE_NAME.fullmatch(first[:1000]) is not None
-        return isinstance(first, os.PathLike)
+    def first_name(self) -> str | None:
+        listed = type(self.data) in (list, tuple, np.ndarray) and len(self.data) > 0
+        first = self.data[0] if listed else None
+        return os.fsdecode(first) if isinstance(first, str | bytes | os.PathLike) else None
 
     def getter(self) -> Callable[[Sequence[int]], Chunk]:
         data = self.data
