@@ -44,7 +44,8 @@ def _files() -> Resources:
     for entry in Path("/dev/fd").glob("*"):
         try:
             status = os.fstat(int(entry.name))
-            if stat.S_ISREG(status.st_mode):
+            # An idle worker's shared memory is an empty file without a name.
+            if stat.S_ISREG(status.st_mode) and (status.st_nlink or status.st_size):
                 name = entry.readlink() if entry.is_symlink() else entry
                 found[entry.name, status.st_dev, status.st_ino] = f"open file {name}"
         except OSError:  # closed meanwhile, as the listing's own descriptor is
@@ -52,16 +53,11 @@ def _files() -> Resources:
     return found
 
 
-def _shared_memory() -> Resources:
-    segments = Path("/dev/shm").glob(f"aiodata-{os.getpid()}-*")
-    return {path: f"shared memory {path}" for path in segments}
-
-
 class _Watch:
     """Remembers what exists now, to report what is added."""
 
     def __init__(self, *, tasks: bool) -> None:
-        self._kinds = [_tasks] * tasks + [_threads, _files, _shared_memory]
+        self._kinds = [_tasks] * tasks + [_threads, _files]
         self._before = self._look()
 
     def _look(self) -> Resources:

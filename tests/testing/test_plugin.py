@@ -61,10 +61,10 @@ def test_leaks_thread(no_leaks):
 def test_leaks_file(no_leaks, tmp_path):
     os.open(tmp_path / "unclosed", os.O_CREAT | os.O_WRONLY)
 
-def test_leaks_shared_memory(no_leaks, request):
-    path = f"/dev/shm/aiodata-{os.getpid()}-test"
-    open(path, "w").close()
-    request.addfinalizer(lambda: os.unlink(path))
+def test_leaks_shared_memory(no_leaks):
+    ds = Dataset.counter().map(lambda _: __import__("numpy").zeros(1 << 16), executor="process")
+    KEPT.append(ds.open_sync())
+    next(KEPT[-1])
 
 def test_late_request_leaks(request):
     request.getfixturevalue("no_leaks")
@@ -74,7 +74,7 @@ def test_late_request_leaks(request):
 
 def test_no_leaks_fails_each_kind_of_leak_and_passes_clean_tests(pytester):
     pytester.makepyfile(SUITE)
-    has_shared_memory = os.path.isdir("/dev/shm")
+    has_shared_memory = hasattr(os, "memfd_create")
     chosen = "test_" if has_shared_memory else "not shared_memory"
     result = pytester.runpytest_subprocess("-k", chosen, "-rfE", timeout=100)
     result.assert_outcomes(passed=7, failed=5 + has_shared_memory, errors=1)
@@ -85,7 +85,7 @@ def test_no_leaks_fails_each_kind_of_leak_and_passes_clean_tests(pytester):
         ("test_leaks_pipeline?trio?", "task 'aiodata host'"),
         ("test_leaks_thread", "thread 'stray'"),
         ("test_leaks_file", "open file *"),
-        *[("test_leaks_shared_memory", "shared memory *-test")] * has_shared_memory,
+        *[("test_leaks_shared_memory", "open file /memfd:aiodata*")] * has_shared_memory,
     ]
     result.stdout.fnmatch_lines(
         [line for test, leak in expected for line in (f"_* {test} _*", f"  {leak}")]

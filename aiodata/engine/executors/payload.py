@@ -1,11 +1,23 @@
 """A value that may cross to another process."""
 
-import contextlib
-import os
 import pickle
+from collections.abc import Callable, Sequence
 from typing import Any
 
-_SPILL_BYTES = 256 * 1024  # above this, shared memory beats the pipe
+_INLINE_BYTES = 8192  # a smaller array costs less to copy than to send apart
+_LARGE_BYTES = 1 << 20
+
+
+def dumps_apart(dumps: Callable[..., bytes], value: Any) -> tuple[bytes, list[memoryview]]:
+    """The pickled value without its large arrays, and views of those."""
+    views: list[memoryview] = []
+
+    def stays_inline(buffer: pickle.PickleBuffer) -> bool:
+        if (view := buffer.raw()).nbytes > _INLINE_BYTES:
+            views.append(view)
+        return view.nbytes <= _INLINE_BYTES
+
+    return dumps(value, protocol=5, buffer_callback=stays_inline), views
 
 
 class Payload:
@@ -15,78 +27,49 @@ class Payload:
     loaded fails its own call instead of breaking the pool.
     """
 
-    def __init__(self, value: Any, spill_to: str | None = None) -> None:
+    def __init__(self, value: Any) -> None:
         self._value = value
-        self._spill_to = spill_to
 
     def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
-
-        if self._spill_to is None:
-            return PickledPayload, (cloudpickle.dumps(self._value, protocol=5),)
-        buffers: list[memoryview] = []
-
-        def keeps_inline(buffer: pickle.PickleBuffer) -> bool:
-            if (view := buffer.raw()).nbytes >= 4096:
-                buffers.append(view)
-            return view.nbytes < 4096
-
-        data = cloudpickle.dumps(self._value, protocol=5, buffer_callback=keeps_inline)
-        sizes = [view.nbytes for view in buffers]
-        if sum(sizes) >= _SPILL_BYTES and _spill(self._spill_to, buffers):
-            return PickledPayload, (data, (), self._spill_to, sizes)
-        return PickledPayload, (data, [bytearray(view) for view in buffers])
+        return pickled(self._value).__reduce__()
 
     @property
     def is_large(self) -> bool:
+        """Whether `open` takes too long for the event loop."""
         return False
 
     def open(self) -> Any:
         return self._value
 
 
-class PickledPayload(Payload):
-    def __init__(
-        self, data: bytes, buffers: Any = (), path: str | None = None, sizes: Any = ()
-    ) -> None:
-        self._data, self._buffers, self._path, self._sizes = data, buffers, path, sizes
+class _Pickled(Payload):
+    def __init__(self, data: bytes, arrays: Sequence[Any]) -> None:
+        self._data, self._arrays = data, arrays
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PickledPayload, (self._data, self._buffers, self._path, self._sizes)
+        return _Pickled, (self._data, self._arrays)
 
     @property
     def is_large(self) -> bool:
-        return self._path is not None or len(self._data) > 4 * _SPILL_BYTES
+        to_copy = sum(array.nbytes for array in self._arrays if not array.flags.writeable)
+        return len(self._data) + to_copy > _LARGE_BYTES
 
     def open(self) -> Any:
-        buffers = self._buffers
-        if self._path is not None:
-            import numpy as np
-
-            # Read, not mapped: a map would hold a file descriptor for as long as its array lives.
-            with open(self._path, "rb") as file:
-                buffers = [np.fromfile(file, np.uint8, size) for size in self._sizes]
-        return pickle.loads(self._data, buffers=buffers)
+        # Ray's own arrays are read-only, and each would pin the whole reply in its object store.
+        arrays = [array if array.flags.writeable else array.copy() for array in self._arrays]
+        return pickle.loads(self._data, buffers=arrays)
 
 
 def pickled(value: Any) -> Payload:
-    """A payload that is pickled now, once."""
-    kind, arguments = Payload(value).__reduce__()
-    payload: Payload = kind(*arguments)
-    return payload
+    """A payload that is pickled now, once.
 
+    Its large arrays stay apart, so that Ray or a worker's shared memory moves them uncopied.
+    """
+    import cloudpickle
 
-def remove_spill(path: str | None) -> None:
-    if path is not None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
+    data, views = dumps_apart(cloudpickle.dumps, value)
+    if not views:
+        return _Pickled(data, ())
+    import numpy as np  # a worker starts sooner without it
 
-
-def _spill(path: str, buffers: list[memoryview]) -> bool:
-    try:
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.writelines(buffers)
-    except OSError:  # containers often have little shared memory; the pipe still works
-        remove_spill(path)
-        return False
-    return True
+    return _Pickled(data, [np.frombuffer(view, np.uint8) for view in views])

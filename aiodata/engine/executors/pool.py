@@ -12,7 +12,7 @@ import anyio
 from aiodata.elements.stacking import unstack
 from aiodata.engine.executors import remote
 from aiodata.engine.executors.lanes import Lanes, Work
-from aiodata.engine.executors.payload import Payload, pickled, remove_spill
+from aiodata.engine.executors.payload import Payload, pickled
 from aiodata.engine.executors.retry import Attempts
 from aiodata.engine.executors.slot import DONE, FAILED, PENDING, Slot
 from aiodata.engine.executors.workers import Worker, WorkerSource
@@ -39,9 +39,10 @@ class _Fault(Exception):
 class _Lane:
     """One worker, which is replaced when it is lost."""
 
-    def __init__(self, source: WorkerSource, steps: Payload) -> None:
+    def __init__(self, source: WorkerSource, steps: Payload, workers: int) -> None:
         self.source = source
         self.steps = steps
+        self.workers = workers
         self.leasing: Future[Worker] | None = None
         self.worker: Worker | None = None
         self.call: Future[Any] | None = None
@@ -77,7 +78,7 @@ class _Lane:
         return self.worker
 
     async def _lease(self) -> Worker:
-        leasing = self.leasing = start_call("lease", self.source.lease)
+        leasing = self.leasing = start_call("lease", self.source.lease, self.workers)
         await settled(leasing)
         self.leasing = None
         return leasing.result()
@@ -93,7 +94,6 @@ class _Lane:
                 not call.done() or call.cancelled() or call.exception() is not None
             )
             worker.release(busy=busy)
-            remove_spill(worker.spill_path)
 
 
 class PoolLanes(Lanes):
@@ -102,6 +102,7 @@ class PoolLanes(Lanes):
     ) -> None:
         super().__init__(work)
         self.largest_trip = _LARGEST_TRIP
+        self.other_workers = 0  # of the pipeline's other stages
         self._source = source
         self._attempts = attempts
         self._stacks = stacks
@@ -119,7 +120,8 @@ class PoolLanes(Lanes):
                 ) from error
 
     def start_lane(self) -> None:
-        self._lanes.append(lane := _Lane(self._source, self._steps))
+        lane = _Lane(self._source, self._steps, self.limit + self.other_workers)
+        self._lanes.append(lane)
         self.work.spawn(lambda: self._serve(lane))
 
     async def _serve(self, lane: _Lane) -> None:
@@ -168,19 +170,13 @@ class PoolLanes(Lanes):
 
     async def _trip(self, lane: _Lane, slots: list[Slot]) -> None:
         """Slots that got no outcome stay PENDING, and are sent again."""
-        worker = await lane.connect()
+        await lane.connect()
         steps = None if self._source.dedicated else self._steps
         inputs = Payload([slot.value for slot in slots])
-        call = lane.ask(
-            remote.run_chunk, steps, inputs, 2 * _TRIP_SECONDS, self._stacks, worker.spill_path
-        )
+        call = lane.ask(remote.run_chunk, steps, inputs, 2 * _TRIP_SECONDS, self._stacks)
         try:
             payload = await (self._attempts.within_timeout(call) if self._attempts else call)
-            try:
-                result = await in_thread(payload.open) if payload.is_large else payload.open()
-            finally:
-                if payload.is_large:
-                    remove_spill(worker.spill_path)
+            result = await in_thread(payload.open) if payload.is_large else payload.open()
         except BrokenExecutor as error:
             if not self._source.dedicated:
                 raise _Fault(f"the executor is broken: {error}") from error

@@ -74,9 +74,7 @@ def _slots(
         yield Slot.stopped_at(*stop)
 
 
-def run_chunk(
-    steps: Payload | None, inputs: Payload, seconds: float, stacks: bool, spill_to: str | None
-) -> Payload:
+def run_chunk(steps: Payload | None, inputs: Payload, seconds: float, stacks: bool) -> Payload:
     """Stops early after `seconds`, so that a slow call does not hold back finished ones.
 
     Gives (outputs, whether they are stacked, the slots that are not DONE, time, time per step).
@@ -104,4 +102,4 @@ def run_chunk(
 
         packed = pack_rows(outputs)
     result = outputs if packed is None else packed
-    return Payload((result, packed is not None, unusual, elapsed, step_seconds), spill_to)
+    return Payload((result, packed is not None, unusual, elapsed, step_seconds))

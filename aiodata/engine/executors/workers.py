@@ -11,8 +11,6 @@ from aiodata.engine.executors.payload import Payload
 class Worker(ABC):
     """Runs one call at a time. A call's future raises `BrokenExecutor` if the worker died."""
 
-    spill_path: str | None = None  # a file in shared memory, for large results
-
     @abstractmethod
     def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]: ...
 
@@ -26,8 +24,8 @@ class WorkerSource(ABC):
     dedicated = True
 
     @abstractmethod
-    def lease(self) -> Worker:
-        """A worker for one lane. May block."""
+    def lease(self, workers: int) -> Worker:
+        """A worker for one lane, of a pipeline that has up to `workers` of them. May block."""
 
     def most_workers(self) -> int | None:
         """How many `AUTOTUNE` uses, if they do not run on this machine's cores. May block."""
@@ -46,7 +44,7 @@ class ExecutorSource(WorkerSource):
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
 
-    def lease(self) -> Worker:
+    def lease(self, workers: int) -> Worker:
         return _ExecutorWorker(self.executor)
 
     def payload(self, steps: Any) -> Payload:

@@ -10,14 +10,13 @@ import anyio
 
 from aiodata.dataset import Dataset
 from aiodata.elements.structure import nbytes
-from aiodata.engine.executors.payload import Payload
+from aiodata.engine.executors.payload import Payload, pickled
 from aiodata.engine.executors.remote import RemoteError
 from aiodata.engine.opening.preparing import place
 from aiodata.engine.random.draws import fresh_entropy
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.errors import AiodataWarning, CheckpointError, WorkerError
 from aiodata.integrations.ray.shares import is_replayable, share_of
-from aiodata.integrations.ray.shipment import Shipment
 
 _REPLY_EVERY_SECONDS = 0.1  # a reply costs each side a millisecond or two
 _SWEEP_SECONDS = 0.002  # a reply that is overdue still takes what is ready
@@ -38,7 +37,7 @@ Checkpoint = bytes | PickledCheckpoint
 
 @dataclass
 class Reply:
-    elements: Shipment
+    elements: Payload
     checkpoint: Checkpoint | None = None  # what remains after these elements
     no_checkpoint: str | None = None  # why there will be no more of them
     ended: bool = False
@@ -71,8 +70,8 @@ class Server:
             if saved is not None and checkpoint is None:
                 raise CheckpointError(self._no_checkpoint)
         except Exception as error:
-            return Reply(Shipment([]), failure=RemoteError(error))
-        return Reply(Shipment([]), checkpoint, self._no_checkpoint)
+            return Reply(pickled([]), failure=RemoteError(error))
+        return Reply(pickled([]), checkpoint, self._no_checkpoint)
 
     async def fetch(self, most_bytes: int) -> Reply:
         elements: list[Any] = []
@@ -139,15 +138,15 @@ def _opened(ds: Dataset[Any], epoch: int, saved: Checkpoint | None) -> DatasetIt
         return ds.open(epoch=epoch)
 
 
-def _packed(elements: list[Any]) -> tuple[Shipment, Exception | None]:
+def _packed(elements: list[Any]) -> tuple[Payload, Exception | None]:
     """The elements up to the first that cannot be pickled, and the error for that one."""
     try:
-        return Shipment(elements), None
+        return pickled(elements), None
     except Exception:
         for position, element in enumerate(elements):
             try:
-                Shipment([element])
+                pickled([element])
             except Exception as error:
                 unsendable = WorkerError(f"an element cannot be sent from its Ray actor: {error}")
-                return Shipment(elements[:position]), unsendable
+                return pickled(elements[:position]), unsendable
         raise

@@ -245,14 +245,13 @@ def test_a_script_needs_no_main_guard_and_gets_its_own_exception_class(tmp_path)
     assert (result.stdout, result.stderr) == ("(0,) True\n", "")
 
 
-async def test_large_arrays_come_back_writable_and_leave_no_shared_memory():
+async def test_large_arrays_come_back_writable_and_leave_no_shared_memory(no_leaks):
     ds = Dataset.counter().map(lambda x: {"a": np.full((512, 512), x)}, 2, executor="process")
     async with ds.open() as it:
         for x in range(6):
             array = (await anext(it))["a"]
             array += 1
             assert (array == x + 1).all()
-    assert list(Path("/dev/shm").glob(f"aiodata-{os.getpid()}-*")) == []
 
 
 async def test_a_reused_process_sees_the_present_folder(tmp_path, monkeypatch):

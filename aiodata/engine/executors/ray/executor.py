@@ -61,7 +61,7 @@ class RayExecutor(WorkerSource):
     def _actor(self, kind: type) -> Actor:
         return Actor(kind, self._options, self._start_timeout)
 
-    def lease(self) -> Worker:
+    def lease(self, workers: int) -> Worker:
         return _ActorWorker(self._actor(_Caller))
 
     def most_workers(self) -> int:
