@@ -19,6 +19,7 @@ class Slot:
         "deaths",
         "detail",
         "outcome",
+        "reached",
         "seconds",
         "started",
         "step",
@@ -30,6 +31,7 @@ class Slot:
         self.value = value
         self.ticket = ticket
         self.step = step
+        self.reached: tuple[int, Any] | None = None  # `step` and `value`, set as one
         self.outcome = PENDING
         self.detail: Any = None  # the exception if FAILED; else what the step returned to await
         self.collected = False  # its lane has handed it back, so the outcome is final
@@ -65,14 +67,21 @@ class Slot:
         self.fail(failure)
 
     def accept(self, result: Any, steps: Sequence[Step]) -> None:
-        if not steps[self.step][1]:
-            self.value = result
-        elif not result:
-            self.outcome = DROPPED
-            return
-        self.step += 1
+        if steps[self.step][1]:
+            if not result:
+                self.outcome = DROPPED
+                return
+            result = self.value
+        self.reached = self.step, self.value = self.step + 1, result
         if self.step == len(steps):
             self.outcome = DONE
+
+    def progress(self, steps: Sequence[Step]) -> tuple[int, Any]:
+        """The next step and its input; after the last, the output. A thread may be at work."""
+        if self.outcome == DONE:
+            return len(steps), self.value
+        step, value = self.step, self.value
+        return self.reached or (step, value)
 
     def advance(self, steps: Sequence[Step], seconds: list[float] | None = None) -> None:
         """Runs steps until there is an outcome, or something to await."""

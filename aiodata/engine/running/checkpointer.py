@@ -7,10 +7,23 @@ from aiodata.codec import values
 from aiodata.engine.checkpoint.resharding import Passes
 from aiodata.engine.checkpoint.snapshot import Snapshot, needs_pickle
 from aiodata.engine.checkpoint.stored import refuse_unresumable, write_checkpoint
+from aiodata.engine.core.run import Run
 from aiodata.engine.running.host import Host
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State
+
+
+@dataclass(eq=False)
+class CheckpointRequest:
+    allow_pickle: bool
+    wait: bool  # for running calls; else those that can be made again are saved by their inputs
+    withdrawn: bool = False  # its caller was cancelled or interrupted
+
+
+def refuse_if_draining(run: Run) -> None:
+    if run.draining:
+        raise CheckpointError("a drained pipeline has no checkpoint; take it before drain()")
 
 
 @dataclass(eq=False, repr=False)
@@ -19,20 +32,30 @@ class Checkpointer:
     epoch: int
     later_epochs: Passes  # begun by old workers before a change of the worker count
     header: Callable[[], State]  # what identifies the pipeline and its files; may block
+    _knows_files = False
 
     def refuse_if_unresumable(self) -> None:
         refuse_unresumable(self.nodes)
 
-    async def take(self, host: Host, allow_pickle: bool) -> bytes:
+    async def take(self, host: Host, request: CheckpointRequest) -> bytes:
         await host.changed.wait(lambda: host.checked)
         run, root = host.run, host.root
         assert root is not None
+
+        def is_calling() -> bool:
+            return run.calls > 0 or (request.wait and any(s.is_calling() for s in root.tree()))
+
+        if not self._knows_files:  # this reads from each, and calls need not pause for it
+            await in_thread(self.header)
+            self._knows_files = True
+        # No call starts until the state is encoded, since it might change what the state holds.
         run.pauses += 1
         try:
-            await run.call_ended.wait(
-                lambda: not run.calls and not any(stage.is_calling() for stage in root.tree())
-            )
-            snapshot = Snapshot(allow_pickle=allow_pickle)
+            await run.call_ended.wait(lambda: request.withdrawn or run.draining or not is_calling())
+            if request.withdrawn:
+                raise CheckpointError("nobody waits for this checkpoint any more")
+            refuse_if_draining(run)  # a stopped source would be saved as one that has ended
+            snapshot = Snapshot(allow_pickle=request.allow_pickle)
             snapshot.add(root)
             return await in_thread(self._encode, snapshot)
         finally:

@@ -78,6 +78,7 @@ class Host:
     async def drain(self, timeout: float | None) -> None:
         if self.root is None:
             return
+        self.run.call_ended.notify()  # a checkpoint that waits for calls gives up
         for stage in self.root.tree():
             stage.drain()
         if timeout is None:

@@ -138,14 +138,18 @@ class DatasetIterator(_Handle, Generic[T_co]):
         self._next_turn = self._unclocked = 0
         await _close(self._pipeline)
 
-    async def checkpoint(self, *, allow_pickle: bool = False) -> bytes:
-        """What remains after the elements received, for `Dataset.open(resume=...)`."""
+    async def checkpoint(self, *, allow_pickle: bool = False, wait: bool = True) -> bytes:
+        """What remains after the elements received, for `Dataset.open(resume=...)`.
+
+        It waits for the calls that are running. With `wait=False` it saves their inputs instead,
+        and a resume makes them again, so the functions must not change their inputs.
+        """
         pipeline = self._pipeline
-        request = pipeline.request_checkpoint(allow_pickle)
-        if request is not None:
-            await pipeline.host.changed.wait(lambda: request.done() or pipeline.is_done())
-            if request.done():
-                return request.result()
+        with pipeline.checkpointing(allow_pickle, wait) as request:
+            if request is not None:
+                await pipeline.host.changed.wait(lambda: request.done() or pipeline.is_done())
+                if request.done():
+                    return request.result()
         return await in_thread(pipeline.checkpoint_result, request, allow_pickle)
 
     def __del__(self) -> None:
@@ -198,12 +202,12 @@ class SyncDatasetIterator(_Handle, Generic[T_co]):
         _close_blocking(self._pipeline, None)
         self._pipeline.after_close()
 
-    def checkpoint(self, *, allow_pickle: bool = False) -> bytes:
-        """What remains after the elements received, for `Dataset.open_sync(resume=...)`."""
+    def checkpoint(self, *, allow_pickle: bool = False, wait: bool = True) -> bytes:
+        """As `DatasetIterator.checkpoint`, for `Dataset.open_sync(resume=...)`."""
         pipeline = self._pipeline
-        request = pipeline.request_checkpoint(allow_pickle)
-        if request is not None:
-            pipeline.host.changed.wait_blocking(lambda: request.done() or pipeline.is_done())
+        with pipeline.checkpointing(allow_pickle, wait) as request:
+            if request is not None:
+                pipeline.host.changed.wait_blocking(lambda: request.done() or pipeline.is_done())
         return pipeline.checkpoint_result(request, allow_pickle)
 
     def __del__(self) -> None:

@@ -1,13 +1,14 @@
 """The consumer's end of a pipeline: everything that the async and the sync iterator share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal
 
 from aiodata import arguments
 from aiodata.engine.acks.tickets import Ticket
-from aiodata.engine.running.checkpointer import Checkpointer
+from aiodata.engine.running.checkpointer import Checkpointer, CheckpointRequest, refuse_if_draining
 from aiodata.engine.running.host import Host
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.threads import result_of
@@ -186,16 +187,23 @@ class OpenPipeline:
 
     # Checkpoints and statistics.
 
-    def request_checkpoint(self, allow_pickle: bool) -> Future[bytes] | None:
-        """None if the stream has ended, so that `final_checkpoint` has the answer."""
-        arguments.flag("allow_pickle", allow_pickle)
+    @contextmanager
+    def checkpointing(self, allow_pickle: bool, wait: bool) -> Iterator[Future[bytes] | None]:
+        """Asks for a checkpoint, until the block is left. None if the stream has ended."""
+        request = CheckpointRequest(
+            arguments.flag("allow_pickle", allow_pickle), arguments.flag("wait", wait)
+        )
         self._checkpointer.refuse_if_unresumable()
-        if self.run.draining:
-            raise CheckpointError("a drained pipeline has no checkpoint; take it before drain()")
+        refuse_if_draining(self.run)
         if self.host.complete:
-            return None
+            yield None
+            return
         self.start()
-        return self.host.submit(lambda: self._checkpointer.take(self.host, allow_pickle))
+        try:
+            yield self.host.submit(lambda: self._checkpointer.take(self.host, request))
+        finally:
+            request.withdrawn = True
+            self.run.call_ended.notify()
 
     def checkpoint_result(self, request: Future[bytes] | None, allow_pickle: bool) -> bytes:
         """May block, if the stream has ended."""

@@ -7,6 +7,7 @@ from typing import Any
 from aiodata.engine.checkpoint.snapshot import Redo, Snapshot, Unfinished
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Restored, Stage, build, runs, start
+from aiodata.engine.stages.calls.parallel import ParallelStage
 
 _WORK = (Redo, Unfinished)  # these wait among the elements, and are not elements yet
 
@@ -23,9 +24,18 @@ class ReplayStage(Stage):
         self.rest = None if node.key in saved.ended else start(node, context)
         super().__init__(node, context, inputs=())
         self.waiting = deque(saved.waiting.get(node.key, ()))
+        self._hand_over_calls()
         self.redoing: Stage | None = None
         if self.waiting and type(self.waiting[0]) not in _WORK:
             self.meter.sample(self.waiting[0], perf_counter())
+
+    def _hand_over_calls(self) -> None:
+        """Made here, the calls that were running would wait for each other's results."""
+        kinds = [*map(type, self.waiting)]
+        if isinstance(self.rest, ParallelStage) and Redo in kinds and Unfinished not in kinds:
+            waiting, first = list(self.waiting), kinds.index(Redo)
+            if not self.rest.tracked and self.rest.adopt(waiting[first:]):
+                self.waiting = deque(waiting[:first])
 
     def children(self) -> list[Stage]:
         return [stage for stage in (self.redoing, self.rest) if stage is not None]

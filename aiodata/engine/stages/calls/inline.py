@@ -44,6 +44,9 @@ class InlineStage(CallingStage):
         self._inputs: Chunk = []
         self._unread: Iterator[Any] = iter(())
         self._stopped: Slot | None = None  # failed, or has something to await
+        self._calling = False
+        self._keeps_state = node.has(Trait.POSITIONAL)  # every checkpoint waits for its calls
+        self._took_one = False  # the running call's input is the last that `_unread` gave
 
     def make_steps(self) -> Sequence[Step]:
         raise NotImplementedError
@@ -100,7 +103,8 @@ class InlineStage(CallingStage):
     async def _await_calls(self, chunk: Chunk) -> None:
         """Any call may wait for long, so each output is passed on before the next call starts."""
         run, offer, ((fn, is_filter),) = self.run, self.offer, self.steps
-        run.calls += 1
+        self._took_one = True
+        self._begin_call()
         try:
             for element in self._unread:
                 try:
@@ -125,7 +129,8 @@ class InlineStage(CallingStage):
                 self.want -= 1
                 self.meter.elements += 1
         finally:
-            run.end_call()
+            self._took_one = False
+            self._end_call()
 
     def _profile_one(self, chunk: Chunk) -> None:
         """Times each step on one element, so that statistics can tell fused stages apart."""
@@ -154,7 +159,11 @@ class InlineStage(CallingStage):
             if self.run.pauses:
                 await self.run.unpaused()
             seconds = self.meter.part_seconds if len(self.steps) > 1 else None
-            await self.run.calling(slot.complete(self.steps, seconds))
+            self._begin_call()
+            try:
+                await slot.complete(self.steps, seconds)
+            finally:
+                self._end_call()
         if slot.outcome == FAILED:
             await self.settle_failure(slot)
         chunk: Chunk = []
@@ -162,10 +171,23 @@ class InlineStage(CallingStage):
         self._stopped = None
         return chunk
 
+    def _begin_call(self) -> None:
+        self._calling = True
+        self.run.calls += self._keeps_state
+
+    def _end_call(self) -> None:
+        self._calling = False
+        self.run.calls -= self._keeps_state
+        if self.run.pauses:
+            self.run.call_ended.notify()
+
+    def is_calling(self) -> bool:
+        return self._calling
+
     def state(self, snapshot: Snapshot) -> State | None:
         if (slot := self._stopped) is not None:
             snapshot.hold_at(self.parts[slot.step].input.key, [slot.value])
-        unread = self._inputs[len(self._inputs) - length_hint(self._unread) :]
+        unread = self._inputs[len(self._inputs) - length_hint(self._unread) - self._took_one :]
         snapshot.hold_at(self.upstream.node.key, unread)
         return None
 

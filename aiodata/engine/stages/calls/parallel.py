@@ -1,5 +1,6 @@
 """Calls on several lanes at once, delivered in order or as they finish."""
 
+import os
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +40,7 @@ class ParallelStage(BufferedStage, CallingStage):
         self.filters = tuple(is_filter for _, is_filter in self.work.steps)
         self.ordered = node.deterministic is not False
         self.slots: deque[Slot] = deque()  # in delivery order; unordered, only finished ones
+        self._uncollected: dict[Slot, None] = {}  # unordered: the others, oldest first
         self.unfinished = 0
         self.mean_seconds = 0.0
         self.collected = 0
@@ -70,6 +72,7 @@ class ParallelStage(BufferedStage, CallingStage):
             pool = PoolLanes(
                 self.work, node.executor, attempts_of(node, self.meter), stacks=node.stacks
             )
+            pool.other_workers = self._other_workers()
             await pool.prepare()
             if node.calls == AUTOTUNE:
                 self._most_calls = await in_thread(node.executor.most_workers)
@@ -79,6 +82,17 @@ class ParallelStage(BufferedStage, CallingStage):
         threads = ThreadLanes(self.work)
         threads.keeps_coroutines = node.executor is not None
         return threads
+
+    def _other_workers(self) -> int:
+        """How many workers the pipeline's other stages ask of the same executor."""
+        own = {part.key for part in self.parts}
+        return sum(
+            os.cpu_count() or 1 if node.calls == AUTOTUNE else node.calls or 1
+            for key, node in self.context.nodes.items()
+            if key not in own
+            and isinstance(node, Calls)
+            and node.executor == self.settings.executor
+        )
 
     async def _use(self, lanes: Lanes) -> None:
         self._retired.append(self.lanes)
@@ -173,18 +187,24 @@ class ParallelStage(BufferedStage, CallingStage):
 
     def _admit(self, chunk: Chunk) -> None:
         slots = [Slot(item.value, item) for item in chunk] if self.tracked else [*map(Slot, chunk)]
-        self.unfinished += len(slots)
-        if self.ordered:
-            self.slots.extend(slots)
         if self.context.gaps:
             for slot in slots:
                 if slot.value is GAP:
                     slot.outcome = DONE
-                    self.work.completed.append(slot)
-                    self.work.changed.notify()
-            slots = [slot for slot in slots if slot.outcome == PENDING]
-        self.work.todo.extend(slots)
+        self._enter(slots, all_pending=not self.context.gaps)
         self.lanes.dispatch()
+
+    def _enter(self, slots: list[Slot], *, all_pending: bool = False) -> None:
+        self.unfinished += len(slots)
+        if self.ordered:
+            self.slots.extend(slots)
+        else:
+            self._uncollected.update(dict.fromkeys(slots))
+        if not all_pending and (done := [slot for slot in slots if slot.outcome == DONE]):
+            slots = [slot for slot in slots if slot.outcome == PENDING]
+            self.work.completed.extend(done)
+            self.work.changed.notify()
+        self.work.todo.extend(slots)
 
     # Collecting.
 
@@ -217,6 +237,7 @@ class ParallelStage(BufferedStage, CallingStage):
         try:
             await self._use(await self._first_lanes())
             self.spawn(self._feed)
+            self.lanes.dispatch()
             while True:
                 await work.changed.wait(self._has_news)
                 work.returned = False
@@ -249,6 +270,8 @@ class ParallelStage(BufferedStage, CallingStage):
         self.collected += len(slots)
         if not self.ordered:
             self.slots.extend(slots)
+            for slot in slots:
+                del self._uncollected[slot]
         seconds = 0.0
         for slot in slots:
             slot.collected = True
@@ -284,28 +307,48 @@ class ParallelStage(BufferedStage, CallingStage):
     # State and clean-up.
 
     def is_calling(self) -> bool:
+        """Calls that were cancelled, or left behind on a thread, count no longer."""
+        if self.tasks is None or self.tasks.cancelled:
+            return False
         return any(lanes.is_calling() for lanes in (self.lanes, *self._retired))
 
     def state(self, snapshot: Snapshot) -> None:
-        slots = list(self.slots)
+        steps = self.work.steps
+        slots = (*self.slots, *self._uncollected)
+        held = [slot.progress(steps) for slot in slots if slot.outcome != DROPPED]
         if not self.ordered:
-            slots += [*self.work.completed, *self.work.todo]
+            held.sort(key=lambda progress: -progress[0])
         unstarted: deque[Any] = deque()
-        while slots and slots[-1].outcome in (PENDING, FAILED) and not slots[-1].step:
-            unstarted.appendleft(slots.pop().value)
+        while held and held[-1][0] == 0:
+            unstarted.appendleft(held.pop()[1])
         outputs = [
-            slot.value
-            if slot.outcome == DONE
-            else Redo(self.parts[slot.step].input.key, slot.value)
-            for slot in slots
-            if slot.outcome != DROPPED
+            value if step == len(steps) else Redo(self.parts[step].input.key, value)
+            for step, value in held
         ]
         snapshot.hold(self, [*self.channel.items.copy(), *outputs])
         snapshot.hold(self.upstream, unstarted)
 
+    def adopt(self, waiting: Sequence[Any]) -> bool:
+        """Takes a checkpoint's outputs and unfinished calls, so that those run side by side."""
+        # Workers outside the loop always begin at the first step.
+        parts = self.parts[:1] if isinstance(self.settings.executor, WorkerSource) else self.parts
+        steps = {part.input.key: step for step, part in enumerate(parts)}
+        slots = []
+        for item in waiting:
+            if type(item) is not Redo:
+                slots.append(slot := Slot(item))
+                slot.outcome = DONE
+            elif item.after in steps:
+                slots.append(Slot(item.value, step=steps[item.after]))
+            else:
+                return False
+        self._enter(slots)
+        return True
+
     def cancel(self) -> None:
         self.work.halted = True
         super().cancel()
+        self.run.call_ended.notify()
 
     async def release(self) -> None:
         self.run.budget.buffers.discard(self)
@@ -314,5 +357,5 @@ class ParallelStage(BufferedStage, CallingStage):
             await lanes.stop()
         for slot in list(self.work.todo):
             slot.abandon()
-        for queue in (self.work.todo, self.work.completed, self.slots):
+        for queue in (self.work.todo, self.work.completed, self.slots, self._uncollected):
             queue.clear()

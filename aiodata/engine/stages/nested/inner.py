@@ -1,6 +1,6 @@
 """One open inner dataset of a flat_map or an interleave."""
 
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,9 +31,25 @@ class NestingStage(Stage):
 
     node: Interleave
     inner_context: Context
+    _calls = 0
 
     async def pull_inner(self, stage: Stage, want: int) -> Chunk:
         return await self.pull(want, stage)
+
+    async def call_function(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Unlike `call`, this may be running at a checkpoint, which then saves its input."""
+        if self.run.pauses:
+            await self.run.unpaused()
+        self._calls += 1
+        try:
+            result = fn(*args)
+            return await result if is_awaitable(result) else result
+        finally:
+            self._calls -= 1
+            self.run.call_ended.notify()
+
+    def is_calling(self) -> bool:
+        return self._calls > 0
 
 
 class Inner:
@@ -86,11 +102,11 @@ class Inner:
         element = owner.value(self.item)
         try:
             if self.called is not None:
-                result = await owner.call(self._take_result)
+                result = await owner.call_function(self._take_result)
             elif node.calls is None or node.fn.is_async:
-                result = await owner.call(node.fn.call, element)
+                result = await owner.call_function(node.fn.call, element)
             else:
-                result = await owner.call(_on_thread, node.fn.call, element)
+                result = await owner.call_function(_on_thread, node.fn.call, element)
             plan = None if _is_complete(result) else self._plan_of(result)
         except Exception as error:
             await owner.report(element, error)
