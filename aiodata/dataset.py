@@ -33,6 +33,7 @@ import numpy as np
 from aiodata import arguments as check
 from aiodata import mistakes
 from aiodata.codec import values
+from aiodata.codec.moved import unpickle
 from aiodata.contract import Operator, Source
 from aiodata.elements.structure import map_leaves
 from aiodata.engine.driver.source_stage import from_source
@@ -882,9 +883,17 @@ class Dataset(Generic[T_co]):
         return self._then(Prefetch, size=check.tunable("buffer_size", buffer_size, 0), name=name)
 
     def cache(
-        self, filename: Path | None = None, *, allow_pickle: bool = False, name: str | None = None
+        self,
+        filename: Path | None = None,
+        *,
+        version: str | int | None = None,
+        allow_pickle: bool = False,
+        name: str | None = None,
     ) -> Dataset[T_co]:
         """Keeps the first finished pass, in memory or at `filename`, and gives it from then on.
+
+        A file is filled again when the stages before it change. With `version`, a change of your
+        functions does not count, and a change of `version` does.
 
         >>> list(Dataset.from_iterable(iter("ab")).cache().repeat(2))
         ['a', 'b', 'a', 'b']
@@ -896,18 +905,35 @@ class Dataset(Generic[T_co]):
         assert filename is not None
         return Dataset(
             disk_cache_node(
-                self._node, filename, snapshot=False, allow_pickle=allow_pickle, name=name
+                self._node,
+                filename,
+                snapshot=False,
+                version=version,
+                allow_pickle=allow_pickle,
+                name=name,
             )
         )
 
     def snapshot(
-        self, path: Path, *, allow_pickle: bool = False, name: str | None = None
+        self,
+        path: Path,
+        *,
+        version: str | int | None = None,
+        allow_pickle: bool = False,
+        name: str | None = None,
     ) -> Dataset[T_co]:
         """Like `cache(filename)`, but `path` keeps a copy for each version of the pipeline."""
         from aiodata.io.stored.nodes import disk_cache_node
 
         return Dataset(
-            disk_cache_node(self._node, path, snapshot=True, allow_pickle=allow_pickle, name=name)
+            disk_cache_node(
+                self._node,
+                path,
+                snapshot=True,
+                version=version,
+                allow_pickle=allow_pickle,
+                name=name,
+            )
         )
 
     def ignore_errors(
@@ -1166,9 +1192,7 @@ def _identify(path: str, storage_options: Any) -> str:
 
 
 def _unpickled(data: bytes) -> Dataset[Any]:
-    import pickle
-
-    node, opener = pickle.loads(data)
+    node, opener = unpickle(data)
     dataset: Dataset[Any] = Dataset(node)
     dataset._opener = opener
     return dataset

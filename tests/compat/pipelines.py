@@ -245,6 +245,8 @@ def pickled_values():
         "reader": aiodata.read_lines,
         "stateless": aiodata.stateless(double),
         "inside an object": partial(max, aiodata.Retry(3)),
+        "dataset": three(1).shuffle(3, seed=1).batch(2),
+        "dataset of files": aiodata.read_csv("csv*"),
     }
 
 

@@ -61,11 +61,12 @@ async def test_caches_and_snapshots_are_read_and_not_filled_again(released, name
 
 
 @pytest.mark.parametrize("method", ["cache", "snapshot"])
-async def test_a_cache_after_functions_that_change_what_they_hold_is_read(released, method):
+async def test_a_cache_after_functions_that_change_what_they_hold_is_read(released, method, caplog):
     calls, before = [], files_in("counting")
     ds = getattr(pipelines.counting(calls), method)(f"counting/{method}")
     assert await rest(ds) == list(range(pipelines.SIZE))
     assert calls == []
+    assert "cannot tell whether it is up to date" in caplog.text
     assert files_in("counting") == before
 
 

@@ -1,12 +1,15 @@
 import os
 import sys
 import textwrap
+from dataclasses import field
 
 import numpy as np
 import pytest
 
 from aiodata import Dataset, read_lines
+from aiodata.fields import NO_EFFECT
 from aiodata.io.stored.fingerprint import PlanDigest
+from aiodata.plan.node import plan_node
 
 PRELUDE = """
 import asyncio, collections, dataclasses, functools, itertools, re, threading
@@ -83,6 +86,18 @@ def built(source, setting):
             def apply(self, x): return x * self.factor
         ds = base.map(Scale().apply)
         """,
+        "log = [0] * $\nds = base.map(lambda x: log.append(x) or x)",
+        "log = [0] * $\nds = base.map(log.append)",
+        "n = $\ndef f(x):\n    global n\n    n += 1\nds = base.map(f)",
+        "n = {'calls': $}\ndef f(x):\n    n['calls'] += 1\nds = base.map(f)",
+        """
+        class Counting:
+            def __init__(self, n): self.calls, self.log = n, [n]
+            def __call__(self, x):
+                self.calls += 1
+                self.log.append(x)
+        ds = base.map(Counting($))
+        """,
     ],
 )
 def test_a_setting_that_decides_the_elements_changes_the_fingerprint(source):
@@ -97,24 +112,26 @@ def test_a_setting_that_decides_the_elements_changes_the_fingerprint(source):
         "ds = base.map(abs, num_parallel_calls=$, name='n$', retries=$).prefetch($)",
         "ds = base.shuffle(3)",
         "def f$(x):  # $\n    return x\nds = base.map(f$)",
-        "log = [0] * $\nds = base.map(lambda x: log.append(x) or x)",
-        "log = [0] * $\nds = base.map(log.append)",
-        "n = $\ndef f(x):\n    global n\n    n += 1\nds = base.map(f)",
-        "n = {'calls': $}\ndef f(x):\n    n['calls'] += 1\nds = base.map(f)",
         "limit = asyncio.Semaphore($)\nds = base.map(lambda x: limit)",
         "for _ in range($): list(base)\nds = base.flat_map(lambda x: base)",
-        """
-        class Counting:
-            def __init__(self, n): self.calls, self.log = n, [n]
-            def __call__(self, x):
-                self.calls += 1
-                self.log.append(x)
-        ds = base.map(Counting($))
-        """,
     ],
 )
-def test_tuning_names_and_counters_do_not(source):
+def test_tuning_names_and_connections_do_not(source):
     assert fingerprint(built(source, 1)) == fingerprint(built(source, 2))
+
+
+def test_a_new_field_counts_once_it_is_set_unless_it_says_that_it_has_no_effect():
+    @plan_node
+    class Later(type(Dataset.range(4)._node)):
+        scale: int = 1
+        labels: list = field(default_factory=list)
+        threads: int = field(default=1, metadata=NO_EFFECT)
+
+    def later(**fields):
+        return fingerprint(Dataset(Later(numbers=range(4), **fields)))
+
+    assert later() == later(threads=4) == fingerprint(Dataset.range(4))
+    assert later() != later(scale=2) != later(labels=["a"]) != later()
 
 
 def test_functions_are_followed_into_the_users_modules(monkeypatch):

@@ -8,8 +8,12 @@ import pickle
 from types import FunctionType
 from typing import Any
 
+from aiodata.elements.structure import IMMUTABLE
 from aiodata.engine.executors.payload import Payload
-from aiodata.plan.bytecode import uses_of
+from aiodata.plan.code_names import names_in
+from aiodata.plan.origin import advise
+
+_UNCHANGING = {*IMMUTABLE, tuple, frozenset, FunctionType}
 
 
 def with_initialized_globals(value: Any, executor: object) -> Payload:
@@ -24,23 +28,44 @@ def with_initialized_globals(value: Any, executor: object) -> Payload:
 class _Initialized(Payload):
     def __init__(self, value: Any, initializer: FunctionType) -> None:
         super().__init__(value)
-        uses = uses_of(initializer.__code__)
-        self._names = uses.rebound | {name for name, _ in uses.changed if name in uses.global_names}
         self._initializer = pickle.dumps(initializer)
         # Functions that share their globals here still share them when they are loaded.
         self._neighbour = FunctionType((lambda: None).__code__, initializer.__globals__)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Arrived, (Payload((self._value, self._neighbour)), self._initializer, self._names)
+        return _Arrived, (Payload((self._value, self._neighbour)), self._initializer)
 
 
 class _Arrived(Payload):
-    def __init__(self, payload: Payload, initializer: bytes, names: set[str]) -> None:
-        self._payload, self._initializer, self._names = payload, initializer, names
+    def __init__(self, payload: Payload, initializer: bytes) -> None:
+        self._payload, self._initializer = payload, initializer
 
     def open(self) -> Any:
         value, neighbour = self._payload.open()
         with contextlib.suppress(AttributeError):  # the pool sent its initializer by value
-            own = pickle.loads(self._initializer).__globals__
-            neighbour.__globals__.update({name: own[name] for name in self._names & own.keys()})
+            _take_initialized(pickle.loads(self._initializer), neighbour.__globals__)
         return value
+
+
+def _take_initialized(initializer: FunctionType, sent: dict[str, Any]) -> None:
+    """Puts in the worker's own globals: those that it assigns, and objects that it may fill."""
+    names, own = names_in(initializer.__code__), initializer.__globals__
+    for name in (own.keys() & names.read) - set(names.assigned):
+        if name in sent and type(own[name]) not in _UNCHANGING:
+            if lost := _settings(sent[name]) - _settings(own[name]):
+                advise(
+                    f"the pool's initializer uses the global {name}, so each worker has its own, "
+                    f"and does not see the parent's value of {min(lost, key=repr)[0]!r} in it. "
+                    "Keep settings that change in a global that the initializer does not use"
+                )
+            sent[name] = own[name]
+    sent.update({name: own[name] for name in own.keys() & names.assigned})
+
+
+def _settings(value: Any) -> set[tuple[Any, Any]]:
+    """The plain items or attributes that are set."""
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    plain = {(key, part) for key, part in parts.items() if type(part) in IMMUTABLE and part}
+    return {(key, part) for key, part in plain if not str(key).startswith("__")}

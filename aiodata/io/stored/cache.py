@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import anyio
 
@@ -17,6 +17,8 @@ from aiodata.engine.stages.caching import FillingStage, treatment_of_failures
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError, CheckpointError, DataLossError
 from aiodata.fields import NO_EFFECT
+from aiodata.io.stored import lookalikes
+from aiodata.io.stored.digest import Digester
 from aiodata.io.stored.file import (
     BLOCK_BYTES,
     SUFFIX,
@@ -33,10 +35,11 @@ from aiodata.io.stored.fingerprint import (
     first_difference,
     short_name,
 )
+from aiodata.io.stored.released_digest import ReleasedDigester
 from aiodata.io.writing.shard_set import ShardSet
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.shard import shard_identity
-from aiodata.plan.origin import warn
+from aiodata.plan.origin import advise
 from aiodata.plan.tree import find, walk
 
 _BYTES_A_WRITE = 4 * BLOCK_BYTES
@@ -55,8 +58,10 @@ class _Part(NamedTuple):
 class DiskCache(Node):
     kind = "cache"
     declares = Trait.SELECTS | Trait.UNTRACKABLE | Trait.KEEPS_GAPS
+    keeps_versions: ClassVar[bool] = False
     prefix: str = field(metadata=NO_EFFECT)
     allow_pickle: bool = field(metadata=NO_EFFECT)
+    version: str | int | None = None  # stands for the user's code before the cache
     # Taken at the first pass, since a function may go on to change the objects that it uses.
     digests: dict[Any, PlanDigest] = field(default_factory=dict, metadata=NO_EFFECT)
 
@@ -73,6 +78,7 @@ class DiskCache(Node):
 
 class SnapshotCache(DiskCache):
     kind = "snapshot"
+    keeps_versions = True
 
     def file_name(self, shards: tuple[int, ...], fingerprint: Fingerprint) -> str:
         return short_name(fingerprint) + SUFFIX
@@ -156,8 +162,11 @@ class _DiskCacheStage(FillingStage):
         if not self.run.draining:
             await in_thread(self._writer.write, pending)
             used = self._conditions.used(met_failures=self.met_failures)
-            self._encoder.plan = [*self._encoder.plan, *used]
+            fingerprint, self._encoder.plan = self._encoder.plan, [*self._encoder.plan, *used]
             await in_thread(self._writer.commit)
+            if self.node.version is None:
+                after = await in_thread(self._digest)
+                lookalikes.note_fill(self.node.prefix, fingerprint, after.stages())
 
     def _has_foreign(self, chunk: Chunk, *, first: bool) -> bool:
         """Whether the chunk has objects that were not copied, and so must be written at once."""
@@ -176,25 +185,29 @@ class _DiskCacheStage(FillingStage):
 
     async def _begin(self) -> None:
         node = self.node
-        plan = self.context.nodes[node.key].input  # The user's, whatever the optimizer made of it.
-        shards = shard_identity(plan)
-        fingerprint = await in_thread(self._fingerprint, plan, shards)
-        conditions = self._conditions = FillConditions(plan, treatment_of_failures(self.context))
-        usual = node.file_name(shards, fingerprint)
-        # A file that is right for other passes stays theirs: they may have checkpoints in it.
-        for name in (usual, f"{usual.removesuffix(SUFFIX)}.{conditions.short_name()}{SUFFIX}"):
-            path = node.prefix + name
-            if (index := await self._fresh_index(path, fingerprint)) is None:
-                break
-            if conditions.allow(index.plan):
-                self._indexes[name] = index
-                self.parts = [_Part(name, index.digest, range(index.count))]
-                self.begun, self.passes_on = True, False
-                if conditions.met_failures(index.plan):
-                    self.serves_past_failures()
-                return
+        fingerprint = await in_thread(self._fingerprint)
+        treatment = treatment_of_failures(self.context)
+        conditions = self._conditions = FillConditions(self._plan, treatment)
+        name, index, problem = await in_thread(self._find, fingerprint)
+        unsure = index is None and node.version is None and (problem or node.keeps_versions)
+        if unsure and (found := await in_thread(self._find_lookalike, fingerprint)):
+            name, index = found
+            advise(
+                f"{node.place} reads {node.prefix}{name}, but cannot tell whether it is up to "
+                "date, since its functions change variables that they use. If those affect "
+                "the elements, delete the file. Pass version= to decide this yourself"
+            )
+        if index is not None:
+            self._indexes[name] = index
+            self.parts = [_Part(name, index.digest, range(index.count))]
+            self.begun, self.passes_on = True, False
+            if conditions.met_failures(index.plan):
+                self.serves_past_failures()
+            return
+        if problem:
+            advise(f"{node.place} {problem}")
         self._encoder = encoder = BlockEncoder(None, node.allow_pickle, fingerprint)
-        self._writer = ShardSet(path, None, encoder, compression=None, overwrite=True)
+        self._writer = ShardSet(node.prefix + name, None, encoder, compression=None, overwrite=True)
         try:
             await in_thread(self._writer.open)
         except FileExistsError as error:
@@ -203,25 +216,52 @@ class _DiskCacheStage(FillingStage):
             self._writer = None  # Another pass is filling it.
         self.begun = True
 
-    async def _fresh_index(self, path: str, fingerprint: Fingerprint) -> Index | None:
-        try:
-            index = await in_thread(read_index, path)
-        except FileNotFoundError:
-            return None
-        except DataLossError as error:
-            warn(f"{self.node.place} fills its cache again: {error}")
-            return None
-        if difference := first_difference(index.plan, fingerprint):
-            warn(f"{self.node.place} fills {path} again, since {difference}")
-            return None
-        return index
+    def _find(self, fingerprint: Fingerprint) -> tuple[str, Index | None, str | None]:
+        """The name of the file, its index if it can be read, and else what is wrong with it."""
+        usual = self.node.file_name(shard_identity(self._plan), fingerprint)
+        # A file that is right for other passes stays theirs: they may have checkpoints in it.
+        second = f"{usual.removesuffix(SUFFIX)}.{self._conditions.short_name()}{SUFFIX}"
+        for name in (usual, second):
+            path = self.node.prefix + name
+            try:
+                index = read_index(path)
+            except FileNotFoundError:
+                break
+            except DataLossError as error:
+                return name, None, f"fills its cache again: {error}"
+            if difference := first_difference(index.plan, fingerprint):
+                return name, None, f"fills {path} again, since {difference}"
+            if self._conditions.allow(index.plan):
+                return name, index, None
+        return name, None, None
 
-    def _fingerprint(self, plan: Node, shards: tuple[int, ...]) -> Fingerprint:
+    def _find_lookalike(self, fingerprint: Fingerprint) -> tuple[str, Index] | None:
+        released = self._digest(ReleasedDigester).stages()
+        for other in (
+            lookalikes.before_earlier_fills(self.node.prefix, fingerprint),
+            released + fingerprint[len(released) :],
+        ):
+            if other != fingerprint:
+                name, index, _ = self._find(other)
+                if index is not None:
+                    return name, index
+        return None
+
+    @property
+    def _plan(self) -> Node:
+        """The user's stages before the cache, whatever the optimizer made of them."""
+        return self.context.nodes[self.node.key].input
+
+    def _digest(self, kind: type[Digester] = Digester) -> PlanDigest:
         # A pass that ignored errors may lack elements, so it is not shown to one that does not.
-        ignores_errors = bool(self.context.handlers)
-        identity = (shards, ignores_errors, *[node.kind for node in walk(plan)])
+        ignores = bool(self.context.handlers)
+        return PlanDigest(self._plan, ignores_errors=ignores, version=self.node.version, kind=kind)
+
+    def _fingerprint(self) -> Fingerprint:
+        kinds = [node.kind for node in walk(self._plan)]
+        identity = (shard_identity(self._plan), bool(self.context.handlers), *kinds)
         if identity not in self.node.digests:
-            self.node.digests[identity] = PlanDigest(plan, ignores_errors=ignores_errors)
+            self.node.digests[identity] = self._digest()
         digest = self.node.digests[identity]
         if self.context.path:  # There may be any number of inner datasets.
             return digest.with_files()

@@ -11,15 +11,16 @@ import os
 import random
 import sys
 import sysconfig
-from collections.abc import (
-    Callable,
-    Iterable,
-    Iterator,
-    MutableMapping,
-    MutableSequence,
-    MutableSet,
+from collections.abc import Callable, Iterable, Iterator
+from types import (
+    AsyncGeneratorType,
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
 )
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,13 +29,14 @@ from aiodata.codec import values
 from aiodata.codec.moved import is_ours
 from aiodata.elements.structure import IMMUTABLE, is_tensor_type
 from aiodata.io.stored import released
-from aiodata.plan.bytecode import MUTATORS, Uses, uses_of
+from aiodata.plan.code_names import names_in
+from aiodata.plan.functions import Function
 
 _MAX_DEPTH = 100
 _PIECE_BYTES = 16 << 20
 _NOTHING: frozenset[str] = frozenset()
 # The methods through which a pipeline uses an object.
-_ENTRY_POINTS = ("__call__", "__getitem__", "__iter__", "__aiter__")
+ENTRY_POINTS = ("__call__", "__getitem__", "__iter__", "__aiter__")
 _RESOURCE_METHODS = ("close", "aclose", "__aenter__", "acquire", "shutdown")
 # What objects of these packages hold is the passing state of a process, not a setting.
 _RUNTIME_PACKAGES = frozenset(
@@ -71,7 +73,6 @@ class Digester:
         self._stand_in = stand_in
         self._seen: dict[Any, tuple[Any, bytes]] = {}  # Holds each value, so that ids stay unique.
         self._depth = 0
-        self._uses = functools.cache(uses_of)
 
     def digest(self, value: Any, without: frozenset[str] = _NOTHING) -> bytes:
         """`without` names attributes of the value to leave out."""
@@ -157,52 +158,48 @@ class Digester:
             module, qualified_name = released.closure_name(qualified_name)
         yield self.digest(qualified_name if own else function.__code__)
         yield self._all([function.__defaults__, function.__kwdefaults__])
-        uses = self._uses(function.__code__)
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
                 content = cell.cell_contents
             except ValueError:
                 continue
-            yield self._variable(name, content, uses)
+            yield self._variable(name, content, code)
         if not _is_users(module):
             yield f"{module}.{qualified_name}".encode()
             return
-        for name in uses.global_names:
+        for name in names_in(code).read:
             if name in function.__globals__:
-                yield self._variable(name, function.__globals__[name], uses)
+                yield self._variable(name, function.__globals__[name], code)
 
-    def _variable(self, name: str, value: Any, uses: Uses) -> bytes:
+    def _variable(self, name: str, value: Any, code: CodeType) -> bytes:
         if isinstance(value, ModuleType):
-            return self._module(value, uses, {value.__name__})
-        if name in uses.rebound or ((name, None) in uses.changed and _is_container(value)):
-            return b"changed"  # A counter or a log says how often the function ran, no more.
-        return self.digest(value, uses.changed_attributes(name))
+            return self._module(value, code, {value.__name__})
+        if name == "repr_running":  # The recursion guard in every dataclass's __repr__.
+            return b"changed"
+        return self.digest(value)
 
-    def _module(self, module: ModuleType, uses: Uses, visited: set[str]) -> bytes:
+    def _module(self, module: ModuleType, code: CodeType, visited: set[str]) -> bytes:
         """The module's name and, if it is the user's, the members that the code may take."""
         parts = [module.__name__.encode()]
-        changed = {attribute for _, attribute in uses.changed}
-        for name in uses.attribute_names if _is_users(module.__name__) else ():
+        for name in names_in(code).attributes if _is_users(module.__name__) else ():
             member = vars(module).get(name)
             if not isinstance(member, ModuleType):
-                parts.append(b"changed" if name in changed else self.digest(member))
+                parts.append(self._member(name, member, code))
             elif member.__name__ not in visited:
-                parts.append(self._module(member, uses, visited | {member.__name__}))
+                parts.append(self._module(member, code, visited | {member.__name__}))
         return _hash(parts)
 
-    def _method(self, method: Any) -> list[bytes]:
-        function, owner = getattr(method, "__func__", None), method.__self__
-        if isinstance(function, FunctionType):
-            return [self.digest(function), self.digest(owner, self._changed_by(function))]
-        name = method.__name__
-        return [name.encode(), self.digest(type(owner) if name in MUTATORS else owner)]
+    def _member(self, name: str, value: Any, code: CodeType) -> bytes:
+        return self.digest(value)
 
-    def _changed_by(self, method: Any) -> frozenset[str]:
-        if not isinstance(method, FunctionType) or not method.__code__.co_argcount:
-            return _NOTHING
-        return self._uses(method.__code__).changed_attributes(method.__code__.co_varnames[0])
+    def _method(self, method: Any) -> list[bytes]:
+        if isinstance(function := getattr(method, "__func__", None), FunctionType):
+            return [self.digest(function), self._owner(method)]
+        return [method.__name__.encode(), self._owner(method)]
+
+    def _owner(self, method: Any) -> bytes:
+        return self.digest(method.__self__)
 
     def _class(self, cls: type) -> Iterator[bytes]:
         if not _is_users(cls.__module__):
@@ -233,8 +230,6 @@ class Digester:
             return self.digest(_file_read_by(value))
         if not _is_users(cls.__module__) and _is_resource(value):
             return b"resource"
-        for name in _ENTRY_POINTS:
-            without |= self._changed_by(getattr(cls, name, None))
         try:
             reducer: Any = copyreg.dispatch_table.get(cls)
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -259,12 +254,32 @@ class Digester:
         frame = getattr(generator, "gi_frame", None) or getattr(generator, "ag_frame", None)
         if frame is None:
             return b"finished"
-        uses = self._uses(frame.f_code)
-        names = {name: frame.f_globals.get(name) for name in uses.global_names} | dict(
-            frame.f_locals
-        )
-        held = [self._variable(name, value, uses) for name, value in names.items()]
-        return _hash([self.digest(frame.f_code), *held])
+        code = frame.f_code
+        names = {name: frame.f_globals.get(name) for name in names_in(code).read}
+        names.update(frame.f_locals)
+        held = [self._variable(name, value, code) for name, value in names.items()]
+        return _hash([self.digest(code), *held])
+
+
+class DigesterWithoutCode(Digester):
+    """Leaves out the user's code and all that it holds: a cache's `version` stands for it."""
+
+    def digest(self, value: Any, without: frozenset[str] = _NOTHING) -> bytes:
+        return b"code" if _is_users_code(value) else super().digest(value, without)
+
+
+def _is_users_code(value: Any) -> bool:
+    if isinstance(value, Function):
+        return _is_users_code(value.given)
+    if isinstance(value, functools.partial):
+        return _is_users_code(value.func)
+    if isinstance(value, type):
+        return _is_users(value.__module__)
+    if callable(value):
+        return not is_ours(getattr(value, "__module__", None))
+    cls = type(value)
+    runs = any(isinstance(getattr(cls, name, None), FunctionType) for name in ENTRY_POINTS)
+    return cls in (GeneratorType, AsyncGeneratorType) or (runs and _is_users(cls.__module__))
 
 
 def _own_name(value: Any) -> str | None:
@@ -283,11 +298,6 @@ def _file_read_by(stream: Any) -> str:
         return ""
     status = os.stat(name)
     return f"{name} {status.st_size} {status.st_mtime_ns}"
-
-
-def _is_container(value: Any) -> bool:
-    """Elsewhere a method called `add` or `update` may well change nothing, as on a tensor."""
-    return isinstance(value, (MutableSequence, MutableMapping, MutableSet, np.ndarray))
 
 
 def _is_resource(value: Any) -> bool:

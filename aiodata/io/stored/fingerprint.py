@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
-from aiodata.io.stored.digest import Digester
+from aiodata.io.stored.digest import Digester, DigesterWithoutCode
 from aiodata.io.stored.released import deciding_fields
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.shard import Shard
@@ -22,15 +22,26 @@ _FULLY_HASHED_BYTES = 1 << 20
 class PlanDigest:
     """The digests of a plan's stages, with their arguments and functions."""
 
-    def __init__(self, plan: Node, *, ignores_errors: bool) -> None:
+    def __init__(
+        self,
+        plan: Node,
+        *,
+        ignores_errors: bool,
+        version: str | int | None = None,
+        kind: type[Digester] = Digester,
+    ) -> None:
         self._files: dict[str, Mapping[str, Any] | None] = {}
-        digester = Digester(self._stand_in)
-        self._stages = [
+        digester = (kind if version is None else DigesterWithoutCode)(self._stand_in)
+        self._stages = [] if version is None else [("the version", repr(version).encode())]
+        self._stages += [
             (f"stage '{node.kind}'", digester.digest(self._settings(node)))
             for node in _deciding(plan)
         ]
         if ignores_errors:
             self._stages.append(("a later ignore_errors", b""))
+
+    def stages(self) -> Fingerprint:
+        return self._stages
 
     def with_files(self) -> Fingerprint:
         """The stages' digests, then those of the input files as they are now."""
@@ -76,9 +87,9 @@ def short_name(fingerprint: Fingerprint) -> str:
 
 
 class FillConditions:
-    """The liberties that a pass may take. Its file serves only passes that allow the same.
+    """Whether a pass may reorder elements or skip failures. Its file serves only passes that may.
 
-    They follow the fingerprint, and only if they were taken, so they name no other snapshot.
+    They are stored after the fingerprint, and are no part of a snapshot's name.
     """
 
     def __init__(self, plan: Node, treatment_of_failures: str) -> None:

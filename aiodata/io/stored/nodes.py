@@ -35,12 +35,15 @@ def disk_cache_node(
     path: str | os.PathLike[str],
     *,
     snapshot: bool,
+    version: str | int | None,
     allow_pickle: bool,
     name: str | None,
 ) -> Node:
     """The node of `cache(path)`, or of `snapshot(path)`."""
     prefix = _location("path" if snapshot else "filename", path)
     arguments.flag("allow_pickle", allow_pickle)
+    if isinstance(version, bool) or not isinstance(version, str | int | None):
+        raise TypeError(f"version must be a string or an integer, got {version!r}")
     if live := find(input, Trait.LIVE):
         raise ValueError(
             f"cannot cache {live.place} on disk: it gives other elements in each run, which a "
@@ -51,7 +54,9 @@ def disk_cache_node(
     elif os.fsdecode(path).endswith(("/", os.sep)) or os.path.isdir(prefix):
         prefix += "/cache"
     kind = SnapshotCache if snapshot else DiskCache
-    return kind(inputs=(input,), prefix=prefix, allow_pickle=allow_pickle, name=name)
+    return kind(
+        inputs=(input,), prefix=prefix, version=version, allow_pickle=allow_pickle, name=name
+    )
 
 
 async def save(
