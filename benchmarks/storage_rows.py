@@ -72,8 +72,10 @@ async def many_by_hand(trial):
 @files.cached
 def large_file(folder, size):
     with open(folder / "records.bin", "wb") as file:
-        for number in range(size * 2**20 // RECORD_BYTES):
-            file.write(number.to_bytes(8, "little") * (RECORD_BYTES // 8))
+        file.writelines(
+            number.to_bytes(8, "little") * (RECORD_BYTES // 8)
+            for number in range(size * 2**20 // RECORD_BYTES)
+        )
 
 
 def last_number(record):

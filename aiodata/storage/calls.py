@@ -88,6 +88,13 @@ class DaemonThread(Executor):
     async def call(self, fn: Callable[..., T], *args: Any) -> T:
         return fn(*args) if _mode.blocking else await outcome(self.submit(fn, *args))
 
+    def soon(self, fn: Callable[..., object], *args: Any) -> None:
+        """Makes the call after those before it, and does not wait for it."""
+        if _mode.blocking:
+            fn(*args)
+        else:
+            self.submit(fn, *args)
+
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
         """Lets the thread end after the calls that it has. It never waits."""
         if self._started:

@@ -13,14 +13,12 @@ from aiodata.storage.calls import on_storage_loop, run_blocking
 from aiodata.storage.remote import Remote
 from aiodata.storage.retrying import may_pass
 from aiodata.storage.stores.base import Entry, Kind, Store
-from aiodata.storage.urls import StorageOptions, is_http, is_url
+from aiodata.storage.urls import StorageOptions, is_http, is_url, split_chain
 
 T = TypeVar("T")
 
 _WILDCARD = re.compile(r"[*?\[]")
 _HTTP_WILDCARD = re.compile(r"[*\[]")
-# What comes before the path, the path, and the archive or the like that it is in.
-_CHAIN = re.compile(r"(.*?://(?:[^/]*:[^/]*@|\[[0-9A-Fa-f:]+\])?)(.*?)((?:::.*://.*)?)", re.DOTALL)
 _LISTINGS_AT_ONCE = 32
 
 
@@ -81,19 +79,25 @@ class RemoteFinder:
         self._permits = asyncio.Semaphore(_LISTINGS_AT_ONCE)
 
     def exists(self, path: str) -> bool:
-        return _wait(self._kind, path) is not None
+        return self._wait(self._kind, path) is not None
 
     def glob(self, pattern: str) -> list[str]:
-        head, path, tail = _split(pattern)
-        found = _wait(self._matches, head, path.split("/"), tail)
+        head, path, tail = split_chain(pattern)
+        found = self._wait(self._matches, head, path.split("/"), tail)
         hidden_too = path.rpartition("/")[2].startswith(".")
         return [url + tail for url in found if hidden_too or url.rpartition("/")[2][:1] != "."]
 
     def data_files(self, path: str) -> list[str] | None:
-        return _wait(self.data_files_of, path) if self.can_list else None
+        return self._wait(self._data_files, path) if self.can_list else None
 
-    async def data_files_of(self, url: str) -> list[str] | None:
-        head, path, tail = _split(url)
+    def _wait(self, call: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+        try:
+            return run_blocking(on_storage_loop(call, *args))
+        finally:
+            self._remote.close()
+
+    async def _data_files(self, url: str) -> list[str] | None:
+        head, path, tail = split_chain(url)
         if not path.endswith("/"):
             try:
                 if await self._kind(url) != "folder":
@@ -154,16 +158,6 @@ class RemoteFinder:
         if pattern == "**":
             return not rest or any(self._fits(names[i:], rest) for i in range(len(names)))
         return fnmatchcase(names[0], pattern) and self._fits(names[1:], rest)
-
-
-def _split(url: str) -> tuple[str, str, str]:
-    match = _CHAIN.fullmatch(url)
-    assert match is not None
-    return match[1], match[2], match[3]
-
-
-def _wait(call: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
-    return run_blocking(on_storage_loop(call, *args))
 
 
 async def _all(calls: Iterable[Coroutine[Any, Any, list[str]]]) -> list[str]:

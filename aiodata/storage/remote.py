@@ -68,6 +68,11 @@ class Remote:
 
         return await Attempts(url, self.options).run(attempt)
 
+    def close(self) -> None:
+        """Ends the stores' threads. Connections stay in fsspec's pools."""
+        for store in list(self._stores.values()):
+            store.close()
+
 
 class RemoteFile:
     """Reads ranges of one version of a file. After a fault it goes on from the offset reached."""

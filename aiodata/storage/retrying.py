@@ -74,11 +74,13 @@ def may_pass(error: Exception) -> bool:
     # Every storage library has its own network errors, so it is the lasting ones that are listed.
     status, _ = _response_of(error)
     if status is not None and status >= 400:
+        is_busy = status in (408, 429) or (status >= 500 and status != 501)
         # S3 answers a stalled upload with 400 and RequestTimeout.
-        return status in (408, 429) or status >= 500 or "RequestTimeout" in str(error.__cause__)
+        return is_busy or "RequestTimeout" in str(error.__cause__)
     return not (
         isinstance(error, _LASTING_TYPES + _LASTING_FILE_TYPES)
         or (isinstance(error, OSError) and error.errno in _LASTING_ERRNOS)
+        or type(error).__name__ in ("error_perm", "AuthenticationException")  # FTP, SFTP
         or "Credentials" in type(error).__name__
         or str(error).startswith("Forbidden")  # gcsfs's 403 is a bare OSError.
     )

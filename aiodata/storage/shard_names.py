@@ -49,6 +49,11 @@ def parse_shard_name(path: str) -> ShardName | None:
     return ShardName(match[1], int(match[2]), int(match[3]), match[4])
 
 
+def temporary_name(name: str) -> str:
+    """A hidden name for a file that is to replace `name`."""
+    return f".{name}.{os.urandom(6).hex()}.tmp"
+
+
 def _width(num_shards: int) -> int:
     # One width for the whole set, so that names sort in order and one pattern matches them all.
     return max(5, len(str(num_shards)))

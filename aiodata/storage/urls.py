@@ -8,6 +8,7 @@ from urllib.parse import unquote
 StorageOptions = Mapping[str, Any] | None
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+_CHAIN = re.compile(r"(.*?://(?:[^/]*:[^/]*@|\[[0-9A-Fa-f:]+\])?)(.*?)((?:::.*://.*)?)", re.DOTALL)
 _URL_IN_TEXT = re.compile(r"[A-Za-z][\w+.-]+://[^\s'\"<>]+")
 _USER = re.compile(r"(?<=://)([^/:@]*)(:[^/]*)?@")
 _SECRET_WORDS = (
@@ -32,6 +33,17 @@ def is_url(path: str) -> bool:
 
 def is_http(url: str) -> bool:
     return url[:8].lower().startswith(("http://", "https://"))
+
+
+def split_chain(url: str) -> tuple[str, str, str]:
+    """What comes before the path, the path, and the archive or the like that it is in.
+
+    >>> split_chain("zip://d/a.txt::s3://bucket/a.zip")
+    ('zip://', 'd/a.txt', '::s3://bucket/a.zip')
+    """
+    match = _CHAIN.fullmatch(url)
+    assert match is not None
+    return match[1], match[2], match[3]
 
 
 def redacted(path: str) -> str:

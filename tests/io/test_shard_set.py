@@ -3,7 +3,6 @@ import itertools
 import os
 import subprocess
 import sys
-from contextlib import closing
 
 import fsspec
 import pytest
@@ -46,15 +45,12 @@ def test_a_finished_set_is_replaced_only_when_asked_whatever_its_count(tmp_path,
 KILLED_AT_EVERY_STEP = """
 import itertools, os, signal, sys
 from aiodata.formats.lines import LinesEncoder
-from aiodata.storage.folders import LocalFolder
-from aiodata.io.writing.shard_set import ShardSet
+from aiodata.storage.local_folder import LocalFolder
+from support import files
 
 def write(folder, word):
-    shards = ShardSet(f"{folder}/t", 10, LinesEncoder(), overwrite=True)
-    shards.open()
-    shards.write([f"{word} {i}" for i in range(25)])
-    shards.commit()
-    shards.close()
+    lines = [f"{word} {i}" for i in range(25)]
+    files.write(f"{folder}/t", LinesEncoder(), lines, 10, overwrite=True)
 
 def dying(method, steps):
     def call(*args, **options):
@@ -84,7 +80,8 @@ for fatal in itertools.count():
 def test_a_writer_killed_at_any_moment_shows_no_part_and_can_be_run_again(
     tmp_path, monkeypatch, earlier
 ):
-    subprocess.run([sys.executable, "-c", KILLED_AT_EVERY_STEP, tmp_path, str(earlier)], check=True)
+    command = [sys.executable, "-c", KILLED_AT_EVERY_STEP, tmp_path, str(earlier)]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}, check=True)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     seen = set()
     for folder in tmp_path.iterdir():
@@ -107,13 +104,13 @@ def test_a_writer_killed_at_any_moment_shows_no_part_and_can_be_run_again(
 def test_a_full_disk_at_any_step_leaves_the_earlier_set(tmp_path, monkeypatch, method):
     paths = write(tmp_path / "t", LinesEncoder(), OLD, 3)
     real = getattr(folders.LocalFolder, method)
-    for fatal in range(6 if method == "rename" else 3):
+    for fatal in range({"append": 3, "store": 1, "rename": 6}[method]):
         steps = itertools.count()
 
         def failing(*args, **options):
             if next(steps) == fatal:
                 raise OSError(errno.ENOSPC, "No space left on device")
-            real(*args, **options)
+            return real(*args, **options)
 
         monkeypatch.setattr(folders.LocalFolder, method, failing)
         with pytest.raises(OSError, match="No space"):
@@ -143,11 +140,14 @@ write(sys.argv[1], LinesEncoder(), ["x" * 2000], 200, overwrite=True)
 
 
 @posix_only
-def test_a_second_writer_of_one_set_is_refused(tmp_path):
-    with closing(ShardSet(tmp_path / "t", 2, LinesEncoder())) as first:
-        first.open()
-        first.write(OLD)
+async def test_a_second_writer_of_one_set_is_refused(tmp_path):
+    first = ShardSet(tmp_path / "t", 2, LinesEncoder())
+    try:
+        await first.open()
+        await first.write(OLD)
         with pytest.raises(FileExistsError, match="Another writer"):
             write(tmp_path / "t", LinesEncoder(), NEW, 2)
-        first.commit()
+        await first.commit()
+    finally:
+        await first.close()
     assert rows(tmp_path / "t@2") == sorted(OLD)

@@ -6,6 +6,7 @@ from contextlib import closing
 from aiodata.formats.base.blocks import blocks_of
 from aiodata.io.reading.blocks import read_steps
 from aiodata.io.writing.shard_set import ShardSet
+from aiodata.storage.calls import run_blocking
 
 
 def read_blocks(path, file_format, **settings):
@@ -47,9 +48,12 @@ def read_every_way(path, file_format, sizes=(1, 7, 64), **options):
 
 
 def write(basename, encoder, records, num_shards=None, **options):
-    with closing(ShardSet(basename, num_shards, encoder, **options)) as shards:
-        shards.open()
+    shards = ShardSet(basename, num_shards, encoder, **options)
+    try:
+        run_blocking(shards.open())
         for first in range(0, len(records), 7):
-            shards.write(records[first : first + 7])
-        shards.commit()
+            run_blocking(shards.write(records[first : first + 7]))
+        run_blocking(shards.commit())
+    finally:
+        run_blocking(shards.close())
     return shards.paths

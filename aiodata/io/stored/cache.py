@@ -155,15 +155,15 @@ class _DiskCacheStage(FillingStage):
             if self._has_foreign(chunk, first=len(pending) == len(chunk)):
                 pending_bytes = _BYTES_A_WRITE
             if pending_bytes >= _BYTES_A_WRITE:
-                await in_thread(self._writer.write, pending)
+                await self._writer.write(pending)
                 pending, pending_bytes = [], 0
             self.held = []
             yield chunk
         if not self.run.draining:
-            await in_thread(self._writer.write, pending)
+            await self._writer.write(pending)
             used = self._conditions.used(met_failures=self.met_failures)
             fingerprint, self._encoder.plan = self._encoder.plan, [*self._encoder.plan, *used]
-            await in_thread(self._writer.commit)
+            await self._writer.commit()
             if self.node.version is None:
                 after = await in_thread(self._digest)
                 lookalikes.note_fill(self.node.prefix, fingerprint, after.stages())
@@ -209,7 +209,7 @@ class _DiskCacheStage(FillingStage):
         self._encoder = encoder = BlockEncoder(None, node.allow_pickle, fingerprint)
         self._writer = ShardSet(node.prefix + name, None, encoder, compression=None, overwrite=True)
         try:
-            await in_thread(self._writer.open)
+            await self._writer.open()
         except FileExistsError as error:
             if not os.fspath(error.filename).endswith("-lock"):
                 raise
@@ -287,7 +287,7 @@ class _DiskCacheStage(FillingStage):
         writer, self._writer = self._writer, None
         if writer is not None:
             with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
-                await in_thread(writer.close)
+                await writer.close()
 
 
 @reshards(DiskCache)

@@ -10,7 +10,6 @@ from typing import Any
 import anyio
 
 from aiodata.engine.running.consume import Openable, committing
-from aiodata.engine.tasks.threads import in_thread
 from aiodata.formats.base.blocks import Encoder
 from aiodata.io.writing.shard_set import ShardSet
 
@@ -44,13 +43,13 @@ async def write_set(ds: Openable, encoder: Encoder, target: Target) -> list[str]
         storage_options=target.storage_options,
     )
     try:
-        await in_thread(shards.open)  # First, so that a refusal takes nothing from the source.
+        await shards.open()  # First, so that a refusal takes nothing from the source.
         async with committing(ds) as it:
             while chunk := await it.next_chunk():
-                await in_thread(shards.write, chunk)
-            await in_thread(shards.commit)
+                await shards.write(chunk)
+            await shards.commit()
             it.ack()
     finally:
         with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
-            await in_thread(shards.close)
+            await shards.close()
     return shards.paths

@@ -8,27 +8,28 @@ no moment can a part of one, or a mixture of two, pass for a whole.
 import errno
 import os
 import re
-import threading
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
 from aiodata import arguments
 from aiodata.formats.base.blocks import Encoder
 from aiodata.formats.base.compression import Compressor, check_compression, codec_of_name
-from aiodata.storage.files import is_url
-from aiodata.storage.folders import Folder, folder_of
+from aiodata.storage.calls import DaemonThread, is_blocking, outcome, run_blocking
+from aiodata.storage.folders import folder_of
 from aiodata.storage.shard_names import parse_shard_name, sharded_filename
+from aiodata.storage.urls import is_url, redacted
 
 _ALL_BUFFERS_BYTES = 32 << 20
 _BUFFER_BYTES = range(16 << 10, 1 << 20)
 
 
 class ShardSet:
-    """Call `open`, `write` any number of times and `commit`; then `close`, whatever happened.
+    """Await `open`, `write` any number of times and `commit`; then `close`, whatever happened.
 
-    The methods block. `close` may come from another thread while one of them still runs.
+    Records are encoded on a thread. The renames and the clean-up also run there, in turn, so that
+    a cancellation stops neither of them half way.
     """
 
     def __init__(
@@ -53,13 +54,15 @@ class ShardSet:
         if not is_url(basename):
             basename = os.path.expanduser(basename)
         if os.path.basename(basename) in ("", ".", ".."):
-            raise ValueError(f"basename must end in a name, as 'data/train' does, got {basename!r}")
+            given = redacted(basename)
+            raise ValueError(f"basename must end in a name, as 'data/train' does, got {given!r}")
         self.paths = [basename + suffix]
         if num_shards is not None:
             shards = range(arguments.integer("num_shards", num_shards, 1))
             self.paths = [sharded_filename(basename, i, num_shards) + suffix for i in shards]
         self._codec = _codec(compression, self.paths[0])
-        self._folder, self._stem = folder_of(basename, storage_options)
+        self._thread = DaemonThread()
+        self._folder, self._stem = folder_of(basename, storage_options, self._thread)
         self._sharded = num_shards is not None
         self._suffix = suffix
         self._encoder = encoder
@@ -68,76 +71,87 @@ class ShardSet:
         self._hidden = f".{self._stem}{'@' if self._sharded else ''}{suffix}.aiodata-"
         self._token = os.urandom(4).hex()
         self._shards: list[_Shard] = []
-        self._lock = threading.Lock()
-        self._closing = False
+        self._pieces: deque[tuple[_Shard, bytes]] = deque()  # encoded, and not yet appended
 
-    def open(self) -> None:
-        with self._lock:
-            self._check_not_closing()
-            self._folder.open(f"{self._hidden}lock")
-            names = self._folder.names()
-            self._sweep(names, "tmp")
-            try:
-                self._earlier_files(names)
-            except FileExistsError:
-                self._sweep(names, "old")
-                raise
-            size = _ALL_BUFFERS_BYTES // len(self._names)
-            size = min(max(size, _BUFFER_BYTES.start), _BUFFER_BYTES.stop)
-            self._shards = [
-                _Shard(self._folder, self._temporary(index, "tmp"), self._codec, size)
-                for index in range(len(self._names))
-            ]
-            self._sinks = [shard.write for shard in self._shards]
+    async def open(self) -> None:
+        await self._folder.open(f"{self._hidden}lock")
+        names = await self._folder.names()
+        await self._sweep(names, "tmp")
+        try:
+            self._earlier_files(names)
+        except FileExistsError:
+            await self._sweep(names, "old")
+            raise
+        size = _ALL_BUFFERS_BYTES // len(self._names)
+        size = min(max(size, _BUFFER_BYTES.start), _BUFFER_BYTES.stop)
+        self._shards = [
+            _Shard(self._pieces, self._temporary(index, "tmp"), self._codec, size)
+            for index in range(len(self._names))
+        ]
+        self._sinks = [shard.write for shard in self._shards]
 
-    def write(self, records: list[Any]) -> None:
-        with self._lock:
-            self._check_not_closing()
-            self._encoder.write(records, self._sinks)
+    async def write(self, records: list[Any]) -> None:
+        await self._thread.call(self._encoder.write, records, self._sinks)
+        await self._append_pieces()
 
-    def commit(self) -> None:
-        with self._lock:
-            self._check_not_closing()
-            self._encoder.finish(self._sinks)
-            for shard in self._shards:
-                shard.flush(last=True)
-                self._folder.store(shard.name)
-                self._check_not_closing()
-            names = self._folder.names()
-            earlier = self._earlier_files(names)
-            if earlier == self._names[:1] == self._names:
-                earlier = []  # One rename replaces one file.
+    async def commit(self) -> None:
+        await self._thread.call(self._finish_encoding)
+        await self._append_pieces()
+        await self._folder.store([shard.name for shard in self._shards])
+        await self._thread.call(_to_the_end, self._publish)
+
+    async def close(self) -> None:
+        """Remove whatever was not committed. If this is cancelled, the thread goes on with it."""
+        if is_blocking():
+            await self._clean_up()
+            return
+        cleaning = self._thread.submit(_to_the_end, self._clean_up)
+        self._thread.shutdown()
+        await outcome(cleaning)
+
+    def _finish_encoding(self) -> None:
+        self._encoder.finish(self._sinks)
+        for shard in self._shards:
+            shard.flush(last=True)
+
+    async def _append_pieces(self) -> None:
+        while self._pieces:
+            shard, data = self._pieces.popleft()
+            first, shard.started = not shard.started, True
+            await self._folder.append(shard.name, data, first=first)
+
+    async def _publish(self) -> None:
+        names = await self._folder.names()
+        earlier = self._earlier_files(names)
+        into_place = [(s.name, name) for s, name in zip(self._shards, self._names, strict=True)]
+        aside = []
+        if earlier == self._names[:1] == self._names:
+            await self._folder.rename(*into_place[0])  # One rename replaces one file.
+            await self._folder.sync()
+        else:
             aside = [(name, self._temporary(i, "old")) for i, name in enumerate(earlier)]
-            into_place = [(s.name, name) for s, name in zip(self._shards, self._names, strict=True)]
-            self._rename_all([aside, into_place[1:], into_place[:1]])
-            self._shards = []
-            with suppress(OSError):  # The set is whole; the next writer will try again.
-                self._sweep(names | {name for _, name in aside}, "old")
+            await self._rename_all([aside, into_place[1:], into_place[:1]])
+        self._shards = []
+        with suppress(Exception):  # The set is whole; the next writer will try again.
+            await self._sweep(names | {name for _, name in aside}, "old")
 
-    def close(self) -> None:
-        """Remove whatever was not committed."""
-        self._closing = True
-        with self._lock:
-            shards, self._shards = self._shards, []
-            with suppress(Exception):  # The fault that brought us here matters more.
-                for shard in shards:
-                    if shard.started:
-                        self._folder.remove(shard.name)
-            self._folder.close()
-
-    def _check_not_closing(self) -> None:
-        if self._closing:
-            raise ValueError("the writer is closed")
+    async def _clean_up(self) -> None:
+        shards, self._shards = self._shards, []
+        with suppress(Exception):  # The fault that brought us here matters more.
+            for shard in shards:
+                if shard.started:
+                    await self._folder.remove(shard.name)
+        await self._folder.close()
 
     def _temporary(self, index: int, kind: str) -> str:
         return f"{self._hidden}{self._token}-{index}.{kind}"
 
-    def _sweep(self, names: set[str], kind: str) -> None:
+    async def _sweep(self, names: set[str], kind: str) -> None:
         """Remove hidden files, a killed writer's too. An "old" one may be the only copy of its
         data, so those stay until a whole set is in place."""
         pattern = re.compile(rf"{re.escape(self._hidden)}\w{{8}}-\d+\.{kind}")
         for name in filter(pattern.fullmatch, names):
-            self._folder.remove(name)
+            await self._folder.remove(name)
 
     def _earlier_files(self, names: set[str]) -> list[str]:
         """Return the files that this set replaces, or raise if it may not."""
@@ -154,22 +168,28 @@ class ShardSet:
             if len(members) >= count:
                 path = self.paths[0].removesuffix(self._names[0]) + members[0]
                 message = "A finished set is in the way; pass overwrite=True to replace it"
-                raise FileExistsError(errno.EEXIST, message, path)
+                raise FileExistsError(errno.EEXIST, message, redacted(path))
         return sets[len(self._names)]
 
-    def _rename_all(self, steps: list[list[tuple[str, str]]]) -> None:
-        done: list[tuple[str, str]] = []
+    async def _rename_all(self, steps: list[list[tuple[str, str]]]) -> None:
+        begun: list[tuple[str, str]] = []  # On a server, one that failed may yet have been made.
         try:
             for renames in filter(None, steps):
                 for old, new in renames:
-                    self._folder.rename(old, new)
-                    done.append((old, new))
-                self._folder.sync()
+                    begun.append((old, new))
+                    await self._folder.rename(old, new)
+                await self._folder.sync()
         except BaseException:
             with suppress(Exception):  # Stopping at a fault keeps the set visibly incomplete.
-                for old, new in reversed(done):
-                    self._folder.rename(new, old)
+                with suppress(FileNotFoundError):
+                    await self._folder.rename(*reversed(begun.pop()))
+                for old, new in reversed(begun):
+                    await self._folder.rename(new, old)
             raise
+
+
+def _to_the_end(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    run_blocking(work())
 
 
 def _codec(compression: str | None, path: str) -> str | None:
@@ -177,15 +197,19 @@ def _codec(compression: str | None, path: str) -> str | None:
     if codec == "infer":
         return named
     if codec and named and codec != named:
-        raise ValueError(f"compression must agree with the name {path!r}, got {compression!r}")
+        raise ValueError(
+            f"compression must agree with the name {redacted(path)!r}, got {compression!r}"
+        )
     return codec
 
 
 class _Shard:
-    def __init__(self, folder: Folder, name: str, codec: str | None, buffer_bytes: int) -> None:
+    def __init__(
+        self, pieces: deque[tuple["_Shard", bytes]], name: str, codec: str | None, buffer_bytes: int
+    ) -> None:
         self.name = name
         self.started = False
-        self._folder = folder
+        self._pieces = pieces
         self._compressor = Compressor(codec) if codec else None
         self._buffer = bytearray()
         self._buffer_bytes = buffer_bytes
@@ -199,5 +223,4 @@ class _Shard:
         data, self._buffer = bytes(self._buffer), bytearray()
         if self._compressor:
             data = self._compressor.compress(data, last=last)
-        first, self.started = not self.started, True
-        self._folder.append(self.name, data, first=first)
+        self._pieces.append((self, data))

@@ -2,12 +2,16 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
-from typing import Any, Literal, NamedTuple
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from aiodata.storage.urls import redacted
+from aiodata.storage.retrying import Attempts
+from aiodata.storage.urls import StorageOptions, redacted
 
+T = TypeVar("T")
 Kind = Literal["file", "folder"]
+
+PART_BYTES = 8 << 20
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 
@@ -77,6 +81,70 @@ class Store(ABC):
     async def list_all(self, folder: str) -> "Entries":
         """The files at any depth."""
         raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """Ends its threads. It may still be used, and then starts others."""
+
+
+class Upload(ABC):
+    """Sends one file in parts. It makes its own retries, since only it knows which are safe."""
+
+    def __init__(self, url: str, options: StorageOptions) -> None:
+        self.url = url
+        self.options = options
+        self.parts = 0
+
+    @property
+    def part_bytes(self) -> int:
+        """The size of the next part. It grows, since a file may have only 10,000."""
+        return PART_BYTES << self.parts // 1000
+
+    def send(self, part: bytes) -> Coroutine[Any, Any, None]:
+        """Several parts may be under way at once. They count in the order of these calls."""
+        self.parts += 1
+        return self._send(self.parts, part)
+
+    @abstractmethod
+    async def _send(self, number: int, part: bytes) -> None: ...
+
+    @abstractmethod
+    async def finish(self, rest: bytes) -> None:
+        """Makes the file appear. Every part has been sent."""
+
+    async def abandon(self) -> None:  # noqa: B027
+        """Frees what it holds in this process."""
+
+    async def retrying(self, action: Callable[[], Awaitable[T]]) -> T:
+        return await Attempts(self.url, self.options).run(action)
+
+
+class WritableStore(Store):
+    """Each request may be made again when its reply was lost."""
+
+    #: Whether a file that is being written keeps its old content until the new one is whole.
+    puts_atomically = True
+
+    @abstractmethod
+    async def make_folder(self, url: str) -> None: ...
+
+    @abstractmethod
+    async def put(self, url: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def upload(self, url: str, options: StorageOptions) -> Upload: ...
+
+    @abstractmethod
+    async def copy_or_move(self, url: str, new: str) -> None: ...
+
+    @abstractmethod
+    async def remove(self, url: str) -> None: ...
+
+    async def unfinished(self, folder: str) -> set[str]:
+        """The hidden names under which the server holds parts that no listing shows."""
+        return set()
+
+    async def abort(self, url: str) -> None:
+        """Has the server drop such parts."""
 
 
 Entries = list[Entry]

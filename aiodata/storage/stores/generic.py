@@ -1,16 +1,27 @@
 """Any file system of fsspec's: with its async calls if it has them, else on threads."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Mapping
+import errno
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.spec import AbstractBufferedFile
 
-from aiodata.engine.tasks.threads import in_thread
+from aiodata.notes import add_note
 from aiodata.storage.calls import DaemonThread
-from aiodata.storage.stores.base import Entries, Entry, Kind, Reader, Store
+from aiodata.storage.stores.base import (
+    PART_BYTES,
+    Entries,
+    Entry,
+    Kind,
+    Reader,
+    Upload,
+    WritableStore,
+)
+from aiodata.storage.urls import StorageOptions, without_secrets
 
 # What changes when a file is replaced, best first: on GCS, on Azure and S3, on the Hub, elsewhere.
 _VERSION_KEYS = ("generation", "etag", "ETag", "blob_id", "mtime", "last_modified", "modify")
@@ -26,23 +37,24 @@ def protocols(fs: Any) -> set[str]:
     return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
 
 
-class FsspecStore(Store):
+class FsspecStore(WritableStore):
     def __init__(self, fs: Any, options: Mapping[str, Any]) -> None:
         super().__init__(fs)
         self.options = options
+        self.thread = DaemonThread()
         self.lists_flat = not _FLAT_PROTOCOLS.isdisjoint(protocols(fs))
 
     def path(self, url: str) -> str:
         """The file system's own name for `url`."""
         return str(self.fs._strip_protocol(url))
 
-    async def call(self, method: str, *urls: str, **arguments: Any) -> Any:
-        return await getattr(self.fs, f"_{method}")(*map(self.path, urls), **arguments)
+    async def call(self, method: str, url: str, *args: Any, **arguments: Any) -> Any:
+        return await getattr(self.fs, f"_{method}")(self.path(url), *args, **arguments)
 
-    async def fresh(self, method: str, url: str, **arguments: Any) -> Any:
+    async def fresh(self, method: str, url: str, *args: Any, **arguments: Any) -> Any:
         """`call`, past the listings that fsspec keeps."""
         self.fs.invalidate_cache()
-        return await self.call(method, url, **arguments)
+        return await self.call(method, url, *args, **arguments)
 
     def reader(self, url: str) -> Reader:
         return _AsyncReader(url, self)
@@ -68,6 +80,78 @@ class FsspecStore(Store):
 
     async def _path_of(self, url: str) -> str:
         return self.path(url)
+
+    def locate(self, url: str) -> tuple[Any, str]:
+        """This thread's file system, and its name for `url`."""
+        fs, path = url_to_fs(url, **self.options)
+        return fs, path
+
+    async def make_folder(self, url: str) -> None:
+        # On object storage this would create a mistyped bucket.
+        if (await self._path_of(url)).startswith("/"):
+            await self.call("makedirs", url, exist_ok=True)
+
+    async def put(self, url: str, data: bytes) -> None:
+        await self.call("pipe_file", url, data)
+
+    def upload(self, url: str, options: StorageOptions) -> Upload:
+        return _StreamedUpload(url, options, self)
+
+    async def copy_or_move(self, url: str, new: str) -> None:
+        # Not fsspec's own mv, which reads brackets in a name as a pattern.
+        await self.fresh("cp_file", url, await self._path_of(new))
+
+    async def remove(self, url: str) -> None:
+        await self.call("rm_file", url)
+
+    def close(self) -> None:
+        self.thread.shutdown()
+
+
+class _StreamedUpload(Upload):
+    """fsspec's file object. Its library may retry a part, but once it has given up nobody can."""
+
+    def __init__(self, url: str, options: StorageOptions, store: FsspecStore) -> None:
+        super().__init__(url, options)
+        self._store = store
+        self._file: Any = None
+
+    async def _send(self, number: int, part: bytes) -> None:
+        await self._step(self._write, part)
+
+    async def finish(self, rest: bytes) -> None:
+        if not self.parts:
+            await self.retrying(lambda: self._store.put(self.url, rest))
+            return
+        await self._step(self._write, rest)
+        await self._step(self._file.close)
+
+    async def _step(self, fn: Callable[..., object], *args: bytes) -> None:
+        try:
+            await self._store.thread.call(fn, *args)
+        except Exception as error:
+            failure = without_secrets(error, self.url, self.options)
+        else:
+            return
+        add_note(failure, "this file system cannot go on with an upload after a fault")
+        raise failure
+
+    def _write(self, data: bytes) -> None:
+        if self._file is None:
+            fs, path = self._store.locate(self.url)
+            self._file = fs.open(path, "wb", block_size=PART_BYTES)
+        self._file.write(data)
+
+    async def abandon(self) -> None:
+        await self._store.thread.call(self._discard)
+
+    def _discard(self) -> None:
+        with suppress(Exception):  # The fault that brought us here matters more.
+            if isinstance(self._file, AbstractBufferedFile):
+                self._file.closed = True  # Closing it would make the unfinished file appear.
+                self._file.discard()
+            elif self._file is not None:
+                self._file.close()
 
 
 class _AsyncReader(Reader):
@@ -108,22 +192,47 @@ class BlockingStore(FsspecStore):
     """Such a file system may have one connection, so fsspec gives each thread its own."""
 
     scales = False
-
-    def locate(self, url: str) -> tuple[Any, str]:
-        """This thread's file system, and its name for `url`."""
-        fs, path = url_to_fs(url, **self.options)
-        return fs, path
+    puts_atomically = False
 
     async def _path_of(self, url: str) -> str:
-        return (await in_thread(self.locate, url))[1] if "::" in url else self.path(url)
+        return (await self.thread.call(self.locate, url))[1] if "::" in url else self.path(url)
 
-    async def call(self, method: str, *urls: str, **arguments: Any) -> Any:
+    async def call(self, method: str, url: str, *args: Any, **arguments: Any) -> Any:
         def call() -> Any:
-            systems, paths = zip(*map(self.locate, urls), strict=True)
-            systems[0].invalidate_cache()
-            return getattr(systems[0], method)(*paths, **arguments)
+            fs, path = self.locate(url)
+            fs.invalidate_cache()
+            return getattr(fs, method)(path, *args, **arguments)
 
-        return await in_thread(call)
+        return await self.thread.call(call)
+
+    async def copy_or_move(self, url: str, new: str) -> None:
+        if type(self.fs).mv is AbstractFileSystem.mv:
+            await super().copy_or_move(url, new)
+            return
+        try:  # FTP, SFTP and SMB cannot copy.
+            await self.call("mv", url, await self._path_of(new))
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno == errno.EEXIST:
+                await self.remove(new)  # SMB does not replace a file.
+                await self.call("mv", url, await self._path_of(new))
+            elif await self._exists(url):
+                raise
+            elif not await self._exists(new):  # Else only the reply was lost.
+                raise FileNotFoundError(errno.ENOENT, "No such file", url) from error
+
+    async def remove(self, url: str) -> None:
+        try:
+            await super().remove(url)
+        except Exception:  # Not all of them have an error of its own for a missing file.
+            if await self._exists(url):
+                raise
+
+    async def _exists(self, url: str) -> bool:
+        try:  # fsspec's own test takes every fault for a missing file.
+            await self.kind(url)
+        except FileNotFoundError:
+            return False
+        return True
 
     def reader(self, url: str) -> Reader:
         return _BlockingReader(url, self)

@@ -1,10 +1,15 @@
 """S3, through s3fs's client. Its own calls hide the ETag of a range and retry by their own rule."""
 
-from collections.abc import AsyncGenerator, Mapping
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from aiodata.storage.stores.base import Entries, Entry, Reader
+from aiodata.storage.retrying import may_pass
+from aiodata.storage.stores.base import Entries, Entry, Reader, Upload
 from aiodata.storage.stores.generic import FsspecStore
+from aiodata.storage.urls import StorageOptions
 
 # botocore keeps 10 connections, and would multiply our attempts by its own.
 _CLIENT_DEFAULTS = {"max_pool_connections": 1024, "retries": {"total_max_attempts": 1}}
@@ -50,6 +55,85 @@ class S3Store(FsspecStore):
             if not page.get("IsTruncated"):
                 return entries
             arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    async def put(self, url: str, data: bytes) -> None:
+        await self.request("put_object", url, Body=data)
+
+    def upload(self, url: str, options: StorageOptions) -> Upload:
+        return _MultipartUpload(url, options, self)
+
+    async def unfinished(self, folder: str) -> set[str]:
+        names = {key.rpartition("/")[2] for key, _ in await self._uploads(folder + ".")}
+        return {name for name in names if name.startswith(".")}
+
+    async def abort(self, url: str) -> None:
+        # By listing, which also finds an upload whose number was lost on the way.
+        for key, upload in await self._uploads(url):
+            if key == self.fs.split_path(url)[1]:
+                with suppress(FileNotFoundError, PermissionError):
+                    await self.request("abort_multipart_upload", url, UploadId=upload)
+
+    async def _uploads(self, prefix: str) -> Sequence[tuple[str, str]]:
+        bucket, key, _ = self.fs.split_path(prefix)
+        arguments = {**self.fs.req_kw, "Bucket": bucket, "Prefix": key}
+        found: list[tuple[str, str]] = []
+        while True:
+            try:
+                page = await self.fs._call_s3("list_multipart_uploads", **arguments)
+            except OSError as error:  # Not every writer may ask, and not every server can tell.
+                if may_pass(error):
+                    raise
+                return found
+            found += [(each["Key"], each["UploadId"]) for each in page.get("Uploads", ())]
+            if not page.get("IsTruncated"):
+                return found
+            arguments["KeyMarker"] = page.get("NextKeyMarker", "")
+            arguments["UploadIdMarker"] = page.get("NextUploadIdMarker", "")
+
+
+class _MultipartUpload(Upload):
+    def __init__(self, url: str, options: StorageOptions, store: S3Store) -> None:
+        super().__init__(url, options)
+        self._store = store
+        self._id = ""
+        self._creating = asyncio.Lock()
+        self._sent: dict[int, dict[str, Any]] = {}
+        self._mark = os.urandom(8).hex()
+
+    @property
+    def part_bytes(self) -> int:
+        fs = self._store.fs  # R2 wants parts of one size.
+        return int(fs.default_block_size) if fs.fixed_upload_size else super().part_bytes
+
+    async def _request(self, method: str, **arguments: Any) -> Any:
+        return await self.retrying(lambda: self._store.request(method, self.url, **arguments))
+
+    async def _send(self, number: int, part: bytes) -> None:
+        async with self._creating:
+            if not self._id:
+                mark = {"aiodata-upload": self._mark}
+                given = self._store.fs.s3_additional_kwargs.get("Metadata", {})
+                reply = await self._request("create_multipart_upload", Metadata={**given, **mark})
+                self._id = reply["UploadId"]
+        reply = await self._request("upload_part", UploadId=self._id, PartNumber=number, Body=part)
+        kept = {name: reply[name] for name in ("ETag", "ChecksumSHA256") if name in reply}
+        self._sent[number] = {"PartNumber": number, **kept}
+
+    async def finish(self, rest: bytes) -> None:
+        if not self.parts:
+            await self.retrying(lambda: self._store.put(self.url, rest))
+            return
+        if rest:
+            await self.send(rest)
+        parts = {"Parts": [self._sent[number + 1] for number in range(self.parts)]}
+        try:
+            await self._request(
+                "complete_multipart_upload", UploadId=self._id, MultipartUpload=parts
+            )
+        except FileNotFoundError:  # The upload is gone also when only the reply was lost.
+            metadata = (await self._request("head_object")).get("Metadata", {})
+            if self._mark not in metadata.values():
+                raise
 
 
 class _S3Reader(Reader):

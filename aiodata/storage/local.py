@@ -1,0 +1,69 @@
+"""Local files, through aiofiles on a daemon thread."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import IO, Any
+
+import sniffio
+from aiofiles.threadpool import wrap
+
+from aiodata.storage.calls import DaemonThread, is_blocking
+
+
+class LocalFile:
+    """An open file. aiofiles needs asyncio, so on trio the same thread is called directly:
+    a call on one of anyio's files cannot be cancelled, and one that hung would block closing."""
+
+    def __init__(self, thread: DaemonThread) -> None:
+        self._thread = thread
+        self._file: IO[bytes] | None = None
+        self._aiofile: Any = None
+
+    async def open(self, path: str, mode: str) -> None:
+        await self._thread.call(self._open, path, mode)
+        if not is_blocking() and sniffio.current_async_library() == "asyncio":
+            self._aiofile = wrap(self._file, loop=asyncio.get_running_loop(), executor=self._thread)
+
+    def _open(self, path: str, mode: str) -> None:
+        self._file = open(path, mode)  # noqa: SIM115
+        if "+" in mode:
+            self._file.seek(0, os.SEEK_END)
+
+    async def read(self, size: int = -1) -> bytes:
+        assert self._file is not None
+        if self._aiofile is None:
+            return await self._thread.call(self._file.read, size)
+        data: bytes = await self._aiofile.read(size)
+        return data
+
+    async def write(self, data: bytes) -> None:
+        assert self._file is not None
+        if self._aiofile is None:
+            await self._thread.call(self._file.write, data)
+        else:
+            await self._aiofile.write(data)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def abandon(self) -> None:
+        with suppress(OSError):  # Closing flushes, which fails again on a full disk.
+            self.close()
+
+
+@asynccontextmanager
+async def open_local(path: str, mode: str, thread: DaemonThread) -> AsyncIterator[LocalFile]:
+    """ "r+b" appends to a file that must exist. After an error nobody waits for the closing."""
+    file = LocalFile(thread)
+    try:
+        await file.open(path, mode)
+        yield file
+        await thread.call(file.close)
+    except BaseException as error:
+        thread.soon(file.abandon)
+        if isinstance(error, OSError):
+            error.filename = error.filename or path
+        raise
