@@ -83,7 +83,7 @@ def test_lines_that_hold_arrays_are_records(path):
     [
         (" [ ] ", []),
         ("[1,,2]", [1, "not valid JSON", 2]),
-        ("[1,]", [1, "not valid JSON"]),
+        ("[1,]", [1, "a comma too many"]),
         ("[1, 22", [1, "ends inside the array"]),
         ("[1] [2]", [1, "more text"]),
         ('[1, "%s", 3]' % ("x" * 30), [1, "max_record_bytes"]),

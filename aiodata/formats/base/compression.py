@@ -76,16 +76,13 @@ def decompressed(raw: Content, compression: str | None, file_format: Format) -> 
             return raw
         for signature, name in _FOREIGN_SIGNATURES.items():
             if head.startswith(signature):
-                raise ValueError(
-                    f"{raw.path} is compressed with {name}, which cannot be read; unpack it "
-                    "first, or pass compression=None if it only starts like that"
-                )
+                return Content(_Decompressed(_refusal(raw, name)), raw.path)
         if (compression := found or codec_of_name(raw.path)) is None:
             return raw
     # What to pass if the stream turns out to be of another kind from its very start.
     sound = found or plain or (head and not _CONTROL_BYTE.search(head))
     instead = f"compression={found!r}" if sound and found != compression else None
-    stream = _Decompressed(raw, compression, instead)
+    stream = _Decompressed(_decompress(raw, compression, instead))
     return Content(stream, raw.path, live=raw.live, block_bytes=raw.block_bytes)
 
 
@@ -156,8 +153,8 @@ class _Corrupt(Exception):
 
 
 class _Decompressed(Derived):
-    def __init__(self, raw: Content, codec: str, instead: str | None) -> None:
-        self._outputs = _decompress(raw, codec, instead)
+    def __init__(self, outputs: Iterator[bytes]) -> None:
+        self._outputs = outputs
         self._output = b""
         self._used = 0
 
@@ -166,6 +163,15 @@ class _Decompressed(Derived):
             self._output, self._used = next(self._outputs, b""), 0
         self._used += size
         return self._output[self._used - size : self._used]
+
+
+def _refusal(raw: Content, codec: str) -> Iterator[bytes]:
+    """Fails at the first read, so that the error comes in the file's turn."""
+    yield from ()
+    raise ValueError(
+        f"{raw.path} is compressed with {codec}, which cannot be read; unpack it first, or pass "
+        "compression=None if it only starts like that"
+    )
 
 
 def _decompress(raw: Content, codec: str, instead: str | None) -> Iterator[bytes]:

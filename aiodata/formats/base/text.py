@@ -24,7 +24,7 @@ _BINARY = re.compile(rb"PK\x03\x04|[^\0]\0[^\0]\0|\0[^\0]\0[^\0]")
 LINE_END = re.compile(rb"\r\n?|\n")
 _ASCII = bytes(range(128))
 # Splitting holds the GIL, for a time that grows with the number of lines.
-_RUN_BYTES = 256 << 10
+RUN_BYTES = 256 << 10
 
 # A lone surrogate becomes invalid UTF-8, so that the fault is reported with its line.
 codecs.register_error("aiodata.mark", lambda error: ("\udcff", error.end))
@@ -75,7 +75,7 @@ class Text:
         self._line_end = re.compile(self.newline) if self.newline else LINE_END
         self.limit = max_record_bytes
         #: About how long the next run will be.
-        self.run_bytes = _RUN_BYTES
+        self.run_bytes = RUN_BYTES
         #: The file's encoding, and that of the bytes in `runs`, where ASCII stands for itself.
         self.file_encoding, mark_bytes = _find_encoding(content, encoding)
         self.encoding = self.file_encoding

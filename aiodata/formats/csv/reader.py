@@ -11,8 +11,8 @@ from decimal import Decimal
 from typing import Any, ClassVar
 
 from aiodata.formats.base.blocks import Block, brief, too_large
+from aiodata.formats.base.columnar import ColumnarFormat
 from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format
 from aiodata.formats.base.text import Overflow, Text
 from aiodata.formats.csv.layout import find_layout
 from aiodata.formats.csv.options import CsvOptions, Table, delimiter_of_name
@@ -25,7 +25,7 @@ _SAMPLE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, repr=False)
-class Csv(CsvOptions, Format):
+class Csv(CsvOptions, ColumnarFormat):
     name: ClassVar[str] = "csv"
 
     def __repr__(self) -> str:

@@ -1,16 +1,25 @@
-"""Turns the lines below a header into dicts, one row at a time."""
+"""Turns the lines below a header into rows. This is what defines the values and errors."""
 
 import csv
 import dataclasses
 import itertools
+import sys
 from collections.abc import Iterator
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from aiodata.formats.base.blocks import END, Block, brief, too_large
-from aiodata.formats.base.text import Overflow, Text
+from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block, brief, too_large
+from aiodata.formats.base.text import RUN_BYTES, Overflow, Text
 from aiodata.formats.csv.options import CsvOptions, Table
 from aiodata.formats.csv.types import converter
 from aiodata.log import advise
+
+if TYPE_CHECKING:
+    from aiodata.formats.csv.columns import ColumnParser
+
+# Shorter runs do not pay for a call of pyarrow, or for its import.
+_FEWEST_ARROW_BYTES = 4 << 10
+_FEWEST_IMPORTING_BYTES = 192 << 10
 
 
 def bad_quotes(error: csv.Error) -> str:
@@ -54,6 +63,10 @@ class Rows:
                     yield dataclasses.replace(block, end=self._position())
                 held = retry_at = 0
                 continue
+            if held <= BLOCK_BYTES and (columns := self._as_columns(run)):
+                yield columns
+                held, retry_at = sum(map(len, self._waiting)), 0
+                continue
             self._waiting += run.splitlines(keepends=True)
             held += len(run)
             # Trying again only at twice the size keeps the work on a long field linear.
@@ -62,6 +75,30 @@ class Rows:
                 held = sum(map(len, self._waiting))
                 retry_at = min(2 * held, text.limit + 1)
         yield from self._parse(last=not text.content.damage)
+
+    def _as_columns(self, run: bytes) -> Block | None:
+        """The waiting lines and `run` as a block of columns, if pyarrow can read them."""
+        text = self._text
+        fewest = _FEWEST_ARROW_BYTES if "pyarrow" in sys.modules else _FEWEST_IMPORTING_BYTES
+        if len(run) < fewest or text.content.live or self._column_parser is None:
+            return None
+        run = b"".join([*self._waiting, run])
+        parsed = self._column_parser.parse(run)
+        text.run_bytes = BLOCK_BYTES if parsed else RUN_BYTES  # Dicts take far more memory.
+        if parsed is None:
+            return None
+        records, size = parsed
+        self._waiting = run[size:].splitlines(keepends=True)
+        text.advance(size, run.count(b"\n", 0, size) + (run[size - 1] != ord("\n")))
+        return Block(records, self._position())
+
+    @cached_property
+    def _column_parser(self) -> "ColumnParser | None":
+        try:
+            from aiodata.formats.csv.columns import ColumnParser
+        except ImportError:
+            return None
+        return ColumnParser.for_table(self._format, self._table, self._text.encoding)
 
     def _position(self) -> list[Any]:
         return [*self._text.position(), self._saved_table]

@@ -10,7 +10,7 @@ from aiodata.formats.base.blocks import brief
 
 Converter = Callable[[str], Any]
 
-_TRUTH = {
+TRUTH = {
     **dict.fromkeys(["true", "t", "yes", "y", "1"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0"], False),
 }
@@ -88,7 +88,7 @@ def converter(kind: Converter, decimal: str | None, usual: str | None) -> Conver
 
     def to_bool(cell: str) -> bool:
         try:
-            return _TRUTH[cell.strip().lower()]
+            return TRUTH[cell.strip().lower()]
         except KeyError:
             raise ValueError(f"{brief(cell)} is not true or false; see types=") from None
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aiodata.formats.base.blocks import END, Block, too_large
+from aiodata.formats.base.blocks import END, Block, brief, too_large
 from aiodata.formats.base.text import Text
 
 _STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
@@ -36,8 +36,9 @@ def array_blocks(text: Text, parse: Callable[[bytes], Any], place: int | None) -
                 continue
             if place == _BEFORE:
                 raise ValueError(
-                    f"{text.path}, line {text.line}: the file does not start with '['; "
-                    "for a value on each line, leave out json_array=True"
+                    f"{text.path}, line {text.line}: the file starts with "
+                    f"{brief(data[used:][:40].splitlines()[0].decode(errors='replace'))}, not "
+                    "'['; for a value on each line, leave out json_array=True"
                 )
             if place == _AFTER:
                 yield Block(records, END, text.error("there is more text after the array"))
@@ -50,7 +51,9 @@ def array_blocks(text: Text, parse: Callable[[bytes], Any], place: int | None) -
                 break
             closes = data.startswith(b"]", end)
             error = None
-            if end > used or not closes or place != _OPENED:
+            if end == used and not (closes and place == _OPENED):
+                error = text.error("not valid JSON: the array has a comma too many")
+            elif end > used:
                 try:
                     records.append(parse(data[used:end]))
                 except UnicodeError as fault:

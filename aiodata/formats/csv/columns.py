@@ -1,0 +1,148 @@
+"""Parses runs of CSV rows with pyarrow, where that is sure to give what `Rows` gives.
+
+pyarrow is more lenient than `Rows` in some ways and stricter in others. A run with anything on
+which they could differ is declined, so every error, warning and odd spelling is `Rows`'s.
+"""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from aiodata.elements.arrow.columns import ArrowColumns
+from aiodata.formats.csv.options import CsvOptions, Table
+from aiodata.formats.csv.types import TRUTH
+
+_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_SPACES = [c.encode() for c in map(chr, range(0x3001)) if c.isspace() and c not in "\r\n"]
+_LONE_CR = re.compile(rb"\r(?!\n)")
+_HEXADECIMAL = re.compile(rb"0(?<!\w0)[xX]")
+_NAN_WITH_PAYLOAD = re.compile(rb"\((?<=[nN][aA][nN]\()")
+_MOST_BYTES = 64 << 20  # pyarrow's blocks and string columns have 32-bit sizes.
+
+
+class ColumnParser:
+    """Parses the rows of one file. Use `for_table`."""
+
+    @classmethod
+    def for_table(cls, options: CsvOptions, table: Table, encoding: str) -> "ColumnParser | None":
+        """None if pyarrow can read no run of such a file."""
+        kinds = [kind for _, kind in options.types]
+        if (
+            table.spaced
+            or not table.delimiter.isascii()
+            or not all(type(kind) is type and kind in _TYPES for kind in kinds)
+            or (float in kinds and (options.decimal or table.usual_mark) is None)
+        ):
+            return None
+        return cls(options, table, encoding)
+
+    def __init__(self, options: CsvOptions, table: Table, encoding: str) -> None:
+        self._options, self._encoding, self._names = options, encoding, table.names
+        kinds = dict.fromkeys(table.names, str) | dict(options.types)
+        self._has_ints = int in kinds.values()
+        self._floats = [name for name in kinds if kinds[name] is float]
+        self._delimiter = table.delimiter
+        self._parsing = pa.csv.ParseOptions(
+            delimiter=table.delimiter,
+            quote_char=options.quoting and '"',
+            newlines_in_values=options.quoting,
+        )
+
+        def converting(columns: list[str], *, empty_is_null: bool) -> pa.csv.ConvertOptions:
+            return pa.csv.ConvertOptions(
+                include_columns=columns,
+                column_types={name: _TYPES[kinds[name]] for name in columns},  # type: ignore[index]
+                null_values=[*options.null_values, *[""] * empty_is_null],
+                strings_can_be_null=bool(options.null_values),
+                true_values=_spellings(True),
+                false_values=_spellings(False),
+                decimal_point="," if (options.decimal or table.usual_mark) == "," else ".",
+            )
+
+        # pyarrow has one list of nulls for all columns, but an empty cell of text is no null.
+        texts = [name for name in kinds if kinds[name] is str and options.null_values]
+        others = [name for name in kinds if name not in texts]
+        groups = (texts, False), (others, True)
+        self._passes = [converting(names, empty_is_null=flag) for names, flag in groups if names]
+
+        # pyarrow skips empty lines, as `Rows` does where there are several columns.
+        blank = b"|".join(map(re.escape, [table.delimiter.encode(), *_SPACES]))
+        row = b"(?:%s)%s(?:\r?\n|(?<!\n)\\Z)" % (blank, b"++" if len(kinds) > 1 else b"*+")
+        self._blank_first, self._blank_later = re.compile(row), re.compile(b"\n" + row)
+
+    def parse(self, run: bytes) -> tuple[ArrowColumns, int] | None:
+        """The whole rows at the start of `run` and their size, or None to leave it to `Rows`."""
+        quoted = self._options.quoting and b'"' in run
+        size = _whole_rows(run) if quoted else len(run)
+        if not 0 < size <= min(self._options.max_record_bytes, _MOST_BYTES):
+            return None
+        try:
+            data = run[:size]
+            if self._encoding != "utf-8":
+                data = data.decode(self._encoding).encode()
+            if self._could_differ(data) or (quoted and not self._has_regular_quotes(data)):
+                return None
+            batch = self._read(data)
+        except (UnicodeError, pa.ArrowException):
+            return None
+        if batch is None or self._has_infinity(batch):  # It may stand for a number out of range.
+            return None
+        return ArrowColumns(batch), size
+
+    def _could_differ(self, data: bytes) -> bool:
+        escape = self._options.escapechar
+        return bool(
+            data.startswith(b"\xef\xbb\xbf")  # pyarrow would drop it as a byte-order mark.
+            or (escape and escape.encode() in data)
+            or (b"\r" in data and _LONE_CR.search(data))
+            or (self._has_ints and (b"x" in data or b"X" in data) and _HEXADECIMAL.search(data))
+            or (self._floats and b"(" in data and _NAN_WITH_PAYLOAD.search(data))
+            or self._blank_first.match(data)
+            or self._blank_later.search(data)
+        )
+
+    def _has_regular_quotes(self, data: bytes) -> bool:
+        """Whether every quote starts a field, ends one, or is doubled inside one."""
+        characters = np.frombuffer(b"\n%s\n" % data, np.uint8)
+        quotes = np.flatnonzero(characters == ord('"'))
+        allowed = np.zeros(256, np.bool_)
+        allowed[list(f'"\r\n{self._delimiter}'.encode())] = True
+        outside = np.concatenate((quotes[0::2] - 1, quotes[1::2] + 1))
+        return bool(allowed[characters[outside]].all())
+
+    def _read(self, data: bytes) -> pa.RecordBatch | None:
+        # pyarrow may let go of its input on a thread of its own. If that is a Python object, the
+        # thread needs the GIL, which aborts an interpreter that is shutting down.
+        buffer = pa.allocate_buffer(len(data))
+        memoryview(buffer).cast("B")[:] = data
+        reading = pa.csv.ReadOptions(
+            use_threads=False, block_size=len(data) + 1, column_names=self._names
+        )
+        columns: dict[str, pa.Array] = {}
+        for converting in self._passes:
+            table = pa.csv.read_csv(pa.BufferReader(buffer), reading, self._parsing, converting)
+            if not table.num_rows:
+                return None
+            (batch,) = table.combine_chunks().to_batches()
+            columns.update(zip(batch.schema.names, batch.columns, strict=True))
+        return pa.RecordBatch.from_arrays([columns[name] for name in self._names], self._names)
+
+    def _has_infinity(self, batch: pa.RecordBatch) -> bool:
+        arrays = map(batch.column, self._floats)
+        return any(np.isinf(np.frombuffer(a.buffers()[1], float, len(a))).any() for a in arrays)
+
+
+def _spellings(truth: bool) -> list[str]:
+    words = [word for word, value in TRUTH.items() if value is truth]
+    return [spelled for word in words for spelled in (word, word.upper(), word.title())]
+
+
+def _whole_rows(run: bytes) -> int:
+    """The size of the lines before a quoted field that is still open at the end."""
+    end, is_open = len(run), run.count(b'"') % 2
+    while is_open:
+        start = run.rfind(b"\n", 0, run.rfind(b'"', 0, end)) + 1
+        is_open, end = is_open ^ run.count(b'"', start, end) % 2, start
+    return end
