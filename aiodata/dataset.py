@@ -46,6 +46,7 @@ from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator, Sync
 from aiodata.engine.running.pipeline import AckMode, OpenPipeline
 from aiodata.engine.stages.cache import Cache
 from aiodata.engine.stages.combining import Zip, concatenate
+from aiodata.engine.stages.grouped_batch import MAX_KEYS, GroupedBatch, GroupedPaddedBatch
 from aiodata.engine.stages.ignore_errors import IgnoreErrors
 from aiodata.engine.stages.mixing import Choose, Merge, Sample
 from aiodata.engine.stages.passing import Progress, RateLimit
@@ -558,25 +559,37 @@ class Dataset(Generic[T_co]):
         *,
         timeout: float | None = None,
         collate: Callable[[list[T_co]], Any] | None = None,
+        key: Callable[..., Any] | None = None,
+        cost: Callable[..., Any] | None = None,
+        max_keys: int = MAX_KEYS,
         name: str | None = None,
     ) -> Dataset[Any]:
         """Stacks numbers and arrays through the structure; other values gather in lists.
 
         `collate` replaces the stacking. `timeout` flushes a batch that many seconds after its
-        first element.
+        first element; with 0, a batch is whatever is ready. Each `key(element)` gets batches of
+        its own, and past `max_keys` unfinished ones the oldest goes out short. With `cost`,
+        `batch_size` bounds the sum of `cost(element)`.
 
         >>> list(Dataset.range(3).map(lambda n: (n, str(n))).batch(2))
         [(array([0, 1]), ['0', '1']), (array([2]), ['2'])]
+        >>> list(Dataset.from_iterable(["a", "bb", "ccc", "d"]).batch(4, cost=len))
+        [['a', 'bb'], ['ccc', 'd']]
         """
-        if check.flag("drop_remainder", drop_remainder) and timeout is not None:
-            raise ValueError("timeout gives short batches, which drop_remainder=True forbids")
+        settings = _batch_settings(drop_remainder, timeout)
+        settings.update(collate=Function.optional("collate", collate), name=name)
+        size = check.integer("batch_size", batch_size, 1)
+        if key is None and cost is None and timeout != 0:
+            return self._then(Batch, sizes=(size,), **settings)
+        if drop_remainder and cost is not None:
+            raise ValueError("cost gives batches of any length, which drop_remainder=True forbids")
         return self._then(
-            Batch,
-            sizes=(check.integer("batch_size", batch_size, 1),),
-            drop_remainder=drop_remainder,
-            timeout=check.optional_seconds("timeout", timeout),
-            collate=Function.optional("collate", collate),
-            name=name,
+            GroupedBatch,
+            size=size,
+            key_of=Function.optional("key", key),
+            cost_of=Function.optional("cost", cost),
+            max_keys=check.integer("max_keys", max_keys, 1),
+            **settings,
         )
 
     def padded_batch(
@@ -586,6 +599,7 @@ class Dataset(Generic[T_co]):
         padding_values: Any = None,
         drop_remainder: bool = False,
         *,
+        timeout: float | None = None,
         name: str | None = None,
     ) -> Dataset[Any]:
         """Like `batch`, but pads each dimension to the longest, or to `padded_shapes`.
@@ -595,15 +609,12 @@ class Dataset(Generic[T_co]):
         """
         from aiodata.elements.padding import pad_and_stack
 
-        return self._then(
-            PaddedBatch,
-            sizes=(check.integer("batch_size", batch_size, 1),),
-            drop_remainder=check.flag("drop_remainder", drop_remainder),
-            stacker=partial(
-                pad_and_stack, padded_shapes=padded_shapes, padding_values=padding_values
-            ),
-            name=name,
-        )
+        size = check.integer("batch_size", batch_size, 1)
+        pad = partial(pad_and_stack, padded_shapes=padded_shapes, padding_values=padding_values)
+        settings = {**_batch_settings(drop_remainder, timeout), "stacker": pad, "name": name}
+        if timeout == 0:
+            return self._then(GroupedPaddedBatch, size=size, **settings)
+        return self._then(PaddedBatch, sizes=(size,), **settings)
 
     def unbatch(self, *, name: str | None = None) -> Dataset[Any]:
         """Splits every leaf along its first axis."""
@@ -786,9 +797,28 @@ class Dataset(Generic[T_co]):
         (other,) = _nodes([dataset], "dataset")
         return Dataset(concatenate(self._node, other, name))
 
-    def unique(self, *, name: str | None = None) -> Dataset[T_co]:
-        """The first occurrence of each element. It remembers all that it has seen."""
-        return self._then(Unique, name=name)
+    def unique(
+        self,
+        key: Callable[..., Any] | None = None,
+        *,
+        limit: int | None = None,
+        ttl: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[T_co]:
+        """The first element with each `key(element)`; without `key`, with each value.
+
+        It remembers every key, or only the newest `limit` of them, each for `ttl` seconds.
+
+        >>> list(Dataset.from_iterable("aAbcA").unique(str.lower, limit=2))
+        ['a', 'b', 'c', 'A']
+        """
+        return self._then(
+            Unique,
+            key_of=Function.optional("key", key),
+            limit=check.optional_integer("limit", limit, 1),
+            ttl=check.optional_seconds("ttl", ttl),
+            name=name,
+        )
 
     def rejection_resample(
         self,
@@ -1144,6 +1174,13 @@ def _nodes(datasets: Any, argument: str = "datasets") -> tuple[Node, ...]:
         if not isinstance(dataset, Dataset):
             raise TypeError(f"{argument} must be Dataset objects, got {dataset!r}")
     return tuple(dataset._node for dataset in datasets)
+
+
+def _batch_settings(drop_remainder: Any, timeout: Any) -> dict[str, Any]:
+    if check.flag("drop_remainder", drop_remainder) and timeout is not None:
+        raise ValueError("timeout gives short batches, which drop_remainder=True forbids")
+    seconds = check.optional_seconds("timeout", timeout, allow_zero=True)
+    return {"drop_remainder": drop_remainder, "timeout": seconds}
 
 
 def _map_settings(

@@ -1,33 +1,68 @@
 """unique: the first occurrence of each element."""
 
-from collections.abc import Hashable
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-import numpy as np
+import anyio
 
+from aiodata.elements.keys import as_key
 from aiodata.engine.core.context import Context
 from aiodata.engine.driver.builtin import Builtin, OperatorNode
-from aiodata.plan.node import Trait
+from aiodata.plan.functions import Function, then
+from aiodata.plan.node import Trait, plan_node
 
 
+@plan_node
 class Unique(OperatorNode):
     kind = "unique"
     declares = Trait.POSITIONAL | Trait.SELECTS
+    key_of: Function | None = None
+    limit: int | None = None
+    ttl: float | None = None
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"by": self.key_of and "key", "limit": self.limit, "ttl": self.ttl}
+
+    def varies(self) -> str | None:
+        if self.ttl is None:
+            return None
+        return "forgets by time, which differs between workers; use limit=, or shard before it"
 
     def operator(self, context: Context) -> Builtin:
-        return _Deduplicating()
+        bounded = self.limit is not None or self.ttl is not None
+        return _Forgetting(self) if bounded else _Remembering(self)
 
 
 class _Deduplicating(Builtin):
-    def __init__(self) -> None:
+    def __init__(self, node: Unique) -> None:
+        self.key_of = node.key_of
+
+    def process(self, element: Any) -> Any:
+        if self.key_of is None:
+            return self.first(element, element)
+        return then(self.key_of.call(element), lambda key: self.first(key, element))
+
+    def first(self, key: Any, element: Any) -> tuple[Any, ...]:
+        return (element,) if self.remember(as_key(key)) else ()
+
+    def remember(self, key: Hashable) -> bool:
+        """Whether the key is new."""
+        raise NotImplementedError
+
+
+class _Remembering(_Deduplicating):
+    def __init__(self, node: Unique) -> None:
+        super().__init__(node)
         self.seen: set[Hashable] = set()
 
-    def process(self, element: Any) -> tuple[Any, ...]:
-        key = element if type(element) in (int, str, bytes) else _identity(element)
+    def remember(self, key: Hashable) -> bool:
         if key in self.seen:
-            return ()
+            return False
         self.seen.add(key)
-        return (element,)
+        return True
 
     def get_state(self) -> Any:
         return {"seen": list(self.seen)}
@@ -36,14 +71,46 @@ class _Deduplicating(Builtin):
         self.seen = set(state["seen"])
 
 
-def _identity(element: Any) -> Hashable:
-    if isinstance(element, np.ndarray):
-        return ("array", element.shape, _identity(element.ravel().tolist()))
-    if isinstance(element, tuple | list):
-        return ("list" if isinstance(element, list) else "tuple", *map(_identity, element))
-    if isinstance(element, dict):
-        return frozenset((key, _identity(value)) for key, value in element.items())
-    if type(element).__module__.startswith("torch"):  # tensors hash by address
-        return _identity(element.tolist())
-    hashable: Hashable = element
-    return hashable
+class _Forgetting(_Deduplicating):
+    """Forgets keys in the order in which they came. A repeat does not renew its key."""
+
+    def __init__(self, node: Unique) -> None:
+        super().__init__(node)
+        self.limit, self.ttl = node.limit or math.inf, node.ttl
+        self.expiry: OrderedDict[Hashable, float] = OrderedDict()  # by the wall clock
+        self.next_expiry = -math.inf
+        self.offset: float | None = None
+
+    def now(self) -> float:
+        """The loop's clock, set to the wall clock once, so that a checkpoint's times hold."""
+        if self.offset is None:
+            self.offset = time.time() - anyio.current_time()
+        return anyio.current_time() + self.offset
+
+    def remember(self, key: Hashable) -> bool:
+        expiry, until = self.expiry, math.inf
+        if self.ttl is not None:
+            if (now := self.now()) >= self.next_expiry:
+                self.forget_expired(now)
+            until = now + self.ttl
+        if key in expiry:
+            return False
+        expiry[key] = until
+        if len(expiry) > self.limit:
+            expiry.popitem(last=False)
+            self.record("forgotten")
+        return True
+
+    def forget_expired(self, now: float) -> None:
+        while self.expiry:
+            self.next_expiry = next(iter(self.expiry.values()))
+            if self.next_expiry > now:
+                return
+            self.expiry.popitem(last=False)
+
+    def get_state(self) -> Any:
+        return {"seen": list(self.expiry), "expiry": self.ttl and list(self.expiry.values())}
+
+    def set_state(self, state: Any) -> None:
+        times = state["expiry"] or [math.inf] * len(state["seen"])
+        self.expiry = OrderedDict(zip(state["seen"], times, strict=True))

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from time import perf_counter
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 
 from aiodata.engine.acks.tracker import Holdings
 from aiodata.engine.core.buffered import BufferedStage
@@ -80,6 +82,22 @@ class HoldingStage(Stage):
             with passing_the_limit(self.run, self.holdings):
                 return await self.pull(want)
         return await self.pull(want)
+
+    async def more_if_ready(self, want: int) -> Chunk | None:
+        """Like `more`, but None unless the stages above can answer without waiting."""
+        assert self._relay is not None
+        channel = self._relay.channel
+        channel.request(want)
+        for _ in range(self._turns_to_answer):
+            if channel.is_ready():
+                break
+            await anyio.lowlevel.checkpoint()
+        return await self.pull(want) if channel.is_ready() else None
+
+    @cached_property
+    def _turns_to_answer(self) -> int:
+        """A request goes up through each task above, and the elements come down through it."""
+        return 2 + 2 * sum(isinstance(stage, BufferedStage) for stage in self.tree())
 
     async def release(self) -> None:
         if self._relay is not None:

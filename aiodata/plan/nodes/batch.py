@@ -9,6 +9,8 @@ from aiodata.fields import NO_EFFECT
 from aiodata.plan.functions import Function
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, plan_node
 
+BY_TIME = "batches by time, which differs between workers; batch after the shard"
+
 
 @plan_node
 class Batch(Node):
@@ -41,9 +43,7 @@ class Batch(Node):
         return {"timeout": self.timeout}
 
     def varies(self) -> str | None:
-        if self.timeout is None:
-            return None
-        return "batches by time, which differs between workers; batch after the shard"
+        return None if self.timeout is None else BY_TIME
 
 
 class PaddedBatch(Batch):

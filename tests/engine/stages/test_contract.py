@@ -146,6 +146,11 @@ TRANSFORMS = {
     "interleave unordered": Row(lambda ds: ds.interleave(pair, 3, 1, 3, False), PAIRS, True, True),
     "batch": Row(lambda ds: ds.batch(4), BY_FOURS),
     "batch timeout": Row(lambda ds: ds.batch(4, timeout=60), BY_FOURS),
+    "batch by key": Row(lambda ds: ds.batch(2, key=lambda x: x % 2), BY_PARITY),
+    "batch by cost": Row(
+        lambda ds: ds.batch(18, cost=double_later), [[0, 1, 2, 3], [4, 5], [6], [7], [8]]
+    ),
+    "batch what is ready": Row(lambda ds: ds.batch(4, timeout=0).unbatch(), N),
     "padded_batch": Row(
         lambda ds: ds.map(lambda x: [x] * (1 + x % 2)).padded_batch(2, drop_remainder=True),
         [[[x, 0], [x + 1, x + 1]] for x in (0, 2, 4, 6)],
@@ -168,6 +173,8 @@ TRANSFORMS = {
     "enumerate": Row(lambda ds: ds.enumerate(5), [[x + 5, x] for x in N]),
     "scan": Row(lambda ds: ds.scan(0, lambda s, x: (s + x, s + x)), list(accumulate(N))),
     "unique": Row(lambda ds: ds.map(lambda x: x // 2).unique(), [0, 1, 2, 3, 4]),
+    "unique bounded": Row(lambda ds: ds.unique(lambda x: x % 3 > 0, limit=1), [0, 1, 3, 4, 6, 7]),
+    "unique for a time": Row(lambda ds: ds.unique(lambda x: x // 2, ttl=3600), [0, 2, 4, 6, 8]),
     "rejection_resample": Row(
         lambda ds: ds.rejection_resample(lambda x: x % 2, [0.7, 0.3], seed=2), None
     ),
