@@ -40,6 +40,7 @@ if _TYPE_CHECKING:
     from aiodata.plan.nodes.shard import SHARD_HINT
     from aiodata.plan.retry import Retry
     from aiodata.readers import (
+        read_arrow,
         read_csv,
         read_fixed_length,
         read_jsonl,
@@ -82,6 +83,7 @@ else:
         ],
         "inbox": ["Inbox", "InboxClosedError", "InboxFullError"],
         "readers": [
+            "read_arrow",
             "read_csv",
             "read_fixed_length",
             "read_jsonl",
@@ -165,6 +167,7 @@ __all__ = [
     "parse_example",
     "parse_sequence_example",
     "parse_single_example",
+    "read_arrow",
     "read_csv",
     "read_fixed_length",
     "read_jsonl",

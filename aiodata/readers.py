@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, TypeVar
+
+import numpy as np
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
@@ -11,8 +15,11 @@ from aiodata.engine.stages.sources.file_list import file_list
 from aiodata.formats.base.blocks import MAX_RECORD_BYTES, check_names
 from aiodata.formats.base.compression import check_compression
 from aiodata.formats.base.format import Format
+from aiodata.formats.tables.format import TableFormat
 from aiodata.io.reading.stage import Read
 from aiodata.storage.listing import Files, list_paths
+
+_Table = TypeVar("_Table", bound=TableFormat)
 
 # Each reader imports its own format, so that nobody pays for the libraries of the others.
 
@@ -140,6 +147,9 @@ def read_parquet(
     files: Files | Dataset[Any],
     columns: Sequence[str] | None = None,
     *,
+    values: Literal["python", "numpy"] = "python",
+    fill_null: Any = None,
+    partitioning: Literal["infer", "hive"] | None = "infer",
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -147,6 +157,11 @@ def read_parquet(
     name: str | None = None,
 ) -> Dataset[dict[str, Any]]:
     """Read a dict from each row of a Parquet file, with all columns or only `columns`.
+
+    With `values="numpy"`, numbers, times and lists of numbers keep their stored dtypes, and a null
+    is NaN in a float column and an error in another number column. `fill_null` replaces nulls: one
+    value for all columns of its kind, or a dict by column. In a folder, `key=value` folders become
+    columns; `partitioning="hive"` does that for any path, and None for none.
 
     >>> import aiodata, asyncio, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -157,8 +172,41 @@ def read_parquet(
     """
     from aiodata.formats.parquet import Parquet
 
-    file_format = Parquet(check_names("columns", columns), max_record_bytes)
-    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+    table = Parquet(check_names("columns", columns), max_record_bytes, values, _fills(fill_null))
+    names, table = _table_files(files, table, partitioning, storage_options)
+    return _read(names, table, compression, num_parallel_reads, storage_options, name)
+
+
+def read_arrow(
+    files: Files | Dataset[Any],
+    columns: Sequence[str] | None = None,
+    *,
+    values: Literal["python", "numpy"] = "python",
+    fill_null: Any = None,
+    partitioning: Literal["infer", "hive"] | None = "infer",
+    compression: str | None = "infer",
+    num_parallel_reads: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    name: str | None = None,
+) -> Dataset[dict[str, Any]]:
+    """Like `read_parquet`, for Arrow IPC files (Feather) and streams.
+
+    A folder that Hugging Face's `save_to_disk` wrote is one of these.
+
+    >>> import aiodata, pyarrow as pa, tempfile
+    >>> table = pa.table({"x": pa.array([1], pa.int8())})
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with pa.ipc.new_file(f"{folder}/a.arrow", table.schema) as writer:
+    ...         writer.write(table)
+    ...     list(aiodata.read_arrow(folder, values="numpy"))
+    [{'x': np.int8(1)}]
+    """
+    from aiodata.formats.arrow.reader import Arrow
+
+    table = Arrow(check_names("columns", columns), max_record_bytes, values, _fills(fill_null))
+    names, table = _table_files(files, table, partitioning, storage_options)
+    return _read(names, table, compression, num_parallel_reads, storage_options, name)
 
 
 def read_tfrecord(
@@ -234,6 +282,47 @@ def read_fixed_length(
 
     file_format = FixedLength(record_bytes, header_bytes, footer_bytes, max_record_bytes)
     return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+
+
+def _fills(fill_null: Any) -> Any:
+    """`fill_null` as a format stores it."""
+
+    def plain(value: Any) -> Any:
+        return value.item() if isinstance(value, np.number | np.bool_) else value
+
+    if isinstance(fill_null, Mapping):
+        return tuple((name, plain(value)) for name, value in fill_null.items()) or None
+    if not isinstance(fill_null := plain(fill_null), int | float | str | None):
+        raise TypeError(
+            f"fill_null must be a number, a text or a dict by column, got {fill_null!r}"
+        )
+    return fill_null
+
+
+def _table_files(
+    files: Files | Dataset[Any],
+    table: _Table,
+    partitioning: str | None,
+    storage_options: Mapping[str, Any] | None,
+) -> tuple[Dataset[Any], _Table]:
+    """The names of the data files, and the format with the columns that their folders give."""
+    from aiodata.formats.tables.partitions import partition_types
+    from aiodata.io.reading.footers import given_names
+    from aiodata.io.reading.table_files import data_and_partitions
+
+    if partitioning not in ("infer", "hive", None):
+        raise ValueError(f'partitioning must be "infer", "hive" or None, got {partitioning!r}')
+    found: Any = ()
+    if not isinstance(files, Dataset):
+        is_list = isinstance(files, Iterable) and not isinstance(files, str | bytes | os.PathLike)
+        entries: Any = list(files) if is_list else files  # type: ignore[arg-type]
+        paths = list_paths(entries, storage_options)
+        paths, found = data_and_partitions(entries if is_list else [entries], paths)
+        files = Dataset(file_list(paths, storage_options).changed(internal=True))
+    if partitioning == "hive":
+        given = given_names(files._node)
+        found = "hive" if given is None else partition_types(given)
+    return files, replace(table, partitions=found if partitioning else ())
 
 
 def _read(

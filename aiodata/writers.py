@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from aiodata.dataset import Dataset
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.formats.base.blocks import check_names
 from aiodata.io.writing.consuming import Target, write_set
-
-if TYPE_CHECKING:
-    from aiodata.dataset import Dataset
 
 
 async def write_lines(
@@ -118,10 +116,11 @@ async def write_parquet(
     storage_options: Mapping[str, Any] | None = None,
     schema: Any = None,
 ) -> list[str]:
-    """Write each dict of `ds` as a row of Parquet, and return the paths.
+    """Write the dicts or Arrow batches of `ds` as rows of Parquet, and return the paths.
 
-    `compression` is the codec of the pages, snappy by default. The types follow from the first
-    32 MiB of rows, unless `schema` gives a `pyarrow.Schema`.
+    `compression` is the codec of the pages, snappy by default. Rows that come unchanged from
+    Parquet or Arrow files keep their schema. Other types follow from the first 32 MiB of rows,
+    unless `schema` gives a `pyarrow.Schema`.
 
     >>> import aiodata, asyncio, os, tempfile
     >>> ds = aiodata.Dataset.from_sequence([{"x": 1}, {"x": None}])
@@ -131,8 +130,11 @@ async def write_parquet(
     [{'x': 1}, {'x': None}]
     """
     from aiodata.formats.parquet import ParquetEncoder
+    from aiodata.io.reading.footers import template_of
 
     encoder = await in_thread(ParquetEncoder, schema, compression)  # It imports pyarrow.
+    if schema is None and isinstance(ds, Dataset):
+        encoder.builder.template = await template_of(ds._node)
     # Parquet compresses its pages, so the file as a whole is never compressed.
     target = Target(basename, num_shards, suffix, None, overwrite, storage_options, infers=False)
     return await write_set(ds, encoder, target)

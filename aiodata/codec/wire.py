@@ -15,8 +15,10 @@ import numpy as np
 
 from aiodata.codec import arrays as arrays
 from aiodata.codec import classes as classes
+from aiodata.codec import tables
 from aiodata.codec.moved import unpickle
 from aiodata.codec.registry import BY_CLASS, BY_TAG, Codec, Items, Raw, UnsupportedValue, type_name
+from aiodata.elements.structure import is_arrow_batch
 
 MAX_DEPTH = 128
 
@@ -37,7 +39,7 @@ def _built_in() -> tuple[dict[type, Codec], dict[str, Codec]]:
     from aiodata.codec import standard as standard
 
     by_class = standard.CODECS | arrays.CODECS
-    optional = arrays.TENSOR, classes.ENCODING
+    optional = arrays.TENSOR, classes.ENCODING, *tables.CODECS.values()
     return by_class, {codec.tag: codec for codec in (*by_class.values(), *optional)}
 
 
@@ -47,6 +49,8 @@ def codec_for(cls: type) -> Codec | None:
         return codec
     if cls is getattr(sys.modules.get("torch"), "Tensor", None):
         return arrays.TENSOR
+    if is_arrow_batch(cls):
+        return tables.CODECS[cls.__name__]
     if cls is getattr(sys.modules.get("tokenizers"), "Encoding", None):
         return classes.ENCODING
     if cls.__module__ == "ml_dtypes" and issubclass(cls, np.generic):

@@ -15,6 +15,7 @@ from aiodata.elements.structure import (
     children_of,
     describe_field,
     field_names,
+    is_arrow_batch,
     is_tensor_type,
     keys_of,
     kind_of,
@@ -267,6 +268,11 @@ def _collect_lengths(node: Any, path: FieldPath, lengths: list[tuple[FieldPath, 
     if kind != "leaf":
         for key, child in zip(keys_of(node, kind), children_of(node, kind), strict=True):
             _collect_lengths(child, (*path, key), lengths)
+    elif is_arrow_batch(type(node)):  # Its subscripts are columns.
+        raise ValueError(
+            f"cannot slice {describe_field(path)}, an Arrow {type(node).__name__}; "
+            "Dataset.from_tensors(table).unbatch() gives the rows of one"
+        )
     elif type(node) is list or _has_rows(node):
         lengths.append((path, len(node)))
     else:

@@ -70,6 +70,11 @@ def is_tensor_type(cls: type) -> bool:
     return issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_arrow_batch(cls: type) -> bool:
+    """Whether `cls` is a record batch or a table of pyarrow, which is not imported to find out."""
+    return cls.__module__ == "pyarrow.lib" and cls.__name__ in ("RecordBatch", "Table")
+
+
 def keys_of(node: Any, kind: Kind) -> Sequence[Any]:
     """The keys, names or positions of a structure's children."""
     if kind == "dict":
@@ -181,9 +186,14 @@ def _check_same_kind(elements: list[Any], kind: Kind, path: FieldPath, kinds: Ki
     for position, element in enumerate(elements):
         cls = element.__class__
         if cls is not first and (kinds(cls) != kind or kind not in ("leaf", "dict")):
+            advice = (
+                "replace each None in a map first"
+                if type(None) in (cls, first)
+                else "give all elements one structure"
+            )
             raise ValueError(
                 f"{describe_field(path)} differs in structure: {first.__name__} at position 0, "
-                f"{cls.__name__} at position {position}"
+                f"{cls.__name__} at position {position}; {advice}, or use batch(..., collate=list)"
             )
 
 
@@ -204,9 +214,16 @@ def _columns(
     what, summary = ("keys", list) if kind == "dict" else ("length", len)
     compared: Callable[[Any], Any] = set if kind == "dict" else len
     position = next(i for i, e in enumerate(elements) if compared(e) != compared(elements[0]))
+    advice = "give all elements one length"
+    if kind == "dict":
+        odd = set(elements[0]) ^ set(elements[position])
+        advice = (
+            f"only one has {', '.join(sorted(map(repr, odd)))}. Fill in missing keys in a map first"
+        )
     raise ValueError(
         f"{describe_field(path)} differs in {what}: {summary(elements[0])} at position 0, "
-        f"{summary(elements[position])} at position {position}"
+        f"{summary(elements[position])} at position {position}; {advice}, or use "
+        "batch(..., collate=list)"
     )
 
 

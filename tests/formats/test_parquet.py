@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from aiodata.errors import DataLossError
-from aiodata.formats import parquet
-from aiodata.formats.parquet import Parquet, ParquetEncoder
+from aiodata.formats.parquet import Parquet, ParquetEncoder, writer
+from aiodata.formats.tables import format as table_format
 from support.files import read, read_every_way, write
 
 ROWS = [{"n": i, "text": f"row {i}", "pair": {"a": [i, None]}} for i in range(30)]
@@ -24,7 +24,7 @@ def path(tmp_path):
 
 
 def test_we_read_what_pyarrow_writes_and_resume_inside_a_row_group(path, monkeypatch):
-    monkeypatch.setattr(parquet, "_BATCH_BYTES", 400)
+    monkeypatch.setattr(table_format, "_BLOCK_BYTES", 400)
     assert read_every_way(path, Parquet(), [64]) == ROWS
     chosen = read(path, Parquet(("text", "n")))
     assert [list(row.items()) for row in chosen] == [
@@ -54,13 +54,12 @@ def test_a_damaged_row_group_costs_only_itself(path):
     assert items == ROWS[:10] + ROWS[20:]
 
 
-def test_times_that_datetime_cannot_hold_are_not_taken_for_damage(path):
+def test_nanoseconds_are_kept_with_or_without_pandas(path):
     pq.write_table(pa.table({"u": pa.array([1], pa.timestamp("ns"))}), path)
     if importlib.util.find_spec("pandas"):
         assert read(path, Parquet(("u",)))[0]["u"].nanosecond == 1
     else:
-        with pytest.raises(ValueError, match="columns="):
-            read(path, Parquet(("u",)))
+        assert read(path, Parquet(("u",))) == [{"u": np.datetime64(1, "ns")}]
 
 
 def test_a_cut_file_is_damage(path):
@@ -76,9 +75,9 @@ def test_rows_above_the_limit_are_refused_unread(path):
 def test_arrows_pool_stays_small_over_64_row_groups_of_4_mib(tmp_path):
     table = pa.table({"blob": [np.random.default_rng(i).bytes(1 << 14) for i in range(256)]})
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
-    with pq.ParquetWriter(tmp_path / "a", table.schema, **options) as writer:
+    with pq.ParquetWriter(tmp_path / "a", table.schema, **options) as file:
         for _ in range(64):
-            writer.write_table(table)
+            file.write_table(table)
     script = """
 import sys, pyarrow
 from aiodata.formats.parquet import Parquet
@@ -111,7 +110,7 @@ def test_early_rows_may_lack_keys_and_types(tmp_path):
 @pytest.mark.parametrize("late", [{"a": 1.5}, {"a": "x"}, {"a": 1, "b": 2}, {"s": {"y": 1}}])
 @pytest.mark.parametrize("given", [True, False])
 def test_a_late_row_that_does_not_fit_is_refused_not_changed(tmp_path, monkeypatch, late, given):
-    monkeypatch.setattr(parquet, "_ROW_GROUPS_BYTES", 1)
+    monkeypatch.setattr(writer, "_ROW_GROUPS_BYTES", 1)
     schema = pa.schema({"a": pa.int64(), "s": pa.struct({"x": pa.int64()})}) if given else None
     with pytest.raises(ValueError, match="schema="):
         write(tmp_path / "b", ParquetEncoder(schema, None), [{"a": 1, "s": {"x": 1}}] * 7 + [late])

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from aiodata.elements.arrow.types import repeated_names
 from aiodata.elements.arrow.values import (
     dicts,
     flat_view,
@@ -15,13 +16,16 @@ from aiodata.elements.arrow.values import (
 )
 from aiodata.elements.columns.block import Columns, Positions, as_array, as_index
 
+_INFERRED = (pa.int64(), pa.float64(), pa.string(), pa.bool_())
+
 
 class _Batch:
     """What all slices of one batch share. Asking pyarrow again for each would cost more than a
     small slice's values."""
 
-    def __init__(self, batch: pa.RecordBatch, numpy: bool) -> None:
+    def __init__(self, batch: pa.RecordBatch, numpy: bool, typed: bool) -> None:
         self.batch = batch
+        self.typed = typed
         self.numpy = numpy
         self.names: list[str] = batch.schema.names
         self.arrays: list[pa.Array] = batch.columns
@@ -30,6 +34,9 @@ class _Batch:
 
 class ArrowColumns(Columns[_Batch]):
     """A dict for each row of `batch`. A format gives one as the `records` of a `Block`.
+
+    With `numpy`, numbers and times keep their dtypes. `typed` says that the Arrow types belong to
+    the data, and are not just a way to hold Python's values, so that a writer must keep them.
 
     >>> block = ArrowColumns(pa.record_batch({"n": [1, 2, 3], "text": ["a", "b", None]}))
     >>> list(block[1:])
@@ -40,8 +47,8 @@ class ArrowColumns(Columns[_Batch]):
 
     __slots__ = ()
 
-    def __init__(self, batch: pa.RecordBatch, *, numpy: bool = False) -> None:
-        super().__init__(_Batch(batch, numpy), range(batch.num_rows))
+    def __init__(self, batch: pa.RecordBatch, *, numpy: bool = False, typed: bool = False) -> None:
+        super().__init__(_Batch(batch, numpy, typed), range(batch.num_rows))
 
     def rows(self) -> list[Any]:
         source, index = self.source, as_index(self.positions)
@@ -63,6 +70,20 @@ class ArrowColumns(Columns[_Batch]):
             batch[name] = column
         return batch
 
+    def holds_dicts(self) -> bool:
+        return True
+
+    def named_columns(self) -> dict[str, Any]:
+        columns = dict(zip(self.source.names, self.record_batch().columns, strict=True))
+        if self.source.typed:
+            return columns
+        return {  # Each must get the type that its values would.
+            name: array
+            if array.type in _INFERRED and array.null_count < len(array)
+            else values_of(array, False)
+            for name, array in columns.items()
+        }
+
     def record_batch(self) -> pa.RecordBatch:
         batch, positions = self.source.batch, self.positions
         if _is_run(positions) or not batch.num_columns:
@@ -78,7 +99,8 @@ class ArrowColumns(Columns[_Batch]):
     def compact(self) -> Self:
         if len(self) == self.source.batch.num_rows:
             return self
-        return type(self)(self.at(as_array(self.positions)).record_batch(), numpy=self.source.numpy)
+        batch = self.at(as_array(self.positions)).record_batch()
+        return type(self)(batch, numpy=self.source.numpy, typed=self.source.typed)
 
     def row_bytes(self) -> float:
         batch = self.source.batch
@@ -95,7 +117,28 @@ class ArrowColumns(Columns[_Batch]):
             batches = table.combine_chunks().to_batches()
         except pa.ArrowException:  # More than 2 GiB in a column, or too many keys for a dictionary.
             return None
-        return cls(batches[0], numpy=first.numpy) if len(batches) == 1 else None
+        return cls(batches[0], numpy=first.numpy, typed=first.typed) if len(batches) == 1 else None
+
+
+class ArrowSlices(ArrowColumns):
+    """Each row is a record batch itself, so that rows can be joined again with their types."""
+
+    __slots__ = ()
+
+    def rows(self) -> list[Any]:
+        return [self.source.batch.slice(at, 1) for at in as_array(self.positions).tolist()]
+
+    def stacked(self) -> Any:
+        return self.record_batch()
+
+
+def blocks_of_table(
+    table: pa.Table | pa.RecordBatch, kind: type[ArrowColumns] = ArrowColumns
+) -> list[ArrowColumns]:
+    if repeated := repeated_names(pa.struct(table.schema)):
+        raise ValueError(f"several of the table's columns or fields are called {repeated}")
+    batches = table.to_batches() if isinstance(table, pa.Table) else [table]
+    return [kind(batch, typed=True) for batch in batches if batch.num_rows]
 
 
 def _is_run(positions: Positions) -> bool:

@@ -39,6 +39,10 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, _LISTS) and not isinstance(kind, pa.MapType)
 
 
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
 def nested_types(kind: pa.DataType) -> Iterator[pa.DataType]:
     """The type, and every type inside it."""
     yield kind

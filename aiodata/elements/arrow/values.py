@@ -119,6 +119,13 @@ def list_parts(array: pa.Array) -> tuple[pa.Array, NDArray[Any], NDArray[Any]]:
     return array.values.slice(first, last - first), starts - first, stops - first
 
 
+def validity(array: pa.Array) -> NDArray[np.bool_]:
+    """Which values are not null."""
+    if not array.null_count or array.buffers()[0] is None:
+        return np.full(len(array), not array.null_count)
+    return _bits(array, 0)
+
+
 def _buffer(array: pa.Array, dtype: np.dtype[Any]) -> NDArray[Any]:
     if not len(array):
         return np.empty(0, dtype)

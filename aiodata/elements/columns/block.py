@@ -31,6 +31,13 @@ class Columns(Sequence[Any], Generic[_Source]):
     def stacked(self) -> Any:
         """What `stack(self.rows())` returns or raises."""
 
+    @abstractmethod
+    def holds_dicts(self) -> bool: ...
+
+    @abstractmethod
+    def named_columns(self) -> dict[str, Any]:
+        """If it `holds_dicts`, each key's values: a list, or an array of NumPy or Arrow."""
+
     def compact(self) -> Self:
         """The same rows, without keeping the source's other rows alive."""
         return self
@@ -49,6 +56,19 @@ class Columns(Sequence[Any], Generic[_Source]):
         block = object.__new__(type(self))
         block.source, block.positions = self.source, positions
         return block
+
+    def continued(self, later: "Columns[Any]") -> Self | None:
+        """This and `later` as one block, if that is the next run of rows of the same source."""
+        mine, theirs = self.positions, later.positions
+        if (
+            later.source is not self.source
+            or not isinstance(mine, range)
+            or not isinstance(theirs, range)
+        ):
+            return None
+        if mine.step != 1 or theirs.step != 1 or mine.stop != theirs.start:
+            return None
+        return self.at(range(mine.start, theirs.stop))
 
     def take(self, indices: NDArray[np.intp]) -> Self:
         positions = self.positions

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from aiodata.elements.columns.block import Columns
 from aiodata.errors import DataLossError
 
 BLOCK_BYTES = 1 << 20
@@ -50,6 +51,9 @@ def blocks_of(step: Block | Deferred) -> Iterator[Block]:
 
 class Encoder(ABC):
     """Encodes records into a set of files. Record number i goes to file i modulo their count."""
+
+    #: Whether `write` also takes a block of columns in place of a list.
+    takes_columns = False
 
     @abstractmethod
     def write(self, records: list[Any], sinks: Sequence[Sink]) -> None: ...
@@ -107,6 +111,13 @@ def as_row(record: Any, writer: str) -> Mapping[str, Any]:
     if dataclasses.is_dataclass(record) and not isinstance(record, type):
         return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
     raise TypeError(f"{writer} takes a dict for each row, got {brief(record)}")
+
+
+def as_table_rows(records: Sequence[Any], writer: str) -> Sequence[Any]:
+    """Return the records as mappings, or as they are if they are a block of such columns."""
+    if isinstance(records, Columns) and records.holds_dicts():
+        return records
+    return [as_row(record, writer) for record in records]
 
 
 def too_large(limit: int) -> str:

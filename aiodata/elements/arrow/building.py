@@ -1,0 +1,343 @@
+"""Python values as an Arrow array, with none changed.
+
+`pyarrow.array` takes its type from the first values and forces the others into it: a datetime after
+a date loses its time. So values are converted by class, and only then brought to one type.
+"""
+
+import datetime
+import decimal
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from aiodata.elements.arrow.types import is_list, is_text, number_dtype, time_dtype
+from aiodata.elements.arrow.values import list_parts, validity, values_of
+from aiodata.elements.structure import is_tensor_type
+
+_SEQUENCES = (list, tuple, set, np.ndarray)
+_PLAIN = frozenset({int, float, bool, str, bytes})
+_FAILURES = (pa.ArrowException, OverflowError, TypeError)
+
+
+def built(values: Sequence[Any], kind: pa.DataType | None = None) -> pa.Array:
+    """The values in the type `kind`, or in the narrowest that holds all. Else a `ValueError`."""
+    try:
+        return _built(values, kind)
+    except _FAILURES as error:
+        raise ValueError(str(error)) from None
+
+
+def _built(values: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
+    classes = set(map(type, values)) - {type(None)}
+    if not classes:
+        return pa.nulls(len(values), pa.null() if kind is None else kind)
+    if isinstance(kind, pa.BaseExtensionType):
+        stored = [_stored(value, kind) for value in values]
+        return pa.ExtensionArray.from_storage(kind, _built(stored, kind.storage_type))
+    if isinstance(kind, pa.DictionaryType):
+        return _built(values, kind.value_type).dictionary_encode().cast(kind)
+    if not classes <= _PLAIN:
+        if any(issubclass(cls, np.ndarray) or is_tensor_type(cls) for cls in classes):
+            values = list(map(_without_tensors, values))
+            classes = set(map(type, values)) - {type(None)}
+        if isinstance(kind, pa.MapType):
+            return _maps(values, kind)
+        if all(issubclass(cls, Mapping) for cls in classes):
+            return _structs(values, kind)
+        if isinstance(kind, pa.StructType):
+            return pa.array(values, kind)  # Tuples, by position.
+        if all(issubclass(cls, _SEQUENCES) and cls is not pa.MonthDayNano for cls in classes):
+            return _lists(values, kind)
+    return _leaves(values, classes, kind)
+
+
+def _stored(value: Any, kind: pa.DataType) -> Any:
+    """What an extension type stores of a value that it gave."""
+    if isinstance(value, np.ndarray) and isinstance(kind, pa.FixedShapeTensorType):
+        return value.reshape(-1)
+    return value.bytes if kind.extension_name == "arrow.uuid" and hasattr(value, "bytes") else value
+
+
+def _without_tensors(value: Any) -> Any:
+    if is_tensor_type(type(value)):
+        value = value.detach().cpu().numpy()
+    return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
+
+
+def _present(values: Sequence[Any]) -> NDArray[np.bool_]:
+    return np.fromiter((value is not None for value in values), np.bool_, len(values))
+
+
+def _structs(values: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
+    names = list(dict.fromkeys(chain.from_iterable(filter(None, values))))
+    if odd := [name for name in names if not isinstance(name, str)]:
+        raise ValueError(f"the keys of a struct must be text, got {odd[0]!r}; a map takes others")
+    if kind is not None and not isinstance(kind, pa.StructType):
+        raise ValueError(f"{kind} cannot hold a dict")
+    known = dict.fromkeys(names) if kind is None else {field.name: field.type for field in kind}
+    if lost := [name for name in names if name not in known]:
+        raise ValueError(f"its type lacks the keys {lost}")
+    if not known:
+        return pa.array([None if value is None else {} for value in values], pa.struct([]))
+    arrays = [
+        _built([None if value is None else value.get(name) for value in values], inner)
+        for name, inner in known.items()
+    ]
+    mask = pa.array(~_present(values))
+    if kind is None:
+        return pa.StructArray.from_arrays(arrays, names, mask=mask)
+    arrays = [
+        _without_hidden_nulls(array, field, mask) for array, field in zip(arrays, kind, strict=True)
+    ]
+    return pa.StructArray.from_arrays(arrays, fields=list(kind), mask=mask)
+
+
+def _without_hidden_nulls(array: pa.Array, field: pa.Field, hidden: pa.Array) -> pa.Array:
+    """A field that may not be null needs some value also where its struct is null."""
+    if field.nullable or not array.null_count:
+        return array
+    valid = validity(array)
+    if (~valid & ~hidden.to_numpy(zero_copy_only=False)).any():
+        raise ValueError(f"its field {field.name!r} may not be null")
+    return array.take(np.where(valid, np.arange(len(array)), valid.argmax()))
+
+
+def _maps(values: Sequence[Any], kind: pa.MapType) -> pa.Array:
+    pairs = [list(value.items()) if isinstance(value, Mapping) else value for value in values]
+    entries = list(chain.from_iterable(each for each in pairs if each is not None))
+    entries = [(e["key"], e["value"]) if isinstance(e, Mapping) else e for e in entries]
+    keys = _built([key for key, _ in entries], kind.key_type)
+    if keys.null_count:
+        raise ValueError("the key of a map may not be null")
+    items = _built([item for _, item in entries], kind.item_type)
+    fields = [kind.key_field, kind.item_field]
+    return _of_lengths(kind, pa.StructArray.from_arrays([keys, items], fields=fields), pairs)
+
+
+def _lists(values: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
+    if kind is not None and not is_list(kind):
+        raise ValueError(f"{kind} cannot hold a list")
+    inner = None if kind is None else kind.value_type
+    if isinstance(kind, pa.FixedSizeListType):
+        return _fixed_lists(values, kind)
+    present = [value for value in values if value is not None]
+    if all(type(value) is np.ndarray and value.ndim == 1 for value in present) and (
+        len(dtypes := {value.dtype for value in present}) == 1 and dtypes.pop().kind in "biufmM"
+    ):
+        items = converted(from_numpy(np.concatenate(present), inner), inner)
+    else:
+        items = _built(list(chain.from_iterable(present)), inner)
+    return _of_lengths(pa.list_(items.type) if kind is None else kind, items, values)
+
+
+def _fixed_lists(values: Sequence[Any], kind: pa.FixedSizeListType) -> pa.Array:
+    present = [value for value in values if value is not None]
+    if odd := set(map(len, present)) - {kind.list_size}:
+        raise ValueError(f"{kind} cannot hold a list of {odd.pop()}")
+    padded = [present[0] if value is None else value for value in values]
+    items = _lists(padded, pa.large_list(kind.value_field)).values
+    starts = np.arange(len(values)) * kind.list_size
+    return rebuilt_lists(kind, items, starts, starts + kind.list_size, _present(values))
+
+
+def _of_lengths(kind: pa.DataType, items: pa.Array, lists: Sequence[Any]) -> pa.Array:
+    lengths = np.fromiter(
+        (0 if each is None else len(each) for each in lists), np.int64, len(lists)
+    )
+    stops = lengths.cumsum()
+    return rebuilt_lists(kind, items, stops - lengths, stops, _present(lists))
+
+
+def rebuilt_lists(
+    kind: pa.DataType,
+    items: pa.Array,
+    starts: NDArray[Any],
+    stops: NDArray[Any],
+    valid: NDArray[Any],
+) -> pa.Array:
+    """The reverse of `list_parts`."""
+    large = isinstance(kind, pa.LargeListType | pa.LargeListViewType)
+    if len(items) >= 2**31 and not large:
+        raise ValueError(f"{len(items):,} items are too many for {kind}")
+    if isinstance(kind, pa.FixedSizeListType):
+        numbers = []
+    elif isinstance(kind, pa.ListViewType | pa.LargeListViewType):
+        numbers = [starts, stops - starts]
+    else:
+        numbers = [np.concatenate([[0], stops])]
+    buffers = [pa.py_buffer(each.astype(np.int64 if large else np.int32)) for each in numbers]
+    bitmap = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return pa.Array.from_buffers(kind, len(valid), [bitmap, *buffers], children=[items])
+
+
+def _leaves(values: Sequence[Any], classes: set[type], kind: pa.DataType | None) -> pa.Array:
+    if len(classes) == 1 and classes <= _PLAIN:
+        return converted(_alike(values, classes.pop(), kind), kind)
+    groups: dict[object, list[int]] = {}
+    for position, value in enumerate(values):
+        if value is not None:
+            groups.setdefault(_group(value), []).append(position)
+    arrays = [
+        _alike([values[at] for at in group], type(values[group[0]]), kind)
+        for group in groups.values()
+    ]
+    if kind is None:
+        kind = pa.null()
+        for array in arrays:
+            kind = common_type(kind, array.type)
+    whole = pa.concat_arrays([*(converted(array, kind) for array in arrays), pa.nulls(1, kind)])
+    places = np.full(len(values), len(whole) - 1)
+    places[list(chain.from_iterable(groups.values()))] = np.arange(len(whole) - 1)
+    return whole.take(places)
+
+
+def _group(value: Any) -> object:
+    """Values of one group share an Arrow type."""
+    if isinstance(value, np.generic):
+        return value.dtype if value.dtype.kind in "mM" else type(value)
+    if isinstance(value, datetime.datetime):
+        return type(value), value.tzinfo is None, _has_nanoseconds(value)
+    if isinstance(value, datetime.time) and value.tzinfo is not None:
+        raise ValueError(f"Arrow has no time of day with a zone, as {value} has")
+    return type(value), isinstance(value, datetime.timedelta) and _has_nanoseconds(value)
+
+
+def _has_nanoseconds(value: Any) -> bool:
+    """Only pandas' subclasses can."""
+    if isinstance(value, datetime.datetime):
+        return type(value) is not datetime.datetime and getattr(value, "nanosecond", 0) > 0
+    return type(value) is not datetime.timedelta and getattr(value, "nanoseconds", 0) > 0
+
+
+def _alike(values: Sequence[Any], cls: type, kind: pa.DataType | None) -> pa.Array:
+    """Values of one group, in their own type or already in `kind`."""
+    if issubclass(cls, np.generic) and not issubclass(cls, str | bytes):
+        return from_numpy(np.array(values), kind)
+    if issubclass(cls, datetime.datetime | datetime.timedelta) and _has_nanoseconds(values[0]):
+        own = pa.array(values[:1]).type
+        fine = pa.timestamp("ns", own.tz) if pa.types.is_timestamp(own) else pa.duration("ns")
+        return pa.array(values, fine)
+    if issubclass(cls, datetime.timedelta) and kind is not None and pa.types.is_duration(kind):
+        step = {"s": 10**6, "ms": 10**3}.get(kind.unit, 1)
+        if not any(value.microseconds % step for value in values):
+            return pa.array(values, kind)  # Microseconds would overflow on the longest.
+    if cls in (decimal.Decimal, int) and kind is not None and pa.types.is_decimal(kind):
+        return pa.array(values, kind)
+    if issubclass(cls, (*_SEQUENCES, Mapping)) and cls is not pa.MonthDayNano:
+        return _built(values, kind)
+    if cls is not int:
+        return pa.array(values)
+    try:
+        return pa.array(values, pa.int64())
+    except OverflowError:
+        if kind is None:
+            raise ValueError(f"{max(filter(None, values), key=abs)} does not fit int64") from None
+        return pa.array(values, kind)
+
+
+def from_numpy(flat: NDArray[Any], kind: pa.DataType | None = None) -> pa.Array:
+    """A vector in its own type, or already in `kind` if that is a time of the same unit."""
+    if flat.dtype.kind not in "mM":
+        return pa.array(flat.astype(flat.dtype.newbyteorder("="), copy=False))
+    if kind is None or time_dtype(kind) != flat.dtype:
+        if flat.dtype != "M8[D]":
+            return pa.array(flat)
+        kind = pa.date32()
+    ticks = pa.array(flat.view(np.int64), mask=np.isnat(flat))
+    return ticks.cast(pa.int32() if kind.bit_width == 32 else pa.int64()).view(kind)
+
+
+def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    """The type for values of both, in which each is still the same kind of thing."""
+    if first == second or pa.types.is_null(second):
+        return first
+    if pa.types.is_null(first):
+        return second
+    if isinstance(first, pa.DictionaryType) or isinstance(second, pa.DictionaryType):
+        return common_type(
+            *(k.value_type if pa.types.is_dictionary(k) else k for k in (first, second))
+        )
+    if is_list(first) and is_list(second):
+        large = isinstance(first, pa.LargeListType) or isinstance(second, pa.LargeListType)
+        return (pa.large_list if large else pa.list_)(
+            common_type(first.value_type, second.value_type)
+        )
+    if isinstance(first, pa.StructType) and isinstance(second, pa.StructType):
+        return pa.struct(common_fields(list(first), list(second)))
+    if pa.types.is_timestamp(first) and pa.types.is_timestamp(second) and first.tz and second.tz:
+        second = pa.timestamp(second.unit, first.tz)
+    decimals = pa.types.is_decimal(first) or pa.types.is_decimal(second)
+    floats = pa.types.is_floating(first) or pa.types.is_floating(second)
+    if is_text(first) == is_text(second) and not (decimals and floats):
+        try:
+            schemas = [pa.schema([("", first)]), pa.schema([("", second)])]
+            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+        except pa.ArrowException:
+            pass
+    raise ValueError(f"it mixes {first} and {second}")
+
+
+def common_fields(first: Sequence[pa.Field], second: Sequence[pa.Field]) -> list[pa.Field]:
+    """The fields of both. One that either lacks may be null."""
+    others = {field.name: field for field in second}
+    fields = []
+    for field in first:
+        if (other := others.pop(field.name, None)) is None:
+            fields.append(field.with_nullable(True))
+            continue
+        try:
+            kind = common_type(field.type, other.type)
+        except ValueError as error:
+            raise ValueError(f"{field.name!r}: {error}") from None
+        fields.append(field.with_type(kind).with_nullable(field.nullable or other.nullable))
+    return fields + [field.with_nullable(True) for field in others.values()]
+
+
+def converted(array: pa.Array, kind: pa.DataType | None) -> pa.Array:
+    """The array in another type. It may round a float to a shorter one, and changes no more."""
+    own = array.type
+    if kind is None or own == kind:
+        return array
+    if array.null_count == len(array):
+        return pa.nulls(len(array), kind)
+    if is_list(own) and type(kind) is type(own) and not isinstance(own, pa.FixedSizeListType):
+        items, starts, stops = list_parts(array)
+        return rebuilt_lists(
+            kind, converted(items, kind.value_type), starts, stops, validity(array)
+        )
+    if own.num_fields or kind.num_fields or isinstance(own, pa.DictionaryType):
+        if not own.num_fields and not isinstance(own, pa.DictionaryType):
+            raise ValueError(f"{kind} cannot hold {own}")
+        return _built(values_of(array, False), kind)  # A cast would drop the keys that kind lacks.
+    if pa.types.is_integer(own) and pa.types.is_floating(kind):
+        result = array.cast(pa.float64(), safe=False).cast(kind)
+    else:
+        try:
+            result = array.cast(kind)
+        except pa.ArrowNotImplementedError:
+            return pa.array(array.to_pylist(), kind)
+    _check_unchanged(array, result)
+    return result
+
+
+def _check_unchanged(array: pa.Array, result: pa.Array) -> None:
+    """A safe cast still turns 2 into True, 1e300 into infinity and noon into a date."""
+    own, kind = array.type, result.type
+    if number_dtype(own) is not None and number_dtype(kind) is not None:
+        if pa.types.is_integer(kind):
+            return
+        before, after = values_of(array.drop_null(), False), values_of(result.drop_null(), False)
+        if pa.types.is_floating(own) and pa.types.is_floating(kind):
+            changed = [before[at] for at in np.flatnonzero(np.isinf(before) != np.isinf(after))]
+        else:
+            changed = [old for old, new in zip(before, after, strict=True) if old != new]
+        if changed:
+            raise ValueError(f"{changed[0]} would change as {kind}")
+    elif pa.types.is_timestamp(own) and (
+        pa.types.is_time(kind) or (pa.types.is_date(kind) and not result.cast(own).equals(array))
+    ):
+        raise ValueError(f"{kind} would keep only a part of {own}")

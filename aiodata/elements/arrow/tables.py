@@ -1,0 +1,253 @@
+"""Rows as Arrow record batches, with the types that they had in their file."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from aiodata.elements.arrow.building import (
+    built,
+    common_fields,
+    converted,
+    from_numpy,
+    rebuilt_lists,
+)
+from aiodata.elements.arrow.columns import ArrowColumns
+from aiodata.elements.arrow.types import is_list, is_text, nested_types
+from aiodata.elements.arrow.values import list_parts, values_of
+from aiodata.elements.columns.block import Columns
+
+_MOST_CATEGORIES = 1 << 15
+
+
+def common_template(templates: Sequence[pa.RecordBatch]) -> pa.RecordBatch | None:
+    """A template for the rows of all these files, or None if no schema holds them."""
+    if not templates:
+        return None
+    first = templates[0]
+    if all(template.schema == first.schema for template in templates):
+        return first
+    fields = list(first.schema)
+    try:
+        for template in templates:
+            fields = common_fields(fields, list(template.schema))
+    except ValueError:
+        return None
+    return _empty(pa.schema(fields))
+
+
+def _empty(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+
+
+class TableBuilder:
+    """Types come from the user's `schema`, else from the `template` of the rows' files, else
+    from the values. Rows must fit the schema, whereas a column outgrows its template."""
+
+    def __init__(self, schema: pa.Schema | None = None, advice: str = "") -> None:
+        self._schema = schema
+        self._advice = advice
+        self.template: pa.RecordBatch | None = None
+
+    def adopt(self, table: pa.Table | pa.RecordBatch) -> None:
+        """Takes the template from the first Arrow data that is met, if there is none yet."""
+        if self.template is None:
+            batches = table.to_batches() if isinstance(table, pa.Table) else [table]
+            self.template = batches[0].slice(0, 0) if batches else _empty(table.schema)
+
+    def _known(self) -> pa.Schema:
+        if self._schema is not None:
+            return self._schema
+        return pa.schema([]) if self.template is None else self.template.schema
+
+    def batch(self, rows: Sequence[Any]) -> pa.RecordBatch:
+        """From mappings, or from a block that `holds_dicts`."""
+        if isinstance(rows, ArrowColumns) and rows.source.typed:
+            batch = rows.record_batch()
+            self.adopt(batch)
+            if batch.schema == (known := self._known()):
+                return batch.replace_schema_metadata(known.metadata)
+        columns = rows.named_columns() if isinstance(rows, Columns) else _transposed(rows)
+        known = self._known()
+        fields: dict[str, pa.Field | None] = {field.name: field for field in known}
+        for name in columns:
+            if not isinstance(name, str):
+                raise ValueError(f"a row's keys must be column names, got {name!r}")
+            if name not in fields and self._schema is not None:
+                raise ValueError(f"a row has the key {name!r}, which schema= lacks")
+            fields.setdefault(name, None)
+        if not fields:
+            return pa.record_batch({"": pa.nulls(len(rows))}).select([])
+        made = [
+            self._column(name, columns.get(name, pa.nulls(len(rows))), field)
+            for name, field in fields.items()
+        ]
+        schema = pa.schema([field for field, _ in made], known.metadata)
+        return pa.RecordBatch.from_arrays([array for _, array in made], schema=schema)
+
+    def _column(self, name: str, values: Any, field: pa.Field | None) -> tuple[pa.Field, pa.Array]:
+        try:
+            if field is not None and self._schema is not None:
+                array = _array(values, field.type)
+                if array.null_count and not field.nullable:
+                    raise ValueError("it may not be null")
+            elif field is None or (array := self._as_stored(values, field)) is None:
+                array = _array(values, None)
+        except ValueError as error:
+            raise ValueError(f"column {name!r}: {error}{self._advice}") from None
+        if field is None:
+            return pa.field(name, array.type), array
+        return field.with_type(array.type).with_nullable(
+            field.nullable or array.null_count > 0
+        ), array
+
+    def _as_stored(self, values: Any, field: pa.Field) -> pa.Array | None:
+        """The values in the template's type. None if one of them is not of that type."""
+        assert self.template is not None
+        if isinstance(values, pa.Array) and values.type == field.type:
+            return values
+        if _is_text(values) not in (None, is_text(_decoded(field.type))):
+            return None  # A cast would parse or print them.
+        try:
+            if isinstance(field.type, pa.DictionaryType):
+                plain = _array(values, field.type.value_type)
+                return _in_categories(plain, self.template.column(field.name))
+            array = _array(values, field.type)
+        except (ValueError, pa.ArrowException):
+            return None
+        return None if _was_rounded(values, array) else array
+
+    def table(self, batches: Sequence[pa.RecordBatch], fixed: pa.Schema | None) -> pa.Table:
+        """The batches in one schema, which must be `fixed` if that is given."""
+        schemas = [batch.schema for batch in batches]
+        if not schemas:
+            return pa.Table.from_batches([], self._known() if fixed is None else fixed)
+        schema = schemas[0] if fixed is None else fixed
+        try:
+            for other in schemas:
+                if other != schema:
+                    schema = pa.schema(common_fields(list(schema), list(other)), schema.metadata)
+            if fixed is not None and schema != fixed:
+                changed = [
+                    f"{field.name}: {field.type}" for field in schema if field not in list(fixed)
+                ]
+                raise ValueError(f"later rows need {changed}, unlike the first ones")
+            return pa.Table.from_batches([_conformed(batch, schema) for batch in batches], schema)
+        except (ValueError, pa.ArrowException) as error:
+            raise ValueError(f"the rows do not share their types ({error}){self._advice}") from None
+
+    @staticmethod
+    def weight(batch: pa.RecordBatch) -> int:
+        """About the bytes of its values, whatever buffers it shares with other batches."""
+        return sum(map(_weight, batch.columns))
+
+    @staticmethod
+    def every(table: pa.Table, first: int, step: int) -> pa.Table:
+        """`table[first::step]`, for all types."""
+        if step == 1:
+            return table
+        chosen = []
+        for batch in table.to_batches():
+            chosen.append(ArrowColumns(batch)[first::step].record_batch())
+            first = (first - batch.num_rows) % step
+        return pa.Table.from_batches(chosen, table.schema)
+
+
+def _transposed(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
+    names = dict.fromkeys(chain.from_iterable(rows))
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def _array(values: Any, kind: pa.DataType | None) -> pa.Array:
+    """From a list, an Arrow array, or a NumPy array of numbers with a row for each value."""
+    if isinstance(values, list):
+        return built(values, kind)
+    try:
+        if isinstance(values, np.ndarray):
+            values = _nested(values)
+        if isinstance(kind, pa.BaseExtensionType | pa.DictionaryType) and values.type != kind:
+            return built(values_of(values, False), kind)
+        return converted(values, kind)
+    except (pa.ArrowException, OverflowError, TypeError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _nested(numbers: Any) -> pa.Array:
+    if numbers.ndim == 1:
+        return from_numpy(np.ascontiguousarray(numbers))
+    count, length, *rest = numbers.shape
+    items, starts = _nested(numbers.reshape((count * length, *rest))), np.arange(count) * length
+    return rebuilt_lists(pa.list_(items.type), items, starts, starts + length, np.ones(count, bool))
+
+
+def _decoded(kind: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.storage_type
+    return kind.value_type if isinstance(kind, pa.DictionaryType) else kind
+
+
+def _is_text(values: Any) -> bool | None:
+    """None if there are only nulls."""
+    if isinstance(values, pa.Array):
+        return None if values.null_count == len(values) else is_text(_decoded(values.type))
+    return next((isinstance(value, str) for value in values if value is not None), None)
+
+
+def _was_rounded(values: Any, array: pa.Array) -> bool:
+    """Whether a short float took values that it cannot hold, as from a file with longer ones."""
+    if not any(pa.types.is_float32(k) or pa.types.is_float16(k) for k in nested_types(array.type)):
+        return False
+    try:
+        own = _array(values, None)
+        if own.type == array.type:
+            return False
+        if pa.types.is_floating(own.type) or is_list(own.type):
+            while is_list(own.type):
+                own, array = own.flatten(), array.flatten()
+            if pa.types.is_floating(own.type):
+                before, after = (each.to_numpy(zero_copy_only=False) for each in (own, array))
+                return not np.array_equal(before, after, equal_nan=True)
+        return isinstance(own.type, pa.StructType) and any(
+            _was_rounded(field, array.flatten()[array.type.get_field_index(declared.name)])
+            for declared, field in zip(own.type, own.flatten(), strict=True)
+        )
+    except ValueError:
+        return False
+
+
+def _in_categories(plain: pa.Array, template: pa.Array) -> pa.Array:
+    """Encodes with the file's own dictionary first, whose order a categorical depends on."""
+    kind, known = template.type, template.dictionary
+    if len(known) > _MOST_CATEGORIES and not kind.ordered:
+        known = known.slice(0, 0)
+    encoded = pa.concat_arrays([known, plain]).dictionary_encode()
+    indices = encoded.indices.slice(len(known)).cast(kind.index_type)
+    return pa.DictionaryArray.from_arrays(indices, encoded.dictionary, ordered=kind.ordered)
+
+
+def _conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    if batch.schema == schema:
+        return batch
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    arrays = [_array(columns.get(f.name, pa.nulls(batch.num_rows)), f.type) for f in schema]
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def _weight(array: pa.Array) -> int:
+    kind = array.type
+    if isinstance(kind, pa.DictionaryType):
+        entries = array.dictionary
+        return len(array) * (4 + _weight(entries) // max(len(entries), 1))
+    if isinstance(kind, pa.BaseExtensionType):
+        return _weight(array.storage)
+    if is_list(kind) or isinstance(kind, pa.MapType):
+        return 4 * len(array) + _weight(list_parts(array)[0])
+    if isinstance(kind, pa.StructType):
+        return sum(_weight(array.field(index)) for index in range(kind.num_fields))
+    if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
+        return int(len(array) * kind.bit_width // 8)
+    if kind in (pa.string_view(), pa.binary_view()):
+        return 16 * len(array) + sum(len(each) for each in array.to_pylist() if each)
+    return int(array.nbytes)

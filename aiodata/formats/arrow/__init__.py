@@ -1,0 +1,1 @@
+"""Arrow IPC files (Feather) and streams, through pyarrow."""

@@ -1,0 +1,171 @@
+"""An open Parquet file, read a row group at a time."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from aiodata.elements.arrow.types import number_dtype, time_dtype
+from aiodata.elements.arrow.validation import validate
+from aiodata.formats.base.blocks import Block, RecordError, too_large
+from aiodata.formats.base.content import Content
+from aiodata.formats.parquet.int96 import Int96Times, int96_columns
+from aiodata.formats.tables.format import TableFormat, block_rows
+from aiodata.formats.tables.shaping import Shaper
+from aiodata.formats.tables.source import SeekingSource
+
+_BUFFER_BYTES = 1 << 20  # for each column
+_FIRST_ROWS = 64
+_PROBED_ROWS = 1024
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+class ParquetFile:
+    """Of no use but to be closed, if it has `damage`."""
+
+    def __init__(self, table: TableFormat, content: Content, source: SeekingSource) -> None:
+        self._table, self._content, self._source = table, content, source
+        self._readers: list[pq.ParquetFile] = []
+        self.damage: Exception | None = None
+        try:
+            file = self._open("us", None)
+            schema = file.schema_arrow
+            int96 = int96_columns(file)
+        except Exception as error:
+            source.raise_unless_damage(error, content.path)
+            if content.damage is None and _is_encrypted(source):
+                raise ValueError(f"{content.path} is encrypted; decrypt it first") from None
+            self.damage = content.cut(f"not a whole Parquet file ({error})", source.size).damage
+            return
+        self._metadata = file.metadata
+        self.row_groups: int = file.num_row_groups
+        self._shaper = Shaper(table, schema, content.path)
+        fields = list(map(schema.field, self._shaper.stored))
+        self._varying = [f.name for f in fields if not _is_fixed_width(f.type)]
+        self._fixed_bytes = sum(f.type.bit_width for f in fields if _is_fixed_width(f.type)) / 8
+        self._has_dictionaries = any(pa.types.is_dictionary(field.type) for field in fields)
+        self._int96: Int96Times | None = None
+        if chosen := [name for name in self._shaper.stored if name in int96]:
+            self._open("ns", self._metadata)
+            self._int96 = Int96Times(chosen, content.path)
+            self._int96.choose_units(self._first_batches())
+
+    def _open(self, int96_unit: str, metadata: pq.FileMetaData | None) -> pq.ParquetFile:
+        file = pq.ParquetFile(
+            self._source,
+            metadata=metadata,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit=int96_unit,
+            page_checksum_verification=True,
+        )
+        self._readers.append(file)
+        return file
+
+    def close(self) -> None:
+        for file in self._readers:
+            file.close()
+
+    def rows(self, group: int) -> int:
+        return int(self._metadata.row_group(group).num_rows)
+
+    def template(self) -> pa.RecordBatch:
+        if (self._int96 or self._has_dictionaries) and (first := self._first_batches()):
+            return self._shaper.template(self._int96.exact(*first) if self._int96 else first[0])
+        return self._shaper.template()
+
+    def _first_batches(self) -> tuple[pa.RecordBatch, ...]:
+        """The first rows from each reader; none if there are none, or they are damaged."""
+        try:
+            groups = [group for group in range(self.row_groups) if self.rows(group)][:1]
+            return next(self._read(groups[0], _PROBED_ROWS))
+        except Exception as error:
+            self._source.raise_unless_damage(error, self._content.path)
+            return ()
+
+    def _read(self, group: int, size: int) -> Iterator[tuple[pa.RecordBatch, ...]]:
+        """Batches of the chosen columns, each with its INT96 columns in nanoseconds, if any."""
+        wanted = [self._shaper.stored, *([self._int96.names] if self._int96 else [])]
+        return zip(
+            *[
+                file.iter_batches(size, [group], columns, use_threads=False)
+                for file, columns in zip(self._readers, wanted, strict=True)
+            ],
+            strict=True,
+        )
+
+    def blocks(self, group: int, skip: int) -> Iterator[Block]:
+        content, source = self._content, self._source
+        source.lowest_read = source.size
+        batches, row = self._batches(group, skip), 0
+        while True:
+            try:
+                read = next(batches, None)
+            except _TooLargeError:
+                problem = f"row group {group}: {too_large(self._table.max_record_bytes)}"
+                damage = content.error(problem, source.lowest_read, RecordError)
+                break
+            except Exception as error:
+                source.raise_unless_damage(error, content.path)
+                problem = f"row group {group} is damaged ({str(error).strip()})"
+                damage = content.error(problem, source.lowest_read)
+                break
+            if read is None:
+                return
+            first, row = max(skip - row, 0), row + read[0].num_rows
+            if row > skip:
+                batch = self._int96.exact(*read) if self._int96 else read[0]
+                yield from self._shaper.blocks(batch.slice(first), [group, row])
+        yield Block([], [group + 1, 0], damage)
+
+    def _batches(self, group: int, skip: int) -> Iterator[tuple[pa.RecordBatch, ...]]:
+        # Not metadata.column(): on a damaged index it aborts the process.
+        metadata = self._metadata.row_group(group)
+        rows, seen, limit = metadata.num_rows, 0, self._table.max_record_bytes
+        if skip >= rows:
+            return
+        row_bytes = metadata.total_byte_size / rows
+        if row_bytes > limit and not self._table.columns:
+            raise _TooLargeError
+        # The index counts unread columns and not what dictionaries hide, so start small.
+        size = (
+            min(block_rows(row_bytes), _FIRST_ROWS)
+            if self._varying
+            else block_rows(self._fixed_bytes)
+        )
+        for read in self._read(group, size):
+            varying = list(map(read[0].column, self._varying))
+            count = read[0].num_rows
+            row_bytes = self._fixed_bytes + sum(map(_own_bytes, varying)) / max(count, 1)
+            if row_bytes > limit:
+                raise _TooLargeError
+            size = min(block_rows(row_bytes), 16 * size)
+            for file in self._readers:
+                file.reader.set_batch_size(size)
+            seen += count
+            if seen > skip:
+                for array in varying:
+                    validate(array)
+            yield read
+        if seen != rows:
+            raise ValueError(f"it holds {seen} rows, not {rows}")
+
+
+def _is_fixed_width(kind: pa.DataType) -> bool:
+    return number_dtype(kind) is not None or time_dtype(kind) is not None
+
+
+def _own_bytes(array: pa.Array) -> int:
+    """Every batch shares the whole dictionary, so count a row as one of its entries."""
+    if not pa.types.is_dictionary(array.type):
+        return int(array.nbytes)
+    entries = array.dictionary
+    return int(array.indices.nbytes + len(array) * entries.nbytes // max(len(entries), 1))
+
+
+def _is_encrypted(source: SeekingSource) -> bool:
+    source.seek(0)
+    return source.read(4) == b"PARE"

@@ -1,0 +1,150 @@
+"""Writes Parquet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from aiodata.elements.columns.block import Columns
+from aiodata.elements.columns.buffer import RowBuffer
+from aiodata.elements.structure import is_arrow_batch
+from aiodata.formats.base.blocks import Encoder, Sink, as_table_rows, brief, import_extra
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_ROW_GROUPS_BYTES = 32 << 20
+_RUN_BYTES = 1 << 20
+_MOST_RUN_ROWS = 8192
+_CODECS = ("snappy", "zstd", "gzip", "brotli", "lz4", "none")
+
+
+class ParquetEncoder(Encoder):
+    """Gathers rows, then writes one row group to every shard. The first rows set the types.
+
+    Rows are converted in runs whose lengths follow from the rows alone, so neither the files nor
+    the errors depend on how the rows arrived.
+    """
+
+    takes_columns = True
+
+    def __init__(self, schema: Any, compression: str | None) -> None:
+        self._arrow = import_extra("pyarrow", "Parquet")
+        self._parquet = import_extra("pyarrow.parquet", "Parquet")
+        from aiodata.elements.arrow.tables import TableBuilder
+
+        if schema is not None and not isinstance(schema, self._arrow.Schema):
+            raise TypeError(f"schema must be a pyarrow.Schema or None, got {brief(schema)}")
+        self._codec = str(compression or "snappy").lower()
+        if self._codec not in _CODECS:
+            raise ValueError(
+                f"compression must be None or one of {_CODECS} for Parquet, got {compression!r}"
+            )
+        #: Its `template` may be set before the first row.
+        self.builder = TableBuilder(
+            schema, advice="; pass schema=" if schema is None else "; see schema="
+        )
+        self._schema: pa.Schema | None = None  # that of the files, once they are begun
+        self._rows = RowBuffer()
+        self._run = 1
+        self._batches: list[pa.RecordBatch] = []
+        self._bytes = 0
+        self._count = 0
+        self._files: list[tuple[Any, _Output]] = []
+
+    def write(self, records: Sequence[Any], sinks: Sequence[Sink]) -> None:
+        if isinstance(records, Columns) or not any(map(is_arrow_batch, set(map(type, records)))):
+            self._rows += records
+        else:
+            self._add_mixed(records)
+        while len(self._rows) >= self._run:
+            self._convert_run()
+            if self._bytes >= _ROW_GROUPS_BYTES:
+                self._flush(sinks)
+
+    def _add_mixed(self, records: Sequence[Any]) -> None:
+        from aiodata.elements.arrow.columns import blocks_of_table
+
+        for record in records:
+            if not is_arrow_batch(type(record)):
+                self._rows += [record]
+                continue
+            self.builder.adopt(record)
+            for block in blocks_of_table(record):
+                self._rows += block
+
+    def finish(self, sinks: Sequence[Sink]) -> None:
+        if self._rows:
+            self._convert_run()
+        self._flush(sinks)
+        for (writer, output), sink in zip(self._files, sinks, strict=True):
+            writer.close()
+            sink(output.drain())
+
+    def _convert_run(self) -> None:
+        rows = self._rows[: self._run]
+        del self._rows[: self._run]
+        batch = self.builder.batch(as_table_rows(rows, "write_parquet"))
+        self._batches.append(batch)
+        weight = self.builder.weight(batch)
+        self._bytes += weight
+        fitting = _RUN_BYTES * len(rows) // max(weight, 1)
+        self._run = max(min(fitting, 8 * self._run, _MOST_RUN_ROWS), 1)
+
+    def _flush(self, sinks: Sequence[Sink]) -> None:
+        table = self.builder.table(self._batches, self._schema)
+        self._batches, self._bytes = [], 0
+        if self._schema is None:
+            self._check_writable(table)
+            self._schema = table.schema
+        while len(self._files) < len(sinks):
+            output = _Output()
+            writer = self._parquet.ParquetWriter(
+                output, self._schema, compression=self._codec, write_page_checksum=True
+            )
+            self._files.append((writer, output))
+        for first in range(min(len(sinks), table.num_rows)):
+            shard = (self._count + first) % len(sinks)
+            writer, output = self._files[shard]
+            writer.write_table(self.builder.every(table, first, len(sinks)))
+            sinks[shard](output.drain())
+        self._count += table.num_rows
+
+    def _check_writable(self, table: pa.Table) -> None:
+        from aiodata.elements.arrow.types import nested_types
+
+        if table.num_rows and not table.num_columns:
+            raise ValueError(
+                "every row is {}, and a Parquet file needs at least one column; give the rows a "
+                "key, or pass schema="
+            )
+        for field in table.schema:
+            if any(each == self._arrow.struct([]) for each in nested_types(field.type)):
+                raise ValueError(
+                    f"column {field.name!r} holds only {{}} where a struct belongs, and Parquet "
+                    "cannot store one without fields; replace {} with None, or pass schema="
+                )
+            try:
+                self._parquet.ParquetWriter(_Output(), self._arrow.schema([field])).close()
+            except self._arrow.ArrowNotImplementedError:
+                raise ValueError(
+                    f"column {field.name!r} has the type {field.type}, which Parquet cannot "
+                    "store; convert it first, or leave it out"
+                ) from None
+
+
+class _Output:
+    """Keeps what pyarrow writes, so that a storage fault is raised outside pyarrow."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+
+    def write(self, data: bytes) -> int:
+        self._pieces.append(bytes(data))
+        return len(data)
+
+    def drain(self) -> bytes:
+        pieces, self._pieces = self._pieces, []
+        return b"".join(pieces)

@@ -1,0 +1,1 @@
+"""What Parquet and Arrow files have in common."""

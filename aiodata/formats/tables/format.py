@@ -1,0 +1,61 @@
+"""The base of the formats that store typed columns in parts."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from aiodata import arguments
+from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block, check_names
+from aiodata.formats.base.columnar import ColumnarFormat
+from aiodata.formats.base.content import Content
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_BLOCK_BYTES = 2 << 20
+_MOST_BLOCK_ROWS = 16_384
+
+
+class Part(NamedTuple):
+    """A row group of Parquet, or a record batch of Arrow."""
+
+    #: Its position for `decode`: its number, how many rows to pass over, and maybe an offset.
+    start: list[int]
+    rows: int
+
+
+@dataclass(frozen=True)
+class TableFormat(ColumnarFormat):
+    columns: tuple[str, ...] | None = None
+    max_record_bytes: int = MAX_RECORD_BYTES
+    values: str = "python"
+    #: One value, or pairs of a column and its value.
+    fill_null: Any = None
+    #: The columns that folders give, with their types. "hive": any that a path has, as text.
+    partitions: tuple[tuple[str, str], ...] | str = ()
+
+    def __post_init__(self) -> None:
+        check_names("columns", self.columns)
+        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
+        if self.values not in ("python", "numpy"):
+            raise ValueError(f'values must be "python" or "numpy", got {self.values!r}')
+
+    @abstractmethod
+    def decode(self, content: Content, start: Any, stop: int | None = None) -> Iterator[Block]:
+        """Also ends before the part with the number `stop`, so that one part can be read alone."""
+
+    @abstractmethod
+    def parts(self, content: Content) -> list[Part]:
+        """Where the parts are, found without decoding them. Raises for a damaged index."""
+
+    @abstractmethod
+    def template(self, content: Content) -> pa.RecordBatch:
+        """No rows, with the schema and the dictionaries that the file's rows will have."""
+
+
+def block_rows(row_bytes: float) -> int:
+    """How many rows of this size to hand on at once."""
+    return min(max(int(_BLOCK_BYTES / max(row_bytes, 1)), 1), _MOST_BLOCK_ROWS)
