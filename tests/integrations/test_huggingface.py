@@ -1,0 +1,245 @@
+import io
+
+import numpy as np
+import pytest
+
+from aiodata import CheckpointError, ShardingError
+from aiodata.testing import assert_partition
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),  # more workers than cores
+    pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning"),
+]
+
+OPENED = []
+
+
+@pytest.fixture(autouse=True)
+def _imports():
+    global datasets, from_dataset
+    import datasets
+
+    from aiodata.integrations.huggingface import from_dataset
+
+
+def table(count=24):
+    columns = {
+        "id": list(range(count)),
+        "text": [f"row {n}" for n in range(count)],
+        "tokens": [[n] * (1 + n % 3) for n in range(count)],
+        "pair": [[n / 2, 1.0] for n in range(count)],
+    }
+    return datasets.Dataset.from_dict(columns)
+
+
+def numbers(parts):
+    for part in parts:
+        OPENED.append(part)
+        yield from ({"id": 6 * part + n} for n in range(6))
+
+
+def stream():
+    OPENED.clear()
+    return datasets.IterableDataset.from_generator(numbers, gen_kwargs={"parts": [0, 1, 2, 3]})
+
+
+def ids(rows):
+    return [int(row["id"]) for row in rows]
+
+
+def longest(batch):
+    return {"longest": [max(map(len, batch["tokens"]))] * len(batch["id"])}
+
+
+def with_nulls():
+    return datasets.Dataset.from_dict({"id": [1, None, 3], "more": [{"a": [1]}, None, {"a": []}]})
+
+
+def of_many_types():
+    value, of = datasets.Value, datasets.List
+    features = {
+        "small": value("int8"), "large": value("uint32"), "half": value("float16"),
+        "flag": value("bool"), "flags": of(value("bool")), "fixed": of(value("float64"), length=2),
+        "long": datasets.LargeList(value("int32")), "label": datasets.ClassLabel(names=["a", "b"]),
+    }  # fmt: skip
+    rows = [
+        (-n, 2**31 + n, np.float16(n / 4), n > 1, [True] * n, [n / 3, 1], [n] * n, n % 2)
+        for n in range(5)
+    ]
+    columns = dict(zip(features, map(list, zip(*rows, strict=True)), strict=True))
+    whole = datasets.Dataset.from_dict(columns, datasets.Features(features))
+    return datasets.concatenate_datasets([whole.select(range(2, 5)), whole.select([]), whole])
+
+
+def described(rows):
+    def describe(value):
+        return type(value), getattr(value, "dtype", None), value
+
+    return [repr([(key, *describe(value)) for key, value in row.items()]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        table,
+        with_nulls,
+        of_many_types,
+        lambda: of_many_types().with_format("numpy"),
+        lambda: of_many_types().with_format("torch"),
+        lambda: table().remove_columns("text").with_format("numpy", dtype=np.float16),
+        lambda: table().shuffle(seed=1).with_format("torch", columns=["tokens", "id"]),
+        lambda: table().select([]),
+        lambda: table().shuffle(seed=0).select(range(3, 20)),
+        lambda: datasets.concatenate_datasets([table(3), table(5)]),
+        lambda: table().with_format(None, columns=["text", "id"]),
+        lambda: table().with_format("numpy"),
+        lambda: table().with_format("torch"),
+        lambda: table().with_format("torch", columns=["tokens"], output_all_columns=True),
+        lambda: with_nulls().select_columns("id").with_format("numpy"),
+        lambda: table().with_transform(longest),
+    ],
+)
+def test_rows_are_those_that_indexing_gives(make):
+    ds = make()
+    source = from_dataset(ds)
+    assert described(source) == described(ds[n] for n in range(len(ds)))
+    assert source.cardinality() == len(ds)
+
+
+def test_a_later_set_format_does_not_reach_the_source():
+    source = from_dataset(ds := table())
+    ds.set_format("numpy", columns=["id"])
+    assert list(source) == table().to_list()
+
+
+def test_an_image_that_cannot_be_decoded_is_one_failed_element():
+    from PIL import Image
+
+    Image.new("L", (2, 3)).save(png := io.BytesIO(), "png")
+    images = [{"bytes": data, "path": None} for data in (png.getvalue(), b"?", png.getvalue())]
+    ds = datasets.Dataset.from_dict({"image": images}).cast_column("image", datasets.Image())
+    assert [row["image"].size for row in from_dataset(ds).ignore_errors()] == [(2, 3)] * 2
+
+
+def test_a_worker_reads_only_its_own_rows_of_a_shuffled_table():
+    read = []
+    ds = table().with_transform(lambda batch: read.extend(batch["id"]) or batch)
+    own = ids(from_dataset(ds).global_shuffle(seed=0).auto_shard(4, 1))
+    assert read == own and len(own) == 6
+
+
+def test_a_worker_opens_only_its_own_shards_of_a_stream():
+    ds = from_dataset(stream().map(lambda row: row)).auto_shard(2, 1)
+    assert "AUTO chose FILE" in ds.explain()
+    assert ids(ds) == [*range(6, 12), *range(18, 24)]
+    assert OPENED == [1, 3]
+
+
+STREAMS = {
+    "generator": stream,
+    "arrow": lambda: table().to_iterable_dataset(4),
+    "formatted": lambda: table().to_iterable_dataset(4).with_format("numpy"),
+    "filtered": lambda: stream().filter(lambda row: row["id"] % 5),
+    "take": lambda: stream().take(9),
+    "skip": lambda: stream().skip(9),
+    "with_indices": lambda: stream().map(lambda row, n: {"n": n}, with_indices=True),
+    "interleaved": lambda: datasets.interleave_datasets([stream(), stream().skip(15)]),
+    "held out": lambda: stream().shuffle(seed=0, buffer_size=5).take(9),
+}
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+async def test_a_stream_gives_its_own_rows_on_any_number_of_workers(kind):
+    ds = STREAMS[kind]()
+    assert described(await from_dataset(ds).to_list()) == described(ds)
+    for workers in (2, 5):
+        await assert_partition(from_dataset(ds), num_workers=workers)
+
+
+def test_a_stream_of_tables_gives_a_table_for_each_row():
+    rows = list(from_dataset(table(4).to_iterable_dataset(2).with_format("arrow")))
+    assert [row["id"].to_pylist() for row in rows] == [[0], [1], [2], [3]]
+
+
+SHUFFLED = {
+    "table": lambda: from_dataset(table()).global_shuffle(seed=0),
+    "stream": lambda: from_dataset(stream()).shuffle(5, seed=0),
+    "shuffled stream": lambda: from_dataset(stream().shuffle(seed=0, buffer_size=4)),
+    "shuffled arrow": lambda: from_dataset(table().to_iterable_dataset(4).shuffle(seed=0)),
+}
+
+
+@pytest.mark.parametrize("kind", SHUFFLED)
+def test_each_epoch_has_every_row_in_a_new_order(kind):
+    first, second, again = (ids(SHUFFLED[kind]().open_sync(epoch=epoch)) for epoch in (0, 1, 1))
+    assert sorted(first) == sorted(second) == list(range(24))
+    assert first != second == again
+
+
+@pytest.mark.parametrize("kind", SHUFFLED)
+def test_two_workers_resume_exactly_and_on_three(kind):
+    seen, states = [], []
+    for index in range(2):
+        with SHUFFLED[kind]().auto_shard(2, index).open_sync(epoch=1) as it:
+            seen += ids(next(it) for _ in range(4 + 3 * index))
+            states.append(it.checkpoint())
+            rest = ids(it)
+        assert ids(SHUFFLED[kind]().auto_shard(2, index).open_sync(resume=states[-1])) == rest
+    for index in range(3):
+        seen += ids(SHUFFLED[kind]().auto_shard(3, index).open_sync(resume=states))
+    assert sorted(seen) == list(range(24))
+
+
+def test_a_resume_does_not_open_the_shards_that_were_finished():
+    with from_dataset(stream()).open_sync() as it:
+        assert ids(next(it) for _ in range(14)) == list(range(14))
+        state = it.checkpoint()
+    assert ids(from_dataset(stream()).open_sync(resume=state)) == list(range(14, 24))
+    assert set(OPENED) <= {2, 3}
+
+
+def test_a_table_of_another_length_does_not_resume():
+    with from_dataset(table()).open_sync() as it, pytest.raises(CheckpointError):
+        from_dataset(table(25)).open_sync(resume=it.checkpoint())
+
+
+@pytest.mark.parametrize("kind", ["generator", "arrow", "take"])
+def test_loader_workers_do_not_split_a_stream_twice(kind):
+    from torch.utils.data import DataLoader
+
+    from aiodata.integrations.torch import TorchDataset
+
+    ds = STREAMS[kind]()
+    dataset = TorchDataset(from_dataset(ds))
+    loader = DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork")
+    assert sorted(ids(loader)) == ids(ds)
+
+
+def test_a_stream_that_differs_between_workers_is_not_sharded():
+    from datasets.distributed import split_dataset_by_node
+
+    with pytest.raises(ShardingError, match="without a seed"):
+        list(from_dataset(stream().shuffle()).auto_shard(2, 0))
+    by_node = from_dataset(split_dataset_by_node(stream(), 0, 2))
+    assert len(list(by_node)) == 12
+    with pytest.raises(ShardingError, match="leave out split_dataset_by_node"):
+        list(by_node.auto_shard(2, 0))
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_snapshot_is_found_again_for_the_same_rows_only(tmp_path, streams):
+    def cached(ds):
+        source = from_dataset(ds.to_iterable_dataset(2) if streams else ds)
+        return ids(source.snapshot(tmp_path))
+
+    assert cached(table(4)) == cached(table(4)) == [0, 1, 2, 3]
+    assert len(list(tmp_path.iterdir())) == 1
+    assert cached(table(8).select(range(4, 8))) == [4, 5, 6, 7]
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(TypeError, match=r"the splits \['train'\]; pass one"):
+        from_dataset(datasets.DatasetDict(train=table()))
+    with pytest.raises(TypeError, match="must be a datasets"):
+        from_dataset([1])
