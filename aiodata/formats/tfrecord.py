@@ -1,7 +1,7 @@
 """TFRecord framing: a length, its checksum, the payload and its checksum."""
 
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,8 +12,10 @@ from aiodata.formats.base.blocks import (
     END,
     MAX_RECORD_BYTES,
     Block,
+    Deferred,
     RecordEncoder,
     RecordError,
+    blocks_of,
     brief,
     too_large,
 )
@@ -25,6 +27,8 @@ _FRAMING_BYTES = 16
 _MASK_DELTA = 0xA282EAD8
 _MAX_KNOWN_HEADERS = 1 << 15
 _MAX_OFFSET = 1 << 62
+_RUN_RECORDS = 256  # So few stay in the cache until they are used.
+_CUT_IN_SKIPPED = "the file ends before this offset, inside a record"
 
 _crc: Callable[[bytes], int] = google_crc32c.value
 
@@ -70,46 +74,88 @@ class TFRecord(Format):
         return len(head) >= 12 and _length(head[:12]) is not None
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
-        offset: int = start or 0
-        known: dict[bytes, int] = {}
-        data = b""
-        while True:
-            if not content.skip_to(offset):  # After a resume, or a record that was too large.
-                yield content.cut("the file ends before this offset, inside a record", offset)
+        for step in self.read(content, start):
+            yield from blocks_of(step)
+
+    def read(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
+        framer = _Framer(content, start or 0, self.max_record_bytes)
+        if not content.skip_to(start or 0):
+            yield content.cut(_CUT_IN_SKIPPED, start)
+            return
+        while not framer.has_ended and (piece := content.read()):
+            yield framer.feed(piece)
+        # Only the framer can tell whether reading got as far as the damage.
+        damage, content.damage = content.damage, None
+        yield framer.finish(damage)
+
+
+class _Framer:
+    """Cuts records out of the pieces of a file. It never reads, so it can run on the loop."""
+
+    def __init__(self, content: Content, offset: int, max_record_bytes: int) -> None:
+        self.has_ended = False
+        self.max_record_bytes = max_record_bytes
+        self._content = content
+        self._offset = offset  # of the next record
+        self._known: dict[bytes, int] = {}
+        self._skip = 0  # what is left of a record that is too large
+        self._partial = bytearray()  # the start of a record that the last piece ended in
+        self._needed = _HEADER.size
+
+    def feed(self, piece: bytes) -> Iterator[Block]:
+        at = 0
+        while at < len(piece) and not self.has_ended:
+            if self._skip:
+                skipped = min(self._skip, len(piece) - at)
+                at, self._skip = at + skipped, self._skip - skipped
+            elif self._partial or (end := (yield from self._whole_records(piece, at))) == at:
+                end = at + self._needed - len(self._partial)
+                self._partial += memoryview(piece)[at:end]
+                at = end
+                if len(self._partial) == self._needed:
+                    yield from self._gathered()
+            else:
+                at = end
+
+    def _whole_records(self, data: bytes, at: int) -> Generator[Block, None, int]:
+        records, stored, end = self._split(data, at, self._known)
+        if records:
+            offset, self._offset = self._offset, self._offset + end - at
+            if _checksums(records) == stored:
+                yield Block(records, self._offset)
+            else:
+                yield from _sort_out(records, stored, self._content, offset)
+        return end
+
+    def _gathered(self) -> Iterator[Block]:
+        """Deals with a header or a record that `_split` could not take."""
+        data, offset = bytes(self._partial), self._offset
+        length = _length(data[: _HEADER.size])
+        if length is None:
+            problem = "a record's length fails its checksum, so the rest cannot be read"
+            if not offset:
+                problem += "; is this a TFRecord file?"
+            self.has_ended = True
+            yield Block([], END, self._content.error(problem, offset))
+        elif length <= self.max_record_bytes and len(data) == _HEADER.size:
+            self._needed = length + _FRAMING_BYTES
+        else:
+            self._partial, self._needed = bytearray(), _HEADER.size
+            if length <= self.max_record_bytes:
+                yield from self._whole_records(data, 0)
                 return
-            if not (data := content.extend(data, 12)):
-                return
-            if len(data) < 12:
-                yield content.cut("the file ends inside a record's header", offset)
-                return
-            length = _length(data[:12])
-            if length is None:
-                problem = "a record's length fails its checksum, so the rest cannot be read"
-                if not offset:
-                    problem += "; is this a TFRecord file?"
-                yield Block([], END, content.error(problem, offset))
-                return
-            size = length + _FRAMING_BYTES
-            if length > self.max_record_bytes:
-                error = content.error(too_large(self.max_record_bytes), offset, RecordError)
-                data, offset = data[size:], min(offset + size, _MAX_OFFSET)
-                yield Block([], offset, error, lost_one=True)
-                continue
-            data = content.extend(data, size)
-            if len(data) < size:
-                yield content.cut("the file ends inside a record", offset)
-                return
-            used = 0
-            while True:
-                records, stored, end = self._split(data, used, known)
-                if not records:
-                    break
-                if _checksums(records) == stored:
-                    yield Block(records, offset + end)
-                else:
-                    yield from _sort_out(records, stored, content, offset + used)
-                used = end
-            data, offset = data[used:], offset + used
+            self._skip = length + _FRAMING_BYTES - _HEADER.size
+            self._offset = min(offset + length + _FRAMING_BYTES, _MAX_OFFSET)
+            error = self._content.error(too_large(self.max_record_bytes), offset, RecordError)
+            yield Block([], self._offset, error, lost_one=True)
+
+    def finish(self, damage: Exception | None) -> Iterator[Block]:
+        if self.has_ended or not (damage or self._skip or self._partial):
+            return
+        problem = _CUT_IN_SKIPPED if self._skip else "the file ends inside a record"
+        if 0 < len(self._partial) < _HEADER.size:
+            problem += "'s header"
+        yield Block([], END, damage or self._content.error(problem, self._offset))
 
     def _split(
         self, data: bytes, position: int, known: dict[bytes, int]
@@ -121,7 +167,7 @@ class TFRecord(Format):
         records: list[bytes] = []
         stored: list[bytes] = []
         last = len(data) - 4
-        for _ in range(8192):  # Keeps the calls that handle them all at once short.
+        for _ in range(_RUN_RECORDS):
             payload = position + 12
             header = data[position:payload]
             try:

@@ -8,7 +8,7 @@ from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import ThreadReader
 from aiodata.errors import CheckpointError
-from aiodata.formats.base.blocks import Block, Deferred, blocks_of
+from aiodata.formats.base.blocks import END, Block, Deferred, blocks_of
 from aiodata.formats.base.compression import decompressed
 from aiodata.formats.base.content import Content
 from aiodata.formats.base.format import Format
@@ -82,6 +82,10 @@ class OpenFile:
                 break
             self.skip -= len(block.records) + (block.damage is not None)
             self.start, self.block = block.end, None
+            if block.end == END:  # A decoder that has read on can only find more damage.
+                self.cancel()
+                self.blocks = Channel()
+                self.blocks.close()
             del block  # so that the next records are made in the memory that these free
         return []
 
