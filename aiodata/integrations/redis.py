@@ -20,7 +20,7 @@ from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.optimizer.rule import loses_read_ahead
 
 try:
-    from redis import exceptions
+    from redis import VERSION, exceptions
     from redis.asyncio import Redis
 except ImportError as error:
     raise ImportError("Redis streams need redis: pip install redis") from error
@@ -32,6 +32,7 @@ T = TypeVar("T")
 _LONGEST_BLOCK_SECONDS = 2.0  # below the client's default socket timeout
 _FIRST_BACKOFF_SECONDS = 0.05
 _LONGEST_BACKOFF_SECONDS = 1.0
+_CONNECTION_ARGUMENTS = ("XREADGROUP",) if VERSION[:2] < (5, 3) else ()
 _PASSING = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
 _LASTING = (exceptions.AuthenticationError, exceptions.AuthorizationError)
 
@@ -175,6 +176,20 @@ async def _reconnecting(
         backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
 
 
+async def _execute_once(client: Any, commands: Any) -> list[Any]:
+    """`commands.execute()` without the client's own retries, which would hide a lost answer."""
+    pool, stack = client.connection_pool, commands.command_stack
+    connection = await pool.get_connection(*_CONNECTION_ARGUMENTS)
+    try:
+        await connection.send_packed_command(connection.pack_commands(args for args, _ in stack))
+        return [await client.parse_response(connection, args[0], **kw) for args, kw in stack]
+    except BaseException:
+        await connection.disconnect(nowait=True)  # it may have unread answers
+        raise
+    finally:
+        await pool.release(connection)
+
+
 def _text(value: bytes | str) -> str:
     return value.decode() if isinstance(value, bytes) else value
 
@@ -219,8 +234,8 @@ class _ReadStreamStage(BufferedStage):
     def __init__(self, node: _ReadStream, context: Context) -> None:
         super().__init__(node, context)
         self._client: Any = node.client
-        self._joined = False
-        self._replayed_to: str | None = None  # None once its own pending entries are through
+        self._found_group = False
+        self._replayed_to: str | None = "0"  # None once its own pending entries are through
         self._claimed_to = "0-0"
         self._next_claim = -math.inf if node.claim_after else math.inf
         self._in_flight: set[str] = set()
@@ -272,30 +287,31 @@ class _ReadStreamStage(BufferedStage):
         self._in_flight.difference_update(self._acknowledged)
         self._acknowledged.clear()
         try:
-            if not self._joined:
-                await self._join()
             if self._replayed_to is not None:
                 rows = await self._replay()
             elif anyio.current_time() >= self._next_claim:
                 rows = await self._claim()
             else:
                 rows = await self._read_new()
+            self._found_group = True
             return await self._usable(rows)
         except exceptions.RedisError as error:
-            self._joined = False  # an answer may be lost, or the server may have lost the group
+            self._replayed_to = "0"  # the entries of an answer that was lost are pending
             if "NOGROUP" not in str(error) and "UNBLOCKED" not in str(error):
                 raise
-            logger.warning("redis: the group %r is gone, and is created again", self.node.group)
-            return []
+        await self._create_group()
+        return []
 
-    async def _join(self) -> None:
+    async def _create_group(self) -> None:
+        """Only once it is missed: a server that is out of memory refuses even to try."""
         node = self.node
+        if self._found_group:
+            logger.warning("redis: the group %r is gone, and is created again", node.group)
         try:
             await self._client.xgroup_create(node.stream, node.group, id="0", mkstream=True)
         except exceptions.ResponseError as error:
             if "BUSYGROUP" not in str(error):
                 raise
-        self._joined, self._replayed_to = True, "0"
 
     async def _replay(self) -> list[Any]:
         node = self.node
@@ -308,20 +324,22 @@ class _ReadStreamStage(BufferedStage):
         node = self.node
         assert node.claim_after is not None
         idle_ms = math.ceil(1000 * node.claim_after)
-        reply = await self._client.xautoclaim(
+        commands = self._client.pipeline(transaction=False).xautoclaim(
             node.stream, node.group, node.consumer, idle_ms, self._claimed_to, node.count
         )
+        (reply,) = await _execute_once(self._client, commands)
         self._claimed_to = _text(reply[0])
         if self._claimed_to == "0-0":
             self._next_claim = anyio.current_time() + node.claim_after / 2
-        return [row for row in reply[1] if row[0] is not None]
+        deleted = [(key, None) for keys in reply[2:] for key in keys]  # since Redis 7
+        return [row for row in reply[1] if row[0] is not None] + deleted
 
     async def _read_new(self) -> list[Any]:
         node = self.node
-        async with self._client.pipeline(transaction=False) as commands:
-            commands.xrevrange(node.stream, count=1)
-            commands.xreadgroup(node.group, node.consumer, {node.stream: ">"}, node.count)
-            newest, reply = await commands.execute()
+        commands = self._client.pipeline(transaction=False)
+        commands.xrevrange(node.stream, count=1)
+        commands.xreadgroup(node.group, node.consumer, {node.stream: ">"}, node.count)
+        newest, reply = await _execute_once(self._client, commands)
         if not (rows := _rows(reply)):
             after = {node.stream: newest[0][0] if newest else "0"}
             await self._idly(partial(self._client.xread, after, 1, self._block_ms()))
@@ -334,6 +352,7 @@ class _ReadStreamStage(BufferedStage):
 
     async def _usable(self, rows: list[Any]) -> list[Entry]:
         node = self.node
+        rows = [row for row in rows if _text(row[0]) not in self._in_flight]
         if deleted := [key for key, fields in rows if not fields]:
             await self._client.xack(node.stream, node.group, *deleted)
             self.meter.count("deleted", len(deleted))
@@ -341,8 +360,7 @@ class _ReadStreamStage(BufferedStage):
                 "redis: %d pending entries were deleted from %r unfinished",
                 *(len(deleted), node.stream),
             )
-        entries = [Entry(_text(key), fields) for key, fields in rows if fields]
-        return [entry for entry in entries if entry.id not in self._in_flight]
+        return [Entry(_text(key), fields) for key, fields in rows if fields]
 
     async def acknowledge(self, elements: list[Entry]) -> None:
         node, ids = self.node, [entry.id for entry in elements]

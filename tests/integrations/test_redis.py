@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import subprocess
 import sys
 
@@ -312,3 +313,88 @@ async def test_the_writer_trims_the_stream(streams, client):
     rows = Dataset.range(1000).map(lambda n: {"n": n})
     await streams.write_stream(rows, client, "out", maxlen=100)
     assert 100 <= await client.xlen("out") < 300
+
+
+@contextlib.asynccontextmanager
+async def losing_one_answer(server, marker):
+    """The port of a proxy that hangs up in place of the first answer that holds `marker`."""
+    lost, pumps = [], []
+
+    async def pump(reader, writer, may_lose):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                if may_lose and marker in data and not lost:
+                    lost.append(data)
+                    return
+                writer.write(data)
+
+    async def serve(from_client, to_client):
+        pumps.append(asyncio.current_task())
+        from_redis, to_redis = await asyncio.open_connection("127.0.0.1", server.port)
+        await asyncio.gather(pump(from_client, to_redis, False), pump(from_redis, to_client, True))
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as proxy:
+        yield proxy.sockets[0].getsockname()[1]
+        await asyncio.gather(*pumps)
+    assert lost
+
+
+@pytest.mark.parametrize("command", ["XREADGROUP", "XAUTOCLAIM"])
+async def test_a_lost_answer_loses_nothing_though_the_client_retries(
+    streams, server, client, command
+):
+    import redis.asyncio
+
+    ids = await add(client, *range(10))
+    if command == "XAUTOCLAIM":
+        await abandon(client, "dead", 10)
+        await client.xclaim("in", "group", "dead", 0, ids, idle=10**7)
+    async with (
+        losing_one_answer(server, ids[0]) as port,
+        redis.asyncio.Redis(host="127.0.0.1", port=port) as retrying,
+    ):
+        entries = streams.read_stream(retrying, "in", "group", "one", count=5, claim_after=600)
+        async with asyncio.timeout(10):
+            received = await rest(entries.take(10))
+    assert [entry.id.encode() for entry in received] == ids
+    assert await pending(client) == 0
+
+
+def deleted(it):
+    return sum(stage.counts.get("deleted", 0) for stage in it.stats().stages)
+
+
+async def test_entries_that_were_trimmed_before_a_claim_are_logged_and_counted(
+    client, numbers, caplog
+):
+    ids = await add(client, *range(5))
+    await abandon(client, "dead", 5)
+    await client.xclaim("in", "group", "dead", 0, ids, idle=10**7)
+    await client.xtrim("in", maxlen=2, approximate=False)
+    async with numbers().take(2).open() as it:
+        assert await rest(it) == [3, 4]
+    assert deleted(it) == 3
+    assert "3 pending entries were deleted" in caplog.text
+
+
+async def test_a_trimmed_entry_that_is_being_worked_on_is_not_called_lost(client, numbers):
+    async def forgotten():
+        return await pending(client) == 0
+
+    await add(client, 1)
+    async with numbers(claim_after=0.02).prefetch(2).open(ack="manual") as it:
+        assert await anext(it) == 1
+        await client.xtrim("in", maxlen=0, approximate=False)
+        await until(forgotten)
+        await add(client, 2)
+        assert await anext(it) == 2
+        it.ack()
+    assert deleted(it) == 0
+
+
+async def test_an_existing_group_is_read_on_a_server_that_is_out_of_memory(client, numbers):
+    await add(client, *range(5))
+    await abandon(client, "one", 2)
+    await client.config_set("maxmemory", 1)
+    assert await rest(numbers().take(5)) == list(range(5))
+    assert await pending(client) == 0
