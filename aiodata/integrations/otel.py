@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 from aiodata.engine.running.iterator import DatasetIterator, SyncDatasetIterator
 from aiodata.engine.stats.records import StageStats
@@ -59,11 +59,34 @@ _GAUGES = (
 
 
 class _Pipeline:
+    """The series of one name and attributes. Counters go on from one iterator to the next."""
+
     def __init__(self, attributes: _Attributes) -> None:
         self.attributes = attributes
+        self._earlier: dict[tuple[object, ...], float] = {}  # the totals of earlier iterators
         self._highest: dict[tuple[object, ...], float] = {}
+        self._watch: finalize[[], _Handle] | None = None
+        self._final: list[Stats] = []
 
-    def read(self, stats: Stats, figures: _Figures, rising: bool) -> Iterator[metrics.Observation]:
+    @property
+    def iterator(self) -> _Handle | None:
+        alive = self._watch and self._watch.peek()
+        return alive[0] if alive else None
+
+    def follow(self, it: _Handle | None) -> None:
+        if self._watch is not None:
+            self._watch()  # takes the final figures, unless dropping the iterator has done so
+        for stats in self._final:
+            for _, figures, _, _ in _COUNTERS:
+                self.read(stats, figures, rising=True)
+        self._earlier, self._watch, self._final = dict(self._highest), None, []
+        if it is not None:
+            final, pipeline = self._final, it._pipeline
+            self._watch = finalize(it, lambda: final.append(pipeline.stats()))
+            self._watch.atexit = False
+
+    def read(self, stats: Stats, figures: _Figures, rising: bool) -> list[metrics.Observation]:
+        found = []
         seen: Counter[str] = Counter()
         for stage in stats.stages:
             seen[stage.name] += 1
@@ -71,15 +94,18 @@ class _Pipeline:
             for value, own in figures(stage):
                 if rising:  # working time dips while a read is under way, which reads as a restart
                     series = (figures, name, *own.values())
-                    value = self._highest[series] = max(value, self._highest.get(series, 0))
-                yield metrics.Observation(value, {**self.attributes, "aiodata.stage": name, **own})
+                    total = self._earlier.get(series, 0) + value
+                    value = self._highest[series] = max(total, self._highest.get(series, 0))
+                attributes = {**self.attributes, "aiodata.stage": name, **own}
+                found.append(metrics.Observation(value, attributes))
+        return found
 
 
 class _Instruments:
     """One set for all pipelines of a provider: it ignores a second instrument of one name."""
 
     def __init__(self, provider: metrics.MeterProvider | None) -> None:
-        self.pipelines: WeakKeyDictionary[_Handle, _Pipeline] = WeakKeyDictionary()
+        self.pipelines: list[_Pipeline] = []
         meter = metrics.get_meter("aiodata", meter_provider=provider)
         for name, figures, unit, text in _COUNTERS:
             meter.create_observable_counter(name, [partial(self._read, figures, True)], unit, text)
@@ -88,8 +114,8 @@ class _Instruments:
 
     def _read(self, figures: _Figures, rising: bool, _: object) -> list[metrics.Observation]:
         with _lock:
-            pipelines = list(self.pipelines.items())
-        return [each for it, own in pipelines for each in own.read(it.stats(), figures, rising)]
+            live = [(it, own) for own in self.pipelines if (it := own.iterator) is not None]
+            return [each for it, own in live for each in own.read(it.stats(), figures, rising)]
 
 
 _lock = threading.Lock()  # an exporter reads on a thread of its own
@@ -118,7 +144,7 @@ def observe(
     """Reports the stages of an open dataset whenever metrics are collected.
 
     It does not keep `it` alive, and the reports end when `it` is dropped. A later iterator with
-    the same `name` and `attributes` takes the place of an earlier one.
+    the same `name` and `attributes` takes the place of an earlier one, and counts on from it.
 
     >>> from aiodata import Dataset
     >>> with Dataset.range(3).open_sync() as it:
@@ -134,6 +160,9 @@ def observe(
     with _registering:
         pipelines = _instruments(meter_provider).pipelines
     with _lock:
-        for earlier in [each for each, own in pipelines.items() if own.attributes == common]:
-            del pipelines[earlier]
-        pipelines[it] = _Pipeline(common)
+        if all(own.attributes != common for own in pipelines):
+            pipelines.append(_Pipeline(common))
+        for own in pipelines:
+            wanted = own.attributes == common
+            if wanted != (own.iterator is it):
+                own.follow(it if wanted else None)

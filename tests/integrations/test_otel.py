@@ -4,8 +4,8 @@ import weakref
 from dataclasses import replace
 
 import pytest
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.metrics import MeterProvider, ObservableCounter
+from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
 
 from aiodata import AUTOTUNE, Dataset, Retry
 from aiodata.integrations.otel import observe
@@ -132,3 +132,28 @@ def test_the_global_provider_may_be_set_later():
 def test_a_dataset_that_is_not_open_is_refused():
     with pytest.raises(TypeError, match=r"what Dataset\.open"):
         observe(Dataset.range(3))
+
+
+@pytest.mark.parametrize("kept", [False, True], ids=["dropped", "kept"])
+def test_the_deltas_of_each_epochs_iterator_add_up(kept):
+    reader = InMemoryMetricReader({ObservableCounter: AggregationTemporality.DELTA})
+    provider, deltas, earlier = MeterProvider([reader]), [], []
+    for _ in range(3):
+        with Dataset.range(1000).open_sync() as it:
+            observe(it, meter_provider=provider)
+            next(it)
+            observe(it, meter_provider=provider)
+            deltas += points(reader, "elements").values()
+            list(it)
+            deltas += points(reader, "elements").values()
+        with Dataset.range(7).open_sync() as it:  # It ends between two collections.
+            observe(it, meter_provider=provider)
+            list(it)
+        earlier += [it] * kept
+        del it
+    with Dataset.range(0).open_sync() as it:
+        observe(it, meter_provider=provider)
+        deltas += points(reader, "elements").values()
+    provider.shutdown()
+    assert min(deltas) >= 0
+    assert sum(deltas) == 3 * 1007
