@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Hashable, Iterator
 from pathlib import Path
+from typing import Self
 
 import anyio
 import anyio.lowlevel
@@ -40,7 +41,8 @@ def _files() -> Resources:
     for entry in Path("/dev/fd").glob("*"):
         try:
             status = os.fstat(int(entry.name))
-            if stat.S_ISREG(status.st_mode):
+            # An idle worker's shared memory is an empty file without a name.
+            if stat.S_ISREG(status.st_mode) and (status.st_nlink or status.st_size):
                 name = entry.readlink() if entry.is_symlink() else entry
                 found[entry.name, status.st_dev, status.st_ino] = f"open file {name}"
         except OSError:  # closed meanwhile, as the listing's own descriptor is
@@ -48,23 +50,26 @@ def _files() -> Resources:
     return found
 
 
-def _shared_memory() -> Resources:
-    segments = Path("/dev/shm").glob(f"aiodata-{os.getpid()}-*")
-    return {path: f"shared memory {path}" for path in segments}
-
-
 class Watch:
     """Remembers what exists now, to report what is added."""
 
-    def __init__(self, *, tasks: bool) -> None:
-        self._kinds = [_tasks] * tasks + [_threads, _files, _shared_memory]
+    def __init__(self, *, tasks: bool, others: bool = True) -> None:
+        self._kinds = [_tasks] * tasks + [_threads, _files] * others
+        self._suspects: Resources | None = None
         self._before = self._look()
 
     def _look(self) -> Resources:
         return {key: name for kind in self._kinds for key, name in kind().items()}
 
     def _added(self) -> list[str]:
-        return sorted(name for key, name in self._look().items() if key not in self._before)
+        now = self._look()
+        suspects = now if self._suspects is None else self._suspects
+        return sorted(now[key] for key in (now.keys() & suspects.keys()) - self._before.keys())
+
+    def narrowed(self) -> Self:
+        """Stops watching for further additions."""
+        self._suspects = self._look()
+        return self
 
     def _settling(self) -> Iterator[None]:
         """Yields for as long as something is left and may still go away."""

@@ -6,7 +6,7 @@ SUITE = """
 import asyncio, os, threading
 import anyio, pytest
 from aiodata import Dataset
-from aiodata.testing import plugin
+from aiodata.testing import leaks
 
 KEPT = []
 STOP = threading.Event()
@@ -14,7 +14,7 @@ STOP = threading.Event()
 @pytest.fixture(autouse=True)
 def impatient(request, monkeypatch):
     if "leaks" in request.node.name:
-        monkeypatch.setattr(plugin, "_PATIENCE_SECONDS", 0.1)
+        monkeypatch.setattr(leaks, "_PATIENCE_SECONDS", 0.1)
 
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
@@ -89,4 +89,80 @@ def test_no_leaks_fails_each_kind_of_leak_and_passes_clean_tests(pytester):
     ]
     result.stdout.fnmatch_lines(
         [line for test, leak in expected for line in (f"_* {test} _*", f"  {leak}")]
+    )
+
+
+WITH_FIXTURES = """
+import asyncio, contextlib, threading
+import pytest, pytest_asyncio
+from aiodata import Dataset, read_lines
+
+KEPT = []
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+@pytest.fixture
+def ds(tmp_path):
+    (tmp_path / "lines").write_text("line\\n" * 1_000_000)
+    return read_lines(tmp_path / "lines").map(len, 2).prefetch(2)
+
+@pytest_asyncio.fixture
+async def service(ds):
+    async with ds.open() as it:
+        yield it
+
+@pytest.fixture
+async def service_on_anyio(ds, anyio_backend):
+    async with ds.open() as it:
+        yield it
+
+@pytest.fixture
+def blocking(ds):
+    with ds.open_sync() as it:
+        yield it
+
+@pytest.mark.asyncio
+async def test_fixture_first(service, no_leaks):
+    await anext(service)
+
+@pytest.mark.asyncio
+async def test_fixture_last(no_leaks, blocking, service):
+    await anext(service)
+    next(blocking)
+
+@pytest.mark.anyio
+async def test_on_anyio(no_leaks, service_on_anyio):
+    await anext(service_on_anyio)
+
+def test_blocking(blocking, no_leaks):
+    next(blocking)
+
+class TestInClass:
+    @pytest_asyncio.fixture
+    async def stack(self):
+        async with contextlib.AsyncExitStack() as self.entered:
+            yield
+
+    @pytest.mark.asyncio
+    async def test_opened_by_the_test(self, stack, ds, no_leaks):
+        await anext(await self.entered.enter_async_context(ds.open()))
+
+@pytest.mark.asyncio
+async def test_leaks_task(service, no_leaks):
+    await anext(service)
+    KEPT.append(asyncio.create_task(asyncio.sleep(100), name="forgotten"))
+
+def test_leaks_thread(blocking, no_leaks):
+    threading.Thread(target=threading.Event().wait, name="stray", daemon=True).start()
+"""
+
+
+def test_what_a_fixture_closes_is_no_leak_and_the_rest_still_is(pytester):
+    pytester.makepyfile(WITH_FIXTURES)
+    result = pytester.runpytest_subprocess(timeout=100)
+    result.assert_outcomes(passed=8, errors=2)
+    result.stdout.fnmatch_lines(
+        ["* test_leaks_task *", "  task 'forgotten'", "* test_leaks_thread *", "  thread 'stray'"]
     )
