@@ -1,6 +1,7 @@
 """An HTTP server on loopback that is as slow as object storage. It runs in a process of its own."""
 
 import asyncio
+import os
 import re
 import subprocess
 import sys
@@ -56,6 +57,7 @@ async def main(folder):
     server = await asyncio.start_server(connection, "127.0.0.1", 0, backlog=1024)
     print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)  # It ends with the process that started it.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from aiodata.formats.base.blocks import (
     too_large,
 )
 from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.format import FramedFormat, Framer
 
 _HEADER = struct.Struct("<QI")
 _FRAMING_BYTES = 16
@@ -62,7 +62,7 @@ def _length(header: bytes) -> int | None:
 
 
 @dataclass(frozen=True)
-class TFRecord(Format):
+class TFRecord(FramedFormat):
     name: ClassVar[str] = "tfrecord"
     max_record_bytes: int = MAX_RECORD_BYTES
 
@@ -77,8 +77,11 @@ class TFRecord(Format):
         for step in self.read(content, start):
             yield from blocks_of(step)
 
+    def framer(self, content: Content, start: int | None) -> Framer:
+        return _Framer(content, start or 0, self.max_record_bytes)
+
     def read(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
-        framer = _Framer(content, start or 0, self.max_record_bytes)
+        framer = self.framer(content, start)
         if not content.skip_to(start or 0):
             yield content.cut(_CUT_IN_SKIPPED, start)
             return
@@ -89,11 +92,10 @@ class TFRecord(Format):
         yield framer.finish(damage)
 
 
-class _Framer:
-    """Cuts records out of the pieces of a file. It never reads, so it can run on the loop."""
+class _Framer(Framer):
+    """Cuts records out of the pieces of a file."""
 
     def __init__(self, content: Content, offset: int, max_record_bytes: int) -> None:
-        self.has_ended = False
         self.max_record_bytes = max_record_bytes
         self._content = content
         self._offset = offset  # of the next record

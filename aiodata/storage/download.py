@@ -122,6 +122,7 @@ class Fetcher:
                 if piece is None:
                     if download.closed:
                         download.file.close()
+                        download.return_permit()
                     elif download.pending:
                         self._eager[download] = None
                 elif piece.task is not None and piece.dropped:
@@ -152,10 +153,12 @@ class Fetcher:
             with self.lock:
                 piece.chunks.append(data)
                 piece.ends.append(piece.reached + len(data))
-                if download.note_size():
+                if download.note_size() and download.pending:
                     self._read_ahead()
-            download.announce()
+            if piece.reached < piece.end:  # Else it is about to be done.
+                download.announce()
 
+        await download.take_permit(piece)
         started = perf_counter()
         try:
             await download.file.fetch(piece.start, piece.end, deliver)
@@ -168,6 +171,8 @@ class Fetcher:
             if self._tuning:
                 self._tuner.adjust(most=_MOST_REQUESTS, wanted=self.starved)
             self.starved = False
+        if download.is_in_memory():
+            download.return_permit()
         download.announce()
 
     def _ended(self, piece: _Piece, task: asyncio.Task[None]) -> None:
@@ -195,9 +200,11 @@ class Download:
         tail: bool = False,
         after: "Download | None" = None,
         siblings: int = 0,
+        permits: asyncio.Semaphore | None = None,
     ) -> None:
         """`tail`: its end is needed first. `after`: a file whose ranges come before this one's.
-        `siblings`: how many files are about to be opened with it."""
+        `siblings`: how many files are about to be opened with it. `permits`: it holds one from its
+        first request until it is in memory or closed."""
         self.file = RemoteFile(url, remote)
         self.size: int | None = None
         self.arrived = Signal()
@@ -205,6 +212,8 @@ class Download:
         self.closed = False
         self.pending: list[Span] = [(0, _NO_END)] if whole else []  # still to be requested
         self._fetcher = fetcher
+        self._permits = permits
+        self._has_permit = False
         self._after = after
         self._tail = tail
         self._pieces: list[_Piece] = []
@@ -338,7 +347,17 @@ class Download:
         self._fetcher.tell(self, piece)
         return piece
 
-    # For the fetcher, which holds the lock.
+    # For the fetcher, on the storage loop.
+
+    async def take_permit(self, piece: _Piece) -> None:
+        if self._permits is not None and piece is self._first:
+            await self._permits.acquire()
+            self._has_permit = True
+
+    def return_permit(self) -> None:
+        if self._permits is not None and self._has_permit:
+            self._has_permit = False
+            self._permits.release()
 
     def announce(self) -> None:
         self.arrived.notify()

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import IO, Any
@@ -20,6 +21,7 @@ class LocalFile:
         self._thread = thread
         self._file: IO[bytes] | None = None
         self._aiofile: Any = None
+        self._buffer = memoryview(b"")
 
     async def open(self, path: str, mode: str) -> None:
         await self._thread.call(self._open, path, mode)
@@ -37,6 +39,19 @@ class LocalFile:
             return await self._thread.call(self._file.read, size)
         data: bytes = await self._aiofile.read(size)
         return data
+
+    async def read_at(self, offset: int, size: int) -> bytes:
+        """Up to `size` bytes; none at the end. Those in the page cache take no trip to the thread,
+        which also leaves them in the cache of the core that will use them."""
+        assert self._file is not None
+        if sys.platform == "linux" and hasattr(os, "RWF_NOWAIT"):
+            if len(self._buffer) != size:
+                self._buffer = memoryview(bytearray(size))
+            with suppress(OSError):  # They are not there, or the file system cannot tell.
+                if count := os.preadv(self._file.fileno(), [self._buffer], offset, os.RWF_NOWAIT):
+                    return bytes(self._buffer[:count])
+        self._file.seek(offset)
+        return await self.read(size)
 
     async def write(self, data: bytes) -> None:
         assert self._file is not None

@@ -1,6 +1,7 @@
 """The readers inside a pipeline."""
 
 import io
+import os
 import threading
 
 import anyio
@@ -96,3 +97,23 @@ async def test_ignore_errors_drops_bad_rows_but_not_a_file_that_was_misunderstoo
 def test_a_bad_argument_is_refused_at_the_call_by_name(reader, arguments, kind):
     with pytest.raises(kind, match=f"^{next(iter(arguments))}"):
         getattr(aiodata, f"read_{reader}")(__file__, **arguments)
+
+
+@pytest.mark.parametrize("cached", [True, False])
+async def test_a_large_tfrecord_file_is_framed_on_the_loop_and_resumes(
+    tmp_path, monkeypatch, cached
+):
+    if not cached:
+        monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+    records = [b"%9d" % i * 1000 for i in range(1200)]
+    (path,) = write(tmp_path / "a", TFRecordEncoder(), records)
+    ds = aiodata.read_tfrecord([path, path])
+    async with ds.open() as it:
+        seen = [await anext(it) for _ in range(300)]
+        state = await it.checkpoint()
+    async with ds.open(resume=state) as it:
+        assert seen + [record async for record in it] == records * 2
+    with open(path, "r+b") as file:
+        file.seek(9016 * 500)
+        file.write(b"damage")
+    assert await ds.ignore_errors().to_list() == records[:500] * 2

@@ -35,3 +35,27 @@ class Format(ABC):
     def recognizes(self, head: bytes) -> bool:
         """Whether a file that starts so is surely in this format as it is, not compressed."""
         return False
+
+
+class Framer(ABC):
+    """Decodes the pieces of a file as it is given them. It never reads, so it can run on the loop.
+
+    Each result must be run to its end before the next is begun.
+    """
+
+    has_ended = False  # Nothing more can be read.
+
+    @abstractmethod
+    def feed(self, piece: bytes) -> Deferred: ...
+
+    @abstractmethod
+    def finish(self, damage: Exception | None) -> Deferred:
+        """`damage` is why the content ended, if it ended early."""
+
+
+class FramedFormat(Format):
+    """A format whose positions are offsets, and that needs no thread to be decoded."""
+
+    @abstractmethod
+    def framer(self, content: Content, start: int | None) -> Framer:
+        """`content` serves only to make errors."""

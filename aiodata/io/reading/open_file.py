@@ -1,26 +1,33 @@
 """One file of a reader: the fetching of its bytes, its decoder, and the position in it."""
 
+import asyncio
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from typing import Any
 
-from aiodata.engine.core.run import Run
+from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import ThreadReader
 from aiodata.errors import CheckpointError
-from aiodata.formats.base.blocks import END, Block, Deferred, blocks_of
+from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block, Deferred, blocks_of
 from aiodata.formats.base.compression import decompressed
 from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.format import Format, FramedFormat, Framer
 from aiodata.io.reading.blocks import read_steps
 from aiodata.plan.node import State
+from aiodata.storage.calls import DaemonThread
 from aiodata.storage.download import Download, Fetcher
-from aiodata.storage.files import identity
+from aiodata.storage.files import identity, open_stream
+from aiodata.storage.local import open_local
 from aiodata.storage.remote import Remote
 from aiodata.storage.urls import StorageOptions, is_url, redacted
 
 # A thread that had to be woken for each block would wait for the GIL until the loop ran dry.
 _BLOCKS_AHEAD = 2
+_LARGE = 4 * BLOCK_BYTES
 _SMALL_FILE_BYTES = 128 << 10  # Starting a thread takes longer than decoding this much.
 
 
@@ -28,15 +35,16 @@ class Reading:
     """How one stage reads its files."""
 
     def __init__(
-        self, run: Run, file_format: Format, compression: str | None, options: StorageOptions
+        self, stage: Stage, file_format: Format, compression: str | None, options: StorageOptions
     ) -> None:
+        self.spawn = stage.spawn
         self.file_format = file_format
         self.compression = compression
         self.options = options
         self.remote = Remote(options)
         self.changed = Signal()  # a file has something new
         self.has_decoded = False
-        self._run = run
+        self._run = stage.run
 
     @property
     def fetcher(self) -> Fetcher:
@@ -84,8 +92,10 @@ class OpenFile:
             self.start, self.block = block.end, None
             if block.end == END:  # A decoder that has read on can only find more damage.
                 self.cancel()
-                self.blocks = Channel()
+                left, self.blocks = self.blocks, Channel()
                 self.blocks.close()
+                left.close()
+                left.pop(_BLOCKS_AHEAD)  # A task that waits for room ends.
             del block  # so that the next records are made in the memory that these free
         return []
 
@@ -93,6 +103,11 @@ class OpenFile:
         """Moves to the decoder's next step, or raises its error. False at the end of the file."""
         if self.blocks.items:
             (step,) = self.blocks.pop(1)
+            if isinstance(step, Framer):
+                self.blocks = Channel()
+                self.blocks.readable = self._reading.changed
+                self._reading.spawn(partial(self._feed, step, self.blocks))
+                return True
             self._undecoded = blocks_of(step)
             self._reading.has_decoded = True
             return True
@@ -101,7 +116,12 @@ class OpenFile:
         self.cancel()
         return False
 
-    def fetch(self, after: "OpenFile | None" = None, siblings: int = 0) -> None:
+    def fetch(
+        self,
+        after: "OpenFile | None" = None,
+        siblings: int = 0,
+        permits: asyncio.Semaphore | None = None,
+    ) -> None:
         """Starts to download a remote file, behind the one that will be read before it."""
         if self.download is None and is_url(self.path):
             reading, jumps = self._reading, self._reading.file_format.random_access
@@ -113,6 +133,7 @@ class OpenFile:
                 tail=jumps,
                 after=after.download if after else None,
                 siblings=siblings,
+                permits=permits,
             )
 
     def can_decode(self) -> bool:
@@ -138,11 +159,11 @@ class OpenFile:
         self.is_decoding = True
         channel = self.blocks
         if self._may_be_inline() and self._is_plain_and_here():
-            channel.put(((block for step in self._steps() for block in blocks_of(step)),))
+            channel.put(((block for step in self._steps(None) for block in blocks_of(step)),))
             channel.close()
             return
         self._thread = ThreadReader(
-            self._steps,
+            self._thread_steps,
             channel,
             lambda: len(channel.items) < _BLOCKS_AHEAD,
             lambda block: channel.put((block,)),
@@ -157,14 +178,48 @@ class OpenFile:
         download.seek(0)
         return is_plain
 
-    def _steps(self) -> Iterator[Block | Deferred]:
-        reading = self._reading
+    def _thread_steps(self) -> Iterator[Block | Deferred | Framer]:
         if self.identity is not None:
             self._check_unchanged()
+        framer = None if self.download else self._framer()
+        return self._steps(self._reading.compression) if framer is None else iter((framer,))
+
+    def _framer(self) -> Framer | None:
+        """For a large local file that needs no thread, since only its reads can block."""
+        reading = self._reading
+        if not isinstance(reading.file_format, FramedFormat) or self.start == END:
+            return None
+        if not os.path.isfile(self.path) or os.path.getsize(self.path) < (self.start or 0) + _LARGE:
+            return None
+        with closing(open_stream(self.path)) as stream:
+            raw = Content(stream, self.path, block_bytes=4096)
+            is_plain = decompressed(raw, reading.compression, reading.file_format) is raw
+        return reading.file_format.framer(raw, self.start) if is_plain else None
+
+    async def _feed(self, framer: Framer, channel: Channel) -> None:
+        # Freeing one large block makes glibc keep freed memory of up to twice that size. Else it
+        # hands each piece back to the kernel, and the page faults cost a sixth of the time.
+        bytes(8 * BLOCK_BYTES)
+        thread, offset = DaemonThread(), self.start or 0
+        try:
+            async with open_local(self.path, "rb", thread) as file:
+                while not channel.closed and (piece := await file.read_at(offset, BLOCK_BYTES)):
+                    offset += len(piece)
+                    channel.put((framer.feed(piece),))
+                    await channel.room.wait(lambda: len(channel.items) < _BLOCKS_AHEAD)
+            channel.put((framer.finish(None),))
+            channel.close()
+        except Exception as error:
+            channel.close(error)
+        finally:
+            thread.shutdown()
+
+    def _steps(self, compression: str | None) -> Iterator[Block | Deferred]:
+        reading = self._reading
         return read_steps(
             self.path,
             reading.file_format,
-            compression=reading.compression,
+            compression=compression,
             storage_options=reading.options,
             start=self.start,
             stream=self.download,

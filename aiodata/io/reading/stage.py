@@ -1,5 +1,6 @@
 """The stage that reads files: it opens them ahead, and gives their records in order."""
 
+import asyncio
 import dataclasses
 import os
 from collections import deque
@@ -79,7 +80,7 @@ class _ReadStage(Stage):
         self._has_plain_names = all(map(_gives_plain_names, walk(node.input)))
         is_relayed = node.reads not in (None, 1) and not self._has_plain_names
         super().__init__(node, context, [relayed(node.input, 1)] if is_relayed else None)
-        self.reading = Reading(self.run, node.file_format, node.compression, node.storage_options)
+        self.reading = Reading(self, node.file_format, node.compression, node.storage_options)
         self._names = GivenNames(node.input)
         self.files = deque(
             OpenFile(self.reading, None, self._names.find(file["path"]), file)
@@ -87,6 +88,7 @@ class _ReadStage(Stage):
         )
         self._fetching = 0  # how many of `files` have been started
         self._most_open = _TUNED_READS if node.reads == AUTOTUNE else node.reads or 1
+        self._permits = asyncio.Semaphore(node.reads) if node.reads and node.reads > 0 else None
         self._names_ended = False
         self._stops = find(node, Trait.STREAMS) is None  # a stream's names cannot be read again
         self._relay: Channel | None = None
@@ -160,13 +162,19 @@ class _ReadStage(Stage):
 
     async def _open_ahead(self) -> None:
         files = self.files
-        if self.node.reads in (None, AUTOTUNE):
+        if self.node.reads is None or self.node.reads == AUTOTUNE:
             self._tune()
+        elif self._permits is not None and self.node.reads > 1:
+            # Small files that have arrived wait their turn without keeping others from starting.
+            first = files[0].download
+            are_small = first is not None and first.scales and files[0].is_small()
+            if first is None or first.size is not None:
+                self._most_open = self.node.reads * (2 if are_small else 1)
         while self._has_name_to_open() and await self._add_file():
             pass
         for index in range(self._fetching, min(len(files), self._most_open)):
             file = files[index]
-            file.fetch(files[index - 1] if index else None, self._most_open)
+            file.fetch(files[index - 1] if index else None, self._most_open, self._permits)
             self._fetching += 1
             if file.download is None and not file.is_decoding:
                 file.decode()
@@ -204,6 +212,7 @@ class _ReadStage(Stage):
         members = [OpenFile(self.reading, *each, {}) for each in zip(items, paths, strict=True)]
         self.files.extendleft(reversed(members))
         self._fetching = 0
+        self._permits = None  # Later files hold them, and would wait for these for ever.
         return True
 
     def drain(self) -> None:

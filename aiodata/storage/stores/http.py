@@ -5,6 +5,7 @@ import errno
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
@@ -37,7 +38,12 @@ def _as_given(url: str) -> URL:
     match = _ADDRESS.match(url)
     assert match is not None
     rest = quote(_STRAY_PERCENT.sub("%25", match[2]), safe="%/?&=:@!$'()*+,;~[]")
-    return URL(str(URL(match[1])) + rest, encoded=True)
+    return URL(_origin(match[1]) + rest, encoded=True)
+
+
+@lru_cache(maxsize=64)
+def _origin(text: str) -> str:
+    return str(URL(text))
 
 
 def _public(error: aiohttp.ClientResponseError, url: str) -> aiohttp.ClientResponseError:
