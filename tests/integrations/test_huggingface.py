@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from aiodata import CheckpointError, ShardingError
-from aiodata.testing import assert_partition
+from aiodata.testing import assert_contract, assert_partition
 
 pytestmark = [
     pytest.mark.heavy,
@@ -168,6 +168,11 @@ SHUFFLED = {
     "shuffled stream": lambda: from_dataset(stream().shuffle(seed=0, buffer_size=4)),
     "shuffled arrow": lambda: from_dataset(table().to_iterable_dataset(4).shuffle(seed=0)),
 }
+
+
+@pytest.mark.parametrize("kind", SHUFFLED)
+async def test_the_contract_is_kept(kind):
+    await assert_contract(SHUFFLED[kind])
 
 
 @pytest.mark.parametrize("kind", SHUFFLED)

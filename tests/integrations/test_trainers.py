@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from aiodata import Dataset
+
 pytestmark = pytest.mark.heavy
 
 SCRIPT = Path(__file__).with_name("trainer_recipes.py")
@@ -134,3 +136,10 @@ def test_a_loader_under_lightning_needs_set_epoch_and_says_so(seen):
 @pytest.mark.parametrize("group", ["init_process_group", "JAX's processes"])
 def test_a_group_without_any_variables_shards_a_pipeline_that_was_built_before_it(seen, group):
     assert seen(group) == [[0, 2, 4], [1, 3, 5]]
+
+
+def test_a_stateful_loader_under_lightning_resumes_exactly_or_warns(seen):
+    trained = [n for batch in seen("Lightning, stateful")[0] for n in batch]
+    assert trained == list(Dataset.range(64).global_shuffle(seed=0))[:16]
+    assert seen("Lightning, stateful", "warnings")[0] == []
+    assert "leaves that batch out" in seen("Lightning, stateful, no length", "warnings")[0][0]

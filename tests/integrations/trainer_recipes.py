@@ -82,6 +82,10 @@ def torch_names():
     return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
 
 
+def as_arrays(row):
+    return row | {"x": np.array(row["x"])}
+
+
 def play_lightning():
     import lightning
 
@@ -101,17 +105,42 @@ def play_lightning():
             return torch.optim.SGD(self.parameters(), 0.1)
 
     def with_loader(sets_epoch):
-        dataset = TorchDataset(samples.map(lambda row: row | {"x": np.array(row["x"])}))
+        dataset = TorchDataset(samples.map(as_arrays))
         trainer = lightning.Trainer(
             devices=2, strategy="ddp", max_epochs=3, logger=False, enable_checkpointing=False
         )
         trainer.fit(Module(dataset if sets_epoch else None), DataLoader(dataset, 4))
+
+    def resumed_alone(ds):
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        file = FOLDER / f"alone-{dist.get_rank()}.ckpt"
+        for max_steps, resume in ((2, None), (4, file)):
+            dataset = TorchDataset(ds.map(as_arrays), num_ranks=1, rank=0)
+            trainer = lightning.Trainer(
+                devices=1,
+                max_steps=max_steps,
+                logger=False,
+                callbacks=[SaveAt(2, file)],
+                enable_checkpointing=False,
+            )
+            trainer.fit(Module(), StatefulDataLoader(dataset, 4), ckpt_path=resume)
+
+    class SaveAt(lightning.Callback):
+        def __init__(self, step, file):
+            self.step, self.file = step, file
+
+        def on_train_batch_end(self, trainer, *others):
+            if trainer.global_step == self.step:
+                trainer.save_checkpoint(self.file)
 
     # The first run builds its pipeline before Lightning has started the second rank.
     code = code_under("Lightning") + "trainer.save_checkpoint(folder / 'final.ckpt')"
     follow("Lightning", code, lambda: {"model": Module()})
     observe("Lightning with set_epoch", lambda: with_loader(True))
     observe("Lightning without set_epoch", lambda: with_loader(False))
+    observe("Lightning, stateful", lambda: resumed_alone(samples))
+    observe("Lightning, stateful, no length", lambda: resumed_alone(samples.filter(bool)))
     return dist.get_rank()
 
 

@@ -13,7 +13,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-_MODULES = ("accelerate.data_loader", "torch.utils.data.dataloader", "transformers.trainer")
+_ACCELERATE, _TRAINER = "accelerate.data_loader", "transformers.trainer"
+_FETCHERS = ("lightning.pytorch.loops.fetchers", "pytorch_lightning.loops.fetchers")
+_MODULES = (_ACCELERATE, _TRAINER, *_FETCHERS, "torch.utils.data.dataloader")
 
 
 @dataclass(frozen=True)
@@ -24,17 +26,21 @@ class Callers:
     shards: bool = False  # accelerate gives each rank its part of all the elements
     reads_on_all_ranks: bool = False  # and does so by reading them all on each rank
     trainer_skips: bool = False  # Hugging Face's Trainer is resuming, by skipping batches
+    lightning_fetches: bool = False  # it reads one batch ahead of a loader without a length
 
 
 def find_callers(dataset: object) -> Callers:
     on_stack = list(_objects_on_stack())
-    dispatcher = _first(on_stack, "accelerate.data_loader", "DataLoaderDispatcher")
-    splitter = _first(on_stack, "accelerate.data_loader", "IterableDatasetShard")
-    prepared = _first(on_stack, "accelerate.data_loader", "DataLoaderAdapter")
-    trainer = _first(on_stack, "transformers.trainer", "Trainer")
+    dispatcher = _first(on_stack, _ACCELERATE, "DataLoaderDispatcher")
+    splitter = _first(on_stack, _ACCELERATE, "IterableDatasetShard")
+    prepared = _first(on_stack, _ACCELERATE, "DataLoaderAdapter")
+    trainer = _first(on_stack, _TRAINER, "Trainer")
     found: dict[str, Any] = {
         "shards": splitter is not None or (dispatcher is not None and _has_several_processes()),
         "reads_on_all_ranks": splitter is not None,
+        "lightning_fetches": any(
+            _first(on_stack, each, "_PrefetchDataFetcher") is not None for each in _FETCHERS
+        ),
         # A loader that is still being made has no such attribute.
         "trainer_skips": trainer is not None
         and prepared is not None

@@ -218,6 +218,16 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
             raise CheckpointError(
                 f"a TorchDataset's state has the keys {list(keys)}, got {list(state_dict)}"
             )
+        if (
+            self._cardinality < 0
+            and state_dict["checkpoint"]
+            and find_callers(self).lightning_fetches
+        ):
+            advise(
+                "Lightning reads one batch ahead of a dataset without a length, so a resume in the "
+                "middle of an epoch leaves that batch out. Give the pipeline a length, with "
+                "assert_cardinality or take"
+            )
         self._loaded, self._loaded_by = dict(state_dict), os.getpid()
         self._counters.mark_pass()
 
