@@ -124,6 +124,7 @@ class OptimizationOptions(_Group):
     filter_parallelization: bool | None
     map_and_batch_fusion: bool | None
     parallel_batch: bool | None
+    columnar_batching: bool | None
     seq_interleave_prefetch: bool | None
     inject_prefetch: bool | None
 

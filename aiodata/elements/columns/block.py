@@ -106,6 +106,10 @@ def as_array(positions: Positions) -> NDArray[np.intp]:
     return positions
 
 
+def as_positions(numbers: Sequence[int]) -> Positions:
+    return numbers if isinstance(numbers, range) else np.asarray(numbers, np.intp)
+
+
 def as_rows(chunk: Sequence[Any]) -> list[Any]:
     """A chunk as a list, whether it is one or a block of columns."""
     return chunk if isinstance(chunk, list) else list(chunk)

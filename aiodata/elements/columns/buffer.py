@@ -64,5 +64,6 @@ class RowBuffer:
         elif count:
             parts[0] = parts[0][count:]
 
-    def parts(self) -> list[Sequence[Any]]:
-        return list(self._parts)
+    def first_part(self) -> Sequence[Any]:
+        """The first rows, as far as they need no joining."""
+        return self._parts[0] if self._parts else []

@@ -45,6 +45,8 @@ class RowPool:
             for piece, start, stop in zip(self._pieces, cuts, [*cuts[1:], len(wanted)], strict=True)
             if start < stop
         ]
+        if remove:
+            self._tidy()
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
         return _taken(joined(parts), places)

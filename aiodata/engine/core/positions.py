@@ -18,7 +18,7 @@ class AligningStage(Stage):
         return False
 
     def without_gaps(self, chunk: Chunk) -> Chunk:
-        if self.context.gaps or not self.context.handlers:
+        if self.context.gaps or not self.context.handlers or not isinstance(chunk, list):
             return chunk
         gaps = [item for item in chunk if self.value(item) is GAP]
         chunk = [item for item in chunk if self.value(item) is not GAP]

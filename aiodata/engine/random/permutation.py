@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from aiodata.engine.random.draws import raw_numbers
 
 _LARGEST_TABLE = 4096  # a Feistel network over few bits mixes badly
 _ROUNDS = 6
+_MOST_TABULATED_BITS = 14
 _MASK_64 = 2**64 - 1
 
 
@@ -27,6 +29,7 @@ class Permutation:
         self._half_bits = ((size - 1).bit_length() + 1) // 2
         self._keys: list[int] = raw_numbers(words, _ROUNDS).tolist()
         self._table: list[int] | None = None
+        self._rounds: list[NDArray[np.intp]] = []
         if size <= _LARGEST_TABLE:
             self._table = np.argsort(raw_numbers(words, size), kind="stable").tolist()
 
@@ -36,6 +39,21 @@ class Permutation:
         left, right = value >> bits, value & mask
         for key in self._keys:
             left, right = right, left ^ (mix(right ^ key) & mask)
+        return (left << bits) | right
+
+    def _scramble_all(self, values: NDArray[np.intp]) -> NDArray[np.intp]:
+        """Where a half has few bits, looking up each round's result is several times faster."""
+        bits = self._half_bits
+        mask = (1 << bits) - 1
+        if bits > _MOST_TABULATED_BITS:
+            return self._scramble(values.astype(np.uint64)).astype(np.intp)  # type: ignore[no-any-return]
+        if not self._rounds:
+            halves = np.arange(mask + 1, dtype=np.uint64)
+            self._rounds = [(mix(halves ^ key) & mask).astype(np.intp) for key in self._keys]
+        left, right = values >> bits, values & mask
+        for results in self._rounds:
+            left ^= results.take(right)
+            left, right = right, left
         return (left << bits) | right
 
     def _one(self, position: int) -> int:
@@ -48,7 +66,15 @@ class Permutation:
             return [self._table[position] for position in positions]
         if len(positions) < 64:
             return [self._one(position) for position in positions]
-        values = self._scramble(np.array(positions, np.uint64))
-        while len(outside := np.flatnonzero(values >= self._size)) > 16:
-            values[outside] = self._scramble(values[outside])
-        return [value if value < self._size else self._one(value) for value in values.tolist()]
+        return self.of_array(np.array(positions, np.intp)).tolist()  # type: ignore[no-any-return]
+
+    def of_array(self, positions: NDArray[np.intp]) -> NDArray[np.intp]:
+        if self._table is not None or len(positions) < 64:
+            return np.array(self.of(positions.tolist()), np.intp)
+        values = self._scramble_all(positions)
+        outside = np.flatnonzero(values >= self._size)
+        while len(outside) > 4:
+            values[outside] = again = self._scramble_all(values[outside])
+            outside = outside[again >= self._size]
+        values[outside] = list(map(self._one, values[outside].tolist()))
+        return values

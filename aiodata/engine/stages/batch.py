@@ -1,9 +1,11 @@
 """batch, padded_batch, unbatch and rebatch."""
 
-from typing import Any
+from typing import Any, cast
 
 import anyio
 
+from aiodata.elements.columns.block import as_rows
+from aiodata.elements.columns.buffer import RowBuffer
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import HoldingStage
@@ -13,6 +15,7 @@ from aiodata.plan.node import State
 from aiodata.plan.nodes.batch import Batch
 
 _LARGE_BATCH_BYTES = 2**20  # copying more takes longer than handing it to a thread
+_LARGE_COLUMNS_BYTES = 8 * 2**20  # measured as rows, which weigh several times as much
 
 
 @runs(Batch)
@@ -22,7 +25,7 @@ class _BatchStage(HoldingStage):
     def __init__(self, node: Batch, context: Context) -> None:
         timed = node.timeout is not None
         super().__init__(node, context, timed=timed, can_flush=not node.drop_remainder)
-        self.held: Chunk = []
+        self.held = cast("Chunk", RowBuffer()) if node.input.columnar else []
         self.turn: int = context.state(node).get("turn", 0)
         if node.fused_with_input and not self.tracked and not timed:
             self.upstream.offer = self._accept
@@ -74,13 +77,13 @@ class _BatchStage(HoldingStage):
         try:
             if node.collate is not None:
                 batch = await self.call(node.collate.given, elements)
-            elif node.off_loop and self.upstream.meter.element_bytes * count > _LARGE_BATCH_BYTES:
-                batch = await in_thread(node.stacker, elements)
+            elif node.off_loop and self._is_large(parts):
+                batch = await in_thread(node.stacked, elements)
                 self.run.had_turn()  # so the next copy starts before the consumer takes the loop
             else:
-                batch = node.stacker(elements)
+                batch = node.stacked(elements)
         except Exception as error:
-            await self.report(elements, error)
+            await self.report(as_rows(elements), error)
             self.discard(parts)
             chunk = []
         else:
@@ -88,6 +91,10 @@ class _BatchStage(HoldingStage):
         del self.held[:count]
         self.turn = (self.turn + 1) % len(node.sizes)
         return chunk
+
+    def _is_large(self, parts: Chunk) -> bool:
+        limit = _LARGE_BATCH_BYTES if isinstance(parts, list) else _LARGE_COLUMNS_BYTES
+        return self.upstream.meter.element_bytes * len(parts) > limit
 
     def state(self, snapshot: Snapshot) -> State:
         snapshot.hold(self.upstream, self.held)

@@ -23,7 +23,7 @@ _ALWAYS_FATAL = (ShardingError, CheckpointError)
 @plan_node
 class IgnoreErrors(Node):
     kind = "ignore_errors"
-    declares = Trait.IGNORES_ERRORS | Trait.SELECTS
+    declares = Trait.IGNORES_ERRORS | Trait.SELECTS | Trait.PASSES_COLUMNS
     types: tuple[type[Exception], ...]
     on_error: Function | None = field(metadata=NO_EFFECT)
     limit: int | None = field(metadata=NO_EFFECT)

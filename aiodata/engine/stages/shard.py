@@ -1,5 +1,10 @@
 """shard: keeps the positions that belong to one worker."""
 
+from collections.abc import Sequence
+from typing import Any, cast
+
+from aiodata.elements.columns.block import as_rows, joined
+from aiodata.elements.columns.buffer import RowBuffer
 from aiodata.elements.structure import detach
 from aiodata.engine.checkpoint.resharding import Resharder, reshard_inputs, reshards
 from aiodata.engine.checkpoint.snapshot import Snapshot
@@ -63,12 +68,13 @@ class _ShardStage(AligningStage):
         super().__init__(node, context)
         state = context.state(node)
         self.position: int = state.get("position", 0)
-        self.withheld: Chunk = list(state.get("withheld", ()))  # until a block or round is whole
+        # Until a block or round is whole.
+        self.withheld: Sequence[Any] = list(state.get("withheld", ()))
         self.padding: Chunk = list(state.get("padding", ()))
         self.ended: bool = state.get("ended", False)
         self.changes = [_Change(each, node.block) for each in state.get("changes", ())]
         self.must_fill: bool = state.get("must_fill", node.require_non_empty and not self.changes)
-        self.ready: Chunk = []
+        self.ready = RowBuffer()
         self._round = node.count * node.block
         self._enough = self._round - node.block + node.least  # gives every worker a block
         self._takes_ranges = not self.changes and self.upstream.give_ranges()
@@ -97,8 +103,10 @@ class _ShardStage(AligningStage):
     async def generate(self) -> Chunks:
         while True:
             while self.ready:
-                chunk = self.ready[: self.want]
+                rows = self.ready[: self.want]
                 del self.ready[: self.want]
+                chunk = cast("Chunk", rows) if self.node.columnar else as_rows(rows)
+                del rows
                 if chunk := self.without_gaps(chunk):
                     yield chunk
             if self.ended:
@@ -109,7 +117,8 @@ class _ShardStage(AligningStage):
                 if not len(self.withheld) % self.node.block:
                     raise
                 # These may fail in a later stage, which comes first. The input will raise again.
-                self.ready, self.withheld = self.withheld, []
+                self.ready += self.withheld
+                self.withheld = []
                 continue
             if chunk:
                 self._deal(chunk)
@@ -157,23 +166,23 @@ class _ShardStage(AligningStage):
         self.position += len(chunk)
         first = node.index * node.block - start % self._round
         if node.block == 1 or node.count == 1:
-            own = list(chunk[first % node.count :: node.count])
+            parts = [chunk[first % node.count :: node.count]]
         else:
-            own = []
-            for at in range(first, len(chunk), self._round):
-                own += chunk[max(at, 0) : max(at + node.block, 0)]
+            starts = range(first, len(chunk), self._round)
+            parts = [chunk[max(at, 0) : max(at + node.block, 0)] for at in starts]
+        own = joined([part for part in (self.withheld, *parts) if part] or [[]])
         if self.tracked:
             kept = set(map(id, own))
             self.discard([ticket for ticket in chunk if id(ticket) not in kept])
         if node.even == "pad" and node.count > 1:
             self.padding += map(detach, chunk[: node.block - len(self.padding)])
-        own = self.withheld + own if self.withheld else own
         rest = self.position % self._round
         unsure = node.even == "drop" or (self.must_fill and self.position < self._enough)
         # Only whole blocks go on, so that a checkpoint never finds one on both sides of the shard.
         latest = self._own_before(rest)
         cut = max(len(own) - (latest if unsure and rest < self._enough else latest % node.block), 0)
-        self.ready, self.withheld = own[:cut], own[cut:]
+        self.ready += own[:cut]
+        self.withheld = own[cut:]
 
     def _end(self) -> None:
         node = self.node
@@ -182,10 +191,10 @@ class _ShardStage(AligningStage):
         self.ended = True
         rest = self.position % self._round
         if node.even == "pad" and self._own_before(rest) < node.least <= rest:
-            self.ready = self.padding
+            self.ready += self.padding
             self.meter.count("padded")
         elif node.even != "drop" or rest >= self._enough or node.count == 1:
-            self.ready = self.withheld
+            self.ready += self.withheld
         elif len(self.withheld) >= node.least:
             self.meter.count("dropped")
         self.withheld, self.padding = [], []

@@ -1,15 +1,21 @@
 """The nodes of batch, padded_batch and rebatch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from typing import Any
 
+from aiodata.elements.batches import restack
+from aiodata.elements.columns.block import Columns
 from aiodata.elements.stacking import stack
 from aiodata.fields import NO_EFFECT
 from aiodata.plan.functions import Function
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, plan_node
 
 BY_TIME = "batches by time, which differs between workers; batch after the shard"
+
+
+class ColumnCollate:
+    """The base of a collate function that also takes a block of columns in place of a list."""
 
 
 @plan_node
@@ -22,6 +28,16 @@ class Batch(Node):
     stacker: Callable[[list[Any]], Any] = field(default_factory=lambda: stack)
     # Large batches are copied on a thread.
     off_loop: bool = field(default=False, metadata=NO_EFFECT)
+
+    def takes_columns(self) -> bool:
+        if self.timeout is not None:
+            return False
+        if self.collate is not None:
+            return isinstance(self.collate.given, ColumnCollate)
+        return self.stacker is stack
+
+    def stacked(self, elements: Sequence[Any]) -> Any:
+        return elements.stacked() if isinstance(elements, Columns) else self.stacker(list(elements))
 
     def cardinality(self) -> int:
         size = self.input.cardinality()
@@ -52,3 +68,6 @@ class PaddedBatch(Batch):
 
 class Rebatch(Batch):
     kind = "rebatch"
+
+    def stacked(self, elements: Sequence[Any]) -> Any:
+        return elements.stacked() if isinstance(elements, Columns) else restack(list(elements))

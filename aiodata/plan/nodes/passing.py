@@ -21,6 +21,9 @@ class Relay(Node):
     )
     size: int = 0
 
+    def traits(self) -> Trait:
+        return self.declares
+
 
 def relayed(node: Node, size: int = 0) -> Relay:
     return Relay(inputs=(node,), size=size, key=node.key, origin=node.origin, internal=True)
@@ -43,10 +46,24 @@ class Prefetch(Relay):
     kind = "prefetch"
 
     def traits(self) -> Trait:
-        return self.declares | (Trait.CONCURRENT if self.size else Trait.NOOP)
+        return super().traits() | (Trait.CONCURRENT if self.size else Trait.NOOP)
 
     def tuning(self) -> Mapping[str, Any]:
         return {"buffer_size": "AUTOTUNE" if self.size == AUTOTUNE else self.size}
+
+
+@plan_node
+class DeclaredLength(Node):
+    """Says how many elements its input has."""
+
+    declares = Trait.POSITIONAL | Trait.SELECTS | Trait.KEEPS_GAPS | Trait.PASSES_COLUMNS
+    count: int
+
+    def cardinality(self) -> int:
+        return self.count
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"expected_cardinality": self.count}
 
 
 NOOP = PASSES_THROUGH | Trait.STATELESS | Trait.NOOP

@@ -12,7 +12,7 @@ _EPOCHS_OF_FOREVER = 2**20
 @plan_node
 class Repeat(Node):
     kind = "repeat"
-    declares = Trait.SELECTS | Trait.KEEPS_GAPS | Trait.SELF_CONTAINED
+    declares = Trait.SELECTS | Trait.KEEPS_GAPS | Trait.SELF_CONTAINED | Trait.PASSES_COLUMNS
     count: int | None
 
     def traits(self) -> Trait:

@@ -3,6 +3,7 @@
 from aiodata.options import OptimizationOptions
 from aiodata.plan.node import Node
 from aiodata.plan.optimizer import (
+    columnar_batching,
     filter_fusion,
     filter_parallelization,
     inject_prefetch,
@@ -29,6 +30,7 @@ RULES = (
     filter_parallelization.RULE,
     map_and_batch_fusion.RULE,
     parallel_batch.RULE,
+    columnar_batching.RULE,
     seq_interleave_prefetch.RULE,
     inject_prefetch.RULE,
 )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from aiodata.errors import ShardingError
 from aiodata.plan.node import UNKNOWN, Node, Trait
 from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.nodes.passing import DeclaredLength
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.tree import find, first_varying, walk
 
@@ -33,6 +34,8 @@ class FilePlacement:
             )
         if node.has(Trait.POSITIONAL):
             self.positional.append(node)
+        if isinstance(node, DeclaredLength):  # It is not true of one worker's files.
+            return self.place(node.input)
         return node.over(*map(self.place, node.inputs))
 
     def _shard_names(self, names: Node) -> Node:

@@ -7,6 +7,7 @@ from support.optimizing import RULES, fires, only, plan
 
 NUMBERS = Dataset.range(8)
 RANGE = "range(start=0, stop=8)"
+SLICES = Dataset.from_tensor_slices(list(range(8)))
 
 
 def inc(x):
@@ -90,6 +91,11 @@ REWRITES = {
         ["map(fn=inc)", "batch(batch_size=2)"],
         ["map(fn=inc) + batch(batch_size=2)  [map_and_batch_fusion]"],
     ),
+    "columnar_batching": (
+        SLICES.repeat(2).batch(2),
+        ["repeat(count=2)", "batch(batch_size=2)"],
+        ["repeat(count=2)  [columnar_batching]", "batch(batch_size=2)  [columnar_batching]"],
+    ),
     "parallel_batch": (
         NUMBERS.batch(2),
         ["batch(batch_size=2)"],
@@ -171,6 +177,14 @@ LEFT_ALONE = {
         "a filter": NUMBERS.filter(even).batch(2),
         "ignore_errors between": NUMBERS.map(inc).ignore_errors().batch(2),
     },
+    "columnar_batching": {
+        "a source of rows": NUMBERS.batch(2),
+        "a map between": SLICES.map(inc).batch(2),
+        "a collate function": SLICES.batch(2, collate=sum),
+        "a timeout": SLICES.batch(2, timeout=1),
+        "padding": SLICES.padded_batch(2),
+        "a live source": Inbox(4).dataset().rebatch(2),
+    },
     "parallel_batch": {
         "a collate function, which may need the loop": NUMBERS.batch(2, collate=sum)
     },
@@ -201,8 +215,10 @@ OFF_BY_DEFAULT = {
 @pytest.mark.parametrize("rule", RULES)
 def test_rule_rewrites_the_plan(rule):
     dataset, before, after = REWRITES[rule]
-    assert plan(dataset) == [RANGE, *before]
-    assert plan(dataset, rule) == ([RANGE, *after] if after else [f"{RANGE}  [{rule}]"])
+    source = "from_tensor_slices(length=8)" if rule == "columnar_batching" else RANGE
+    noted = f"{source}  [{rule}]" if rule == "columnar_batching" or not after else source
+    assert plan(dataset) == [source, *before]
+    assert plan(dataset, rule) == [noted, *(after or ())]
 
 
 @pytest.mark.parametrize("rule", RULES)

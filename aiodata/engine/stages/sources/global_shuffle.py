@@ -1,5 +1,8 @@
 """global_shuffle: a permutation of a random-access source's positions."""
 
+from collections.abc import Sequence
+
+from aiodata.elements.columns.block import as_array, as_positions
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import runs
@@ -25,9 +28,17 @@ class Permute(Seeded):
 class _PermuteStage(GatherStage):
     def __init__(self, node: Permute, context: Context) -> None:
         self.words = node.seed_words(context)
-        numbers = node.numbers
-        permutation = Permutation(length(numbers), self.words)
+        self._numbers = numbers = node.numbers
+        self._permutation = permutation = Permutation(length(numbers), self.words)
         super().__init__(node, context, lambda wanted: [numbers[i] for i in permutation.of(wanted)])
+
+    def give_buffers(self) -> None:
+        self.upstream.give_ranges()
+        self.get = self._buffer_of
+
+    def _buffer_of(self, wanted: Sequence[int]) -> Sequence[int]:
+        places = self._permutation.of_array(as_array(as_positions(wanted)))
+        return memoryview(places * self._numbers.step + self._numbers.start)  # type: ignore[arg-type]
 
     def state(self, snapshot: Snapshot) -> State:
         return {"seed": self.words}

@@ -5,11 +5,14 @@ A shard or a permutation goes between the two, so only the wanted elements are e
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from time import perf_counter
+from typing import Any, cast
 
 import numpy as np
 
+from aiodata.elements.columns.arrays import ArrayColumns, can_be_columns
+from aiodata.elements.columns.block import as_positions
 from aiodata.elements.stacking import gather, leading_length
 from aiodata.elements.structure import detach, map_leaves
 from aiodata.engine.core.context import Context
@@ -21,6 +24,7 @@ from aiodata.plan.node import Node, Trait, plan_node
 
 LOOKS_UP = Trait.LOOKUP | Trait.ONE_TO_ONE | Trait.STATELESS
 _MOST_COPIED_BYTES = 4 * 2**20  # in one go, on the loop
+_BULK_SECONDS = 0.003
 
 
 def positions(count: int) -> tuple[Node]:
@@ -61,6 +65,14 @@ class Copies(Items):
 class Slices(Items):
     kind = "from_tensor_slices"
 
+    def traits(self) -> Trait:
+        return self._traits
+
+    @cached_property
+    def _traits(self) -> Trait:
+        columnar = can_be_columns(self.data, with_pandas=True)
+        return self.declares | Trait.MAKES_COLUMNS if columnar else self.declares
+
     def tuning(self) -> Mapping[str, Any]:
         return {"length": leading_length(self.data)}
 
@@ -82,9 +94,12 @@ def items(data: Sequence[Any], kind: type[Items] = Items, name: str | None = Non
 
 
 class GatherStage(Stage):
-    def __init__(self, node: Node, context: Context, get: Callable[[Sequence[int]], Chunk]):
+    def __init__(self, node: Node, context: Context, get: Callable[[Sequence[int]], Sequence[Any]]):
         super().__init__(node, context)
-        self._get = get
+        self.get = get
+
+    def give_buffers(self) -> None:
+        """Asked by a reader that makes an array of each chunk of positions."""
 
     async def generate(self) -> Chunks:
         meter = self.meter
@@ -92,15 +107,72 @@ class GatherStage(Stage):
             most = _MOST_COPIED_BYTES // meter.element_bytes if meter.element_bytes else 1
             if not (wanted := await self.pull(min(self.want, most or 1))):
                 return
-            yield self._get(wanted)
+            yield cast("Chunk", self.get(wanted))
 
 
-@runs(Indexed)
 class _IndexedStage(InlineStage):
     node: Indexed
 
     def make_steps(self) -> Sequence[Step]:
         return [(self.node.data.__getitem__, False)]
+
+
+class _BulkIndexedStage(_IndexedStage):
+    """Looks up each chunk with one `__getitems__`. If that fails, `__getitem__` finds out for
+    which positions, so that errors come as they would without it."""
+
+    def __init__(self, node: Indexed, context: Context) -> None:
+        self._fetched: dict[int, Any] = {}
+        self._most = 1
+        self._seconds_each = float("inf")
+        super().__init__(node, context)
+
+    def make_steps(self) -> Sequence[Step]:
+        data, fetched = self.node.data, self._fetched
+        return [(lambda at: fetched.pop(at) if at in fetched else data[at], False)]
+
+    async def pull(self, want: int, stage: Stage | None = None) -> Chunk:
+        wanted = await super().pull(min(want, self._most), stage)
+        self._fetched.clear()
+        if wanted:
+            started = perf_counter()
+            try:
+                found = self.node.data.__getitems__(list(wanted))
+                self._fetched.update(dict(zip(wanted, found, strict=True)))
+            except Exception:
+                return wanted
+            self._tune(len(wanted), perf_counter() - started)
+        return wanted
+
+    def _tune(self, count: int, seconds: float) -> None:
+        """A call holds the loop, so it grows past a few milliseconds only while that pays."""
+        if count == self._most:
+            if seconds < _BULK_SECONDS or seconds / count < 0.75 * self._seconds_each:
+                self._most *= 2
+            self._seconds_each = seconds / count
+
+
+def _has_bulk_lookup(data: Any) -> bool:
+    """An inherited `__getitems__` would pass over a subclass's own `__getitem__`."""
+    for cls in type(data).__mro__:
+        if "__getitems__" in vars(cls) or "__getitem__" in vars(cls):
+            return vars(cls).get("__getitems__") is not None
+    return False
+
+
+@runs(Indexed)
+def _start_indexed(node: Indexed, context: Context) -> Stage:
+    return (_BulkIndexedStage if _has_bulk_lookup(node.data) else _IndexedStage)(node, context)
+
+
+@runs(Slices)
+def _start_slices(node: Slices, context: Context) -> Stage:
+    if not node.columnar:
+        return _start_items(node, context)
+    stage = GatherStage(node, context, lambda wanted: ArrayColumns(node.data, as_positions(wanted)))
+    if not stage.upstream.give_ranges() and isinstance(stage.upstream, GatherStage):
+        stage.upstream.give_buffers()
+    return stage
 
 
 @runs(Items)
