@@ -26,23 +26,6 @@ def rewrite(plan: Node, change: Callable[[Node], Node | None]) -> Node:
     return change(plan) or plan
 
 
-def numbered(plan: Node) -> tuple[Node, dict[int, Node]]:
-    """The plan with keys, and its nodes by key. A transparent node shares its input's key."""
-    nodes: dict[int, Node] = {}
-
-    def number(node: Node) -> Node:
-        if node.has(Trait.TRANSPARENT):
-            return node.changed(key=node.input.key)
-        keyed = node.changed(key=len(nodes))
-        nodes[keyed.key] = keyed
-        return keyed
-
-    def visit(node: Node) -> Node:
-        return number(node.over(*map(visit, node.inputs)) if node.inputs else node)
-
-    return visit(plan), nodes
-
-
 def first_varying(plan: Node) -> str | None:
     """Says which stage makes the sequence differ between workers, if one does."""
     for node in walk(plan):

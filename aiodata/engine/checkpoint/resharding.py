@@ -117,6 +117,8 @@ class Resharder:
             self.new.hold_at(key, old.waiting.get(key, ()))
             if key in old.ended:
                 self.new.ended.append(key)
+            if key in old.rewinds:
+                self.new.rewind(key, old.rewinds[key])
 
     def passes(self, plan_of: Callable[[int], Node], old: Sequence[tuple[float, Passes]]) -> Passes:
         """Deals every pass that some old worker has begun, given each one's current pass."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from aiodata.codec import values
+from aiodata.elements.structure import detach
 from aiodata.engine.stats.meter import Meter
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State
@@ -25,6 +26,18 @@ class Unfinished:
     snapshot: State
 
 
+@dataclass(frozen=True, slots=True)
+class Rewind:
+    """An earlier snapshot of a stage, and how many of its outputs to make again and skip."""
+
+    snapshot: State
+    skip: int
+    fingerprint: int | None = None  # of the last of those
+
+
+values.register(
+    Rewind, "rewind", lambda r: (r.snapshot, r.skip, r.fingerprint), lambda p: Rewind(*p)
+)
 values.register(Redo, "redo", lambda redo: (redo.after, redo.value), lambda plain: Redo(*plain))
 values.register(Unfinished, "unfinished", lambda work: work.snapshot, Unfinished)
 
@@ -57,12 +70,15 @@ class Snapshot:
     No key says who held a waiting element, so buffers and fusion may differ on resume.
     """
 
-    def __init__(self, plain: State | None = None, *, allow_pickle: bool = False) -> None:
+    def __init__(
+        self, plain: State | None = None, *, allow_pickle: bool = False, copies: bool = False
+    ) -> None:
         self.plain: State = plain or {"states": {}, "waiting": {}, "ended": []}
         self.states: dict[int, State] = self.plain["states"]
         self.waiting: dict[int, list[Any]] = self.plain["waiting"]
         self.ended: list[int] = self.plain["ended"]
         self.allow_pickle = allow_pickle
+        self.copies = copies  # it is kept while the pipeline goes on, which may change elements
         self.blocking_steps: list[Callable[[], object]] = []  # run off the loop, before encoding
 
     def add(self, stage: Saveable) -> None:
@@ -79,8 +95,35 @@ class Snapshot:
         self.hold_at(stage.node.key, elements)
 
     def hold_at(self, key: int, elements: Iterable[Any]) -> None:
+        self.hold_shared(key, map(detach, elements) if self.copies else elements)
+
+    def hold_shared(self, key: int, elements: Iterable[Any]) -> None:
+        """`hold_at`, for elements that nothing will change."""
         if held := list(elements):
             self.waiting.setdefault(key, []).extend(held)
+
+    def kept(self, value: Any) -> Any:
+        """For a part of a stage's own state that may be changed in place later."""
+        return detach(value) if self.copies else value
+
+    @property
+    def rewinds(self) -> dict[int, Rewind]:
+        """By key: what stands for the state of that node and all above it."""
+        found: dict[int, Rewind] = self.plain.get("rewinds", {})
+        return found
+
+    def rewind(self, key: int, rewind: Rewind) -> None:
+        self.plain.setdefault("rewinds", {})[key] = rewind
+
+    def merge(self, other: "Snapshot") -> None:
+        """Adds an earlier snapshot of the stages further up."""
+        self.states.update(other.states)
+        self.ended += other.ended
+        self.blocking_steps += other.blocking_steps
+        for key, held in other.waiting.items():
+            self.hold_shared(key, held)
+        for key, rewind in other.rewinds.items():
+            self.rewind(key, rewind)
 
     def check(self, stage: Saveable) -> None:
         """Refuses by type, so that success does not depend on what a buffer holds just now."""
@@ -94,10 +137,10 @@ class Snapshot:
 
     def nested(self, stage: Saveable) -> State:
         """The snapshot of a pass or an inner dataset, to keep inside a node's own state."""
-        inner = Snapshot(allow_pickle=self.allow_pickle)
+        inner = Snapshot(allow_pickle=self.allow_pickle, copies=self.copies)
         inner.blocking_steps = self.blocking_steps
         inner.add(stage)
         return inner.plain
 
     def mentions(self, key: int) -> bool:
-        return key in self.waiting or key in self.ended
+        return key in self.waiting or key in self.ended or key in self.rewinds

@@ -7,7 +7,7 @@ from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State
 
 _KIND = b"checkpoint"
-_VERSION = 1
+_VERSION = 2
 
 
 def read_checkpoint(data: Any, allow_pickle: bool) -> State:

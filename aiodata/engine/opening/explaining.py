@@ -3,6 +3,7 @@
 from aiodata.engine.checkpoint.resharding import REFUSAL, reshard_epochs
 from aiodata.engine.checkpoint.stored import refuse_unresumable
 from aiodata.engine.opening.preparing import Placed, Preparer, place
+from aiodata.engine.opening.resuming import refuse_positions_on_other_workers
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node
 from aiodata.plan.text import plan_text, printable
@@ -25,6 +26,8 @@ def _worker_count_verdict(placed: Placed) -> str:
     except CheckpointError as error:
         return f"{REFUSAL}: {error}"
     try:
+        if placed.by_position:
+            refuse_positions_on_other_workers(placed.plan)
         reshard_epochs(lambda _: placed.plan, [(0, {})], 1, 0)
     except CheckpointError as error:
         return str(error)

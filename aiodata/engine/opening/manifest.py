@@ -1,141 +1,96 @@
 """What a checkpoint records of the pipeline and its files, and the checks against it."""
 
-import os
-import time
-from dataclasses import dataclass, field
-from itertools import chain, zip_longest
-from typing import Any, Protocol
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
 
-from aiodata.engine.checkpoint.snapshot import Redo, Unfinished
+from aiodata.engine.opening.file_records import FileList, FileRecord, from_version_1
+from aiodata.engine.opening.file_records import Identify as Identify
 from aiodata.engine.opening.preparing import Placed
 from aiodata.errors import CheckpointError
-from aiodata.plan.node import State
+from aiodata.plan.node import Node, State
+from aiodata.plan.nodes.batch import Batch
+from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.nodes.virtual import VirtualShards
+from aiodata.plan.numbering import scope_of
 from aiodata.plan.text import signature
-
-FileRecord = tuple[str, str, str | None]  # path, identity, stamp
-
-_CLOCK_TICK_NS = 20_000_000
-_COARSE_CLOCK_TICK_NS = 2_000_000_000
+from aiodata.plan.tree import walk
 
 
-class Identify(Protocol):
-    def __call__(self, path: str, storage_options: Any, /) -> str: ...
-
-
-@dataclass(eq=False, repr=False)
 class Manifest:
-    placed: Placed
-    identify: Identify
-    _files: list[list[FileRecord]] | None = None
-    _known: dict[tuple[str, str | None], str] = field(default_factory=dict)  # by path and stamp
+    def __init__(self, placed: Placed, identify: Identify) -> None:
+        self.placed = placed
+        self._identify = identify
+
+    @cached_property
+    def _signatures(self) -> dict[int, str]:
+        return {key: _signature(node) for key, node in self.placed.nodes.items()}
+
+    @cached_property
+    def _file_lists(self) -> dict[int, FileList]:
+        nodes = self.placed.nodes
+        by_file = any(isinstance(node, Shard) and node.of_files for node in nodes.values())
+        share = self.placed.worker if by_file else (1, 0)
+        return {
+            key: FileList(*files, share, self._identify)
+            for key, node in nodes.items()
+            if (files := node.files())[0]
+        }
 
     def header(self, **fields: Any) -> State:
-        """Reads from each file, the first time."""
+        """Reads from each of the worker's files, the first time."""
         workers, index = self.placed.worker
-        pipeline, files = _signatures(self.placed), self._identified()
-        return {"pipeline": pipeline, "workers": workers, "index": index, "files": files, **fields}
+        return {
+            "pipeline": self._signatures,
+            "workers": workers,
+            "index": index,
+            "by_position": self.placed.by_position,
+            "files": {key: tuple(files.record) for key, files in self._file_lists.items()},
+            **fields,
+        }
 
-    def _identified(self) -> list[list[FileRecord]]:
-        if self._files is None:
-            self._files = [self._records(*each) for each in _file_lists(self.placed)]
-        return self._files
+    def check_pipeline(self, state: State) -> None:
+        """The datasets of a mix that only one side has are left out."""
+        placed, now, was = self.placed, self._signatures, state["pipeline"]
+        was = dict(enumerate(was)) if isinstance(was, list) else was  # version 1 has a list
+        if was != now:
+            shared = set(map(scope_of, was)) & set(map(scope_of, now))
+            for key in sorted(was.keys() | now.keys()):
+                if scope_of(key) in shared and was.get(key) != now.get(key):
+                    place = f" at {placed.nodes[key].origin}" if key in now else ""
+                    raise CheckpointError(
+                        "the checkpoint is of another pipeline: where it had "
+                        f"{was.get(key, 'no more stages')}, this one has "
+                        f"{now.get(key, 'no more stages')}{place}"
+                    )
+        if state["placements"][state["epoch"]].get("fixed") != placed.placement.get("fixed"):
+            raise CheckpointError("the checkpoint is of another pipeline: its shards differ")
 
-    def _records(self, paths: tuple[str, ...], options: Any) -> list[FileRecord]:
-        def record(path: str) -> FileRecord:
-            stamp = _stamp(path)
-            try:
-                identity = self._known.get((path, stamp)) or self.identify(path, options)
-            except IsADirectoryError:
-                identity = "folder"
-            except FileNotFoundError:
-                identity = "missing"
-            return path, identity, stamp
+    def _records(self, state: State) -> Iterator[tuple[FileList, FileRecord]]:
+        lists, saved = self._file_lists, state["files"]
+        if isinstance(saved, list):
+            yield from zip(lists.values(), map(from_version_1, saved), strict=True)
+        else:
+            yield from ((lists[key], FileRecord(*saved[key])) for key in lists if key in saved)
 
-        if "://" not in paths[0]:
-            return list(map(record, paths))
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(16) as pool:
-            return list(pool.map(record, paths))
+    def moved_files(self, state: State, known: dict[Any, dict[str, str]]) -> dict[str, str]:
+        """The new path of each file that has moved. `known` spares the work for later states."""
+        records = list(self._records(state))
+        alike = tuple((r.length, r.folder, r.names, *(r.paths or ())) for _, r in records)
+        if alike not in known:
+            moves = [files.moves(record) for files, record in records]
+            known[alike] = {was: now for each in moves for was, now in each.items()}
+        return known[alike]
 
     def check_files(self, states: list[State]) -> None:
-        """Reads from each file that may have been touched since."""
-        for path, identity, stamp in chain(*states[0]["files"]):
-            if stamp is not None:
-                self._known[path, stamp] = identity
-        present = list(chain(*self._identified()))
+        """Reads from each of the worker's files that may have been touched since."""
         for state in states:
-            for (old, was, _), (path, now, _) in zip(chain(*state["files"]), present, strict=True):
-                if was != now:
-                    which = "has changed" if old == path else f"differs from {old}"
-                    raise CheckpointError(f"{path} {which} since the checkpoint was taken")
+            for files, record in self._records(state):
+                files.check(record)
 
 
-def _signatures(placed: Placed) -> list[str]:
-    return [signature(node) for node in placed.nodes.values()]
-
-
-def _file_lists(placed: Placed) -> list[tuple[tuple[str, ...], Any]]:
-    return [files for node in placed.nodes.values() if (files := node.files())[0]]
-
-
-def check_pipeline(state: State, placed: Placed) -> None:
-    for key, (was, now) in enumerate(zip_longest(state["pipeline"], _signatures(placed))):
-        if was != now:
-            place = f" at {placed.nodes[key].origin}" if key in placed.nodes else ""
-            raise CheckpointError(
-                f"the checkpoint is of another pipeline: where it had {was or 'no more stages'}"
-                f", this one has {now or 'no more stages'}{place}"
-            )
-    if state["placements"][state["epoch"]].get("fixed") != placed.placement.get("fixed"):
-        raise CheckpointError("the checkpoint is of another pipeline: its shards differ")
-
-
-def moved_files(state: State, placed: Placed) -> dict[str, str]:
-    """The new path of each file that is now somewhere else."""
-    moves = {}
-    for saved, (new, _) in zip(state["files"], _file_lists(placed), strict=True):
-        old = [path for path, *_ in saved]
-        if len(old) != len(new):
-            was, now = ({os.path.basename(p): p for p in paths} for paths in (old, new))
-            changes = [f"{was[name]} is gone" for name in was if name not in now]
-            changes += [f"{now[name]} is new" for name in now if name not in was]
-            raise CheckpointError(
-                f"the checkpoint was taken on {len(old)} files, and there are {len(new)} now: "
-                + ", ".join(changes[:5])
-            )
-        moves.update({was: now for was, now in zip(old, new, strict=True) if was != now})
-    return moves
-
-
-def _stamp(path: str) -> str | None:
-    """What changes whenever a local file is written or replaced; None if that is not certain."""
-    try:
-        found = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    # A file that was written within the present tick of its clock can change again unnoticed.
-    tick = _CLOCK_TICK_NS if found.st_ctime_ns % 1_000_000 else _COARSE_CLOCK_TICK_NS
-    if time.time_ns() - max(found.st_ctime_ns, found.st_mtime_ns) < tick:
-        return None
-    return f"{found.st_ino}:{found.st_size}:{found.st_mtime_ns}:{found.st_ctime_ns}"
-
-
-def with_moved_paths(value: Any, moves: dict[str, str]) -> Any:
-    """File names wait in buffers like any other element, so every text is a candidate."""
-    kind = type(value)
-    if kind is str:
-        return moves.get(value, value)
-    if kind in (list, tuple):
-        return kind(with_moved_paths(item, moves) for item in value)
-    if kind is dict:
-        return {key: with_moved_paths(item, moves) for key, item in value.items()}
-    if kind is Redo:
-        return Redo(value.after, with_moved_paths(value.value, moves))
-    if kind is Unfinished:
-        return Unfinished(with_moved_paths(value.snapshot, moves))
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return value._make(with_moved_paths(item, moves) for item in value)  # type: ignore[attr-defined]
-    if isinstance(value, os.PathLike) and str(value) in moves:
-        return kind(moves[str(value)])
-    return value
+def _signature(node: Node) -> str:
+    """The batch size after virtual shards changes with the number of workers."""
+    if isinstance(node, Batch) and any(isinstance(each, VirtualShards) for each in walk(node)):
+        return signature(node.changed(sizes=(0,) * len(node.sizes)))
+    return signature(node)

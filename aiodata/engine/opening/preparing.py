@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 
+from aiodata.engine.positions.placing import first_unordered, marked, with_marks
+from aiodata.errors import CheckpointError
 from aiodata.options import Options
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.passing import WithOptions
 from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.nodes.virtual import VirtualShards
+from aiodata.plan.numbering import numbered
 from aiodata.plan.optimizer import inject_prefetch, shard_pushdown
 from aiodata.plan.optimizer.rule import Rule, counts_failures
 from aiodata.plan.optimizer.rules import optimize, rules_for
 from aiodata.plan.origin import advise, warn
 from aiodata.plan.sharding.policies import AutoShard, Sharder
 from aiodata.plan.sharding.requests import requests
-from aiodata.plan.tree import find, numbered, rewrite, walk
+from aiodata.plan.tree import find, rewrite, walk
 
 _MOST_SHAPES = 256
 
@@ -35,6 +39,20 @@ class Placed:
     worker: tuple[int, int]  # how many workers auto_shard was told of, and which this is
     warnings: list[str]
     advice: list[str]
+
+    @property
+    def by_position(self) -> bool:
+        """Whether its checkpoints hold positions, and not what was read ahead."""
+        chosen: str | None = self.options._set.get("checkpoint")
+        if chosen is None:
+            has_virtual_shards = any(isinstance(node, VirtualShards) for node in walk(self.plan))
+            return has_virtual_shards and first_unordered(self.plan) is None
+        if chosen == "positions" and (node := first_unordered(self.plan)):
+            raise CheckpointError(
+                f'Options(checkpoint="positions") needs the same order in every run, but '
+                f"{node.place} {node.varies()}"
+            )
+        return chosen == "positions"
 
     def warn(self) -> None:
         for message in self.warnings:
@@ -78,10 +96,15 @@ class Preparer:
         injects = not inject_prefetch.is_declined(placed.plan)
         rules = rules_for(placed.options.optimization, in_step=self._in_step, injects=injects)
         self.plan, _ = optimize(placed.plan, rules)
+        resumes = not any(node.cannot_resume() for node in placed.nodes.values())
+        self._marks = placed.by_position and resumes
+        if self._marks:
+            self.plan = with_marks(self.plan)
 
     def inner(self, plan: Node) -> tuple[Node, dict[int, Node]]:
         if self._last is None or self._last[0] is not plan:
-            self._last = plan, self._prepare(plan)
+            prepared, nodes = self._prepare(plan)
+            self._last = plan, (marked(prepared) if self._marks else prepared, nodes)
         return self._last[1]
 
     def _prepare(self, plan: Node) -> tuple[Node, dict[int, Node]]:

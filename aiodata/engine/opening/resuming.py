@@ -5,27 +5,24 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from aiodata.engine.checkpoint.resharding import Passes, reshard_epochs
+from aiodata.engine.checkpoint.resharding import REFUSAL, Passes, reshard_epochs
 from aiodata.engine.checkpoint.stored import (
     read_checkpoint,
     read_outline,
     refuse_unresumable,
     verify_checkpoint,
 )
-from aiodata.engine.opening.manifest import (
-    Identify,
-    Manifest,
-    check_pipeline,
-    moved_files,
-    with_moved_paths,
-)
+from aiodata.engine.opening.manifest import Identify, Manifest
+from aiodata.engine.opening.moved_paths import with_moved_paths
 from aiodata.engine.opening.preparing import Placed, place
 from aiodata.engine.stages.shuffle import Shuffle
 from aiodata.errors import CheckpointError, ShardingError
 from aiodata.plan.node import Node, State
 from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.nodes.virtual import VirtualShards
+from aiodata.plan.numbering import numbered
 from aiodata.plan.origin import warn
-from aiodata.plan.tree import numbered, rewrite, walk
+from aiodata.plan.tree import rewrite, walk
 
 _QUICK_TO_DECODE_BYTES = 1 << 20
 _QUICK_TO_VERIFY_BYTES = 32 << 20
@@ -106,12 +103,15 @@ class Resumption:
     def __init__(self, plan: Node, states: list[State], identify: Identify) -> None:
         self._plan = plan
         self._states = states
-        self._placings: list[Placed] = []
-        placed = self._placed(states[0]["placements"][states[0]["epoch"]])
+        self._identify = identify
+        self._manifests: list[Manifest] = []
+        first = self._manifest(states[0]["placements"][states[0]["epoch"]])
+        placed = first.placed
         refuse_unresumable(placed.nodes)
+        known_moves: dict[Any, dict[str, str]] = {}
         for state in states:
-            check_pipeline(state, self._placed(state["placements"][state["epoch"]]))
-            if "files" in state and (moves := moved_files(state, placed)):
+            self._manifest(state["placements"][state["epoch"]]).check_pipeline(state)
+            if "files" in state and (moves := first.moved_files(state, known_moves)):
                 state["epochs"] = with_moved_paths(state["epochs"], moves)
         own = next((s for s in states if (s["workers"], s["index"]) == placed.worker), None)
         if own is None or len(states) > 1:
@@ -119,18 +119,21 @@ class Resumption:
         self.begun = self._dealt_anew(*placed.worker) if own is None else self._continued(own)
         self.entropy: dict[Any, int] = {} if own is None else own["entropy"]
         self.epoch = min(self.begun.passes)
-        self.manifest = Manifest(self._placed(self.begun.placements[self.epoch]), identify)
+        self.manifest = self._manifest(self.begun.placements[self.epoch])
 
-    def _placed(self, placement: State) -> Placed:
-        for placed in self._placings:
-            if placed.placement == placement:
-                return placed
+    def _manifest(self, placement: State) -> Manifest:
+        for manifest in self._manifests:
+            if manifest.placed.placement == placement:
+                return manifest
         try:
-            self._placings.append(placed_as(self._plan, placement))
+            self._manifests.append(Manifest(placed_as(self._plan, placement), self._identify))
         except ShardingError as error:
             message = f"cannot shard as the checkpoint's pipeline did: {error}"
             raise CheckpointError(message) from error
-        return self._placings[-1]
+        return self._manifests[-1]
+
+    def _placed(self, placement: State) -> Placed:
+        return self._manifest(placement).placed
 
     def _placements(self, first: int) -> dict[int, State]:
         """For each epoch that some worker has begun. One that is ahead has passed those between."""
@@ -142,7 +145,9 @@ class Resumption:
         return Begun({epoch: {} for epoch in placements} | own["epochs"], placements, own["deal"])
 
     def _dealt_anew(self, workers: int, index: int) -> Begun:
-        states = self._states
+        states, plan = self._states, self._manifests[0].placed.plan
+        if any(state.get("by_position") for state in states):
+            refuse_positions_on_other_workers(plan)
         placements = self._placements(min(state["epoch"] for state in states))
         if any(placements[e] != own for s in states for e, own in s["placements"].items()):
             raise CheckpointError(
@@ -153,7 +158,7 @@ class Resumption:
         passes, held = reshard_epochs(
             lambda epoch: self._placed(placements[epoch]).plan, old, workers, index
         )
-        if held and any(isinstance(n, Shard) and n.even for n in walk(self._placings[0].plan)):
+        if held and any(isinstance(n, Shard) and n.even for n in walk(plan)):
             warn(
                 "elements that were held after the shard are dealt out as they are, so for the "
                 "rest of this pass the workers' counts may differ by a few despite even="
@@ -161,6 +166,14 @@ class Resumption:
         placements = {epoch: self._placed(each).placement for epoch, each in placements.items()}
         name = zlib.crc32("".join(state["checksum"] for state in states).encode())
         return Begun(passes, placements, (f"{name:08x}", max(passes)))
+
+
+def refuse_positions_on_other_workers(plan: Node) -> None:
+    if not any(isinstance(node, VirtualShards) for node in walk(plan)):
+        raise CheckpointError(
+            f'{REFUSAL}: with Options(checkpoint="positions") that needs '
+            "auto_shard(virtual_shards=...)"
+        )
 
 
 def _check_complete(states: list[State], placed: Placed) -> None:

@@ -8,10 +8,12 @@ from aiodata.engine.checkpoint.resharding import Passes
 from aiodata.engine.checkpoint.snapshot import Snapshot, needs_pickle
 from aiodata.engine.checkpoint.stored import refuse_unresumable, write_checkpoint
 from aiodata.engine.core.run import Run
+from aiodata.engine.positions.working_ahead import LastBufferStage
 from aiodata.engine.running.host import Host
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State
+from aiodata.plan.numbering import last_node
 
 
 @dataclass(eq=False)
@@ -48,6 +50,11 @@ class Checkpointer:
         if not self._knows_files:  # this reads from each, and calls need not pause for it
             await in_thread(self.header)
             self._knows_files = True
+        snapshot = Snapshot(allow_pickle=request.allow_pickle)
+        if isinstance(root, LastBufferStage):  # marks are copies, so the stream need not pause
+            refuse_if_draining(run)
+            snapshot.add(root)
+            return await in_thread(self._encode, snapshot)
         # No call starts until the state is encoded, since it might change what the state holds.
         run.pauses += 1
         try:
@@ -55,7 +62,6 @@ class Checkpointer:
             if request.withdrawn:
                 raise CheckpointError("nobody waits for this checkpoint any more")
             refuse_if_draining(run)  # a stopped source would be saved as one that has ended
-            snapshot = Snapshot(allow_pickle=request.allow_pickle)
             snapshot.add(root)
             return await in_thread(self._encode, snapshot)
         finally:
@@ -64,7 +70,7 @@ class Checkpointer:
 
     def at_end(self, allow_pickle: bool) -> bytes:
         snapshot = Snapshot(allow_pickle=allow_pickle)
-        snapshot.ended.append(max(self.nodes))
+        snapshot.ended.append(last_node(self.nodes).key)
         return self._encode(snapshot)
 
     def _encode(self, snapshot: Snapshot) -> bytes:

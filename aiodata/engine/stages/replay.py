@@ -4,10 +4,14 @@ from collections import deque
 from time import perf_counter
 from typing import Any
 
-from aiodata.engine.checkpoint.snapshot import Redo, Snapshot, Unfinished
+from aiodata.engine.checkpoint.snapshot import Redo, Rewind, Snapshot, Unfinished
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Restored, Stage, build, runs, start
+from aiodata.engine.positions.fingerprint import fingerprint
 from aiodata.engine.stages.calls.parallel import ParallelStage
+from aiodata.errors import CheckpointError
+from aiodata.plan.node import Node
+from aiodata.plan.origin import warn
 
 _WORK = (Redo, Unfinished)  # these wait among the elements, and are not elements yet
 
@@ -21,7 +25,13 @@ class ReplayStage(Stage):
     def __init__(self, restored: Restored, context: Context) -> None:
         node, saved = restored.input, context.saved
         assert saved is not None
-        self.rest = None if node.key in saved.ended else start(node, context)
+        self.rewind = rewind = saved.rewinds.get(node.key)
+        self.to_skip = 0 if rewind is None else rewind.skip
+        self.rest: Stage | None = None
+        if rewind is not None:
+            self.rest = build(node, context.resuming(rewind.snapshot))
+        elif node.key not in saved.ended:
+            self.rest = start(node, context)
         super().__init__(node, context, inputs=())
         self.waiting = deque(saved.waiting.get(node.key, ()))
         self._hand_over_calls()
@@ -32,7 +42,12 @@ class ReplayStage(Stage):
     def _hand_over_calls(self) -> None:
         """Made here, the calls that were running would wait for each other's results."""
         kinds = [*map(type, self.waiting)]
-        if isinstance(self.rest, ParallelStage) and Redo in kinds and Unfinished not in kinds:
+        if (
+            isinstance(self.rest, ParallelStage)
+            and Redo in kinds
+            and Unfinished not in kinds
+            and not self.to_skip
+        ):
             waiting, first = list(self.waiting), kinds.index(Redo)
             if not self.rest.tracked and self.rest.adopt(waiting[first:]):
                 self.waiting = deque(waiting[:first])
@@ -55,12 +70,34 @@ class ReplayStage(Stage):
                 yield chunk
                 continue
             context = self.context.resuming(self._next_work().snapshot)
-            self.redoing = build(context.nodes[self.node.key], context)
+            self.redoing = build(self._written, context)
             while chunk := await self.redoing.take(self.want):
                 yield chunk
             self.redoing = None
+        while self.to_skip:
+            await self._skip()
         while self.rest is not None and (chunk := await self.rest.take(self.want)):
             yield chunk
+
+    async def _skip(self) -> None:
+        assert self.rest is not None and self.rewind is not None
+        affordable = self.run.budget.elements(self.rest.meter.element_bytes)
+        if not (chunk := await self.rest.take(min(self.to_skip, affordable))):
+            raise CheckpointError(
+                f"{self._written.place} ended {self.to_skip} elements before the place of the "
+                "checkpoint, so its functions did not give the same again"
+            )
+        self.to_skip -= len(chunk)
+        if not self.to_skip and self.rewind.fingerprint not in (None, fingerprint(chunk[-1])):
+            warn(
+                f"{self._written.place} did not give the same element as before the checkpoint. "
+                "If its functions also keep or drop others now, elements are lost or repeated. "
+                'Draw random numbers with random_map, or use Options(checkpoint="values")'
+            )
+
+    @property
+    def _written(self) -> Node:
+        return self.context.nodes[self.node.key]
 
     def _next_work(self) -> Unfinished:
         waiting = self.waiting
@@ -80,5 +117,8 @@ class ReplayStage(Stage):
         snapshot.hold_at(key, self.waiting)
         if self.rest is None:
             snapshot.ended.append(key)
+        elif self.rewind is not None and self.to_skip:
+            rest = snapshot.nested(self.rest)
+            snapshot.rewind(key, Rewind(rest, self.to_skip, self.rewind.fingerprint))
         else:
             snapshot.add(self.rest)

@@ -3,13 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.checkpoint.snapshot import Rewind, Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.stage import Chunk, Chunks, runs
 from aiodata.engine.random.draws import Draws, Seeded
 from aiodata.engine.tasks.signal import Signal
 from aiodata.plan.node import State, Trait, plan_node
+from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.tree import walk
+
+_MOST_SAVED_NAMES = 64
 
 
 @plan_node
@@ -32,10 +36,18 @@ class ShuffleStage(HoldingStage):
 
     def __init__(self, node: Shuffle, context: Context) -> None:
         super().__init__(node, context)
-        self.size = node.size
         self.buffer: Chunk = []
         self.draws = Draws(node, context)
         self.emptied = Signal()
+        # A buffer of file names would make the state grow with their list. It is drawn again.
+        self._redraws = (
+            node.input.has(Trait.LISTS_FILES)
+            and all(n.has(Trait.SELF_CONTAINED) and not isinstance(n, Shard) for n in walk(node))
+            and not self.draws.count
+            and not (context.saved and context.saved.mentions(node.input.key))
+            and not (context.saved and node.input.input.key in context.saved.states)
+        )
+        self.size: int = context.state(node).get("size", node.size)
 
     def holdings(self) -> Chunk:
         return self.buffer
@@ -75,8 +87,17 @@ class ShuffleStage(HoldingStage):
         self.emptied.notify()
         return outputs
 
+    def save(self, snapshot: Snapshot) -> None:
+        if not self._redraws or len(self.buffer) < _MOST_SAVED_NAMES:
+            super().save(snapshot)
+            return
+        start = Snapshot()
+        start.states[self.node.key] = {"seed": self.draws.words, "size": self.size}
+        snapshot.rewind(self.node.key, Rewind(start.plain, self.draws.count))
+
     def state(self, snapshot: Snapshot) -> State:
-        snapshot.hold(self.upstream, self.buffer)
+        snapshot.check(self.upstream)
+        snapshot.hold_shared(self.upstream.node.key, self.buffer)
         return self.draws.state()
 
     async def release(self) -> None:

@@ -7,6 +7,7 @@ from aiodata.errors import ShardingError
 from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
 from aiodata.plan.nodes.passing import NOOP
 from aiodata.plan.nodes.slicing import Slicing
+from aiodata.plan.nodes.virtual import VirtualShards
 from aiodata.plan.tree import walk
 
 SHARD_HINT = -1
@@ -84,5 +85,10 @@ class Shard(Slicing):
 
 def shard_identity(plan: Node) -> tuple[int, ...]:
     """Tells apart the workers that run `plan`."""
-    shards = [node for node in walk(plan) if isinstance(node, Shard) and node.count > 1]
-    return tuple(number for shard in shards for number in (shard.count, shard.index))
+    identity: list[int] = []
+    for node in walk(plan):
+        if isinstance(node, Shard) and node.count > 1:
+            identity += node.count, node.index
+        elif isinstance(node, VirtualShards):
+            identity += node.workers, node.index
+    return tuple(identity)

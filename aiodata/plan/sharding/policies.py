@@ -11,6 +11,7 @@ from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import Relay
 from aiodata.plan.nodes.shard import Even, Shard
+from aiodata.plan.nodes.virtual import VirtualShards
 from aiodata.plan.sharding.by_file import FilePlacement, opener_of_unlisted_files
 from aiodata.plan.sharding.launcher import current_workers
 from aiodata.plan.tree import find, first_varying, rewrite, walk
@@ -24,6 +25,7 @@ class AutoShard(Node):
     workers: int
     index: int
     even: Even = None
+    virtual_shards: int | None = None
     asks_launcher: bool = field(default=False, metadata=NO_EFFECT)
 
     def configured(self, options: Options) -> Node:
@@ -34,7 +36,12 @@ class AutoShard(Node):
         return self.changed(workers=workers, index=index, asks_launcher=False)
 
     def tuning(self) -> Mapping[str, Any]:
-        return {"num_workers": self.workers, "index": self.index, "even": self.even}
+        return {
+            "num_workers": self.workers,
+            "index": self.index,
+            "even": self.even,
+            "virtual_shards": self.virtual_shards,
+        }
 
 
 def _is_hint(node: Node) -> bool:
@@ -64,6 +71,23 @@ class Sharder:
         )
 
     def _place(self, request: AutoShard) -> Node:
+        count, workers = request.virtual_shards, request.workers
+        if count is None or self.policy is Policy.OFF:
+            return self._place_one(request)
+        if count % workers:
+            raise ShardingError(
+                f"{request.place} has {count} virtual shards, which {workers} workers cannot "
+                "share equally. Use a number of workers that divides it"
+            )
+        return VirtualShards(
+            inputs=(self._place_one(request.changed(workers=count)),),
+            count=count,
+            workers=workers,
+            index=request.index,
+            origin=request.origin,
+        )
+
+    def _place_one(self, request: AutoShard) -> Node:
         turn = len(self.chosen)
         policy = self.policy if turn >= len(self.saved or ()) else Policy((self.saved or ())[turn])
         warned = len(self.warnings)

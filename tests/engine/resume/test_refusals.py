@@ -8,7 +8,7 @@ import pytest
 import aiodata
 from aiodata import CheckpointError, Dataset
 from aiodata.codec.envelope import seal, unseal
-from aiodata.engine.opening import manifest
+from aiodata.engine.opening import file_records
 from support.random_pipelines import write_files
 from support.streams import rest, saved_after
 
@@ -33,8 +33,8 @@ async def test_a_state_cut_or_damaged_at_any_byte_is_refused():
 
 async def test_a_newer_version_or_something_else_is_refused():
     _, state = await saved_after(shuffled(), 3)
-    _, payload = unseal(b"checkpoint", 1, state)
-    await refused(shuffled(), seal(b"checkpoint", 2, payload), "newer version.*upgrade aiodata")
+    _, payload = unseal(b"checkpoint", 2, state)
+    await refused(shuffled(), seal(b"checkpoint", 3, payload), "newer version.*upgrade aiodata")
     await refused(shuffled(), b"PK\x03\x04", "not this kind of data")
     with pytest.raises(TypeError, match="bytes of a checkpoint"):
         shuffled().open(resume="state.bin")
@@ -63,7 +63,7 @@ async def test_another_epoch_is_refused():
 @pytest.mark.parametrize("number", range(4))
 @pytest.mark.parametrize("trusts_stamps", [False, True])
 async def test_a_replaced_file_is_named(tmp_path, monkeypatch, number, trusts_stamps):
-    monkeypatch.setattr(manifest, "_CLOCK_TICK_NS", 0 if trusts_stamps else 10**12)
+    monkeypatch.setattr(file_records, "_CLOCK_TICK_NS", 0 if trusts_stamps else 10**12)
     files = write_files(tmp_path / "data", [5] * 4)
     _, state = await saved_after(aiodata.read_jsonl(files).prefetch(1), 7)
     path = tmp_path / "data" / f"part-0{number}.jsonl"

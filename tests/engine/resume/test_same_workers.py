@@ -16,7 +16,7 @@ import pytest
 import aiodata
 from aiodata import Dataset, OptimizationOptions, Options
 from aiodata.codec import values
-from aiodata.engine.opening import manifest
+from aiodata.engine.opening import file_records
 from aiodata.io.reading import open_file as reading
 from aiodata.storage import files as storage
 from aiodata.testing import assert_resumable
@@ -104,8 +104,8 @@ def record_calls(monkeypatch, module, name):
 
 
 async def test_finished_files_are_not_read_and_finished_calls_not_made_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(manifest, "_CLOCK_TICK_NS", 0)
-    monkeypatch.setattr(manifest, "_COARSE_CLOCK_TICK_NS", 0)
+    monkeypatch.setattr(file_records, "_CLOCK_TICK_NS", 0)
+    monkeypatch.setattr(file_records, "_COARSE_CLOCK_TICK_NS", 0)
     calls = []
     files = write_files(tmp_path / "data", [1000] * 10)
     ds = aiodata.read_jsonl(files).map(lambda x: calls.append(x) or x).prefetch(4)

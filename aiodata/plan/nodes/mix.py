@@ -1,0 +1,75 @@
+"""The node of mix, and the checks of its weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from aiodata import arguments
+from aiodata.plan.functions import Function
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
+
+Schedule = Callable[[float], Mapping[str, float]]
+
+
+@plan_node
+class Mix(Node):
+    """Its weights and names are not among its arguments, since a resume may change them."""
+
+    kind = "mix"
+    names: tuple[str, ...]  # of the inputs, sorted
+    weights: tuple[float, ...] | Schedule
+    cost: Function | None
+    seed: int
+    stops: bool  # at the end of the first input
+
+    def traits(self) -> Trait:
+        by_value = Trait.NONE if self.cost is None else Trait.READS_VALUES
+        return by_value | Trait.POSITIONAL if self.stops else by_value
+
+    def cardinality(self) -> int:
+        sizes = [node.cardinality() for node in self.inputs]
+        if set(sizes) == {INFINITE}:
+            return INFINITE
+        if self.stops or callable(self.weights):
+            return UNKNOWN
+        sizes = [size for size, weight in zip(sizes, self.weights, strict=True) if weight]
+        return INFINITE if INFINITE in sizes else UNKNOWN if UNKNOWN in sizes else sum(sizes)
+
+    def tuning(self) -> Mapping[str, Any]:
+        weights = self.weights
+        return {
+            "weights": "a schedule" if callable(weights) else dict(zip(self.names, weights)),  # noqa: B905
+            "cost": self.cost and (self.cost.name or "a function"),
+            "seed": self.seed,
+            "exhausted": "stop" if self.stops else None,
+        }
+
+
+def checked_weights(names: tuple[str, ...], weights: object) -> tuple[float, ...]:
+    """The weights in the order of `names`."""
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must be a dict with a number for each dataset, got {weights!r}")
+    if weights.keys() != set(names):
+        raise ValueError(f"weights must have the names {list(names)}, got {list(weights)}")
+    checked = tuple(arguments.real(f"weights[{n!r}]", weights[n], allow_zero=True) for n in names)
+    if not any(checked):
+        raise ValueError(f"weights must hold a number above 0, got {dict(weights)}")
+    return checked
+
+
+def mix(
+    inputs: Mapping[str, Node], weights: Any, cost: Any, seed: Any, exhausted: Any, name: str | None
+) -> Mix:
+    if not all(isinstance(each, str) for each in inputs):
+        raise TypeError(f"the names of the datasets must be strings, got {list(inputs)}")
+    if exhausted not in ("continue", "stop"):
+        raise ValueError(f'exhausted must be "continue" or "stop", got {exhausted!r}')
+    names = tuple(sorted(inputs))
+    return Mix(
+        inputs=tuple(inputs[each] for each in names),
+        names=names,
+        weights=weights if callable(weights) else checked_weights(names, weights),
+        cost=Function.optional("cost", cost),
+        seed=arguments.optional_integer("seed", seed) or 0,
+        stops=exhausted == "stop",
+        name=name,
+    )

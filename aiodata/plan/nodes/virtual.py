@@ -1,0 +1,40 @@
+"""The node that runs several virtual shards on one worker."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
+from aiodata.plan.tree import rewrite
+
+
+@plan_node
+class VirtualShards(Node):
+    """Its input is the plan of the worker's first shard. The others differ only in their index."""
+
+    kind = "virtual_shards"
+    declares = Trait.POSITIONAL
+    count: int
+    workers: int
+    index: int
+
+    @property
+    def own(self) -> range:
+        return range(self.index, self.count, self.workers)
+
+    def cardinality(self) -> int:
+        sizes = [for_shard(self.input, shard).cardinality() for shard in self.own]
+        return INFINITE if INFINITE in sizes else UNKNOWN if UNKNOWN in sizes else sum(sizes)
+
+    def rows(self) -> int | None:
+        return self.input.rows()
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"virtual_shards": self.count}
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"num_workers": self.workers, "index": self.index}
+
+
+def for_shard(plan: Node, index: int) -> Node:
+    """The same plan for another virtual shard."""
+    return rewrite(plan, lambda n: n.changed(index=index) if n.has(Trait.WORKER_SHARD) else None)
