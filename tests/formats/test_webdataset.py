@@ -1,4 +1,5 @@
 import io
+import random
 import tarfile
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from aiodata.errors import AiodataWarning, DataLossError
 from aiodata.formats.webdataset.samples import WebDataset
 from aiodata.formats.webdataset.writer import WebDatasetEncoder
-from support.files import read, read_every_way, write
+from support.files import outline, read, read_every_way, write
 
 SAMPLES = [{"__key__": f"s{i}", "cls": b"%d" % i, "jpg": b"J" * 9} for i in range(4)]
 SIZES = (100, 1500)
@@ -148,3 +149,22 @@ def test_keys_and_scalars_are_written_as_their_values(path):
 def test_values_that_npy_would_change_are_refused(path, value):
     with pytest.raises(ValueError, match="would change"):
         write(path, WebDatasetEncoder(), [{"npy": value}])
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_quick_way_through_plain_files_changes_nothing(path, seed, monkeypatch):
+    draw = random.Random(seed)
+    style = draw.choice([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+    with tarfile.open(path, "w", format=style) as tar:
+        for i in range(40):
+            folder = draw.choice(["", "", "", "", "", "é/", "__x__/", "d" * 99 + "/"])
+            info = tarfile.TarInfo(f"{folder}{i // 3}{draw.choice(['.a', '.B', '.c.d', '.e', ''])}")
+            info.size, info.mtime = draw.choice([0, 1, 512, 700]), draw.choice([1, 1.7e9 + i / 7])
+            tar.addfile(info, io.BytesIO(draw.randbytes(info.size)))
+    data = bytearray(path.read_bytes())
+    for _ in range(seed % 4):
+        data[512 * draw.randrange(len(data) // 512) + draw.randrange(160)] ^= 1 << draw.randrange(8)
+    path.write_bytes(data)
+    quick = read_every_way(path, WebDataset(1300), [3000])
+    monkeypatch.setattr("aiodata.formats.webdataset.tar.plain_files", lambda *_: ())
+    assert outline(quick) == outline(read(path, WebDataset(1300)))

@@ -85,6 +85,10 @@ class Content:
         """How many bytes can be had without touching the stream."""
         return len(self._ahead) - self._used
 
+    def buffer(self) -> tuple[bytes, int]:
+        """Bytes that end with those that are `buffered`, and the index of the first such byte."""
+        return self._ahead, self._used
+
     def peek(self, size: int, signatures: tuple[bytes, ...] = ()) -> bytes:
         """Return the next `size` bytes and leave them unread.
 

@@ -38,8 +38,11 @@ class _Unreadable(ValueError):
 def split_name(name: str) -> tuple[str, str] | None:
     """Return a member's key and extension, or None if it belongs to no sample."""
     dot = name.find(".", start := name.rfind("/") + 1)
-    top = name.partition("/")[0]
-    if dot <= start or (top.startswith("__") and top.endswith("__")) or top == "__MACOSX":
+    if dot <= start:
+        return None
+    if name.startswith("__") and (
+        (top := name.partition("/")[0]).endswith("__") or top == "__MACOSX"
+    ):
         return None
     return name[:dot], name[dot + 1 :].lower()
 
@@ -78,6 +81,12 @@ class _Samples:
         entry: tar.Member | tar.Marker | tar.BadHeader | tar.Cut | None = None
         flushed = offset
         while True:
+            is_usual = entry is None and dropping is None and not may_end
+            if is_usual and not self._would_read(offset) and content.skip_to(offset):
+                offset = self._take_plain_files()
+                if offset - flushed > content.block_bytes // 2:
+                    yield from self._flush_if(True)
+                    flushed = offset
             if entry is None:
                 yield from self._flush_if(self._would_read(offset + 2 * tar.BLOCK))
                 entry = (
@@ -133,6 +142,24 @@ class _Samples:
                 flushed = offset
             self._sample[extension] = content.take(member.size)
             self._sample_bytes += member.size
+
+    def _take_plain_files(self) -> int:
+        """Add the regular files that are already read, and return the offset after them."""
+        data, position = self._content.buffer()
+        base = self._content.offset - position
+        for name, first, start, stop, end in tar.plain_files(data, position):
+            if (parts := split_name(name)) is None:
+                break
+            key, extension = parts
+            if key != self._sample.get("__key__"):
+                self._close_sample([base + first, None, False])
+                self._sample, self._sample_bytes = {"__key__": key}, 0
+            if extension in self._sample or self._sample_bytes + stop - start > self._limit:
+                break
+            self._sample[extension] = data[start:stop]
+            self._sample_bytes += stop - start
+            position = end
+        return base + position
 
     def _would_read(self, offset: int) -> bool:
         """Whether getting to `offset` may have to wait, which ready samples should not."""

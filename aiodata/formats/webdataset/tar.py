@@ -4,8 +4,11 @@ The standard library's `tarfile` takes a cut or damaged header for the end of th
 every member it has seen, and cannot go on from an offset.
 """
 
+import re
+import struct
 import tarfile
 import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from aiodata.formats.base.content import Content
@@ -19,6 +22,12 @@ _ZEROS = bytes(BLOCK)
 _MAX_EXTENSION_BYTES = 1 << 20
 _EXTENSION_KINDS = (b"x", b"X", b"g", b"L", b"K")
 _KINDS_WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
+# The name, the size, the checksum, the kind, and the first byte of ustar's prefix to the name.
+_FIELDS = struct.Struct("100s24x12s12x8sc188xB")
+# A pax header that holds only times, each with its length in front.
+_ONLY_TIMES = re.compile(
+    b"(?:%s)+" % b"|".join(b"%d [acm]time=[0-9.]{%d}\n" % (n, n - 10) for n in range(30, 10, -1))
+)
 
 
 class Member(NamedTuple):
@@ -102,6 +111,37 @@ def next_member(content: Content) -> Member | Marker | BadHeader | Cut:
             if fields is None:
                 return BadHeader(offset, "", None)
             overrides.update(fields)
+
+
+def plain_files(data: bytes, position: int) -> Iterator[tuple[str, int, int, int, int]]:
+    """The quick way through regular files: what `next_member` would find from `position` on.
+
+    Yields the name, and where the first header, the file's bytes, their padding and the next member
+    start. Stops before anything else, and before a member that ends near the end of `data`.
+    """
+    fields, adler32, view = _FIELDS.unpack_from, zlib.adler32, memoryview(data)
+    first, last = position, len(data) - BLOCK
+    while position <= last:
+        name, digits, checksum, kind, has_prefix = fields(data, position)
+        start = position + BLOCK
+        digits, stored = digits.rstrip(b" \0"), checksum.rstrip(b" \0")
+        if not (digits + stored).isdigit():
+            return
+        try:
+            size, total = int(digits, 8), int(stored, 8) + sum(checksum) - 8 * ord(" ")
+        except ValueError:
+            return
+        stop = start + size
+        # Adler-32 starts with the sum of the bytes, modulo a number that few headers reach.
+        if total != adler32(view[position:start], 0) & 0xFFFF or stop > last:
+            return
+        position = stop + -size % BLOCK
+        if kind == b"0" and not has_prefix:
+            name = name.partition(b"\0")[0]
+            yield name.decode("utf-8", "surrogateescape"), first, start, stop, position
+            first = position
+        elif kind != b"x" or not _ONLY_TIMES.fullmatch(data, start, stop):
+            return
 
 
 def _number(field: bytes) -> int | None:
