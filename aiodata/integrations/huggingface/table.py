@@ -16,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from aiodata.engine.core.stage import Chunk
-from aiodata.engine.stages.sources.lookup import Indexed, Items, items
+from aiodata.engine.stages.sources.lookup import Indexed, Items, items, positions
 from aiodata.plan.node import Node
 
 Reader = Callable[[int], Any]  # the value in one row of a chunk
@@ -29,6 +29,19 @@ class _SingleRows(Indexed):
     kind = "from_dataset"
 
 
+class _OneAtATime:
+    """Hides `__getitems__`: a transformed row may depend on the rest of its batch."""
+
+    def __init__(self, ds: datasets.Dataset) -> None:
+        self._ds = ds
+
+    def __len__(self) -> int:
+        return len(self._ds)
+
+    def __getitem__(self, position: int) -> Any:
+        return self._ds[position]
+
+
 class _PlainRows(Items):
     kind = "from_dataset"
 
@@ -38,7 +51,9 @@ class _PlainRows(Items):
 
 def table_rows(ds: datasets.Dataset, name: str | None) -> Node:
     ds = copy.copy(ds)  # set_format changes a dataset in place
-    return items(ds, _PlainRows if _has_plain_rows(ds) else _SingleRows, name)
+    if _has_plain_rows(ds):
+        return items(ds, _PlainRows, name)
+    return _SingleRows(inputs=positions(len(ds)), data=_OneAtATime(ds), name=name)
 
 
 def is_plain(feature: Any) -> bool:
