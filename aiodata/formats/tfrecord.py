@@ -1,11 +1,10 @@
 """TFRecord framing: a length, its checksum, the payload and its checksum."""
 
 import struct
+import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
-
-import google_crc32c
 
 from aiodata import arguments
 from aiodata.formats.base.blocks import (
@@ -30,7 +29,11 @@ _MAX_OFFSET = 1 << 62
 _RUN_RECORDS = 256  # So few stay in the cache until they are used.
 _CUT_IN_SKIPPED = "the file ends before this offset, inside a record"
 
-_crc: Callable[[bytes], int] = google_crc32c.value
+_crc: Callable[[bytes], int]
+if sys.version_info >= (3, 13):  # Built without the GIL, google-crc32c is pure Python: 5 MB/s.
+    from fastcrc.crc32 import iscsi as _crc
+else:
+    from google_crc32c import value as _crc
 
 
 def _checksum(data: bytes) -> int:
