@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from aiodata import arguments
 
@@ -26,6 +26,12 @@ def _policy(name: str, value: Any) -> AutoShardPolicy:
     except (KeyError, ValueError):
         names = ", ".join(AutoShardPolicy.__members__)
         raise ValueError(f"{name} must be one of {names}, got {value!r}") from None
+
+
+def _checkpoint_mode(name: str, value: Any) -> str:
+    if value not in ("values", "positions"):
+        raise ValueError(f'{name} must be "values" or "positions", got {value!r}')
+    return str(value)
 
 
 _positive = partial(arguments.integer, minimum=1)
@@ -100,6 +106,10 @@ class _Group:
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._set), ()
 
+    def _chosen(self, name: str) -> Any:
+        """The value that the user set, or None where the default depends on the pipeline."""
+        return self._set.get(name)
+
     def merge(self, other: Self) -> Self:
         """A copy of these options in which each field that `other` sets has its value."""
         groups = {name: self._set[name].merge(other._set[name]) for name in self._GROUPS}
@@ -171,6 +181,7 @@ class Options(_Group):
     True
     """
 
+    checkpoint: Literal["values", "positions"]
     deterministic: bool | None
     max_unacked: int
     statistics: bool
@@ -181,6 +192,7 @@ class Options(_Group):
     experimental_distribute: DistributeOptions
 
     _FIELDS: ClassVar = {
+        "checkpoint": (_checkpoint_mode, "values"),
         "deterministic": (arguments.flag, None),
         "max_unacked": (_positive, 100_000),
         "statistics": (arguments.flag, True),

@@ -43,7 +43,7 @@ class Placed:
     @property
     def by_position(self) -> bool:
         """Whether its checkpoints hold positions, and not what was read ahead."""
-        chosen: str | None = self.options._set.get("checkpoint")
+        chosen: str | None = self.options._chosen("checkpoint")
         if chosen is None:
             has_virtual_shards = any(isinstance(node, VirtualShards) for node in walk(self.plan))
             return has_virtual_shards and first_unordered(self.plan) is None

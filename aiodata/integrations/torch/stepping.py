@@ -14,6 +14,7 @@ from aiodata.errors import AiodataError, WorkerError
 from aiodata.integrations.torch.ranks import is_alone
 from aiodata.integrations.torch.voting import Tally, Vote, hold_vote
 from aiodata.plan.node import INFINITE, Trait
+from aiodata.plan.numbering import last_node
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -46,7 +47,7 @@ class _Steps:
         self._endless = False
         if self._pipeline is not None and even == "drop":
             nodes = self._pipeline._checkpointer.nodes
-            self._endless = nodes[max(nodes)].cardinality() == INFINITE
+            self._endless = last_node(nodes).cardinality() == INFINITE
             if live := next((node for node in nodes.values() if node.has(Trait.LIVE)), None):
                 raise AiodataError(
                     f'lockstep(even="drop") would throw away what only this rank has received '
