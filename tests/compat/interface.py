@@ -19,6 +19,8 @@ HEAVY_MODULES = ["aiodata.integrations.torch", "aiodata.integrations.ray"]
 
 _PROTOCOLS = re.compile(r"__(a?(iter|next|enter|exit)|len|call)__")
 _MADE_BY_US = {"Dataset", "DatasetIterator", "SyncDatasetIterator", "Lockstep", "SyncLockstep"}
+# What the engine calls on an executor. The release's manual names none of these.
+_INTERNAL = {"dedicated", "lease", "most_workers", "parcel"}
 
 
 def of_modules(names):
@@ -41,7 +43,7 @@ def _describe(path, value):
         if issubclass(base, BaseException):
             found[f"{path} is a {base.__name__}"] = None
         for name in vars(base) if base.__module__.startswith("aiodata") else ():
-            if not name.startswith("_") or _PROTOCOLS.fullmatch(name):
+            if (name[0] != "_" and name not in _INTERNAL) or _PROTOCOLS.fullmatch(name):
                 found |= _describe(f"{path}.{name}", getattr(value, name))
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if field.name[0] != "_"]
