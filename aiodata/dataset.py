@@ -76,8 +76,9 @@ from aiodata.operators.unbatch import Unbatch
 from aiodata.operators.unique import Unique
 from aiodata.operators.window import Window
 from aiodata.options import Options
+from aiodata.plan.depth import make_room
 from aiodata.plan.functions import Function, is_awaitable
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait
+from aiodata.plan.node import INFINITE, UNKNOWN, HasPlan, Node, Trait
 from aiodata.plan.nodes.batch import Batch, PaddedBatch, Rebatch
 from aiodata.plan.nodes.calls import Filter, Map
 from aiodata.plan.nodes.interleave import FlatMap, Interleave
@@ -114,7 +115,7 @@ class _Indexable(Protocol[T_co]):
     def __getitem__(self, position: int, /) -> T_co: ...
 
 
-class Dataset(Generic[T_co]):
+class Dataset(HasPlan, Generic[T_co]):
     """An immutable, re-iterable pipeline. Start from a static method or a reader.
 
     >>> list(Dataset.range(6).map(lambda x: x * x).filter(lambda x: x % 2 == 0))
@@ -124,6 +125,7 @@ class Dataset(Generic[T_co]):
     def __init__(self, node: Node) -> None:
         if not isinstance(node, Node):
             raise TypeError("make a Dataset with a source, such as Dataset.from_iterable(...)")
+        make_room(node.depth)
         self._node = node
         self._opener = Opener()
 

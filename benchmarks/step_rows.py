@@ -13,14 +13,20 @@ def thrice(x):
     return [x, x, x]
 
 
+def three_times(x):
+    yield x
+    yield x
+    yield x
+
+
 async def numbers(size):
     for number in range(size):
         yield number
 
 
-def step(name, description, size, expected, **pipelines):
+def step(name, description, size, expected, peer=BEST_PEER, at_least=1, **pipelines):
     row = Row(name, description, size, expected)
-    row.target("aiodata", BEST_PEER, at_least=1)
+    row.target("aiodata", peer, at_least=at_least)
 
     @row.entrant("aiodata")
     async def with_aiodata(trial):
@@ -76,4 +82,27 @@ one_shot = step(
     aiodata=lambda size: aiodata.Dataset.from_iterable(numbers(size)),
     streamable=lambda stream, size: stream(numbers(size)),
     aiostream=lambda stream, size: stream.iterate(numbers(size)),
+)
+stream_row = step(
+    "stream",
+    "`from_iterable` of an async generator, then a sequential async `map`",
+    100_000,
+    lambda size: fold(range(size)),
+    peer="aiostream",
+    aiodata=lambda size: aiodata.Dataset.from_iterable(numbers(size)).map(echo),
+    streamable=lambda stream, size: stream(numbers(size)).map(echo),
+    aiostream=lambda stream, size: stream.map(stream.iterate(numbers(size)), echo, task_limit=1),
+)
+expand = step(
+    "expand",
+    "`flat_map` of a generator of three",
+    100_000,
+    lambda size: fold(y for x in range(size) for y in three_times(x)),
+    peer="streamable",
+    at_least=0.5,
+    aiodata=lambda size: aiodata.Dataset.range(size).flat_map(three_times),
+    streamable=lambda stream, size: stream(range(size)).map(three_times).flatten(),
+    aiostream=lambda stream, size: stream.concatmap(
+        stream.range(size), lambda x: stream.iterate(three_times(x)), task_limit=1
+    ),
 )

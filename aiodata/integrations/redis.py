@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -213,6 +213,9 @@ class _ReadStream(Node):
     count: int
     claim_after: float | None
     reconnect_for: float | None
+
+    def queue(self) -> Hashable:
+        return id(self.client), self.stream, self.group
 
     def arguments(self) -> Mapping[str, Any]:
         return {"stream": self.stream, "group": self.group, "consumer": self.consumer}

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from aiodata import arguments
+from aiodata.codec import values
 from aiodata.engine.core.context import Context
 from aiodata.engine.driver.builtin import Builtin, OperatorNode
 from aiodata.plan.functions import Function, then
@@ -37,6 +38,16 @@ class Group(OperatorNode):
         return _Grouping(self)
 
 
+class _WithKey(NamedTuple):
+    """A member of an open group in a checkpoint. The key function may have changed it."""
+
+    key: Any
+    element: Any
+
+
+values.register(_WithKey, "with_key", tuple, lambda plain: _WithKey(*plain))
+
+
 class _Grouping(Builtin):
     def __init__(self, node: Group) -> None:
         self.node = node
@@ -48,6 +59,8 @@ class _Grouping(Builtin):
         return min((size - len(members) for size, members in groups), default=1)
 
     def process(self, element: Any) -> Any:
+        if type(element) is _WithKey:
+            return self.sort(*element)
         return then(self.node.key_of(element), lambda key: self.sort(key, element))
 
     def sort(self, key: Any, element: Any) -> Any:
@@ -71,6 +84,11 @@ class _Grouping(Builtin):
 
     def held(self) -> Iterable[Any]:
         return chain.from_iterable(members for _, members in self.groups.values())
+
+    def as_input(self) -> Iterable[Any]:
+        for key, (_, members) in self.groups.items():
+            can_be_stored = values.foreign_type(key) is None
+            yield from (_WithKey(key, each) if can_be_stored else each for each in members)
 
     def parts(self, output: tuple[Any, list[Any]]) -> list[Any]:
         return output[1]

@@ -1,8 +1,9 @@
 """The node type, and the properties that rules, sharding and resume consult."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import MISSING, FrozenInstanceError, dataclass, field
 from enum import IntFlag, auto
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from aiodata.fields import NO_EFFECT
@@ -121,6 +122,15 @@ class Node:
         """Why this node has no checkpoint, and the fix; None if it has one."""
         return None
 
+    def queue(self) -> Hashable:
+        """For a live source: equal for the nodes that take their elements from the same place."""
+        return id(self)
+
+    @cached_property
+    def depth(self) -> int:
+        """The length of the longest chain of nodes that ends here, as the user wrote it."""
+        return 1 + max([node.depth for node in self.inputs], default=0)
+
     def configured(self, options: Options) -> "Node":
         """This node with the settings that it leaves to the options filled in."""
         return self
@@ -168,3 +178,9 @@ class Node:
 
     def noting(self, note: str) -> Self:
         return self if note in self.notes else self.changed(notes=(*self.notes, note))
+
+
+class HasPlan:
+    """What the engine knows of a `Dataset`."""
+
+    _node: Node

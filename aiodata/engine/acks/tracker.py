@@ -33,6 +33,7 @@ class AckTracker:
     def __init__(self, node: Node, ack: Function, run: Pipeline) -> None:
         self.node = node
         self.closed = False
+        self.acknowledged = 0
         self.stuck: list[Holdings] = []  # of stages that need more input to let go of these
         self.changed = Signal()
         self.freed = Signal()
@@ -137,3 +138,4 @@ class AckTracker:
         except Exception as error:
             add_note(error, "raised by the source's ack function")
             raise blame(error, self.node)  # noqa: B904
+        self.acknowledged += len(elements)

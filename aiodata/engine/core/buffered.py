@@ -10,12 +10,13 @@ import anyio
 from aiodata.arguments import AUTOTUNE
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Chunks, Stage, runs
+from aiodata.engine.core.stage import Chunks, Stage
 from aiodata.engine.failures import blame
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tuning.budget import TunedCapacity
-from aiodata.plan.node import Node, State
+from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.passing import Relay
+from aiodata.plan.tree import find
 
 
 def _came_from_clean_up(error: BaseException | None) -> bool:
@@ -48,6 +49,10 @@ class BufferedStage(Stage):
     def refill(self) -> bool:
         """Called by a reader that found the channel empty. True if it no longer is."""
         return False
+
+    def ask(self, count: int) -> None:
+        """Tells `produce` that the reader has found nothing, and needs `count` elements."""
+        self.channel.request(count)
 
     def begin(self) -> None:
         if not self._begun:
@@ -87,8 +92,9 @@ class BufferedStage(Stage):
             if channel.items:
                 yield channel.pop(self.want)
             elif not channel.is_spent():
-                channel.request(self.want)
-                await channel.readable.wait(channel.is_ready)
+                self.ask(self.want)
+                if not channel.items:
+                    await channel.readable.wait(channel.is_ready)
             elif channel.error is not None:
                 raise channel.error
             else:
@@ -99,13 +105,13 @@ class BufferedStage(Stage):
         return None
 
 
-@runs(Relay)
 class RelayStage(BufferedStage):
     def __init__(self, node: Relay, context: Context) -> None:
         super().__init__(node, context)
         self.tuned = TunedCapacity(self.run.budget, self.meter) if node.size == AUTOTUNE else None
         self._capacity: Callable[[], int] = self.tuned or node.size.__int__
         self._resting_on: int | None = None  # the loop's thread, while `produce` waits for room
+        self._reads_a_stream = not node.size and find(node, Trait.ONE_SHOT) is not None
         self.upstream.offer = self._accept
 
     def capacity(self) -> int:
@@ -121,7 +127,7 @@ class RelayStage(BufferedStage):
         misses = 0
         while not channel.closed:
             if (room := self.room()) <= 0:
-                await self._rest()
+                await self.rest()
                 if channel.closed:
                     return
                 room = self.room()
@@ -139,7 +145,8 @@ class RelayStage(BufferedStage):
         self.put((item,))
         return True
 
-    async def _rest(self) -> None:
+    async def rest(self) -> None:
+        """Waits for room."""
         self._resting_on = get_ident()
         try:
             await self.blocked(self.channel.room.wait(lambda: self.room() > 0))
@@ -151,6 +158,8 @@ class RelayStage(BufferedStage):
         run, upstream = self.run, self.upstream
         if self._resting_on != get_ident() or run.pauses or run.draining or self.channel.closed:
             return False
+        if self._reads_a_stream:
+            return self.channel.fetch(1)
         started, want = perf_counter(), self._capacity() or 1
         try:
             if not (chunk := upstream.at_hand(want)):

@@ -24,6 +24,7 @@ class Context:
     matcher: Node | None = None  # a zip or shard on the way to them, which goes by position
     gaps: bool = False  # the reader wants a GAP for each ignored failure
     path: tuple[int, ...] = ()  # which inner dataset this is; empty at the top
+    depth: int = 0  # of the plans that this inner dataset lies in
     serving: bool = False  # feeds the elements of a stream, so it goes on during a drain
     inner_check: Callable[[Node], None] | None = None  # a later shard vets each inner dataset
 

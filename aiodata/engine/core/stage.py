@@ -186,7 +186,7 @@ class Stage(ShortCuts):
         if self._chunks is None:
             self._chunks = self.generate()
         meter = self.meter
-        singly = self.gives_users_objects and meter.reuses_output is not False
+        singly = self.gives_users_objects and meter.reuse.is_possible
         self.want = 1 if singly else min(self.largest_chunk, want)
         try:
             chunk = await self._chunks.__anext__()
@@ -201,7 +201,7 @@ class Stage(ShortCuts):
             raise
         else:
             if singly:
-                meter.look_for_reuse(self.value(chunk[0]))
+                self.look_for_reuse(self.value(chunk[0]))
             if not self.counts_own_output:
                 self.measure(chunk, started)
             return chunk
@@ -216,6 +216,14 @@ class Stage(ShortCuts):
         if started > meter.next_sample:
             meter.sample(chunk[0], started)
 
+    def look_for_reuse(self, output: Any) -> None:
+        if self.meter.reuse.shows_a_refill(output) and (keeper := self.meter.kept_by):
+            self.run.advise_once(
+                f"{self.node.parts()[-1].place} refills one buffer for all its outputs, and "
+                f"'{keeper.label}' holds several of them at once, so earlier ones are overwritten. "
+                "Return a copy"
+            )
+
     def interruption(self) -> AiodataError:
         return AiodataError(f"{self.node.place} was interrupted")
 
@@ -227,9 +235,11 @@ class Stage(ShortCuts):
 
     def tree(self) -> Iterator["Stage"]:
         """This stage and all above it, sources first."""
-        for child in list(self.children()):
-            yield from child.tree()
-        yield self
+        stages, stack = [], [self]
+        while stack:
+            stages.append(stage := stack.pop())
+            stack += stage.children()
+        return reversed(stages)
 
     def cancel(self) -> None:
         if self.tasks is not None:

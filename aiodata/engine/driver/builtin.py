@@ -38,6 +38,10 @@ class Builtin(Operator[Any, Any]):
         """The held elements that this output alone was made from. Spares a search of `held`."""
         raise NotImplementedError
 
+    def as_input(self) -> Iterable[Any]:
+        """What it holds, as the inputs that bring a new operator to the same point."""
+        return self.held()
+
     def get_state(self) -> Any:
         return None
 

@@ -230,7 +230,7 @@ class OperatorStage(HoldingStage):
         if not isinstance(operator, Builtin):
             snapshot.states[node.key] = {"operator": operator.get_state()}
         else:
-            snapshot.hold_at(node.input.key, operator.held())
+            snapshot.hold_at(node.input.key, operator.as_input())
             if (state := operator.get_state()) is not None:
                 snapshot.states[node.key] = state
         if operator._stopped:

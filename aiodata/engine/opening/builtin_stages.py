@@ -4,6 +4,7 @@ from aiodata.engine.driver import operator_stage
 from aiodata.engine.stages import batch, repeat, replay, shard
 from aiodata.engine.stages.calls import map as map_stages
 from aiodata.engine.stages.nested import flat_map, interleave
+from aiodata.engine.stages.sources import single_reads, stream_stage
 
 __all__ = [
     "batch",
@@ -14,4 +15,6 @@ __all__ = [
     "repeat",
     "replay",
     "shard",
+    "single_reads",
+    "stream_stage",
 ]

@@ -29,6 +29,7 @@ from aiodata.engine.running.host import Host
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.running.pipeline import AckMode, OpenPipeline
 from aiodata.engine.stages.shard import GUESSED_EPOCH, out_of_step
+from aiodata.engine.stages.sources.live_sources import check_live_sources
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.threads import start_call
 from aiodata.errors import AiodataError, CheckpointError
@@ -114,6 +115,8 @@ class Opener:
         entropy.setdefault("all", fresh_entropy())
         preparer = Preparer(placed)
         run = Run(placed.options, preparer.inner, entropy, tracking=_tracks(placed.plan))
+        if find(plan, Trait.LIVE):
+            check_live_sources(plan, run)
         run.shared.update({GUESSED_EPOCH: epoch} if guessed else {})
         meter = Meter(None)
         context = Context(run, epoch, placed.nodes, meter).resuming(begun.passes.get(epoch))

@@ -13,6 +13,7 @@ import anyio
 
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.run import Run
+from aiodata.engine.running.cut_off import count_cut_off
 from aiodata.engine.tasks import backend
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.engine.tasks.signal import Signal
@@ -90,6 +91,7 @@ class Host:
                 stage.context.path or stage.channel.closed
             ):
                 self.cut_short = True
+                count_cut_off(stage)
                 stage.cancel()
                 # Its reader would wait for this clean-up too, and spend its own time on that.
                 if stage.tasks is not None:

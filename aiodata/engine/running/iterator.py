@@ -23,6 +23,9 @@ _QUICK_STRIDE = 16
 
 
 class _Handle:
+    # At exit a finalizer may run after the globals of the modules are gone, `sys` among them.
+    _is_exiting = staticmethod(sys.is_finalizing)
+
     def __init__(self, pipeline: OpenPipeline) -> None:
         self._pipeline = pipeline
         self._items = pipeline.channel.items
@@ -153,7 +156,8 @@ class DatasetIterator(_Handle, Generic[T_co]):
         return await in_thread(pipeline.checkpoint_result, request, allow_pickle)
 
     def __del__(self) -> None:
-        self._pipeline.close(later=True)
+        if not self._is_exiting():
+            self._pipeline.close(later=True)
 
 
 class ChunkIterator(DatasetIterator[T_co]):
@@ -211,8 +215,10 @@ class SyncDatasetIterator(_Handle, Generic[T_co]):
         return pipeline.checkpoint_result(request, allow_pickle)
 
     def __del__(self) -> None:
+        if self._is_exiting():
+            return
         thread = self._pipeline.host.thread
-        can_wait = thread is not threading.current_thread() and not sys.is_finalizing()
+        can_wait = thread is not threading.current_thread()
         _close_blocking(self._pipeline, 1.0 if can_wait and thread and thread.is_alive() else 0.0)
 
 

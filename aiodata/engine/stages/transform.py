@@ -7,7 +7,8 @@ from typing import Any, Self
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Stage, runs
-from aiodata.engine.stages.sources.streams import StreamStage
+from aiodata.engine.stages.sources.stream_stage import StreamStage
+from aiodata.engine.tasks.closing import close
 from aiodata.plan.functions import Function
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import relayed
@@ -68,7 +69,7 @@ def _start_transform(node: Transform, context: Context) -> Stage:
     def open_stream() -> Any:
         stream = node.fn.given(_Upstream(stage))
         if not isinstance(stream, AsyncIterable):
-            getattr(stream, "close", lambda: None)()
+            close(stream)
             raise TypeError(f"fn must be an async generator function, but it gave {stream!r}")
         return stream
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiodata.plan.node import Node, Trait
+from aiodata.plan.nodes.calls import Calls, Filter
+from aiodata.plan.nodes.interleave import Interleave
 
 UNREAD = "Nothing has been read yet."
 UNTIMED = "Times are not measured with Options(statistics=False)."
@@ -17,6 +19,13 @@ def for_consumer(elapsed: float, waited: float) -> str:
     return (
         f"Most time goes to the loop that reads the pipeline. That loop also waits "
         f"{min(waited / elapsed, 1):.0%} of the time; if it blocks, open(background=True) helps."
+    )
+
+
+def for_input(node: Node) -> str:
+    return (
+        f"The pipeline is waiting for input from '{node.label}' ({os.path.basename(node.origin)}), "
+        "and keeps up with what arrives."
     )
 
 
@@ -35,25 +44,25 @@ def _fix(node: Node, tuned: Mapping[str, Any]) -> str:
         return "look the items up in a parallel map over Dataset.range"
     if not node.inputs or node.has(Trait.STREAMS):
         return "make the source faster, read several with interleave, or move its work to a map"
-    if hasattr(node, "cycle_length"):
-        if getattr(node, "calls", None) or getattr(node, "prefetches_inputs", False):
+    if isinstance(node, Interleave):
+        if node.calls or node.prefetches_inputs:
             return "read more inputs at once, with a larger cycle_length and num_parallel_calls"
         return "read several inputs at once, in an interleave with num_parallel_calls=AUTOTUNE"
-    if not hasattr(node, "calls"):
+    if not isinstance(node, Calls):
         return "give it less to do, or spread the pipeline over workers with auto_shard"
-    if node.calls is None and getattr(node, "is_filter", False):
+    if node.calls is None and isinstance(node, Filter):
         return "mark it stateless and switch on filter_parallelization, or move its work to a map"
     if node.calls is None or tuned.get("num_parallel_calls") == "inline":
         if node.calls is not None:
             return "each call is too quick for threads, so batch first and work on whole arrays"
         return "run it in parallel, with num_parallel_calls=AUTOTUNE"
-    if getattr(node, "is_async", False) or getattr(node, "executor", None) not in (None, "thread"):
+    if node.is_async or node.executor not in (None, "thread"):
         return "allow more parallel calls, or make each call faster"
     return 'allow more parallel calls, or use executor="process" if it runs pure Python'
 
 
 def for_blocking(node: Node, seconds: float) -> str:
     fix = "Move its work to a map with num_parallel_calls"
-    if hasattr(node, "calls") and not getattr(node, "is_filter", False):
+    if isinstance(node, Calls | Interleave) and not isinstance(node, Filter):
         fix = "Move its function to a thread with num_parallel_calls"
     return f"{node.place} held the event loop for {seconds:.2f} s. {fix}, or make it async."

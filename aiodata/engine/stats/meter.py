@@ -3,15 +3,13 @@
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from aiodata.codec.values import foreign_type
 from aiodata.elements.structure import nbytes
 from aiodata.engine.acks.tickets import Ticket
+from aiodata.engine.stats.reuse import ReuseCheck, keeper_of_inputs
 from aiodata.plan.node import Node
 
 _SAMPLE_EVERY_SECONDS = 0.002
-_BUFFERS = (np.ndarray, list, dict, set, bytearray)
 
 
 class Meter:
@@ -23,6 +21,7 @@ class Meter:
         self.seconds = 0.0  # spent inside the stage, waiting for input included
         self.starved = 0.0
         self.blocked = 0.0
+        self.waiting_since: float | None = None  # while a source waits for its next element
         self.working: float | None = None  # kept by concurrent stages; else seconds - starved
         self.longest_block = 0.0  # the longest time for which an inline function held the loop
         self.fill_total = 0.0
@@ -35,13 +34,14 @@ class Meter:
         self.element_bytes = 0
         self.foreign_type: str | None = None  # a type seen here that needs pickle
         self.next_sample = 0.0
-        self.reuses_output: bool | None = None  # None until two outputs have been seen
-        self._first_buffers: list[Any] | None = None
+        self.reuse = ReuseCheck()
+        self.kept_by: Node | None = None  # a later stage that holds several of these outputs
 
     def input(self, node: Node, *, inner: bool) -> "Meter":
         key = (node.key, node.kind, inner)
         if (meter := self.inputs.get(key)) is None:
             meter = self.inputs[key] = Meter(node, inner=inner)
+            meter.kept_by = self.node and keeper_of_inputs(self.node, self.kept_by)
         return meter
 
     def sample(self, element: Any, now: float) -> None:
@@ -55,19 +55,10 @@ class Meter:
             _SAMPLE_EVERY_SECONDS, 200 * min(perf_counter() - started, 1e-4)
         )
 
-    def look_for_reuse(self, element: Any) -> None:
-        """A function that refills one buffer is only read rightly one element at a time."""
-        if self.reuses_output is not None:
-            return
-        fields = (
-            element.values() if type(element) is dict else element if type(element) is tuple else ()
-        )
-        buffers = [value for value in (element, *fields) if isinstance(value, _BUFFERS)]
-        if self._first_buffers is None and buffers:
-            self._first_buffers = buffers
-            return
-        first, self._first_buffers = self._first_buffers or [], None
-        self.reuses_output = not set(map(id, first)).isdisjoint(map(id, buffers))
+    def present_wait(self) -> float:
+        """How long the source has been waiting. The other times count only finished waits."""
+        since = self.waiting_since
+        return 0.0 if since is None else perf_counter() - since
 
     def count(self, event: str, number: int = 1) -> None:
         self.counts[event] = self.counts.get(event, 0) + number

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 CONSUMER = "consumer"
+INPUT = "input"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Figures:
     """The fields of `Stats`, which the table and the page draw."""
 
     stages: tuple[StageStats, ...]  # sources first
-    bottleneck: str  # a stage's name, or "consumer"; "unknown" if statistics are switched off
+    bottleneck: str  # a stage's name, "consumer" or "input"; "unknown" if statistics are off
     advice: str
     warnings: tuple[str, ...]
     elapsed: float

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 
 from aiodata.engine.stats import advice
 from aiodata.engine.stats.meter import Meter
-from aiodata.engine.stats.records import CONSUMER, Figures, StageStats
-from aiodata.plan.node import Node
+from aiodata.engine.stats.records import CONSUMER, INPUT, Figures, StageStats
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.nodes.calls import Calls
+from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.text import settings_text
 
 _LONG_BLOCK_SECONDS = 0.1
@@ -54,6 +56,8 @@ def collect(consumer: Meter, elapsed: float, waited: float, *, timed: bool = Tru
         bottleneck, sentence = CONSUMER, advice.UNREAD
     elif _consumer_limits(rows[slowest].working, table.loop_held, elapsed, waited):
         bottleneck, sentence = CONSUMER, advice.for_consumer(elapsed, waited)
+    elif (quiet := table.quietest(waited)) is not None:
+        bottleneck, sentence = INPUT, advice.for_input(quiet)
     else:
         rows[slowest] = row = replace(rows[slowest], is_bottleneck=True)
         bottleneck, sentence = row.name, advice.for_stage(table.nodes[slowest], row.settings)
@@ -78,6 +82,13 @@ class _Table:
         self.warnings: list[str] = []
         self.loop_held = 0.0  # by plain functions that run inline
 
+    def quietest(self, waited: float) -> Node | None:
+        """The live source that was waited for longest, if no stage has worked for longer."""
+        waits = {n: row.starved for n, row in zip(self.nodes, self.rows, strict=True)}
+        quiet = max(filter(_is_live_source, waits), key=waits.__getitem__, default=None)
+        most_work = max(row.working for row in self.rows)
+        return quiet if quiet and most_work < min(waits[quiet], waited / 2) else None
+
     def visit(self, meter: Meter, copies: int) -> tuple[tuple[int, ...], float]:
         """Adds rows. Returns where the output comes from, and work that has no row yet.
 
@@ -89,6 +100,9 @@ class _Table:
         inputs = tuple(index for indices, _ in visited for index in indices)
         hidden = sum(seconds for _, seconds in visited)
         own = meter.working if meter.working is not None else meter.seconds - meter.starved
+        starved = meter.starved
+        if node is not None and _is_live_source(node):  # its time passes until something arrives
+            own, starved = 0.0, starved + max(own, 0.0) + meter.present_wait()
         working = max(own, 0.0) / copies + hidden
         if node is None or node.internal:
             if node is not None and node.notes and inputs:
@@ -98,7 +112,7 @@ class _Table:
 
         parts = node.parts()
         shares = meter.part_seconds if any(meter.part_seconds) else [1.0] * len(parts)
-        if meter.longest_block and not getattr(node, "is_async", False):
+        if meter.longest_block and not (isinstance(node, Calls) and node.is_async):
             self.loop_held += working
         if meter.longest_block > _LONG_BLOCK_SECONDS:
             culprit = parts[shares.index(max(shares))]
@@ -116,7 +130,7 @@ class _Table:
                 inner=meter.inner,
                 elements=meter.elements + sum(meter.part_dropped[index + 1 :]),
                 working=working * shares[index] / sum(shares),
-                starved=0.0 if index else max(meter.starved / copies - hidden, 0.0),
+                starved=0.0 if index else max(starved / copies - hidden, 0.0),
                 blocked=meter.blocked / copies if last else 0.0,
                 queue_fill=fill if last else None,
                 settings=dict(meter.settings),
@@ -128,10 +142,15 @@ class _Table:
         return inputs, 0.0
 
 
+def _is_live_source(node: Node) -> bool:
+    return node.has(Trait.LIVE) and not node.inputs
+
+
 def _open_at_once(node: Node | None, feeders: list[Meter]) -> int:
     """How many inner datasets the stage reads at the same time. Its own input is fed first."""
-    cycle: int = getattr(node, "cycle_length", 1)
-    calls: int | None = getattr(node, "calls", None)
-    if cycle == 1 or not feeders or not (calls or getattr(node, "prefetches_inputs", False)):
+    if not isinstance(node, Interleave) or not feeders:
+        return 1
+    cycle, calls = node.cycle_length, node.calls
+    if not (calls or node.prefetches_inputs):
         return 1
     return max(1, min(calls if calls and calls > 0 else cycle, cycle, feeders[0].elements))

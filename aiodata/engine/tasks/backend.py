@@ -19,20 +19,56 @@ class Waiter(Protocol):
     def wake(self, later: bool) -> None:
         """Safe from any thread. With `later`, also from a finalizer or a signal handler."""
 
+    def run_now(self) -> bool:
+        """Runs the waiting task up to its next wait, without a turn of the loop, if it can.
+
+        False if the task was only woken, or if the caller must wait too, to be cancelled.
+        """
+        self.wake(False)
+        return False
+
 
 class TaskWaiter(Waiter, Protocol):
     def sleep(self) -> Awaitable[Any]: ...
 
+    def sleep_again(self) -> Awaitable[Any]:
+        """For a task that waits for every element, and so keeps its waiter."""
+
 
 class _AsyncioWaiter:
-    __slots__ = ("_future", "_thread")
+    __slots__ = ("_asyncio", "_future", "_loop", "_thread")
 
     def __init__(self, loop: Any) -> None:
+        self._asyncio = sys.modules["asyncio"]
+        self._loop = loop
         self._future = loop.create_future()
         self._thread = get_ident()
 
     def sleep(self) -> Any:
         return self._future
+
+    def sleep_again(self) -> Any:
+        self._future = future = self._asyncio.Future(loop=self._loop)
+        return future
+
+    def run_now(self) -> bool:
+        # This takes the task's own next step, as the loop would have, so `current_task`, context
+        # variables, timeouts and cancel scopes are all the task's. Eager tasks start the same way.
+        future, loop, asyncio = self._future, self._loop, self._asyncio
+        callbacks = future._callbacks
+        if not callbacks or get_ident() != self._thread or not (me := asyncio.current_task(loop)):
+            self.wake(False)
+            return False
+        step, context = callbacks[0]
+        future.remove_done_callback(step)
+        future.set_result(None)
+        cancellations = me.cancelling()
+        asyncio._leave_task(loop, me)
+        try:
+            context.run(step, future)
+        finally:
+            asyncio._enter_task(loop, me)
+        return bool(me.cancelling() == cancellations)
 
     def _set(self) -> None:
         if not self._future.done():
@@ -41,14 +77,14 @@ class _AsyncioWaiter:
     def wake(self, later: bool) -> None:
         try:
             if later or get_ident() != self._thread:
-                self._future.get_loop().call_soon_threadsafe(self._set)
+                self._loop.call_soon_threadsafe(self._set)
             else:
                 self._set()
         except RuntimeError:  # the loop is closed, so nobody waits any more
             pass
 
 
-class _TrioWaiter:
+class _TrioWaiter(Waiter):
     __slots__ = ("_event", "_thread", "_token")
 
     def __init__(self, trio: Any) -> None:
@@ -57,6 +93,10 @@ class _TrioWaiter:
         self._thread = get_ident()
 
     def sleep(self) -> Any:
+        return self._event.wait()
+
+    def sleep_again(self) -> Any:
+        self._event = type(self._event)()
         return self._event.wait()
 
     def wake(self, later: bool) -> None:

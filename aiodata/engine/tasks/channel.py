@@ -61,6 +61,12 @@ class Channel:
             self.room.notify()
         return chunk
 
+    def fetch(self, count: int) -> bool:
+        """`request`, with the writer run at once. True if that has brought elements."""
+        self.wanted = self.written + count
+        self.misses += 1
+        return self.room.hand_over() and bool(self.items)
+
     def request(self, count: int) -> None:
         """Tells the writer that the reader has found nothing, and needs `count` elements."""
         written = self.written

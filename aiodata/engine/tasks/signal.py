@@ -11,7 +11,7 @@ import anyio.lowlevel
 from aiodata.engine.tasks.backend import Waiter, task_waiter
 
 
-class _ThreadWaiter:
+class _ThreadWaiter(Waiter):
     __slots__ = ("lock",)
 
     def __init__(self) -> None:
@@ -44,6 +44,17 @@ class Signal:
             except IndexError:  # another thread was faster
                 return
             waiter.wake(later)
+
+    def hand_over(self) -> bool:
+        """Like `notify`, but a single waiting task runs at once. See `Waiter.run_now`."""
+        if len(self.waiters) != 1:
+            self.notify()
+            return False
+        try:
+            waiter = self.waiters.popleft()
+        except IndexError:  # another thread was faster
+            return False
+        return waiter.run_now()
 
     async def wait(self, condition: Callable[[], object]) -> None:
         while not condition():

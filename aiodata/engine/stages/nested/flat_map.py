@@ -1,8 +1,8 @@
-"""flat_map: an interleave of one dataset at a time, with a short way for lists."""
+"""flat_map: an interleave of one dataset at a time, with a short way for short results."""
 
-import inspect
 from collections import deque
 from time import perf_counter
+from types import GeneratorType
 from typing import Any
 
 from aiodata.elements.structure import IMMUTABLE
@@ -11,25 +11,25 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, runs
 from aiodata.engine.stages.nested.inner import Inner
 from aiodata.engine.stages.nested.interleave import InterleaveStage
+from aiodata.engine.stages.nested.iterated import ROUND_SECONDS, Iteration, begin
+from aiodata.engine.stages.nested.originals import Original
 from aiodata.plan.node import State
 from aiodata.plan.nodes.interleave import FlatMap
-
-_ROUND_SECONDS = 0.001
 
 
 @runs(FlatMap)
 class _FlatMapStage(InterleaveStage):
-    """While the function gives lists, those of many calls share one `Inner`."""
+    """While the function gives lists or short generators, many calls share one `Inner`."""
 
     def __init__(self, node: FlatMap, context: Context) -> None:
         super().__init__(node, context)
-        self._gives_lists = not (self.tracked or node.fn.is_async)
+        self._joins_results = not (self.tracked or node.fn.is_async)
         self._unread: deque[Any] = deque()
         self._longest = 0
 
     def _inputs_needed(self) -> int:
         """How many it would take to satisfy the reader, were all lists as long as the longest."""
-        if not self._gives_lists:
+        if not self._joins_results:
             return 1
         return min(self.want // (self._longest or self.want) or 1, self.early_inputs())
 
@@ -40,44 +40,62 @@ class _FlatMapStage(InterleaveStage):
             self._unread += await self.pull(self._inputs_needed())
         elif perf_counter() > self.run.next_turn:
             await self.run.give_turn()
-        if self._gives_lists and self.run.pauses:
+        if self._joins_results and self.run.pauses:
             await self.run.unpaused()
         return [self._unread.popleft()] if self._unread else []
 
     def queue(self, item: Any) -> None:
-        if not self._gives_lists:
+        if not self._joins_results:
             super().queue(item)
             return
         outputs: Chunk = []
-        self.queued.append(lists := Inner(self, None, self.opened))
-        self._call_while_lists(item, outputs)
-        lists.channel.put(outputs)
-        lists.channel.close()
+        number, place = self.opened, len(self.queued)
+        self._call_while_short(item, outputs)
+        if outputs:
+            self.queued.insert(place, joined := Inner(self, None, number))
+            joined.channel.put(outputs)
+            joined.channel.close()
 
-    def _call_while_lists(self, element: Any, outputs: Chunk) -> None:
-        fn, unread, want = self.node.fn.call, self._unread, self.want
-        deadline = perf_counter() + _ROUND_SECONDS
+    def _call_while_short(self, element: Any, outputs: Chunk) -> None:
+        """Stops at a result that is neither a list nor a generator that has already ended."""
+        fn, unread, want, reuse = self.node.fn.call, self._unread, self.want, self.meter.reuse
+        deadline = perf_counter() + ROUND_SECONDS
         while True:
+            original = None if type(element) in IMMUTABLE else self.originals.before_call(element)
             try:
                 result = fn(element)
             except Exception as error:
-                super().queue(element)
-                self.queued[-1].called = (None, error)
+                self._queue_called(element, original).called = (None, error)
                 return
-            if type(result) is not list and type(result) is not tuple:
-                super().queue(element)
-                self.queued[-1].accept(result)
-                self._gives_lists = False
+            before = len(outputs)
+            if type(result) is list or type(result) is tuple:
+                outputs += result
+                may_refill = not IMMUTABLE.issuperset(map(type, result))
+            elif type(result) is not GeneratorType or self.node.prefetches_inputs:
+                self._queue_called(element, original).accept(result)
+                self._joins_results = False
                 return
+            else:
+                if not self.originals.gave_lazy:
+                    original = self.originals.after_lazy_result(element, original)
+                if may_refill := reuse.is_possible:
+                    rest: Iteration | None = Iteration(self, result)
+                else:
+                    rest = begin(self, result, outputs, deadline)
+                if rest is not None:
+                    self._queue_called(element, original).iteration = rest
+                    return
             self.opened += 1
-            outputs += result
-            if len(result) > self._longest:
-                self._longest = len(result)
-            if not unread or len(outputs) >= want or perf_counter() > deadline:
-                return
-            if not IMMUTABLE.issuperset(map(type, result)):  # the next call might refill them
+            if len(outputs) - before > self._longest:
+                self._longest = len(outputs) - before
+            if may_refill or not unread or len(outputs) >= want or perf_counter() > deadline:
                 return
             element = unread.popleft()
+
+    def _queue_called(self, element: Any, original: Original | None) -> Inner:
+        super().queue(element)
+        self.queued[-1].original = original
+        return self.queued[-1]
 
     def state(self, snapshot: Snapshot) -> State:
         snapshot.hold_at(self.upstream.node.key, self._unread)
@@ -85,6 +103,4 @@ class _FlatMapStage(InterleaveStage):
 
     async def release(self) -> None:
         self._unread.clear()
-        for inner in self.inners():
-            if inner.called is not None and inspect.iscoroutine(inner.called[0]):
-                inner.called[0].close()
+        await super().release()

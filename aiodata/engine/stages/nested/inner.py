@@ -1,6 +1,8 @@
 """One open inner dataset of a flat_map or an interleave."""
 
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+import inspect
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -11,15 +13,18 @@ from aiodata.engine.checkpoint.stored import refuse_unresumable
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Stage, build
 from aiodata.engine.failures import blame
+from aiodata.engine.stages.nested.iterated import InnerStream, Iteration
+from aiodata.engine.stages.nested.originals import Original, Originals
+from aiodata.engine.stages.sources.live_sources import check_live_sources
 from aiodata.engine.stages.sources.lookup import Items
 from aiodata.engine.stages.sources.numbers import Range
 from aiodata.engine.stages.sources.selection import listed, slices_of
-from aiodata.engine.stages.sources.streams import InlineIterated, Iterated
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import CheckpointError
+from aiodata.plan.depth import make_room
 from aiodata.plan.functions import is_awaitable
-from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.node import HasPlan, Node, State, Trait
 from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.text import signature
@@ -31,6 +36,7 @@ class NestingStage(Stage):
 
     node: Interleave
     inner_context: Context
+    originals: Originals
     _calls = 0
 
     async def pull_inner(self, stage: Stage, want: int) -> Chunk:
@@ -61,6 +67,8 @@ class Inner:
         self.number = number
         self.channel = Channel()
         self.stage: Stage | None = None
+        self.iteration: Iteration | None = None  # stands in for the stage
+        self.original: Original | None = None  # the item before the call, if it can change
         self.is_free = False  # reading it ahead calls no function of the user's
         self.called: tuple[Any, Exception | None] | None = None  # what the owner's own call gave
         self._saved: State = {}
@@ -81,11 +89,17 @@ class Inner:
             self._put_all(result)
         else:
             self.called = (result, None)
+            self._keep_original()
+
+    def _keep_original(self) -> None:
+        self.original = self.owner.originals.after_lazy_result(self.item, self.original)
 
     async def fill(self, want: int) -> None:
         """Adds up to `want` elements to the channel, or closes it."""
         try:
-            if self.stage is None:
+            if self.iteration is not None:
+                await self._iterate(self.iteration, want)
+            elif self.stage is None:
                 await self._open()
             elif chunk := await self.owner.pull_inner(self.stage, want):
                 self._put(chunk)
@@ -94,40 +108,82 @@ class Inner:
         except Exception as error:
             self.channel.close(blame(error, self.owner.node))
 
+    async def _iterate(self, iteration: Iteration, want: int) -> None:
+        run = self.owner.run
+        if perf_counter() > run.next_turn:
+            await run.give_turn()
+        if run.pauses:
+            await run.unpaused()
+        is_drained = run.draining and not self.owner.inner_context.serving
+        if not is_drained:
+            self._put(iteration.read(want))
+        if iteration.error is not None:
+            raise iteration.error
+        self._end_if(iteration, is_drained or iteration.ended)
+
+    def _end_if(self, iteration: Iteration, is_over: bool) -> None:
+        if is_over:
+            iteration.close()
+            self.channel.close()
+
     def _put(self, chunk: list[Any]) -> None:
         self.channel.put(self.item.expand(chunk) if self.owner.tracked else chunk)
 
     async def _open(self) -> None:
-        owner, node = self.owner, self.owner.node
+        owner = self.owner
         element = owner.value(self.item)
         try:
-            if self.called is not None:
-                result = await owner.call_function(self._take_result)
-            elif node.calls is None or node.fn.is_async:
-                result = await owner.call_function(node.fn.call, element)
-            else:
-                result = await owner.call_function(_on_thread, node.fn.call, element)
+            result = await self._call(element)
             plan = None if _is_complete(result) else self._plan_of(result)
         except Exception as error:
             await owner.report(element, error)
             plan, result = None, ()
-        if plan is None:
+        if plan is None and _is_complete(result):
             self._put_all(result)
             return
-        plan, self._nodes = owner.run.prepare_inner(plan)
+        self._keep_original()
+        if plan is not None:
+            self._build(plan)
+            return
+        self._check_same(list(Iteration.PLAN))
+        self.iteration = Iteration(owner, iter(result))
+        if self._saved:
+            self._put(self.iteration.resume(Snapshot(self._saved["snapshot"])))
+            self._end_if(self.iteration, self.iteration.ended)
+
+    def _call(self, element: Any) -> Awaitable[Any]:
+        owner, node = self.owner, self.owner.node
+        if self.called is not None:
+            return owner.call_function(self._take_result)
+        self.original = owner.originals.before_call(element, is_lazy=bool(self._saved))
+        if node.calls is None or node.fn.is_async:
+            return owner.call_function(node.fn.call, element)
+        return owner.call_function(_on_thread, node.fn.call, element)
+
+    def _check_same(self, signatures: list[str]) -> None:
+        if self._saved and self._saved["plan"] != signatures:
+            raise CheckpointError(
+                f"{self.owner.node.place} now gives another dataset for the same element: "
+                f"{signatures} instead of {self._saved['plan']}"
+            )
+
+    def _build(self, given: Node) -> None:
+        owner, node = self.owner, self.owner.node
+        depth = owner.context.depth + node.depth + 1
+        make_room(depth + given.depth)
+        plan, self._nodes = owner.run.prepare_inner(given)
         if check := owner.inner_context.inner_check:
             check(plan)
-        if self._saved and self._saved["plan"] != self._signatures():
-            raise CheckpointError(
-                f"{node.place} now gives another dataset for the same element: "
-                f"{self._signatures()} instead of {self._saved['plan']}"
-            )
+        if self._saved:
+            self._check_same(self._signatures())
+        if any(each.has(Trait.LIVE) for each in self._nodes.values()):
+            check_live_sources(given, owner.run)
         self.is_free = all(
             type(each) in (Range, Items) or each.has(Trait.LISTS_FILES | Trait.READS_FILES)
             for each in walk(plan)
         )
         context = owner.inner_context.resuming(self._saved.get("snapshot"))
-        context = context.but(nodes=self._nodes, path=(*context.path, self.number))
+        context = context.but(nodes=self._nodes, path=(*context.path, self.number), depth=depth)
         self.stage = build(relayed(plan, AUTOTUNE) if node.prefetches_inputs else plan, context)
 
     def _take_result(self) -> Any:
@@ -146,20 +202,21 @@ class Inner:
         self._put(listed(container))
         self.channel.close()
 
-    def _plan_of(self, result: Any) -> Node:
+    def _plan_of(self, result: Any) -> Node | None:
+        """None for a plain iterable that can be read on the loop."""
         node = self.owner.node
         common: dict[str, Any] = {"name": node.label, "origin": node.origin, "internal": True}
-        if isinstance(plan := getattr(result, "_node", None), Node):
-            return plan
+        if isinstance(result, HasPlan):
+            return result._node
         if isinstance(result, np.ndarray) and result.ndim:
             return slices_of(result, node.label)
         if isinstance(result, range):
             return Range(numbers=result, **common)
         off_loop = node.calls is not None or node.prefetches_inputs
         if isinstance(result, AsyncIterable) or (off_loop and isinstance(result, Iterable)):
-            return _InnerStream(make=lambda: result, replayable=True, **common)
+            return InnerStream(make=lambda: result, replayable=True, **common)
         if isinstance(result, Iterable):
-            return InlineIterated(iterable=result, **common)
+            return None
         raise TypeError(f"map_func must return a Dataset or an iterable, got {result!r}")
 
     def _signatures(self) -> list[str]:
@@ -169,11 +226,32 @@ class Inner:
         state = {"number": self.number, "ready": list(self.channel.items)}
         if self.channel.closed and self.channel.error is None:
             return state
+        state["element"] = self._input_to_save()
+        if self.iteration is not None:
+            return {**state, **self.iteration.state()}
         if self.stage is None:
-            return {**state, "element": self.item, **self._saved}
+            return {**state, **self._saved}
         refuse_unresumable(self._nodes)
         inside = {"plan": self._signatures(), "snapshot": snapshot.nested(self.stage)}
-        return {**state, "element": self.item, **inside}
+        return {**state, **inside}
+
+    def _input_to_save(self) -> Any:
+        if self.original is None:
+            return self.item
+        if self.original.may_have_changed():
+            self.owner.run.advise_once(
+                f"the function of {self.owner.node.place} may have changed an input of which "
+                "there is no copy. A resume calls it again with that input, and would then lose "
+                "or repeat elements. Leave the input as it is, or return a list"
+            )
+        return self.original.value
+
+    def close(self) -> None:
+        """Lets go of what the function returned."""
+        if self.iteration is not None:
+            self.iteration.close()
+        elif self.called is not None and inspect.iscoroutine(self.called[0]):
+            self.called[0].close()
 
 
 def _is_complete(result: Any) -> bool:
@@ -181,10 +259,6 @@ def _is_complete(result: Any) -> bool:
     if isinstance(result, np.ndarray):
         return result.ndim > 0 and len(result) <= LARGEST_CHUNK
     return isinstance(result, list | tuple | set | frozenset | str | bytes | Mapping)
-
-
-class _InnerStream(Iterated):
-    kind = InlineIterated.kind  # a checkpoint of either resumes as the other
 
 
 async def _on_thread(fn: Any, element: Any) -> Any:

@@ -13,6 +13,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import passing_the_limit
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.stages.nested.inner import Inner, NestingStage
+from aiodata.engine.stages.nested.originals import Originals
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tuning.budget import TunedCapacity
 from aiodata.plan.node import State, Trait
@@ -31,6 +32,7 @@ class InterleaveStage(NestingStage):
         # An element of a stream cannot be read again, so a drain lets its inner dataset finish.
         serving = context.serving or find(node, Trait.STREAMS) is not None
         self.inner_context = context.but(reader=self.meter, gaps=False, serving=serving)
+        self.originals = Originals(context)
         self.cycle: list[Inner | None] = [None] * node.cycle_length
         for place, saved in enumerate(state.get("cycle", ())):
             self.cycle[place] = saved and Inner.restored(self, saved)
@@ -145,6 +147,10 @@ class InterleaveStage(NestingStage):
             "opened": self.opened,
         }
 
+    async def release(self) -> None:
+        for inner in self.inners():
+            inner.close()
+
 
 class _ParallelStage(InterleaveStage):
     """Each open inner dataset has a task that reads it ahead; at most `calls` read at once."""
@@ -244,6 +250,7 @@ class _ParallelStage(InterleaveStage):
 
     async def release(self) -> None:
         self._capacity.release()
+        await super().release()
 
 
 @runs(Interleave)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 from aiodata.engine.acks.tracker import AckTracker
+from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.errors import AiodataError
@@ -68,6 +69,9 @@ class _AcknowledgeStage(Stage):
         try:
             await self.tracker.keep_acknowledging()
         finally:
+            read = source.channel.written if isinstance(source, BufferedStage) else 0
+            if (left := read - self.tracker.acknowledged) > 0:
+                source.meter.count("unacknowledged", left)
             if isinstance(source, ConnectedSource):
                 source.end_acks()
 

@@ -2,12 +2,15 @@
 
 import threading
 from collections import deque
+from collections.abc import Hashable
+from time import perf_counter
 from typing import Any
 
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.stages.sources.acknowledge import LIVE_SOURCE
+from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.signal import Signal
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.origin import warn
@@ -34,7 +37,8 @@ class Mailbox:
 class _Undelivered:
     """Counts the elements that one pipeline has taken from an inbox and not finished."""
 
-    def __init__(self, mailbox: Mailbox, *, exact: bool) -> None:
+    def __init__(self, mailbox: Mailbox, meter: Meter, *, exact: bool) -> None:
+        self._meter = meter
         self.taken = 0
         self._finished = 0  # apart, since a consumer's thread may count these
         self._mailbox = mailbox
@@ -46,6 +50,7 @@ class _Undelivered:
     def __call__(self) -> None:
         left = len(self._mailbox.items)
         if total := self.taken - self._finished + left:
+            self._meter.count("undelivered", total)
             warn(
                 f"{'' if self._exact else 'at least '}{total} elements that an Inbox accepted were "
                 f"not delivered ({left} are still in it). Stop with drain() to lose none"
@@ -57,6 +62,9 @@ class InboxSource(Node):
     kind = "inbox"
     declares = Trait.STREAMS | Trait.ONE_SHOT | Trait.LIVE
     mailbox: Mailbox
+
+    def queue(self) -> Hashable:
+        return self.mailbox
 
     def varies(self) -> str:
         return LIVE_SOURCE
@@ -71,7 +79,7 @@ class _InboxStage(Stage):
         super().__init__(node, context)
         self.mailbox = node.mailbox
         self.tracked = self.run.tracking and not context.path
-        fresh = _Undelivered(self.mailbox, exact=self.tracked)
+        fresh = _Undelivered(self.mailbox, self.meter, exact=self.tracked)
         undelivered = self.run.exit_checks.setdefault(self.mailbox, fresh)
         assert isinstance(undelivered, _Undelivered)
         self.undelivered = undelivered
@@ -83,7 +91,8 @@ class _InboxStage(Stage):
         if self.run.draining:
             mailbox.close()
         while True:
-            await mailbox.readable.wait(lambda: mailbox.closed or items)
+            if not items:
+                await self._wait_for_input()
             with mailbox.accepting:
                 chunk = [items.popleft() for _ in range(min(self.want, len(items)))]
                 if not chunk and mailbox.closed:
@@ -94,6 +103,17 @@ class _InboxStage(Stage):
                 yield [Ticket(element, owners) for element in chunk]
             elif chunk:
                 yield chunk
+
+    async def _wait_for_input(self) -> None:
+        mailbox, meter = self.mailbox, self.meter
+        meter.waiting_since = started = perf_counter()
+        try:
+            await mailbox.readable.wait(lambda: mailbox.closed or mailbox.items)
+        except BaseException:
+            meter.seconds += perf_counter() - started  # `take` counts only reads that finish
+            raise
+        finally:
+            meter.waiting_since = None
 
     def drain(self) -> None:
         self.mailbox.close()

@@ -1,0 +1,226 @@
+"""Runs a user's iterator: an async one in a task, a plain one on a thread."""
+
+import math
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sequence
+from time import perf_counter
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any
+
+import anyio
+
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.buffered import BufferedStage
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Stage, runs
+from aiodata.engine.failures import blame
+from aiodata.engine.stages.sources.streams import Generated
+from aiodata.engine.tasks.backend import GRACE_SECONDS, task_waiter
+from aiodata.engine.tasks.closing import aclose, close
+from aiodata.engine.tasks.threads import ThreadReader
+from aiodata.errors import CheckpointError
+from aiodata.plan.functions import is_awaitable
+from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.origin import warn
+
+
+def _doubt_about(stream: object) -> str | None:
+    if isinstance(stream, dict | str | bytes):
+        return (
+            f"a {type(stream).__name__}, whose parts become the elements. "
+            "It is called once for each pass, and should yield every element"
+        )
+    if (isinstance(stream, GeneratorType) and not stream.gi_frame) or (
+        isinstance(stream, AsyncGeneratorType) and not stream.ag_frame
+    ):
+        return "a generator that has already ended, so this pass is empty. Make a new one inside it"
+    return None
+
+
+def not_replayed(node: Node, found: int, saved: int) -> CheckpointError:
+    return CheckpointError(
+        f"{node.place} gave {saved} elements before the checkpoint, but only {found} this time"
+    )
+
+
+class StreamStage(BufferedStage):
+    """Reads as many elements as its reader has asked for, and no more."""
+
+    gives_users_objects = True
+
+    def __init__(
+        self,
+        node: Node,
+        context: Context,
+        open_stream: Callable[[], Any],
+        inputs: Sequence[Node] | None = None,
+    ) -> None:
+        super().__init__(node, context, inputs)
+        self._open = open_stream
+        self._to_skip: int = context.state(node).get("position", 0)
+        self._skipped = 0
+        self._cancelled = False
+        self._thread: ThreadReader | None = None
+        self._counting = threading.Lock()
+
+    def room(self) -> int:
+        channel = self.channel
+        if self.drained and not self.inputs:
+            return 0
+        affordable = self.run.budget.elements(self.meter.element_bytes) - len(channel.items)
+        return min(channel.wanted - channel.written, affordable)
+
+    def has_room(self) -> bool:
+        return self.room() > 0
+
+    def ask(self, count: int) -> None:
+        self.channel.fetch(count)
+
+    def deliver(self, element: Any) -> None:
+        if self._skipped < self._to_skip:
+            self._skipped += 1
+        else:
+            self.put((element,))
+
+    async def produce(self) -> None:
+        if self.drained and not self.inputs:
+            return
+        stream = self._open()
+        if is_awaitable(stream) and not isinstance(stream, AsyncIterable | Iterable):
+            stream = await stream
+        if self.node.kind == Generated.kind and (doubt := _doubt_about(stream)):
+            self.run.advise_once(f"the function of {self.node.place} returned {doubt}")
+        if isinstance(stream, AsyncIterable):
+            await self._read_async(aiter(stream))
+        elif isinstance(stream, Iterable):
+            self._thread = ThreadReader(
+                lambda: self._timed(iter(stream)), self.channel, self.has_room, self._from_thread
+            )
+            await anyio.sleep_forever()
+        else:
+            raise TypeError(f"the function must return an iterable, got {stream!r}")
+
+    def _check_replay(self) -> None:
+        if self._skipped < self._to_skip:
+            raise not_replayed(self.node, self._skipped, self._to_skip)
+
+    async def _read_async(self, iterator: AsyncIterator[Any]) -> None:
+        # Entered first: a scope opened later would lie inside any that the generator holds.
+        with anyio.CancelScope() as scope:
+            try:
+                await self._read_all(iterator)
+            finally:
+                scope.shield, scope.deadline = True, anyio.current_time() + GRACE_SECONDS
+                await aclose(iterator)
+
+    async def _read_all(self, iterator: AsyncIterator[Any]) -> None:
+        while not self._cancelled:
+            if not self.has_room():
+                await self.blocked(self.channel.room.wait(self.has_room))
+            if (started := perf_counter()) > self.run.next_turn:
+                await self.run.give_turn()
+                continue
+            self.meter.waiting_since = started
+            try:
+                self.deliver(await iterator.__anext__())
+            except StopAsyncIteration:
+                self._check_replay()
+                return
+            finally:
+                self._count_time(started)
+            if self._skipped == self._to_skip and not await self._read_burst(iterator):
+                return
+
+    async def _read_burst(self, iterator: AsyncIterator[Any]) -> bool:
+        """Reads and rests without the other checks, until one of them is due. False at the end."""
+        run, channel, meter = self.run, self.channel, self.meter
+        items, readers, resting = channel.items, channel.readable.waiters, channel.room.waiters
+        until, waiter = min(run.next_turn, meter.next_sample), task_waiter()
+        room = self.room()
+        now = started = meter.waiting_since = perf_counter()
+        try:
+            while now < until and not (run.draining or run.stopping or self._cancelled):
+                if room > 0:
+                    items.append(await iterator.__anext__())
+                    room -= 1
+                    channel.written += 1
+                    meter.elements += 1
+                    if readers:
+                        channel.readable.notify()
+                    now = perf_counter()
+                    continue
+                if channel.wanted > channel.written:
+                    break
+                meter.work(now - started)
+                meter.waiting_since, started = None, math.inf
+                resting.append(waiter)
+                await waiter.sleep_again()
+                meter.waiting_since = started = perf_counter()
+                meter.blocked += started - now
+                now, room = started, channel.wanted - channel.written
+                if room > 1:
+                    room = self.room()
+        except StopAsyncIteration:
+            return False
+        finally:
+            self._count_time(started)
+        return True
+
+    def _count_time(self, started: float) -> None:
+        self.meter.waiting_since = None
+        self.meter.work(max(perf_counter() - started, 0.0))
+
+    def _timed(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        try:
+            self.meter.waiting_since = started = perf_counter()
+            for element in iterator:
+                self._count_time(started)
+                yield element
+                del element
+                self.meter.waiting_since = started = perf_counter()
+            self._check_replay()
+        except Exception as error:
+            raise blame(error, self.node)  # noqa: B904
+        finally:
+            self.meter.waiting_since = None
+            close(iterator)
+
+    def _from_thread(self, element: Any) -> None:
+        with self._counting:
+            if not self.channel.closed:
+                self.deliver(element)
+            elif self.node.has(Trait.ONE_SHOT) and not self.run.stopping:
+                warn(f"{self.node.place} gave an element after drain() had stopped it; it is lost")
+
+    def drain(self) -> None:
+        if self.drained and not self.inputs:
+            self.cancel()
+            self.run.group.start_soon(self._end_drain)
+
+    async def _end_drain(self) -> None:
+        if self.tasks is not None:
+            await self.tasks.stop()
+        await self.release()
+        with self._counting:
+            self.channel.close()
+
+    def cancel(self) -> None:
+        self.meter.waiting_since = None  # a thread that is left behind may never say so
+        self._cancelled = True
+        super().cancel()
+        if self._thread is not None:
+            self._thread.cancel()
+
+    async def release(self) -> None:
+        if self._thread is not None:
+            await self._thread.stop()
+            self._thread = None
+
+    def state(self, snapshot: Snapshot) -> State:
+        with self._counting:
+            return {"position": self._to_skip + self.channel.written - len(self.channel.items)}
+
+
+@runs(Generated)
+def _start_generated(node: Generated, context: Context) -> Stage:
+    return StreamStage(node, context, node.open)
