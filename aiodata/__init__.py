@@ -38,6 +38,7 @@ if _TYPE_CHECKING:
     from aiodata.plan.functions import stateless
     from aiodata.plan.node import INFINITE, UNKNOWN
     from aiodata.plan.nodes.shard import SHARD_HINT
+    from aiodata.plan.rate_limit import RateLimit
     from aiodata.plan.retry import Retry
     from aiodata.readers import (
         read_arrow,
@@ -110,6 +111,7 @@ else:
         ],
         "plan.functions": ["stateless"],
         "plan.node": ["INFINITE", "UNKNOWN"],
+        "plan.rate_limit": ["RateLimit"],
         "plan.retry": ["Retry"],
         "engine.failures": ["Failure"],
         "engine.running.iterator": ["DatasetIterator", "SyncDatasetIterator"],
@@ -155,6 +157,7 @@ __all__ = [
     "Operator",
     "OptimizationOptions",
     "Options",
+    "RateLimit",
     "Retry",
     "ShardingError",
     "Source",

@@ -49,7 +49,8 @@ from aiodata.engine.stages.combining import Zip, concatenate
 from aiodata.engine.stages.grouped_batch import MAX_KEYS, GroupedBatch, GroupedPaddedBatch
 from aiodata.engine.stages.ignore_errors import IgnoreErrors
 from aiodata.engine.stages.mixing import Choose, Merge, Sample
-from aiodata.engine.stages.passing import Progress, RateLimit
+from aiodata.engine.stages.passing import Progress
+from aiodata.engine.stages.rate_limit import Throttle
 from aiodata.engine.stages.shuffle import Shuffle
 from aiodata.engine.stages.sources import selection as sources
 from aiodata.engine.stages.sources.acknowledge import Acknowledge
@@ -85,6 +86,7 @@ from aiodata.plan.nodes.interleave import FlatMap, Interleave
 from aiodata.plan.nodes.passing import Prefetch, WithOptions
 from aiodata.plan.nodes.repeat import Repeat
 from aiodata.plan.nodes.shard import SHARD_HINT, Shard
+from aiodata.plan.rate_limit import RateLimit, checked_limits
 from aiodata.plan.retry import Retry
 from aiodata.plan.sharding.launcher import workers_so_far
 from aiodata.plan.sharding.policies import AutoShard
@@ -108,6 +110,11 @@ class _MapSettings(TypedDict, total=False):
     retries: int | Retry
     timeout: float | None
     name: str | None
+
+
+class _CallSettings(_MapSettings, total=False):
+    key: Callable[..., object] | None
+    limits: Sequence[RateLimit]
 
 
 class _Indexable(Protocol[T_co]):
@@ -350,7 +357,7 @@ class Dataset(HasPlan, Generic[T_co]):
         map_func: Callable[[T_co], Awaitable[U]],
         num_parallel_calls: int | None = ...,
         deterministic: bool | None = ...,
-        **settings: Unpack[_MapSettings],
+        **settings: Unpack[_CallSettings],
     ) -> Dataset[U]: ...
     @overload
     def map(
@@ -358,7 +365,7 @@ class Dataset(HasPlan, Generic[T_co]):
         map_func: Callable[[T_co], U],
         num_parallel_calls: int | None = ...,
         deterministic: bool | None = ...,
-        **settings: Unpack[_MapSettings],
+        **settings: Unpack[_CallSettings],
     ) -> Dataset[U]: ...
     @overload
     def map(
@@ -366,7 +373,7 @@ class Dataset(HasPlan, Generic[T_co]):
         map_func: Callable[..., Awaitable[U]],
         num_parallel_calls: int | None = ...,
         deterministic: bool | None = ...,
-        **settings: Unpack[_MapSettings],
+        **settings: Unpack[_CallSettings],
     ) -> Dataset[U]: ...
     @overload
     def map(
@@ -374,7 +381,27 @@ class Dataset(HasPlan, Generic[T_co]):
         map_func: Callable[..., U],
         num_parallel_calls: int | None = ...,
         deterministic: bool | None = ...,
-        **settings: Unpack[_MapSettings],
+        **settings: Unpack[_CallSettings],
+    ) -> Dataset[U]: ...
+    @overload
+    def map(
+        self,
+        map_func: Callable[..., Awaitable[U]],
+        num_parallel_calls: int | None = ...,
+        deterministic: bool | None = ...,
+        *,
+        resource: Callable[[], object] | None,
+        **settings: Unpack[_CallSettings],
+    ) -> Dataset[U]: ...
+    @overload
+    def map(
+        self,
+        map_func: Callable[..., U],
+        num_parallel_calls: int | None = ...,
+        deterministic: bool | None = ...,
+        *,
+        resource: Callable[[], object] | None,
+        **settings: Unpack[_CallSettings],
     ) -> Dataset[U]: ...
     def map(
         self,
@@ -386,11 +413,17 @@ class Dataset(HasPlan, Generic[T_co]):
         window: int | None = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        key: Callable[..., object] | None = None,
+        limits: Sequence[RateLimit] = (),
+        resource: Callable[[], object] | None = None,
         name: str | None = None,
     ) -> Dataset[Any]:
         """`map_func(element)`. Async functions run as tasks; plain ones inline, or on threads.
 
-        `window` caps the elements started but not yet delivered. `timeout` is for each attempt.
+        `window` caps the elements started but not yet delivered. Each attempt waits for all
+        `limits`, and then has `timeout` seconds. Calls with an equal `key(element)` run one at a
+        time, in order. `resource()` gives a context manager, plain or async, which is entered
+        once where the calls run; the call is then `map_func(element, resource)`.
 
         >>> async def double(x):
         ...     return 2 * x
@@ -401,7 +434,12 @@ class Dataset(HasPlan, Generic[T_co]):
         settings = _map_settings(
             num_parallel_calls, deterministic, executor, window, retries, timeout
         )
-        return self._then(Map, fn=fn, name=name, **settings)
+        if resource is not None and not callable(resource):
+            raise TypeError(
+                f"resource must be a function that returns a context manager, got {resource!r}"
+            )
+        settings |= {"key_of": Function.plain("key", key), "limits": checked_limits(limits)}
+        return self._then(Map, fn=fn, name=name, resource=resource, **settings)
 
     @overload
     def random_map(
@@ -988,10 +1026,27 @@ class Dataset(HasPlan, Generic[T_co]):
             name=name,
         )
 
-    def rate_limit(self, count: int, per: float = 1.0, *, name: str | None = None) -> Dataset[T_co]:
-        """At most `count` elements in any span of `per` seconds."""
-        count, per = check.integer("count", count, 1), check.real("per", per)
-        return self._then(RateLimit, count=count, per=per, name=name)
+    def rate_limit(
+        self,
+        count: int | RateLimit,
+        per: float = 1.0,
+        *,
+        cost: Callable[..., float] | None = None,
+        name: str | None = None,
+    ) -> Dataset[T_co]:
+        """At most `count` elements in any span of `per` seconds; each counts as `cost(element)`.
+
+        `count` may be a `RateLimit` that other stages or pipelines use too.
+
+        >>> list(Dataset.from_iterable(["a", "bc"]).rate_limit(1000, cost=len))
+        ['a', 'bc']
+        """
+        if not isinstance(count, RateLimit):
+            limit = RateLimit(count, per, cost=cost)
+            return self._then(Throttle, limit=limit, shared=False, name=name)
+        if per != 1.0 or cost is not None:
+            raise TypeError(f"{count!r} has its own per and cost, so leave them out here")
+        return self._then(Throttle, limit=count, shared=True, name=name)
 
     def progress(self, description: str | None = None, *, name: str | None = None) -> Dataset[T_co]:
         """Shows a tqdm bar of the elements that pass, with a total where it is known."""
@@ -1196,7 +1251,7 @@ def _map_settings(
         "deterministic": check.optional_flag("deterministic", deterministic),
         "executor": _executor(executor),
         "window": window,
-        "retry": retry if retry.retries else None,
+        "retry": retry if retry.retries or retry.wait else None,
         "timeout": check.optional_seconds("timeout", timeout),
     }
 

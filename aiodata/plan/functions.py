@@ -103,6 +103,13 @@ class Function:
     def optional(cls, argument: str, fn: Any) -> "Function | None":
         return None if fn is None else cls.of(argument, fn)
 
+    @classmethod
+    def plain(cls, argument: str, fn: Any) -> "Function | None":
+        """An optional function whose result is needed at once."""
+        if (function := cls.optional(argument, fn)) is not None and function.is_async:
+            raise TypeError(f"{argument} must be a plain function, not an async one, got {fn!r}")
+        return function
+
     @property
     def spreads_beside_another(self) -> bool:
         """For a function that takes one more argument: whether a tuple element is unpacked."""

@@ -2,22 +2,18 @@
 
 import asyncio
 import errno
-import os
-import time
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from aiodata.log import logger
 from aiodata.notes import add_note
-from aiodata.plan.retry import Retry
+from aiodata.plan.retry import Retry, applies_to, delays, response_of
 from aiodata.storage.urls import StorageOptions, redacted, without_secrets
 
 T = TypeVar("T")
 
 DEFAULT_RETRY = Retry(7, backoff=0.1)
 
-_LONGEST_RETRY_AFTER = 300.0
 _LASTING_TYPES = (ValueError, TypeError, LookupError, ImportError, AttributeError, RuntimeError)
 _LASTING_FILE_TYPES = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError)
 _LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EINVAL, errno.ENOTDIR)
@@ -50,8 +46,9 @@ class Attempts:
         """Waits until the next attempt is due, or raises. Call it outside the `except` block,
         which would chain an error that holds secrets to the one that is raised."""
         retry = split_options(self._options)[0]
-        status, headers = _response_of(error)
-        again = isinstance(error, retry.on) and may_pass(error)
+        status, _ = response_of(error)
+        again = applies_to(retry, error) and may_pass(error)
+        wait = delays(retry, error, self.failures + 1)[0] if again else 0.0
         error, name = without_secrets(error, self._url, self._options), redacted(self._url)
         self.failures += 1
         if not again or self.failures > retry.retries:
@@ -60,9 +57,6 @@ class Attempts:
             elif name not in str(error):
                 add_note(error, f"the URL is {name}")
             raise error
-        longest = min(retry.backoff * 2.0 ** min(self.failures - 1, 64), retry.max_backoff)
-        jitter = int.from_bytes(os.urandom(2)) / 2**16  # leaves the user's generator alone
-        wait = max(longest * (1 + jitter) / 2, _retry_after(headers))
         logger.info(
             "%s: retry %d of %d in %.2f s after %s",
             *(name, self.failures, retry.retries, wait, status or type(error).__name__),
@@ -72,7 +66,7 @@ class Attempts:
 
 def may_pass(error: Exception) -> bool:
     # Every storage library has its own network errors, so it is the lasting ones that are listed.
-    status, _ = _response_of(error)
+    status, _ = response_of(error)
     if status is not None and status >= 400:
         is_busy = status in (408, 429) or (status >= 500 and status != 501)
         # S3 answers a stalled upload with 400 and RequestTimeout.
@@ -84,29 +78,3 @@ def may_pass(error: Exception) -> bool:
         or "Credentials" in type(error).__name__
         or str(error).startswith("Forbidden")  # gcsfs's 403 is a bare OSError.
     )
-
-
-def _response_of(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
-    """The HTTP status and headers behind an error of any of the storage libraries."""
-    for each in (error, error.__cause__):
-        fields = vars(each) if each is not None else {}
-        response = fields.get("response")
-        if isinstance(response, dict):  # botocore, under s3fs's OSError
-            details = response.get("ResponseMetadata", {})
-            return details.get("HTTPStatusCode"), details.get("HTTPHeaders", {})
-        if response is not None and hasattr(response, "status_code"):  # Azure, the Hub
-            return response.status_code, response.headers
-        if isinstance(status := fields.get("status", fields.get("code")), int):  # aiohttp, gcsfs
-            return status, fields.get("headers") or {}
-    return None, {}
-
-
-def _retry_after(headers: Mapping[str, str]) -> float:
-    from email.utils import parsedate_to_datetime
-
-    text = headers.get("retry-after", "").strip()
-    seconds = 0.0
-    with suppress(ValueError):
-        is_date = not text[:1].isdigit()
-        seconds = parsedate_to_datetime(text).timestamp() - time.time() if is_date else float(text)
-    return min(seconds, _LONGEST_RETRY_AFTER)

@@ -20,6 +20,7 @@ import aiodata
 from aiodata import AiodataWarning, CheckpointError, Dataset, WorkerError, stateless
 from aiodata.integrations.ray import RayExecutor, distribute
 from benchmarks.ray_rows import local_cluster
+from support import resources
 
 pytestmark = [
     pytest.mark.heavy,
@@ -183,6 +184,25 @@ def test_a_model_is_loaded_once_per_worker_which_holds_the_resources_asked_for()
     loadings = {result[1:] for result in results}
     assert len(loadings) == len({pid for pid, _, _ in loadings}) <= 2
     assert {cpus for _, _, cpus in loadings} == {2}
+
+
+def test_each_actor_enters_a_resource_once_and_a_checkpoint_leaves_its_calls_running(tmp_path):
+    cloudpickle.register_pickle_by_value(resources)
+    journal = resources.Journal(tmp_path / "journal")
+
+    async def call(x, resource):
+        while x == 3 and not (tmp_path / "open").exists():
+            await anyio.sleep(0.01)
+        return journal.use(x, resource)[0]
+
+    ds = Dataset.range(9).map(call, 2, executor="ray", resource=journal.asynchronous, timeout=100)
+    with ds.open_sync() as it:
+        assert [next(it) for _ in range(3)] == [0, 1, 2]
+        state = it.checkpoint(wait=False)
+        (tmp_path / "open").touch()
+        assert list(it) == list(range(3, 9))
+    journal.assert_all_left()
+    assert list(ds.open_sync(resume=state)) == list(range(3, 9))
 
 
 def test_a_map_replaces_a_dead_actor_and_raises_a_functions_own_error(tmp_path):

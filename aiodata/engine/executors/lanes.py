@@ -54,8 +54,8 @@ class Lanes:
             self.count += 1
             self.start_lane()
 
-    def is_calling(self) -> bool:
-        return self.busy > 0
+    def calling(self) -> int:
+        return self.busy
 
     def has_news(self) -> bool:
         return bool(self.work.todo) or self.work.halted or self.count > self.limit
@@ -156,8 +156,8 @@ class ThreadLanes(Lanes):
         with self._retiring:
             super().dispatch()
 
-    def is_calling(self) -> bool:
-        return bool(self._calling)
+    def calling(self) -> int:
+        return len(self._calling)
 
     def _retires(self) -> bool:
         with self._retiring:

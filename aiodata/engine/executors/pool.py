@@ -1,8 +1,7 @@
 """Lanes that send chunks of elements to workers outside the loop."""
 
 import reprlib
-from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import BrokenExecutor
 from itertools import islice, takewhile
 from time import perf_counter
 from typing import Any
@@ -11,89 +10,31 @@ import anyio
 
 from aiodata.elements.stacking import unstack
 from aiodata.engine.executors import remote
+from aiodata.engine.executors.lane_workers import (
+    MOST_DEATHS,
+    LaneWorker,
+    StageFault,
+    leave_everywhere,
+)
 from aiodata.engine.executors.lanes import Lanes, Work
 from aiodata.engine.executors.payload import Payload, pickled
+from aiodata.engine.executors.resources import LEAVING_SECONDS, WorkerCall
 from aiodata.engine.executors.retry import Attempts
 from aiodata.engine.executors.slot import DONE, FAILED, PENDING, Slot
-from aiodata.engine.executors.workers import Worker, WorkerSource
+from aiodata.engine.executors.workers import WorkerSource
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.channel import pop_many
-from aiodata.engine.tasks.threads import in_thread, result_of, settled, start_call, start_thread
+from aiodata.engine.tasks.threads import in_thread, start_thread
 from aiodata.errors import WorkerError
 from aiodata.log import logger
 from aiodata.notes import add_note
 
 _TRIP_SECONDS = 0.025  # a round trip costs about a millisecond
 _LARGEST_TRIP = 1024
-_MOST_DEATHS = 3
 _CANNOT_CROSS = (
     "elements and results must be pickled to cross between processes; pass plain data, "
     'or use executor="thread"'
 )
-
-
-class _Fault(Exception):
-    """Carries an error that is the stage's, not one element's."""
-
-
-class _Lane:
-    """One worker, which is replaced when it is lost."""
-
-    def __init__(self, source: WorkerSource, steps: Payload, workers: int) -> None:
-        self.source = source
-        self.steps = steps
-        self.workers = workers
-        self.leasing: Future[Worker] | None = None
-        self.worker: Worker | None = None
-        self.call: Future[Any] | None = None
-
-    async def ask(self, fn: Callable[..., Any], *args: Any) -> Any:
-        assert self.worker is not None
-        try:
-            self.call = call = self.worker.submit(fn, *args)
-        except RuntimeError as error:  # it was shut down, which is no fault of this element's
-            raise BrokenExecutor(error) from error
-        await settled(call)
-        if call.cancelled():
-            self.call = None
-            raise BrokenExecutor("it cancelled a call")
-        if not isinstance(call.exception(), BrokenExecutor):
-            self.call = None
-        return result_of(call)
-
-    async def connect(self) -> Worker:
-        if self.call is not None:
-            await in_thread(self.release)
-        deaths = 0
-        while self.worker is None:
-            try:
-                self.worker = await self._lease()
-                if self.source.dedicated:
-                    await self.ask(remote.install, self.steps)
-            except Exception as error:
-                await in_thread(self.release)
-                deaths += 1
-                if not isinstance(error, BrokenExecutor) or deaths == _MOST_DEATHS:
-                    raise _Fault(f"a worker could not be given the function: {error!r}") from error
-        return self.worker
-
-    async def _lease(self) -> Worker:
-        leasing = self.leasing = start_call("lease", self.source.lease, self.workers)
-        await settled(leasing)
-        self.leasing = None
-        return leasing.result()
-
-    def release(self) -> None:
-        """May block."""
-        worker, leasing, call = self.worker, self.leasing, self.call
-        self.worker = self.leasing = self.call = None
-        if leasing is not None and leasing.exception() is None:
-            leasing.result().release(busy=True)
-        if worker is not None:
-            busy = call is not None and (
-                not call.done() or call.cancelled() or call.exception() is not None
-            )
-            worker.release(busy=busy)
 
 
 class PoolLanes(Lanes):
@@ -106,8 +47,10 @@ class PoolLanes(Lanes):
         self._source = source
         self._attempts = attempts
         self._stacks = stacks
-        self._lanes: list[_Lane] = []
+        self._lanes: list[LaneWorker] = []
         self._steps = source.payload(work.steps)
+        first = work.steps[0][0]
+        self._token = first.token if isinstance(first, WorkerCall) else None
 
     async def prepare(self) -> None:
         if self._source.dedicated:
@@ -120,15 +63,16 @@ class PoolLanes(Lanes):
                 ) from error
 
     def start_lane(self) -> None:
-        lane = _Lane(self._source, self._steps, self.limit + self.other_workers)
+        lane = LaneWorker(self._source, self._steps, self.limit + self.other_workers, self._token)
         self._lanes.append(lane)
         self.work.spawn(lambda: self._serve(lane))
 
-    async def _serve(self, lane: _Lane) -> None:
+    async def _serve(self, lane: LaneWorker) -> None:
         work = self.work
         try:
             # Connected first, so that no element waits for a worker that may never come.
-            while await lane.connect() and await self.next_turn():
+            await lane.connect()
+            while await self.next_turn():
                 slots = self._next_chunk()
                 self.busy += 1
                 try:
@@ -142,10 +86,10 @@ class PoolLanes(Lanes):
                     self.available.notify(len(work.todo))
                     self.call_ended()
                 del slots, ended
+                await lane.connect()
             await in_thread(lane.release)
-        except _Fault as fault:
-            work.fault = WorkerError(*fault.args)
-            work.fault.__cause__ = fault.__cause__
+        except StageFault as fault:
+            work.fault = fault.error
             work.changed.notify()
 
     def _next_chunk(self) -> list[Slot]:
@@ -155,32 +99,55 @@ class PoolLanes(Lanes):
         together = [*takewhile(lambda slot: slot.deaths < 0, islice(todo, size))]
         return pop_many(todo, len(together) or 1)
 
-    async def _see_through(self, lane: _Lane, slots: list[Slot]) -> None:
+    async def _see_through(self, lane: LaneWorker, slots: list[Slot]) -> None:
         await self._trip(lane, slots)
         if self._attempts is None:
             return
-        for slot in slots:
+        # All are judged at once, so that a wait which one of them asks for begins now.
+        judged_at = anyio.current_time()
+        for slot, delay in [(slot, self._next_delay(slot, 1)) for slot in slots]:
+            if delay is not None:
+                delay = max(judged_at + delay - anyio.current_time(), 0.0)
             failures = 1
-            while slot.outcome == FAILED and await self._attempts.should_retry(
-                slot.detail, failures
-            ):
+            while delay is not None:
                 failures += 1
                 slot.outcome, slot.detail = PENDING, None
-                await self._trip(lane, [slot])  # after a death it is any lane's again
+                await self._trip(lane, [slot], delay)  # after a death it is any lane's again
+                delay = self._next_delay(slot, failures)
 
-    async def _trip(self, lane: _Lane, slots: list[Slot]) -> None:
+    def _next_delay(self, slot: Slot, failures: int) -> float | None:
+        assert self._attempts is not None
+        if slot.outcome != FAILED or not slot.started:
+            return None
+        try:
+            return self._attempts.next_delay(slot.detail, failures)
+        except Exception as error:  # from the user's `when` or `wait`
+            error.__context__ = slot.detail
+            slot.fail(error)
+            return None
+
+    async def _trip(self, lane: LaneWorker, slots: list[Slot], delay: float | None = None) -> None:
         """Slots that got no outcome stay PENDING, and are sent again."""
         await lane.connect()
-        steps = None if self._source.dedicated else self._steps
+        if self._attempts is not None:
+            try:
+                await self._attempts.wait_for_turn(slots[0].value, delay)  # with limits it is alone
+            except Exception as error:  # from a limit's `cost`; no attempt has started
+                slots[0].started = 0.0
+                slots[0].fail(error)
+                return
+        slots[0].started = perf_counter()
         inputs = Payload([slot.value for slot in slots])
-        call = lane.ask(remote.run_chunk, steps, inputs, 2 * _TRIP_SECONDS, self._stacks)
+        call = lane.run_chunk(inputs, 2 * _TRIP_SECONDS, self._stacks)
         try:
             payload = await (self._attempts.within_timeout(call) if self._attempts else call)
             result = await in_thread(payload.open) if payload.is_large else payload.open()
         except BrokenExecutor as error:
             if not self._source.dedicated:
-                raise _Fault(f"the executor is broken: {error}") from error
+                raise StageFault(f"the executor is broken: {error}", error) from None
             self._after_death(slots, error)
+        except StageFault:
+            raise
         except Exception as error:  # a timeout, or a value that cannot cross
             if len(slots) == 1:
                 if "pickle" in str(error):
@@ -197,7 +164,7 @@ class PoolLanes(Lanes):
         logger.warning("a worker died; its %d elements are run again", len(slots))
         for slot in slots:
             slot.deaths = max(slot.deaths, 0) + (len(slots) == 1)
-            if slot.deaths >= _MOST_DEATHS:
+            if slot.deaths >= MOST_DEATHS:
                 element = reprlib.repr(slot.value)
                 stage = self.work.label
                 error = WorkerError(
@@ -231,13 +198,20 @@ class PoolLanes(Lanes):
         if self.work.step_seconds is not None and step_seconds is not None:
             for step, spent in enumerate(step_seconds):
                 self.work.step_seconds[step] += spent
-        if self._attempts is None or self._attempts.timeout is None:
+        if self._attempts is None or not (self._attempts.timeout or self._attempts.limits):
             fitting = int(_TRIP_SECONDS / max(each, 1e-9))
             self.elements_per_call = max(1, min(fitting, 8 * self.elements_per_call, _LARGEST_TRIP))
 
     async def stop(self) -> None:
+        """Raises what a resource's exit has raised."""
         lanes, self._lanes = self._lanes, []
-        threads = [start_thread("release", lane.release) for lane in lanes]
+        threads = [start_thread("release", lane.finish) for lane in lanes]
+        patience = GRACE_SECONDS + (2 * LEAVING_SECONDS if self._token else 0.0)
         with anyio.CancelScope(shield=True):
             for thread in threads:
-                await in_thread(thread.join, GRACE_SECONDS)
+                await in_thread(thread.join, patience)
+            if self._token and (entries := {name for lane in lanes for name in lane.entries}):
+                await in_thread(leave_everywhere, self._source, self._token, entries)
+        for lane in lanes:
+            if lane.failure is not None:
+                raise lane.failure

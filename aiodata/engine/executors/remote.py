@@ -1,6 +1,8 @@
 """What runs inside a worker: one chunk of elements through a stage's functions."""
 
 import contextlib
+import copyreg
+import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from time import perf_counter
@@ -21,6 +23,10 @@ def install(steps: Payload) -> None:
     _installed = steps.open()
 
 
+def installed_steps() -> Sequence[Step]:
+    return _installed
+
+
 class RemoteError:
     """An exception that arrives with its traceback, even if it cannot be pickled."""
 
@@ -29,6 +35,7 @@ class RemoteError:
 
     def __reduce__(self) -> tuple[Any, ...]:
         error = self.error
+        _let_headers_cross()
         # Pickle calls the class with `args`, which suits few __init__ methods that users write.
         forms = [error, (type(error), error.args, error.__dict__)]
         if type(error).__reduce__ is BaseException.__reduce__ and _has_own_init(error):
@@ -38,6 +45,12 @@ class RemoteError:
             with contextlib.suppress(Exception):
                 payloads.append(pickled(form))
         return _arrived, (payloads, "".join(traceback.format_exception(error)).rstrip())
+
+
+def _let_headers_cross() -> None:
+    """aiohttp's errors hold their headers in a read-only view that refuses to be pickled."""
+    if (multidict := sys.modules.get("multidict")) is not None:
+        copyreg.pickle(multidict.CIMultiDictProxy, lambda view: (type(view), (view.copy(),)))
 
 
 def _has_own_init(error: Exception) -> bool:

@@ -1,34 +1,65 @@
-"""Retries and timeouts of one call."""
+"""The attempts of a call: waiting for their turn, timing them out and trying again."""
 
 import inspect
-import os
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
 import anyio
 
-from aiodata.engine.stats.meter import Meter
+from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks import backend
+from aiodata.engine.tasks.clock import shared_clock
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import result_of, settled, start_call
 from aiodata.log import logger
 from aiodata.notes import add_note
 from aiodata.plan.functions import is_awaitable
-from aiodata.plan.retry import Retry
+from aiodata.plan.nodes.calls import Call
+from aiodata.plan.rate_limit import Claim
+from aiodata.plan.retry import applies_to, delays
 
 _MOST_ABANDONED = 256  # against a server that hangs, threads would otherwise pile up for ever
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+class _Hold:
+    until = 0.0  # no attempt of any pass of the stage starts before
+
+
 class Attempts:
     """How one stage makes each of its calls."""
 
-    retry: Retry | None
-    timeout: float | None
-    label: str
-    meter: Meter
+    def __init__(self, stage: Stage, call: Call) -> None:
+        self.retry, self.timeout, self.limits = call.retry, call.timeout, call.limits
+        self.resting = 0  # calls that wait for an attempt; a checkpoint need not wait for them
+        self._label = call.label
+        self._meter = stage.meter
+        self._run = stage.run
+        self._hold: _Hold = stage.run.shared.setdefault((stage.meter, _Hold), _Hold())
+        self._clock: Callable[[], float] | None = None
+
+    async def wait_for_turn(self, element: Any, delay: float | None = None) -> None:
+        """Returns once `delay` and any hold have passed, and the limits have counted an attempt."""
+        if delay is None and not (self.limits or self._hold.until):
+            return
+        run, claim = self._run, Claim(self.limits, [element])
+        clock = self._clock = self._clock or shared_clock()
+        self.resting += 1
+        run.call_ended.notify()
+        try:
+            while True:
+                if delay is not None:
+                    await anyio.sleep(delay)
+                if run.pauses:
+                    await run.unpaused()
+                if (delay := self._hold.until - clock()) > 1e-9:
+                    continue
+                self._hold.until = 0.0
+                if not (delay := claim.try_to_spend(clock)):
+                    return
+        finally:
+            self.resting -= 1
+            claim.withdraw()
 
     async def within_timeout(self, call: Awaitable[Any]) -> Any:
         if self.timeout is None:
@@ -38,26 +69,26 @@ class Attempts:
             return result
         raise TimeoutError(f"the call took more than its timeout of {self.timeout:g} s")
 
-    async def should_retry(self, error: Exception, failures: int) -> bool:
-        """Waits out the backoff, if the call that has now failed this often gets another try."""
+    def next_delay(self, error: Exception, failures: int) -> float | None:
+        """The seconds until a call that has now failed this often is tried again; None if never."""
         retry = self.retry
-        if retry is None or failures > retry.retries or not isinstance(error, retry.on):
-            if failures > 1:
-                add_note(error, f"gave up after {failures} attempts")
-            return False
-        longest = min(retry.backoff * 2.0 ** min(failures - 1, 64), retry.max_backoff)
-        jitter = int.from_bytes(os.urandom(2)) / 2**16  # leaves the user's generator alone
-        wait = longest * (1 + jitter) / 2
-        self.meter.count("retried")
-        logger.warning(
-            "stage %r: retry %d of %d in %.2f s after %r",
-            *(self.label, failures, retry.retries, wait, error),
-        )
-        await anyio.sleep(wait)
-        return True
+        if retry is not None and applies_to(retry, error):
+            delay, asked = delays(retry, error, failures)
+            if asked:
+                self._hold.until = max(self._hold.until, shared_clock()() + asked)
+            if failures <= retry.retries:
+                self._meter.count("retried")
+                logger.warning(
+                    "stage %r: retry %d of %d in %.2f s after %r",
+                    *(self._label, failures, retry.retries, delay, error),
+                )
+                return delay
+        if failures > 1:
+            add_note(error, f"gave up after {failures} attempts")
+        return None
 
     def around(self, fn: Callable[[Any], Any], *, on_thread: bool) -> Callable[[Any], Any]:
-        threads = _Threads(self.label)
+        threads = _Threads(self._label)
 
         async def once(element: Any) -> Any:
             nonlocal on_thread
@@ -68,15 +99,16 @@ class Attempts:
             return await result
 
         async def call(element: Any) -> Any:
-            failures = 0
+            failures, delay = 0, None
             while True:
                 if on_thread:
                     await threads.wait_for_room()
+                await self.wait_for_turn(element, delay)
                 try:
                     return await self.within_timeout(once(element))
                 except Exception as error:
                     failures += 1
-                    if not await self.should_retry(error, failures):
+                    if (delay := self.next_delay(error, failures)) is None:
                         raise
 
         return call

@@ -1,6 +1,6 @@
 """The nodes of map and filter, alone or fused."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from aiodata.options import Options
 from aiodata.plan.functions import Function
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import PASSES_THROUGH
+from aiodata.plan.rate_limit import RateLimit
 from aiodata.plan.retry import Retry
 
 UNORDERED = "has deterministic=False, so its order differs between workers; let it keep the order"
@@ -51,7 +52,16 @@ class Calls(Node):
 
     @property
     def has_attempts(self) -> bool:
-        return any(call.retry or call.timeout for call in self.members())
+        return any(call.retry or call.timeout or call.limits for call in self.members())
+
+    @property
+    def has_key_or_resource(self) -> bool:
+        return any(call.key_of or call.resource is not None for call in self.members())
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it has settings that a fused stage would apply to other functions too."""
+        return self.has_attempts or self.has_key_or_resource
 
     @property
     def runs_as_tasks(self) -> bool:
@@ -60,7 +70,7 @@ class Calls(Node):
     @property
     def is_adaptive(self) -> bool:
         left_open = self.calls == AUTOTUNE and self.executor is None and self.window is None
-        return left_open and not self.runs_as_tasks
+        return left_open and not (self.runs_as_tasks or self.members()[0].key_of)
 
     def traits(self) -> Trait:
         members = self.members()
@@ -97,6 +107,9 @@ class Call(Calls):
     fn: Function
     retry: Retry | None = field(default=None, metadata=NO_EFFECT)
     timeout: float | None = None
+    key_of: Function | None = field(default=None, metadata=NO_EFFECT)
+    limits: tuple[RateLimit, ...] = field(default=(), metadata=NO_EFFECT)
+    resource: Callable[[], Any] | None = None
 
     def members(self) -> Sequence["Call"]:
         return (self,)
@@ -114,6 +127,10 @@ class Call(Calls):
             "window": self.window,
             "retries": self.retry.retries if self.retry else None,
             "timeout": self.timeout,
+            "key": self.key_of and (self.key_of.name or "<lambda>"),
+            "limits": list(self.limits) or None,
+            "resource": self.resource
+            and (Function.of("resource", self.resource).name or "<lambda>"),
         }
 
 
@@ -123,7 +140,7 @@ class Map(Call):
     @property
     def is_identity(self) -> bool:
         # With parallel calls or attempts, `lambda c: c` is the way to await elements.
-        return self.fn.is_identity and not (self.is_parallel or self.has_attempts)
+        return self.fn.is_identity and not (self.is_parallel or self.stands_alone)
 
     def traits(self) -> Trait:
         if self.is_identity:

@@ -16,7 +16,7 @@ def fuse(node: Node, accepts: Callable[[set[bool]], bool]) -> Node | None:
         or not accepts({call.is_filter for call in members})
         or before.execution() != node.execution()
         or any(
-            each.has_attempts or each.internal or each.has(Trait.NOOP) for each in (before, node)
+            each.stands_alone or each.internal or each.has(Trait.NOOP) for each in (before, node)
         )
         # Plain functions run on threads and async ones as tasks, and one stage has only one kind.
         or (node.is_parallel and before.is_async != node.is_async)

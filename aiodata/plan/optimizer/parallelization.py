@@ -10,6 +10,8 @@ def parallelize(node: Node, *, filters: bool) -> Node | None:
         return None
     if not node.has(Trait.STATELESS) or any(call.is_filter for call in node.members()) != filters:
         return None
+    if node.has_key_or_resource:  # the resource might not be safe to share
+        return None
     if node.has_attempts and not node.is_async:  # each call would need a thread of its own
         return None
     return node.changed(calls=AUTOTUNE, deterministic=True, starts_inline=True)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 import aiodata
-from aiodata import AUTOTUNE, Dataset, OptimizationOptions, Options
+from aiodata import AUTOTUNE, Dataset, OptimizationOptions, Options, RateLimit
 from aiodata.testing import assert_contract
 from support.loops import assert_nothing_left, on_every_loop, running
 
@@ -129,6 +130,9 @@ TRANSFORMS = {
     "map unordered": Row(lambda ds: ds.map(double_later, 3, False), DOUBLED, True, True),
     "map autotune": Row(lambda ds: ds.map(double, AUTOTUNE), DOUBLED),
     "map stateless": Row(lambda ds: ds.map(aiodata.stateless(double)), DOUBLED),
+    "map key": Row(lambda ds: ds.map(double, 4, key=lambda x: x % 3, window=16), DOUBLED),
+    "map limits": Row(lambda ds: ds.map(double, 2, limits=[RateLimit(1000, 0.001)]), DOUBLED),
+    "map resource": Row(lambda ds: ds.map(lambda x, _: double(x), resource=nullcontext), DOUBLED),
     "map retries": Row(lambda ds: ds.map(double, 2, retries=1, timeout=30), DOUBLED),
     "map filter batch": Row(
         lambda ds: ds.map(double).filter(lambda x: x % 3).map(double_later).batch(4),
@@ -187,6 +191,7 @@ TRANSFORMS = {
     "ignore_errors parallel": Row(
         lambda ds: ds.map(not_four, 3).ignore_errors(KeyError), N[:4] + N[5:]
     ),
+    "rate_limit cost": Row(lambda ds: ds.rate_limit(1000, 0.001, cost=lambda _: 2), N),
     "rate_limit": Row(lambda ds: ds.rate_limit(1000, 0.001), N),
     "progress": Row(lambda ds: ds.progress(), N),
     "transform": Row(lambda ds: ds.transform(negate), [-x for x in N], resumes=False),

@@ -1,14 +1,11 @@
 """AUTOTUNE for a plain function: inline while its calls are cheap, on threads otherwise."""
 
-from collections.abc import Sequence
 from contextlib import aclosing
 
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage
-from aiodata.engine.executors.slot import Step
-from aiodata.engine.stages.calls.calling import steps_of
-from aiodata.engine.stages.calls.inline import InlineStage
+from aiodata.engine.stages.calls.inline import SequentialStage
 from aiodata.engine.stages.calls.parallel import ParallelStage
 from aiodata.plan.nodes.calls import Calls
 
@@ -34,9 +31,8 @@ class _Valve(Stage):
         pass
 
 
-class AdaptiveStage(InlineStage):
+class AdaptiveStage(SequentialStage):
     def __init__(self, node: Calls, context: Context) -> None:
-        self.settings = node
         super().__init__(node, context)
         # Asked for by the user, the first call may block for long. Chosen by a rule, it may not
         # be slower than the inline map that it replaces.
@@ -44,9 +40,6 @@ class AdaptiveStage(InlineStage):
         self._parallel: ParallelStage | None = None
         self._count = 0
         self._seconds = 0.0
-
-    def make_steps(self) -> Sequence[Step]:
-        return steps_of(self.settings, self.meter)
 
     def timed(self, count: int, seconds: float) -> None:
         self._count += count
@@ -73,7 +66,7 @@ class AdaptiveStage(InlineStage):
             if self.upstream.finished:
                 return
             valve = _Valve(self.upstream)
-            self._parallel = parallel = ParallelStage(self.settings, self.context, inputs=())
+            self._parallel = parallel = ParallelStage(self.node, self.context, (), self.caller)
             parallel.inputs, parallel.tracked = [valve], self.tracked
             self.counts_own_output = True
             while chunk := await parallel.take(self.want):
@@ -88,7 +81,7 @@ class AdaptiveStage(InlineStage):
     def state(self, snapshot: Snapshot) -> None:
         if self._parallel is not None:
             self._parallel.state(snapshot)
-        elif not self.settings.starts_inline:
+        elif not self.node.starts_inline:
             snapshot.check(self)
             snapshot.check(self.upstream)
         super().state(snapshot)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiodata.engine.core.stage import Stage
+from aiodata.engine.executors.resources import WorkerCall
 from aiodata.engine.executors.retry import Attempts
 from aiodata.engine.executors.slot import DONE, DROPPED, Slot, Step
 from aiodata.engine.executors.workers import WorkerSource
 from aiodata.engine.failures import GAP
-from aiodata.engine.stats.meter import Meter
+from aiodata.engine.stages.calls.resource import LocalResource
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.calls import Calls
 
@@ -48,14 +49,42 @@ class CallingStage(Stage):
             chunk.append(ticket)
 
 
-def attempts_of(node: Calls, meter: Meter) -> Attempts | None:
-    call = node.members()[0]  # a stage with attempts is never fused
-    return Attempts(call.retry, call.timeout, call.label, meter) if node.has_attempts else None
+class Caller:
+    """A node's functions as steps, with their attempts and their resource."""
 
+    def __init__(self, stage: Stage, node: Calls) -> None:
+        self.attempts: Attempts | None = None
+        self._resource: LocalResource | None = None
+        self.steps: Sequence[Step] = [(call.fn.call, call.is_filter) for call in node.members()]
+        if not node.stands_alone:
+            return
+        (call,) = node.members()
+        fn, in_workers = call.fn.call, isinstance(node.executor, WorkerSource)
+        if call.resource is not None and in_workers:
+            fn = WorkerCall(call.fn, call.resource)
+        elif call.resource is not None:
+            self._resource = LocalResource(stage, call, call.resource)
+            if not stage.context.path:
+                self._resource = stage.run.shared.setdefault(
+                    (stage.meter, LocalResource), self._resource
+                )
+            fn = self._resource.call
+        if node.has_attempts:
+            self.attempts = Attempts(stage, call)
+            if not in_workers:
+                on_thread = not node.is_async and (node.is_parallel or call.timeout is not None)
+                fn = self.attempts.around(fn, on_thread=on_thread)
+        self.steps = [(fn, False)]
 
-def steps_of(node: Calls, meter: Meter) -> Sequence[Step]:
-    attempts = None if isinstance(node.executor, WorkerSource) else attempts_of(node, meter)
-    if attempts is None:
-        return tuple((call.fn.call, call.is_filter) for call in node.members())
-    on_thread = not node.is_async and (node.is_parallel or attempts.timeout is not None)
-    return [(attempts.around(node.members()[0].fn.call, on_thread=on_thread), False)]
+    @property
+    def resting(self) -> int:
+        """How many calls are only waiting for their next attempt."""
+        return 0 if self.attempts is None else self.attempts.resting
+
+    async def acquire(self, user: Stage) -> None:
+        if self._resource is not None:
+            await self._resource.acquire(user)
+
+    async def release(self, user: Stage) -> None:
+        if self._resource is not None:
+            await self._resource.release(user)

@@ -12,8 +12,9 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks
 from aiodata.engine.executors.loop import inline_loop
 from aiodata.engine.executors.slot import FAILED, PENDING, Slot, Step
-from aiodata.engine.stages.calls.calling import CallingStage
+from aiodata.engine.stages.calls.calling import Caller, CallingStage
 from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.nodes.calls import Calls
 
 _CHUNK_SECONDS = 0.001  # inputs are asked for in chunks that take about this long
 _LONGEST_SECONDS = 0.003  # a chunk that takes longer is cut, and what is ready goes on
@@ -45,17 +46,20 @@ class InlineStage(CallingStage):
         self._unread: Iterator[Any] = iter(())
         self._stopped: Slot | None = None  # failed, or has something to await
         self._calling = False
-        self._keeps_state = node.has(Trait.POSITIONAL)  # every checkpoint waits for its calls
         self._took_one = False  # the running call's input is the last that `_unread` gave
 
     def make_steps(self) -> Sequence[Step]:
         raise NotImplementedError
+
+    async def prepare(self) -> None:
+        """Awaited before the first call."""
 
     def timed(self, count: int, seconds: float) -> None:
         """Told how long each chunk took."""
 
     async def generate(self) -> Chunks:
         run = self.run
+        await self.prepare()
         while True:
             if not (left := length_hint(self._unread)):
                 if self.leaving:
@@ -103,8 +107,7 @@ class InlineStage(CallingStage):
     async def _await_calls(self, chunk: Chunk) -> None:
         """Any call may wait for long, so each output is passed on before the next call starts."""
         run, offer, ((fn, is_filter),) = self.run, self.offer, self.steps
-        self._took_one = True
-        self._begin_call()
+        self._calling = self._took_one = True
         try:
             for element in self._unread:
                 try:
@@ -159,7 +162,7 @@ class InlineStage(CallingStage):
             if self.run.pauses:
                 await self.run.unpaused()
             seconds = self.meter.part_seconds if len(self.steps) > 1 else None
-            self._begin_call()
+            self._calling = True
             try:
                 await slot.complete(self.steps, seconds)
             finally:
@@ -171,13 +174,8 @@ class InlineStage(CallingStage):
         self._stopped = None
         return chunk
 
-    def _begin_call(self) -> None:
-        self._calling = True
-        self.run.calls += self._keeps_state
-
     def _end_call(self) -> None:
         self._calling = False
-        self.run.calls -= self._keeps_state
         if self.run.pauses:
             self.run.call_ended.notify()
 
@@ -195,3 +193,23 @@ class InlineStage(CallingStage):
         if self._stopped is not None:
             self._stopped.abandon()
         self._inputs, self._unread, self._stopped = [], iter(()), None
+
+
+class SequentialStage(InlineStage):
+    """A map or a filter, or several fused ones."""
+
+    node: Calls
+
+    def make_steps(self) -> Sequence[Step]:
+        self.caller = Caller(self, self.node)
+        return self.caller.steps
+
+    async def prepare(self) -> None:
+        await self.caller.acquire(self)
+
+    def is_calling(self) -> bool:
+        return super().is_calling() and not self.caller.resting
+
+    async def release(self) -> None:
+        await super().release()
+        await self.caller.release(self)

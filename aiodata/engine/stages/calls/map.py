@@ -1,23 +1,12 @@
 """Chooses how the calls of a map or a filter run."""
 
-from collections.abc import Sequence
-
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Stage, runs, start
-from aiodata.engine.executors.slot import Step
 from aiodata.engine.stages.calls.adaptive import AdaptiveStage
-from aiodata.engine.stages.calls.calling import steps_of
-from aiodata.engine.stages.calls.inline import InlineStage
+from aiodata.engine.stages.calls.inline import SequentialStage
 from aiodata.engine.stages.calls.parallel import ParallelStage
 from aiodata.engine.stages.passing import PassStage
 from aiodata.plan.nodes.calls import Calls, Fused, Map
-
-
-class _SequentialStage(InlineStage):
-    node: Calls
-
-    def make_steps(self) -> Sequence[Step]:
-        return steps_of(self.node, self.meter)
 
 
 @runs(Calls)
@@ -26,7 +15,7 @@ def _start_calls(node: Calls, context: Context) -> Stage:
         return AdaptiveStage(node, context)
     if node.is_parallel and (not node.is_adaptive or not node.starts_inline):
         return ParallelStage(node, context)
-    return _SequentialStage(node, context)
+    return SequentialStage(node, context)
 
 
 @runs(Map)

@@ -11,10 +11,11 @@ from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk
 from aiodata.engine.executors.lanes import Lanes, TaskLanes, ThreadLanes, Work
+from aiodata.engine.executors.queues import CallQueue, KeyedQueue
 from aiodata.engine.executors.slot import DONE, DROPPED, FAILED, PENDING, Slot
 from aiodata.engine.executors.workers import WorkerSource
-from aiodata.engine.failures import GAP
-from aiodata.engine.stages.calls.calling import CallingStage, attempts_of, steps_of
+from aiodata.engine.failures import GAP, blame
+from aiodata.engine.stages.calls.calling import Caller, CallingStage
 from aiodata.engine.tasks.channel import pop_many
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.engine.tuning.tuner import CallTuner
@@ -23,6 +24,7 @@ from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.tree import find
 
 _WIDEST_PER_CALL = 32
+_MOST_WAITING_FOR_KEYS = 1024
 _MOST_TUNED_TASKS = 256
 _FIRST_TUNED_TASKS = 8
 _UNTUNED_TASKS = 16
@@ -32,11 +34,21 @@ _HANDOFF_SECONDS = 0.002  # quick calls are handed over in rounds that last abou
 class ParallelStage(BufferedStage, CallingStage):
     """A feeder admits inputs to the window, lanes make the calls, and `produce` collects them."""
 
-    def __init__(self, node: Calls, context: Context, inputs: Sequence[Node] | None = None):
+    def __init__(
+        self,
+        node: Calls,
+        context: Context,
+        inputs: Sequence[Node] | None = None,
+        caller: Caller | None = None,
+    ):
         super().__init__(node, context, inputs)
         self.settings = node
         self.parts = node.parts()
-        self.work = Work(self, steps_of(node, self.meter))
+        self.caller = caller or Caller(self, node)
+        self.work = Work(self, self.caller.steps)
+        key_of = node.members()[0].key_of
+        self.queue = CallQueue(self.work) if key_of is None else KeyedQueue(self.work, key_of.call)
+        self._is_keyed = key_of is not None
         self.filters = tuple(is_filter for _, is_filter in self.work.steps)
         self.ordered = node.deterministic is not False
         self.slots: deque[Slot] = deque()  # in delivery order; unordered, only finished ones
@@ -69,9 +81,7 @@ class ParallelStage(BufferedStage, CallingStage):
         if isinstance(node.executor, WorkerSource):
             from aiodata.engine.executors.pool import PoolLanes
 
-            pool = PoolLanes(
-                self.work, node.executor, attempts_of(node, self.meter), stacks=node.stacks
-            )
+            pool = PoolLanes(self.work, node.executor, self.caller.attempts, stacks=node.stacks)
             pool.other_workers = self._other_workers()
             await pool.prepare()
             if node.calls == AUTOTUNE:
@@ -130,8 +140,8 @@ class ParallelStage(BufferedStage, CallingStage):
             return
         most = self._most_calls or self.run.budget.cores()
         if self._tuner is not None:
-            starved = missed or not channel.items
-            self._tuner.adjust(most=most, wanted=starved and self.unfinished >= lanes.limit)
+            starved, startable = missed or not channel.items, self.unfinished - self.queue.waiting
+            self._tuner.adjust(most=most, wanted=starved and startable >= lanes.limit)
             lanes.limit = self._tuner.calls
         elif lanes.uses_cores:
             lanes.limit = most
@@ -148,7 +158,11 @@ class ParallelStage(BufferedStage, CallingStage):
 
     def _room(self) -> int:
         room = self._window_room()
-        return min(room, self.lanes.limit - self.unfinished) if self._paced else room
+        return (
+            min(room, self.lanes.limit - self.unfinished + self.queue.waiting)
+            if self._paced
+            else room
+        )
 
     def _window_room(self) -> int:
         """Results that wait behind a slow call widen the window; a slow reader does not."""
@@ -161,10 +175,14 @@ class ParallelStage(BufferedStage, CallingStage):
         affordable = self.run.budget.elements(size)
         promised = 1 if self.settings.calls == AUTOTUNE else lanes.limit
         affordable = max(affordable, promised)
-        if not self.meter.element_bytes:  # until an output has shown how large they are
-            affordable = min(affordable, 2 * promised)
         widest = min(_WIDEST_PER_CALL * lanes.limit * lanes.elements_per_call, affordable)
-        return min(self.capacity() - self.unfinished - ready, widest - inside)
+        if not self.meter.element_bytes:  # until an output has shown how large they are
+            widest = min(widest, 2 * promised)
+        room = min(self.capacity() - self.unfinished - ready, widest - inside)
+        if waiting := self.queue.waiting:  # these leave the lanes to elements with other keys
+            most_waiting = max(_MOST_WAITING_FOR_KEYS, widest)
+            return min(room + waiting, affordable - inside, most_waiting - waiting)
+        return room
 
     async def _feed(self) -> None:
         work, room = self.work, self.channel.room
@@ -204,7 +222,7 @@ class ParallelStage(BufferedStage, CallingStage):
             slots = [slot for slot in slots if slot.outcome == PENDING]
             self.work.completed.extend(done)
             self.work.changed.notify()
-        self.work.todo.extend(slots)
+        self.queue.add(slots)
 
     # Collecting.
 
@@ -218,7 +236,8 @@ class ParallelStage(BufferedStage, CallingStage):
     def _set_enough(self) -> None:
         """Waking the loop for each output would take a tenth of a core from threads of 3 ms."""
         tuning = self._tuner is not None and not self._tuner.is_resting
-        size = 1 if tuning or self.run.draining or self._failures else self._batch_size
+        at_once = tuning or self.run.draining or self._failures or self._is_keyed
+        size = 1 if at_once else self._batch_size
         missing = (self._batch_end - self.channel.written - 1) % size + 1
         out_of_order = len(self.slots) - self.unfinished if self.ordered else 0
         self.work.enough = missing - out_of_order
@@ -235,6 +254,7 @@ class ParallelStage(BufferedStage, CallingStage):
     async def produce(self) -> None:
         work = self.work
         try:
+            await self.caller.acquire(self)
             await self._use(await self._first_lanes())
             self.spawn(self._feed)
             self.lanes.dispatch()
@@ -246,6 +266,7 @@ class ParallelStage(BufferedStage, CallingStage):
                 self._collect()
                 while self._deliver():
                     await self.settle_failure(self.slots[0])
+                    self.queue.finished([self.slots[0]])
                     self._failures -= 1
                 if work.fault is not None:
                     raise work.fault
@@ -268,6 +289,7 @@ class ParallelStage(BufferedStage, CallingStage):
             return
         self.unfinished -= len(slots)
         self.collected += len(slots)
+        self.queue.finished(slots)
         if not self.ordered:
             self.slots.extend(slots)
             for slot in slots:
@@ -310,7 +332,7 @@ class ParallelStage(BufferedStage, CallingStage):
         """Calls that were cancelled, or left behind on a thread, count no longer."""
         if self.tasks is None or self.tasks.cancelled:
             return False
-        return any(lanes.is_calling() for lanes in (self.lanes, *self._retired))
+        return sum(lanes.calling() for lanes in (self.lanes, *self._retired)) > self.caller.resting
 
     def state(self, snapshot: Snapshot) -> None:
         steps = self.work.steps
@@ -354,8 +376,12 @@ class ParallelStage(BufferedStage, CallingStage):
         self.run.budget.buffers.discard(self)
         self.run.budget.core_users.discard(self)
         for lanes in (self.lanes, *self._retired):
-            await lanes.stop()
+            try:
+                await lanes.stop()
+            except Exception as error:  # the other stages must still be closed
+                self.run.abort(blame(error, self.node))
         for slot in list(self.work.todo):
             slot.abandon()
-        for queue in (self.work.todo, self.work.completed, self.slots, self._uncollected):
+        for queue in (self.queue, self.work.completed, self.slots, self._uncollected):
             queue.clear()
+        await self.caller.release(self)

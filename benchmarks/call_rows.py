@@ -1,0 +1,72 @@
+"""Workloads of services and RL: calls in order by key, and checkpoints beside slow calls."""
+
+import asyncio
+import time
+from itertools import pairwise
+
+import numpy as np
+
+import aiodata
+from benchmarks.row import Row
+from benchmarks.workloads import async_fold, fold
+
+keyed = Row(
+    "keyed",
+    "10,000 async calls of 0 to 5 ms, 16 at once, one at a time for each of 1,000 keys",
+    size=10_000,
+    expected=lambda size: fold(range(size)),
+)
+keyed.target("aiodata", "without keys", at_least=0.9)
+
+
+@keyed.entrant("without keys", "baseline", by_key=False)
+@keyed.entrant("aiodata", by_key=True)
+async def keyed_aiodata(trial, by_key):
+    chance = np.random.default_rng(0)
+    waits = chance.uniform(0, 0.005, trial.size).tolist()
+    keys = chance.integers(1000, size=trial.size).tolist()
+
+    async def call(x):
+        await asyncio.sleep(waits[x])
+        return x
+
+    ds = aiodata.Dataset.range(trial.size).map(call, 16, key=keys.__getitem__ if by_key else None)
+    with trial.timed():
+        return await async_fold(ds)
+
+
+rollouts = Row(
+    "rollouts",
+    "the slowest of 100 `checkpoint(wait=False)`, beside a 60 s call and 63 of 5 to 15 ms",
+    size=100,
+    expected=lambda size: size,
+    metric="checkpoint_ms",
+)
+rollouts.target("aiodata", at_most=50)
+rollouts.target("aiodata", at_most=50, metric="longest_pause_ms")
+
+
+@rollouts.entrant("aiodata")
+async def rollouts_aiodata(trial):
+    starts, seconds = [], []
+
+    async def roll_out(prompt):
+        starts.append(time.perf_counter())
+        await asyncio.sleep(0.005 + prompt["id"] % 11 / 1000 if prompt["id"] else 60)
+        return {**prompt, "completions": np.zeros((8, 512), np.int32)}
+
+    prompts = aiodata.Dataset.counter().map(lambda n: {"id": n, "tokens": np.arange(256)})
+    ds = prompts.map(roll_out, 64, deterministic=False).batch(32)
+    async with ds.open() as steps:
+        with trial.timed():
+            for _ in range(trial.size):
+                await anext(steps)
+                started = time.perf_counter()
+                await steps.checkpoint(wait=False)
+                seconds.append(time.perf_counter() - started)
+    trial.record(
+        checkpoint_ms=1000 * max(seconds),
+        median_ms=1000 * float(np.median(seconds)),
+        longest_pause_ms=1000 * max(b - a for a, b in pairwise(starts)),
+    )
+    return len(seconds)
