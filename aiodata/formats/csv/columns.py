@@ -5,6 +5,7 @@ which they could differ is declined, so every error, warning and odd spelling is
 """
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,12 @@ _LONE_CR = re.compile(rb"\r(?!\n)")
 _HEXADECIMAL = re.compile(rb"0(?<!\w0)[xX]")
 _NAN_WITH_PAYLOAD = re.compile(rb"\((?<=[nN][aA][nN]\()")
 _MOST_BYTES = 64 << 20  # pyarrow's blocks and string columns have 32-bit sizes.
+
+
+class Parsed(NamedTuple):
+    rows: ArrowColumns
+    size: int
+    lines: int
 
 
 class ColumnParser:
@@ -42,12 +49,14 @@ class ColumnParser:
         self._options, self._encoding, self._names = options, encoding, table.names
         kinds = dict.fromkeys(table.names, str) | dict(options.types)
         self._has_ints = int in kinds.values()
+        self._typed = [name for name in kinds if kinds[name] is not str]
         self._floats = [name for name in kinds if kinds[name] is float]
         self._delimiter = table.delimiter
         self._parsing = pa.csv.ParseOptions(
             delimiter=table.delimiter,
             quote_char=options.quoting and '"',
             newlines_in_values=options.quoting,
+            ignore_empty_lines=False,  # So that without quotes there is a row for each line.
         )
 
         def converting(columns: list[str], *, empty_is_null: bool) -> pa.csv.ConvertOptions:
@@ -67,13 +76,12 @@ class ColumnParser:
         groups = (texts, False), (others, True)
         self._passes = [converting(names, empty_is_null=flag) for names, flag in groups if names]
 
-        # pyarrow skips empty lines, as `Rows` does where there are several columns.
         blank = b"|".join(map(re.escape, [table.delimiter.encode(), *_SPACES]))
-        row = b"(?:%s)%s(?:\r?\n|(?<!\n)\\Z)" % (blank, b"++" if len(kinds) > 1 else b"*+")
+        row = rb"(?:%s)*+(?:\r?\n|(?<!\n)\Z)" % blank
         self._blank_first, self._blank_later = re.compile(row), re.compile(b"\n" + row)
 
-    def parse(self, run: bytes) -> tuple[ArrowColumns, int] | None:
-        """The whole rows at the start of `run` and their size, or None to leave it to `Rows`."""
+    def parse(self, run: bytes) -> Parsed | None:
+        """The whole rows at the start of `run`, or None to leave it to `Rows`."""
         quoted = self._options.quoting and b'"' in run
         size = _whole_rows(run) if quoted else len(run)
         if not 0 < size <= min(self._options.max_record_bytes, _MOST_BYTES):
@@ -87,9 +95,10 @@ class ColumnParser:
             batch = self._read(data)
         except (UnicodeError, pa.ArrowException):
             return None
-        if batch is None or self._has_infinity(batch):  # It may stand for a number out of range.
+        if batch is None or self._may_have_empty_rows(batch, data) or self._has_infinity(batch):
             return None
-        return ArrowColumns(batch), size
+        lines = data.count(b"\n") + (not data.endswith(b"\n")) if quoted else batch.num_rows
+        return Parsed(ArrowColumns(batch), size, lines)
 
     def _could_differ(self, data: bytes) -> bool:
         escape = self._options.escapechar
@@ -99,9 +108,12 @@ class ColumnParser:
             or (b"\r" in data and _LONE_CR.search(data))
             or (self._has_ints and (b"x" in data or b"X" in data) and _HEXADECIMAL.search(data))
             or (self._floats and b"(" in data and _NAN_WITH_PAYLOAD.search(data))
-            or self._blank_first.match(data)
-            or self._blank_later.search(data)
         )
+
+    def _may_have_empty_rows(self, batch: pa.RecordBatch, data: bytes) -> bool:
+        if not all(batch.column(n).null_count for n in self._typed):
+            return False
+        return bool(self._blank_first.match(data) or self._blank_later.search(data))
 
     def _has_regular_quotes(self, data: bytes) -> bool:
         """Whether every quote starts a field, ends one, or is doubled inside one."""
@@ -130,6 +142,7 @@ class ColumnParser:
         return pa.RecordBatch.from_arrays([columns[name] for name in self._names], self._names)
 
     def _has_infinity(self, batch: pa.RecordBatch) -> bool:
+        """pyarrow also gives infinity for a number that is out of range."""
         arrays = map(batch.column, self._floats)
         return any(np.isinf(np.frombuffer(a.buffers()[1], float, len(a))).any() for a in arrays)
 

@@ -115,7 +115,8 @@ class Csv(CsvOptions, ColumnarFormat):
     def _usual_mark(self, table: Table, rows: list[list[str]]) -> str | None:
         """The decimal mark that the typed cells show; "?" for a point by default only."""
         columns = [table.names.index(n) for n, kind in self.types if kind in (int, float, Decimal)]
-        found = [readings(row[i]) for row in rows for i in columns if i < len(row)]
+        cells = {row[i] for row in rows for i in columns if i < len(row)}
+        found = [readings(cell) for cell in cells if not cell.isdecimal()]
         marks = {mark for cell in found if len(cell) == 1 for mark in cell}
         if len(marks) == 1:
             return marks.pop()

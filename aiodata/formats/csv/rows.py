@@ -87,10 +87,9 @@ class Rows:
         text.run_bytes = BLOCK_BYTES if parsed else RUN_BYTES  # Dicts take far more memory.
         if parsed is None:
             return None
-        records, size = parsed
-        self._waiting = run[size:].splitlines(keepends=True)
-        text.advance(size, run.count(b"\n", 0, size) + (run[size - 1] != ord("\n")))
-        return Block(records, self._position())
+        self._waiting = run[parsed.size :].splitlines(keepends=True)
+        text.advance(parsed.size, parsed.lines)
+        return Block(parsed.rows, self._position())
 
     @cached_property
     def _column_parser(self) -> "ColumnParser | None":
