@@ -6,6 +6,8 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from aiodata import arguments
 from aiodata.formats.base.blocks import (
     END,
@@ -26,7 +28,9 @@ _FRAMING_BYTES = 16
 _MASK_DELTA = 0xA282EAD8
 _MAX_KNOWN_HEADERS = 1 << 15
 _MAX_OFFSET = 1 << 62
-_RUN_RECORDS = 256  # So few stay in the cache until they are used.
+# So few stay in the cache until they are used, and NumPy keeps the GIL for up to 500 items.
+_RUN_RECORDS = 256
+_FEWEST_STRIDED = 16
 _CUT_IN_SKIPPED = "the file ends before this offset, inside a record"
 
 _crc: Callable[[bytes], int]
@@ -42,21 +46,9 @@ def _checksum(data: bytes) -> int:
 
 
 def _checksums(records: list[bytes]) -> bytes:
-    """The checksums of many records, packed as they are in a file.
-
-    They are masked together, as the 32-bit lanes of one integer. NumPy would let go of the GIL for
-    each operation, and every time wait milliseconds to get it back from a busy event loop.
-    """
-    count = len(records)
-    crcs = int.from_bytes(struct.pack(f"<{count}I", *map(_crc, records)), "little")
-    ones = int.from_bytes(b"\1\0\0\0" * count, "little")
-    low = crcs & ones * 0x7FFF
-    rotated = (crcs ^ low) >> 15 | low << 17
-    # Add without the top bits, so that no lane carries into the next. The delta's top bit is set.
-    tops = ones << 31
-    top = rotated & tops
-    masked = ((rotated ^ top) + ones * (_MASK_DELTA & 0x7FFFFFFF)) ^ top ^ tops
-    return masked.to_bytes(4 * count, "little")
+    """The checksums of many records, packed as they are in a file."""
+    crcs = np.fromiter(map(_crc, records), np.uint32, len(records))
+    return ((crcs >> 15 | crcs << 17) + np.uint32(_MASK_DELTA)).astype("<u4").tobytes()
 
 
 def _length(header: bytes) -> int | None:
@@ -123,7 +115,7 @@ class _Framer(Framer):
                 at = end
 
     def _whole_records(self, data: bytes, at: int) -> Generator[Block, None, int]:
-        records, stored, end = self._split(data, at, self._known)
+        records, stored, end = self._split_equal(data, at) or self._split(data, at, self._known)
         if records:
             offset, self._offset = self._offset, self._offset + end - at
             if _checksums(records) == stored:
@@ -161,6 +153,22 @@ class _Framer(Framer):
         if 0 < len(self._partial) < _HEADER.size:
             problem += "'s header"
         yield Block([], END, damage or self._content.error(problem, self._offset))
+
+    def _split_equal(self, data: bytes, position: int) -> tuple[list[bytes], bytes, int] | None:
+        """Like `_split`, without a step for each record, if the next ones all have one length."""
+        header = data[position : position + 12]
+        length = self._known.get(header, 12) - 12
+        size = length + _FRAMING_BYTES
+        count = min(_RUN_RECORDS, (len(data) - position) // size)
+        if not length or count < _FEWEST_STRIDED or not data.startswith(header, position + size):
+            return None
+
+        def field(offset: int, width: int) -> Any:
+            return np.ndarray(count, f"V{width}", data, position + offset, (size,))
+
+        if field(0, 12).tobytes() != header * count:
+            return None
+        return field(12, length).tolist(), field(size - 4, 4).tobytes(), position + count * size
 
     def _split(
         self, data: bytes, position: int, known: dict[bytes, int]

@@ -68,3 +68,16 @@ def test_many_small_records_of_many_lengths_come_back(tmp_path):
     records = [b"%d" % i * (i % 5) for i in range(20_000)]
     write(tmp_path / "a", TFRecordEncoder(), records)
     assert read(tmp_path / "a", TFRecord()) == records
+
+
+@pytest.mark.parametrize("place", [0, 9, 14, 19])
+def test_damage_among_records_of_one_length_is_found_in_its_place(tmp_path, place):
+    records = [b"%03d\0\0" % i for i in range(900)]
+    write(tmp_path / "a", TFRecordEncoder(), records)
+    assert read(tmp_path / "a", TFRecord()) == records
+    data = bytearray((tmp_path / "a").read_bytes())
+    data[600 * 21 + place] ^= 1
+    (tmp_path / "a").write_bytes(data)
+    items = read_every_way(tmp_path / "a", TFRecord(), [1000])
+    assert items.pop(600).offset == 600 * 21
+    assert items == records[:600] + (records[601:] if place >= 12 else [])
