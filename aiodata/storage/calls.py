@@ -1,11 +1,13 @@
 """Where the storage layer's work runs.
 
-Requests to a server are asyncio tasks on fsspec's loop, which has a daemon thread of its own. So
+Requests to a server are asyncio tasks on one loop, which has a daemon thread of its own. So
 they go on while the pipeline's loop is busy, share their connections, and serve trio as well.
 Calls that block run on daemon threads, so that one that hangs stops neither closing nor exit.
 """
 
 import asyncio
+import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
@@ -14,9 +16,12 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from aiodata.engine.tasks.threads import result_of, settled, start_thread
-from aiodata.formats.base.blocks import import_extra
 
 T = TypeVar("T")
+
+LOOP_THREAD = "storage loop"
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process: a fork does not copy the thread
 
 
 class _Mode(threading.local):
@@ -53,8 +58,20 @@ async def outcome(future: Future[T]) -> T:
 
 
 def storage_loop() -> asyncio.AbstractEventLoop:
-    loop: asyncio.AbstractEventLoop = import_extra("fsspec.asyn", "a URL").get_loop()
+    """It starts with the first URL and stays, as do the connections that are pooled on it."""
+    if (loop := _loops.get(os.getpid())) is None:
+        new = asyncio.new_event_loop() if sys.platform == "win32" else _new_uvloop()
+        if (loop := _loops.setdefault(os.getpid(), new)) is new:
+            threading.Thread(target=loop.run_forever, name=LOOP_THREAD, daemon=True).start()
+        else:
+            new.close()  # Another thread was faster.
     return loop
+
+
+def _new_uvloop() -> asyncio.AbstractEventLoop:
+    import uvloop
+
+    return uvloop.new_event_loop()
 
 
 async def on_storage_loop(call: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:

@@ -370,13 +370,17 @@ class Download:
     def may_request(self) -> bool:
         if not self.pending or not self._first_has_answered():
             return False
-        if self._after is not None:
-            if self._after.pending:
+        while self._after is not None:
+            if self._after._needs_more():
                 return False
-            self._after = None
+            self._after = self._after._after
         if any(piece.error for piece in self._pieces):
             return False
         return self.file.parallel or (len(self._pieces) < 3 and all(p.done for p in self._pieces))
+
+    def _needs_more(self) -> bool:
+        is_to_be_planned = self._tail and not (self._is_planned or self.is_in_memory())
+        return bool(self.pending) or (is_to_be_planned and not self.closed)
 
     def _first_has_answered(self) -> bool:
         return self.size is not None or self._first.done

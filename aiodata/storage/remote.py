@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.formats.base.blocks import import_extra
+from aiodata.storage.calls import storage_loop
 from aiodata.storage.retrying import Attempts, split_options
 from aiodata.storage.stores.base import Reader, Store
 from aiodata.storage.urls import StorageOptions, is_http, redacted
@@ -27,13 +28,17 @@ def _connect(url: str, options: dict[str, Any]) -> Store:
 
         protocol = url.partition(":")[0].lower()
         options = {"get_client": new_session, **options.pop(protocol, {}), **options}
-        return HttpStore(fsspec.filesystem(protocol, **options))
+        if "connector" not in options.get("client_kwargs", {}):  # One is tied to another loop.
+            return HttpStore(fsspec.filesystem(protocol, **{**options, "loop": storage_loop()}))
     from aiodata.storage.stores.generic import BlockingStore, FsspecStore, protocols
+    from aiodata.storage.stores.hub import HubStore
     from aiodata.storage.stores.s3 import S3Store
 
     fs, _ = fsspec.core.url_to_fs(url, **options)
-    if "::" in url or not fs.async_impl:
+    if "::" in url:
         return BlockingStore(fs, options)
+    if not fs.async_impl:
+        return (HubStore if "hf" in protocols(fs) else BlockingStore)(fs, options)
     return (S3Store if "s3" in protocols(fs) else FsspecStore)(fs, options)
 
 

@@ -17,7 +17,14 @@ _POLL_SECONDS = 0.002
 _COLLECT_AFTER_SECONDS = 0.05  # a collection is slow, and most tests do not need one
 
 # The threads of pools that outlive a pipeline: ours, and those of the event loops.
-_POOL_THREADS = ("aiodata pool worker", "AnyIO worker thread", "Trio thread", "asyncio_")
+_POOL_THREADS = (
+    "aiodata pool worker",
+    "storage loop",
+    "fsspecIO",
+    "AnyIO worker thread",
+    "Trio thread",
+    "asyncio_",
+)
 
 Resources = dict[Hashable, str]  # what identifies each, and how a report names it
 

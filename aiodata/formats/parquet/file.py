@@ -8,8 +8,9 @@ import pyarrow.parquet as pq
 from aiodata.elements.arrow.types import number_dtype, time_dtype
 from aiodata.elements.arrow.validation import validate
 from aiodata.formats.base.blocks import Block, RecordError, too_large
-from aiodata.formats.base.content import Content
+from aiodata.formats.base.content import Content, Fetching
 from aiodata.formats.parquet.int96 import Int96Times, int96_columns
+from aiodata.formats.parquet.ranges import ColumnRanges
 from aiodata.formats.tables.format import TableFormat, block_rows
 from aiodata.formats.tables.shaping import Shaper
 from aiodata.formats.tables.source import SeekingSource
@@ -96,6 +97,18 @@ class ParquetFile:
             ],
             strict=True,
         )
+
+    def read(self, groups: range, skip: int) -> Iterator[Block]:
+        """The blocks of these row groups, after `skip` rows of the first."""
+        source, ranges = self._source, None
+        if isinstance(source.stream, Fetching):
+            columns = self._shaper.stored
+            ranges = ColumnRanges(source.stream, source, self._metadata, columns, groups)
+        for group in groups:
+            if ranges is not None:
+                ranges.reach(group)
+            yield from self.blocks(group, skip)
+            skip = 0
 
     def blocks(self, group: int, skip: int) -> Iterator[Block]:
         content, source = self._content, self._source

@@ -34,9 +34,7 @@ class Parquet(TableFormat):
                 yield Block([], END, file.damage)
                 return
             first, skip = start or (0, 0)
-            for group in range(first, file.row_groups if stop is None else stop):
-                yield from file.blocks(group, skip)
-                skip = 0
+            yield from file.read(range(first, file.row_groups if stop is None else stop), skip)
 
     def parts(self, content: Content) -> list[Part]:
         with self._opened(content) as file:

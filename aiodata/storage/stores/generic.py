@@ -49,7 +49,10 @@ class FsspecStore(WritableStore):
         return str(self.fs._strip_protocol(url))
 
     async def call(self, method: str, url: str, *args: Any, **arguments: Any) -> Any:
-        return await getattr(self.fs, f"_{method}")(self.path(url), *args, **arguments)
+        call = getattr(self.fs, f"_{method}")(self.path(url), *args, **arguments)
+        if self.fs.loop in (None, asyncio.get_running_loop()):
+            return await call
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self.fs.loop))
 
     async def fresh(self, method: str, url: str, *args: Any, **arguments: Any) -> Any:
         """`call`, past the listings that fsspec keeps."""

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from aiodata.storage.calls import storage_loop
 from aiodata.storage.retrying import may_pass
 from aiodata.storage.stores.base import Entries, Entry, Reader, Upload
 from aiodata.storage.stores.generic import FsspecStore
@@ -17,8 +18,8 @@ _CLIENT_DEFAULTS = {"max_pool_connections": 1024, "retries": {"total_max_attempt
 
 class S3Store(FsspecStore):
     def __init__(self, fs: Any, options: Mapping[str, Any]) -> None:
-        config = {**_CLIENT_DEFAULTS, **fs.config_kwargs}
-        fs = type(fs)(*fs.storage_args, **{**fs.storage_options, "config_kwargs": config})
+        own = {"config_kwargs": {**_CLIENT_DEFAULTS, **fs.config_kwargs}, "loop": storage_loop()}
+        fs = type(fs)(*fs.storage_args, **{**fs.storage_options, **own})
         fs.retries = 1
         super().__init__(fs, options)
         self.lists_flat = True
