@@ -1,8 +1,13 @@
 """The exceptions and the warning that aiodata raises."""
 
+from aiodata.urls import redacted, redacted_text
+
 
 class AiodataError(RuntimeError):
     """The base of every error that is aiodata's own."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted_text(a) if type(a) is str else a for a in args))
 
 
 class ShardingError(AiodataError):
@@ -22,7 +27,7 @@ class DataLossError(AiodataError):
 
     def __init__(self, message: str, path: str | None = None, offset: int | None = None) -> None:
         super().__init__(message)
-        self.path = path
+        self.path = redacted(path) if isinstance(path, str) else path
         self.offset = offset
 
 

@@ -7,6 +7,7 @@ import warnings
 from types import FrameType
 
 from aiodata.errors import AiodataWarning
+from aiodata.urls import redacted_text
 
 logger = logging.getLogger("aiodata")
 logger.addHandler(logging.NullHandler())
@@ -24,7 +25,7 @@ def user_frame() -> tuple[FrameType, int]:
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, AiodataWarning, stacklevel=user_frame()[1])
+    warnings.warn(redacted_text(message), AiodataWarning, stacklevel=user_frame()[1])
 
 
 def advise(message: str) -> None:
@@ -32,4 +33,4 @@ def advise(message: str) -> None:
     try:
         warn(message)
     except AiodataWarning:
-        logger.warning("%s", message)
+        logger.warning("%s", redacted_text(message))

@@ -15,6 +15,7 @@ from aiodata.engine.running.consume import committing
 from aiodata.errors import DataLossError
 from aiodata.formats.jsonl.writer import to_json
 from aiodata.plan.text import printable
+from aiodata.urls import redacted
 
 _MOST_LISTED = 20  # faults of one file
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")  # a terminal would obey these
@@ -101,7 +102,7 @@ async def _verify(dataset: Dataset[Any], path: str, bar: Any) -> bool:
     else:
         state = "DAMAGED" if damaged else "UNREADABLE"
         verdict = f"{state}, {_counted(faults, 'fault')}, {good} read" if faults else f"ok, {good}"
-    report(f"{path}: {verdict}")
+    report(f"{redacted(path)}: {verdict}")
     for line in listed:
         report(f"  {line}")
     if faults > _MOST_LISTED:

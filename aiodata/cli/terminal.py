@@ -6,6 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 from aiodata.plan.text import printable
+from aiodata.urls import redacted_text
 
 # The readers and writers name their arguments in errors. Here each is an option.
 _ARGUMENT = re.compile(
@@ -21,7 +22,7 @@ class UsageError(Exception):
 
 
 def say(message: str) -> None:
-    print(f"aiodata: {printable(message)}", file=sys.stderr, flush=True)
+    print(f"aiodata: {printable(redacted_text(message))}", file=sys.stderr, flush=True)
 
 
 def error_line(error: BaseException, *, from_user_code: bool = False) -> str:

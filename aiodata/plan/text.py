@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiodata.plan.node import Node
+from aiodata.urls import redacted_text
 
 
 def printable(text: str) -> str:
@@ -24,7 +25,7 @@ def signature(node: Node) -> str:
 
 
 def settings_text(node: Node) -> str:
-    return printable(_settings({**node.arguments(), **node.tuning()}))
+    return printable(redacted_text(_settings({**node.arguments(), **node.tuning()})))
 
 
 def describe(node: Node) -> str:

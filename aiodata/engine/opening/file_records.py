@@ -9,6 +9,7 @@ from hashlib import blake2b
 from typing import Any, NamedTuple, Protocol
 
 from aiodata.errors import CheckpointError
+from aiodata.urls import redacted
 
 _MOST_NAMES = 64  # a longer list is recorded by a digest, and a worker checks only its share
 _MOST_GROUPS = 128
@@ -49,16 +50,21 @@ def from_version_1(files: Sequence[tuple[str, str, str | None]]) -> FileRecord:
     return FileRecord(len(paths), "", b"", paths, 1, 0, 1, contents, stamps)
 
 
-class FileList:
+class ListedFiles:
     """A list of files as it is now, and the share of it that this worker answers for."""
 
     def __init__(
         self, paths: Sequence[str], storage_options: Any, share: tuple[int, int], identify: Identify
     ) -> None:
-        self._paths = paths
+        self._given = paths
         self._workers, self._worker = share
         self._identify: Callable[[str], str] = lambda path: identify(path, storage_options)
         self._known: dict[range, tuple[bytes, bytes]] = {}  # the content and stamp of a group
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        """Without signatures: they are secret, and a fresh one names the same file."""
+        return list(map(redacted, self._given))
 
     @cached_property
     def _folder(self) -> str:
@@ -98,7 +104,8 @@ class FileList:
             )
         if old is None and saved.folder != self._folder:
             old = [saved.folder + path[len(self._folder) :] for path in new]
-        return {was: now for was, now in zip(old or (), new, strict=False) if was != now}
+        changes = zip(old or (), new, self._given, strict=False)
+        return {was: given for was, now, given in changes if was != now}
 
     def check(self, saved: FileRecord) -> None:
         """Reads from each file of the worker's share that may have been touched since."""
@@ -118,14 +125,14 @@ class FileList:
         first, last = self._paths[group[0]], self._paths[group[-1]]
         if len(group) > 1:
             return f"one of {len(group)} files from {first} to {last} has changed"
-        old = saved.paths[group[0]] if saved.paths else first
+        old = redacted(saved.paths[group[0]]) if saved.paths else first
         return f"{first} has changed" if old == first else f"{first} differs from {old}"
 
     def _look_at(
         self, groups: list[range], earlier: dict[range, tuple[bytes, bytes]] | None = None
     ) -> None:
         def look(group: range) -> None:
-            paths = [self._paths[position] for position in group]
+            paths = [self._given[position] for position in group]
             stamp = _digest(list(map(_stamp, paths)))
             if earlier and stamp == earlier[group][1] != _UNKNOWN:
                 self._known[group] = earlier[group]
@@ -156,7 +163,9 @@ def _digest(texts: Sequence[str | None]) -> bytes:
 
 
 def _changes(old: Sequence[str], new: Sequence[str]) -> str:
-    was, now = ({os.path.basename(path): path for path in paths} for paths in (old, new))
+    was, now = (
+        {os.path.basename(path): path for path in map(redacted, paths)} for paths in (old, new)
+    )
     changes = [f"{was[name]} is gone" for name in was if name not in now]
     changes += [f"{now[name]} is new" for name in now if name not in was]
     return ", ".join(changes[:5])

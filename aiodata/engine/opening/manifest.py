@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from aiodata.engine.opening.file_records import FileList, FileRecord, from_version_1
+from aiodata.engine.opening.file_records import FileRecord, ListedFiles, from_version_1
 from aiodata.engine.opening.file_records import Identify as Identify
 from aiodata.engine.opening.preparing import Placed
 from aiodata.errors import CheckpointError
@@ -27,12 +27,12 @@ class Manifest:
         return {key: _signature(node) for key, node in self.placed.nodes.items()}
 
     @cached_property
-    def _file_lists(self) -> dict[int, FileList]:
+    def _file_lists(self) -> dict[int, ListedFiles]:
         nodes = self.placed.nodes
         by_file = any(isinstance(node, Shard) and node.of_files for node in nodes.values())
         share = self.placed.worker if by_file else (1, 0)
         return {
-            key: FileList(*files, share, self._identify)
+            key: ListedFiles(*files, share, self._identify)
             for key, node in nodes.items()
             if (files := node.files())[0]
         }
@@ -66,7 +66,7 @@ class Manifest:
         if state["placements"][state["epoch"]].get("fixed") != placed.placement.get("fixed"):
             raise CheckpointError("the checkpoint is of another pipeline: its shards differ")
 
-    def _records(self, state: State) -> Iterator[tuple[FileList, FileRecord]]:
+    def _records(self, state: State) -> Iterator[tuple[ListedFiles, FileRecord]]:
         lists, saved = self._file_lists, state["files"]
         if isinstance(saved, list):
             yield from zip(lists.values(), map(from_version_1, saved), strict=True)

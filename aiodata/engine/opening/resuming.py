@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from aiodata.engine.checkpoint.moved_paths import with_moved_paths
 from aiodata.engine.checkpoint.resharding import REFUSAL, Passes, reshard_epochs
 from aiodata.engine.checkpoint.stored import (
     read_checkpoint,
@@ -13,8 +14,8 @@ from aiodata.engine.checkpoint.stored import (
     verify_checkpoint,
 )
 from aiodata.engine.opening.manifest import Identify, Manifest
-from aiodata.engine.opening.moved_paths import with_moved_paths
 from aiodata.engine.opening.preparing import Placed, place
+from aiodata.engine.running.signed_urls import listed_urls
 from aiodata.engine.stages.shuffle import Shuffle
 from aiodata.errors import CheckpointError, ShardingError
 from aiodata.plan.node import Node, State
@@ -113,6 +114,10 @@ class Resumption:
             self._manifest(state["placements"][state["epoch"]]).check_pipeline(state)
             if "files" in state and (moves := first.moved_files(state, known_moves)):
                 state["epochs"] = with_moved_paths(state["epochs"], moves)
+        signed = [state for state in states if state.get("stand_ins")]
+        urls = listed_urls(placed.nodes) if signed else {}
+        for state in signed:
+            state["epochs"] = with_moved_paths(state["epochs"], urls)
         own = next((s for s in states if (s["workers"], s["index"]) == placed.worker), None)
         if own is None or len(states) > 1:
             _check_complete(states, placed)

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from aiodata.codec import values
+from aiodata.engine.checkpoint.moved_paths import with_moved_paths
 from aiodata.engine.checkpoint.resharding import Passes
 from aiodata.engine.checkpoint.snapshot import Snapshot, needs_pickle
 from aiodata.engine.checkpoint.stored import refuse_unresumable, write_checkpoint
 from aiodata.engine.core.run import Run
 from aiodata.engine.positions.working_ahead import LastBufferStage
 from aiodata.engine.running.host import Host
+from aiodata.engine.running.signed_urls import stand_ins
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State
@@ -35,6 +38,10 @@ class Checkpointer:
     later_epochs: Passes  # begun by old workers before a change of the worker count
     header: Callable[[], State]  # what identifies the pipeline and its files; may block
     _knows_files = False
+
+    @cached_property
+    def _stand_ins(self) -> dict[str, str]:
+        return stand_ins(self.nodes)
 
     def refuse_if_unresumable(self) -> None:
         refuse_unresumable(self.nodes)
@@ -77,7 +84,11 @@ class Checkpointer:
         for step in snapshot.blocking_steps:
             step()
         epochs = {**self.later_epochs, self.epoch: snapshot.plain}
+        if self._stand_ins:
+            epochs = with_moved_paths(epochs, self._stand_ins)
         state = {**self.header(), "epoch": self.epoch, "epochs": epochs}
+        if self._stand_ins:
+            state["stand_ins"] = True
         state["entropy"] = dict(state["entropy"])  # the loop may add to it meanwhile
         try:
             return write_checkpoint(state, snapshot.allow_pickle)

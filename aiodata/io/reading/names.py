@@ -4,8 +4,7 @@ import os
 from collections import defaultdict
 from functools import cached_property
 
-from aiodata.engine.stages.sources.file_list import FileList
-from aiodata.engine.stages.sources.lookup import Items
+from aiodata.engine.stages.sources.file_list import FileList, given_names
 from aiodata.plan.node import Node
 from aiodata.plan.tree import walk
 from aiodata.storage.urls import redacted
@@ -21,10 +20,8 @@ class GivenNames:
     def _by_public_name(self) -> dict[str, set[str]]:
         found = defaultdict(set)
         for node in walk(self._names):
-            if isinstance(node, Items) and type(node) in (Items, FileList):
-                for path in node.data:
-                    if isinstance(path, str):
-                        found[redacted(path)].add(path)
+            for path in given_names(node):
+                found[redacted(path)].add(path)
         return found
 
     def find(self, saved: str) -> str:

@@ -19,6 +19,7 @@ from aiodata.errors import AiodataError, DataLossError
 from aiodata.formats.base.blocks import Encoder, import_extra
 from aiodata.formats.base.compression import Compressor
 from aiodata.storage.files import File, open_stream
+from aiodata.urls import redacted
 
 SUFFIX = ".aiodata"
 BLOCK_BYTES = 256 << 10
@@ -249,7 +250,7 @@ class BlockReader:
             payload = _decompress(payload, index.compression)
             elements: list[Any] = values.decode(payload, allow_pickle=self._allow_pickle)
         except ValueError as error:
-            raise ValueError(f"cannot read {path}: {error}") from error
+            raise ValueError(f"cannot read {redacted(path)}: {error}") from error
         return elements
 
     def _open(self, shard: int) -> File:

@@ -16,6 +16,7 @@ from aiodata.plan.tree import find
 from aiodata.storage.files import is_url, not_found
 from aiodata.storage.listing import list_paths
 from aiodata.storage.shard_names import sharded_filename
+from aiodata.urls import redacted
 
 _SHARD_STEM = "data"
 _FIRST_SHARD = re.compile(rf"{_SHARD_STEM}-0+-of-\d+{re.escape(SUFFIX)}")
@@ -109,5 +110,6 @@ def _first_shard(folder: str) -> str:
     if not names:
         raise not_found(folder, "No finished dataset was saved in this folder")
     if len(names) > 1:
+        folder = redacted(folder)
         raise ValueError(f"{folder} holds more than one saved dataset: {', '.join(names)}")
     return f"{folder}/{names[0]}"

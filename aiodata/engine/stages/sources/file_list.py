@@ -7,7 +7,7 @@ from typing import Any
 from aiodata.engine.stages.sources.lookup import LOOKS_UP, Items
 from aiodata.engine.stages.sources.numbers import Range
 from aiodata.fields import NO_EFFECT
-from aiodata.plan.node import Trait, plan_node
+from aiodata.plan.node import Node, Trait, plan_node
 
 
 @plan_node
@@ -21,6 +21,13 @@ class FileList(Items):
 
     def files(self) -> tuple[tuple[str, ...], Mapping[str, Any] | None]:
         return self.data, self.storage_options
+
+
+def given_names(node: Node) -> list[str]:
+    """The texts of a source that is a list of them, as `from_sequence(urls)` is."""
+    if not isinstance(node, Items) or node.first_name() is None:
+        return []
+    return [str(name) for name in node.data if isinstance(name, str)]
 
 
 def file_list(
