@@ -29,6 +29,8 @@ def present_module(module: str, name: str) -> str:
         if not is_ours(error.name):
             raise
     homes = _homes(package, name)
+    if len(homes) > 1:  # Of several with one name, it is the one whose file has the old name.
+        homes = [home for home in homes if home.split(".")[-1] == module.split(".")[-1]]
     if len(homes) != 1:
         raise ValueError(f"the data holds a {module}.{name}, which this aiodata no longer has")
     return homes[0]

@@ -246,6 +246,7 @@ def pickled_values():
         "stateless": aiodata.stateless(double),
         "inside an object": partial(max, aiodata.Retry(3)),
         "dataset": three(1).shuffle(3, seed=1).batch(2),
+        "dataset of items": Dataset.from_iterable([1, 2]),
         "dataset of files": aiodata.read_csv("csv*"),
     }
 
