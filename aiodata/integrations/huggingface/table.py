@@ -15,11 +15,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from aiodata.engine.core.stage import Chunk
-from aiodata.engine.stages.sources.lookup import Indexed, Items, items, positions
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunk, Stage, runs
+from aiodata.engine.stages.sources.lookup import GatherStage, Indexed, Items, items, positions
 from aiodata.plan.node import Node
 
 Reader = Callable[[int], Any]  # the value in one row of a chunk
+_MOST_ROWS = 128  # in one go: they hold the loop, and are best batched while still in the cache
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -47,6 +49,15 @@ class _PlainRows(Items):
 
     def getter(self) -> Callable[[Sequence[int]], Chunk]:
         return _Table(self.data).rows
+
+
+@runs(_PlainRows)
+class _PlainRowsStage(GatherStage):
+    def __init__(self, node: _PlainRows, context: Context) -> None:
+        super().__init__(node, context, node.getter())
+
+    async def pull(self, want: int, stage: Stage | None = None) -> Chunk:
+        return await super().pull(min(want, _MOST_ROWS), stage)
 
 
 def table_rows(ds: datasets.Dataset, name: str | None) -> Node:
@@ -126,14 +137,17 @@ def _view_reader(chunk: Any) -> Reader:
         return flat.__getitem__
     if isinstance(chunk.type, pa.FixedSizeListType):
         return flat.reshape(len(chunk), chunk.type.list_size).__getitem__
-    ends = chunk.offsets.to_numpy()
-    first = int(ends[0])
-    return lambda row: flat[ends.item(row) - first : ends.item(row + 1) - first]
+    ends = chunk.offsets.to_numpy().data
+    first = ends[0]
+    return lambda row: flat[ends[row] - first : ends[row + 1] - first]
 
 
 def _python_reader(chunk: Any, _sample: Any) -> Reader:
     if not _holds_numbers(chunk):
         return lambda row: chunk[row].as_py()
+    if not isinstance(chunk.type, _LISTS):
+        number: Reader = chunk.to_numpy(zero_copy_only=False).item
+        return number
     view = _view_reader(chunk)
     return lambda row: view(row).tolist()
 
