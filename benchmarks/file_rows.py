@@ -42,7 +42,7 @@ tfrecord = Row(
     expected=tfrecord_answer,
     prepare=files.examples,
 )
-tfrecord.target("aiodata", BEST_PEER, at_least=1)
+tfrecord.target("aiodata", BEST_PEER, at_least=1.2)
 
 
 @tfrecord.entrant("aiodata")

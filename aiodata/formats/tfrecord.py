@@ -22,6 +22,7 @@ from aiodata.formats.base.blocks import (
 )
 from aiodata.formats.base.content import Content
 from aiodata.formats.base.format import FramedFormat, Framer
+from aiodata.log import advise
 
 _HEADER = struct.Struct("<QI")
 _FRAMING_BYTES = 16
@@ -219,21 +220,35 @@ def _sort_out(
 
 
 class TFRecordEncoder(RecordEncoder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned = False
+
     def encode(self, records: list[Any], *, starts_file: bool) -> bytes:
         parts: list[bytes] = []
         for record in records:
-            payload = record if type(record) is bytes else _as_bytes(record)
+            payload = record if type(record) is bytes else self._as_bytes(record)
             length = len(payload)
             header = _HEADER.pack(length, _checksum(length.to_bytes(8, "little")))
             parts += header, payload, _checksum(payload).to_bytes(4, "little")
         return b"".join(parts)
 
-
-def _as_bytes(record: object) -> bytes:
-    if isinstance(record, bytes | bytearray | memoryview):
-        return bytes(record)
-    if isinstance(record, Mapping):
+    def _as_bytes(self, record: object) -> bytes:
+        if isinstance(record, bytes | bytearray | memoryview):
+            return bytes(record)
+        if not isinstance(record, Mapping):
+            raise TypeError(
+                f"write_tfrecord takes bytes, or dicts for Examples, got {brief(record)}"
+            )
+        from aiodata.formats.example.features import is_rounded
         from aiodata.formats.example.parsing import encode_example
 
-        return encode_example(record)
-    raise TypeError(f"write_tfrecord takes bytes, or dicts for Examples, got {brief(record)}")
+        payload = encode_example(record)
+        for name, value in record.items():
+            if not self._warned and is_rounded(value):
+                self._warned = True
+                advise(
+                    f"feature {name!r} holds {brief(value)}, which is rounded to float32, the only "
+                    "float that an Example has; convert such values to np.float32 to accept that"
+                )
+        return payload

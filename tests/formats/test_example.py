@@ -233,3 +233,21 @@ def test_a_feature_list_gives_its_steps():
     assert (lists["x"].tolist(), lists["y"].shape) == ([[1, 2], [3, 4]], (0, 2))
     with pytest.raises(ValueError, match="no feature list 'y'"):
         parse_sequence_example(record, None, {"y": FixedLenSequenceFeature([2], np.int64)})
+
+
+@pytest.mark.heavy
+def test_steps_are_padded_as_tensorflow_pads_them():
+    import tensorflow as tf
+
+    records = [encode_example(row) for row in [{"x": [1, 2, 3, 4], "t": "a"}, {"x": [5, 6]}, {}]]
+    ours = {
+        "x": FixedLenSequenceFeature([2], np.int64, True, -1),
+        "t": FixedLenSequenceFeature([], bytes, True),
+    }
+    theirs = {
+        "x": tf.io.FixedLenSequenceFeature([2], tf.int64, True, -1),
+        "t": tf.io.FixedLenSequenceFeature([], tf.string, True),
+    }
+    found, expected = parse_example(records, ours), tf.io.parse_example(records, theirs)
+    assert found["x"].tolist() == expected["x"].numpy().tolist()
+    assert found["t"] == expected["t"].numpy().tolist()

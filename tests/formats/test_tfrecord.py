@@ -3,9 +3,10 @@ import json
 import struct
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from aiodata.errors import DataLossError
+from aiodata.errors import AiodataWarning, DataLossError
 from aiodata.formats.tfrecord import TFRecord, TFRecordEncoder, _checksum
 from support.files import read, read_every_way, write
 
@@ -81,3 +82,12 @@ def test_damage_among_records_of_one_length_is_found_in_its_place(tmp_path, plac
     items = read_every_way(tmp_path / "a", TFRecord(), [1000])
     assert items.pop(600).offset == 600 * 21
     assert items == records[:600] + (records[601:] if place >= 12 else [])
+
+
+def test_a_float_that_float32_changes_is_warned_of_once(tmp_path, caplog):
+    exact = {"a": 0.5, "b": np.float32(0.1), "c": [float("nan"), 2], "d": [b"x"], "e": []}
+    write(tmp_path / "a", TFRecordEncoder(), [exact])
+    assert not caplog.records
+    with pytest.warns(AiodataWarning, match=r"'time' holds \[1700000000.5\]") as caught:
+        write(tmp_path / "b", TFRecordEncoder(), [exact, *[{"time": [1700000000.5]}] * 9])
+    assert len(caught) == 1

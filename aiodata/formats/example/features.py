@@ -288,6 +288,16 @@ def _as_float32(flat: NDArray[Any], what: str) -> NDArray[Any]:
         raise ValueError(f"{what} holds a number too large for float32") from None
 
 
+def is_rounded(value: Any) -> bool:
+    """Whether float32 changes a value that `as_feature_values` has taken."""
+    if isinstance(value, bytes | str | int):
+        return False
+    array = np.asarray(value)
+    if array.dtype.kind != "f" or array.itemsize <= 4:
+        return False
+    return not np.array_equal(_as_float32(array, "the value"), array, equal_nan=True)
+
+
 def _as_bytes(value: Any, what: str) -> bytes:
     try:
         return value.encode() if isinstance(value, str) else bytes(memoryview(value))

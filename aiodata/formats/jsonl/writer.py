@@ -15,8 +15,8 @@ import numpy as np
 from aiodata.formats.base.blocks import RecordEncoder, brief
 from aiodata.log import advise
 
-# The end of a key that may have been a number, a bool or None.
-_CONVERTED_KEY = re.compile(r'":(?:(?<=\d":)|(?<=true":)|(?<=false":)|(?<=null":))')
+# A key that may have been a number, a bool or None.
+_CONVERTED_KEY = re.compile(r'"(?:[-\d][-+.\de]*+|true|false|null)":')
 
 
 def _plain(value: Any) -> Any:
