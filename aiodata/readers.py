@@ -308,7 +308,7 @@ def _table_files(
     """The names of the data files, and the format with the columns that their folders give."""
     from aiodata.formats.tables.partitions import partition_types
     from aiodata.io.reading.footers import given_names
-    from aiodata.io.reading.table_files import data_and_partitions
+    from aiodata.io.reading.table_files import data_files, folder_partitions
 
     if partitioning not in ("infer", "hive", None):
         raise ValueError(f'partitioning must be "infer", "hive" or None, got {partitioning!r}')
@@ -317,7 +317,9 @@ def _table_files(
         is_list = isinstance(files, Iterable) and not isinstance(files, str | bytes | os.PathLike)
         entries: Any = list(files) if is_list else files  # type: ignore[arg-type]
         paths = list_paths(entries, storage_options)
-        paths, found = data_and_partitions(entries if is_list else [entries], paths)
+        entries = entries if is_list else [entries]
+        paths = data_files(entries, paths)
+        found = folder_partitions(entries, paths)
         files = Dataset(file_list(paths, storage_options).changed(internal=True))
     if partitioning == "hive":
         given = given_names(files._node)

@@ -24,7 +24,7 @@ def convert(args: Namespace) -> int:
     if args.output in ("-", "/dev/stdout"):
         raise UsageError("convert writes files; 'aiodata head --all' prints every record")
     basename, suffix, named = split_name(args.output)
-    if (target := args.to or named) is None:
+    if (target := args.to or named) not in WRITABLE:
         raise UsageError(f"cannot tell the format of {args.output}; pass --to {'|'.join(WRITABLE)}")
     shards = args.shards
     if found := re.fullmatch(r"(.+)@([1-9][0-9]*)", basename):

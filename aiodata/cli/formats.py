@@ -12,13 +12,15 @@ from aiodata.formats.base.content import Content
 from aiodata.storage.files import is_url, open_stream
 
 WRITABLE = ("lines", "jsonl", "csv", "parquet", "tfrecord", "webdataset")
-READABLE = (*WRITABLE, "fixed-length")
+READABLE = (*WRITABLE, "arrow", "fixed-length")
+TABLES = ("parquet", "arrow")
 
 _EXTENSIONS = {
     **dict.fromkeys(["txt", "text", "log"], "lines"),
     **dict.fromkeys(["jsonl", "ndjson", "json"], "jsonl"),
     **dict.fromkeys(["csv", "tsv", "tab"], "csv"),
     **dict.fromkeys(["parquet", "pq"], "parquet"),
+    **dict.fromkeys(["arrow", "arrows", "feather"], "arrow"),
     **dict.fromkeys(["tfrecord", "tfrecords", "tfrec"], "tfrecord"),
     **dict.fromkeys(["tar", "tgz", "tbz2", "txz", "tzst"], "webdataset"),
 }
@@ -59,4 +61,6 @@ def _format_of_content(path: str, storage_options: Mapping[str, Any] | None) -> 
         return "tfrecord"
     if head[257:262] == b"ustar":
         return "webdataset"
+    if head.startswith(b"ARROW1"):
+        return "arrow"
     return "parquet" if head.startswith(b"PAR1") else None

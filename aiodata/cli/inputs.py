@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiodata import readers
-from aiodata.cli.formats import format_of
+from aiodata.cli.formats import TABLES, format_of, split_name
 from aiodata.cli.terminal import UsageError, error_line, say
 from aiodata.dataset import Dataset
+from aiodata.io.reading.table_files import data_files
 from aiodata.storage.listing import list_paths
 
 _EVERY_READER = ("compression", "max_record_bytes", "storage_options")
@@ -17,6 +18,7 @@ _ARGUMENTS = {
     "jsonl": ("encoding", "json_array"),
     "csv": ("encoding", *_CSV, "allow_ragged", "keep_empty_rows", "quoting", "escapechar"),
     "parquet": ("columns",),
+    "arrow": ("columns",),
     "tfrecord": (),
     "webdataset": (),
     "fixed-length": ("record_bytes", "header_bytes", "footer_bytes"),
@@ -29,7 +31,12 @@ class Inputs:
     def __init__(self, args: Namespace, used_elsewhere: Sequence[str] = ()) -> None:
         self._args = args
         patterns = ["/dev/stdin" if name == "-" else name for name in args.files]
+        self._patterns = patterns
         self.paths = list_paths(patterns, args.storage_options)
+        if args.format in TABLES or (
+            not args.format and any(split_name(path)[2] in TABLES for path in self.paths)
+        ):
+            self.paths = data_files(patterns, self.paths)
         given = args.format or ("fixed-length" if args.record_bytes else None)
         self._formats = {p: given or format_of(p, args.storage_options) for p in self.paths}
         present = sorted(set(self._formats.values()))
@@ -58,7 +65,9 @@ class Inputs:
         settings = {name: value for name, value in given.items() if value is not None}
         if args.compression == "none":
             settings["compression"] = None
-        names = Dataset.from_sequence(self.paths if path is None else [path])  # expanded already
+        names: Any = Dataset.from_sequence(self.paths if path is None else [path])  # expanded
+        if kind in TABLES and path is None:
+            names = self._patterns  # Only the names as given tell which folders are partitions.
         reader = getattr(readers, f"read_{kind.replace('-', '_')}")
         try:
             records: Dataset[Any] = reader(names, **settings)

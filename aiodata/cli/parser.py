@@ -102,7 +102,12 @@ def _add_input(parser: argparse.ArgumentParser, *, can_skip: bool = True) -> Non
         help="the only line end: '\\n', '\\r\\n' or '\\r'",
     )
     add("--json-array", action=argparse.BooleanOptionalAction, help="the file is one JSON array")
-    add("--columns", type=_names, metavar="NAME,...", help="of Parquet input, or of CSV output")
+    add(
+        "--columns",
+        type=_names,
+        metavar="NAME,...",
+        help="of Parquet or Arrow input, or of CSV output",
+    )
     add("--record-bytes", type=_whole(1), metavar="N", help="the size of a fixed-length record")
     add("--header-bytes", type=_whole(0), metavar="N", help="before the fixed-length records")
     add("--footer-bytes", type=_whole(0), metavar="N", help="after them")

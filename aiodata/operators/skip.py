@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from aiodata.elements.columns.block import as_rows
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk
 from aiodata.engine.driver.builtin import ByPosition, OperatorNode
@@ -32,17 +33,20 @@ class Skip(Slicing, OperatorNode):
         return {"count": self.count}
 
     def operator(self, context: Context) -> ByPosition:
-        return _Skipping(self.count)
+        return _Skipping(self.count, self.columnar)
 
 
 class _Skipping(ByPosition):
     only_slices = True
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, columnar: bool) -> None:
         self.count = count
+        self._columnar = columnar
 
     def wanted(self, outputs: int) -> int:
         return LARGEST_CHUNK if self.count < 0 else max(self.count - self.position, 0) or outputs
 
     def at(self, position: int, chunk: Chunk) -> Chunk:
-        return chunk if 0 <= self.count <= position else []
+        if not 0 <= self.count <= position:
+            return []
+        return chunk if self._columnar else as_rows(chunk)

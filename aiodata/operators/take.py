@@ -19,6 +19,10 @@ class Take(Slicing, OperatorNode):
     def traits(self) -> Trait:
         return NOOP if self.count < 0 else self.declares
 
+    @property
+    def passes_over_rows(self) -> bool:
+        return False
+
     def sliced(self, numbers: range) -> range:
         return numbers if self.count < 0 else numbers[: self.count]
 

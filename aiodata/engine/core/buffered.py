@@ -10,9 +10,10 @@ import anyio
 from aiodata.arguments import AUTOTUNE
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Chunks, Stage
+from aiodata.engine.core.stage import LARGEST_CHUNK, Chunks, Stage
 from aiodata.engine.failures import blame
 from aiodata.engine.tasks.channel import Channel
+from aiodata.engine.tasks.column_channel import ColumnChannel
 from aiodata.engine.tuning.budget import TunedCapacity
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.passing import Relay
@@ -110,6 +111,12 @@ class RelayStage(BufferedStage):
         super().__init__(node, context)
         self.tuned = TunedCapacity(self.run.budget, self.meter) if node.size == AUTOTUNE else None
         self._capacity: Callable[[], int] = self.tuned or node.size.__int__
+        if node.columnar:
+            self.channel = ColumnChannel()
+            if self.tuned:  # Rows in columns are cheap to hold, and only many make a block.
+                self._capacity = lambda: min(
+                    2 * LARGEST_CHUNK, self.run.budget.elements(self.meter.element_bytes)
+                )
         self._resting_on: int | None = None  # the loop's thread, while `produce` waits for room
         self._reads_a_stream = not node.size and find(node, Trait.ONE_SHOT) is not None
         self.upstream.offer = self._accept

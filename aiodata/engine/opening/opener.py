@@ -36,6 +36,7 @@ from aiodata.errors import AiodataError, CheckpointError
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.nodes.shard import Shard, shard_identity
+from aiodata.plan.optimizer import columnar_batching
 from aiodata.plan.tree import find, walk
 
 
@@ -87,7 +88,9 @@ class Opener:
         background: bool = False,
         ack: AckMode = "auto",
         allow_pickle: bool = False,
+        columns: bool = False,
     ) -> OpenPipeline:
+        """`columns`: the consumer reads whole chunks on this loop, and takes blocks of columns."""
         epoch = arguments.optional_integer("epoch", epoch, 0)
         arguments.flag("background", background)
         arguments.flag("allow_pickle", allow_pickle)
@@ -120,7 +123,10 @@ class Opener:
         run.shared.update({GUESSED_EPOCH: epoch} if guessed else {})
         meter = Meter(None)
         context = Context(run, epoch, placed.nodes, meter).resuming(begun.passes.get(epoch))
-        root = build(_with_channel(preparer.plan, context), context)
+        last = _with_channel(preparer.plan, context)
+        if columns and columnar_batching.RULE.is_on(placed.options.optimization):
+            last = columnar_batching.giving_columns(last) or last
+        root = build(last, context)
         assert isinstance(root, BufferedStage)
 
         later = begun.after(epoch)

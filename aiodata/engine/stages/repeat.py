@@ -101,7 +101,7 @@ class _ShuffleAndRepeatStage(_RepeatStage):
                 if room() <= 0:
                     await current.emptied.wait(lambda: room() > 0 or not current.buffer)
                 elif chunk := await ahead.upstream.take(room()):
-                    ahead.buffer += chunk
+                    ahead.fill(chunk)
                 else:
                     break
         self._filling = False

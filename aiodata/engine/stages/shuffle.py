@@ -1,8 +1,10 @@
 """shuffle: a buffer from which each output is drawn at random."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
+from aiodata.elements.columns.block import as_rows
+from aiodata.elements.columns.pool import RowPool
 from aiodata.engine.checkpoint.snapshot import Rewind, Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import HoldingStage
@@ -14,12 +16,14 @@ from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.tree import walk
 
 _MOST_SAVED_NAMES = 64
+_STEP_ROWS = 2048
+_STEP_BYTES = 2 << 20
 
 
 @plan_node
 class Shuffle(Seeded):
     kind = "shuffle"
-    declares = Trait.SHUFFLES | Trait.SELECTS | Trait.SELF_CONTAINED
+    declares = Trait.SHUFFLES | Trait.SELECTS | Trait.SELF_CONTAINED | Trait.PASSES_COLUMNS
     size: int
 
     def cardinality(self) -> int:
@@ -29,7 +33,6 @@ class Shuffle(Seeded):
         return {"buffer_size": self.size}
 
 
-@runs(Shuffle)
 class ShuffleStage(HoldingStage):
     """Between steps the buffer is short of full. So it is saved as unread input, in its order:
     filling it again from that draws nothing, and gives the same buffer."""
@@ -51,6 +54,10 @@ class ShuffleStage(HoldingStage):
 
     def holdings(self) -> Chunk:
         return self.buffer
+
+    def fill(self, chunk: Chunk) -> None:
+        """Adds inputs for which there is `room`."""
+        self.buffer += chunk
 
     def room(self) -> int:
         return self.size - 1 - len(self.buffer)
@@ -97,9 +104,59 @@ class ShuffleStage(HoldingStage):
 
     def state(self, snapshot: Snapshot) -> State:
         snapshot.check(self.upstream)
-        snapshot.hold_shared(self.upstream.node.key, self.buffer)
+        snapshot.hold_shared(self.upstream.node.key, self.holdings())
         return self.draws.state()
 
     async def release(self) -> None:
         self.buffer = []
         await super().release()
+
+
+class _ColumnShuffleStage(ShuffleStage):
+    """Shuffles the numbers of rows that stay in a pool of columns.
+
+    Taking rows from the pool has a high fixed cost, so it takes as many as its input has ready, up
+    to a step, even for a reader that wants a few.
+    """
+
+    def __init__(self, node: Shuffle, context: Context) -> None:
+        super().__init__(node, context)
+        self._pool = RowPool()
+        self._ready: Sequence[Any] = []
+
+    def holdings(self) -> Chunk:
+        return as_rows(self._pool.get(self.buffer, remove=False))
+
+    def fill(self, chunk: Chunk) -> None:
+        self.buffer += self._pool.add(chunk)
+
+    def _exchange(self, chunk: Chunk) -> Chunk:
+        return super()._exchange(list(self._pool.add(chunk)))
+
+    async def generate(self) -> Chunks:
+        steps = super().generate()
+        try:
+            while True:
+                want, row_bytes = self.want, self.upstream.meter.element_bytes or _STEP_BYTES
+                self.want = max(want, min(_STEP_ROWS, _STEP_BYTES // row_bytes))
+                if not (numbers := await anext(steps, None)):
+                    return
+                self.want, self._ready = want, self._pool.get(numbers, remove=True)
+                while self._ready:
+                    chunk, self._ready = self._ready[: self.want], self._ready[self.want :]
+                    yield cast("Chunk", chunk)
+        finally:
+            await steps.aclose()
+
+    def state(self, snapshot: Snapshot) -> State:
+        snapshot.hold_at(self.node.key, self._ready)
+        return super().state(snapshot)
+
+    async def release(self) -> None:
+        self._pool, self._ready = RowPool(), []
+        await super().release()
+
+
+@runs(Shuffle)
+def _start_shuffle(node: Shuffle, context: Context) -> ShuffleStage:
+    return (_ColumnShuffleStage if node.columnar else ShuffleStage)(node, context)

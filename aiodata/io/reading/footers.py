@@ -19,8 +19,11 @@ from aiodata.formats.base.content import Content
 from aiodata.formats.base.format import Format
 from aiodata.formats.tables.format import Part, TableFormat
 from aiodata.io.reading.stage import Read
+from aiodata.operators.unbatch import Unbatch
 from aiodata.plan.node import Node, Trait
+from aiodata.plan.nodes.batch import Batch, ColumnCollate, Rebatch
 from aiodata.plan.sharding.policies import AutoShard
+from aiodata.plan.tree import walk
 from aiodata.storage.files import identity
 from aiodata.storage.urls import is_url
 
@@ -125,9 +128,16 @@ def _or_none(ask: Callable[[Content], T]) -> Callable[[Content], T | None]:
 
 
 def _sources(node: Node) -> list[Node]:
-    if node.has(Trait.SELECTS) or isinstance(node, AutoShard):
+    """Where its rows come from. Arrow batches, and what is cut from them, count as their rows."""
+    cuts_arrow = isinstance(node, Unbatch | Rebatch) and any(map(_makes_arrow, walk(node)))
+    if node.has(Trait.SELECTS) or isinstance(node, AutoShard) or _makes_arrow(node) or cuts_arrow:
         return [source for each in node.inputs for source in _sources(each)]
     return [node]
+
+
+def _makes_arrow(node: Node) -> bool:
+    collate = node.collate if isinstance(node, Batch) else None
+    return collate is not None and isinstance(collate.given, ColumnCollate)
 
 
 def _sample(paths: list[str]) -> list[str]:

@@ -44,7 +44,7 @@ async def write_set(ds: Openable, encoder: Encoder, target: Target) -> list[str]
     )
     try:
         await shards.open()  # First, so that a refusal takes nothing from the source.
-        async with committing(ds) as it:
+        async with committing(ds, columns=encoder.takes_columns) as it:
             while chunk := await it.next_chunk():
                 await shards.write(chunk)
             await shards.commit()

@@ -22,7 +22,7 @@ class Relay(Node):
     size: int = 0
 
     def traits(self) -> Trait:
-        return self.declares
+        return self.declares | Trait.PASSES_COLUMNS
 
 
 def relayed(node: Node, size: int = 0) -> Relay:

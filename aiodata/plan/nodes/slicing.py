@@ -6,7 +6,18 @@ from aiodata.plan.node import Node, Trait
 class Slicing(Node):
     """A node that does to its input what a slice does to a list."""
 
-    declares = Trait.POSITIONAL | Trait.SELECTS | Trait.KEEPS_GAPS | Trait.SELF_CONTAINED
+    declares = (
+        Trait.POSITIONAL
+        | Trait.SELECTS
+        | Trait.KEEPS_GAPS
+        | Trait.SELF_CONTAINED
+        | Trait.PASSES_COLUMNS
+    )
+
+    @property
+    def passes_over_rows(self) -> bool:
+        """Whether it reads inputs only to drop them. Its stage then makes rows of the others."""
+        return True
 
     @property
     def is_slice(self) -> bool:
