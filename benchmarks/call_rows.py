@@ -44,10 +44,17 @@ rollouts = Row(
 )
 rollouts.target("aiodata", at_most=50)
 rollouts.target("aiodata", at_most=50, metric="longest_pause_ms")
+rollouts.target("aiodata", "no checkpoints", at_least=0.9, metric="calls")
 
 
-@rollouts.entrant("aiodata")
-async def rollouts_aiodata(trial):
+async def read_on(steps):
+    async for _ in steps:
+        pass
+
+
+@rollouts.entrant("no checkpoints", "baseline", checkpoints=False)
+@rollouts.entrant("aiodata", checkpoints=True)
+async def rollouts_aiodata(trial, checkpoints):
     starts, seconds = [], []
 
     async def roll_out(prompt):
@@ -58,15 +65,19 @@ async def rollouts_aiodata(trial):
     prompts = aiodata.Dataset.counter().map(lambda n: {"id": n, "tokens": np.arange(256)})
     ds = prompts.map(roll_out, 64, deterministic=False).batch(32)
     async with ds.open() as steps:
+        await anext(steps)
+        reader = asyncio.create_task(read_on(steps))  # a full window would pause the calls too
         with trial.timed():
             for _ in range(trial.size):
-                await anext(steps)
+                await asyncio.sleep(0.02)
                 started = time.perf_counter()
-                await steps.checkpoint(wait=False)
+                if checkpoints:
+                    await steps.checkpoint(wait=False)
                 seconds.append(time.perf_counter() - started)
+        reader.cancel()
     trial.record(
         checkpoint_ms=1000 * max(seconds),
-        median_ms=1000 * float(np.median(seconds)),
+        calls=len(starts) / trial.figures["seconds"],
         longest_pause_ms=1000 * max(b - a for a, b in pairwise(starts)),
     )
     return len(seconds)

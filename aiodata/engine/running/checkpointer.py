@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from aiodata.codec import values
+from aiodata.engine.checkpoint.copying import quick_copy
 from aiodata.engine.checkpoint.moved_paths import with_moved_paths
 from aiodata.engine.checkpoint.resharding import Passes
 from aiodata.engine.checkpoint.snapshot import Snapshot, needs_pickle
@@ -62,7 +63,7 @@ class Checkpointer:
             refuse_if_draining(run)
             snapshot.add(root)
             return await in_thread(self._encode, snapshot)
-        # No call starts until the state is encoded, since it might change what the state holds.
+        # No call starts until the state is copied or encoded: it might change what that holds.
         run.pauses += 1
         try:
             await run.call_ended.wait(lambda: request.withdrawn or run.draining or not is_calling())
@@ -70,10 +71,12 @@ class Checkpointer:
                 raise CheckpointError("nobody waits for this checkpoint any more")
             refuse_if_draining(run)  # a stopped source would be saved as one that has ended
             snapshot.add(root)
-            return await in_thread(self._encode, snapshot)
+            if request.wait or (copied := quick_copy(snapshot)) is None:
+                return await in_thread(self._encode, snapshot)
         finally:
             run.pauses -= 1
             run.resumed.notify()
+        return await in_thread(self._encode, copied)
 
     def at_end(self, allow_pickle: bool) -> bytes:
         snapshot = Snapshot(allow_pickle=allow_pickle)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import pytest
 
-from aiodata import AUTOTUNE, CheckpointError, Dataset, OptimizationOptions, Options
+from aiodata import AUTOTUNE, CheckpointError, Dataset, OptimizationOptions, Options, read_lines
 from support.loops import on_a_virtual_clock, on_every_loop, until
 
 FUSED = Options(optimization=OptimizationOptions(map_fusion=True, map_and_filter_fusion=True))
@@ -240,3 +240,52 @@ async def test_every_checkpoint_waits_for_a_call_that_changes_the_state_of_a_sca
         state = await it.checkpoint(wait=False)
     async with ds.open(resume=state) as it:
         assert [n async for n in it] == [1, 2, 3, 4, 5, 6]
+
+
+class Held(str):
+    """Encoding one takes until two more calls have started."""
+
+    starts = 0
+
+    def __reduce__(self):
+        wanted, deadline = Held.starts + 2, time.monotonic() + 10
+        while Held.starts < wanted:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+        return str, (str(self),)
+
+
+async def test_calls_go_on_starting_while_a_copy_of_the_state_is_encoded(tmp_path):
+    async def call(row):
+        Held.starts += 1
+        await anyio.sleep(0.001)
+        return row
+
+    def changes_its_input(row):
+        return row.pop("id")
+
+    async def read_on(it):
+        async for _ in it:
+            await anyio.sleep(0)
+
+    (tmp_path / "ids").write_text("".join(f"{n}\n" for n in range(300)))
+    rows = read_lines(tmp_path / "ids").repeat().map(lambda n: {"tag": Held(n), "id": int(n)})
+    ds = rows.map(call, 2).map(changes_its_input)
+    async with ds.open() as it:
+        await anext(it)
+        reader = asyncio.ensure_future(read_on(it))
+        state = await it.checkpoint(wait=False, allow_pickle=True)
+        reader.cancel()
+    async with ds.open(resume=state, allow_pickle=True) as it:
+        first = await anext(it)
+        assert [await anext(it) for _ in range(20)] == [(first + n) % 300 for n in range(1, 21)]
+
+
+async def test_a_state_too_large_to_copy_is_not_changed_while_it_is_encoded():
+    rows = Dataset.range(30_000).map(lambda n: {"id": n}).shuffle(20_000, seed=0)
+    ds = rows.map(lambda row: row.pop("id")).prefetch(30_000)
+    async with ds.open() as it:
+        first = await anext(it)
+        state = await it.checkpoint(wait=False)
+    async with ds.open(resume=state) as it:
+        assert sorted([first] + [x async for x in it]) == list(range(30_000))
