@@ -54,6 +54,7 @@ def test_other_leaves_gather_in_a_list(values):
         ([[[1], [1, 2]], [[1], [1, 2]]], "shape"),
         ([["a"], ["a", "b"]], "shape"),
         ([2**63 + 1, 1], "does not fit"),
+        ([*range(200), 2**63], "does not fit"),
         ([10**5000, 1.0], "does not fit"),
         ([2**53 + 1, 0.5], "would change"),
         ([[2**53 + 1], [0.5]], "would change"),

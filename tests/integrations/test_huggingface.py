@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 
-from aiodata import CheckpointError, ShardingError
+from aiodata import CheckpointError, Dataset, ShardingError
 from aiodata.testing import assert_contract, assert_partition
 
 pytestmark = [
@@ -105,6 +105,29 @@ def test_rows_are_those_that_indexing_gives(make):
     source = from_dataset(ds)
     assert described(source) == described(ds[n] for n in range(len(ds)))
     assert source.cardinality() == len(ds)
+    for column in next(iter(ds), ()):
+        by_row = Dataset.from_sequence([{column: row[column]} for row in source])
+        if ds.format["type"] != "custom":
+            for size in (1, 3):
+                assert batched(from_dataset(ds.select_columns(column)), size) == batched(
+                    by_row, size
+                )
+
+
+def batched(ds, size):
+    try:
+        return described(ds.global_shuffle(seed=0).batch(size))
+    except ValueError as error:
+        return str(error)
+
+
+def test_a_table_stays_in_columns_up_to_its_batches():
+    ds = from_dataset(table().remove_columns("tokens")).global_shuffle(seed=0).batch(5)
+    assert "columnar_batching" in ds.explain()
+    with ds.open_sync() as it:
+        next(it)
+        state, rest = it.checkpoint(), described(it)
+    assert described(ds.open_sync(resume=state)) == rest
 
 
 def test_a_later_set_format_does_not_reach_the_source():
