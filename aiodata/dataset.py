@@ -83,6 +83,7 @@ from aiodata.plan.node import INFINITE, UNKNOWN, HasPlan, Node, Trait
 from aiodata.plan.nodes.batch import Batch, PaddedBatch, Rebatch
 from aiodata.plan.nodes.calls import Filter, Map
 from aiodata.plan.nodes.interleave import FlatMap, Interleave
+from aiodata.plan.nodes.mix import mix
 from aiodata.plan.nodes.passing import Prefetch, WithOptions
 from aiodata.plan.nodes.repeat import Repeat
 from aiodata.plan.nodes.shard import SHARD_HINT, Shard
@@ -343,6 +344,32 @@ class Dataset(HasPlan, Generic[T_co]):
                 name=name,
             )
         )
+
+    @staticmethod
+    def mix(
+        datasets: Mapping[str, Dataset[U]],
+        weights: Mapping[str, float] | Callable[[float], Mapping[str, float]],
+        *,
+        cost: Callable[[U], float] | None = None,
+        seed: int | None = None,
+        exhausted: Literal["continue", "stop"] = "continue",
+        name: str | None = None,
+    ) -> Dataset[U]:
+        """Keeps each dataset's share of the `cost`, such as tokens, at its weight all the way.
+
+        `weights` may be a function of the cost delivered so far in this shard. On a resume the
+        weights may change, and datasets may come or go.
+
+        >>> texts = {"web": Dataset.from_tensors("w" * 9), "code": Dataset.from_tensors("c")}
+        >>> endless = {name: ds.repeat() for name, ds in texts.items()}
+        >>> mixed = "".join(Dataset.mix(endless, {"web": 1, "code": 1}, cost=len).take(1000))
+        >>> round(mixed.count("w") / len(mixed), 1)
+        0.5
+        """
+        if not isinstance(datasets, Mapping):
+            raise TypeError(f"datasets must be a dict of datasets by name, got {datasets!r}")
+        inputs = dict(zip(datasets, _nodes(list(datasets.values())), strict=True))
+        return Dataset(mix(inputs, weights, cost, seed, exhausted, name))
 
     @staticmethod
     def merge(*datasets: Dataset[U], name: str | None = None) -> Dataset[U]:
@@ -926,9 +953,13 @@ class Dataset(HasPlan, Generic[T_co]):
         index: int | None = None,
         *,
         even: Literal["drop", "pad"] | None = None,
+        virtual_shards: int | None = None,
         name: str | None = None,
     ) -> Dataset[T_co]:
         """This worker's share, placed by the policy in the options. Unset, asks the launcher.
+
+        With `virtual_shards`, the data is cut into that many shares, and the worker reads its part
+        of them in turn. Each step then holds the same elements on any number of workers.
 
         >>> list(Dataset.range(1, 6).auto_shard(2, 1, even="pad"))
         [2, 4, 1]
@@ -942,8 +973,17 @@ class Dataset(HasPlan, Generic[T_co]):
         if asks := num_workers is None:
             num_workers, index = workers_so_far()
         workers, index = check.shard_index("num_workers", num_workers, index)
+        virtual = check.optional_integer("virtual_shards", virtual_shards, 1)
+        if virtual is not None and virtual % workers:
+            raise ValueError(f"num_workers ({workers}) must divide virtual_shards ({virtual})")
         return self._then(
-            AutoShard, workers=workers, index=index, asks_launcher=asks, even=even, name=name
+            AutoShard,
+            workers=workers,
+            index=index,
+            asks_launcher=asks,
+            even=even,
+            virtual_shards=virtual,
+            name=name,
         )
 
     # How it runs.
@@ -1302,5 +1342,7 @@ def _window_elements(dataset: Dataset[Any]) -> list[Any]:
     return list(dataset._node.data)
 
 
-mistakes.warn_if_left_out(Dataset, "zip", "merge", "choose_from_datasets", "sample_from_datasets")
+mistakes.warn_if_left_out(
+    Dataset, "zip", "merge", "choose_from_datasets", "sample_from_datasets", "mix"
+)
 values.register(Dataset, "window", _window_elements, _window)

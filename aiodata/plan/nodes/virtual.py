@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
-from aiodata.plan.tree import rewrite
+from aiodata.plan.tree import rewrite, walk
 
 
 @plan_node
@@ -38,3 +38,11 @@ class VirtualShards(Node):
 def for_shard(plan: Node, index: int) -> Node:
     """The same plan for another virtual shard."""
     return rewrite(plan, lambda n: n.changed(index=index) if n.has(Trait.WORKER_SHARD) else None)
+
+
+def copies_of(node: Node, nodes: Mapping[int, Node]) -> int:
+    """How many virtual shards of this worker run the node, given all nodes of its plan."""
+    for each in nodes.values():
+        if isinstance(each, VirtualShards) and any(n.key == node.key for n in walk(each)):
+            return len(each.own)
+    return 1

@@ -210,6 +210,14 @@ TRANSFORMS = {
         [*N, 100, 101, 102, 103],
         any_order=True,
     ),
+    "mix": Row(
+        lambda ds: Dataset.mix({"a": ds, "b": hundreds()}, {"a": 2, "b": 1}, cost=lambda x: x % 3),
+        [*N, 100, 101, 102, 103],
+        any_order=True,
+    ),
+    "with_options positions": Row(
+        lambda ds: ds.map(double, 3).with_options(Options(checkpoint="positions")), DOUBLED
+    ),
     "merge": Row(lambda ds: Dataset.merge(ds, hundreds()), [*N, 100, 101, 102, 103], True, True),
 }
 
@@ -267,6 +275,9 @@ SOURCES = {
     "from_generator": Row(lambda _: Dataset.from_generator(iter, (N,), replayable=True), N),
     "from_generator async": Row(lambda _: Dataset.from_generator(count_later, replayable=True), N),
     "from_source": Row(lambda _: Dataset.from_source(Pages), N),
+    "auto_shard virtual": Row(
+        lambda _: Dataset.range(9).auto_shard(2, 0, virtual_shards=4), [0, 2, 4, 6, 8]
+    ),
     "global_shuffle": Row(lambda _: Dataset.range(9).global_shuffle(1), N, any_order=True),
     "split by position": Row(lambda _: Dataset.range(9).split([0.7, 0.3])[0], None),
     "list_files": Row(
