@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 ARGS ?=
 
 LIGHT_EXTRAS := fsspec,otel,parquet,redis,zstd
-ALL_EXTRAS := $(LIGHT_EXTRAS),ray,s3,torch
+ALL_EXTRAS := $(LIGHT_EXTRAS),kafka,nats,ray,s3,torch
 INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python
 WITH_TOOLS := PATH="$(abspath $(VENV_ALL))/bin:$(CURDIR)/.tools/bin:$$PATH"
 
@@ -22,7 +22,7 @@ help:
 	@echo "make demo      train a small classifier on sharded TFRecords"
 	@echo "make test      the tests that need no heavy extra or server"
 	@echo "make compat    the release's programs still run, and what it stored still opens"
-	@echo "make test-all  every test: torch, Ray, TensorFlow, S3 and Redis too (Debian)"
+	@echo "make test-all  every test: torch, Ray, TensorFlow, S3 and the brokers too (Debian)"
 	@echo "make lint      ruff, mypy --strict and the direction of imports"
 	@echo "make format    let ruff fix and format"
 	@echo "make bench     race aiodata against baselines and peers (Debian)"
@@ -86,4 +86,4 @@ $(VENV_ALL)/.has-all: pyproject.toml | $(VENV_ALL)/bin/uv
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge seaweedfs mpich
 
 system-packages:
-	@.ci/system-packages redis-server dataset-fashion-mnist iproute2
+	@.ci/system-packages redis-server nats-server rabbitmq-server dataset-fashion-mnist iproute2

@@ -50,6 +50,7 @@ if _TYPE_CHECKING:
         read_tfrecord,
         read_webdataset,
     )
+    from aiodata.routing import route
     from aiodata.storage.shard_names import sharded_filename, sharded_filespec
     from aiodata.writers import (
         write_csv,
@@ -93,6 +94,7 @@ else:
             "read_tfrecord",
             "read_webdataset",
         ],
+        "routing": ["route"],
         "io.state_files": ["load_checkpoint", "save_checkpoint"],
         "writers": [
             "write_csv",
@@ -178,6 +180,7 @@ __all__ = [
     "read_parquet",
     "read_tfrecord",
     "read_webdataset",
+    "route",
     "save_checkpoint",
     "sharded_filename",
     "sharded_filespec",

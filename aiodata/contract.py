@@ -1,7 +1,7 @@
 """Operator and Source: what to write for a stage or a source of your own."""
 
-from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Sequence
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -86,6 +86,10 @@ class Source(_Recording, Generic[Out]):
     >>> list(aiodata.Dataset.from_source(Countdown))
     [2, 1, 0]
     """
+
+    ack_order: Literal["source", "any"] | Callable[..., Hashable] = "source"
+    """When `ack` hears of a finished element: after all earlier ones, or at once. As a method that
+    gives an element's key, such as its partition: after the earlier ones with that key."""
 
     async def open(self) -> None:
         """Connects. It runs on the pipeline's loop, after `set_state` and before any `read`."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -19,11 +19,20 @@ _OTHER_LOOP = (
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """What `ignore_errors` gives to `on_error`: the stage's name, its input and the exception."""
+    """What `ignore_errors` gives to `on_error`: the stage's name, its input and the exception.
+
+    Where the source acknowledges, `sources` has its elements that this input was made from.
+    """
 
     stage: str
     element: Any
     error: Exception
+    sources: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def source(self) -> Any:
+        """The one element in `sources`. None if there are several, as for a batch, or none."""
+        return self.sources[0] if len(self.sources) == 1 else None
 
 
 Handler = Callable[[Failure], Awaitable[bool]]  # says whether the failure is ignored

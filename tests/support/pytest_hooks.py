@@ -9,6 +9,8 @@ import pytest
 HEAVY_SOURCES = (
     "engine/executors/ray",
     "integrations/huggingface",
+    "integrations/kafka",
+    "integrations/nats",
     "integrations/ray",
     "integrations/redis",
     "integrations/torch",

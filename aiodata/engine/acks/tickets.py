@@ -1,21 +1,28 @@
 """Following elements from a source that wants to know when they are finished."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any, Protocol
 
+_MADE = object()  # stands for the source of a ticket that was made from others
+
 
 class Owner(Protocol):
-    def finish(self) -> None: ...
+    def finished(self, ticket: "Ticket") -> None: ...
 
 
 class Ticket:
-    """An element in a tracked pipeline. It is finished once all that was made from it is."""
+    """An element in a tracked pipeline. It is finished once all that was made from it is.
 
-    __slots__ = ("open", "owners", "value")
+    The ticket of an element that a source gave keeps that as its `source`, whatever becomes of
+    `value`. In a branch of `route`, that element is a ticket of the pipeline before.
+    """
 
-    def __init__(self, value: Any, owners: Sequence[Owner]) -> None:
+    __slots__ = ("open", "owners", "source", "value")
+
+    def __init__(self, value: Any, owners: Sequence["Owner | Ticket"]) -> None:
         self.value = value
+        self.source: Any = _MADE
         self.owners = owners
         self.open = 1
 
@@ -29,8 +36,8 @@ class Ticket:
     def _tell_owners(self) -> None:
         owners, self.owners = self.owners, ()
         for owner in owners:
-            if type(owner) is not Ticket:
-                owner.finish()
+            if not isinstance(owner, Ticket):
+                owner.finished(self)
                 continue
             owner.open -= 1  # finish(), without a call for each element of a batch
             if not owner.open:
@@ -46,16 +53,30 @@ class Ticket:
         return [Ticket(value, owners) for value in values]
 
     def is_made_from(self, source: "Ticket") -> bool:
-        return self is source or any(
-            isinstance(owner, Ticket) and owner.is_made_from(source) for owner in self.owners
-        )
+        return self is source or any(part.is_made_from(source) for part in self._parts())
+
+    def _parts(self) -> list["Ticket"]:
+        return [part for part in (*self.owners, self.source) if isinstance(part, Ticket)]
+
+
+def sources_of(tickets: Iterable[Ticket]) -> tuple[Any, ...]:
+    """The elements of acknowledging sources that these unfinished tickets were made from."""
+    found, seen, unseen = [], set(), list(tickets)[::-1]
+    while unseen:
+        if (ticket := unseen.pop()) not in seen:
+            seen.add(ticket)
+            if parts := ticket._parts():
+                unseen += reversed(parts)
+            elif ticket.source is not _MADE:
+                found.append(ticket.source)
+    return tuple(found)
 
 
 def unowned(values: Sequence[Any]) -> list[Ticket]:
-    """A ticket for each value. Filling them in here takes half the time of calling the class."""
+    """A source's tickets. Filling them in here takes half the time of calling the class."""
     tickets = list(map(object.__new__, repeat(Ticket, len(values))))
     for ticket, value in zip(tickets, values, strict=True):
-        ticket.value = value
+        ticket.value = ticket.source = value
         ticket.owners = ()
         ticket.open = 1
     return tickets

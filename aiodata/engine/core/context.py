@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.run import Run
 from aiodata.engine.failures import Handler
@@ -25,6 +26,7 @@ class Context:
     gaps: bool = False  # the reader wants a GAP for each ignored failure
     path: tuple[int, ...] = ()  # which inner dataset this is; empty at the top
     depth: int = 0  # of the plans that this inner dataset lies in
+    outer: Ticket | None = None  # of the element that this inner dataset was made from
     serving: bool = False  # feeds the elements of a stream, so it goes on during a drain
     inner_check: Callable[[Node], None] | None = None  # a later shard vets each inner dataset
 

@@ -25,7 +25,7 @@ def passing_the_limit(run: Run, holdings: Holdings) -> Iterator[None]:
 
     A source that waits for one of them at `max_unacked` goes on, one element at a time.
     """
-    trackers = list(run.trackers)
+    trackers = run.all_trackers()
     for tracker in trackers:
         tracker.stuck.append(holdings)
         tracker.freed.notify()
@@ -57,7 +57,7 @@ class HoldingStage(Stage):
         raise NotImplementedError
 
     def _holds_up_a_source(self) -> bool:
-        return self._pressed and any(each.waits_for(self.holdings()) for each in self.run.trackers)
+        return self._pressed and self.run.source_waits_for(self.holdings)
 
     async def more(self, want: int, deadline: float | None = None) -> Chunk | None:
         """Like `pull`, but None if the stage should flush instead."""
@@ -92,7 +92,7 @@ class HoldingStage(Stage):
             if channel.is_ready():
                 break
             await anyio.lowlevel.checkpoint()
-        return await self.pull(want) if channel.is_ready() else None
+        return await self.pull(want) if channel.items else None  # a flush goes before an error
 
     @cached_property
     def _turns_to_answer(self) -> int:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from aiodata.engine.acks.tracker import AckTracker
+from aiodata.engine.acks.tracker import AckTracker, Holdings
 from aiodata.engine.tasks.group import HostedTaskGroup
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tuning.budget import Budget
@@ -21,6 +21,7 @@ TURN_SECONDS = 0.004  # inline work gives the loop a turn this often
 _LONG_SECONDS = 0.05
 _TURNS_TO_STOP = 8
 
+Drain = Callable[[float | None], None]
 PrepareInner = Callable[[Node], tuple[Node, dict[int, Node]]]
 
 
@@ -57,7 +58,29 @@ class Run:
         self.trackers: set[AckTracker] = set()
         self.acknowledgers = HostedTaskGroup(self)
         self.stall_listeners: set[Signal] = set()
+        self._followed: list[Run] = []  # the pipelines that `route` feeds this one from
+        self.drain_listeners: list[Drain] = []
+        self.drainer: Callable[[], Drain | None] = lambda: (
+            None
+        )  # a weak reference to the consumer's
         self.exit_checks: dict[object, Callable[[], None]] = {}
+
+    def follow(self, source: "Run") -> None:
+        """Makes this pipeline's stages give way when a source of that one is at `max_unacked`."""
+        self._followed.append(source)
+        source.stall_listeners |= self.stall_listeners
+        self.stall_listeners = source.stall_listeners
+
+    def all_trackers(self) -> list[AckTracker]:
+        return [*self.trackers, *(each for run in self._followed for each in run.all_trackers())]
+
+    def source_waits_for(self, held: Holdings) -> bool:
+        """Whether a source at `max_unacked` cannot go on until one of these is finished."""
+        return any(tracker.waits_for(held) for tracker in self.all_trackers())
+
+    def drain(self, timeout: float | None) -> None:
+        if (drain := self.drainer()) is not None:
+            drain(timeout)
 
     async def give_turn(self) -> None:
         due = self.next_turn

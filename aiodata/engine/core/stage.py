@@ -5,7 +5,7 @@ from functools import cached_property, singledispatch
 from time import perf_counter
 from typing import Any, TypeVar
 
-from aiodata.engine.acks.tickets import Ticket, joined
+from aiodata.engine.acks.tickets import Ticket, joined, sources_of
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.short_cuts import ShortCuts
@@ -130,13 +130,23 @@ class Stage(ShortCuts):
         return await self.run.calling(result) if is_awaitable(result) else result
 
     async def report(
-        self, element: Any, error: Exception, node: Node | None = None, *, leaves_gap: bool = False
+        self,
+        element: Any,
+        error: Exception,
+        node: Node | None = None,
+        *,
+        leaves_gap: bool = False,
+        items: Iterable[Any] = (),
     ) -> None:
-        """Returns if a later `ignore_errors` takes this failure; else raises it."""
+        """Returns if a later `ignore_errors` takes this failure; else raises it.
+
+        `items` are the inputs that failed, as they were received.
+        """
         node = node or self.node
         blamed = blame(error, node)
+        sources = sources_of(items if self.tracked else filter(None, [self.context.outer]))
         for handler in self.context.handlers:
-            if await handler(Failure(node.label, element, error)):
+            if await handler(Failure(node.label, element, error, sources)):
                 self.meter.count("failed")
                 if (matcher := self.context.matcher) and not leaves_gap:
                     self.run.advise_once(

@@ -184,7 +184,7 @@ class OperatorStage(HoldingStage):
                 raise self._miscounted(len(outputs))
         except Exception as error:
             leaves_gap = self.context.gaps and self._one_to_one
-            await self.report(self.value(item), error, leaves_gap=leaves_gap)
+            await self.report(self.value(item), error, leaves_gap=leaves_gap, items=[item])
             if leaves_gap:
                 self._ready = self.replaced([item], [GAP])
             elif self.tracked:
@@ -201,7 +201,7 @@ class OperatorStage(HoldingStage):
         try:
             outputs = await self.run.calling(self._outputs_of(self.operator.flush()))
         except Exception as error:
-            await self.report(held, error)
+            await self.report(held, error, items=self.holdings())
             outputs = []
         self._ready = self._with_tickets(None, outputs)
 

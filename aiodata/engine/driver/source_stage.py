@@ -8,6 +8,7 @@ import anyio
 
 from aiodata.contract import Source, defines
 from aiodata.elements.structure import detach
+from aiodata.engine.acks.orders import AckOrder, checked_order
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
@@ -15,6 +16,7 @@ from aiodata.engine.core.stage import runs
 from aiodata.engine.failures import blame
 from aiodata.engine.stages.sources.acknowledge import Acknowledge
 from aiodata.engine.tasks.backend import GRACE_SECONDS
+from aiodata.engine.tasks.group import HostedTaskGroup
 from aiodata.engine.tasks.signal import Signal
 from aiodata.plan.node import Node, State, Trait, plan_node
 
@@ -46,6 +48,7 @@ def from_source(make: Callable[[], Source[Any]], name: str | None) -> Node:
         raise TypeError(
             f"make_source must be a Source class, or a function that makes a Source, got {make!r}"
         )
+    checked_order(source.ack_order)
     node = FromSource(make=make, source_type=type(source), name=name)
     return Acknowledge(inputs=(node,), internal=True) if node.has(Trait.LIVE) else node
 
@@ -65,7 +68,9 @@ class SourceStage(BufferedStage):
         # As of the last finished read, so that a checkpoint need not wait for a running one.
         self._position = self._present_position()
         self._is_open = self._is_reading = False
-        self._acks_ended = False
+        # An acknowledging source outlives its stage, until the last ack is sent. Its task is
+        # cancelled only once, to close it, so nothing interrupts `aclose`.
+        self._connection = HostedTaskGroup(self.run, node.place)
         self._changed = Signal()
 
     def _present_position(self) -> Any:
@@ -74,8 +79,7 @@ class SourceStage(BufferedStage):
     async def produce(self) -> None:
         if self.drained:
             return
-        # An acknowledging source must outlive its stage, until the last ack is sent.
-        (self.run.acknowledgers.spawn if self._is_live else self.spawn)(self._keep_open)
+        (self._connection.spawn if self._is_live else self.spawn)(self._keep_open)
         await self._changed.wait(lambda: self._is_open)
         channel = self.channel
         while not self.drained:
@@ -121,7 +125,7 @@ class SourceStage(BufferedStage):
             try:
                 self._is_open = True
                 self._changed.notify()
-                await self._changed.wait(lambda: self._acks_ended)
+                await anyio.sleep_forever()
             finally:
                 scope.shield, scope.deadline = True, anyio.current_time() + GRACE_SECONDS
                 await self._close_source()
@@ -136,9 +140,11 @@ class SourceStage(BufferedStage):
     async def acknowledge(self, elements: list[Any]) -> None:
         await self._source.ack(elements)
 
+    def ack_order(self) -> AckOrder:
+        return self._source.ack_order
+
     def end_acks(self) -> None:
-        self._acks_ended = True
-        self._changed.notify()
+        self._connection.cancel()
 
     def drain(self) -> None:
         if self.drained:

@@ -163,8 +163,8 @@ class DatasetIterator(_Handle, Generic[T_co]):
 class ChunkIterator(DatasetIterator[T_co]):
     """For the library's own consumers, which read to the end."""
 
-    async def next_chunk(self) -> list[T_co]:
-        return await _read(self._pipeline, LARGEST_CHUNK)
+    async def next_chunk(self, most: int = LARGEST_CHUNK) -> list[T_co]:
+        return await _read(self._pipeline, most)
 
 
 class SyncDatasetIterator(_Handle, Generic[T_co]):

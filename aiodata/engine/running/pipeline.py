@@ -1,5 +1,6 @@
 """The consumer's end of a pipeline: everything that the async and the sync iterator share."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -53,8 +54,10 @@ class OpenPipeline:
         self._failure: BaseException | None = None
         self._reported = False
         self._was_read = False
-        self._acknowledges = self.tracked and find(host.root.node, Trait.ACKNOWLEDGES) is not None
+        self.acknowledges = self.tracked and find(host.root.node, Trait.ACKNOWLEDGES) is not None
         self._abandoned = False
+        self._lends = False
+        self.run.drainer = weakref.WeakMethod(self.drain)
         self._started_at: float | None = None
         self._ended_at: float | None = None
         if self.tracked:
@@ -90,7 +93,7 @@ class OpenPipeline:
         return lambda: self._is_readable() or channel.written != written
 
     def _is_readable(self) -> bool:
-        if self._commits and any(each.waits_for(self.received) for each in list(self.run.trackers)):
+        if self._commits and self.run.source_waits_for(lambda: self.received):
             self.run.abort(
                 AiodataError(
                     "this consumer acknowledges only after it has committed, but the source has "
@@ -128,7 +131,7 @@ class OpenPipeline:
                 host.complete = True
                 if not self.run.draining:
                     self._on_complete()
-            if self.received and self.run.trackers and not self.run.stopping:
+            if (self._lends or (self.received and self.run.trackers)) and not self.run.stopping:
                 return False  # the consumer may still call ack()
         host.stop()
         return True
@@ -148,8 +151,25 @@ class OpenPipeline:
         for ticket in received:
             ticket.finish()
 
+    def lend(self, count: int) -> list[Ticket]:
+        """Hands over the tickets of the last `count` elements received, if there are tickets.
+
+        The pipeline then stays open after its end, so that they can still be finished.
+        """
+        if not self.tracked:
+            return []
+        self._lends = True
+        lent = self.received[-count:]
+        del self.received[-count:]
+        return lent
+
+    def affordable(self) -> int:
+        """How many of its elements one more buffer may hold."""
+        root = self.host.root
+        return self.run.budget.elements(root.meter.element_bytes if root else 0)
+
     def ack(self) -> None:
-        if self.run.stopping and self._acknowledges and (self.received or self._abandoned):
+        if self.run.stopping and self.acknowledges and (self.received or self._abandoned):
             raise AiodataError(
                 "ack() came after the iterator was closed or had failed, so the last elements "
                 "were not acknowledged"
@@ -167,6 +187,8 @@ class OpenPipeline:
         seconds = arguments.optional_seconds("timeout", timeout, allow_zero=True)
         self.run.draining = True
         self.host.submit(lambda: self.host.drain(seconds))
+        for listener in list(self.run.drain_listeners):
+            listener(seconds)
 
     def close(self, *, later: bool = False) -> None:
         self.closed = True

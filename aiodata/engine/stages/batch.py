@@ -83,7 +83,7 @@ class _BatchStage(HoldingStage):
             else:
                 batch = node.stacked(elements)
         except Exception as error:
-            await self.report(as_rows(elements), error)
+            await self.report(as_rows(elements), error, items=parts)
             self.discard(parts)
             chunk = []
         else:

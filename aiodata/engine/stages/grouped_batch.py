@@ -175,7 +175,7 @@ class _GroupedBatchStage(HoldingStage):
             raise
         except Exception as error:
             item = self._unread[0]
-            await self.report(self.value(item), error)
+            await self.report(self.value(item), error, items=[item])
             self.discard([self._unread.popleft()])
             return []
         return due
@@ -262,7 +262,7 @@ class _GroupedBatchStage(HoldingStage):
                 else:
                     batch = await self.call(node.collate.given, list(elements))
             except Exception as error:
-                await self.report(elements, error)
+                await self.report(elements, error, items=parts)
                 self.discard(parts)
             else:
                 chunk = [self.combined(batch, parts)]

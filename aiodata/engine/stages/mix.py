@@ -87,7 +87,7 @@ class _MixStage(JoiningStage):
             if type(cost) is not int or cost < 0:
                 cost = arguments.real("the result of cost", cost, allow_zero=True)
         except Exception as error:
-            await self.report(element, error)
+            await self.report(element, error, items=chunk)
             self.discard(chunk)
             cost = None
         self.unweighed = (0, [])

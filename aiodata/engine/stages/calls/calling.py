@@ -28,7 +28,7 @@ class CallingStage(Stage):
         part = self.parts[slot.step]
         element = getattr(slot.value, "seeded_element", slot.value)
         leaves_gap = self.context.gaps and not any(self.filters[slot.step :])
-        await self.report(element, slot.detail, part, leaves_gap=leaves_gap)
+        await self.report(element, slot.detail, part, leaves_gap=leaves_gap, items=[slot.ticket])
         if leaves_gap:
             slot.outcome, slot.value = DONE, GAP
         else:

@@ -136,7 +136,7 @@ class Inner:
             result = await self._call(element)
             plan = None if _is_complete(result) else self._plan_of(result)
         except Exception as error:
-            await owner.report(element, error)
+            await owner.report(element, error, items=[self.item])
             plan, result = None, ()
         if plan is None and _is_complete(result):
             self._put_all(result)
@@ -184,6 +184,8 @@ class Inner:
         )
         context = owner.inner_context.resuming(self._saved.get("snapshot"))
         context = context.but(nodes=self._nodes, path=(*context.path, self.number), depth=depth)
+        if owner.tracked:
+            context.outer = self.item
         self.stage = build(relayed(plan, AUTOTUNE) if node.prefetches_inputs else plan, context)
 
     def _take_result(self) -> Any:

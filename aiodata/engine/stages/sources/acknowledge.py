@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
+from aiodata.engine.acks.orders import AckOrder
+from aiodata.engine.acks.tickets import unowned
 from aiodata.engine.acks.tracker import AckTracker
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
@@ -25,6 +27,8 @@ class AcknowledgedSource(Protocol):
 class ConnectedSource(Protocol):
     """A source's stage that stays connected until its last acknowledgement."""
 
+    def ack_order(self) -> AckOrder: ...
+
     def end_acks(self) -> None: ...
 
 
@@ -33,6 +37,7 @@ class Acknowledge(Node):
     kind = "ack"
     declares = Trait.ACKNOWLEDGES | Trait.LIVE
     ack: Function | None = None  # None: the source's stage is an `AcknowledgedSource`
+    order: AckOrder = "source"
 
     @property
     def label(self) -> str:
@@ -52,7 +57,9 @@ class _AcknowledgeStage(Stage):
         if (ack := node.ack) is None:
             assert isinstance(self.upstream, AcknowledgedSource)
             ack = Function.of("ack", self.upstream.acknowledge)
-        self.tracker = AckTracker(node, ack, self.run)
+        source, run = self.upstream, self.run
+        order = source.ack_order() if isinstance(source, ConnectedSource) else node.order
+        self.tracker = AckTracker(node, ack, run, order, run.options.max_unacked)
 
     async def generate(self) -> Chunks:
         run, tracker = self.run, self.tracker
@@ -63,7 +70,14 @@ class _AcknowledgeStage(Stage):
                 await tracker.wait_for_room()
             if not (chunk := await self.pull(max(1, min(self.want, tracker.room())))):
                 return
-            yield tracker.issue(chunk)
+            chunk = unowned(chunk)
+            try:
+                tracker.add(chunk)
+            except Exception:
+                if chunk:
+                    yield chunk
+                raise
+            yield chunk
 
     async def _keep_acknowledging(self, source: Stage) -> None:
         try:
@@ -82,11 +96,15 @@ class _AcknowledgeStage(Stage):
         self.tracker.retire()
 
 
-@runs(Acknowledge)
-def _start_acknowledge(node: Acknowledge, context: Context) -> Stage:
+def refuse_if_nested(node: Node, context: Context) -> None:
     if context.path:
         raise AiodataError(
             f"{node.place} acknowledges, which a dataset inside flat_map or interleave "
             "cannot do. Combine such sources with Dataset.merge"
         )
+
+
+@runs(Acknowledge)
+def _start_acknowledge(node: Acknowledge, context: Context) -> Stage:
+    refuse_if_nested(node, context)
     return _AcknowledgeStage(node, context)

@@ -44,7 +44,7 @@ class _Undelivered:
         self._mailbox = mailbox
         self._exact = exact
 
-    def finish(self) -> None:
+    def finished(self, ticket: Ticket) -> None:
         self._finished += 1
 
     def __call__(self) -> None:
