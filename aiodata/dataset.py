@@ -36,6 +36,7 @@ from aiodata.codec import values
 from aiodata.codec.moved import unpickle
 from aiodata.contract import Operator, Source
 from aiodata.elements.structure import map_leaves
+from aiodata.engine.acks.orders import AckOrder, checked_order
 from aiodata.engine.driver.source_stage import from_source
 from aiodata.engine.executors.workers import ExecutorSource, WorkerSource
 from aiodata.engine.failures import Failure
@@ -212,12 +213,15 @@ class Dataset(HasPlan, Generic[T_co]):
         *,
         generator: Callable[..., Elements[U]] | None = None,
         ack: Callable[[list[U]], object] | None = None,
+        ack_order: AckOrder = "source",
         replayable: bool = False,
         name: str | None = None,
     ) -> Dataset[U]:
         """What `fn(*args)` yields, called anew for each pass. A sync generator gets a thread.
 
         `ack` is called with lists of its elements once all that was made from them is finished.
+        With `ack_order="source"` an element also waits for all earlier ones, with `"any"` for none,
+        and with a function for the earlier ones that it gives the same key.
         `replayable` says that every call yields the same, so a resume may run it again and skip.
         `generator` is tf.data's name for `fn`.
 
@@ -234,8 +238,11 @@ class Dataset(HasPlan, Generic[T_co]):
             make=partial(fn, *args), replayable=replayable, live=ack is not None, name=name
         )
         if ack is None:
+            if ack_order != "source":
+                raise ValueError("ack_order needs ack=, the function that it orders the calls of")
             return Dataset(source)
-        return Dataset(Acknowledge(inputs=(source,), ack=Function.of("ack", ack), internal=True))
+        order, acknowledge = checked_order(ack_order), Function.of("ack", ack)
+        return Dataset(Acknowledge(inputs=(source,), ack=acknowledge, order=order, internal=True))
 
     @staticmethod
     def from_source(make_source: Callable[[], Source[U]], *, name: str | None = None) -> Dataset[U]:

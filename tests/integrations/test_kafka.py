@@ -1,0 +1,189 @@
+"""read_topic and write_topic, on librdkafka's mock cluster or the one in AIODATA_KAFKA."""
+
+import asyncio
+import contextlib
+import json
+import uuid
+from collections import Counter
+
+import pytest
+
+from aiodata import Dataset
+from support.brokers import free_port, kafka_cluster, quick_rebalances
+from support.consumers import MESSAGES, Group, key_of
+from support.ingestion import Broker
+from support.loops import until
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with kafka_cluster() as address:
+        yield address
+
+
+class Topic:
+    """A new topic, and the group of the same name."""
+
+    def __init__(self, servers):
+        from aiodata.integrations import kafka
+
+        self.kafka, self.servers, self.name = kafka, servers, uuid.uuid4().hex
+
+    def read(self, **settings):
+        settings = quick_rebalances() | settings
+        return self.kafka.read_topic(self.servers, self.name, self.name, **settings)
+
+    async def write(self, ds, **settings):
+        return await self.kafka.write_topic(ds, self.servers, self.name, **settings)
+
+    async def fill(self, numbers):
+        await self.write(Dataset.from_iterable(numbers).map(str), key=lambda n: str(key_of(int(n))))
+
+    async def committed(self):
+        from aiokafka import AIOKafkaConsumer, TopicPartition
+
+        async with AIOKafkaConsumer(bootstrap_servers=self.servers, group_id=self.name) as reader:
+            return [await reader.committed(TopicPartition(self.name, p)) or 0 for p in range(4)]
+
+    async def is_committed(self, total):
+        return sum(await self.committed()) == total
+
+    async def until_committed(self, total):
+        async with asyncio.timeout(30):
+            while not await self.is_committed(total):
+                await asyncio.sleep(0.05)
+
+
+@pytest.fixture
+def topic(servers):
+    return Topic(servers)
+
+
+@contextlib.asynccontextmanager
+async def consuming(ds):
+    """Reads in the background, and drains at the end."""
+    received = []
+
+    async def consume():
+        async for element in it:
+            received.append(element)
+
+    async with ds.open() as it, asyncio.TaskGroup() as tasks:
+        tasks.create_task(consume())
+        yield it, received
+        it.drain()
+
+
+async def test_records_are_copied_with_their_keys_and_committed_after_a_drain(topic, servers):
+    await topic.write(
+        Dataset.range(100).map(lambda n: {"n": n}),
+        key=lambda row: f"é{row['n'] % 7}",
+        value_serializer=lambda row: json.dumps(row).encode(),
+    )
+    copy, seen = Topic(servers), []
+
+    def drain_at_the_last(record):
+        if seen.append(record) or len(seen) == 100:
+            it.drain()
+        return record
+
+    it = topic.read().map(drain_at_the_last).open()
+    assert await copy.write(it) == 100
+    assert await topic.is_committed(100)
+    copied = [(each.key.decode(), json.loads(each.value)) async for each in copy.read().take(100)]
+    assert sorted(copied, key=lambda pair: pair[0]) == [
+        (f"é{key}", {"n": n}) for key in range(7) for n in range(key, 100, 7)
+    ]
+
+
+async def test_a_slow_record_holds_back_only_its_own_partition(topic, no_leaks):
+    await topic.fill(range(400))
+    release = asyncio.Event()
+
+    async def work(record):
+        if (record.partition, record.offset) == (2, 5):
+            await release.wait()
+        return record.partition
+
+    async with consuming(topic.read().map(work, 8, False, window=400)) as (_, received):
+        await until(lambda: len(received) == 399)
+        expected = [5 if p == 2 else received.count(p) for p in range(4)]
+        await topic.until_committed(sum(expected))
+        assert await topic.committed() == expected
+        release.set()
+    assert await topic.is_committed(400)
+
+
+async def test_a_rebalance_loses_nothing_and_commits_no_lost_partition(topic):
+    """The first consumer finishes its records only after the second has taken two partitions."""
+    await topic.fill(range(400))
+    release, started = asyncio.Event(), []
+
+    async def stuck(record):
+        started.append(record)
+        await release.wait()
+        return record
+
+    first = topic.read(handover=0.1).map(stuck, 500)
+    async with consuming(first) as (_, received), contextlib.AsyncExitStack() as stack:
+        await until(lambda: len(started) == 400)
+        sizes, taken = Counter(record.partition for record in started), Counter()
+        # On a loop of its own, since the leader blocks its loop while it waits for the other.
+        second = topic.read().open(ack="manual", background=True)
+        await stack.enter_async_context(second)
+        while len(taken) < 2 or any(taken[p] < sizes[p] for p in taken):
+            taken[(await anext(second)).partition] += 1
+        release.set()
+        kept = [0 if p in taken else sizes[p] for p in range(4)]
+        await topic.until_committed(sum(kept))
+        assert await topic.committed() == kept
+        second.ack()
+        await topic.until_committed(400)
+        assert len(received) == 400  # it did not read again the partitions that it kept
+
+
+async def test_closing_while_it_joins_leaves_nothing(topic, no_leaks):
+    await topic.fill(range(4))
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0.3), topic.read().filter(lambda _: False).open() as it:
+            await anext(it)
+
+
+async def test_consumers_join_leave_and_are_killed(topic, tmp_path):
+    await topic.fill(range(MESSAGES))
+    group = Group(tmp_path, "kafka", topic.servers, topic.name)
+    await group.churn()
+    await group.finish(lambda: topic.is_committed(MESSAGES))
+    group.assert_keys_in_order()
+
+
+async def test_an_element_that_cannot_be_sent_is_named_and_not_acknowledged(topic, no_leaks):
+    broker = Broker(["a", {"b": 1}])
+    with pytest.raises(TypeError, match=r"value of element 1 must be bytes or text.*serializer="):
+        await topic.write(broker.dataset(), batch_size=1)
+    assert broker.acked == ["a"]
+
+
+async def test_a_cluster_that_is_down_is_an_error(no_leaks):
+    from aiokafka.errors import KafkaConnectionError
+
+    topic = Topic(f"127.0.0.1:{free_port()}")
+    with pytest.raises(KafkaConnectionError):
+        await anext(aiter(topic.read()))
+    with pytest.raises(KafkaConnectionError):
+        await topic.fill(range(1))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"enable_auto_commit": True}, "enable_auto_commit cannot be given"),
+        ({"sesion_timeout_ms": 1}, "sesion_timeout_ms is no argument"),
+        ({"handover": "5"}, "handover must be a number"),
+    ],
+)
+def test_bad_settings_are_refused_at_once(topic, settings, message):
+    with pytest.raises(TypeError, match=message):
+        topic.read(**settings)

@@ -1,0 +1,132 @@
+"""Kafka, NATS and RabbitMQ servers on loopback. Run as a script, this is the mock Kafka cluster."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for_port(port, process):
+    while process.poll() is None:
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
+            return
+        time.sleep(0.02)
+    raise RuntimeError(f"{process.args[0]} ended with status {process.returncode}")
+
+
+@contextlib.contextmanager
+def kafka_cluster():
+    """The address of librdkafka's mock cluster, or the real one in AIODATA_KAFKA.
+
+    A real cluster must create missing topics with four partitions, as the mock does.
+    """
+    if address := os.environ.get("AIODATA_KAFKA"):
+        yield address
+        return
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, __file__], text=True, **pipes) as process:
+        try:
+            yield process.stdout.readline().strip()
+        finally:
+            process.kill()
+
+
+def serve_mock_kafka():
+    import select
+
+    from confluent_kafka import Producer
+
+    host = Producer({"test.mock.num.brokers": 1, "log_level": 0})
+    (broker,) = host.list_topics(timeout=30).brokers.values()
+    print(f"{broker.host}:{broker.port}", flush=True)
+    while not select.select([sys.stdin], [], [], 1)[0]:  # until the parent is gone
+        host.poll(0)
+
+
+def quick_rebalances():
+    """Settings for a consumer. The mock fails any SyncGroup that comes after the leader's."""
+    from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
+
+    class SlowLeader(RoundRobinPartitionAssignor):
+        @classmethod
+        def assign(cls, cluster, members):
+            time.sleep(0.5 if len(members) > 1 else 0)
+            return super().assign(cluster, members)
+
+    return {
+        "partition_assignment_strategy": [SlowLeader],
+        "session_timeout_ms": 6000 if os.environ.get("AIODATA_KAFKA") else 3000,
+        "heartbeat_interval_ms": 200,
+    }
+
+
+class NatsServer:
+    def __init__(self, folder):
+        self.folder = folder
+        self.port = free_port()
+        self.url = f"nats://127.0.0.1:{self.port}"
+
+    def start(self):
+        flags = ["-js", "-a", "127.0.0.1", "-p", str(self.port), "-sd", str(self.folder)]
+        program = "/usr/sbin/nats-server" if os.path.exists("/usr/sbin/nats-server") else None
+        self.process = subprocess.Popen(
+            [program or "nats-server", *flags], stderr=subprocess.DEVNULL
+        )
+        wait_for_port(self.port, self.process)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+
+
+@contextlib.contextmanager
+def rabbitmq_server(folder):
+    """The URL of a node with its own port mapper, data and cookie."""
+    port, mapper_port = free_port(), free_port()
+    (folder / "rabbitmq.conf").write_text(
+        f"listeners.tcp.1 = 127.0.0.1:{port}\n"
+        "distribution.listener.interface = 127.0.0.1\n"
+        "disk_free_limit.absolute = 1MB\n"
+    )
+    (folder / "plugins").write_text("[].\n")
+    (folder / "env.conf").touch()
+    env = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(folder),
+        "LANG": "C.UTF-8",
+        "ERL_EPMD_ADDRESS": "127.0.0.1",
+        "ERL_EPMD_PORT": str(mapper_port),
+        "RABBITMQ_NODENAME": "aiodata@localhost",
+        "RABBITMQ_DIST_PORT": str(free_port()),
+        "RABBITMQ_CONF_ENV_FILE": str(folder / "env.conf"),
+        "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
+        "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
+        "RABBITMQ_MNESIA_BASE": str(folder / "data"),
+        "RABBITMQ_LOG_BASE": str(folder / "log"),
+        "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": (
+            "+S 1 +sbwt none -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
+        ),
+    }
+    commands = {mapper_port: ["epmd"], port: ["/usr/lib/rabbitmq/bin/rabbitmq-server"]}
+    with contextlib.ExitStack() as stack:
+        for listens_on, command in commands.items():
+            process = subprocess.Popen(
+                command, env=env, cwd=folder, stdout=subprocess.DEVNULL, start_new_session=True
+            )
+            stack.callback(process.wait)
+            stack.callback(os.killpg, process.pid, signal.SIGKILL)
+            wait_for_port(listens_on, process)
+        yield f"amqp://guest:guest@127.0.0.1:{port}/"
+
+
+if __name__ == "__main__":
+    serve_mock_kafka()
