@@ -62,6 +62,7 @@ from aiodata.engine.stages.sources.numbers import Counter, Random, Range
 from aiodata.engine.stages.sources.streams import Generated
 from aiodata.engine.stages.transform import Transform
 from aiodata.errors import AiodataError
+from aiodata.operators.assert_cardinality import AssertCardinality
 from aiodata.operators.buckets import Buckets
 from aiodata.operators.enumerate import Enumerate
 from aiodata.operators.grouping import group_by_window
@@ -79,7 +80,7 @@ from aiodata.operators.unique import Unique
 from aiodata.operators.window import Window
 from aiodata.options import Options
 from aiodata.plan.depth import make_room
-from aiodata.plan.functions import Function, is_awaitable
+from aiodata.plan.functions import Function, is_awaitable, stateless
 from aiodata.plan.node import INFINITE, UNKNOWN, HasPlan, Node, Trait
 from aiodata.plan.nodes.batch import Batch, PaddedBatch, Rebatch
 from aiodata.plan.nodes.calls import Filter, Map
@@ -632,7 +633,7 @@ class Dataset(HasPlan, Generic[T_co]):
         drop_remainder: bool = False,
         *,
         timeout: float | None = None,
-        collate: Callable[[list[T_co]], Any] | None = None,
+        collate: Callable[[list[T_co]], Any] | Literal["arrow"] | None = None,
         key: Callable[..., Any] | None = None,
         cost: Callable[..., Any] | None = None,
         max_keys: int = MAX_KEYS,
@@ -640,7 +641,8 @@ class Dataset(HasPlan, Generic[T_co]):
     ) -> Dataset[Any]:
         """Stacks numbers and arrays through the structure; other values gather in lists.
 
-        `collate` replaces the stacking. `timeout` flushes a batch that many seconds after its
+        `collate` replaces the stacking; "arrow" gives a `pyarrow.RecordBatch` of dicts.
+        `timeout` flushes a batch that many seconds after its
         first element; with 0, a batch is whatever is ready. Each `key(element)` gets batches of
         its own, and past `max_keys` unfinished ones the oldest goes out short. With `cost`,
         `batch_size` bounds the sum of `cost(element)`.
@@ -651,7 +653,7 @@ class Dataset(HasPlan, Generic[T_co]):
         [['a', 'bb'], ['ccc', 'd']]
         """
         settings = _batch_settings(drop_remainder, timeout)
-        settings.update(collate=Function.optional("collate", collate), name=name)
+        settings.update(collate=_collate(collate, self._node), name=name)
         size = check.integer("batch_size", batch_size, 1)
         if key is None and cost is None and timeout != 0:
             return self._then(Batch, sizes=(size,), **settings)
@@ -855,6 +857,17 @@ class Dataset(HasPlan, Generic[T_co]):
         if check.integer("count", count) > 0:
             warn_of_leakage(self._node, "skip")
         return self._then(Skip, count=int(count), name=name)
+
+    def assert_cardinality(
+        self, expected_cardinality: int, *, name: str | None = None
+    ) -> Dataset[T_co]:
+        """Declares the length, for `cardinality()`. A pass that finds another is a `ValueError`.
+
+        >>> Dataset.range(6).filter(lambda x: x % 2).assert_cardinality(3).cardinality()
+        3
+        """
+        count = check.integer("expected_cardinality", expected_cardinality, INFINITE)
+        return self._then(AssertCardinality, count=count, name=name)
 
     def take_while(
         self, predicate: Callable[..., object], *, name: str | None = None
@@ -1201,13 +1214,13 @@ class Dataset(HasPlan, Generic[T_co]):
     def __iter__(self) -> SyncDatasetIterator[T_co]:
         return self.open_sync()
 
-    def _chunks(self, consumer: str) -> ChunkIterator[T_co]:
+    def _chunks(self, consumer: str, **settings: Any) -> ChunkIterator[T_co]:
         if source := find(self._node, Trait.ACKNOWLEDGES):
             raise AiodataError(
                 f"{consumer} cannot know when you have finished with an element, and "
                 f"{source.place} acknowledges them. Use async for, or a writer"
             )
-        return ChunkIterator(self._pipeline())
+        return ChunkIterator(self._pipeline(**settings))
 
     async def to_list(self) -> list[T_co]:
         """All elements."""
@@ -1216,6 +1229,24 @@ class Dataset(HasPlan, Generic[T_co]):
             while chunk := await chunks.next_chunk():
                 elements += chunk
         return elements
+
+    async def count(self) -> int:
+        """The number of elements: from the plan and the files' footers, or else by reading them.
+
+        >>> import asyncio
+        >>> asyncio.run(Dataset.range(10).filter(lambda x: x % 2).count())
+        5
+        """
+        from aiodata.io.reading.counting import known_count
+
+        if (count := await known_count(self._node)) == INFINITE:
+            raise ValueError("count needs a dataset that ends, and this one is infinite")
+        if count == UNKNOWN:
+            count, epoch = 0, self._opener.next_epoch  # Counting must not use up an epoch.
+            async with self._chunks("count", epoch=epoch, columns=True) as chunks:
+                while chunk := await chunks.next_chunk():
+                    count += len(chunk)
+        return count
 
     async def reduce(
         self, initial_state: S, reduce_func: Callable[[S, T_co], S | Awaitable[S]]
@@ -1285,6 +1316,16 @@ def _batch_settings(drop_remainder: Any, timeout: Any) -> dict[str, Any]:
         raise ValueError("timeout gives short batches, which drop_remainder=True forbids")
     seconds = check.optional_seconds("timeout", timeout, allow_zero=True)
     return {"drop_remainder": drop_remainder, "timeout": seconds}
+
+
+def _collate(collate: Any, rows: Node) -> Function | None:
+    if not isinstance(collate, str):
+        return Function.optional("collate", collate)
+    if collate != "arrow":
+        raise TypeError(f'collate must be callable or "arrow", got {collate!r}')
+    from aiodata.io.arrow_batches import ArrowCollate
+
+    return Function.of("collate", stateless(ArrowCollate(rows)))
 
 
 def _map_settings(

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from aiodata import writers
-from aiodata.cli.formats import WRITABLE, split_name
+from aiodata.cli.formats import TABLES, WRITABLE, split_name
 from aiodata.cli.inputs import Inputs
 from aiodata.cli.records import changes
 from aiodata.cli.terminal import UsageError, progress_bar, shows_progress
@@ -18,6 +18,7 @@ from aiodata.formats.base.compression import codec_of_name
 from aiodata.plan.text import printable
 
 _ONLY_FOR = {"output_delimiter": "csv", "escape_formulas": "csv", "schema": "parquet"}
+_COUNTED_ROWS = 256
 
 
 def convert(args: Namespace) -> int:
@@ -39,7 +40,11 @@ def convert(args: Namespace) -> int:
 
     write = getattr(writers, f"write_{target}")
     with progress_bar(args) as bar:
-        if shows_progress(args):
+        if shows_progress(args) and target == "parquet" and inputs.one_format() in TABLES:
+            # After a map the writer would have neither the columns nor the files' schema.
+            batches = dataset.batch(_COUNTED_ROWS, collate="arrow")
+            dataset = batches.filter(lambda batch: bar.update(len(batch)) or True)
+        elif shows_progress(args):
             dataset = dataset.map(lambda record: (bar.update(), record)[1])
         paths = _run_tidily(write(dataset, basename, shards, suffix=suffix, **settings))
     for path in paths:

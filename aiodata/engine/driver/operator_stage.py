@@ -8,6 +8,7 @@ from types import GeneratorType, NoneType
 from typing import Any
 
 from aiodata.contract import defines
+from aiodata.elements.columns.block import as_rows
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import HoldingStage
@@ -84,7 +85,7 @@ class OperatorStage(HoldingStage):
                 self._flushed = chunk is not None
             elif isinstance(operator, ByPosition) and self._is_plain(chunk):
                 if outputs := operator.process_chunk(chunk):
-                    yield list(outputs) if self._takes_ranges else outputs
+                    yield outputs if self.node.columnar else as_rows(outputs)
                 del chunk, outputs
             else:
                 self._unread += chunk
@@ -125,7 +126,8 @@ class OperatorStage(HoldingStage):
     def _is_plain(self, chunk: Chunk) -> bool:
         if self.tracked:
             return False
-        return not self.upstream.context.gaps or not any(element is GAP for element in chunk)
+        may_have_gaps = self.upstream.context.gaps and isinstance(chunk, list)
+        return not may_have_gaps or not any(element is GAP for element in chunk)
 
     async def _wait_for_turn(self) -> None:
         if perf_counter() > self.run.next_turn:

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from operator import itemgetter
 
 import anyio
 import anyio.lowlevel
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import aiodata
@@ -160,6 +162,11 @@ TRANSFORMS = {
         [[[x, 0], [x + 1, x + 1]] for x in (0, 2, 4, 6)],
     ),
     "unbatch": Row(lambda ds: ds.batch(4).unbatch(), N),
+    "batch arrow": Row(
+        lambda ds: ds.map(lambda x: {"x": x}).batch(4, collate="arrow").rebatch(2).unbatch(),
+        [{"x": x} for x in N],
+    ),
+    "assert_cardinality": Row(lambda ds: ds.filter(bool).assert_cardinality(8), N[1:]),
     "rebatch": Row(lambda ds: ds.batch(2).rebatch([1, 3]), [[0], [1, 2, 3], [4], [5, 6, 7], [8]]),
     "window": Row(lambda ds: ds.window(2, 1, 1, True), [list(p) for p in pairwise(N)]),
     "group_by_window": Row(
@@ -243,6 +250,14 @@ def text_files(folder):
     return folder / "*.txt"
 
 
+def arrow_file(folder):
+    if not (path := folder / "a.arrow").exists():
+        table = pa.table({"x": N})
+        with pa.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table, max_chunksize=4)
+    return path
+
+
 def filled_inbox():
     inbox = aiodata.Inbox(9)
     for x in N:
@@ -288,6 +303,12 @@ SOURCES = {
     "reader parallel": Row(
         lambda folder: aiodata.read_lines(text_files(folder), num_parallel_reads=2), LINES
     ),
+    "reader of columns": Row(
+        lambda folder: (
+            aiodata.read_arrow(arrow_file(folder)).shuffle(4, 1).batch(2).map(itemgetter("x"))
+        ),
+        None,
+    ),
     "inbox": Row(lambda _: filled_inbox(), N, resumes=False),
     "map processes": Row(lambda _: Dataset.range(3).map(double, 1, executor="process"), [0, 2, 4]),
     "cache on disk": Row(lambda folder: Dataset.range(9).cache(folder / "cache"), N),
@@ -297,7 +318,7 @@ SOURCES = {
 
 NOT_STAGES = {
     *("cardinality", "explain", "options", "open", "open_sync"),
-    *("to_list", "reduce", "get_single_element", "save"),
+    *("to_list", "reduce", "get_single_element", "count", "save"),
 }
 
 
