@@ -331,3 +331,11 @@ def test_a_map_that_every_rank_repeats_warns_and_each_fix_ends_that():
     assert "each of 4 workers runs stage 'map(decode)'" in message and count == 1000
     assert outcome(source.auto_shard().map(decode)) == ([], 250)
     assert outcome(source.map(aiodata.stateless(decode))) == ([], 250)
+
+
+def test_a_declared_length_counts(tmp_path):
+    for number in range(2):
+        (tmp_path / f"{number}.txt").write_text("line\n" * (2 + 3 * number))
+    lines = aiodata.read_lines(f"{tmp_path}/*.txt").assert_cardinality(7)
+    ranks = [TorchDataset(lines, num_ranks=2, rank=rank) for rank in range(2)]
+    assert [len(rank) for rank in ranks] == [len(list(rank)) for rank in ranks] == [4, 3]
