@@ -1,7 +1,7 @@
 """Which faults of a server may pass, and how long to wait for that."""
 
-import asyncio
 import errno
+from asyncio import sleep
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -61,7 +61,7 @@ class Attempts:
             "%s: retry %d of %d in %.2f s after %s",
             *(name, self.failures, retry.retries, wait, status or type(error).__name__),
         )
-        await asyncio.sleep(wait)
+        await sleep(wait)
 
 
 def may_pass(error: Exception) -> bool:

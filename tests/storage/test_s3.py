@@ -2,10 +2,13 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
+import sys
 import time
-from contextlib import ExitStack
+from collections import Counter
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import fsspec
@@ -14,6 +17,8 @@ import pytest
 import aiodata
 from aiodata import Dataset
 from aiodata.storage import retrying
+from aiodata.storage.stores import base
+from support.faulty_proxy import faulty_proxy
 
 pytestmark = pytest.mark.heavy
 
@@ -155,3 +160,160 @@ async def test_lasting_faults_are_raised_as_themselves_even_under_ignore_errors(
     ds = aiodata.read_lines("s3://bucket/ready", storage_options=options_for(port, "wrong"))
     with pytest.raises(PermissionError):
         await ds.ignore_errors().to_list()
+
+
+def unfinished_uploads(s3, prefix):
+    fs = fsspec.filesystem("s3", **s3["storage_options"])
+    return fs.call_s3("list_multipart_uploads", Bucket="bucket", Prefix=prefix).get("Uploads", [])
+
+
+KILLED_WRITER = """
+import asyncio, json, os, sys, aiodata
+
+async def records():
+    for _ in range(12):
+        yield os.urandom(1 << 20)
+    await asyncio.Event().wait()
+
+ds, options = aiodata.Dataset.from_generator(records), json.loads(sys.argv[1])
+asyncio.run(aiodata.write_tfrecord(ds, "s3://bucket/killed/t", storage_options=options))
+"""
+
+
+async def test_parts_go_up_at_once_and_those_of_a_killed_writer_are_removed(s3):
+    command = [sys.executable, "-c", KILLED_WRITER, json.dumps(s3["storage_options"])]
+    with subprocess.Popen(command) as writer:
+        try:
+            while not unfinished_uploads(s3, "killed/"):
+                assert writer.poll() is None
+                time.sleep(0.1)
+        finally:
+            writer.kill()
+    paths = await aiodata.write_tfrecord(
+        Dataset.from_sequence([b"a"]), "s3://bucket/killed/t", **s3
+    )
+    assert listing(s3, "bucket/killed") == paths and unfinished_uploads(s3, "killed/") == []
+
+
+def test_a_folder_of_more_than_one_page_and_an_empty_object(s3):
+    fs = fsspec.filesystem("s3", **s3["storage_options"])
+    names = [f"bucket/pages/k={i % 2}/{i:04}+ é.txt" for i in range(1010)]
+    fs.pipe({**dict.fromkeys(names, b""), "bucket/pages/_SUCCESS": b""})
+    expected = sorted(f"s3://{name}" for name in names)
+    for pattern in ("s3://bucket/pages", "s3://bucket/pages/*/*.txt", "s3://bucket/pages/**/*.txt"):
+        assert list(Dataset.list_files(pattern, **s3)) == expected
+    assert list(aiodata.read_lines(expected[0], **s3)) == []
+
+
+def test_a_checkpoint_in_a_bucket(s3):
+    assert aiodata.load_checkpoint("s3://bucket/run/state", **s3) is None
+    for state in (os.urandom(9 << 20), b"small"):
+        aiodata.save_checkpoint("s3://bucket/run/state", state, **s3)
+        assert aiodata.load_checkpoint("s3://bucket/run/state", **s3) == state
+    with pytest.raises(FileNotFoundError):
+        aiodata.load_checkpoint("s3://mistyped/run/state", **s3)
+
+
+async def test_an_object_replaced_while_it_is_read_is_an_error(s3):
+    fs = fsspec.filesystem("s3", **s3["storage_options"])
+    fs.pipe_file("bucket/changing", bytes(8 << 20))
+    ds = aiodata.read_fixed_length("s3://bucket/changing", 1 << 16, **s3)
+    with pytest.raises(RuntimeError, match="replaced"):
+        async with ds.with_options(small_budget()).open() as it:
+            await anext(it)
+            fs.pipe_file("bucket/changing", b"\1" * (8 << 20))
+            async for record in it:
+                assert not any(record[:1])
+
+
+def small_budget():
+    return aiodata.Options(autotune=aiodata.AutotuneOptions(ram_budget=1 << 20))
+
+
+class FaultyRun:
+    """Each step gives the exact result, or an error that says that the attempts were used up."""
+
+    def __init__(self, seed, s3, proxy, outcomes):
+        self.rng, self.s3, self.outcomes = random.Random(seed), s3, outcomes
+        self.folder = f"s3://bucket/faults/{seed}"
+        self.has_parts = seed % 8 == 1
+        proxy.begin(seed, fault_rate=self.rng.choice([0.05, 0.15, 0.3]))
+        options = options_for(proxy.server_port)
+        options["config_kwargs"]["read_timeout"] = 2
+        options["retry"] = aiodata.Retry(self.rng.choice([1, 3, 8]), backoff=0.001)
+        self.faulty = {"storage_options": options}
+
+    async def attempt(self, step, action):
+        try:
+            await action()
+        except Exception as error:
+            notes = " ".join(getattr(error, "__notes__", ()))
+            if f"gave up on {self.folder}" not in notes or SECRET in repr(error) + notes:
+                raise
+            self.outcomes[step, "error"] += 1
+            return False
+        self.outcomes[step, "exact"] += 1
+        return True
+
+    def records(self):
+        count = self.rng.choice([3, 30])
+        return [self.rng.randbytes(self.rng.randrange(50_000)) for _ in range(count)]
+
+    async def write(self, records, shards, options):
+        ds = Dataset.from_sequence(records)
+        await aiodata.write_tfrecord(ds, f"{self.folder}/a/t", shards, overwrite=True, **options)
+
+    async def stored(self):
+        with suppress(FileNotFoundError):  # A member is missing, so no reader takes it for whole.
+            return sorted(await aiodata.read_tfrecord(f"{self.folder}/a", **self.s3).to_list())
+
+    async def run(self):
+        old, new, shards = self.records(), self.records(), self.rng.randint(1, 3)
+        if self.has_parts:
+            new += [self.rng.randbytes(1 << 20) for _ in range(6 * shards)]
+        await self.write(old, self.rng.randint(1, 2), self.s3)
+        if not await self.attempt("write", lambda: self.write(new, shards, self.faulty)):
+            assert await self.stored() in (sorted(old), sorted(new), None)
+            await self.write(new, shards, self.s3)
+            assert len(listing(self.s3, f"{self.folder}/a")) == shards
+            assert unfinished_uploads(self.s3, f"faults/{self.folder.rpartition('/')[2]}/") == []
+        assert await self.stored() == sorted(new)
+        await aiodata.write_tfrecord(Dataset.from_sequence(old), f"{self.folder}/b/t", **self.s3)
+        self.expected = [record for shard in range(shards) for record in new[shard::shards]] + old
+        self.paths = [f"{self.folder}/a/t-{i:05}-of-{shards:05}" for i in range(shards)]
+        self.paths.append(f"{self.folder}/b/t-00000-of-00001")
+        for step in (self.list, self.read, self.resume):
+            await self.attempt(step.__name__, step)
+
+    async def list(self):
+        pattern = self.folder + self.rng.choice(["", "/*/t-*", "/**"])
+        assert await Dataset.list_files(pattern, **self.faulty).to_list() == self.paths
+
+    def reader(self):
+        reads = self.rng.choice([None, 1, 4])
+        ds = aiodata.read_tfrecord(self.paths, num_parallel_reads=reads, **self.faulty)
+        return ds.ignore_errors() if self.has_parts else ds.with_options(small_budget())
+
+    async def read(self):
+        assert await self.reader().to_list() == self.expected
+
+    async def resume(self):
+        url = f"{self.folder}/_state"
+        async with self.reader().open() as it:
+            seen = [await anext(it) for _ in range(self.rng.randrange(len(self.expected)))]
+            aiodata.save_checkpoint(url, await it.checkpoint(), **self.faulty)
+        async with self.reader().open(resume=aiodata.load_checkpoint(url, **self.faulty)) as it:
+            assert seen + [record async for record in it] == self.expected
+
+
+@pytest.mark.timeout(3600)
+async def test_through_a_faulty_proxy_each_run_is_exact_or_a_clear_error(s3, port, monkeypatch):
+    """AIODATA_FAULTY_RUNS sets the number of seeds."""
+    monkeypatch.setattr(base, "PART_BYTES", 5 << 20)  # the least that S3 takes
+    outcomes, runs = Counter(), int(os.environ.get("AIODATA_FAULTY_RUNS", "8"))
+    with faulty_proxy(port) as proxy:
+        for seed in range(runs):
+            await FaultyRun(seed, s3, proxy, outcomes).run()
+    print(sorted(outcomes.items()), dict(proxy.counts))
+    assert outcomes.total() == 4 * runs
+    assert all(outcomes[step, "exact"] for step in ("write", "list", "read", "resume"))

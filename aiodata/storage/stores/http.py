@@ -19,7 +19,7 @@ from aiodata.storage.urls import redacted
 _STALL_SECONDS = 60
 _ADDRESS = re.compile(r"([^/]*//[^/?#]*)([^#]*)")
 _STRAY_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
-_BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES = 256 << 10
 
 
 async def new_session(**options: Any) -> aiohttp.ClientSession:

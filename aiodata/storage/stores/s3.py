@@ -104,7 +104,8 @@ class _MultipartUpload(Upload):
     @property
     def part_bytes(self) -> int:
         fs = self._store.fs  # R2 wants parts of one size.
-        return int(fs.default_block_size) if fs.fixed_upload_size else super().part_bytes
+        is_fixed = fs.storage_options.get("fixed_upload_size")
+        return int(fs.default_block_size) if is_fixed else super().part_bytes
 
     async def _request(self, method: str, **arguments: Any) -> Any:
         return await self.retrying(lambda: self._store.request(method, self.url, **arguments))
