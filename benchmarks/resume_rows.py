@@ -1,7 +1,10 @@
 """The time to resume, against the position, and the size of a state."""
 
+import itertools
+import pickle
 import statistics
 import time
+from pathlib import Path
 
 import aiodata
 from benchmarks import files
@@ -65,3 +68,61 @@ async def size_of_state(trial):
     trial.record(bytes=len(state))
     async with ds.open(resume=state) as positions:
         return [await anext(positions) for _ in range(100)] == uninterrupted
+
+
+many_states = Row(
+    "many-states",
+    "one of 768 workers resumes from 1,024 states over 10,000 files, up to its first line",
+    size=10_000,
+    expected=lambda size: True,
+    metric="seconds",
+)
+many_states.target("aiodata", at_most=1)
+many_states.target("aiodata", at_most=200, metric="peak_mib")
+many_states.target("one worker", at_most=100_000, metric="bytes")
+
+
+@files.cached
+def short_texts(folder, size):
+    for number in range(size):
+        (folder / f"part-{number:05}.txt").write_text(f"{number}\n" * 5)
+
+
+def listed_lines(size):
+    folder = Path(short_texts(size)[0]).parent
+    names = aiodata.Dataset.list_files(folder, shuffle=True, seed=0)
+    return aiodata.read_lines(names).auto_shard
+
+
+def old_states(size):
+    """Made once. Each worker has read one to nine lines."""
+    workers, path = size * 1024 // 10_000, files.CACHE / f"short_texts-{size}.states"
+    if not path.exists():
+        states, lines_of = [], listed_lines(size)
+        for index in range(workers):
+            with lines_of(workers, index).open_sync() as lines:
+                list(itertools.islice(lines, 1 + index % 9))
+                states.append(lines.checkpoint())
+        path.write_bytes(pickle.dumps(states))
+    return pickle.loads(path.read_bytes())
+
+
+many_states.prepare = old_states
+
+
+@many_states.entrant("aiodata")
+async def resume_on_fewer_workers(trial):
+    states = old_states(trial.size)
+    ds = listed_lines(trial.size)(len(states) * 3 // 4, 5)
+    with trial.timed():
+        async with ds.open(resume=states) as lines:
+            return (await anext(lines)).isdigit()
+
+
+@many_states.entrant("one worker")
+async def state_of_all_files(trial):
+    with trial.timed():
+        async with listed_lines(trial.size)(1, 0).open() as lines:
+            first = await anext(lines)
+            trial.record(bytes=len(await lines.checkpoint()))
+    return first.isdigit()

@@ -279,6 +279,17 @@ def test_a_pipeline_without_checkpoints_runs_but_refuses_to_guess_after_a_loss()
         read_until_error(it, WorkerError, "was lost.*replayable=True")
 
 
+async def test_with_virtual_shards_a_checkpoint_resumes_on_another_number_of_actors():
+    rows = Dataset.range(600).shuffle(20, seed=0).filter(lambda x: x % 7)
+    rows = rows.auto_shard(1, 0, virtual_shards=6)
+    found, state = [], None
+    for workers, count in [(2, 150), (3, 60), (1, None)]:
+        async with distribute(rows, workers).open(epoch=0, resume=state) as it:
+            found += [await anext(it) for _ in range(count)] if count else [x async for x in it]
+            state = await it.checkpoint()
+    assert found == await rows.to_list()
+
+
 @pytest.mark.parametrize("ordered", [True, False])
 async def test_a_checkpoint_resumes_on_new_actors(tmp_path, ordered):
     paths = await aiodata.write_jsonl(Dataset.range(600), tmp_path / "rows", 2)

@@ -135,11 +135,11 @@ class Snapshot:
                 (meter.node or stage.node).parts()[-1], stage.meter.foreign_type or ""
             )
 
-    def nested(self, stage: Saveable) -> State:
+    def nested(self, stage: Saveable, *, even_if_finished: bool = False) -> State:
         """The snapshot of a pass or an inner dataset, to keep inside a node's own state."""
         inner = Snapshot(allow_pickle=self.allow_pickle, copies=self.copies)
         inner.blocking_steps = self.blocking_steps
-        inner.add(stage)
+        stage.save(inner) if even_if_finished else inner.add(stage)
         return inner.plain
 
     def mentions(self, key: int) -> bool:

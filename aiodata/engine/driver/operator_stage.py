@@ -230,11 +230,11 @@ class OperatorStage(HoldingStage):
             snapshot.ended.append(node.key)
             return
         if not isinstance(operator, Builtin):
-            snapshot.states[node.key] = {"operator": operator.get_state()}
+            snapshot.states[node.key] = {"operator": snapshot.kept(operator.get_state())}
         else:
             snapshot.hold_at(node.input.key, operator.as_input())
             if (state := operator.get_state()) is not None:
-                snapshot.states[node.key] = state
+                snapshot.states[node.key] = snapshot.kept(state)
         if operator._stopped:
             snapshot.ended.append(node.input.key)
             return

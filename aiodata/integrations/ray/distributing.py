@@ -26,7 +26,8 @@ def distribute(
 
     The actors give an element each in turn; with `deterministic=False`, whichever has one. A lost
     actor is replaced, and goes on from its last checkpoint. `executor` says what each actor holds.
-    An `auto_shard` in `ds` marks where the actors divide the work.
+    An `auto_shard` in `ds` marks where the actors divide the work. With its `virtual_shards`, a
+    checkpoint resumes on another `num_workers`.
 
     >>> ds = distribute(Dataset.range(1000).auto_shard().map(str), num_workers=4)
     >>> ds.cardinality()

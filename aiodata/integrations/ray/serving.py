@@ -32,7 +32,7 @@ class PickledCheckpoint:
         self.data = data
 
 
-Checkpoint = bytes | PickledCheckpoint
+Checkpoint = bytes | PickledCheckpoint | list["Checkpoint"]  # a list has those of all old actors
 
 
 @dataclass
@@ -126,13 +126,23 @@ class Server:
         return PickledCheckpoint(data) if self._pickles else data
 
 
+def is_pickled(saved: Checkpoint | None) -> bool:
+    if isinstance(saved, list):
+        return any(map(is_pickled, saved))
+    return isinstance(saved, PickledCheckpoint)
+
+
+def _states(saved: Checkpoint) -> list[bytes]:
+    if isinstance(saved, list):
+        return [state for each in saved for state in _states(each)]
+    return [saved.data if isinstance(saved, PickledCheckpoint) else saved]
+
+
 def _opened(ds: Dataset[Any], epoch: int, saved: Checkpoint | None) -> DatasetIterator[Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", AiodataWarning)  # the consumer has given them, once
-        if isinstance(saved, PickledCheckpoint):
-            return ds.open(resume=saved.data, allow_pickle=True)
         if saved is not None:
-            return ds.open(resume=saved)
+            return ds.open(resume=_states(saved), allow_pickle=is_pickled(saved))
         # Drawn now, so that the first checkpoint also fixes unseeded stages that start later.
         ds._opener.entropy["all"] = fresh_entropy()
         return ds.open(epoch=epoch)

@@ -11,7 +11,7 @@ import anyio
 from aiodata.engine.checkpoint.snapshot import Snapshot, needs_pickle
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.engine.executors.payload import pickled
+from aiodata.engine.executors.payload import Payload, pickled
 from aiodata.engine.executors.ray.actors import Actor, connected_ray
 from aiodata.engine.executors.ray.executor import RayExecutor
 from aiodata.engine.opening.preparing import Placed, place
@@ -21,7 +21,7 @@ from aiodata.engine.tasks.threads import in_thread, settled
 from aiodata.errors import WorkerError
 from aiodata.fields import NO_EFFECT
 from aiodata.integrations.ray.feed import Feed
-from aiodata.integrations.ray.serving import PickledCheckpoint
+from aiodata.integrations.ray.serving import Checkpoint, is_pickled
 from aiodata.integrations.ray.shares import is_replayable, share_of, why_no_checkpoint
 from aiodata.options import Options
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, State, Trait, plan_node
@@ -80,6 +80,12 @@ class Distributed(Node):
             f"{each.index} of {each.workers}" for each in requests(self.plan) if each.workers > 1
         ]
 
+    @property
+    def is_elastic(self) -> bool:
+        """Whether it can resume on another number of actors."""
+        is_virtual = all(request.virtual_shards for request in requests(self.plan))
+        return is_virtual and not self._ranks() and self.placed(0).by_position
+
     def arguments(self) -> Mapping[str, Any]:
         stages = [
             node
@@ -88,13 +94,13 @@ class Distributed(Node):
         ]
         return {
             "pipeline": f"[{', '.join(map(signature, reversed(stages)))}]",
-            "num_workers": self.workers,
+            "num_workers": None if self.is_elastic else self.workers,
             "shard": ", ".join(self._ranks()) or None,
         }
 
     def tuning(self) -> Mapping[str, Any]:
         unordered = False if self.deterministic is False else None
-        return {"deterministic": unordered, "executor": self.executor}
+        return {"num_workers": self.workers, "deterministic": unordered, "executor": self.executor}
 
     def varies(self) -> str | None:
         if self._ranks():
@@ -129,15 +135,28 @@ class _DistributedStage(Stage):
         placed = node.placed(0)
         placed.warn()
         _warn_of_repeated_maps(placed)
-        saved = context.state(node)
-        states = saved.get("feeds") or [{}] * node.workers
-        replayable = is_replayable(placed.plan)
-        self._changed = Signal()
-        self._feeds = [
-            Feed(index, state, self._changed, replayable=replayable)
-            for index, state in enumerate(states)
-        ]
-        self._turns = deque(self._feeds[i] for i in saved.get("turns", range(node.workers)))
+        self._feed = partial(
+            Feed,
+            changed=(changed := Signal()),
+            replayable=is_replayable(placed.plan),
+            by_position=placed.by_position,
+        )
+        self._changed = changed
+        self._take_over(context.state(node))
+
+    def _take_over(self, saved: State) -> None:
+        states = saved.get("feeds") or [{}] * self.node.workers
+        self._feeds = [self._feed(index, state) for index, state in enumerate(states)]
+        self._turns = deque(self._feeds[i] for i in saved.get("turns", range(len(states))))
+
+    async def _change_workers(self, plan: Payload) -> None:
+        """Each old actor's share is brought to the consumer's place, and then dealt out anew."""
+        node, old = self.node, self._feeds
+        checkpoints: list[Checkpoint] = []
+        for feed in old:
+            opening = (plan, len(old), feed.index, self.context.epoch)
+            checkpoints.append(await feed.catch_up(node.executor, opening))
+        self._take_over({"feeds": [{"checkpoint": checkpoints}] * node.workers})
 
     async def generate(self) -> Chunks:
         if self.drained:
@@ -165,6 +184,8 @@ class _DistributedStage(Stage):
                 f"the pipeline cannot be sent to the cluster: {error}. Have its functions make "
                 "what they need on first use"
             ) from error
+        if len(self._feeds) != node.workers:
+            await self._change_workers(plan)
         budget = self.run.budget
         budget.buffers.add(self)
 
@@ -210,7 +231,7 @@ class _DistributedStage(Stage):
     def state(self, snapshot: Snapshot) -> State:
         snapshot.check(self)
         feeds = [feed.state() for feed in self._feeds]
-        pickled = any(isinstance(feed.get("checkpoint"), PickledCheckpoint) for feed in feeds)
+        pickled = any(is_pickled(feed.get("checkpoint")) for feed in feeds)
         if pickled and not snapshot.allow_pickle:
             raise needs_pickle(self.node, "unknown here, inside its actors")
         return {"feeds": feeds, "turns": [feed.index for feed in self._turns]}

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -13,6 +13,7 @@ from aiodata.engine.running.iterator import SyncDatasetIterator
 from aiodata.errors import AiodataError, CheckpointError, ShardingError
 from aiodata.integrations.torch.callers import Callers, find_callers
 from aiodata.integrations.torch.shared_counters import SharedCounters
+from aiodata.integrations.torch.states import Handover, checked, dataset_state
 from aiodata.integrations.torch.worker_plan import (
     check_after_shard,
     check_repeated_work,
@@ -27,8 +28,6 @@ from aiodata.plan.sharding.launcher import ALONE, Share, current_workers, torch_
 from aiodata.plan.tree import find, first_varying
 
 T_co = TypeVar("T_co", covariant=True)
-
-_STATE_VERSION = 1
 
 
 class _Pass(Generic[T_co]):
@@ -93,6 +92,7 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
         self._prepared = False  # accelerate has been seen to shard it
         self._loaded: Mapping[str, Any] | None = None
         self._loaded_by = 0
+        self._handover: Handover | None = None
         self._pass: _Pass[T_co] | None = None
         self._counters = SharedCounters()
         self._cardinality = self._whole_cardinality()
@@ -134,6 +134,8 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
 
     def __iter__(self) -> Iterator[T_co]:
         info = get_worker_info()
+        if self._handover is not None and self._loaded is None:
+            self._loaded, self._loaded_by = self._handover.take(info.id if info else 0), os.getpid()
         if info is not None and self._loaded is not None and self._loaded_by != os.getpid():
             raise CheckpointError(
                 "a state that was loaded into the TorchDataset itself cannot resume in DataLoader "
@@ -186,7 +188,7 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
             )
 
     def _unstarted_state(self) -> dict[str, Any]:
-        return {"version": _STATE_VERSION, "epoch": self._counters.epoch, "checkpoint": None}
+        return dataset_state(self._counters.epoch, None)
 
     def state_dict(self) -> dict[str, Any]:
         """What is left of this process's latest pass. StatefulDataLoader asks each worker."""
@@ -195,6 +197,8 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
                 "the last pass ran in DataLoader workers, and its state is there. Use the "
                 "state_dict of torchdata's StatefulDataLoader, or num_workers=0"
             )
+        if self._handover is not None and self._pass is None:
+            return dict(self._handover.state)
         if self._loaded is not None or self._pass is None:
             return dict(self._loaded or self._unstarted_state())
         if (iterator := self._pass.iterator()) is None:
@@ -203,21 +207,19 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
                 "Call state_dict inside the loop"
             )
         checkpoint = iterator.checkpoint(allow_pickle=self._allow_pickle)
-        return {"version": _STATE_VERSION, "epoch": self._pass.epoch, "checkpoint": checkpoint}
+        return dataset_state(self._pass.epoch, checkpoint)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Makes the next pass finish the saved one, in its own epoch."""
-        keys = self._unstarted_state().keys()
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(f"state_dict must be a dict, got {type(state_dict).__name__}")
-        if (version := state_dict.get("version", _STATE_VERSION)) != _STATE_VERSION:
-            raise CheckpointError(
-                f"the state has version {version!r}, and this aiodata reads {_STATE_VERSION}"
-            )
-        if state_dict.keys() != keys:
-            raise CheckpointError(
-                f"a TorchDataset's state has the keys {list(keys)}, got {list(state_dict)}"
-            )
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Makes the next pass finish the saved one, in its own epoch.
+
+        A list has the state of each old rank: its dataset's, or its StatefulDataLoader's. With
+        `virtual_shards`, any number of ranks and DataLoader workers can go on from that.
+        """
+        if isinstance(state_dict, list | tuple):
+            self._handover, self._loaded, self._pass = Handover(state_dict), None, None
+            self._counters.mark_pass()
+            return
+        state_dict = checked(state_dict)
         if (
             self._cardinality < 0
             and state_dict["checkpoint"]
@@ -228,7 +230,7 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
                 "middle of an epoch leaves that batch out. Give the pipeline a length, with "
                 "assert_cardinality or take"
             )
-        self._loaded, self._loaded_by = dict(state_dict), os.getpid()
+        self._loaded, self._loaded_by, self._handover = state_dict, os.getpid(), None
         self._counters.mark_pass()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -30,6 +30,9 @@ def requested_ranks(plan: Node) -> tuple[Share | None, Share]:
 def worker_plan(plan: Node, ranks: Share, workers: Share, origin: str) -> Node:
     # Numbered so, a rank has the same positions however many workers it has.
     count, index = ranks[0] * workers[0], workers[1] * ranks[0] + ranks[1]
+    if any(node.virtual_shards for node in requests(plan)):
+        # A loader's workers take turns, so each turn must cover the same shards on any ranks.
+        index = ranks[1] * workers[0] + workers[1]
     if not requests(plan):
         return AutoShard(inputs=(plan,), workers=count, index=index, origin=origin)
     return with_requests(plan, lambda node: node.changed(workers=count, index=index))

@@ -1,4 +1,4 @@
-"""Checkpoints of version 1, which every later release must resume. Never make them again."""
+"""Stored checkpoints, which every later release must resume. Never make them again."""
 
 import json
 from pathlib import Path
@@ -45,3 +45,21 @@ async def test_the_stored_workers_hand_over_to_four(name):
     states, expected = stored(name)
     found = [batch for i in range(4) for batch in await rest(pipeline(SAMPLE, name, 4, i), states)]
     assert pooled([expected["seen"], *found]) == sorted(2 * list(range(48)))
+
+
+SAMPLE_2 = SAMPLE.with_name("checkpoint-v2")
+
+
+def mixture(workers, index):
+    rows = aiodata.read_jsonl(f"{SAMPLE}/rows@4").shuffle(6, seed=2).map(number, 2)
+    mixed = Dataset.mix({"rows": rows, "more": Dataset.range(100, 140)}, {"rows": 2, "more": 1})
+    return mixed.auto_shard(workers, index, virtual_shards=6).batch(6 // workers)
+
+
+@pytest.mark.filterwarnings("ignore:every worker runs")
+@pytest.mark.parametrize("workers", [1, 2, 3])
+async def test_stored_positions_of_virtual_shards_go_on_with_the_recorded_steps(workers):
+    states = [(SAMPLE_2 / f"mixture-{index}.state").read_bytes() for index in range(2)]
+    shares = [await rest(mixture(workers, index), states) for index in range(workers)]
+    steps = [pooled(step) for step in zip(*shares, strict=False)]
+    assert steps[:10] == json.loads((SAMPLE_2 / "expected.json").read_text())

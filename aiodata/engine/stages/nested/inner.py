@@ -13,6 +13,7 @@ from aiodata.engine.checkpoint.stored import refuse_unresumable
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Stage, build
 from aiodata.engine.failures import blame
+from aiodata.engine.positions.marks import Marks, MarksStage
 from aiodata.engine.stages.nested.iterated import InnerStream, Iteration
 from aiodata.engine.stages.nested.originals import Original, Originals
 from aiodata.engine.stages.sources.live_sources import check_live_sources
@@ -186,7 +187,10 @@ class Inner:
         context = context.but(nodes=self._nodes, path=(*context.path, self.number), depth=depth)
         if owner.tracked:
             context.outer = self.item
-        self.stage = build(relayed(plan, AUTOTUNE) if node.prefetches_inputs else plan, context)
+        prefetches = node.prefetches_inputs and not isinstance(plan, Marks)
+        self.stage = stage = build(relayed(plan, AUTOTUNE) if prefetches else plan, context)
+        if isinstance(stage, MarksStage):
+            stage.unread = lambda: min(len(self.channel.items), stage.position)
 
     def _take_result(self) -> Any:
         assert self.called is not None
@@ -225,17 +229,19 @@ class Inner:
         return [signature(node) for node in self._nodes.values()]
 
     def state(self, snapshot: Snapshot) -> State:
-        state = {"number": self.number, "ready": list(self.channel.items)}
-        if self.channel.closed and self.channel.error is None:
+        ready, stage = list(self.channel.items), self.stage
+        made_again = stage.unread() if isinstance(stage, MarksStage) else 0
+        state = {"number": self.number, "ready": snapshot.kept(ready[: len(ready) - made_again])}
+        if self.channel.closed and self.channel.error is None and not made_again:
             return state
-        state["element"] = self._input_to_save()
+        state["element"] = snapshot.kept(self._input_to_save())
         if self.iteration is not None:
             return {**state, **self.iteration.state()}
-        if self.stage is None:
+        if stage is None:
             return {**state, **self._saved}
         refuse_unresumable(self._nodes)
-        inside = {"plan": self._signatures(), "snapshot": snapshot.nested(self.stage)}
-        return {**state, **inside}
+        inside = snapshot.nested(stage, even_if_finished=bool(made_again))
+        return {**state, "plan": self._signatures(), "snapshot": inside}
 
     def _input_to_save(self) -> Any:
         if self.original is None:
