@@ -142,3 +142,14 @@ async def test_a_large_file_is_read_without_pyarrow(table, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     monkeypatch.delitem(sys.modules, "aiodata.formats.csv.columns")
     assert await table.to_list() == expected
+
+
+def test_one_bad_row_leaves_most_of_a_large_file_in_columns(tmp_path):
+    lines = [f"{i},{'x' * 200}\n" for i in range(15_000)]
+    lines[9_000] = "oops,x\n"
+    (tmp_path / "a.csv").write_text("n,text\n" + "".join(lines))
+    blocks = list(read_blocks(str(tmp_path / "a.csv"), Csv(types=(("n", int),))))
+    items = flatten(blocks)
+    assert "line 9002: column 'n'" in str(items.pop(9_000))
+    assert [row["n"] for row in items] == [*range(9_000), *range(9_001, 15_000)]
+    assert sum(len(b.records) for b in blocks if isinstance(b.records, list)) < 2_600

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block, brief, too_large
-from aiodata.formats.base.text import RUN_BYTES, Overflow, Text
+from aiodata.formats.base.text import LINE_END, RUN_BYTES, Overflow, Text
 from aiodata.formats.csv.options import CsvOptions, Table
 from aiodata.formats.csv.types import converter
 from aiodata.log import advise
@@ -49,12 +49,15 @@ class Rows:
         ]
         #: Lines that wait for the end of a quoted field.
         self._waiting: list[bytes] = []
+        # A batch that spans two blocks of columns is copied, so long blocks save time.
+        self._long_run = 2 * text.content.block_bytes
         self._warns = file_format.keep_empty_rows is None
 
     def blocks(self, runs: Iterator[bytes | Overflow]) -> Iterator[Block]:
         text = self._text
         held = retry_at = 0
-        for run in runs:
+        halves: list[bytes] = []  # Of a long run that pyarrow declined; the next one is last.
+        while (run := halves.pop() if halves else next(runs, None)) is not None:
             if isinstance(run, Overflow):
                 yield from self._parse(last=False)
                 if self._waiting:
@@ -66,6 +69,11 @@ class Rows:
             if held <= BLOCK_BYTES and (columns := self._as_columns(run)):
                 yield columns
                 held, retry_at = sum(map(len, self._waiting)), 0
+                continue
+            # Dicts take far more memory than columns, and pyarrow may take one of the halves.
+            middle = LINE_END.search(run, len(run) // 2) if len(run) > 2 * RUN_BYTES else None
+            if middle and middle.end() < len(run):
+                halves += run[middle.end() :], run[: middle.end()]
                 continue
             self._waiting += run.splitlines(keepends=True)
             held += len(run)
@@ -84,9 +92,10 @@ class Rows:
             return None
         run = b"".join([*self._waiting, run])
         parsed = self._column_parser.parse(run)
-        text.run_bytes = BLOCK_BYTES if parsed else RUN_BYTES  # Dicts take far more memory.
+        text.run_bytes = self._long_run if parsed else RUN_BYTES
         if parsed is None:
             return None
+        text.content.block_bytes = self._long_run
         self._waiting = run[parsed.size :].splitlines(keepends=True)
         text.advance(parsed.size, parsed.lines)
         return Block(parsed.rows, self._position())
