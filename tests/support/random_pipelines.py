@@ -100,12 +100,69 @@ def mixed(*numbers):
     return hash(tuple(map(int, numbers))) % 1_000_003
 
 
+def mixed_pair(pair):
+    return mixed(*pair)
+
+
 def inner(x, seed=0):
     return Dataset.range(x % 4).map(lambda y: 10 * x + y).shuffle(2, seed=seed)
 
 
 def others(n):
     return Dataset.range(70_000, 70_000 + 2 * n)
+
+
+def popped(numbers):
+    while numbers:
+        yield numbers.pop()
+
+
+def boxed(ds, t):
+    """Each number in a new dict, for a function to change."""
+    return t.buffered(ds.map(lambda x: {"x": x, "key": x % 3, "rows": [x, x + 30_000, x + 1]}))
+
+
+def unboxed(ds):
+    return ds.map(lambda row: row["x"])
+
+
+async def slow(x, salt=0):
+    """Really waits, so it needs a virtual clock."""
+    if seconds := (0, 0, 0.001, 0.02, 0.02, 1, 30)[mixed(x, salt) % 7]:
+        await asyncio.sleep(seconds)
+    return x
+
+
+async def slow_popped(numbers):
+    while numbers:
+        yield await slow(numbers.pop())
+
+
+async def slow_list(x):
+    return [await slow(x)] * (x % 3)
+
+
+async def slow_odd(x):
+    return await slow(x) % 2
+
+
+async def slow_sum(total, x):
+    return (total + await slow(x),) * 2
+
+
+async def slow_increment(row):
+    row["x"] += 1
+    await slow(row["x"])
+    row["x"] += 1
+    return row
+
+
+def waits(ds, n, t):
+    return ds.map(partial(slow, salt=n), t.pick(None, 2, 8, AUTOTUNE))
+
+
+def samples(ds, n, t):
+    return t.buffered(waits(t.buffered(ds.flat_map(lambda x: iter([x] * 3))), n, t))
 
 
 # By name: (dataset, a number from 1 to 5, tuning) -> dataset.
@@ -129,6 +186,13 @@ ANYWHERE = {
     "doubly_nested": lambda ds, n, t: ds.interleave(lambda x: inner(x).flat_map(inner), 2),
     "groups": lambda ds, n, t: ds.group_by_window(lambda x: x % 3, lambda _, group: group, n),
     "ignored": lambda ds, n, t: ds.map(picky, t.calls()).ignore_errors(),
+    "popping": lambda ds, n, t: boxed(ds, t).flat_map(lambda row: popped(row["rows"])),
+    "popping_datasets": lambda ds, n, t: boxed(ds, t).interleave(
+        lambda row: Dataset.from_sequence(row.pop("rows")), 3, n, t.calls()
+    ),
+    "popping_keys": lambda ds, n, t: boxed(ds, t).group_by_window(
+        lambda row: row.pop("key"), lambda _, group: unboxed(group), n
+    ),
     "keyed_split": lambda ds, n, t: ds.split([0.7, 0.3], key=int)[0],
 }
 BEFORE_THE_SHARD = {
@@ -167,7 +231,53 @@ VARYING = {
 }
 # The failure stays in the stream until the ignore_errors that ends the pipeline.
 FAILING = {"failing": lambda ds, n, t: ds.map(stateless(picky), t.calls())}
+# The tables from here on need a virtual clock.
+WAITING = {
+    "waits": waits,
+    "waits_at_times": lambda ds, n, t: ds.map(lambda x: slow(x) if x % 2 else x, t.calls()),
+    "waits_with_timeout": lambda ds, n, t: ds.map(slow, t.pick(None, 3), timeout=99, retries=1),
+    "slow_filter": lambda ds, n, t: ds.filter(slow_odd),
+    "slow_lists": lambda ds, n, t: ds.flat_map(slow_list),
+    "slow_inner": lambda ds, n, t: ds.interleave(lambda x: waits(inner(x), n, t), 3, n, t.calls()),
+    "slow_keys": lambda ds, n, t: ds.group_by_window(slow_odd, lambda _, group: group, n),
+    "slow_failures": lambda ds, n, t: waits(ds, n, t).map(picky).ignore_errors(),
+    "rate_limit": lambda ds, n, t: ds.rate_limit(n),
+    "whole_batches": lambda ds, n, t: samples(ds, n, t).batch(3, collate=lambda b: mixed(*b)),
+    "whole_groups": lambda ds, n, t: samples(ds, n, t).group_by_window(
+        int, lambda _, group: group.batch(3, collate=sum), 3
+    ),
+}
+# checkpoint(wait=False) does not allow these.
+CHANGING = {
+    "slow_popping": lambda ds, n, t: boxed(ds, t).interleave(
+        lambda row: slow_popped(row.pop("rows")), 3, n, t.calls()
+    ),
+    "slow_increment": lambda ds, n, t: unboxed(boxed(ds, t).map(slow_increment, t.pick(None, 4))),
+    "pops_then_waits": lambda ds, n, t: boxed(ds, t).map(lambda row: slow(row.pop("x")), t.calls()),
+    "pops_and_may_wait": lambda ds, n, t: boxed(ds, t).map(
+        lambda row: slow(x) if (x := row.pop("x")) % 2 else x, t.calls()
+    ),
+    "key_pops_and_may_wait": lambda ds, n, t: boxed(ds, t).group_by_window(
+        lambda row: slow(key) if (key := row.pop("key")) else key, lambda _, g: unboxed(g), n
+    ),
+}
+ENDING_EARLY = {
+    "waits_then_take": lambda ds, n, t: t.buffered(waits(ds, n, t)).take(2 * n),
+    "waits_then_take_while": lambda ds, n, t: waits(ds, n, t).take_while(lambda x: x % 7 != n),
+    "waits_then_zip": lambda ds, n, t: Dataset.zip(waits(ds, n, t), others(n)).map(mixed_pair),
+    "slow_scan": lambda ds, n, t: ds.scan(0, slow_sum),
+}
+ENDING_INSIDE = {
+    "ends_inside": lambda ds, n, t: ds.flat_map(
+        lambda x: waits(Dataset.range(x, x + 5), n, t).take(x % 3)
+    ),
+}
+UNORDERED = {
+    "unordered_waits": lambda ds, n, t: ds.map(slow, t.pick(4, 2, AUTOTUNE), deterministic=False),
+    "timed_waits": lambda ds, n, t: ds.batch(n, timeout=0.5, collate=list).flat_map(list),
+}
 STEPS = ANYWHERE | BEFORE_THE_SHARD | BY_DATA | VARYING | FAILING
+STEPS |= WAITING | CHANGING | ENDING_EARLY | ENDING_INSIDE | UNORDERED
 
 FILE_SOURCES = {
     "reader": lambda files, t: aiodata.read_jsonl(files, num_parallel_reads=t.pick(None, 3)),
@@ -198,6 +308,12 @@ MEMORY_SOURCES = {
     "permuted": lambda size: Dataset.from_sequence(list(range(size))).global_shuffle(2),
     "generator": lambda size: Dataset.from_generator(range, (size,), replayable=True),
 }
+SLOW_SOURCES = {
+    "slow_generator": lambda size: Dataset.from_generator(
+        lambda: slow_popped(list(range(size))), replayable=True
+    ),
+    "one_shot": lambda size: Dataset.from_iterable(slow_popped(list(range(size)))),
+}
 
 
 @dataclass(frozen=True)
@@ -215,13 +331,13 @@ class Recipe:
 
     @property
     def varies(self):
-        return not self.names.isdisjoint(VARYING | UNSEEDED_SOURCES)
+        return not self.names.isdisjoint(VARYING | UNORDERED | UNSEEDED_SOURCES)
 
     def build(self, root, worker=None, tuning=0):
         """`worker` is (count, index), or None for no sharding."""
         t = Tuning(tuning)
-        if self.source in MEMORY_SOURCES:
-            ds = MEMORY_SOURCES[self.source](sum(self.lengths))
+        if make := (MEMORY_SOURCES | SLOW_SOURCES).get(self.source):
+            ds = make(sum(self.lengths))
         else:
             files = write_files(root / "-".join(map(str, self.lengths)), self.lengths)
             ds = (FILE_SOURCES | UNSEEDED_SOURCES)[self.source](files, t)
@@ -249,12 +365,13 @@ def sources(*tables):
     return st.sampled_from([name for table in tables for name in table])
 
 
-def is_small(recipe):
+def is_small(recipe, most=160):
     """Steps that multiply the elements make slow examples, and no better ones."""
     growth = {"doubly_nested": 3, "interleave": 2, "nested": 2, "window": 2, "unseeded_inside": 2}
     growth |= dict.fromkeys(["repeat", "shuffle_repeat", "generators", "unordered_interleave"], 2)
+    growth |= dict.fromkeys(["popping", "popping_datasets", "slow_popping", "slow_inner"], 3)
     factors = [growth.get(name, 1) for name, _ in recipe.before + recipe.after]
-    return math.prod(factors) * sum(recipe.lengths) <= 160
+    return math.prod(factors) * sum(recipe.lengths) <= most
 
 
 def recipes(*fields, **named):

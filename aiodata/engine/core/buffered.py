@@ -118,6 +118,7 @@ class RelayStage(BufferedStage):
                     2 * LARGEST_CHUNK, self.run.budget.elements(self.meter.element_bytes)
                 )
         self._resting_on: int | None = None  # the loop's thread, while `produce` waits for room
+        self.channel.on_demand = not node.size
         self._reads_a_stream = not node.size and find(node, Trait.ONE_SHOT) is not None
         self.upstream.offer = self._accept
 

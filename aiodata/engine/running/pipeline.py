@@ -108,7 +108,7 @@ class OpenPipeline:
         if root is None or self.tracked or self.run.stopping or not root.refill():
             return []
         self.waited += perf_counter() - started
-        return self.pop(1)
+        return [] if self.closed else self.channel.pop(1)
 
     def pop(self, most: int) -> list[Any]:
         if self.closed or self._failure is not None:

@@ -2,7 +2,8 @@
 
 import contextvars
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from threading import get_ident
 from typing import Any, Protocol
 
@@ -35,40 +36,52 @@ class TaskWaiter(Waiter, Protocol):
         """For a task that waits for every element, and so keeps its waiter."""
 
 
+@types.coroutine
+def _suspended_on(future: Any) -> Generator[Any, None, None]:
+    """Like `await future`, but the task may be resumed while the future stays pending."""
+    future._asyncio_future_blocking = True
+    yield future
+
+
 class _AsyncioWaiter:
-    __slots__ = ("_asyncio", "_future", "_loop", "_thread")
+    __slots__ = ("_done", "_future", "_loop", "_thread")
 
     def __init__(self, loop: Any) -> None:
-        self._asyncio = sys.modules["asyncio"]
         self._loop = loop
         self._future = loop.create_future()
+        self._done: Any = None  # a finished future, once the waiter is used again and again
         self._thread = get_ident()
 
     def sleep(self) -> Any:
         return self._future
 
     def sleep_again(self) -> Any:
-        self._future = future = self._asyncio.Future(loop=self._loop)
-        return future
+        if self._done is None:
+            self._done = self._loop.create_future()
+            self._done.set_result(None)
+        if self._future.done():
+            self._future = self._loop.create_future()
+        return _suspended_on(self._future)
 
     def run_now(self) -> bool:
         # This takes the task's own next step, as the loop would have, so `current_task`, context
         # variables, timeouts and cancel scopes are all the task's. Eager tasks start the same way.
-        future, loop, asyncio = self._future, self._loop, self._asyncio
+        future, loop, asyncio = self._future, self._loop, sys.modules["asyncio"]
         callbacks = future._callbacks
         if not callbacks or get_ident() != self._thread or not (me := asyncio.current_task(loop)):
             self.wake(False)
             return False
         step, context = callbacks[0]
         future.remove_done_callback(step)
-        future.set_result(None)
-        cancellations = me.cancelling()
+        if (done := self._done) is None:
+            (done := future).set_result(None)
+        cancellations: int = me.cancelling()
         asyncio._leave_task(loop, me)
         try:
-            context.run(step, future)
+            context.run(step, done)
         finally:
             asyncio._enter_task(loop, me)
-        return bool(me.cancelling() == cancellations)
+        return cancellations == me.cancelling()  # type: ignore[no-any-return]
 
     def _set(self) -> None:
         if not self._future.done():

@@ -24,7 +24,17 @@ class Channel:
     and the writer may be on different threads.
     """
 
-    __slots__ = ("closed", "error", "items", "misses", "readable", "room", "wanted", "written")
+    __slots__ = (
+        "closed",
+        "error",
+        "items",
+        "misses",
+        "on_demand",
+        "readable",
+        "room",
+        "wanted",
+        "written",
+    )
 
     def __init__(self) -> None:
         self.items: deque[Any] = deque()
@@ -32,6 +42,7 @@ class Channel:
         self.room = Signal()
         self.closed = False
         self.error: BaseException | None = None
+        self.on_demand = False  # the writer works only when asked, so room alone is no news
         self.written = 0
         self.wanted = 0  # what `written` will be once the reader has all that it asked for
         self.misses = 0  # how often the reader found nothing
@@ -56,16 +67,28 @@ class Channel:
         return self.closed and not self.items
 
     def pop(self, most: int) -> list[Any]:
-        chunk = pop_many(self.items, most)
-        if self.room.waiters:
+        try:
+            chunk = [self.items.popleft()] if most == 1 else pop_many(self.items, most)
+        except IndexError:
+            chunk = []
+        if self.room.waiters and not (self.on_demand and self.wanted <= self.written):
             self.room.notify()
         return chunk
 
-    def fetch(self, count: int) -> bool:
+    def fetch(self, count: int = 1) -> bool:
         """`request`, with the writer run at once. True if that has brought elements."""
-        self.wanted = self.written + count
-        self.misses += 1
-        return self.room.hand_over() and bool(self.items)
+        written = self.written
+        if self.items:
+            return False
+        self.wanted = written + count
+        if len(waiters := self.room.waiters) != 1:
+            self.room.notify()
+            return False
+        try:
+            waiter = waiters.popleft()
+        except IndexError:  # another thread was faster
+            return False
+        return waiter.run_now() and len(self.items) > 0
 
     def request(self, count: int) -> None:
         """Tells the writer that the reader has found nothing, and needs `count` elements."""

@@ -45,17 +45,6 @@ class Signal:
                 return
             waiter.wake(later)
 
-    def hand_over(self) -> bool:
-        """Like `notify`, but a single waiting task runs at once. See `Waiter.run_now`."""
-        if len(self.waiters) != 1:
-            self.notify()
-            return False
-        try:
-            waiter = self.waiters.popleft()
-        except IndexError:  # another thread was faster
-            return False
-        return waiter.run_now()
-
     async def wait(self, condition: Callable[[], object]) -> None:
         while not condition():
             waiter = task_waiter()

@@ -4,7 +4,6 @@ Such a stream must not be read ahead, so chunks cannot spread the cost of passin
 stage's generator. The relay makes the calls itself instead, while those generators rest.
 """
 
-from threading import get_ident
 from time import perf_counter
 from typing import Any
 
@@ -40,6 +39,7 @@ class _SingleReadsRelay(RelayStage):
         source, *stages = self.upstream.tree()
         calling = [stage for stage in stages if isinstance(stage, InlineStage)]
         self._source = source
+        self.refill = self.channel.fetch  # type: ignore[method-assign]
         self._steps = [
             (fn, is_filter, stage, number, stage.meter if number == len(stage.steps) - 1 else None)
             for stage in calling
@@ -61,22 +61,17 @@ class _SingleReadsRelay(RelayStage):
         """Returns at the first request that needs more than the calls, such as a wait."""
         assert isinstance(self._source, StreamStage)
         run, channel, source, own = self.run, self.channel, self._source.channel, self.meter
-        waiter, resting, thread = task_waiter(), channel.room.waiters, get_ident()
+        waiter, resting = task_waiter(), channel.room.waiters
         while True:
             if channel.wanted <= channel.written:
-                sleep, rested = waiter.sleep_again(), perf_counter()
+                sleep = waiter.sleep_again()
                 resting.append(waiter)
                 if channel.wanted > channel.written:  # a reader on another thread has just asked
                     waiter.wake(False)
-                self._resting_on = thread
-                try:
-                    await sleep
-                finally:
-                    self._resting_on = None
-                own.blocked += perf_counter() - rested
+                await sleep
             if channel.wanted != channel.written + 1 or run.draining or run.stopping:
                 return
-            if not source.fetch(1):
+            if not source.fetch():
                 return
             element: Any = source.items.popleft()
             started = perf_counter()
@@ -104,7 +99,10 @@ class _SingleReadsRelay(RelayStage):
                     element = output
             else:
                 own.elements += 1
-                channel.put((element,))
+                channel.written += 1
+                channel.items.append(element)
+                if channel.readable.waiters:
+                    channel.readable.notify()
             element = output = None  # a delivered element must not be kept alive while this waits
             if started > run.next_turn:
                 return

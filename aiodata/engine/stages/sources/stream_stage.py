@@ -56,6 +56,7 @@ class StreamStage(BufferedStage):
         inputs: Sequence[Node] | None = None,
     ) -> None:
         super().__init__(node, context, inputs)
+        self.channel.on_demand = True
         self._open = open_stream
         self._to_skip: int = context.state(node).get("position", 0)
         self._skipped = 0
@@ -151,7 +152,7 @@ class StreamStage(BufferedStage):
                     continue
                 if channel.wanted > channel.written:
                     break
-                meter.work(now - started)
+                meter.working += now - started  # type: ignore[operator]
                 meter.waiting_since, started = None, math.inf
                 resting.append(waiter)
                 await waiter.sleep_again()
