@@ -1,27 +1,19 @@
 """random_map: a stage gives each element a seed, and an ordinary map turns it into a generator."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from aiodata.codec import values
 from aiodata.engine.checkpoint.resharding import Resharder, reshards
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk
 from aiodata.engine.driver.builtin import ByPosition, OperatorNode
 from aiodata.engine.random.draws import Seeded
+from aiodata.engine.random.seeded_input import WithSeed
 from aiodata.plan.functions import Function
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.shard import shard_identity
-
-
-class WithSeed(NamedTuple):
-    seeded_element: Any
-    words: tuple[int, ...]
-
-
-values.register(WithSeed, "with_seed", tuple, lambda plain: WithSeed(*plain))
 
 
 class _GiveSeeds(Seeded, OperatorNode):

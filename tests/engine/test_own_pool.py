@@ -37,20 +37,10 @@ def test_functions_see_what_the_initializer_set_and_the_parents_other_globals(me
     assert printed.splitlines() == [str([("loaded", "ready", scale)]) for scale in (2, 2, 3, 3)]
 
 
-def run(source, folder):
-    (program := folder / "program.py").write_text(source)
+def test_an_object_that_the_initializer_only_reads_comes_from_the_parent(tmp_path):
+    source = PROGRAM.replace('parts["head"] = "ready"', "len(parts)")
+    source = source.replace("    context =", '    parts["head"] = "later"\n    context =')
+    (program := tmp_path / "program.py").write_text(source)
     command = [sys.executable, program, "spawn"]
-    return subprocess.run(command, capture_output=True, text=True, check=True)
-
-
-def test_an_object_is_the_workers_own_however_the_initializer_fills_it(tmp_path):
-    done = run(
-        PROGRAM.replace('parts["head"] = ', "dict.__setitem__(parts, 'head', 'ready')#"), tmp_path
-    )
-    assert done.stdout.count("'ready'") == 4
-    assert done.stderr == ""
-
-
-def test_a_worker_says_so_when_its_own_object_lacks_a_setting_of_the_parents(tmp_path):
-    done = run(PROGRAM.replace("    context =", '    parts["rate"] = 2\n    context ='), tmp_path)
-    assert "global parts" in done.stderr and "value of 'rate'" in done.stderr
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed.count("'later'") == 4

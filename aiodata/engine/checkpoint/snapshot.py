@@ -1,5 +1,7 @@
 """The state of a tree of stages, in terms of the user's plan."""
 
+import contextlib
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -104,6 +106,9 @@ class Snapshot:
 
     def kept(self, value: Any) -> Any:
         """For a part of a stage's own state that may be changed in place later."""
+        if self.copies and values.foreign_type(value):  # `detach` would share such objects
+            with contextlib.suppress(Exception):  # what cannot be copied cannot be pickled either
+                return copy.deepcopy(value)
         return detach(value) if self.copies else value
 
     @property

@@ -8,12 +8,9 @@ import pickle
 from types import FunctionType
 from typing import Any
 
-from aiodata.elements.structure import IMMUTABLE
 from aiodata.engine.executors.payload import Payload
 from aiodata.plan.code_names import names_in
-from aiodata.plan.origin import advise
-
-_UNCHANGING = {*IMMUTABLE, tuple, frozenset, FunctionType}
+from aiodata.plan.released_guess import seeming_changes
 
 
 def with_initialized_globals(value: Any, executor: object) -> Payload:
@@ -48,24 +45,7 @@ class _Arrived(Payload):
 
 
 def _take_initialized(initializer: FunctionType, sent: dict[str, Any]) -> None:
-    """Puts in the worker's own globals: those that it assigns, and objects that it may fill."""
-    names, own = names_in(initializer.__code__), initializer.__globals__
-    for name in (own.keys() & names.read) - set(names.assigned):
-        if name in sent and type(own[name]) not in _UNCHANGING:
-            if lost := _settings(sent[name]) - _settings(own[name]):
-                advise(
-                    f"the pool's initializer uses the global {name}, so each worker has its own, "
-                    f"and does not see the parent's value of {min(lost, key=repr)[0]!r} in it. "
-                    "Keep settings that change in a global that the initializer does not use"
-                )
-            sent[name] = own[name]
-    sent.update({name: own[name] for name in own.keys() & names.assigned})
-
-
-def _settings(value: Any) -> set[tuple[Any, Any]]:
-    """The plain items or attributes that are set."""
-    if isinstance(value, list):
-        value = dict(enumerate(value))
-    parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    plain = {(key, part) for key, part in parts.items() if type(part) in IMMUTABLE and part}
-    return {(key, part) for key, part in plain if not str(key).startswith("__")}
+    """Puts in the worker's own globals: those that it assigns, or seems to fill."""
+    code, own = initializer.__code__, initializer.__globals__
+    filled = {name for name, _ in seeming_changes(code)}.intersection(names_in(code).read)
+    sent.update({name: own[name] for name in own.keys() & {*names_in(code).assigned, *filled}})

@@ -34,6 +34,7 @@ from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.threads import start_call
 from aiodata.errors import AiodataError, CheckpointError
 from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.nodes.shard import Shard, shard_identity
 from aiodata.plan.optimizer import columnar_batching
@@ -186,7 +187,7 @@ def _with_channel(plan: Node, context: Context) -> Node:
     if context.saved is None or plan.has(Trait.TRANSPARENT):
         return plan
     # Restored elements come before the stage's own channel. One hand-off each would be slow.
-    return relayed(plan, 0 if getattr(plan, "window", None) else AUTOTUNE)
+    return relayed(plan, 0 if isinstance(plan, Calls) and plan.window else AUTOTUNE)
 
 
 def _tracks(plan: Node) -> bool:

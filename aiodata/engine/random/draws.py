@@ -49,7 +49,8 @@ class Seeded(Node):
         if self.seed is not None:
             return [*words, self.seed % 2**64]
         # A stage that occurs twice in a plan draws the same numbers in both places.
-        first = min(k for k, n in context.nodes.items() if getattr(n, "token", None) == self.token)
+        seeded = (node for node in context.nodes.values() if isinstance(node, Seeded))
+        first = min(node.key for node in seeded if node.token == self.token)
         entropy = context.run.entropy
         if self.reshuffle:
             return [*words, entropy["all"], first, *context.path]

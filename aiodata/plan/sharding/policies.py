@@ -9,6 +9,7 @@ from aiodata.fields import NO_EFFECT
 from aiodata.options import AutoShardPolicy as Policy
 from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.nodes.passing import Relay
 from aiodata.plan.nodes.shard import Even, Shard
 from aiodata.plan.nodes.virtual import VirtualShards
@@ -203,7 +204,7 @@ class Sharder:
             return
         for shard in walk(plan):
             if isinstance(shard, Shard) and shard.automatic and shard.count > 1:
-                parallel = (n for n in walk(shard) if getattr(n, "is_parallel", False))
+                parallel = (n for n in walk(shard) if isinstance(n, Calls) and n.is_parallel)
                 if not shard.of_files and (node := next(parallel, None)):
                     self.warnings.append(
                         f"every worker runs {node.place} on all elements, as it comes before the "

@@ -9,6 +9,7 @@ from aiodata.engine.executors.retry import Attempts
 from aiodata.engine.executors.slot import DONE, DROPPED, Slot, Step
 from aiodata.engine.executors.workers import WorkerSource
 from aiodata.engine.failures import GAP
+from aiodata.engine.random.seeded_input import WithSeed
 from aiodata.engine.stages.calls.resource import LocalResource
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.calls import Calls
@@ -26,7 +27,7 @@ class CallingStage(Stage):
     async def settle_failure(self, slot: Slot) -> None:
         """Raises the slot's error, unless it is ignored."""
         part = self.parts[slot.step]
-        element = getattr(slot.value, "seeded_element", slot.value)
+        element = slot.value.seeded_element if type(slot.value) is WithSeed else slot.value
         leaves_gap = self.context.gaps and not any(self.filters[slot.step :])
         await self.report(element, slot.detail, part, leaves_gap=leaves_gap, items=[slot.ticket])
         if leaves_gap:
