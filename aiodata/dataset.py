@@ -67,6 +67,7 @@ from aiodata.operators.buckets import Buckets
 from aiodata.operators.enumerate import Enumerate
 from aiodata.operators.grouping import group_by_window
 from aiodata.operators.leakage import warn_of_leakage
+from aiodata.operators.packing.node import pack
 from aiodata.operators.random_map import RandomMap, seeded_call
 from aiodata.operators.rejection_resample import rejection_resample
 from aiodata.operators.scan import Scan
@@ -691,6 +692,28 @@ class Dataset(HasPlan, Generic[T_co]):
         if timeout == 0:
             return self._then(GroupedPaddedBatch, size=size, **settings)
         return self._then(PaddedBatch, sizes=(size,), **settings)
+
+    def pack(
+        self,
+        length: int,
+        method: Literal["concat", "best_fit"] = "concat",
+        *,
+        bins: int = 64,
+        overlong: Literal["error", "split", "truncate", "drop"] = "error",
+        padding_values: float | Mapping[Any, float] = 0,
+        name: str | None = None,
+    ) -> Dataset[dict[str, np.ndarray[Any, Any]]]:
+        """Packs 1-D sequences, or dicts of equally long ones, into rows of `length`.
+
+        "concat" cuts the joined stream. "best_fit" keeps sequences whole in `bins` open rows, and
+        `overlong` says what to do with one that no row can hold. A row is a dict of the same
+        fields ("tokens" for a bare sequence), `segment_ids` (0 is padding) and `positions`.
+
+        >>> [row] = Dataset.from_sequence([[7, 8], [9]]).pack(4)
+        >>> {name: array.tolist() for name, array in row.items()}
+        {'tokens': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
+        """
+        return Dataset(pack(self._node, length, method, bins, overlong, padding_values, name))
 
     def unbatch(self, *, name: str | None = None) -> Dataset[Any]:
         """Splits every leaf along its first axis."""

@@ -5,7 +5,6 @@ from typing import Any
 
 from aiodata.contract import Operator, defines
 from aiodata.engine.checkpoint.resharding import Resharder, reshard_inputs, reshards
-from aiodata.engine.checkpoint.snapshot import Unfinished
 from aiodata.engine.core.context import Context
 from aiodata.engine.driver.builtin import OperatorNode
 from aiodata.errors import AiodataError
@@ -60,13 +59,14 @@ def through(plan: Node, make: Callable[[], Operator[Any, Any]], name: str | None
     return Through(inputs=(plan,), make=make, operator_type=kind, name=name)
 
 
-@reshards(Through)
-def _reshard(node: Through, resharder: Resharder) -> None:
+def hand_over_states(node: OperatorNode, resharder: Resharder) -> None:
     """Each old state goes whole to one new worker, which goes on from one and flushes any more."""
     states = resharder.share_held(node, lambda state: [state])
     if states:
         resharder.new.states[node.key] = states[0]
     for state in states[1:]:
-        ended = {"states": {node.key: state}, "waiting": {}, "ended": [node.input.key]}
-        resharder.new.hold_at(node.key, [Unfinished(ended)])
+        resharder.new.hold_at(node.key, [node.flushing(state)])
     reshard_inputs(node, resharder)
+
+
+reshards(Through)(hand_over_states)

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from aiodata.contract import Operator
+from aiodata.engine.checkpoint.snapshot import Unfinished
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk
-from aiodata.plan.node import Node
+from aiodata.plan.node import Node, State
 
 
 class OperatorNode(Node):
@@ -19,6 +20,14 @@ class OperatorNode(Node):
     def input_context(self, context: Context) -> Context:
         """Lets the node change how its input is read, such as in which epoch."""
         return context
+
+    def state_that_flushes(self, outputs: Chunk) -> Any:
+        """An operator's state from which `flush` gives these, if that is smaller than they are."""
+        return None
+
+    def flushing(self, state: State) -> Unfinished:
+        """Stands in a checkpoint for the outputs that are left in this state of the node."""
+        return Unfinished({"states": {self.key: state}, "waiting": {}, "ended": [self.input.key]})
 
 
 class Builtin(Operator[Any, Any]):

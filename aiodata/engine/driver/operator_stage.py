@@ -225,7 +225,11 @@ class OperatorStage(HoldingStage):
             snapshot.check(self.upstream)
         elif not node.has(Trait.ONE_TO_ONE | Trait.SELECTS):
             snapshot.check(self)
-        snapshot.hold_at(node.key, self._ready[self._delivered :])
+        ready = self._ready[self._delivered :]
+        if ready and not self.tracked and (smaller := node.state_that_flushes(ready)) is not None:
+            snapshot.hold_shared(node.key, [node.flushing({"operator": smaller})])
+        else:
+            snapshot.hold_at(node.key, ready)
         if self._flushed:
             snapshot.ended.append(node.key)
             return

@@ -161,6 +161,16 @@ TRANSFORMS = {
         lambda ds: ds.map(lambda x: [x] * (1 + x % 2)).padded_batch(2, drop_remainder=True),
         [[[x, 0], [x + 1, x + 1]] for x in (0, 2, 4, 6)],
     ),
+    "pack": Row(
+        lambda ds: ds.map(lambda x: [x, x]).pack(5).map(lambda row: row["tokens"]),
+        [[0, 0, 1, 1, 2], [2, 3, 3, 4, 4], [5, 5, 6, 6, 7], [7, 8, 8, 0, 0]],
+    ),
+    "pack best_fit": Row(
+        lambda ds: (
+            ds.map(lambda x: [x, x]).pack(5, "best_fit", bins=2).map(lambda row: row["tokens"])
+        ),
+        [[0, 0, 1, 1, 0], [2, 2, 3, 3, 0], [4, 4, 5, 5, 0], [6, 6, 7, 7, 0], [8, 8, 0, 0, 0]],
+    ),
     "unbatch": Row(lambda ds: ds.batch(4).unbatch(), N),
     "batch arrow": Row(
         lambda ds: ds.map(lambda x: {"x": x}).batch(4, collate="arrow").rebatch(2).unbatch(),

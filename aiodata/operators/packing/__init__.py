@@ -1,0 +1,1 @@
+"""pack: sequences of any length, into rows of one length."""

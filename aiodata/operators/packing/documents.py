@@ -1,0 +1,93 @@
+"""Checks the inputs of pack, and turns each into arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_ADDED = ("segment_ids", "positions")
+
+
+class Fields:
+    """The fields of the first document, and for each a dtype that holds all that has come."""
+
+    def __init__(self, padding_values: Any, dtypes: Mapping[Any, str] | None = None) -> None:
+        self._padding_values = padding_values
+        self.dtypes = {name: np.dtype(dtype) for name, dtype in (dtypes or {}).items()}
+
+    def arrays_of(self, document: Any) -> list[Array]:
+        """In the order of `dtypes`, and equally long. It changes nothing if it raises."""
+        if type(document) is not dict and not isinstance(document, Mapping):
+            document = {"tokens": document}
+        known = self.dtypes
+        if not known or document.keys() != known.keys():
+            self._check_names(list(document))
+        arrays, is_new = [], not known
+        for name in known or document:
+            array = document[name]
+            if type(array) is not np.ndarray or array.ndim != 1:
+                array = _as_array(name, array)
+            is_new = is_new or array.dtype is not known[name]
+            arrays.append(array)
+        if len(arrays) > 1 and len(set(map(len, arrays))) > 1:
+            lengths = dict(zip(known or document, map(len, arrays), strict=True))
+            raise ValueError(f"pack needs fields of equal length, got the lengths {lengths}")
+        if is_new and len(arrays[0]):  # NumPy takes an empty list for floats.
+            named = zip(known or document, arrays, strict=True)
+            self.dtypes = {name: self._widened(name, array.dtype) for name, array in named}
+        return arrays
+
+    def padding(self, name: Any) -> Any:
+        given = self._padding_values
+        return given.get(name, 0) if isinstance(given, dict) else given
+
+    def _check_names(self, names: list[Any]) -> None:
+        if self.dtypes:
+            raise ValueError(
+                f"pack needs the same fields in every element: {list(self.dtypes)} came first, "
+                f"and now {names}"
+            )
+        if not names:
+            raise ValueError("pack needs at least one field, got an empty dict")
+        for name in _ADDED:
+            if name in names:
+                raise ValueError(f"pack adds the field {name!r} itself; rename or drop that one")
+        for name in self._padding_values if isinstance(self._padding_values, dict) else ():
+            if name not in names:
+                raise ValueError(f"padding_values names {name!r}, but the fields are {names}")
+
+    def _widened(self, name: Any, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        if dtype.kind not in "biuf":
+            raise TypeError(f"pack needs numbers, but {name!r} holds values of dtype {dtype}")
+        earlier = self.dtypes.get(name)
+        common: np.dtype[Any] = np.promote_types(dtype if earlier is None else earlier, dtype)
+        if earlier is not None:
+            if common == earlier:
+                return earlier
+            if common.kind == "f" and "f" not in (earlier.kind, dtype.kind):
+                raise TypeError(f"no integer dtype holds both {earlier} and {dtype} in {name!r}")
+        value = self.padding(name)
+        with np.errstate(invalid="ignore"):
+            if common.kind != "f" and np.array(value).astype(common).item() != value:
+                raise ValueError(f"the padding value {value} does not fit {name!r}, of {common}")
+        return common
+
+
+def _as_array(name: Any, value: Any) -> Array:
+    if isinstance(value, bytes | bytearray):
+        return np.frombuffer(value, np.uint8)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        found = "nested sequences"
+    else:
+        if array.ndim == 1:
+            return array
+        found = f"of shape {array.shape}" if array.ndim else f"a {type(value).__name__}"
+    raise TypeError(
+        f"pack needs 1-D sequences of numbers, but {name!r} is {found}. "
+        "Keep only the fields to pack, with a map before it"
+    )
