@@ -146,7 +146,7 @@ class Fetcher:
     def _start(self, download: "Download", piece: _Piece) -> None:
         piece.task = asyncio.get_running_loop().create_task(self._fetch(download, piece))
         self._tasks.add(piece.task)
-        piece.task.add_done_callback(partial(self._ended, piece))
+        piece.task.add_done_callback(partial(self._ended, download, piece))
 
     async def _fetch(self, download: "Download", piece: _Piece) -> None:
         def deliver(data: bytes) -> None:
@@ -175,12 +175,15 @@ class Fetcher:
             download.return_permit()
         download.announce()
 
-    def _ended(self, piece: _Piece, task: asyncio.Task[None]) -> None:
+    def _ended(self, download: "Download", piece: _Piece, task: asyncio.Task[None]) -> None:
         with self.lock:
-            piece.done = True
+            if is_cut_off := not piece.done:  # which must not pass for the end of the file
+                piece.error, piece.done = ConnectionError("the request was cancelled"), True
             self._tasks.discard(task)
             if self._eager:
                 self._read_ahead()
+        if is_cut_off:
+            download.announce()
 
 
 class Download:

@@ -76,6 +76,7 @@ class RemoteFinder:
         self.can_list = not is_http(url)
         self._wildcard = _WILDCARD if self.can_list else _HTTP_WILDCARD
         self._remote = Remote(options)
+        self._kinds: dict[str, Kind | None] = {}
         self._permits = asyncio.Semaphore(_LISTINGS_AT_ONCE)
 
     def exists(self, path: str) -> bool:
@@ -117,7 +118,9 @@ class RemoteFinder:
         return None
 
     async def _kind(self, url: str) -> Kind | None:
-        return await self._ask(url, lambda store: store.kind(url))
+        if url not in self._kinds:
+            self._kinds[url] = await self._ask(url, lambda store: store.kind(url))
+        return self._kinds[url]
 
     async def _list(self, url: str, prefix: str = "") -> list[Entry]:
         return await self._ask(url, lambda store: store.list(url, prefix)) or []

@@ -1,9 +1,13 @@
 """What real servers and fsspec's file systems do, and what readers and writers make of it."""
 
+import asyncio
 import email.utils
 import errno
 import gzip
 import os
+import subprocess
+import sys
+import threading
 import time
 
 import aiohttp
@@ -236,3 +240,40 @@ async def test_a_writer_uploads_as_it_goes(tmp_path, monkeypatch):
     paths = await aiodata.write_tfrecord(ds, (tmp_path / "t").as_uri(), 2)
     assert await aiodata.read_tfrecord(paths).to_list() == records[::2] + records[1::2]
     assert len(os.listdir(tmp_path)) == 2
+
+
+def test_a_request_that_its_library_cancels_is_not_the_end_of_the_file(cloud):
+    def cancel():
+        raise asyncio.CancelledError
+
+    Cloud.after_read = cancel
+    with pytest.raises(ConnectionError, match="cancelled"):
+        list(aiodata.read_lines(f"{cloud}/d/a/x.txt"))
+
+
+FORKS_AND_EXITS = """
+import os, sys, aiodata
+assert list(aiodata.read_lines(sys.argv[1] + "/a")) == ["one", "two"]
+if not os.fork():
+    os._exit(list(aiodata.read_lines(sys.argv[1] + "/a")) != ["one", "two"])
+assert os.wait()[1] == 0
+lines = iter(aiodata.read_lines([sys.argv[1] + "/a", sys.argv[1] + "/hangs"], num_parallel_reads=2))
+assert next(lines) == "one"
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_forked_process_reads_too_and_a_hung_request_does_not_block_exit(server):
+    release = threading.Event()
+    server.on_request = lambda handler: handler.path == "/hangs" and release.wait(100)
+    command = [
+        sys.executable,
+        "-W",
+        "ignore::DeprecationWarning",
+        "-c",
+        FORKS_AND_EXITS,
+        server.url,
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=90, check=False)
+    release.set()
+    assert (result.returncode, result.stderr) == (0, "")
