@@ -1,6 +1,6 @@
 """Ten times the input may take eleven times as long, and 1.1 times the peak memory."""
 
-from benchmarks import file_rows, loop_rows
+from benchmarks import file_rows, loop_rows, table_rows
 from benchmarks.row import Row
 
 
@@ -17,3 +17,4 @@ tiny = growth(loop_rows.tiny, 1_000_000, "tiny on one and ten million elements")
 io = growth(loop_rows.io, 10_000, "io on 10,000 and 100,000 calls")
 tfrecord = growth(file_rows.tfrecord, 100_000, "tfrecord on 100,000 and a million Examples")
 jsonl = growth(file_rows.jsonl, 1_000_000, "jsonl on files of 200 MB and 2 GB")
+parquet = growth(table_rows.parquet, 400_000, "parquet on 400,000 and four million rows")

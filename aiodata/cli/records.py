@@ -6,6 +6,8 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from aiodata.cli.terminal import UsageError
 from aiodata.formats.base.blocks import brief
 from aiodata.formats.jsonl.writer import to_json
@@ -53,7 +55,7 @@ def as_text(value: Any, of_bytes: Callable[[bytes], str]) -> Any:
         return [as_text(item, of_bytes) for item in value]
     if isinstance(value, bytes):
         return of_bytes(value)
-    return str(value) if isinstance(value, datetime.timedelta) else value
+    return str(value) if isinstance(value, datetime.timedelta | np.timedelta64) else value
 
 
 def in_base64(data: bytes) -> str:
@@ -83,7 +85,7 @@ def changes(args: Namespace, source: str, target: str) -> list[Change]:
         return features
 
     check_value_options(args, source)
-    if source == target:
+    if source == target or (source, target) == ("arrow", "parquet"):
         return []
     of_bytes = in_base64 if args.base64 else _text_or_error
     steps: list[Change] = []

@@ -271,6 +271,10 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     if pa.types.is_timestamp(first) and pa.types.is_timestamp(second) and first.tz and second.tz:
         second = pa.timestamp(second.unit, first.tz)
     decimals = pa.types.is_decimal(first) or pa.types.is_decimal(second)
+    if decimals:  # pyarrow leaves an integer one digit too few.
+        first, second = (
+            pa.decimal128(20) if pa.types.is_integer(k) else k for k in (first, second)
+        )
     floats = pa.types.is_floating(first) or pa.types.is_floating(second)
     if is_text(first) == is_text(second) and not (decimals and floats):
         try:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from aiodata.elements.arrow.building import built, rebuilt_lists
-from aiodata.elements.arrow.types import is_list, is_text, number_dtype
-from aiodata.elements.arrow.values import list_parts, validity
+from aiodata.elements.arrow.building import built, from_numpy, rebuilt_lists
+from aiodata.elements.arrow.types import is_list, is_text, number_dtype, time_dtype
+from aiodata.elements.arrow.values import flat_view, list_parts, validity
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class Filler:
             return self._lists(array, shown)
         if isinstance(kind, pa.StructType):
             return self._structs(array, shown)
+        if self.numpy and time_dtype(kind) is not None:
+            times = np.asarray(flat_view(array, True))
+            if np.isnat(times).sum() > array.null_count:  # The lowest 64-bit time is NumPy's null.
+                array = from_numpy(times, kind)
         if not array.null_count or kind.num_fields or not (shown & ~validity(array)).any():
             return array
         return self._leaves(array)
@@ -43,7 +47,7 @@ class Filler:
         if self.named and isinstance(self.value, list):
             return self._leaves(array) if array.null_count else array
         items, starts, stops = list_parts(array)
-        if not items.null_count and not items.type.num_fields:
+        if not items.null_count and number_dtype(items.type) is not None:
             return array
         visible = shown & validity(array)
         edges = np.bincount(starts[visible], minlength=len(items) + 1)

@@ -197,24 +197,26 @@ def _is_text(values: Any) -> bool | None:
 
 def _was_rounded(values: Any, array: pa.Array) -> bool:
     """Whether a short float took values that it cannot hold, as from a file with longer ones."""
-    if not any(pa.types.is_float32(k) or pa.types.is_float16(k) for k in nested_types(array.type)):
+    if not any(kind in (pa.float16(), pa.float32()) for kind in nested_types(array.type)):
         return False
     try:
         own = _array(values, None)
-        if own.type == array.type:
-            return False
-        if pa.types.is_floating(own.type) or is_list(own.type):
-            while is_list(own.type):
-                own, array = own.flatten(), array.flatten()
-            if pa.types.is_floating(own.type):
-                before, after = (each.to_numpy(zero_copy_only=False) for each in (own, array))
-                return not np.array_equal(before, after, equal_nan=True)
-        return isinstance(own.type, pa.StructType) and any(
-            _was_rounded(field, array.flatten()[array.type.get_field_index(declared.name)])
-            for declared, field in zip(own.type, own.flatten(), strict=True)
-        )
-    except ValueError:
+    except ValueError:  # The pairs of a map have no type of their own.
         return False
+    return own.type != array.type and _floats_differ(own, array)
+
+
+def _floats_differ(own: pa.Array, array: pa.Array) -> bool:
+    if is_list(own.type) and is_list(array.type):
+        return _floats_differ(own.flatten(), array.flatten())
+    if isinstance(own.type, pa.StructType) and isinstance(array.type, pa.StructType):
+        fields = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
+        pairs = zip(own.type, own.flatten(), strict=True)
+        return any(_floats_differ(values, fields[field.name]) for field, values in pairs)
+    if not (pa.types.is_floating(own.type) and pa.types.is_floating(array.type)):
+        return False
+    before, after = (each.to_numpy(zero_copy_only=False) for each in (own, array))
+    return not np.array_equal(before, after, equal_nan=True)
 
 
 def _in_categories(plain: pa.Array, template: pa.Array) -> pa.Array:
@@ -231,7 +233,12 @@ def _conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     if batch.schema == schema:
         return batch
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-    arrays = [_array(columns.get(f.name, pa.nulls(batch.num_rows)), f.type) for f in schema]
+    arrays = []
+    for field in schema:
+        try:
+            arrays.append(_array(columns.get(field.name, pa.nulls(batch.num_rows)), field.type))
+        except ValueError as error:
+            raise ValueError(f"{field.name!r}: {error}") from None
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 

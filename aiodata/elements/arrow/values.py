@@ -33,6 +33,8 @@ def values_of(array: pa.Array, numpy: bool) -> list[Any]:
     if numpy and isinstance(kind, pa.FixedShapeTensorType) and not kind.permutation:
         rows = values_of(array.storage, numpy)
         return [row.reshape(kind.shape) if isinstance(row, np.ndarray) else row for row in rows]
+    if numpy and isinstance(kind, pa.BaseExtensionType) and is_list(kind.storage_type):
+        return values_of(array.storage, numpy)  # Such as Hugging Face's Array2D.
     if isinstance(kind, pa.DictionaryType) and numpy and _has_dtype(kind.value_type):
         return values_of(array.dictionary_decode(), numpy)
     if any(time_dtype(each) is not None for each in nested_types(kind)):

@@ -97,10 +97,11 @@ class ParquetEncoder(Encoder):
         if self._schema is None:
             self._check_writable(table)
             self._schema = table.schema
+        table = self._without_view_dictionaries(table)
         while len(self._files) < len(sinks):
             output = _Output()
             writer = self._parquet.ParquetWriter(
-                output, self._schema, compression=self._codec, write_page_checksum=True
+                output, table.schema, compression=self._codec, write_page_checksum=True
             )
             self._files.append((writer, output))
         for first in range(min(len(sinks), table.num_rows)):
@@ -109,6 +110,16 @@ class ParquetEncoder(Encoder):
             writer.write_table(self.builder.every(table, first, len(sinks)))
             sinks[shard](output.drain())
         self._count += table.num_rows
+
+    def _without_view_dictionaries(self, table: pa.Table) -> pa.Table:
+        """pyarrow cannot write the categoricals of polars' Arrow files as they are."""
+        arrow = self._arrow
+        for index, field in enumerate(table.schema):
+            kind = field.type
+            if arrow.types.is_dictionary(kind) and kind.value_type == arrow.string_view():
+                plain = arrow.dictionary(kind.index_type, arrow.large_string(), kind.ordered)
+                table = table.set_column(index, field.with_type(plain), table[index].cast(plain))
+        return table
 
     def _check_writable(self, table: pa.Table) -> None:
         from aiodata.elements.arrow.types import nested_types
