@@ -17,7 +17,7 @@ import pytest
 
 from aiodata import Dataset
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]  # one test waits for a whole launch
 
 SCRIPT = Path(__file__).with_name("trainer_recipes.py")
 RECIPES = ["Trainer", "ShardedTrainer", "accelerate", "Lightning", "JAX"]
