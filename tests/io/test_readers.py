@@ -11,7 +11,9 @@ import aiodata
 from aiodata.formats.lines import LinesEncoder
 from aiodata.formats.tfrecord import TFRecordEncoder
 from aiodata.io.reading import blocks
+from aiodata.storage import local
 from support.files import write
+from support.loops import until
 from support.streams import until_error
 
 pytestmark = pytest.mark.anyio
@@ -117,3 +119,23 @@ async def test_a_large_tfrecord_file_is_framed_on_the_loop_and_resumes(
         file.seek(9016 * 500)
         file.write(b"damage")
     assert await ds.ignore_errors().to_list() == records[:500] * 2
+
+
+async def test_a_local_read_that_hangs_does_not_block_closing(tmp_path, monkeypatch):
+    (path,) = write(tmp_path / "a", TFRecordEncoder(), [bytes(1 << 20)] * 5)
+    hangs, release = threading.Event(), threading.Event()
+
+    class Hanging(io.FileIO):
+        def read(self, size):
+            hangs.set()
+            release.wait(100)
+            return b""
+
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+    monkeypatch.setattr(local, "open", Hanging, raising=False)
+    async with anyio.create_task_group() as group:
+        group.start_soon(aiodata.read_tfrecord(path).to_list)
+        await until(hangs.is_set)
+        group.cancel_scope.cancel()
+    assert any(thread.name == "aiodata storage" for thread in threading.enumerate())
+    release.set()

@@ -11,6 +11,7 @@ import threading
 import time
 
 import aiohttp
+import anyio
 import fsspec
 import pytest
 from fsspec.asyn import AsyncFileSystem
@@ -20,7 +21,7 @@ import aiodata
 from aiodata import Dataset, Retry
 from aiodata.storage import retrying
 from aiodata.storage.stores import base
-from support.loops import until
+from support.loops import assert_nothing_left, on_every_loop, running, until
 from support.web_server import web_server
 
 QUICK = {"retry": Retry(2, backoff=0)}
@@ -277,3 +278,17 @@ def test_a_forked_process_reads_too_and_a_hung_request_does_not_block_exit(serve
     result = subprocess.run(command, capture_output=True, text=True, timeout=90, check=False)
     release.set()
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@on_every_loop
+@pytest.mark.parametrize("remote", [False, True])
+async def test_a_cancelled_writer_leaves_no_part_task_or_thread(tmp_path, monkeypatch, remote):
+    monkeypatch.setattr(base, "PART_BYTES", 100_000)
+    ds, before = Dataset.counter().map(lambda i: bytes(1 << 14)), running()
+    basename = (tmp_path / "t").as_uri() if remote else tmp_path / "t"
+    async with anyio.create_task_group() as group:
+        group.start_soon(aiodata.write_tfrecord, ds, basename)
+        await until(lambda: any(path.stat().st_size for path in tmp_path.glob("*.tmp")))
+        group.cancel_scope.cancel()
+    assert os.listdir(tmp_path) == []
+    await assert_nothing_left(before)
