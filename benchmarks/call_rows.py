@@ -1,14 +1,16 @@
-"""Workloads of services and RL: calls in order by key, and checkpoints beside slow calls."""
+"""Workloads of `map`: order by key, checkpoints beside slow calls, threads without the GIL."""
 
 import asyncio
+import sysconfig
 import time
 from itertools import pairwise
 
 import numpy as np
 
 import aiodata
+from benchmarks import worker_rows
 from benchmarks.row import Row
-from benchmarks.workloads import async_fold, fold
+from benchmarks.workloads import async_checksum, async_fold, fold, sentences, tokenize_text
 
 keyed = Row(
     "keyed",
@@ -81,3 +83,22 @@ async def rollouts_aiodata(trial, checkpoints):
         longest_pause_ms=1000 * max(b - a for a, b in pairwise(starts)),
     )
     return len(seconds)
+
+
+no_gil = Row(
+    "no-gil",
+    "python's function with `AUTOTUNE` and no executor; threads help only on free-threaded Python",
+    size=16_000,
+    expected=worker_rows.python_answer,
+)
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+no_gil.target("aiodata", "one core", at_least=1.25 if IS_FREE_THREADED else 0.85)
+no_gil.entrant("one core", "baseline")(worker_rows.python_one_core)
+
+
+@no_gil.entrant("aiodata")
+async def no_gil_aiodata(trial):
+    texts = aiodata.Dataset.from_sequence(sentences(trial.size))
+    batches = texts.map(tokenize_text, aiodata.AUTOTUNE).batch(worker_rows.BATCH)
+    with trial.timed():
+        return await async_checksum(batches)

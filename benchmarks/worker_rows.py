@@ -7,7 +7,15 @@ import numpy as np
 import aiodata
 from benchmarks import files
 from benchmarks.row import BEST_PEER, Row
-from benchmarks.workloads import async_checksum, checksum, decode_jpeg, in_batches, tokenize
+from benchmarks.workloads import (
+    async_checksum,
+    checksum,
+    decode_jpeg,
+    in_batches,
+    sentences,
+    tokenize,
+    tokenize_text,
+)
 
 WORKERS = 2
 BATCH = 32
@@ -77,7 +85,7 @@ def jpeg_grain(trial):
         return checksum(map(thumbnails, ds))
 
 
-def data_loader(function, inputs):
+def data_loader(function, inputs, collate=None):
     from torch.utils.data import DataLoader, Dataset
 
     class Mapped(Dataset):
@@ -87,7 +95,9 @@ def data_loader(function, inputs):
         def __getitem__(self, index):
             return function(inputs[index])
 
-    return DataLoader(Mapped(), BATCH, num_workers=WORKERS, multiprocessing_context="fork")
+    return DataLoader(
+        Mapped(), BATCH, num_workers=WORKERS, multiprocessing_context="fork", collate_fn=collate
+    )
 
 
 @jpeg.entrant("DataLoader", "peer", needs="torch")
@@ -115,46 +125,49 @@ def python_answer(size):
 
 python = Row(
     "python",
-    "pure Python giving 128 int32 per element, two processes, `batch(32)`, start-up counted",
+    "pure Python from a string to 128 int32, two processes, `batch(32)`, start-up counted",
     size=32_000,
     expected=python_answer,
     noisy=True,
 )
 python.target("aiodata", "one core", at_least=1.6)
-python.target("aiodata", BEST_PEER, at_least=1.15)
+python.target("aiodata", BEST_PEER, at_least=1.3)
 
 
 @python.entrant("aiodata")
 async def python_aiodata(trial):
-    ds = aiodata.Dataset.range(trial.size).map(tokenize, WORKERS, executor="process")
-    batches = ds.batch(BATCH)
+    ds = aiodata.Dataset.from_sequence(sentences(trial.size))
+    batches = ds.map(tokenize_text, WORKERS, executor="process").batch(BATCH)
     with trial.timed():
         return await async_checksum(batches)
 
 
 @python.entrant("one core", "baseline")
 def python_one_core(trial):
+    texts = sentences(trial.size)
     with trial.timed():
-        return checksum(on_one_core(tokenize, range(trial.size)))
+        return checksum(on_one_core(tokenize_text, texts))
 
 
-def tokenize_batches(numbers):
-    return list(on_one_core(tokenize, numbers))
+def tokenize_batches(texts):
+    return list(on_one_core(tokenize_text, texts))
 
 
 @python.entrant("forked pool", "baseline")
 def python_forked_pool(trial):
     """What two cores give when workers need no start-up and no element is handled singly."""
+    texts = sentences(trial.size)
     with trial.timed(), multiprocessing.get_context("fork").Pool(WORKERS) as pool:
-        parts = pool.imap(tokenize_batches, in_batches(range(trial.size), 8 * BATCH))
+        parts = pool.imap(tokenize_batches, in_batches(texts, 8 * BATCH))
         return checksum(batch for part in parts for batch in part)
 
 
 @python.entrant("DataLoader", "peer", needs="torch")
 def python_torch(trial):
-    loader = data_loader(tokenize, range(trial.size))
+    # The default collate makes tensors in shared memory, which is slower for batches this small.
+    loader = data_loader(tokenize_text, sentences(trial.size), np.stack)
     with trial.timed():
-        return checksum(batch.numpy() for batch in loader)
+        return checksum(loader)
 
 
 @python.entrant("Grain", "peer", needs="grain")
@@ -165,7 +178,7 @@ def python_grain(trial):
     flags.FLAGS.mark_as_parsed()
     no_threads = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
     processes = grain.MultiprocessingOptions(num_workers=WORKERS, per_worker_buffer_size=8)
-    batches = grain.MapDataset.range(trial.size).map(tokenize).batch(BATCH)
+    batches = grain.MapDataset.source(sentences(trial.size)).map(tokenize_text).batch(BATCH)
     ds = batches.to_iter_dataset(no_threads).mp_prefetch(processes)
     with trial.timed():
         return checksum(ds)

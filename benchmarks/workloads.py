@@ -37,6 +37,14 @@ def tokenize(x):
     return np.array(tokens, dtype=np.int32)
 
 
+def sentences(size):
+    return [f"{n} " + "the quick brown fox jumps over the lazy dog " * 5 for n in range(size)]
+
+
+def tokenize_text(text):
+    return tokenize(int(text[: text.index(" ")]))
+
+
 def small_array(x):
     return np.full(16, x, dtype=np.int32)
 

@@ -47,6 +47,7 @@ class PoolLanes(Lanes):
         self._source = source
         self._attempts = attempts
         self._stacks = stacks
+        self._had_failed_trip = False
         self._lanes: list[LaneWorker] = []
         self._steps = source.payload(work.steps)
         first = work.steps[0][0]
@@ -96,8 +97,9 @@ class PoolLanes(Lanes):
         todo = self.work.todo
         share = -(-len(todo) // max(self.count - self.busy, 1))
         size = min(self.elements_per_call, self.largest_trip, share)
-        together = [*takewhile(lambda slot: slot.deaths < 0, islice(todo, size))]
-        return pop_many(todo, len(together) or 1)
+        if self._had_failed_trip:  # its slots travel alone
+            size = len([*takewhile(lambda slot: slot.deaths < 0, islice(todo, size))]) or 1
+        return pop_many(todo, size)
 
     async def _see_through(self, lane: LaneWorker, slots: list[Slot]) -> None:
         await self._trip(lane, slots)
@@ -153,6 +155,7 @@ class PoolLanes(Lanes):
                 if "pickle" in str(error):
                     add_note(error, _CANNOT_CROSS)
                 slots[0].fail(error)
+            self._had_failed_trip = True
             for slot in slots:
                 slot.deaths = max(slot.deaths, 0)
             if lane.call is not None:
@@ -162,6 +165,7 @@ class PoolLanes(Lanes):
 
     def _after_death(self, slots: list[Slot], cause: Exception) -> None:
         logger.warning("a worker died; its %d elements are run again", len(slots))
+        self._had_failed_trip = True
         for slot in slots:
             slot.deaths = max(slot.deaths, 0) + (len(slots) == 1)
             if slot.deaths >= MOST_DEATHS:

@@ -324,6 +324,17 @@ async def test_autotune_moves_a_function_off_the_loop_and_back_without_losing_or
                         break
 
 
+@pytest.mark.skipif(sys.version_info < (3, 13) or sys._is_gil_enabled(), reason="has a GIL")
+async def test_without_the_gil_autotune_keeps_quick_pure_python_on_threads():
+    def call(_):
+        end = time.perf_counter() + 25e-6
+        while time.perf_counter() < end:
+            pass
+        return threading.get_ident()
+
+    assert threading.get_ident() not in await Dataset.range(3000).map(call, AUTOTUNE).to_list()
+
+
 async def test_autotune_grows_for_waiting_calls():
     async def wait(x):
         await anyio.sleep(0.02)

@@ -1,5 +1,6 @@
 """AUTOTUNE for a plain function: inline while its calls are cheap, on threads otherwise."""
 
+import sys
 from contextlib import aclosing
 
 from aiodata.engine.checkpoint.snapshot import Snapshot
@@ -9,10 +10,17 @@ from aiodata.engine.stages.calls.inline import SequentialStage
 from aiodata.engine.stages.calls.parallel import ParallelStage
 from aiodata.plan.nodes.calls import Calls
 
-_SLOW_CALL_SECONDS = 150e-6  # above this, threads may gain more than the hand-offs cost
-_CHEAP_CALL_SECONDS = 30e-6
+# Above the first time for a call, threads may gain more than the hand-offs cost. Below the second,
+# they are given up again.
+_WITH_GIL = 150e-6, 30e-6
+_WITHOUT_GIL = 20e-6, 8e-6
 _ENOUGH_SECONDS = 0.004
 _ENOUGH_CALLS = 32
+
+
+def _slow_and_cheap() -> tuple[float, float]:
+    """Asked each time, since importing an extension may switch the GIL on."""
+    return _WITHOUT_GIL if sys.version_info >= (3, 13) and not sys._is_gil_enabled() else _WITH_GIL
 
 
 class _Valve(Stage):
@@ -45,7 +53,7 @@ class AdaptiveStage(SequentialStage):
         self._count += count
         self._seconds += seconds
         if self.awaits or self._seconds > _ENOUGH_SECONDS:
-            self.leaving = self.awaits or self._seconds > self._count * _SLOW_CALL_SECONDS
+            self.leaving = self.awaits or self._seconds > self._count * _slow_and_cheap()[0]
             self._count, self._seconds = 0, 0.0
         if self.meter.working is not None:
             self.meter.work(seconds)
@@ -70,7 +78,7 @@ class AdaptiveStage(SequentialStage):
             parallel.inputs, parallel.tracked = [valve], self.tracked
             self.counts_own_output = True
             while chunk := await parallel.take(self.want):
-                cheap = parallel.mean_seconds < _CHEAP_CALL_SECONDS and not parallel.work.awaits
+                cheap = parallel.mean_seconds < _slow_and_cheap()[1] and not parallel.work.awaits
                 valve.shut = valve.shut or (cheap and parallel.collected >= _ENOUGH_CALLS)
                 yield chunk
             self._parallel = None
