@@ -6,7 +6,7 @@ signal, and all else runs on the pipeline's loop.
 
 from collections import deque
 from collections.abc import Callable, Hashable
-from itertools import compress
+from itertools import compress, groupby
 from operator import attrgetter
 from typing import Any, Literal, Protocol
 
@@ -162,11 +162,11 @@ class _ByKey:
             raise
 
     def _sort(self, keys: list[Hashable], tickets: list[Ticket]) -> None:
-        if keys and keys.count(keys[0]) == len(tickets):  # as when a fetch is of one partition
-            self._add_to(keys[0], tickets)
-        else:
-            for key, ticket in zip(keys, tickets, strict=False):
-                self._add_to(key, [ticket])
+        start = 0
+        for key, run in groupby(keys):  # a broker gives many elements of one partition in a row
+            end = start + len(list(run))
+            self._add_to(key, tickets[start:end])
+            start = end
 
     def _add_to(self, key: Hashable, tickets: list[Ticket]) -> None:
         if (queue := self._queues.get(key)) is None:

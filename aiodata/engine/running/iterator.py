@@ -32,6 +32,7 @@ class _Handle:
         self._room = pipeline.channel.room
         self._writers = self._room.waiters
         self._tracked = pipeline.tracked
+        self._acks_on_read = pipeline.acks_on_read
         self._next_turn = self._clocked = 0.0
         self._quick = 0  # how often in a row the clock showed that hardly any time had passed
         self._unclocked = 0
@@ -101,11 +102,11 @@ class DatasetIterator(_Handle, Generic[T_co]):
             if self._writers:
                 self._room.notify()
             if self._tracked:
-                pipeline = self._pipeline
-                if pipeline.acks_on_read:
-                    pipeline.finish_received()
-                pipeline.received.append(element)
-                element = element.value
+                received = self._pipeline.received
+                if received and self._acks_on_read:
+                    received.pop().finish()  # each read leaves only one
+                received.append(element)
+                return element.value  # type: ignore[no-any-return]
             return element  # type: ignore[no-any-return]
         try:
             if perf_counter() < self._next_turn and (chunk := self._pipeline.pop_at_hand()):

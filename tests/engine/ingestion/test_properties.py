@@ -2,20 +2,33 @@
 
 Each element is the set of messages that it was made from. A message is unfinished for certain
 if an element made from it is in the consumer's hands, or turns up anywhere after its ack.
+Each branch of a route keeps its own account, and must have settled all that it was given.
 """
 
+import contextlib
+import copy
 import os
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
-from aiodata import AUTOTUNE, Dataset, OptimizationOptions, Options, Retry
+from aiodata import (
+    AUTOTUNE,
+    AiodataError,
+    Dataset,
+    Operator,
+    OptimizationOptions,
+    Options,
+    Retry,
+    route,
+)
 from support.ingestion import virtual_options
 
-EXAMPLES = int(os.environ.get("AIODATA_EXAMPLES", "60"))
+EXAMPLES = int(os.environ.get("AIODATA_EXAMPLES", "100"))
 
 
 @dataclass(frozen=True)
@@ -31,14 +44,29 @@ class Boom(Exception):
     pass
 
 
+ORDERS = {"source": lambda number: 0, "any": lambda number: number, "keys": lambda n: n % 3}
+
+
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, order):
+        self.order = order
+        self.branches = []
         self.random = random.Random(seed)
         self.read, self.acked = {}, {}
         self.done = set()  # acknowledged
         self.in_hand = set()
         self.accounted = set()  # delivered, dropped on purpose, or buried
         self.faults = []
+
+    def branch(self):
+        branch = copy.copy(self)
+        branch.branches, branch.in_hand, branch.accounted, branch.given = [], set(), set(), set()
+        self.branches.append(branch)
+        return branch
+
+    def unfinished(self, messages):
+        found = self.in_hand & messages | (messages - self.accounted)
+        return found.union(*(each.unfinished(messages & each.given) for each in self.branches))
 
     def see(self, element):
         if early := element.messages & self.done:
@@ -63,13 +91,17 @@ class World:
 
         async def ack(elements):
             messages = [message for element in elements for message in element.messages]
-            if early := self.in_hand.intersection(messages) | (set(messages) - self.accounted):
+            if early := self.unfinished(set(messages)):
                 self.faults.append(f"{sorted(early)} were acknowledged unfinished")
             self.done.update(messages)
             await self.pause()
             acked.extend(messages)
 
-        return Dataset.from_generator(generate, ack=ack)
+        def key(element):
+            return ORDERS["keys"](min(element.messages)[1])
+
+        order = key if self.order == "keys" else self.order
+        return Dataset.from_generator(generate, ack=ack, ack_order=order)
 
     async def slow(self, element):
         await self.pause()
@@ -82,6 +114,8 @@ class World:
         return element
 
     async def bury(self, failure):
+        if not failure.element.messages <= union(failure.sources).messages:
+            self.faults.append(f"{failure.element} was not made from {failure.sources}")
         self.accounted |= (await self.slow(failure.element)).messages
 
     def keeps(self, element):
@@ -107,6 +141,45 @@ def grouped(w, ds, n):
     return ds.group_by_window(key, lambda _, window: window.batch(n, collate=union), n)
 
 
+class Gathering(Operator):
+    """Holds elements, and now and then joins some of them, in no order."""
+
+    def __init__(self, w, most):
+        self.w, self.most, self.waiting = w, most, []
+
+    async def process(self, element):
+        self.waiting.append(await self.w.slow(element))
+        if len(self.waiting) >= self.most:
+            self.w.random.shuffle(self.waiting)
+            keep = self.w.random.randrange(self.most)
+            parts, self.waiting = self.waiting[keep:], self.waiting[:keep]
+            return [self.w.see(union(parts))]
+        return None
+
+    def flush(self):
+        parts, self.waiting = self.waiting, []
+        return parts
+
+    def held(self):
+        return self.waiting
+
+
+def deduplicated(w, ds, n):
+    seen = set()
+
+    def key(element):
+        if (key := w.random.randrange(4 * n)) in seen:
+            w.accounted |= w.see(element).messages
+        seen.add(key)
+        return key
+
+    return ds.unique(key, limit=100, ttl=10**6)
+
+
+def any_key(w):
+    return lambda _: w.random.randrange(3)
+
+
 STAGES = {
     "map": lambda w, ds, n: ds.map(w.see),
     "async map": lambda w, ds, n: ds.map(w.slow),
@@ -123,6 +196,13 @@ STAGES = {
     "parallel interleave": lambda w, ds, n: ds.interleave(w.inner, n + 1, 1, 2, n % 2 == 0),
     "batch": lambda w, ds, n: ds.batch(n, collate=union),
     "timed batch": lambda w, ds, n: ds.batch(n, timeout=0.5, collate=union),
+    "ready batch": lambda w, ds, n: ds.batch(n, timeout=0, collate=union),
+    "keyed batch": lambda w, ds, n: ds.batch(n, key=any_key(w), max_keys=n, collate=union),
+    "timed keys": lambda w, ds, n: ds.batch(n, key=any_key(w), timeout=n % 2, collate=union),
+    "weighted batch": lambda w, ds, n: ds.batch(n + 1, cost=any_key(w), collate=union),
+    "keyed map": lambda w, ds, n: ds.map(w.slow, n, n % 2 == 0, key=any_key(w)),
+    "unique": deduplicated,
+    "holding operator": lambda w, ds, n: ds.through(partial(Gathering, w, n)),
     "unbatch": lambda w, ds, n: ds.batch(n).unbatch(),
     "groups": grouped,
     "shuffle": lambda w, ds, n: ds.shuffle(2 * n, seed=n, reshuffle_each_iteration=False),
@@ -144,69 +224,104 @@ WITH_LEFTOVERS = {
 }
 
 
-async def consume(w, ds, manual, drain_at, drain_timeout=None, break_after=None):
-    async def drain():
-        await anyio.sleep(drain_at)
-        it.drain(drain_timeout)
-
-    async with (
-        ds.open(ack="manual" if manual else "auto") as it,
-        anyio.create_task_group() as tasks,
-    ):
-        tasks.start_soon(drain)
+async def consume(w, ds, manual, break_after):
+    async with ds.open(ack="manual" if manual else "auto") if isinstance(ds, Dataset) else ds as it:
         count = 0
-        try:
-            async for element in it:
-                w.accounted |= w.see(element).messages
-                w.in_hand |= element.messages
-                await w.pause()
-                if (count := count + 1) == break_after:
-                    break
-                if not manual or count % 2 == 0:
-                    w.in_hand.clear()
-                    if manual:
-                        it.ack()
-            else:
+        async for element in it:
+            w.accounted |= w.see(element).messages
+            w.in_hand |= element.messages
+            await w.pause()
+            if (count := count + 1) == break_after:
+                return
+            if not manual or count % 2 == 0:
                 w.in_hand.clear()
-                it.ack()
-        except ZeroDivisionError:
-            pass
-        tasks.cancel_scope.cancel()
+                if manual:
+                    it.ack()
+        w.in_hand.clear()
+        it.ack()
 
 
-def run(backend, stages, seed, count, quiet, max_unacked, optimize, **consumer):
-    note(repr(locals()))
-    w = World(seed)
-    ds = w.source(count, quiet)
+async def consume_in_branches(w, it, branches, **consumer):
+    worlds = [w.branch() for _ in branches]
+
+    def key(element):
+        w.accounted |= w.see(element).messages
+        names = w.random.sample(range(len(worlds)), w.random.randint(0, len(worlds)))
+        for name in names:
+            worlds[name].given |= element.messages
+        return names
+
+    def branch(name):
+        return lambda ds: consume(worlds[name], built(worlds[name], ds, branches[name]), **consumer)
+
+    await route(it, {name: branch(name) for name in range(len(worlds))}, key=key)
+
+
+def built(w, ds, stages):
     for name, n in stages:
         ds = (STAGES | WITH_LEFTOVERS)[name](w, ds, n)
+    return ds
+
+
+def run(
+    backend, stages, branches, order, seed, count, quiet, max_unacked, optimize,
+    manual, drain_at, drain_timeout=None, break_after=None, may_fail=(),
+):  # fmt: skip
+    note(repr(locals()))
+    w = World(seed, order)
     fusion = OptimizationOptions(
         apply_default_optimizations=optimize, map_and_filter_fusion=optimize
     )
+    ds = built(w, w.source(count, quiet), stages)
     ds = ds.with_options(Options(max_unacked=max_unacked, optimization=fusion))
 
+    async def drain(it):
+        await anyio.sleep(drain_at)
+        it.drain(drain_timeout)
+
     async def main():
+        it = ds.open(ack="manual" if manual else "auto")
         with anyio.fail_after(10**4):
-            await consume(w, ds, **consumer)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(drain, it)
+                with contextlib.suppress(*may_fail):
+                    read = partial(consume_in_branches, branches=branches) if branches else consume
+                    await read(w, it, manual=manual, break_after=break_after)
+                tasks.cancel_scope.cancel()
 
     anyio.run(main, backend=backend, backend_options=virtual_options(backend))
     assert w.faults == []
     for acked in w.acked.values():
-        assert acked == sorted(set(acked))
+        assert len(acked) == len(set(acked))
+        for key in {ORDERS[order](number) for _, number in acked}:
+            own = [number for _, number in acked if ORDERS[order](number) == key]
+            assert own == sorted(own)
+            assert order != "keys" or own == list(range(key, own[-1] + 1, 3))
     return w
 
 
 def pipeline(chance, stages):
     """Drawn evenly: Hypothesis's own lists are so short that few stages would ever meet."""
-    names = chance.choices(list(stages), k=chance.randint(1, 5))
+
+    def chain(least, most):
+        names = chance.choices(list(stages), k=chance.randint(least, most))
+        return [(name, chance.randint(1, 5)) for name in names]
+
+    branches = [chain(0, 3) for _ in range(chance.choice([0, 0, 0, 1, 2, 3]))]
     return {
         "backend": chance.choice(["asyncio", "trio"]),
-        "stages": [(name, chance.randint(1, 5)) for name in names],
+        "stages": chain(0, 2) if branches else chain(1, 5),
+        "branches": branches,
+        "order": chance.choice(list(ORDERS)),
         "seed": chance.randrange(2**16),
         "count": chance.choice([0, 3, 12, 12, 25]),
         "max_unacked": chance.choice([1, 2, 5, 1000]),
         "optimize": chance.random() < 0.5,
     }
+
+
+def all_acknowledged(w):
+    return {name: sorted(acked) for name, acked in w.acked.items()} == w.read
 
 
 def draining(chance):
@@ -229,18 +344,19 @@ def test_nothing_unfinished_is_acknowledged(chance):
         **draining(chance),
         drain_timeout=chance.choice([None, 0, 0.2, 3]),
         break_after=chance.choice([None, None, 1, 4]),
+        may_fail=(ZeroDivisionError, AiodataError),  # the source may wait for a returned branch
     )
 
 
 @for_random_cases
 def test_after_a_drain_all_that_was_read_is_acknowledged(chance):
     w = run(**pipeline(chance, STAGES), **draining(chance))
-    assert w.acked == w.read
+    assert all_acknowledged(w)
 
 
 @for_random_cases
 def test_no_pipeline_deadlocks_at_max_unacked(chance):
     case = pipeline(chance, [name for name in STAGES if name != "quiet merge"])
     w = run(**case, quiet=False, manual=False, drain_at=10**5)
-    assert w.acked == w.read
+    assert all_acknowledged(w)
     assert len(w.read[0]) == case["count"]
