@@ -15,6 +15,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import runs
 from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator
 from aiodata.engine.stages.sources.acknowledge import Acknowledge
+from aiodata.integrations.publishing import check_readable, checked_name
 from aiodata.log import logger
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.optimizer.rule import loses_read_ahead
@@ -67,9 +68,9 @@ def read_stream(
     """
     source = _ReadStream(
         client=_checked_client(client),
-        stream=_checked_name("stream", stream),
-        group=_checked_name("group", group),
-        consumer=_checked_name("consumer", consumer),
+        stream=checked_name("stream", stream),
+        group=checked_name("group", group),
+        consumer=checked_name("consumer", consumer),
         count=arguments.integer("count", count, 1),
         claim_after=arguments.optional_seconds("claim_after", claim_after),
         reconnect_for=arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True),
@@ -97,12 +98,11 @@ async def write_stream(
     ...     await write_stream(read_stream(client, "in", "copy", "one"), client, "out")
     """
     _checked_client(client)
-    _checked_name("stream", stream)
+    checked_name("stream", stream)
     batch_size = arguments.integer("batch_size", batch_size, 1)
     maxlen = arguments.optional_integer("maxlen", maxlen, 0)
     patience = arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True)
-    if not isinstance(ds, Dataset | DatasetIterator):
-        raise TypeError(f"ds must be a Dataset or an open one, got {ds!r}")
+    check_readable(ds)
     if isinstance(ds, Dataset):  # the next batch gathers during a round trip
         ds = (ds if loses_read_ahead(ds._node) else ds.prefetch(batch_size)).open(ack="manual")
 
@@ -128,14 +128,6 @@ def _checked_client(client: Any) -> Redis:
         kind = f"{type(client).__module__}.{type(client).__name__}"  # its repr may hold a password
         raise TypeError(f"client must be a redis.asyncio.Redis, got a {kind}")
     return client
-
-
-def _checked_name(argument: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{argument} must be a string, got {value!r}")
-    if not value:
-        raise ValueError(f"{argument} must not be empty")
-    return value
 
 
 def _fields(element: Any, number: int) -> dict[Any, Any]:
