@@ -2,7 +2,7 @@
 
 import random
 import time
-import tracemalloc
+import weakref
 from collections import Counter, defaultdict
 
 import anyio
@@ -105,19 +105,16 @@ async def sleep_long(x):
     await anyio.sleep(1000)
 
 
-def test_keys_that_have_finished_are_forgotten():
-    async def same(x):
-        return x
+async def test_keys_that_have_finished_are_forgotten():
+    class Key:
+        def __init__(self, _):
+            alive.add(self)
 
-    def peak(size):
-        tracemalloc.start()
-        assert sum(1 for _ in Dataset.range(size).map(same, 16, key=str)) == size
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return most
+    async def count_keys(_):
+        return len(alive)
 
-    peak(10)
-    assert peak(8_000) < 400_000
+    alive = weakref.WeakSet()
+    assert max(await Dataset.range(5000).map(count_keys, 16, key=Key).to_list()) < 1000
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
