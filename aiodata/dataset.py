@@ -864,6 +864,30 @@ class Dataset(HasPlan, Generic[T_co]):
         reshuffle = check.flag("reshuffle_each_iteration", reshuffle_each_iteration)
         return Dataset(global_shuffle(self._node, seed, reshuffle, name))
 
+    def block_shuffle(
+        self,
+        seed: int | None = None,
+        *,
+        blocks: int = 16,
+        reshuffle_each_iteration: bool = True,
+        name: str | None = None,
+    ) -> Dataset[T_co]:
+        """Straight after a reader: permutes the blocks of all files, and mixes `blocks` at a time.
+
+        A block is a row group, or a range of lines. A checkpoint holds positions, and no rows.
+
+        >>> import aiodata, pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = pathlib.Path(folder, "a.txt").write_text("a\\nb\\nc\\n")
+        ...     sorted(aiodata.read_lines(folder).block_shuffle(seed=0))
+        ['a', 'b', 'c']
+        """
+        from aiodata.io.reading.blockwise.node import block_shuffle
+
+        seed, blocks = check.optional_integer("seed", seed), check.integer("blocks", blocks, 1)
+        reshuffle = check.flag("reshuffle_each_iteration", reshuffle_each_iteration)
+        return Dataset(block_shuffle(self._node, seed, blocks, reshuffle, name))
+
     def repeat(self, count: int | None = None, *, name: str | None = None) -> Dataset[T_co]:
         """`count` passes, each the next epoch; for ever if `count` is None or negative."""
         count = check.optional_integer("count", count)

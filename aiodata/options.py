@@ -16,6 +16,7 @@ class AutoShardPolicy(IntEnum):
     FILE = 1
     DATA = 2
     HINT = 3
+    BLOCK = 4
 
 
 def _policy(name: str, value: Any) -> AutoShardPolicy:

@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 from aiodata import arguments
 from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block, RecordEncoder, brief
 from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format
-from aiodata.formats.base.text import Overflow, Text, check_encoding, unmistakable
+from aiodata.formats.base.line_ranges import LineFormat
+from aiodata.formats.base.text import LINE_END, Overflow, Text, check_encoding, unmistakable
 from aiodata.log import advise
 
 _LONE_CR = re.compile(rb"\r(?!\n)")
 
 
 @dataclass(frozen=True)
-class Lines(Format):
+class Lines(LineFormat):
     name: ClassVar[str] = "lines"
     encoding: str | None = None
     max_record_bytes: int = MAX_RECORD_BYTES
@@ -27,6 +27,9 @@ class Lines(Format):
         arguments.integer("max_record_bytes", self.max_record_bytes, 1)
         if self.newline not in (None, "\n", "\r\n", "\r"):
             raise ValueError(rf"newline must be None, '\n', '\r\n' or '\r', got {self.newline!r}")
+
+    def line_end(self) -> re.Pattern[bytes]:
+        return re.compile(self.newline.encode()) if self.newline else LINE_END
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
         text = Text(content, self.encoding, self.max_record_bytes, start, self.newline)

@@ -4,6 +4,7 @@ from aiodata.engine.positions.marks import Marks
 from aiodata.engine.positions.working_ahead import AsOfReader, Copying, LastBuffer
 from aiodata.engine.random.draws import Seeded
 from aiodata.plan.node import Node, Trait
+from aiodata.plan.nodes.blocks import PermutesBlocks
 from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.mix import Mix
@@ -35,7 +36,7 @@ def _prepared(node: Node) -> Node | None:
         return _one_to_one_parts(node)
     if isinstance(node, Relay):
         return _as_of_reader(node)
-    if node.has(Trait.SHUFFLES):
+    if node.has(Trait.SHUFFLES) and not isinstance(node, PermutesBlocks):
         return _after(node, Copying)
     if isinstance(node, Mix | VirtualShards):  # so that its own marks cost little
         return node.over(*(each if _may_change(each) else _marks(each) for each in node.inputs))

@@ -32,7 +32,8 @@ class _CacheStage(FillingStage):
 
     def __init__(self, node: Cache, context: Context) -> None:
         # Another policy gives the worker other elements.
-        policy = tuple(n.of_files for n in walk(node) if isinstance(n, Shard) and n.count > 1)
+        shards = (n for n in walk(node) if isinstance(n, Shard) and n.count > 1)
+        policy = tuple((type(n), n.of_files) for n in shards)
         # A pass that ignored errors may lack elements, so it is not shown to one that does not.
         self.identity = (shard_identity(node), policy, bool(context.handlers))
         state = context.state(node)

@@ -25,7 +25,7 @@ from aiodata.formats.base.blocks import (
     too_large,
 )
 from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.line_ranges import LineFormat
 from aiodata.formats.base.text import LINE_END, Overflow, Text, check_encoding
 from aiodata.formats.jsonl.array import array_blocks
 
@@ -46,7 +46,7 @@ _decode = _decoder.decode
 
 
 @dataclass(frozen=True)
-class Jsonl(Format):
+class Jsonl(LineFormat):
     name: ClassVar[str] = "jsonl"
     encoding: str | None = None
     json_array: bool | None = None
@@ -56,6 +56,9 @@ class Jsonl(Format):
         check_encoding(self.encoding)
         arguments.integer("max_record_bytes", self.max_record_bytes, 1)
         arguments.optional_flag("json_array", self.json_array)
+
+    def line_end(self) -> re.Pattern[bytes] | None:
+        return None if self.json_array else LINE_END
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
         for step in self.read(content, start):

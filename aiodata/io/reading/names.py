@@ -32,3 +32,9 @@ class GivenNames:
             name = os.path.basename(public)
             found = {path for path in self._names.data if os.path.basename(redacted(path)) == name}
         return next(iter(found)) if len(found) == 1 else saved
+
+
+def as_path(name: object) -> str:
+    if not isinstance(name, str | bytes | os.PathLike):
+        raise TypeError(f"a dataset of file names must give paths, got {name!r}")
+    return os.fsdecode(name)

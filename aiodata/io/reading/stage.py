@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import os
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import field
@@ -25,7 +24,8 @@ from aiodata.engine.tasks.threads import in_thread
 from aiodata.fields import NO_EFFECT
 from aiodata.formats.base.columnar import ColumnarFormat
 from aiodata.formats.base.format import Format
-from aiodata.io.reading.names import GivenNames
+from aiodata.io.reading.blockwise import stage as _runs_blocks  # noqa: F401
+from aiodata.io.reading.names import GivenNames, as_path
 from aiodata.io.reading.open_file import OpenFile, Reading
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.calls import shown
@@ -125,7 +125,7 @@ class _ReadStage(Stage):
         if self._names_ended or not (chunk := await self.pull(1)):
             self._names_ended = True
             return False
-        self.files.append(OpenFile(self.reading, chunk[0], _as_path(self.value(chunk[0])), {}))
+        self.files.append(OpenFile(self.reading, chunk[0], as_path(self.value(chunk[0])), {}))
         return True
 
     async def _next_step(self, file: OpenFile) -> None:
@@ -254,12 +254,6 @@ def _gives_plain_names(node: Node) -> bool:
     """Whether its outputs can be taken early: they need no waiting and none of the user's code."""
     is_plain = node.has(Trait.SELF_CONTAINED) and not node.has(Trait.READS_FILES)
     return is_plain or type(node) is Items or isinstance(node, Shard)
-
-
-def _as_path(name: Any) -> str:
-    if not isinstance(name, str | bytes | os.PathLike):
-        raise TypeError(f"a dataset of file names must give paths, got {name!r}")
-    return os.fsdecode(name)
 
 
 @reshards(Read)

@@ -9,10 +9,12 @@ from aiodata.fields import NO_EFFECT
 from aiodata.options import AutoShardPolicy as Policy
 from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.nodes.blocks import PermutesBlocks
 from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.nodes.passing import Relay
 from aiodata.plan.nodes.shard import Even, Shard
 from aiodata.plan.nodes.virtual import VirtualShards
+from aiodata.plan.sharding.by_block import BlockPlacement
 from aiodata.plan.sharding.by_file import FilePlacement, opener_of_unlisted_files
 from aiodata.plan.sharding.launcher import current_workers
 from aiodata.plan.tree import find, first_varying, rewrite, walk
@@ -113,12 +115,16 @@ class Sharder:
             return policy, request.input.noting("auto_shard: OFF")
         if policy is Policy.HINT:
             return policy, self._fill_hints(request, request.input)
-        if policy is Policy.FILE:
-            return policy, self._by_file(request)
+        if policy in (Policy.FILE, Policy.BLOCK):
+            return policy, self._by_files(request, policy)
         if policy is Policy.DATA:
             return policy, self._by_data(request, "auto_shard: DATA")
-        note = "auto_shard: AUTO chose FILE, since every branch has a file for each worker"
-        files = FilePlacement(_shard(request, note, of_files=True))
+        if any(isinstance(node, PermutesBlocks) for node in walk(request)):
+            policy, note = Policy.BLOCK, "auto_shard: AUTO chose BLOCK, for block_shuffle"
+            files: FilePlacement = BlockPlacement(_shard(request, note, of_files=True))
+        else:
+            note = "auto_shard: AUTO chose FILE, since every branch has a file for each worker"
+            policy, files = Policy.FILE, FilePlacement(_shard(request, note, of_files=True))
         try:
             plan = files.place(request.input)
             obstacle = "even= needs equal counts" if request.even else files.obstacle()
@@ -126,7 +132,7 @@ class Sharder:
             has_files = find(request, Trait.LISTS_FILES | Trait.READS_FILES)
             obstacle = "its file names cannot all be sharded" if has_files else "it reads no files"
         if obstacle is None:
-            return Policy.FILE, plan
+            return policy, plan
         if request.workers > 1 and (opener := opener_of_unlisted_files(request)):
             self.advice.append(
                 f"every worker reads all the files that {opener.place} opens, as their names come "
@@ -134,15 +140,19 @@ class Sharder:
             )
         return Policy.DATA, self._by_data(request, f"auto_shard: AUTO chose DATA, since {obstacle}")
 
-    def _by_file(self, request: AutoShard) -> Node:
+    def _by_files(self, request: AutoShard, policy: Policy) -> Node:
+        """Deals out whole files, or their blocks."""
         if request.even and self.saved is None:
             raise ShardingError(
-                f"the FILE policy cannot give even={request.even!r}, as files differ in length. "
-                "Use the AUTO or DATA policy"
+                f"the {policy.name} policy cannot give even={request.even!r}, as "
+                f"{policy.name.lower()}s differ in length. Use the AUTO or DATA policy"
             )
         checks = self.saved is None and request.workers > 1
-        shard = _shard(request, "auto_shard: FILE", of_files=True, require_non_empty=checks)
-        files = FilePlacement(shard, takes_lists=True)
+        note = f"auto_shard: {policy.name}"
+        shard = _shard(request, note, of_files=True, require_non_empty=checks)
+        files = (FilePlacement if policy is Policy.FILE else BlockPlacement)(
+            shard, takes_lists=True
+        )
         plan = files.place(request.input)
         if (count := files.too_few()) is not None:
             if checks:
@@ -156,8 +166,9 @@ class Sharder:
                 self._check_same_sequence(placed.input)
         if files.positional and checks:
             self.warnings.append(
-                f"under the FILE policy, {files.positional[0].place} applies to each worker's own "
-                "elements, not to the whole dataset. The AUTO policy keeps its meaning"
+                f"under the {policy.name} policy, {files.positional[0].place} applies to each "
+                "worker's own elements, not to the whole dataset. The AUTO policy keeps its "
+                "meaning"
             )
         return plan
 

@@ -319,6 +319,11 @@ SOURCES = {
         ),
         None,
     ),
+    "block_shuffle": Row(
+        lambda folder: aiodata.read_lines(text_files(folder)).block_shuffle(1, blocks=2),
+        LINES,
+        any_order=True,
+    ),
     "inbox": Row(lambda _: filled_inbox(), N, resumes=False),
     "map processes": Row(lambda _: Dataset.range(3).map(double, 1, executor="process"), [0, 2, 4]),
     "cache on disk": Row(lambda folder: Dataset.range(9).cache(folder / "cache"), N),

@@ -1,0 +1,1 @@
+"""Reading files by blocks: block_shuffle and the BLOCK policy."""

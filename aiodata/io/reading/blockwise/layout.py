@@ -1,0 +1,113 @@
+"""All blocks end to end on a line, in the order of one pass. A share is some spans of the line.
+
+Spans are in units of `LINE`, so they can be cut and handed on without knowing any file. A block
+that a span covers only in part gives that part of its rows.
+"""
+
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiodata.engine.random.draws import raw_numbers
+from aiodata.io.reading.blockwise.splitting import FileBlocks, WholeFile
+
+LINE = 1 << 62
+ALL_ROWS = 1 << 32
+
+Spans = tuple[tuple[int, int], ...]
+
+_MOST_JOINED = 32
+
+
+class Lane(NamedTuple):
+    """Consecutive blocks of one file that are being read, and how far."""
+
+    place: int  # of the first block, on the line
+    blocks: int
+    low: int  # It keeps the rows whose scattered numbers are in range(low, high), of `ALL_ROWS`.
+    high: int
+    row: int = 0  # the number of the next one
+    start: Any = None  # the decoder's position, `skip` items before that row
+    skip: int = 0
+
+
+def share(spans: Iterable[tuple[int, int]], count: int, index: int) -> Spans:
+    """One of `count` equal parts of the spans."""
+    spans = list(spans)
+    total = sum(high - low for low, high in spans)
+    first, last = total * index // count, total * (index + 1) // count
+    own = []
+    for low, high in spans:
+        if max(first, 0) < min(last, high - low):
+            own.append((low + max(first, 0), low + min(last, high - low)))
+        first, last = first - (high - low), last - (high - low)
+    return tuple(own)
+
+
+class Layout:
+    def __init__(self, files: Sequence[FileBlocks], words: Sequence[int] | None) -> None:
+        """Without `words` to draw from, the blocks stay in their order."""
+        self._files = files
+        self._firsts = np.cumsum([0, *(len(file.sizes) for file in files)])
+        weights = _weights(files)
+        self.checksum = zlib.crc32(np.append(self._firsts, weights).astype("<i8").tobytes())
+        self._order = None if words is None else permutation(words, len(weights))
+        self._ends = (weights if self._order is None else weights[self._order]).cumsum()
+
+    def blocks_of(self, lane: Lane) -> tuple[FileBlocks, range]:
+        number = lane.place if self._order is None else int(self._order[lane.place])
+        file = int(self._firsts.searchsorted(number, "right")) - 1
+        first = number - int(self._firsts[file])
+        return self._files[file], range(first, first + lane.blocks)
+
+    def take(self, spans: Spans, most: int) -> tuple[list[Lane], Spans]:
+        """Up to `most` lanes from the start of the spans, and what is left of those."""
+        lanes: list[Lane] = []
+        while spans and len(lanes) < most and self._files:
+            (low, high), spans = spans[0], spans[1:]
+            place = bisect_right(range(len(self._ends)), low, key=self._edge) - 1
+            first, last = self._edge(place), self._edge(place + 1)
+            part = [(at - first) * ALL_ROWS // (last - first) for at in (low, min(high, last))]
+            lane = Lane(place, 1, part[0], part[1])
+            if self._order is None and part == [0, ALL_ROWS]:
+                lane = self._extended(lane, high)
+            if lane.low < lane.high:
+                lanes.append(lane)
+            if (reached := self._edge(place + lane.blocks)) < high:
+                spans = ((reached, high), *spans)
+        return lanes, spans if self._files else ()
+
+    def _extended(self, lane: Lane, limit: int) -> Lane:
+        """With the blocks that follow, so that one decoder can read ahead through them."""
+        file, blocks = self.blocks_of(lane)
+        count = min(len(file.sizes) - blocks.start, _MOST_JOINED)
+        while self._edge(lane.place + count) > limit:
+            count -= 1
+        return lane._replace(blocks=count)
+
+    def _edge(self, place: int) -> int:
+        return place and int(self._ends[place - 1]) * LINE // int(self._ends[-1])
+
+
+def permutation(words: Sequence[int], count: int) -> NDArray[np.intp]:
+    """Each key ends in its own index, so that the fastest sort gives one result everywhere."""
+    mask = np.uint64((1 << count.bit_length()) - 1)
+    keys = raw_numbers(words, count) & ~mask | np.arange(count, dtype=np.uint64)
+    keys.sort()
+    return np.array(keys & mask, dtype=np.intp)
+
+
+def _weights(files: Sequence[FileBlocks]) -> NDArray[np.int64]:
+    """Rows where all files tell them, else bytes."""
+    counts_rows = all(file.rows is not None for file in files)
+    sizes = [file.rows or () if counts_rows else file.sizes for file in files]
+    weights: NDArray[np.int64] = np.maximum(np.concatenate([np.empty(0, np.int64), *sizes]), 1)
+    if files and all(isinstance(file, WholeFile) for file in files):
+        # Files of about one size count as equal, so that shares can end where files do.
+        usual = np.sort(weights)[len(weights) // 2]
+        weights[abs(weights - usual) <= usual // 8] = usual
+    return weights
