@@ -24,12 +24,12 @@ class TrialError(Exception):
     pass
 
 
-def run_trial(group: str, row: str, entrant: str, size: int) -> dict:
+def run_trial(group: str, row: str, entrant: str, size: int, root: Path = ROOT) -> dict:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
         result = Path(folder, "result.json")
         process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.trial", group, row, entrant, str(size), result],
-            cwd=ROOT,
+            cwd=root,
             # Without cached bytecode, imports and worker start-up would time the compiler.
             env={**os.environ, "PYTHONDONTWRITEBYTECODE": ""},
             stdin=subprocess.DEVNULL,
