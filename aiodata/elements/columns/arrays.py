@@ -77,7 +77,32 @@ class ArrayColumns(Columns[Any]):
 class BatchColumns(ArrayColumns):
     """Rows copied out of a batch, since its maker may fill the same arrays again."""
 
-    __slots__ = ()
+    __slots__ = ("_is_batch",)
+
+    def __init__(self, source: Any, positions: Positions, *, is_batch: bool = False) -> None:
+        """`is_batch`: the source is just what stacking all its rows would give."""
+        super().__init__(source, positions)
+        self._is_batch = is_batch
+
+    @classmethod
+    def slicer(cls, batch: Any) -> Callable[[int, int], Self]:
+        """A function that copies a run of the batch's rows."""
+        leaves = batch.values() if type(batch) is dict else [None]
+        if not all(type(leaf) is np.ndarray and _holds_numbers(leaf) for leaf in leaves):
+            return lambda start, stop: cls.copied(batch, range(start, stop))
+
+        def of_numbers(start: int, stop: int) -> Self:
+            copy = {name: leaf[start:stop].copy() for name, leaf in batch.items()}
+            return cls(copy, range(stop - start), is_batch=True)
+
+        return of_numbers
+
+    def at(self, positions: Positions) -> Self:
+        is_whole = isinstance(positions, range) and self._is_batch and positions == self.positions
+        return self if is_whole else type(self)(self.source, positions)
+
+    def stacked(self) -> Any:
+        return self.source if self._is_batch else super().stacked()
 
     @classmethod
     def copied(cls, batch: Any, positions: Positions) -> Self:

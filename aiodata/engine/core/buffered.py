@@ -19,6 +19,8 @@ from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.passing import Relay
 from aiodata.plan.tree import find
 
+_WARM_BYTES = 1 << 20
+
 
 def _came_from_clean_up(error: BaseException | None) -> bool:
     """Such an error is raised by closing. One of an element that was only read ahead is not."""
@@ -143,11 +145,19 @@ class RelayStage(BufferedStage):
             if not (chunk := await self.pull(max(room, 1))):
                 return
             if self.tuned and channel.written + len(chunk) >= full_at:  # more room might have paid
-                if channel.misses > misses:
+                if channel.misses > misses and not self._would_only_cool():
                     self.tuned.grow()
                 misses = channel.misses
             self.put(chunk)
             del chunk  # a delivered element must not be kept alive while this waits
+
+    def _would_only_cool(self) -> bool:
+        """Batches of columns are made as fast as memory is written, so a long queue of them leaves
+        the processor's cache. That pays only if the reader is slow enough to let it fill."""
+        meter = self.meter
+        is_long = self._capacity() * meter.element_bytes > _WARM_BYTES
+        stacks_columns = any(above.columnar for above in self.node.input.inputs)
+        return stacks_columns and is_long and 4 * meter.blocked < meter.starved
 
     def _accept(self, item: Any) -> bool:
         self.put((item,))

@@ -15,7 +15,7 @@ from aiodata.plan.node import State
 from aiodata.plan.nodes.batch import Batch
 
 _LARGE_BATCH_BYTES = 2**20  # copying more takes longer than handing it to a thread
-_LARGE_COLUMNS_BYTES = 8 * 2**20  # measured as rows, which weigh several times as much
+_LARGE_COLUMNS_BYTES = 4 * 2**20  # a column is one quick copy
 
 
 @runs(Batch)
@@ -93,8 +93,11 @@ class _BatchStage(HoldingStage):
         return chunk
 
     def _is_large(self, parts: Chunk) -> bool:
-        limit = _LARGE_BATCH_BYTES if isinstance(parts, list) else _LARGE_COLUMNS_BYTES
-        return self.upstream.meter.element_bytes * len(parts) > limit
+        as_rows_bytes = self.upstream.meter.element_bytes * len(parts)
+        if isinstance(parts, list):
+            return as_rows_bytes > _LARGE_BATCH_BYTES
+        # Rows weigh many times what their columns do, so go by earlier batches.
+        return (self.meter.element_bytes or as_rows_bytes) > _LARGE_COLUMNS_BYTES
 
     def state(self, snapshot: Snapshot) -> State:
         snapshot.hold(self.upstream, self.held)

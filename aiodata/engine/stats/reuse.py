@@ -37,7 +37,8 @@ class ReuseCheck:
                 self._seen, self._shared = _WATCHED_OUTPUTS, []
             return refilled
         buffers = list(_buffers(output, _DEEPEST))
-        shared = [new for new in buffers if any(_overlap(new, old) for old in self._earlier)]
+        places = set(map(_place, self._earlier))
+        shared = [new for new in buffers if _place(new) in places]
         self._shared = [(buffer, _contents(buffer)) for buffer in shared]
         self._earlier += buffers
         if shared or not buffers or self._seen == _COMPARED_OUTPUTS:
@@ -69,20 +70,15 @@ def _buffers(value: Any, depth: int) -> Iterator[Any]:
                 yield from _buffers(part, depth - 1)
 
 
-def _overlap(one: Any, other: Any) -> bool:
-    if one is other:
-        return True
-    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
-        return one.size > 0 and _address(one) == _address(other)
-    if isinstance(one, memoryview) and isinstance(other, memoryview):
-        return isinstance(base := _base(one), bytearray | np.ndarray) and base is _base(other)
-    if is_tensor_type(type(one)) and is_tensor_type(type(other)):
-        return _is_dense(one) and _is_dense(other) and one.data_ptr() == other.data_ptr() != 0
-    return False
-
-
-def _address(array: Any) -> int:
-    return int(array.__array_interface__["data"][0])
+def _place(buffer: Any) -> tuple[str, int]:
+    """What two buffers have in common if they are one, or views from the start of one."""
+    if isinstance(buffer, np.ndarray) and buffer.size:
+        return "array", buffer.__array_interface__["data"][0]
+    if isinstance(buffer, memoryview) and isinstance(base := _base(buffer), bytearray | np.ndarray):
+        return "view", id(base)
+    if is_tensor_type(type(buffer)) and _is_dense(buffer) and buffer.data_ptr():
+        return "tensor", buffer.data_ptr()
+    return "object", id(buffer)
 
 
 def _base(view: memoryview) -> object:
