@@ -42,9 +42,10 @@ def main(arguments=None) -> None:
     parser.add_argument("rows", nargs="*", default=["*"], help="names of rows, or globs")
     parser.add_argument("--pairs", type=int, default=5)
     args = parser.parse_args(arguments)
+    everything = [(group, row) for group in groups() for row in rows_of(group).values()]
     with tempfile.TemporaryDirectory() as folder:
         checkout(args.commit, Path(folder))
-        for group, row in ((group, row) for group in groups() for row in rows_of(group).values()):
+        for group, row in everything:
             if not any(fnmatch(row.name, pattern) for pattern in args.rows):
                 continue
             for name in dict.fromkeys(target.subject for target in row.targets):

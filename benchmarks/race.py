@@ -35,7 +35,7 @@ def run_trial(group: str, row: str, entrant: str, size: int, root: Path = ROOT) 
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            start_new_session=True,
+            process_group=0,
         )
         try:
             status = process.wait(TRIAL_TIMEOUT)
