@@ -85,13 +85,13 @@ class BatchColumns(ArrayColumns):
         self._is_batch = is_batch
 
     @classmethod
-    def slicer(cls, batch: Any) -> Callable[[int, int], Self]:
+    def slicer(cls, batch: Any) -> Callable[[int, int], "BatchColumns"]:
         """A function that copies a run of the batch's rows."""
         leaves = batch.values() if type(batch) is dict else [None]
         if not all(type(leaf) is np.ndarray and _holds_numbers(leaf) for leaf in leaves):
             return lambda start, stop: cls.copied(batch, range(start, stop))
 
-        def of_numbers(start: int, stop: int) -> Self:
+        def of_numbers(start: int, stop: int) -> BatchColumns:
             copy = {name: leaf[start:stop].copy() for name, leaf in batch.items()}
             return cls(copy, range(stop - start), is_batch=True)
 
