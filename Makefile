@@ -16,13 +16,14 @@ WITH_TOOLS := PATH="$(abspath $(VENV_ALL))/bin:$(CURDIR)/.tools/bin:$$PATH"
 # uv installs no bytecode, so with this set every process would compile its imports afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test compat test-all lint format bench wheel system-packages
+.PHONY: help demo test compat test-all docs lint format bench wheel system-packages
 
 help:
 	@echo "make demo      train a small classifier on sharded TFRecords"
 	@echo "make test      the tests that need no heavy extra or server"
 	@echo "make compat    the release's programs still run, and what it stored still opens"
 	@echo "make test-all  every test: torch, Ray, TensorFlow, S3 and the brokers too (Debian)"
+	@echo "make docs      build the manual into build/docs; a warning fails it"
 	@echo "make lint      ruff, mypy --strict and the direction of imports"
 	@echo "make format    let ruff fix and format"
 	@echo "make bench     race aiodata against baselines and peers (Debian)"
@@ -42,6 +43,10 @@ compat: $(VENV)/.has-test
 test-all: $(VENV_ALL)/.has-all .tools/bin/weed .tools/bin/mpiexec system-packages
 	$(WITH_TOOLS) python -m pytest -m "not heavy" --ignore=tests/compat $(ARGS)
 	$(WITH_TOOLS) .ci/loopback-only python -m pytest -m heavy --timeout=600 $(ARGS)
+
+docs: $(VENV)/.has-docs
+	$(VENV)/bin/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
+	@echo "Open build/docs/index.html"
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
@@ -65,6 +70,10 @@ $(sort $(VENV)/bin/uv $(VENV_ALL)/bin/uv):
 
 $(VENV)/.has-demo: pyproject.toml | $(VENV)/bin/uv
 	$(INSTALL) --editable . --group demo
+	@touch $@
+
+$(VENV)/.has-docs: pyproject.toml | $(VENV)/bin/uv
+	$(INSTALL) --editable . --group docs
 	@touch $@
 
 $(VENV)/.has-test: pyproject.toml | $(VENV)/bin/uv

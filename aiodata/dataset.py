@@ -193,6 +193,8 @@ class Dataset(HasPlan, Generic[T_co]):
     def from_tensor_slices(tensors: Any, *, name: str | None = None) -> Dataset[Any]:
         """Slices lists and arrays along their first axis, inside tuples, dicts and dataclasses.
 
+        Rows of arrays are copies. The items of a list are not, so do not change them in place.
+
         >>> list(Dataset.from_tensor_slices({"x": [1, 2], "y": ["a", "b"]}))
         [{'x': 1, 'y': 'a'}, {'x': 2, 'y': 'b'}]
         """
@@ -200,12 +202,24 @@ class Dataset(HasPlan, Generic[T_co]):
 
     @staticmethod
     def from_sequence(seq: _Indexable[U], *, name: str | None = None) -> Dataset[U]:
-        """`seq[0]`, `seq[1]` and so on, each looked up when it is needed."""
+        """`seq[0]`, `seq[1]` and so on, each looked up when it is needed.
+
+        `len(seq)` is read once, at this call.
+
+        >>> list(Dataset.from_sequence("abc"))
+        ['a', 'b', 'c']
+        """
         return Dataset(sources.sequence(seq, name))
 
     @staticmethod
     def from_iterable(it: Elements[U], *, name: str | None = None) -> Dataset[U]:
-        """Any sync or async iterable. A second pass over a one-shot iterator is an error."""
+        """The elements of any sync or async iterable. A set is sorted.
+
+        An iterator is good for one pass, and a second is an error. A generator is closed after it.
+
+        >>> list(Dataset.from_iterable({3, 1, 2}))
+        [1, 2, 3]
+        """
         return Dataset(it._node if isinstance(it, Dataset) else sources.iterable(it, name))
 
     @staticmethod
@@ -454,12 +468,19 @@ class Dataset(HasPlan, Generic[T_co]):
         resource: Callable[[], object] | None = None,
         name: str | None = None,
     ) -> Dataset[Any]:
-        """`map_func(element)`. Async functions run as tasks; plain ones inline, or on threads.
+        """`map_func(element)` for each element.
 
-        `window` caps the elements started but not yet delivered. Each attempt waits for all
-        `limits`, and then has `timeout` seconds. Calls with an equal `key(element)` run one at a
-        time, in order. `resource()` gives a context manager, plain or async, which is entered
-        once where the calls run; the call is then `map_func(element, resource)`.
+        - `num_parallel_calls`: a number, or `AUTOTUNE`. Async functions then run as tasks, and
+          plain ones on threads. Without it there is one call at a time.
+        - `deterministic`: False delivers each result when it is ready, out of order.
+        - `executor`: "thread", "process", "ray", a `RayExecutor` or a `concurrent.futures` pool.
+        - `window`: the most elements that may be started but not yet delivered.
+        - `retries`: how often to try a failed call again, as a number or a `Retry`.
+        - `timeout`: the seconds that each attempt has.
+        - `key`: calls with an equal `key(element)` run one at a time, in order.
+        - `limits`: a list of `RateLimit` objects. Each attempt waits for all of them.
+        - `resource`: a function that gives a context manager, plain or async. That is entered
+          once where the calls run, and the call is `map_func(element, resource)`.
 
         >>> async def double(x):
         ...     return 2 * x
@@ -509,6 +530,8 @@ class Dataset(HasPlan, Generic[T_co]):
         name: str | None = None,
     ) -> Dataset[Any]:
         """`fn(element, rng)`, with a NumPy generator for each element, epoch and shard.
+
+        The arguments after `seed` are those of `map`.
 
         >>> noisy = Dataset.range(3).random_map(lambda x, rng: x + rng.random(), seed=0)
         >>> [int(x) for x in noisy]
@@ -642,11 +665,13 @@ class Dataset(HasPlan, Generic[T_co]):
     ) -> Dataset[Any]:
         """Stacks numbers and arrays through the structure; other values gather in lists.
 
-        `collate` replaces the stacking; "arrow" gives a `pyarrow.RecordBatch` of dicts.
-        `timeout` flushes a batch that many seconds after its
-        first element; with 0, a batch is whatever is ready. Each `key(element)` gets batches of
-        its own, and past `max_keys` unfinished ones the oldest goes out short. With `cost`,
-        `batch_size` bounds the sum of `cost(element)`.
+        - `collate`: a function of the list of elements, in place of the stacking. `list` leaves
+          them as they are, and "arrow" makes a `pyarrow.RecordBatch` of dicts.
+        - `timeout`: sends a batch that many seconds after its first element, full or not. With 0,
+          a batch is whatever is ready.
+        - `key`: each `key(element)` gets batches of its own. Past `max_keys` unfinished ones, the
+          oldest goes out short.
+        - `cost`: `batch_size` then bounds the sum of `cost(element)`.
 
         >>> list(Dataset.range(3).map(lambda n: (n, str(n))).batch(2))
         [(array([0, 1]), ['0', '1']), (array([2]), ['2'])]
@@ -679,7 +704,7 @@ class Dataset(HasPlan, Generic[T_co]):
         timeout: float | None = None,
         name: str | None = None,
     ) -> Dataset[Any]:
-        """Like `batch`, but pads each dimension to the longest, or to `padded_shapes`.
+        """Like `batch`, but pads each dimension at its end, to the longest or to `padded_shapes`.
 
         >>> list(Dataset.from_iterable([[1], [2, 3]]).padded_batch(2))[0].tolist()
         [[1, 0], [2, 3]]
@@ -773,6 +798,8 @@ class Dataset(HasPlan, Generic[T_co]):
     ) -> Dataset[U]:
         """Collects elements by key, and gives `reduce_func(key, window)` of each full window.
 
+        At the end, the unfinished windows follow in the order of their keys.
+
         >>> list(Dataset.range(4).group_by_window(lambda x: x % 2, lambda _, w: w.batch(2), 2))
         [array([0, 2]), array([1, 3])]
         """
@@ -856,6 +883,8 @@ class Dataset(HasPlan, Generic[T_co]):
         name: str | None = None,
     ) -> Dataset[T_co]:
         """A permutation of a whole random-access source, in constant memory.
+
+        A `map`, `take`, `skip` or `shard` may stand between the source and this call.
 
         >>> next(iter(Dataset.range(10**9).global_shuffle(seed=0))) < 10**9
         True
@@ -1027,6 +1056,7 @@ class Dataset(HasPlan, Generic[T_co]):
 
         With `virtual_shards`, the data is cut into that many shares, and the worker reads its part
         of them in turn. Each step then holds the same elements on any number of workers.
+        `even` gives all workers the same count, by dropping or padding the last round.
 
         >>> list(Dataset.range(1, 6).auto_shard(2, 1, even="pad"))
         [2, 4, 1]
@@ -1121,6 +1151,8 @@ class Dataset(HasPlan, Generic[T_co]):
         name: str | None = None,
     ) -> Dataset[T_co]:
         """Drops each element on which an earlier stage fails, at most `limit` of them.
+
+        With `types`, other exceptions are still raised. `on_error` is called with a `Failure`.
 
         >>> list(Dataset.from_iterable(["1", "x", "3"]).map(int).ignore_errors(ValueError))
         [1, 3]
@@ -1217,8 +1249,12 @@ class Dataset(HasPlan, Generic[T_co]):
     ) -> DatasetIterator[T_co]:
         """One pass, as an async iterator and context manager.
 
-        `resume` takes a checkpoint, or those of all old workers. `background` runs the pipeline on
-        a thread with its own loop, for a consumer that blocks.
+        - `resume`: a checkpoint, or a list with those of all old workers. None starts afresh.
+        - `epoch`: decides the order of shuffles. By default the nth opening is epoch n, from 0.
+        - `background`: runs the pipeline on a thread with its own loop, for a consumer that blocks.
+        - `ack`: with "auto", an element is finished when you ask for the next; with "manual", when
+          you call `ack()`. It matters only where the source acknowledges.
+        - `allow_pickle`: lets `resume` hold pickled objects. Use it only on states that you trust.
         """
         return self._opener.iterator(
             self._node,

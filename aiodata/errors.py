@@ -19,7 +19,7 @@ class CheckpointError(AiodataError):
 
 
 class WorkerError(AiodataError):
-    """A worker died on an element, or its outcome could not be brought back."""
+    """An element keeps killing workers, or a function or an outcome cannot change process."""
 
 
 class DataLossError(AiodataError):
@@ -32,4 +32,7 @@ class DataLossError(AiodataError):
 
 
 class AiodataWarning(UserWarning):
-    """The pipeline runs, but probably not as its author meant."""
+    """The pipeline runs, but probably not as its author meant.
+
+    Where warnings are errors, advice on what may be intended goes to the `aiodata` logger instead.
+    """

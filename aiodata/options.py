@@ -9,7 +9,15 @@ from aiodata import arguments
 
 
 class AutoShardPolicy(IntEnum):
-    """Where `Dataset.auto_shard` puts the shard."""
+    """Where `Dataset.auto_shard` puts the shard.
+
+    - `AUTO`: chooses among `BLOCK`, `FILE` and `DATA`.
+    - `FILE`: each worker reads its own files.
+    - `BLOCK`: each worker reads its own row groups and ranges of lines.
+    - `DATA`: each worker keeps every nth element.
+    - `HINT`: at each `shard(SHARD_HINT, SHARD_HINT)`.
+    - `OFF`: every worker gets everything.
+    """
 
     OFF = -1
     AUTO = 0
@@ -120,6 +128,9 @@ class _Group:
 class OptimizationOptions(_Group):
     """Switches for the plan's rewrites. Each is True, False, or None for its default.
 
+    The manual's page on tuning lists them. `apply_default_optimizations=False` leaves only those
+    that are set to True.
+
     >>> OptimizationOptions(map_fusion=True)
     OptimizationOptions(map_fusion=True)
     """
@@ -148,6 +159,8 @@ OptimizationOptions._FIELDS = dict.fromkeys(
 class DistributeOptions(_Group):
     """How a pipeline is spread over workers.
 
+    `auto_shard_policy` is an `AutoShardPolicy` or its name, and by default `AUTO`.
+
     >>> DistributeOptions(auto_shard_policy="file").auto_shard_policy
     <AutoShardPolicy.FILE: 1>
     """
@@ -157,7 +170,11 @@ class DistributeOptions(_Group):
 
 
 class AutotuneOptions(_Group):
-    """Limits for `AUTOTUNE`. `cpu_budget` is by default the cores that the process may use.
+    """Limits for `AUTOTUNE`, for each open pipeline.
+
+    - `cpu_budget`: threads and processes; by default, the cores that the process may use.
+    - `ram_budget`: bytes in all tuned buffers together; by default 256 MiB.
+    - `enabled`: False keeps fixed settings.
 
     >>> AutotuneOptions().ram_budget
     268435456
@@ -175,6 +192,17 @@ class AutotuneOptions(_Group):
 
 class Options(_Group):
     """Settings for a whole pipeline, attached with `Dataset.with_options`.
+
+    - `deterministic` (None): False lets parallel stages deliver out of order, unless they say
+      otherwise themselves.
+    - `max_unacked` (100,000): a source that acknowledges waits at this many unfinished elements.
+    - `statistics` (True): False leaves the times out of `stats()`.
+    - `checkpoint` ("values"): "positions", the default with virtual shards, saves nothing that was
+      only read ahead.
+    - `optimization`, `distribute`, `autotune`: an `OptimizationOptions`, a `DistributeOptions`
+      and an `AutotuneOptions`.
+
+    All options take keywords, compare by value, and refuse an unknown name or a wrong type.
 
     >>> options = Options(deterministic=False)
     >>> options.optimization.map_fusion = True

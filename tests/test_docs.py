@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import runpy
 import sys
 import types
 from pathlib import Path
@@ -40,15 +41,31 @@ async def test_the_code_runs(page, marks, tmp_path, monkeypatch):
                 await result
 
 
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`]*`", "", prose(page)))
+    for path, anchor in links:
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_the_reference_has_every_public_name():
-    classes = (aiodata.Dataset, aiodata.DatasetIterator, aiodata.SyncDatasetIterator, aiodata.Inbox)
-    methods = {name for cls in classes for name in dir(cls) if not name.startswith("_")}
-    code = " ".join(re.findall(r"`([^`]*)`", (ROOT / "docs/reference.md").read_text()))
-    assert {*aiodata.__all__, *methods} - set(re.findall(r"\w+", code)) == set()
+    generated = "".join(runpy.run_path(ROOT / "docs/api_pages.py")["pages"]().values())
+    listed = re.findall(r"(?m)^\.\. auto\w+:: ([\w.]+)", generated)
+    constants = re.findall(r"`([A-Z_]+)`", (ROOT / "docs/reference.md").read_text())
+
+    methods = [f"Dataset.{name}" for name in dir(aiodata.Dataset) if not name.startswith("_")]
+    files = (ROOT / "aiodata/integrations").rglob("*.py")
+    exporting = [file.relative_to(ROOT) for file in files if "\n__all__" in file.read_text()]
+    modules = [".".join(file.with_suffix("").parts).removesuffix(".__init__") for file in exporting]
+    assert {*aiodata.__all__, *methods, *modules, "aiodata.testing"} == {*listed, *constants}

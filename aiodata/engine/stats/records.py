@@ -12,30 +12,30 @@ INPUT = "input"
 class StageStats:
     """One stage's figures. Times are seconds; parallel work is divided by the calls allowed."""
 
-    name: str
-    kind: str
-    origin: str
-    arguments: str  # as `explain()` shows them
-    notes: tuple[str, ...]  # what sharding and the optimizer did here
-    inputs: tuple[int, ...]  # where the stages that feed this one stand in `Stats.stages`
-    inner: bool  # part of the datasets that a flat_map or interleave opens
-    elements: int
-    working: float
-    starved: float  # waiting for input
-    blocked: float  # waiting for room in its buffer
-    queue_fill: float | None  # the mean, from 0 to 1; None without a buffer
-    settings: Mapping[str, Any]  # what AUTOTUNE has chosen
-    counts: Mapping[str, int]  # such as "failed", "retried", "dropped" and "padded"
-    is_bottleneck: bool = False  # tells stages of the same name apart
+    name: str  #: Its `name=`, or a label such as "map(decode)".
+    kind: str  #: The transform, such as "map".
+    origin: str  #: The line of your code that made it.
+    arguments: str  #: As `explain()` shows them.
+    notes: tuple[str, ...]  #: What sharding and the optimizer did here.
+    inputs: tuple[int, ...]  #: Where the stages that feed this one stand in `Stats.stages`.
+    inner: bool  #: Whether it is part of the datasets that a `flat_map` or `interleave` opens.
+    elements: int  #: Its outputs so far.
+    working: float  #: Time in its own work.
+    starved: float  #: Time spent waiting for input.
+    blocked: float  #: Time spent waiting for room in its buffer.
+    queue_fill: float | None  #: How full its buffer was on average, from 0 to 1; None without one.
+    settings: Mapping[str, Any]  #: What `AUTOTUNE` has chosen.
+    counts: Mapping[str, int]  #: Events, such as "failed", "retried", "dropped" and "padded".
+    is_bottleneck: bool = False  #: Tells the bottleneck from other stages of the same name.
 
 
 @dataclass(frozen=True)
 class Figures:
     """The fields of `Stats`, which the table and the page draw."""
 
-    stages: tuple[StageStats, ...]  # sources first
-    bottleneck: str  # a stage's name, "consumer" or "input"; "unknown" if statistics are off
-    advice: str
-    warnings: tuple[str, ...]
-    elapsed: float
-    consumer_waited: float
+    stages: tuple[StageStats, ...]  #: A `StageStats` for each stage, sources first.
+    bottleneck: str  #: A stage's name, "consumer" or "input"; "unknown" if statistics are off.
+    advice: str  #: What to try next.
+    warnings: tuple[str, ...]  #: One for each function that has blocked the event loop.
+    elapsed: float  #: Seconds that the pipeline has run.
+    consumer_waited: float  #: Seconds that your loop has waited for elements.

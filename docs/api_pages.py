@@ -1,0 +1,85 @@
+"""The pages of the reference, as autodoc directives for whatever the package exports."""
+
+import inspect
+import shutil
+
+import aiodata
+from aiodata import Dataset
+
+MODULES = {
+    "aiodata.testing": "Testing",
+    "aiodata.integrations.torch": "PyTorch",
+    "aiodata.integrations.huggingface": "Hugging Face",
+    "aiodata.integrations.ray": "Ray",
+    "aiodata.integrations.kafka": "Kafka",
+    "aiodata.integrations.nats": "NATS",
+    "aiodata.integrations.redis": "Redis",
+    "aiodata.integrations.otel": "OpenTelemetry",
+}
+# A name goes under the first title that has a word of it.
+GROUPS = {
+    "Errors": ("Error", "Warning"),
+    "Options": ("Options", "Policy"),
+    "Readers and writers": ("read_", "write_", "sharded_", "parse_", "Feature", "Roll"),
+    "Open pipelines": ("Iterator", "Stats", "checkpoint"),
+    "Building blocks": ("",),
+}
+
+
+def pages():
+    """The text of each page, by its file name."""
+    methods = {"Sources": [], "Transforms": [], "Running and inspecting": []}
+    for name in public(Dataset):
+        methods[kind_of_method(name)].append(f".. automethod:: Dataset.{name}")
+    dataset = [".. autoclass:: Dataset()"]
+    for title, directives in methods.items():
+        dataset += [heading(title, "-"), *directives]
+
+    groups = {title: [] for title in reversed(GROUPS)}
+    for name in aiodata.__all__:
+        if name != "Dataset" and callable(getattr(aiodata, name)):
+            title = next(title for title, words in GROUPS.items() if any(w in name for w in words))
+            groups[title].append(directive(name))
+
+    found = {}
+    for title, directives in {"Dataset": dataset, **groups}.items():
+        found[title] = [".. currentmodule:: aiodata", *directives]
+    for module, title in MODULES.items():
+        found[title] = [f"Import these from `{module}`.", f".. automodule:: {module}\n   :members:"]
+    return {
+        title.lower().replace(" ", "-"): "\n\n".join([heading(title, "="), *parts]) + "\n"
+        for title, parts in found.items()
+    }
+
+
+def write(folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for name, text in pages().items():
+        (folder / f"{name}.rst").write_text(text)
+
+
+def public(cls):
+    return [name for name in dir(cls) if not name.startswith("_")]
+
+
+def kind_of_method(name):
+    if isinstance(inspect.getattr_static(Dataset, name), staticmethod):
+        return "Sources"
+    returns = inspect.signature(getattr(Dataset, name)).return_annotation
+    return "Transforms" if "Dataset[" in str(returns) else "Running and inspecting"
+
+
+def directive(name):
+    value = getattr(aiodata, name)
+    if not inspect.isclass(value):
+        return f".. autofunction:: {name}"
+    if issubclass(value, BaseException):
+        return f".. autoexception:: {name}\n   :show-inheritance:"
+    made_for_you = name.endswith(("Iterator", "Stats", "Failure", "Policy"))
+    members = "   :members:\n   :inherited-members: int\n"
+    return f".. autoclass:: {name}{'()' if made_for_you else ''}\n{members}"
+
+
+def heading(title, line):
+    return f"{title}\n{line * len(title)}"
