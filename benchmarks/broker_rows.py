@@ -16,7 +16,7 @@ def message(number):
 kafka = Row(
     "kafka",
     "keyed JSON messages from 4 partitions of librdkafka's mock cluster, timed from the first",
-    size=200_000,  # the mock keeps 5 MB of each partition
+    size=150_000,  # the mock keeps 5 MB of each partition
     expected=lambda size: sum(len(message(number)) for number in range(size)),
 )
 kafka.target("read_topic", "getmany loop", at_least=0.8)

@@ -33,6 +33,7 @@ logger = logging.getLogger("aiodata")
 
 _POLL_MS = 1000  # a quiet read looks this often for an error of the commits
 _REQUEST_SECONDS = 5.0  # aiokafka would try a commit for ever, and hold up a rebalance or a close
+_RETRY_SECONDS = 0.1
 _REJOIN_SECONDS = 5.0  # a rebalance allows this long beyond the handover
 _SESSION_MS = 10_000  # aiokafka's default
 
@@ -186,12 +187,12 @@ class _Topic(Source[Any]):
         self._handover = handover
         self._progress: dict[int, _Progress] = {}
         self._owned: set[int] = set()
-        self._closing = False
+        self._committing = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._closing = asyncio.Event()
         self._error: Exception | None = None  # of work in the background
 
     async def open(self) -> None:
-        self._committing = asyncio.Lock()
-        self._changed = asyncio.Condition()
         self._consumer = AIOKafkaConsumer(**self._settings)
         self._consumer.subscribe([self._topic], listener=_Listener(self))
         try:
@@ -228,13 +229,13 @@ class _Topic(Source[Any]):
                 progress.finished = run[-1].offset + 1
             progress.obsolete = max(0, progress.obsolete - len(run))
             progress.in_work -= len(run)
-        await self._announce()
+        self._changed.set()
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):  # each step has a time limit of its own
-            self._closing = True
+            self._closing.set()
+            self._changed.set()
             try:
-                await self._announce()
                 await self._committer
                 await self._commit()
             finally:
@@ -247,15 +248,12 @@ class _Topic(Source[Any]):
             )
         self._raise_error()
 
-    async def _announce(self) -> None:
-        async with self._changed:
-            self._changed.notify_all()
-
     async def _until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
         """Also returns when the source closes."""
         with anyio.move_on_after(seconds):
-            async with self._changed:
-                await self._changed.wait_for(lambda: self._closing or condition())
+            while not (self._closing.is_set() or condition()):
+                self._changed.clear()
+                await self._changed.wait()
 
     def _raise_error(self) -> None:
         if (error := self._error) is not None:
@@ -272,10 +270,11 @@ class _Topic(Source[Any]):
         }
 
     async def _keep_committing(self) -> None:
-        while not self._closing:
+        while not self._closing.is_set():
             await self._until(lambda: self._uncommitted(self._owned))
             succeeded = await self._commit()
-            await self._until(lambda: False, max(self._commit_every, 0 if succeeded else 0.1))
+            with anyio.move_on_after(max(self._commit_every, 0 if succeeded else _RETRY_SECONDS)):
+                await self._closing.wait()
 
     async def _commit(self) -> bool:
         async with self._committing:
@@ -312,7 +311,7 @@ class _Topic(Source[Any]):
             return
         self.record("rebalanced")
         await self._until(is_idle, self._handover)
-        if not is_idle() and not self._closing:
+        if not is_idle() and not self._closing.is_set():
             logger.warning(
                 "kafka: records of %r were still in work after handover=%g s, so another consumer "
                 "may get them too",
@@ -334,7 +333,7 @@ class _Topic(Source[Any]):
         self._consumer.resume(*known)
         self._owned = {place.partition for place in places}
         await self._commit()  # of what has finished since the last generation
-        await self._announce()
+        self._changed.set()
 
     async def _go_on_with(self, place: TopicPartition) -> None:
         """Reads nothing again that this consumer has read, unless the offset was set back."""

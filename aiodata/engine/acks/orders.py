@@ -162,6 +162,9 @@ class _ByKey:
             raise
 
     def _sort(self, keys: list[Hashable], tickets: list[Ticket]) -> None:
+        if keys and keys.count(keys[0]) == len(tickets):
+            self._add_to(keys[0], tickets)
+            return
         start = 0
         for key, run in groupby(keys):  # a broker gives many elements of one partition in a row
             end = start + len(list(run))

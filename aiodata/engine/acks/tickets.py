@@ -36,8 +36,8 @@ class Ticket:
     def _tell_owners(self) -> None:
         owners, self.owners = self.owners, ()
         for owner in owners:
-            if not isinstance(owner, Ticket):
-                owner.finished(self)
+            if type(owner) is not Ticket:
+                owner.finished(self)  # type: ignore[union-attr]
                 continue
             owner.open -= 1  # finish(), without a call for each element of a batch
             if not owner.open:

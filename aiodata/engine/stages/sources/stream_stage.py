@@ -75,7 +75,8 @@ class StreamStage(BufferedStage):
         return self.room() > 0
 
     def ask(self, count: int) -> None:
-        self.channel.fetch(count)
+        # Answered at once, a parallel map would top its window up in ever smaller reads.
+        (self.channel.fetch if count == 1 else self.channel.request)(count)
 
     def deliver(self, element: Any) -> None:
         if self._skipped < self._to_skip:
