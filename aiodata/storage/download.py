@@ -154,6 +154,7 @@ class Fetcher:
                 piece.chunks.append(data)
                 piece.ends.append(piece.reached + len(data))
                 if download.note_size() and download.pending:
+                    self._eager[download] = None
                     self._read_ahead()
             if piece.reached < piece.end:  # Else it is about to be done.
                 download.announce()
@@ -167,6 +168,8 @@ class Fetcher:
         with self.lock:
             piece.done = True
             download.note_size()
+            if download.pending:
+                self._eager[download] = None
             self._tuner.record(started, perf_counter() - started)
             if self._tuning:
                 self._tuner.adjust(most=_MOST_REQUESTS, wanted=self.starved)
@@ -229,7 +232,6 @@ class Download:
             first = fetcher.piece_bytes(_FIRST_PIECE if whole else _SMALLEST_PIECE, siblings)
             self._first = self.add_piece(0, first)
             fetcher.tell(self, self._first)
-            fetcher.tell(self)
 
     # For the stage that owns it.
 
