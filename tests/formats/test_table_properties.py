@@ -29,6 +29,7 @@ SETTINGS = [{}, {"values": "numpy"}, {"values": "numpy", "fill_null": 1}]
 TYPES = [
     *LEAVES,
     *(nesting(pa.float32()) for nesting in NESTINGS),
+    pa.list_view(pa.list_(pa.time32("ms"), 2)),
     *(random_type(random.Random(seed)) for seed in range(CASES)),
 ]
 

@@ -367,3 +367,23 @@ def test_stored_arrow_values_still_open():
     batch = pa.record_batch({"x": pa.array([1, None], pa.int8())})
     stored = (Path(__file__).parents[1] / "data/arrow-values-v1.bin").read_bytes()
     assert values.decode(stored) == [batch, pa.table(batch)]
+
+
+async def test_remote_folders_have_partitions_footers_and_schemas(tmp_path):
+    import fsspec
+
+    table, top = pa.table({"x": pa.array([1, 2], pa.int8())}), f"memory://{tmp_path.name}"
+    writers = {"parquet": pq.ParquetWriter, "file": pa.ipc.new_file, "stream": pa.ipc.new_stream}
+    for name, new in writers.items():
+        with fsspec.open(f"{top}/{name}/k=7/a", "wb") as file, new(file, table.schema) as writer:
+            writer.write_table(table)
+        rows = (aiodata.read_parquet if name == "parquet" else aiodata.read_arrow)(f"{top}/{name}")
+        assert await rows.count() == 2
+        assert await written(rows.filter(bool), tmp_path) == table.append_column("k", [[7, 7]])
+    fsspec.filesystem("memory").rm(top, recursive=True)
+
+
+async def test_a_damaged_file_does_not_cost_the_others_their_schema(saved, tmp_path):
+    (tmp_path / "0").write_bytes(b"PAR1")
+    rows = aiodata.read_parquet([tmp_path / "0", saved({"x": pa.array([1], pa.int8())})])
+    assert (await written(rows.ignore_errors().filter(bool), tmp_path)).schema.types == [pa.int8()]

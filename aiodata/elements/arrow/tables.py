@@ -197,8 +197,11 @@ def _is_text(values: Any) -> bool | None:
 
 def _was_rounded(values: Any, array: pa.Array) -> bool:
     """Whether a short float took values that it cannot hold, as from a file with longer ones."""
-    if not any(kind in (pa.float16(), pa.float32()) for kind in nested_types(array.type)):
+    kinds = list(nested_types(array.type))
+    if not any(kind in (pa.float16(), pa.float32()) for kind in kinds):
         return False
+    if any(isinstance(kind, pa.BaseExtensionType) for kind in kinds):
+        return False  # pyarrow cannot flatten every list of these.
     try:
         own = _array(values, None)
     except ValueError:  # The pairs of a map have no type of their own.

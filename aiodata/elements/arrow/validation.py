@@ -4,6 +4,13 @@ import pyarrow as pa
 
 from aiodata.elements.arrow.types import is_list, nested_types, time_dtype
 
+_LISTS = {
+    pa.ListType: pa.list_,
+    pa.LargeListType: pa.large_list,
+    pa.ListViewType: pa.list_view,
+    pa.LargeListViewType: pa.large_list_view,
+}
+
 
 def validated(batch: pa.RecordBatch) -> pa.RecordBatch:
     batch.validate()
@@ -36,6 +43,6 @@ def _without_times(kind: pa.DataType) -> pa.DataType:
         return pa.map_(inner(kind.key_field), inner(kind.item_field))
     if isinstance(kind, pa.StructType):
         return pa.struct(map(inner, kind))
-    if isinstance(kind, pa.LargeListType):
-        return pa.large_list(inner(kind.value_field))
-    return pa.list_(inner(kind.value_field)) if isinstance(kind, pa.ListType) else kind
+    if isinstance(kind, pa.FixedSizeListType):
+        return pa.list_(inner(kind.value_field), kind.list_size)
+    return _LISTS[type(kind)](inner(kind.value_field)) if type(kind) in _LISTS else kind

@@ -96,6 +96,7 @@ async def test_a_checkpoint_resumes_with_the_rule_on_or_off(seed, folder):
     ds = random_pipeline(rng, folder)
     expected = await outcome(ds.with_options(ROWS_ONLY), epoch=0)
     assert await outcome(ds, epoch=0) == expected
+    ds = ds.with_options(aiodata.Options(checkpoint=rng.choice(["values", "positions"])))
     found, state = [], None
     for _ in range(3):
         async with ds.with_options(rng.choice(ON_AND_OFF)).open(resume=state, epoch=0) as it:
