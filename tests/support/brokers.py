@@ -77,10 +77,7 @@ class NatsServer:
 
     def start(self):
         flags = ["-js", "-a", "127.0.0.1", "-p", str(self.port), "-sd", str(self.folder)]
-        program = "/usr/sbin/nats-server" if os.path.exists("/usr/sbin/nats-server") else None
-        self.process = subprocess.Popen(
-            [program or "nats-server", *flags], stderr=subprocess.DEVNULL
-        )
+        self.process = subprocess.Popen(["/usr/sbin/nats-server", *flags], stderr=subprocess.DEVNULL)
         wait_for_port(self.port, self.process)
 
     def stop(self):
@@ -120,7 +117,7 @@ def rabbitmq_server(folder):
     with contextlib.ExitStack() as stack:
         for listens_on, command in commands.items():
             process = subprocess.Popen(
-                command, env=env, cwd=folder, stdout=subprocess.DEVNULL, start_new_session=True
+                command, env=env, cwd=folder, stdout=subprocess.DEVNULL, process_group=0
             )
             stack.callback(process.wait)
             stack.callback(os.killpg, process.pid, signal.SIGKILL)

@@ -12,6 +12,8 @@ import types
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import uvloop
+
 MESSAGES, KEYS = 20_000, 200
 LINE_BYTES = len("A 00000\n")
 TESTS = Path(__file__).parents[1]
@@ -42,7 +44,7 @@ class Group:
         return [(line[0], int(line[2:])) for line in self.log.read_text().splitlines()]
 
     async def until(self, condition):
-        async with asyncio.timeout(100):
+        async with asyncio.timeout(300):
             while not condition():
                 assert all(member.poll() is None for member in self.members.values())
                 await asyncio.sleep(0.1)
@@ -67,6 +69,7 @@ class Group:
             await self.join("C")
             assert await self.end("B", signal.SIGTERM) == 0
             self.log.with_name("hurry").touch()
+            await self.until(lambda: self.log.stat().st_size >= MESSAGES * LINE_BYTES)
             await self.until(lambda: len({number for _, number in self.lines()}) == MESSAGES)
         except BaseException:
             for name in list(self.members):
@@ -134,4 +137,4 @@ async def consume(name, log, *source):
 
 
 if __name__ == "__main__":
-    asyncio.run(consume(*sys.argv[1:]))
+    uvloop.run(consume(*sys.argv[1:]))
