@@ -33,52 +33,18 @@ import numpy as np
 from aiodata import arguments as check
 from aiodata import mistakes
 from aiodata.codec import values
-from aiodata.codec.moved import unpickle
 from aiodata.contract import Operator, Source
 from aiodata.elements.structure import map_leaves
 from aiodata.engine.acks.orders import AckOrder, checked_order
-from aiodata.engine.driver.source_stage import from_source
 from aiodata.engine.executors.workers import ExecutorSource, WorkerSource
 from aiodata.engine.failures import Failure
-from aiodata.engine.opening.explaining import explain
-from aiodata.engine.opening.opener import Opener
-from aiodata.engine.opening.preparing import Preparer, options_of, place
-from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator, SyncDatasetIterator
-from aiodata.engine.running.pipeline import AckMode, OpenPipeline
-from aiodata.engine.stages.cache import Cache
-from aiodata.engine.stages.combining import Zip, concatenate
 from aiodata.engine.stages.grouped_batch import MAX_KEYS, GroupedBatch, GroupedPaddedBatch
-from aiodata.engine.stages.ignore_errors import IgnoreErrors
-from aiodata.engine.stages.mixing import Choose, Merge, Sample
-from aiodata.engine.stages.passing import Progress
-from aiodata.engine.stages.rate_limit import Throttle
-from aiodata.engine.stages.shuffle import Shuffle
 from aiodata.engine.stages.sources import selection as sources
-from aiodata.engine.stages.sources.acknowledge import Acknowledge
-from aiodata.engine.stages.sources.file_list import file_list
-from aiodata.engine.stages.sources.global_shuffle import global_shuffle
 from aiodata.engine.stages.sources.lookup import Copies, items
 from aiodata.engine.stages.sources.numbers import Counter, Random, Range
 from aiodata.engine.stages.sources.streams import Generated
-from aiodata.engine.stages.transform import Transform
 from aiodata.errors import AiodataError
-from aiodata.operators.assert_cardinality import AssertCardinality
-from aiodata.operators.buckets import Buckets
-from aiodata.operators.enumerate import Enumerate
-from aiodata.operators.grouping import group_by_window
 from aiodata.operators.leakage import warn_of_leakage
-from aiodata.operators.packing.node import pack
-from aiodata.operators.random_map import RandomMap, seeded_call
-from aiodata.operators.rejection_resample import rejection_resample
-from aiodata.operators.scan import Scan
-from aiodata.operators.skip import Skip
-from aiodata.operators.split import split
-from aiodata.operators.take import Take
-from aiodata.operators.take_while import TakeWhile
-from aiodata.operators.through import through
-from aiodata.operators.unbatch import Unbatch
-from aiodata.operators.unique import Unique
-from aiodata.operators.window import Window
 from aiodata.options import Options
 from aiodata.plan.depth import make_room
 from aiodata.plan.functions import Function, is_awaitable, stateless
@@ -96,6 +62,11 @@ from aiodata.plan.sharding.launcher import workers_so_far
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.text import plan_text
 from aiodata.plan.tree import find
+
+# Methods import their stages, and the engine, on first use: a program needs few of them.
+if TYPE_CHECKING:
+    from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator, SyncDatasetIterator
+    from aiodata.engine.running.pipeline import AckMode, OpenPipeline
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -134,6 +105,8 @@ class Dataset(HasPlan, Generic[T_co]):
     """
 
     def __init__(self, node: Node) -> None:
+        from aiodata.engine.opening.opener import Opener
+
         if not isinstance(node, Node):
             raise TypeError("make a Dataset with a source, such as Dataset.from_iterable(...)")
         make_room(node.depth)
@@ -244,6 +217,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_generator(reversed, args=("abc",)))
         ['c', 'b', 'a']
         """
+        from aiodata.engine.stages.sources.acknowledge import Acknowledge
+
         fn = check.either("fn", fn, "generator", generator)
         if not callable(fn):
             raise TypeError(f"fn must be callable, got {fn!r}; for an iterator, use from_iterable")
@@ -263,6 +238,8 @@ class Dataset(HasPlan, Generic[T_co]):
     @staticmethod
     def from_source(make_source: Callable[[], Source[U]], *, name: str | None = None) -> Dataset[U]:
         """Your own `Source`: its class, or a function that makes one for each pass."""
+        from aiodata.engine.driver.source_stage import from_source
+
         return Dataset(from_source(make_source, name))
 
     @staticmethod
@@ -279,6 +256,7 @@ class Dataset(HasPlan, Generic[T_co]):
 
         `file_pattern` is tf.data's name for `pattern`.
         """
+        from aiodata.engine.stages.sources.file_list import file_list
         from aiodata.storage.listing import list_paths
 
         wanted = check.either("pattern", pattern, "file_pattern", file_pattern)
@@ -308,6 +286,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.zip({"n": Dataset.range(9), "c": Dataset.from_iterable("ab")}))
         [{'n': 0, 'c': 'a'}, {'n': 1, 'c': 'b'}]
         """
+        from aiodata.engine.stages.combining import Zip
+
         layout = (
             datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
         )
@@ -335,6 +315,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.choose_from_datasets(sources, Dataset.from_iterable([1, 0, 1])))
         ['x', 'a', 'y']
         """
+        from aiodata.engine.stages.mixing import Choose
+
         inputs = (*_nodes(datasets), *_nodes([choice_dataset], "choice_dataset"))
         stops = check.flag("stop_on_empty_dataset", stop_on_empty_dataset)
         return Dataset(Choose(inputs=inputs, stop_on_empty=stops, name=name))
@@ -354,6 +336,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> sorted(Dataset.sample_from_datasets(sources, [0.9, 0.1], seed=0))
         [0, 1, 10, 11]
         """
+        from aiodata.engine.stages.mixing import Sample
+
         nodes = _nodes(datasets)
         shares = check.weights("weights", [1.0] * len(nodes) if weights is None else weights)
         if len(shares) != len(nodes):
@@ -397,6 +381,8 @@ class Dataset(HasPlan, Generic[T_co]):
     @staticmethod
     def merge(*datasets: Dataset[U], name: str | None = None) -> Dataset[U]:
         """Whichever dataset has an element first. Those that are ready take turns."""
+        from aiodata.engine.stages.mixing import Merge
+
         return Dataset(Merge(inputs=_nodes(datasets), name=name))
 
     # Functions of each element.
@@ -537,6 +523,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> [int(x) for x in noisy]
         [0, 1, 2]
         """
+        from aiodata.operators.random_map import RandomMap, seeded_call
+
         settings = _map_settings(
             num_parallel_calls, deterministic, executor, window, retries, timeout
         )
@@ -619,6 +607,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.range(1, 5).scan(0, lambda total, x: (total + x, total + x)))
         [1, 3, 6, 10]
         """
+        from aiodata.operators.scan import Scan
+
         fn = Function.of("scan_func", scan_func)
         return self._then(Scan, initial=initial_state, fn=fn, name=name)
 
@@ -626,6 +616,8 @@ class Dataset(HasPlan, Generic[T_co]):
         self, make_operator: Callable[[], Operator[T_co, U]], *, name: str | None = None
     ) -> Dataset[U]:
         """Your own `Operator`: its class, or a function that makes one for each pass."""
+        from aiodata.operators.through import through
+
         return Dataset(through(self._node, make_operator, name))
 
     def transform(
@@ -640,6 +632,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.range(2).transform(twice))
         [0, 0, 1, 1]
         """
+        from aiodata.engine.stages.transform import Transform
+
         return self._then(Transform, fn=Function.of("fn", fn), name=name)
 
     def apply(self, transformation_func: Callable[[Dataset[T_co]], Dataset[U]]) -> Dataset[U]:
@@ -738,10 +732,14 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> {name: array.tolist() for name, array in row.items()}
         {'tokens': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
         """
+        from aiodata.operators.packing.node import pack
+
         return Dataset(pack(self._node, length, method, bins, overlong, padding_values, name))
 
     def unbatch(self, *, name: str | None = None) -> Dataset[Any]:
         """Splits every leaf along its first axis."""
+        from aiodata.operators.unbatch import Unbatch
+
         return self._then(Unbatch, name=name)
 
     def rebatch(
@@ -756,6 +754,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.range(4).batch(3).rebatch(2))
         [array([0, 1]), array([2, 3])]
         """
+        from aiodata.operators.unbatch import Unbatch
+
         sizes = check.integers("batch_size", batch_size if np.ndim(batch_size) else [batch_size], 1)
         if not sizes:
             raise ValueError("batch_size must hold at least one size, got none")
@@ -777,6 +777,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> [list(window) for window in Dataset.range(4).window(2, shift=1, drop_remainder=True)]
         [[0, 1], [1, 2], [2, 3]]
         """
+        from aiodata.operators.window import Window
+
         return self._then(
             Window,
             size=check.integer("size", size, 1),
@@ -803,6 +805,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.range(4).group_by_window(lambda x: x % 2, lambda _, w: w.batch(2), 2))
         [array([0, 2]), array([1, 3])]
         """
+        from aiodata.operators.grouping import group_by_window
+
         if (window_size is None) == (window_size_func is None):
             raise ValueError("give exactly one of window_size and window_size_func")
         size = Function.optional("window_size_func", window_size_func)
@@ -836,6 +840,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> [batch.tolist() for batch in texts.bucket_by_sequence_length(len, [3], [2, 2])]
         [[[1, 0], [5, 6]], [[2, 3, 4]]]
         """
+        from aiodata.operators.buckets import Buckets
+
         buckets = Buckets(
             Function.of("element_length_func", element_length_func),
             check.integers("bucket_boundaries", bucket_boundaries, 0),
@@ -862,6 +868,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> sorted(Dataset.range(4).shuffle(4, seed=0))
         [0, 1, 2, 3]
         """
+        from aiodata.engine.stages.shuffle import Shuffle
+
         if check.integer("buffer_size", buffer_size) in (INFINITE, UNKNOWN):
             raise ValueError(
                 f"buffer_size must be at least 1, got {buffer_size}; a shuffle cannot be sized by "
@@ -889,6 +897,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> next(iter(Dataset.range(10**9).global_shuffle(seed=0))) < 10**9
         True
         """
+        from aiodata.engine.stages.sources.global_shuffle import global_shuffle
+
         seed = check.optional_integer("seed", seed)
         reshuffle = check.flag("reshuffle_each_iteration", reshuffle_each_iteration)
         return Dataset(global_shuffle(self._node, seed, reshuffle, name))
@@ -924,12 +934,16 @@ class Dataset(HasPlan, Generic[T_co]):
 
     def take(self, count: int, *, name: str | None = None) -> Dataset[T_co]:
         """The first `count` elements; all, if it is negative."""
+        from aiodata.operators.take import Take
+
         if check.integer("count", count) >= 0:
             warn_of_leakage(self._node, "take")
         return self._then(Take, count=int(count), name=name)
 
     def skip(self, count: int, *, name: str | None = None) -> Dataset[T_co]:
         """All but the first `count` elements; none, if it is negative."""
+        from aiodata.operators.skip import Skip
+
         if check.integer("count", count) > 0:
             warn_of_leakage(self._node, "skip")
         return self._then(Skip, count=int(count), name=name)
@@ -942,6 +956,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> Dataset.range(6).filter(lambda x: x % 2).assert_cardinality(3).cardinality()
         3
         """
+        from aiodata.operators.assert_cardinality import AssertCardinality
+
         count = check.integer("expected_cardinality", expected_cardinality, INFINITE)
         return self._then(AssertCardinality, count=count, name=name)
 
@@ -949,14 +965,20 @@ class Dataset(HasPlan, Generic[T_co]):
         self, predicate: Callable[..., object], *, name: str | None = None
     ) -> Dataset[T_co]:
         """The elements before the first for which `predicate` is false."""
+        from aiodata.operators.take_while import TakeWhile
+
         return self._then(TakeWhile, predicate=Function.of("predicate", predicate), name=name)
 
     def enumerate(self, start: int = 0, *, name: str | None = None) -> Dataset[tuple[int, T_co]]:
         """Pairs of a running number and the element."""
+        from aiodata.operators.enumerate import Enumerate
+
         return self._then(Enumerate, first=check.integer("start", start), name=name)
 
     def concatenate(self, dataset: Dataset[U], *, name: str | None = None) -> Dataset[T_co | U]:
         """This dataset, then the other."""
+        from aiodata.engine.stages.combining import concatenate
+
         (other,) = _nodes([dataset], "dataset")
         return Dataset(concatenate(self._node, other, name))
 
@@ -975,6 +997,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable("aAbcA").unique(str.lower, limit=2))
         ['a', 'b', 'c', 'A']
         """
+        from aiodata.operators.unique import Unique
+
         return self._then(
             Unique,
             key_of=Function.optional("key", key),
@@ -993,6 +1017,8 @@ class Dataset(HasPlan, Generic[T_co]):
         name: str | None = None,
     ) -> Dataset[tuple[int, T_co]]:
         """`(class, element)` pairs, thinned out so that the classes follow `target_dist`."""
+        from aiodata.operators.rejection_resample import rejection_resample
+
         return Dataset(
             rejection_resample(
                 self._node,
@@ -1017,6 +1043,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> [part.cardinality() for part in Dataset.range(100).split([0.8, 0.2])]
         [80, 20]
         """
+        from aiodata.operators.split import split
+
         shares, seed = check.weights("fractions", fractions), check.integer("seed", seed)
         parts = split(self._node, shares, seed, Function.optional("key", key), name)
         return tuple(Dataset(part) for part in parts)
@@ -1105,6 +1133,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable(iter("ab")).cache().repeat(2))
         ['a', 'b', 'a', 'b']
         """
+        from aiodata.engine.stages.cache import Cache
+
         if filename in (None, ""):
             return self._then(Cache, name=name)
         from aiodata.io.stored.nodes import disk_cache_node
@@ -1157,6 +1187,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable(["1", "x", "3"]).map(int).ignore_errors(ValueError))
         [1, 3]
         """
+        from aiodata.engine.stages.ignore_errors import IgnoreErrors
+
         return self._then(
             IgnoreErrors,
             types=check.exception_types("types", types),
@@ -1180,6 +1212,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable(["a", "bc"]).rate_limit(1000, cost=len))
         ['a', 'bc']
         """
+        from aiodata.engine.stages.rate_limit import Throttle
+
         if not isinstance(count, RateLimit):
             limit = RateLimit(count, per, cost=cost)
             return self._then(Throttle, limit=limit, shared=False, name=name)
@@ -1189,6 +1223,8 @@ class Dataset(HasPlan, Generic[T_co]):
 
     def progress(self, description: str | None = None, *, name: str | None = None) -> Dataset[T_co]:
         """Shows a tqdm bar of the elements that pass, with a total where it is known."""
+        from aiodata.engine.stages.passing import Progress
+
         return self._then(Progress, description=description, name=name)
 
     def with_options(self, options: Options, *, name: str | None = None) -> Dataset[T_co]:
@@ -1201,10 +1237,14 @@ class Dataset(HasPlan, Generic[T_co]):
 
     def cardinality(self) -> int:
         """The number of elements, `INFINITE` or `UNKNOWN`, without running anything."""
+        from aiodata.engine.opening.preparing import place
+
         return place(self._node).plan.cardinality()
 
     def options(self) -> Options:
         """A copy of all attached options, merged."""
+        from aiodata.engine.opening.preparing import options_of
+
         return options_of(self._node)
 
     def explain(self) -> str:
@@ -1218,12 +1258,15 @@ class Dataset(HasPlan, Generic[T_co]):
         prefetch(buffer_size=AUTOTUNE)  [inject_prefetch]
         can resume on another number of workers
         """
+        from aiodata.engine.opening.explaining import explain
+
         return explain(self._node)
 
     def __repr__(self) -> str:
         return f"<Dataset {' -> '.join(plan_text(self._node).splitlines())}>"
 
     def _repr_html_(self) -> str:
+        from aiodata.engine.opening.preparing import Preparer, place
         from aiodata.engine.stats.report import plan_fragment
 
         return plan_fragment(Preparer(place(self._node)).plan)
@@ -1281,6 +1324,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.range(4).open_sync(resume=state))
         [1, 2, 3]
         """
+        from aiodata.engine.running.iterator import SyncDatasetIterator
+
         return SyncDatasetIterator(
             self._pipeline(
                 resume=resume,
@@ -1298,6 +1343,8 @@ class Dataset(HasPlan, Generic[T_co]):
         return self.open_sync()
 
     def _chunks(self, consumer: str, **settings: Any) -> ChunkIterator[T_co]:
+        from aiodata.engine.running.iterator import ChunkIterator
+
         if source := find(self._node, Trait.ACKNOWLEDGES):
             raise AiodataError(
                 f"{consumer} cannot know when you have finished with an element, and "
@@ -1457,6 +1504,8 @@ def _identify(path: str, storage_options: Any) -> str:
 
 
 def _unpickled(data: bytes) -> Dataset[Any]:
+    from aiodata.codec.moved import unpickle
+
     node, opener = unpickle(data)
     dataset: Dataset[Any] = Dataset(node)
     dataset._opener = opener

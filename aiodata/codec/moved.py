@@ -3,7 +3,6 @@
 import importlib
 import io
 import pickle
-import pkgutil
 from typing import Any
 
 _PACKAGE = "aiodata"
@@ -37,6 +36,8 @@ def present_module(module: str, name: str) -> str:
 
 
 def _homes(package: Any, name: str) -> list[str]:
+    import pkgutil
+
     homes = []
     for _, part, is_package in pkgutil.iter_modules(package.__path__):
         if part not in _OPTIONAL:

@@ -1,6 +1,5 @@
 """Gives each node the key that names it in a checkpoint."""
 
-from hashlib import blake2b
 from itertools import count
 
 from aiodata.plan.node import Node, Trait
@@ -39,6 +38,8 @@ def numbered(plan: Node) -> tuple[Node, dict[int, Node]]:
 
 
 def _scope(mix_key: int, name: str) -> int:
+    from hashlib import blake2b
+
     text = f"{mix_key} {name}".encode(errors="surrogatepass")
     return int.from_bytes(blake2b(text, digest_size=5).digest()) + 1
 

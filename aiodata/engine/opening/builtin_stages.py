@@ -1,22 +1,40 @@
-"""Importing these modules registers the stages of operators and of the nodes in `plan.nodes`."""
+"""Where the stages of the nodes in `plan.nodes` are. Each is imported when a plan first needs it.
 
-from aiodata.engine.driver import operator_stage
-from aiodata.engine.stages import batch, mix, repeat, replay, shard, virtual
-from aiodata.engine.stages.calls import map as map_stages
-from aiodata.engine.stages.nested import flat_map, interleave
-from aiodata.engine.stages.sources import single_reads, stream_stage
+Any other node is defined beside its stage.
+"""
 
-__all__ = [
-    "batch",
-    "flat_map",
-    "interleave",
-    "map_stages",
-    "mix",
-    "operator_stage",
-    "repeat",
-    "replay",
-    "shard",
-    "single_reads",
-    "stream_stage",
-    "virtual",
-]
+import functools
+from importlib import import_module
+
+from aiodata.plan.node import Node
+from aiodata.plan.nodes.batch import Batch
+from aiodata.plan.nodes.calls import Calls
+from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.nodes.mix import Mix
+from aiodata.plan.nodes.repeat import Repeat
+from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.nodes.virtual import VirtualShards
+from aiodata.plan.tree import walk
+
+_HOMES: dict[type[Node], str] = {
+    Batch: "batch",
+    Calls: "calls.map",
+    Interleave: "nested.flat_map",
+    Mix: "mix",
+    Repeat: "repeat",
+    Shard: "shard",
+    VirtualShards: "virtual",
+}
+
+
+def load_stages(plan: Node) -> None:
+    """Importing a stage registers it, and how its state is shared among new workers."""
+    for node in walk(plan):
+        _load(type(node))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _load(kind: type) -> None:
+    for base, home in _HOMES.items():
+        if issubclass(kind, base):
+            import_module(f"aiodata.engine.stages.{home}")

@@ -3,9 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from hashlib import blake2b
 from typing import Any, NamedTuple, Protocol
 
 from aiodata.errors import CheckpointError
@@ -131,6 +129,8 @@ class ListedFiles:
     def _look_at(
         self, groups: list[range], earlier: dict[range, tuple[bytes, bytes]] | None = None
     ) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
         def look(group: range) -> None:
             paths = [self._given[position] for position in group]
             stamp = _digest(list(map(_stamp, paths)))
@@ -156,6 +156,8 @@ class ListedFiles:
 
 
 def _digest(texts: Sequence[str | None]) -> bytes:
+    from hashlib import blake2b
+
     if None in texts:
         return _UNKNOWN
     joined = "\0".join(filter(None, texts)).encode(errors="surrogatepass")

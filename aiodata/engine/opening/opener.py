@@ -11,7 +11,7 @@ from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.run import Run
 from aiodata.engine.core.stage import build
-from aiodata.engine.opening import builtin_stages  # noqa: F401
+from aiodata.engine.driver import operator_stage  # noqa: F401
 from aiodata.engine.opening.manifest import Identify, Manifest
 from aiodata.engine.opening.preparing import Preparer
 from aiodata.engine.opening.resuming import (
@@ -29,7 +29,7 @@ from aiodata.engine.running.host import Host
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.running.pipeline import AckMode, OpenPipeline
 from aiodata.engine.stages.shard import GUESSED_EPOCH, out_of_step
-from aiodata.engine.stages.sources.live_sources import check_live_sources
+from aiodata.engine.stages.sources import single_reads  # noqa: F401
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.threads import start_call
 from aiodata.errors import AiodataError, CheckpointError
@@ -120,8 +120,12 @@ class Opener:
         preparer = Preparer(placed)
         run = Run(placed.options, preparer.inner, entropy, tracking=_tracks(placed.plan))
         if find(plan, Trait.LIVE):
+            from aiodata.engine.stages.sources.live_sources import check_live_sources
+
             check_live_sources(plan, run)
         run.shared.update({GUESSED_EPOCH: epoch} if guessed else {})
+        if begun.passes:
+            from aiodata.engine.stages import replay  # noqa: F401
         meter = Meter(None)
         context = Context(run, epoch, placed.nodes, meter).resuming(begun.passes.get(epoch))
         last = _with_channel(preparer.plan, context)

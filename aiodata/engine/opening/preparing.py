@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from aiodata.engine.opening.builtin_stages import load_stages
 from aiodata.engine.positions.placing import first_unordered, marked, with_marks
 from aiodata.errors import CheckpointError
 from aiodata.options import Options
@@ -74,6 +75,7 @@ def place(plan: Node, placement: State | None = None, base: Options | None = Non
         plan = shard_pushdown.RULE.apply(plan)
     sharder.check_repeated_work(plan)
     plan, nodes = numbered(plan)
+    load_stages(plan)
     placement = {"policies": sharder.chosen, "pushdown": pushes}
     # Requests that disagree do not describe one worker, and cannot be dealt anew.
     worker = min(workers) if len(workers) == 1 else (1, 0)
@@ -118,6 +120,7 @@ class Preparer:
             plan, keyed, options = placed.plan, placed.nodes, placed.options
         else:
             plan, keyed = numbered(rewrite(plan, lambda node: node.configured(options)))
+            load_stages(plan)
         if not self._in_step and counts_failures(plan):
             self._in_step = True  # from now on, since this dataset may have inner ones of its own
             self._useful.clear()

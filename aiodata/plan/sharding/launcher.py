@@ -1,10 +1,8 @@
 """Finds the worker count and this worker's index: from a process group, or the environment."""
 
-import json
 import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
 from aiodata.errors import ShardingError
 from aiodata.plan.origin import advise
@@ -106,6 +104,8 @@ def _unexplained_index(environment: Mapping[str, str]) -> str | None:
 
 def _in_srun_shell(environment: Mapping[str, str]) -> bool:
     """Whether this runs in the shell of `srun --pty`, whose other tasks run nothing."""
+    from pathlib import Path
+
     if "SLURM_PTY_PORT" not in environment or environment.get("SLURM_PROCID") != "0":
         return False
     # An srun in that shell passes the variable on. Its task has a script to run; a shell has none.
@@ -139,6 +139,8 @@ def _from_pair(environment: Mapping[str, str], count_name: str, index_name: str)
 
 
 def _from_tf_config(text: str) -> Share:
+    import json
+
     try:
         config = json.loads(text)
         if not config.get("cluster") and not config.get("task"):

@@ -1,18 +1,19 @@
 """What the inline and the parallel way of calling a user's functions have in common."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiodata.engine.core.stage import Stage
-from aiodata.engine.executors.resources import WorkerCall
-from aiodata.engine.executors.retry import Attempts
 from aiodata.engine.executors.slot import DONE, DROPPED, Slot, Step
 from aiodata.engine.executors.workers import WorkerSource
 from aiodata.engine.failures import GAP
 from aiodata.engine.random.seeded_input import WithSeed
-from aiodata.engine.stages.calls.resource import LocalResource
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.calls import Calls
+
+if TYPE_CHECKING:
+    from aiodata.engine.executors.retry import Attempts
+    from aiodata.engine.stages.calls.resource import LocalResource
 
 
 class CallingStage(Stage):
@@ -53,12 +54,17 @@ class CallingStage(Stage):
 class Caller:
     """A node's functions as steps, with their attempts and their resource."""
 
+    attempts: "Attempts | None" = None
+    _resource: "LocalResource | None" = None
+
     def __init__(self, stage: Stage, node: Calls) -> None:
-        self.attempts: Attempts | None = None
-        self._resource: LocalResource | None = None
         self.steps: Sequence[Step] = [(call.fn.call, call.is_filter) for call in node.members()]
         if not node.stands_alone:
             return
+        from aiodata.engine.executors.resources import WorkerCall
+        from aiodata.engine.executors.retry import Attempts
+        from aiodata.engine.stages.calls.resource import LocalResource
+
         (call,) = node.members()
         fn, in_workers = call.fn.call, isinstance(node.executor, WorkerSource)
         if call.resource is not None and in_workers:

@@ -5,7 +5,6 @@ from aiodata.engine.core.stage import Stage, runs, start
 from aiodata.engine.stages.calls.adaptive import AdaptiveStage
 from aiodata.engine.stages.calls.inline import SequentialStage
 from aiodata.engine.stages.calls.parallel import ParallelStage
-from aiodata.engine.stages.calls.shared import SharingStage
 from aiodata.engine.stages.passing import PassStage
 from aiodata.plan.nodes.calls import Calls, Fused, Map
 from aiodata.plan.nodes.virtual import copies_of
@@ -14,6 +13,8 @@ from aiodata.plan.nodes.virtual import copies_of
 @runs(Calls)
 def _start_calls(node: Calls, context: Context) -> Stage:
     if node.is_parallel and copies_of(node, context.nodes) > 1:
+        from aiodata.engine.stages.calls.shared import SharingStage
+
         return (SequentialStage if node.starts_inline else SharingStage)(node, context)
     if node.is_adaptive and context.run.budget.tuning:
         return AdaptiveStage(node, context)

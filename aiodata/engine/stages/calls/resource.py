@@ -55,12 +55,12 @@ class LocalResource:
     def _is_unwanted(self) -> bool:
         return self._run.stopping or not (self._lasts or self._users)
 
-    async def _interrupt_entry(self, scope: anyio.CancelScope) -> None:
+    async def _interrupt_entry(self, scope: "anyio.CancelScope") -> None:
         await self._run.changed.wait(lambda: self._has_answer() or self._is_unwanted())
         if not self._is_entered:
             scope.cancel()
 
-    async def _keep(self, scope: anyio.CancelScope) -> None:
+    async def _keep(self, scope: "anyio.CancelScope") -> None:
         run = self._run
         try:
             with scope:
