@@ -39,11 +39,13 @@ def decode(record):
     return np.frombuffer(example["pixels"], np.uint8) / np.float32(16), example["label"]
 
 
-def training_batches(folder, epochs):
+async def training_batches(folder, epochs):
     shards = aiodata.sharded_filespec(f"{folder}/train", SHARDS)
+    count = await aiodata.read_tfrecord(shards).count()
     return (
         aiodata.Dataset.list_files(shards, shuffle=True, seed=0)
         .interleave(aiodata.read_tfrecord, cycle_length=4)
+        .assert_cardinality(count)  # gives the progress bar its total
         .shuffle(1000, seed=0)
         .repeat(epochs)
         .map(decode, num_parallel_calls=aiodata.AUTOTUNE)
@@ -82,9 +84,10 @@ async def main(epochs):
     model, seen = Classifier(), 0
     with tempfile.TemporaryDirectory() as folder:
         held_out = await write_digits(folder)
+        batches = await training_batches(folder, epochs)
 
         start = time.perf_counter()
-        async for pixels, labels in training_batches(folder, epochs).progress("training"):
+        async for pixels, labels in batches.progress("training"):
             model.step(pixels, labels)
             seen += len(labels)
         seconds = time.perf_counter() - start

@@ -16,6 +16,7 @@ def test_the_demo_sees_every_training_digit_each_epoch_and_learns_them(tmp_path)
     )
     assert result.returncode == 0, result.stderr
     assert f"Trained on {8 * 1437:,} examples" in result.stdout
+    assert "360/360" in result.stderr  # the bar knows its total
     accuracy = re.search(r"Held-out accuracy: ([\d.]+)% of 360 digits", result.stdout)
     assert float(accuracy[1]) >= 90
     assert list(tmp_path.iterdir()) == []
