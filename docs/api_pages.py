@@ -16,6 +16,7 @@ MODULES = {
     "aiodata.integrations.redis": "Redis",
     "aiodata.integrations.otel": "OpenTelemetry",
 }
+INTERNAL = "lease, most_workers"  # what the engine calls on an executor
 # A name goes under the first title that has a word of it.
 GROUPS = {
     "Errors": ("Error", "Warning"),
@@ -45,7 +46,8 @@ def pages():
     for title, directives in {"Dataset": dataset, **groups}.items():
         found[title] = [".. currentmodule:: aiodata", *directives]
     for module, title in MODULES.items():
-        found[title] = [f"Import these from `{module}`.", f".. automodule:: {module}\n   :members:"]
+        members = f".. automodule:: {module}\n   :members:\n   :exclude-members: {INTERNAL}"
+        found[title] = [f"Import these from `{module}`.", members]
     return {
         title.lower().replace(" ", "-"): "\n\n".join([heading(title, "="), *parts]) + "\n"
         for title, parts in found.items()
@@ -77,7 +79,8 @@ def directive(name):
     if issubclass(value, BaseException):
         return f".. autoexception:: {name}\n   :show-inheritance:"
     made_for_you = name.endswith(("Iterator", "Stats", "Failure", "Policy"))
-    members = "   :members:\n   :inherited-members: int\n"
+    # autodoc takes the field Retry.on for an alias of its default.
+    members = "   :members:\n   :inherited-members: int\n   :exclude-members: on\n"
     return f".. autoclass:: {name}{'()' if made_for_you else ''}\n{members}"
 
 

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import runpy
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -13,7 +14,7 @@ import pytest
 import aiodata
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?ms)^(?:<!-- (heavy|not run) -->\n+)?```python\n(.*?)^```")
 
 
@@ -39,6 +40,13 @@ async def test_the_code_runs(page, marks, tmp_path, monkeypatch):
             code = compile(source, str(page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             if inspect.iscoroutine(result := eval(code, vars(module))):
                 await result
+
+
+def test_the_first_example_of_the_readme_runs_as_pasted(tmp_path):
+    (tmp_path / "example.py").write_text(BLOCK.search((ROOT / "README.md").read_text())[2])
+    command = [sys.executable, "-W", "error", "example.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (result.stdout.split(), result.stderr) == (["(400,)", "(400,)", "(200,)"], "")
 
 
 def prose(page):
