@@ -144,6 +144,26 @@ async def test_a_rebalance_loses_nothing_and_commits_no_lost_partition(topic):
         assert len(received) == 400  # it did not read again the partitions that it kept
 
 
+async def test_a_partition_that_comes_back_with_an_earlier_offset_is_read_again(topic):
+    from aiokafka import AIOKafkaConsumer
+
+    async def set_back():
+        settings = {"group_id": topic.name, "enable_auto_commit": False, **quick_rebalances()}
+        async with AIOKafkaConsumer(topic.name, bootstrap_servers=topic.servers, **settings) as own:
+            await own.commit(dict.fromkeys(own.assignment(), 3))
+            return {place.partition for place in own.assignment()}
+
+    await topic.fill(range(100))
+    async with consuming(topic.read()) as (_, received):
+        await topic.until_committed(100)
+        moved = await asyncio.to_thread(asyncio.run, set_back())
+        again = {(r.partition, r.offset) for r in received[:100] if r.partition in moved}
+        again = {place for place in again if place[1] >= 3}
+        await until(lambda: len(received) == 100 + len(again))
+        assert {(record.partition, record.offset) for record in received[100:]} == again != set()
+    assert await topic.is_committed(100)
+
+
 async def test_closing_while_it_joins_leaves_nothing(topic, no_leaks):
     await topic.fill(range(4))
     with pytest.raises(TimeoutError):
