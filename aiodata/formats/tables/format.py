@@ -57,5 +57,9 @@ class TableFormat(ColumnarFormat):
 
 
 def block_rows(row_bytes: float) -> int:
-    """How many rows of this size to hand on at once."""
-    return min(max(int(_BLOCK_BYTES / max(row_bytes, 1)), 1), _MOST_BLOCK_ROWS)
+    """How many rows of this size to hand on at once.
+
+    A power of two, as most batch sizes are, so that few batches have to join two blocks.
+    """
+    fitting = min(max(int(_BLOCK_BYTES / max(row_bytes, 1)), 1), _MOST_BLOCK_ROWS)
+    return 1 << (fitting.bit_length() - 1)
