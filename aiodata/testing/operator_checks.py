@@ -13,10 +13,11 @@ from typing import Any
 import anyio
 import numpy as np
 
+from aiodata.contract import Operator, defines
 from aiodata.dataset import Dataset
 from aiodata.elements.structure import detach
 from aiodata.engine.stages.sources.lookup import Copies, items
-from aiodata.operators.through import Through
+from aiodata.operators.through import Through, through
 from aiodata.testing.comparing import Seen, difference, read
 
 _MOST_CUTS = 12
@@ -28,8 +29,10 @@ class _Failed(Exception):
 
 async def check_operator(node: Through, *, resumes: bool, limit: int) -> None:
     __tracebackhide__ = True
-    inputs: list[Any] = await Dataset(node.input).take(limit).to_list()
+    source: Dataset[Any] = Dataset(node.input)
+    inputs = [detach(element) async for element in source.take(limit)]
     subject = _Subject(node, inputs)
+    await subject.check_nothing_stays()
     for cut in sorted({len(inputs) * step // _MOST_CUTS for step in range(_MOST_CUTS + 1)}):
         await subject.check_stop_after(cut)
         if resumes and not node.operator_type.positional:
@@ -42,7 +45,7 @@ class _Subject:
     inputs: list[Any]
 
     def over(self, source: Dataset[Any]) -> Dataset[Any]:
-        return source.through(self.node.make)
+        return Dataset(through(source._node, self.node.make, None).changed(origin=self.node.origin))
 
     def fault(self, text: str) -> AssertionError:
         return AssertionError(f"{self.node.operator_type.__name__} {text}")
@@ -95,13 +98,30 @@ class _Subject:
             )
         return delivered, acknowledged
 
+    async def _run_whole(self, given: list[Any]) -> tuple[Operator[Any, Any], list[Seen]]:
+        """The operator as it is at the end, and its outputs."""
+        made = self.node.make()
+        plan = self.node.changed(inputs=(items(given, Copies),), make=lambda: made)
+        return made, await _all_of(Dataset(plan))
+
     async def _stops(self, given: list[Any]) -> bool:
         """Whether it calls `stop`, which leaves the rest of its input unacknowledged."""
-        made = self.node.make()
-        await Dataset(
-            self.node.changed(inputs=(items(given, Copies),), make=lambda: made)
-        ).to_list()
-        return made._stopped
+        return (await self._run_whole(given))[0]._stopped
+
+    async def check_nothing_stays(self) -> None:
+        """Finds an operator that passes on all but its last inputs, and forgot to flush those."""
+        __tracebackhide__ = True
+        kind = self.node.operator_type
+        if defines(kind, "held") or defines(kind, "flush"):
+            return
+        operator, outputs = await self._run_whole(self.inputs)
+        given, passed = set(_leaves(self.inputs)), _values(outputs).keys()
+        missing = given - passed
+        if missing and missing != given and missing <= set(_leaves(vars(operator))):
+            raise self.fault(
+                f"still has {min(missing, key=repr)!r} at the end, and never gives it. Give it in "
+                "flush(), and return it from held() until then"
+            )
 
     async def check_change_of_workers(self, count: int) -> None:
         """Two workers stop after `count` outputs, and one or three go on."""

@@ -5,6 +5,9 @@ from typing import Any
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
+from aiodata.engine.driver.source_stage import FromSource
+from aiodata.operators.through import Through
+from aiodata.plan.tree import walk
 from aiodata.testing.comparing import Seen, check_complete, difference, keeps_order, made, read
 
 _MOST_CUTS = 32
@@ -49,6 +52,16 @@ async def assert_resumable(
             await read(elements, found, limit)
         if fault := difference(expected, found, ordered=ordered):
             raise AssertionError(
-                f"resuming after {cut} elements changes the stream: {fault}. Does a function keep "
-                "a state of its own, or draw from a global random generator?"
+                f"resuming after {cut} elements changes the stream: {fault}. "
+                + _suspect(make_dataset)
             )
+
+
+def _suspect(make_dataset: Callable[[], Dataset[Any]]) -> str:
+    for node in walk(made(make_dataset)._node):
+        if node.kind in (Through.kind, FromSource.kind):
+            return (
+                f"Does get_state() of {node.place} return all that it remembers, also at its end, "
+                "and does nothing undo set_state(), such as open()?"
+            )
+    return "Does a function keep a state of its own, or draw from a global random generator?"

@@ -77,7 +77,9 @@ class NatsServer:
 
     def start(self):
         flags = ["-js", "-a", "127.0.0.1", "-p", str(self.port), "-sd", str(self.folder)]
-        self.process = subprocess.Popen(["/usr/sbin/nats-server", *flags], stderr=subprocess.DEVNULL)
+        self.process = subprocess.Popen(
+            ["/usr/sbin/nats-server", *flags], stderr=subprocess.DEVNULL
+        )
         wait_for_port(self.port, self.process)
 
     def stop(self):

@@ -88,6 +88,18 @@ class FlushesOnlyAfterInput(Delayed):
         return super().flush() if self.has_run else []
 
 
+class NeverFlushes(Operator):
+    __init__, process = Triples.__init__, Triples.process
+    get_state, set_state = Triples.get_state, Triples.set_state
+
+
+async def test_an_operator_is_checked_over_an_acknowledging_source_too():
+    def messages():
+        return Dataset.from_generator(range, (8,), ack=len)
+
+    await assert_contract(lambda: messages().through(Triples), resumes=False)
+
+
 @pytest.mark.parametrize("operator", [Triples, Delayed])
 async def test_a_right_operator_passes(operator):
     await assert_contract(lambda: Dataset.range(20).through(operator))
@@ -98,6 +110,7 @@ async def test_a_right_operator_passes(operator):
     [
         (ForgetsItsState, "resuming after"),
         (FlushesOnlyAfterInput, "resum"),
+        (NeverFlushes, "still has 18 at the end"),
         (HoldsNothing, "a kill would lose"),
         (HoldsOnlyTheLast, "a kill would lose"),
         (SumsAndHoldsNothing, "a kill would lose"),
@@ -129,7 +142,9 @@ async def test_a_source_that_saves_the_position_before_its_last_read_fails():
         def get_state(self):
             return max(self.page - 1, 0)
 
-    with pytest.raises(AssertionError, match="repeated"):
+    with pytest.raises(
+        AssertionError, match=r"repeated.*get_state\(\) of stage .from_source\(Behind"
+    ):
         await assert_contract(lambda: Dataset.from_source(Behind))
 
 

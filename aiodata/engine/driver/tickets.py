@@ -60,8 +60,8 @@ class OperatorTickets:
         still = Counter(map(id, held))
         if not still.keys() <= self._waiting.keys():
             raise AiodataError(
-                f"{type(self._operator).__name__}.held() must return the very objects that "
-                "process() was given, not copies or parts of them"
+                f"{type(self._operator).__name__}.held() must return one flat list of the very "
+                "objects that process() was given: not copies, parts, or lists or dicts of them"
             )
         for key, tickets in list(self._waiting.items()):
             for _ in range(len(tickets) - still[key]):
