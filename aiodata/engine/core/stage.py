@@ -74,6 +74,12 @@ class Stage(ShortCuts):
         """Whether a call that `run.calling` does not cover is running."""
         return False
 
+    def finish_begun_call(self) -> None:
+        """Awaits, in a task, what a function has returned while the stage rests at a yield.
+
+        For a checkpoint, which cannot save that call by its input: the function may have used it.
+        """
+
     def drain(self) -> None:
         """Called on the loop when a drain begins. A source that may be waiting stops here."""
 

@@ -30,6 +30,13 @@ class Work:
         self.returned = False  # a thread has put a slot back, for a task to await
         self.fault: BaseException | None = None  # ends the stage, whatever is ignored
 
+    def has_begun_call(self) -> bool:
+        """Whether the next slot has a coroutine from a thread. A checkpoint must let it finish."""
+        try:
+            return self.awaits and self.todo[0].detail is not None
+        except IndexError:
+            return False
+
 
 class Lanes:
     """Starts lanes as there is work for them, up to `limit`."""
@@ -66,8 +73,8 @@ class Lanes:
         while not work.halted and self.count <= self.limit:
             if not work.todo:
                 await self.available.wait(self.has_news)
-            elif run.pauses:
-                await run.unpaused()
+            elif run.pauses and not work.has_begun_call():
+                await run.resumed.wait(lambda: not run.pauses or work.has_begun_call())
             elif perf_counter() > run.next_turn:
                 await run.give_turn()
             else:

@@ -66,6 +66,8 @@ class Checkpointer:
         # No call starts until the state is copied or encoded: it might change what that holds.
         run.pauses += 1
         try:
+            for stage in root.tree() if request.wait else ():
+                stage.finish_begun_call()
             await run.call_ended.wait(lambda: request.withdrawn or run.draining or not is_calling())
             if request.withdrawn:
                 raise CheckpointError("nobody waits for this checkpoint any more")

@@ -1,12 +1,15 @@
 """A function that changes its input is called again on a resume, and nothing is lost."""
 
+import asyncio
+import threading
 from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
-from aiodata import AiodataWarning, Dataset
+from aiodata import AiodataWarning, Dataset, OptimizationOptions, Options
+from support.loops import until
 from support.streams import head, rest, saved_after
 
 
@@ -105,3 +108,69 @@ async def test_an_input_that_contains_itself_is_still_read():
     loop = [1, 2]
     loop.append(loop)
     assert await Dataset.from_sequence([loop]).flat_map(lambda x: iter(x[:2])).to_list() == [1, 2]
+
+
+async def fetched(x):
+    await asyncio.sleep(0)
+    return x
+
+
+def cached_or_fetched(row):
+    """A plain function that has used its input by the time that it returns a coroutine."""
+    x = row.pop("x")
+    return fetched(x) if x % 40 == 39 else x
+
+
+FUSED = Options(optimization=OptimizationOptions(map_fusion=True))
+BEGUN = {
+    "map": lambda ds: ds.map(cached_or_fetched),
+    "threads": lambda ds: ds.map(cached_or_fetched, 4),
+    "two maps": lambda ds: ds.map(dict).map(cached_or_fetched).with_options(FUSED),
+    "scan": lambda ds: ds.scan(0, lambda _, row: then_paired(cached_or_fetched(row))),
+    "group": lambda ds: ds.group_by_window(cached_or_fetched, lambda key, _: [key], 1),
+}
+
+
+def then_paired(result):
+    async def paired():
+        return 0, await result
+
+    return (0, result) if isinstance(result, int) else paired()
+
+
+@pytest.mark.parametrize("stage", BEGUN)
+async def test_a_call_that_has_returned_a_coroutine_is_not_made_again(stage):
+    rows = Dataset.range(60).map(lambda x: {"x": x}).batch(60, collate=list).flat_map(list)
+    held_up, go_on = asyncio.Event(), asyncio.Event()
+
+    async def gate(x):
+        if x == 38:  # the last output before that call
+            held_up.set()
+            await go_on.wait()
+        return x
+
+    ds = BEGUN[stage](rows).enumerate().map(lambda _, x: gate(x) if x == 38 else x)
+    ds = ds.prefetch(64)
+    async with ds.open() as it:
+        first = [await anext(it)]
+        await held_up.wait()
+        asyncio.get_running_loop().call_later(0.05, go_on.set)
+        state = await it.checkpoint()
+        assert first + [x async for x in it] == list(range(60))
+    assert first + await rest(ds, state) == list(range(60))
+
+
+async def test_a_coroutine_that_a_thread_returns_during_a_checkpoint_is_awaited():
+    started, go_on = threading.Event(), threading.Event()
+
+    def call(row):
+        started.set()
+        go_on.wait()
+        return fetched(row.pop("x"))
+
+    ds = Dataset.range(9).map(lambda x: {"x": x}).map(call, 3)
+    async with ds.open() as it:
+        await until(started.is_set)
+        asyncio.get_running_loop().call_later(0.1, go_on.set)
+        state = await it.checkpoint()
+    assert await rest(ds, state) == list(range(9))

@@ -11,7 +11,7 @@ from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks
 from aiodata.engine.executors.loop import inline_loop
-from aiodata.engine.executors.slot import FAILED, PENDING, Slot, Step
+from aiodata.engine.executors.slot import DONE, DROPPED, FAILED, PENDING, Slot, Step
 from aiodata.engine.stages.calls.calling import Caller, CallingStage
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.calls import Calls
@@ -161,12 +161,11 @@ class InlineStage(CallingStage):
             self.awaits = True
             if self.run.pauses:
                 await self.run.unpaused()
-            seconds = self.meter.part_seconds if len(self.steps) > 1 else None
-            self._calling = True
-            try:
-                await slot.complete(self.steps, seconds)
-            finally:
-                self._end_call()
+            if self._calling:  # a checkpoint has begun to await it, and was given up
+                await self.run.call_ended.wait(lambda: not self._calling)
+            else:
+                self._calling = True
+                await self._complete(slot)
         if slot.outcome == FAILED:
             await self.settle_failure(slot)
         chunk: Chunk = []
@@ -174,16 +173,30 @@ class InlineStage(CallingStage):
         self._stopped = None
         return chunk
 
+    async def _complete(self, slot: Slot) -> None:
+        seconds = self.meter.part_seconds if len(self.steps) > 1 else None
+        try:
+            await slot.complete(self.steps, seconds)
+        finally:
+            self._end_call()
+
+    def finish_begun_call(self) -> None:
+        if (slot := self._stopped) and slot.outcome == PENDING and not self._calling:
+            self.awaits = self._calling = True
+            self.spawn(lambda: self._complete(slot))
+
     def _end_call(self) -> None:
         self._calling = False
-        if self.run.pauses:
+        if self.run.call_ended.waiters:
             self.run.call_ended.notify()
 
     def is_calling(self) -> bool:
-        return self._calling
+        return self._calling and not (self.tasks and self.tasks.cancelled)
 
     def state(self, snapshot: Snapshot) -> State | None:
-        if (slot := self._stopped) is not None:
+        if (slot := self._stopped) is not None and slot.outcome == DONE:
+            snapshot.hold(self, [slot.value])
+        elif slot is not None and slot.outcome != DROPPED:
             snapshot.hold_at(self.parts[slot.step].input.key, [slot.value])
         unread = self._inputs[len(self._inputs) - length_hint(self._unread) - self._took_one :]
         snapshot.hold_at(self.upstream.node.key, unread)

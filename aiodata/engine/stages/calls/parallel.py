@@ -260,7 +260,9 @@ class ParallelStage(BufferedStage, CallingStage):
             self.lanes.dispatch()
             while True:
                 await work.changed.wait(self._has_news)
-                work.returned = False
+                if work.returned:
+                    work.returned = False
+                    self.run.resumed.notify()  # a paused lane may finish that call
                 if work.awaits and isinstance(self.lanes, ThreadLanes):
                     await self._use(TaskLanes(work))
                 self._collect()
@@ -332,6 +334,8 @@ class ParallelStage(BufferedStage, CallingStage):
         """Calls that were cancelled, or left behind on a thread, count no longer."""
         if self.tasks is None or self.tasks.cancelled:
             return False
+        if self.work.has_begun_call() and not self.work.halted:
+            return True
         return sum(lanes.calling() for lanes in (self.lanes, *self._retired)) > self.caller.resting
 
     def state(self, snapshot: Snapshot) -> None:
