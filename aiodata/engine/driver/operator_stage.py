@@ -50,6 +50,7 @@ class OperatorStage(HoldingStage):
         self._ready: Chunk = []
         self._delivered = 0  # of those that are ready
         self._unfinished: tuple[Any, Any] | None = None  # an input, and its error or awaitable
+        self._is_finishing = self._awaits_aside = False  # who is dealing with `_unfinished`
         self._flushed = False
         self._inputs_read = self._outputs_made = 0
         self._loses_unread = find(node, Trait.ONE_SHOT) is not None
@@ -73,8 +74,13 @@ class OperatorStage(HoldingStage):
         while True:
             while self._ready:
                 yield self._next_ready()
-            if self._unfinished is not None:
+            if self._unfinished is not None and (self.run.pauses or self._awaits_aside):
+                await self.run.unpaused()
+                await self.run.call_ended.wait(lambda: not self._awaits_aside)
+            elif self._unfinished is not None:
+                self._is_finishing = True
                 await self._finish(*self._unfinished)
+                self._is_finishing = False
             elif self._flushed:
                 return
             elif self._unread and not operator._stopped:
@@ -194,6 +200,31 @@ class OperatorStage(HoldingStage):
         else:
             self._ready = self._with_tickets(item, outputs)
         self._unfinished = None
+
+    def finish_begun_call(self) -> None:
+        if self._unfinished is None or self._is_finishing or self._awaits_aside:
+            return
+        item, result = self._unfinished
+        if not isinstance(result, Exception):
+            self._awaits_aside = True
+            self.spawn(lambda: self._await_aside(item, result))
+
+    async def _await_aside(self, item: Any, result: Any) -> None:
+        try:
+            outputs = await self._outputs_of(result)
+            if self._one_to_one and len(outputs) != 1:
+                raise self._miscounted(len(outputs))
+        except Exception as error:
+            self._unfinished = (item, error)
+        else:
+            self._ready += outputs
+            self._unfinished = None
+        finally:
+            self._awaits_aside = False
+            self.run.call_ended.notify()
+
+    def is_calling(self) -> bool:
+        return self._awaits_aside and not (self.tasks and self.tasks.cancelled)
 
     async def _flush(self) -> None:
         if not defines(type(self.operator), "flush"):
