@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.channel import Channel
+from aiodata.engine.tasks.closing import close
 from aiodata.engine.tasks.signal import Signal
 
 T = TypeVar("T")
@@ -106,8 +107,7 @@ class ThreadReader:
                     deliver(element)
             finally:
                 self._busy = False
-                if close := getattr(iterator, "close", None):
-                    close()
+                close(iterator)
         except BaseException as error:
             self._channel.close(error)
         else:
