@@ -112,6 +112,23 @@ async def test_the_shards_of_a_worker_share_its_limit_on_calls_and_its_resource(
     assert (most, entered) == (4 if key is None else 2, [True])
 
 
+async def test_the_shards_of_a_worker_share_the_limit_of_an_interleave():
+    running, most = 0, 0
+
+    async def fetch(x):
+        nonlocal running, most
+        running += 1
+        most = max(most, running)
+        await anyio.sleep(0.001)
+        running -= 1
+        return [x]
+
+    ds = Dataset.range(48).shard(aiodata.SHARD_HINT, 0).interleave(fetch, 3, num_parallel_calls=3)
+    ds = ds.auto_shard(1, 0, virtual_shards=SHARDS).with_options(HINT)
+    assert sorted(await ds.to_list()) == list(range(48))
+    assert most == 3
+
+
 async def test_the_shards_of_a_worker_share_its_processes():
     ds = Dataset.range(60).map(aiodata.stateless(lambda _: os.getpid()), 2, executor="process")
     assert len(set(await ds.auto_shard(1, 0, virtual_shards=SHARDS).to_list())) <= 2

@@ -18,6 +18,7 @@ from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tuning.budget import TunedCapacity
 from aiodata.plan.node import State, Trait
 from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.nodes.virtual import copies_of
 from aiodata.plan.tree import find
 
 _FREE_READ = 256  # elements at a time from an inner dataset that may be read ahead
@@ -152,23 +153,34 @@ class InterleaveStage(NestingStage):
             inner.close()
 
 
+class _Permits:
+    """How many more inner datasets may be read at once."""
+
+    def __init__(self, count: int) -> None:
+        self.free = count
+        self.freed = Signal()
+
+
 class _ParallelStage(InterleaveStage):
     """Each open inner dataset has a task that reads it ahead; at most `calls` read at once."""
 
     def __init__(self, node: Interleave, context: Context) -> None:
         super().__init__(node, context)
-        self.permits = node.cycle_length if node.calls == AUTOTUNE else node.calls or 1
-        self._limited = self.permits < node.cycle_length
+        count = node.cycle_length if node.calls == AUTOTUNE else node.calls or 1
+        is_shared = node.calls != AUTOTUNE and copies_of(node, context.nodes) > 1
+        self._permits = _Permits(count)
+        if is_shared:  # by the virtual shards of this worker
+            self._permits = self.run.shared.setdefault((self.meter, _Permits), self._permits)
+        self._limited = is_shared or count < node.cycle_length
         self._capacity = TunedCapacity(self.run.budget, self.meter)
         self._started: set[Inner] = set()
         self._input_error: Exception | None = None
         self._news = 0
         self._progress = Signal()
         self._vacancy = Signal()
-        self._permit_freed = Signal()
         self.meter.work(0.0)
         if node.calls == AUTOTUNE:
-            self.meter.settings["num_parallel_calls"] = self.permits
+            self.meter.settings["num_parallel_calls"] = count
 
     def must_wait(self) -> bool:
         return self.node.deterministic is not False
@@ -220,7 +232,7 @@ class _ParallelStage(InterleaveStage):
         return share - len(inner.channel.items)
 
     async def _read_ahead(self, inner: Inner) -> None:
-        channel = inner.channel
+        channel, permits = inner.channel, self._permits
         while not channel.closed:
             if self._room(inner) <= 0:
                 misses = channel.misses
@@ -228,18 +240,20 @@ class _ParallelStage(InterleaveStage):
                 if channel.misses > misses:
                     self._capacity.grow()
             if self._limited:
-                await self._permit_freed.wait(lambda: self.permits > 0)
-            self.permits -= 1
+                await permits.freed.wait(lambda: permits.free > 0)
+            permits.free -= 1
             started = perf_counter()
-            # A source goes on until it has all that was asked for, also without a permit.
-            await inner.fill(
-                1 if self._limited and not inner.is_free else max(self._room(inner), 1)
-            )
-            self.permits += 1
+            try:
+                # A source goes on until it has all that was asked for, also without a permit.
+                await inner.fill(
+                    1 if self._limited and not inner.is_free else max(self._room(inner), 1)
+                )
+            finally:
+                permits.free += 1
             self.meter.work(self._own_share(inner, perf_counter() - started))
             self._tell()
-            if self._permit_freed.waiters:
-                self._permit_freed.notify(1)
+            if permits.freed.waiters:
+                permits.freed.notify(1)
                 await self.run.give_turn()
 
     def _own_share(self, inner: Inner, seconds: float) -> float:
@@ -250,6 +264,7 @@ class _ParallelStage(InterleaveStage):
 
     async def release(self) -> None:
         self._capacity.release()
+        self._permits.freed.notify()  # for another shard, which may wait for those of this one
         await super().release()
 
 
