@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from aiodata.elements.arrow.columns import ArrowColumns
+from aiodata.elements.arrow.decoded import DecodedColumns
 from aiodata.elements.arrow.nulls import Filler
 from aiodata.elements.arrow.types import repeated_names
 from aiodata.formats.base.blocks import Block, brief
@@ -91,7 +91,7 @@ class Shaper:
             yield from self.blocks(batch.slice(0, half), middle)
             yield from self.blocks(batch.slice(half), end)
         else:
-            yield Block(ArrowColumns(filled, numpy=self._numpy, typed=True), end)
+            yield Block(DecodedColumns(filled, numpy=self._numpy, typed=True), end)
 
     def _arranged(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         if batch.schema.names == self._names:
