@@ -1,6 +1,6 @@
 """The node type, and the properties that rules, sharding and resume consult."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import MISSING, FrozenInstanceError, dataclass, field
 from enum import IntFlag, auto
 from functools import cached_property
@@ -178,6 +178,11 @@ class Node:
 
     def noting(self, note: str) -> Self:
         return self if note in self.notes else self.changed(notes=(*self.notes, note))
+
+
+def total_cardinality(nodes: Iterable[Node]) -> int:
+    sizes = [node.cardinality() for node in nodes]
+    return INFINITE if INFINITE in sizes else UNKNOWN if UNKNOWN in sizes else sum(sizes)
 
 
 class HasPlan:

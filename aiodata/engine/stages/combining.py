@@ -10,7 +10,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.positions import AligningStage
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, build, runs
 from aiodata.engine.failures import GAP
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node, total_cardinality
 from aiodata.plan.tree import find
 
 _LONG_CHAIN = 16
@@ -108,11 +108,6 @@ class _ZipStage(JoiningStage, AligningStage):
         for stage, held in zip(self.inputs, self.held, strict=True):
             snapshot.hold(stage, held)
         return {}
-
-
-def total_cardinality(nodes: Sequence[Node]) -> int:
-    sizes = [node.cardinality() for node in nodes]
-    return INFINITE if INFINITE in sizes else UNKNOWN if UNKNOWN in sizes else sum(sizes)
 
 
 class Concatenate(Node):

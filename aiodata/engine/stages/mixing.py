@@ -15,10 +15,10 @@ from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.random.draws import Draws, Seeded
-from aiodata.engine.stages.combining import JoiningStage, total_cardinality
+from aiodata.engine.stages.combining import JoiningStage
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
-from aiodata.plan.node import UNKNOWN, Node, State, Trait, plan_node
+from aiodata.plan.node import UNKNOWN, Node, State, Trait, plan_node, total_cardinality
 from aiodata.plan.nodes.passing import relayed
 
 

@@ -24,7 +24,7 @@ from aiodata.integrations.ray.feed import Feed
 from aiodata.integrations.ray.serving import Checkpoint, is_pickled
 from aiodata.integrations.ray.shares import is_replayable, share_of, why_no_checkpoint
 from aiodata.options import Options
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, State, Trait, plan_node
+from aiodata.plan.node import Node, State, Trait, plan_node, total_cardinality
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.passing import WithOptions
 from aiodata.plan.nodes.shard import Shard
@@ -63,8 +63,7 @@ class Distributed(Node):
         return Trait.PER_EPOCH if find(self.plan, Trait.PER_EPOCH) else Trait.NONE
 
     def cardinality(self) -> int:
-        sizes = [self.placed(index).plan.cardinality() for index in range(self.workers)]
-        return INFINITE if INFINITE in sizes else UNKNOWN if UNKNOWN in sizes else sum(sizes)
+        return total_cardinality(self.placed(index).plan for index in range(self.workers))
 
     def epochs(self) -> int:
         return self.plan.epochs()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
+from aiodata.plan.node import Node, Trait, plan_node, total_cardinality
 from aiodata.plan.tree import rewrite, walk
 
 
@@ -22,8 +22,7 @@ class VirtualShards(Node):
         return range(self.index, self.count, self.workers)
 
     def cardinality(self) -> int:
-        sizes = [for_shard(self.input, shard).cardinality() for shard in self.own]
-        return INFINITE if INFINITE in sizes else UNKNOWN if UNKNOWN in sizes else sum(sizes)
+        return total_cardinality(for_shard(self.input, shard) for shard in self.own)
 
     def rows(self) -> int | None:
         return self.input.rows()
