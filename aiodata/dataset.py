@@ -286,7 +286,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.zip({"n": Dataset.range(9), "c": Dataset.from_iterable("ab")}))
         [{'n': 0, 'c': 'a'}, {'n': 1, 'c': 'b'}]
         """
-        from aiodata.engine.stages.combining import Zip
+        from aiodata.engine.stages.joins.zip import Zip
 
         layout = (
             datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
@@ -315,7 +315,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.choose_from_datasets(sources, Dataset.from_iterable([1, 0, 1])))
         ['x', 'a', 'y']
         """
-        from aiodata.engine.stages.mixing import Choose
+        from aiodata.engine.stages.joins.choose import Choose
 
         inputs = (*_nodes(datasets), *_nodes([choice_dataset], "choice_dataset"))
         stops = check.flag("stop_on_empty_dataset", stop_on_empty_dataset)
@@ -336,7 +336,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> sorted(Dataset.sample_from_datasets(sources, [0.9, 0.1], seed=0))
         [0, 1, 10, 11]
         """
-        from aiodata.engine.stages.mixing import Sample
+        from aiodata.engine.stages.joins.sample import Sample
 
         nodes = _nodes(datasets)
         shares = check.weights("weights", [1.0] * len(nodes) if weights is None else weights)
@@ -381,7 +381,7 @@ class Dataset(HasPlan, Generic[T_co]):
     @staticmethod
     def merge(*datasets: Dataset[U], name: str | None = None) -> Dataset[U]:
         """Whichever dataset has an element first. Those that are ready take turns."""
-        from aiodata.engine.stages.mixing import Merge
+        from aiodata.engine.stages.joins.merge import Merge
 
         return Dataset(Merge(inputs=_nodes(datasets), name=name))
 
@@ -977,7 +977,7 @@ class Dataset(HasPlan, Generic[T_co]):
 
     def concatenate(self, dataset: Dataset[U], *, name: str | None = None) -> Dataset[T_co | U]:
         """This dataset, then the other."""
-        from aiodata.engine.stages.combining import concatenate
+        from aiodata.engine.stages.joins.concatenate import concatenate
 
         (other,) = _nodes([dataset], "dataset")
         return Dataset(concatenate(self._node, other, name))

@@ -20,7 +20,7 @@ _HOMES: dict[type[Node], str] = {
     Batch: "batch",
     Calls: "calls.map",
     Interleave: "nested.flat_map",
-    Mix: "mix",
+    Mix: "joins.mix",
     Repeat: "repeat",
     Shard: "shard",
     VirtualShards: "virtual",

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from aiodata.engine.core.run import Run
-from aiodata.engine.stages.combining import Concatenate
+from aiodata.engine.stages.joins.concatenate import Concatenate
 from aiodata.errors import AiodataError
 from aiodata.plan.identity import identity_of
 from aiodata.plan.node import Node, Trait

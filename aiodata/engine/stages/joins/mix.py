@@ -10,7 +10,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, runs
 from aiodata.engine.random.draws import raw_numbers
 from aiodata.engine.random.permutation import mix as scramble
-from aiodata.engine.stages.combining import JoiningStage
+from aiodata.engine.stages.joins.joining import JoiningStage
 from aiodata.plan.node import State
 from aiodata.plan.nodes.mix import Mix, checked_weights
 from aiodata.plan.nodes.shard import shard_identity

@@ -1,53 +1,17 @@
-"""Stages with several inputs in a fixed order: zip and concatenate."""
+"""zip: one element of each input at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from aiodata.elements.structure import map_leaves
-from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.positions import AligningStage
-from aiodata.engine.core.stage import Chunk, Chunks, Stage, build, runs
+from aiodata.engine.core.stage import Chunk, Chunks, runs
 from aiodata.engine.failures import GAP
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node, total_cardinality
+from aiodata.engine.stages.joins.joining import JoiningStage
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
 from aiodata.plan.tree import find
-
-_LONG_CHAIN = 16
-
-
-class _TicketStage(Stage):
-    """Gives an input the tickets that the stage's other inputs have."""
-
-    counts_own_output = True
-
-    def __init__(self, source: Stage) -> None:
-        super().__init__(source.node, source.context, inputs=())
-        self.inputs = [source]
-        self.tracked = True
-
-    async def generate(self) -> Chunks:
-        while chunk := await self.upstream.take(self.want):
-            yield [Ticket(element, ()) for element in chunk]
-
-
-def _urgency(node: Node) -> int:
-    return 2 if find(node, Trait.LIVE) else 1 if find(node, Trait.STREAMS) else 0
-
-
-class JoiningStage(Stage):
-    in_step = False  # an element of one input is only delivered with the help of the others
-
-    def build_inputs(self, nodes: Sequence[Node]) -> list[Stage]:
-        context = self.input_context()
-        urgencies = [_urgency(node) if self.in_step else 0 for node in nodes]
-        stages = [
-            build(node, context.but(serving=context.serving or urgency < max(urgencies)))
-            for node, urgency in zip(nodes, urgencies, strict=True)
-        ]
-        if any(stage.tracked for stage in stages):
-            return [stage if stage.tracked else _TicketStage(stage) for stage in stages]
-        return stages
 
 
 @plan_node
@@ -108,32 +72,3 @@ class _ZipStage(JoiningStage, AligningStage):
         for stage, held in zip(self.inputs, self.held, strict=True):
             snapshot.hold(stage, held)
         return {}
-
-
-class Concatenate(Node):
-    kind = "concatenate"
-    declares = Trait.SELECTS | Trait.KEEPS_GAPS
-
-    def cardinality(self) -> int:
-        return total_cardinality(self.inputs)
-
-
-def concatenate(first: Node, second: Node, name: str | None) -> Node:
-    """A long chain of calls becomes one flat stage, which cannot overflow the stack.
-
-    A short one stays as it was written, so that adding a prefetch leaves its checkpoints valid.
-    """
-    flat = [first, second]
-    while isinstance(flat[0], Concatenate) and not flat[0].name:
-        flat[:1] = flat[0].inputs
-    return Concatenate(
-        inputs=tuple(flat) if len(flat) > _LONG_CHAIN else (first, second), name=name
-    )
-
-
-@runs(Concatenate)
-class _ConcatenateStage(JoiningStage):
-    async def generate(self) -> Chunks:
-        for stage in self.inputs:
-            while chunk := await self.pull(self.want, stage):
-                yield chunk
