@@ -166,6 +166,18 @@ async def test_seed_and_epoch_decide_the_order(corpus):
     assert sorted(start + await numbers(shuffled(None), resume=state)) == ALL
 
 
+@pytest.mark.parametrize("kind", ["parquet", "arrows"])
+def test_long_arrays_keep_their_dtype_and_can_be_changed_in_place(kind, tmp_path):
+    write, read = FORMATS[kind]
+    write(tmp_path / "a", [{"ids": np.full(200 + n, n, np.int32)} for n in range(300)])
+    found = []
+    for row in read(tmp_path / "a", values="numpy").block_shuffle(0).repeat(2):
+        assert row["ids"].dtype == np.int32 and (row["ids"] == len(row["ids"]) - 200).all()
+        found.append(row["ids"][0])
+        row["ids"][:] = -1
+    assert sorted(found) == sorted([*range(300)] * 2)
+
+
 async def test_batches_of_columns_hold_the_rows_in_the_same_order(corpus):
     ds = reader(corpus, "parquet").block_shuffle(0, blocks=4)
     assert "columnar_batching" in ds.batch(100).explain()

@@ -32,6 +32,18 @@ def test_concat_cuts_the_joined_stream_and_pads_only_the_last_row():
     ]
 
 
+@pytest.mark.parametrize("length", [1, 7, 64, 5000])
+async def test_many_arrays_at_once_give_the_rows_and_counts_of_one_at_a_time(length):
+    arrays = documents(np.random.default_rng(length).integers(0, 30, 300).tolist())
+    results = []
+    for form in (np.asarray, np.ndarray.tolist):
+        inputs = [{"a": form(array), "b": form(-array)} for array in arrays]
+        async with Dataset.from_sequence(inputs).pack(length).batch(200).open() as it:
+            batches = [{k: (v.dtype, v.tolist()) for k, v in batch.items()} async for batch in it]
+            results.append((batches, [stage.counts for stage in it.stats().stages]))
+    assert results[0] == results[1]
+
+
 def test_best_fit_puts_each_document_into_the_tightest_row():
     rows = packed([[1, 1, 1], [2, 2, 2, 2], [3], [4, 4]], 5, "best_fit")
     assert [row["tokens"] for row in rows] == [[2, 2, 2, 2, 3], [1, 1, 1, 4, 4]]
@@ -149,7 +161,7 @@ async def test_another_number_of_workers_gives_each_token_once(method, workers):
     assert tokens_in(rows) == Counter(range(1, sum(lengths) + 1))
 
 
-async def test_the_rest_of_a_long_document_takes_two_bytes_a_token_in_a_state():
+async def test_the_rest_of_a_long_document_takes_at_most_two_bytes_a_token_in_a_state():
     tokens = np.random.default_rng(0).integers(50_000, size=20_000)
     ds = Dataset.from_sequence([tokens]).pack(100).prefetch(0)
     async with ds.open() as it:

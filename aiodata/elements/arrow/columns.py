@@ -51,9 +51,15 @@ class ArrowColumns(Columns[_Batch]):
         super().__init__(_Batch(batch, numpy, typed), range(batch.num_rows))
 
     def rows(self) -> list[Any]:
+        return self._rows(take_over=False)
+
+    def into_rows(self) -> list[Any]:
+        return self._rows(take_over=True)
+
+    def _rows(self, *, take_over: bool) -> list[Any]:
         source, index = self.source, as_index(self.positions)
         columns = [
-            values_of(_chosen(array, self.positions), source.numpy)
+            values_of(_chosen(array, self.positions), source.numpy, take_over=take_over)
             if flat is None
             else (list(flat[index]) if source.numpy else flat[index].tolist())
             for array, flat in zip(source.arrays, source.flat, strict=True)

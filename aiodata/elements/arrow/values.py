@@ -16,15 +16,20 @@ _NOT_A_TIME = -(2**63)
 _TICKS_A_DAY = {"s": 86_400, "ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9}
 
 
-def values_of(array: pa.Array, numpy: bool) -> list[Any]:
-    """One value for each row. With `numpy`, a list of numbers is a view of one new array."""
+def values_of(array: pa.Array, numpy: bool, *, take_over: bool = False) -> list[Any]:
+    """One value for each row. With `numpy`, a list of numbers is a view of one new array.
+
+    With `take_over` it may be a view of `array`'s own memory, which nothing else must use.
+    """
     kind = array.type
     if (flat := flat_view(array, numpy)) is not None:
         return list(flat) if numpy else flat.tolist()
     if is_list(kind):
         items, starts, stops = list_parts(array)
         flat = flat_view(items, numpy) if numpy else None
-        inner = values_of(items, numpy) if flat is None else flat.copy()
+        if flat is not None and not (take_over and flat.flags.writeable):
+            flat = flat.copy()
+        inner = values_of(items, numpy) if flat is None else flat
         bounds = map(slice, starts.tolist(), stops.tolist())
         return _with_nulls(list(map(inner.__getitem__, bounds)), array)
     if isinstance(kind, pa.StructType):

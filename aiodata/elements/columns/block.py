@@ -27,6 +27,10 @@ class Columns(Sequence[Any], Generic[_Source]):
     def rows(self) -> list[Any]:
         """Makes the rows. This never fails: a source refuses beforehand what it cannot give."""
 
+    def into_rows(self) -> list[Any]:
+        """`rows`, for whoever is the last to use these rows of the source. It may spare a copy."""
+        return self.rows()
+
     @abstractmethod
     def stacked(self) -> Any:
         """What `stack(self.rows())` returns or raises."""

@@ -55,6 +55,14 @@ class Builtin(Operator[Any, Any]):
         return None
 
 
+class Vectorized(Operator[Any, Any]):
+    """An operator that is faster with many inputs at once."""
+
+    def process_all(self, elements: Chunk) -> Chunk | None:
+        """What `process` would give for them in turn; or None, having changed nothing."""
+        raise NotImplementedError
+
+
 class ByPosition(Builtin):
     """Goes by the positions of its inputs and not their values, so it can take whole chunks."""
 

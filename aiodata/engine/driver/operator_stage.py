@@ -13,7 +13,7 @@ from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.engine.driver.builtin import Builtin, ByPosition, OperatorNode
+from aiodata.engine.driver.builtin import Builtin, ByPosition, OperatorNode, Vectorized
 from aiodata.engine.driver.tickets import OperatorTickets
 from aiodata.engine.failures import GAP
 from aiodata.engine.stages.passing import PassStage
@@ -24,6 +24,7 @@ from aiodata.plan.tree import find
 _READY_RESULTS = frozenset({list, tuple, GeneratorType, NoneType})
 _LONGEST_SECONDS = 0.003  # after this long, the outputs that are ready go on
 _MOST_GUESSED_INPUTS = 256
+_FEWEST_AT_ONCE = 8
 
 
 @runs(OperatorNode)
@@ -93,6 +94,8 @@ class OperatorStage(HoldingStage):
                 if outputs := operator.process_chunk(chunk):
                     yield outputs if self.node.columnar else as_rows(outputs)
                 del chunk, outputs
+            elif self._process_at_once(chunk):
+                del chunk
             else:
                 self._unread += chunk
                 del chunk
@@ -134,6 +137,13 @@ class OperatorStage(HoldingStage):
             return False
         may_have_gaps = self.upstream.context.gaps and isinstance(chunk, list)
         return not may_have_gaps or not any(element is GAP for element in chunk)
+
+    def _process_at_once(self, chunk: Chunk) -> bool:
+        if len(chunk) < _FEWEST_AT_ONCE or not isinstance(self.operator, Vectorized):
+            return False
+        outputs = self.operator.process_all(chunk) if self._is_plain(chunk) else None
+        self._ready = outputs or []
+        return outputs is not None
 
     async def _wait_for_turn(self) -> None:
         if perf_counter() > self.run.next_turn:

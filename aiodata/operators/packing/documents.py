@@ -1,6 +1,7 @@
 """Checks the inputs of pack, and turns each into arrays."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -8,37 +9,61 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_ADDED = ("segment_ids", "positions")
+ADDED = ("segment_ids", "positions")
+_form = attrgetter("ndim", "dtype")
 
 
 class Fields:
     """The fields of the first document, and for each a dtype that holds all that has come."""
 
-    def __init__(self, padding_values: Any, dtypes: Mapping[Any, str] | None = None) -> None:
+    def __init__(self, padding_values: Any) -> None:
         self._padding_values = padding_values
-        self.dtypes = {name: np.dtype(dtype) for name, dtype in (dtypes or {}).items()}
+        self.dtypes: dict[Any, np.dtype[Any]] = {}  # replaced when it changes
 
     def arrays_of(self, document: Any) -> list[Array]:
         """In the order of `dtypes`, and equally long. It changes nothing if it raises."""
         if type(document) is not dict and not isinstance(document, Mapping):
             document = {"tokens": document}
+        arrays: list[Array] = []
+        for name, dtype in self.dtypes.items():
+            array = document.get(name)
+            if type(array) is not np.ndarray or array.dtype is not dtype or array.ndim != 1:
+                break
+            if arrays and len(array) != len(arrays[0]):
+                break
+            arrays.append(array)
+        else:
+            if arrays and len(arrays) == len(document):
+                return arrays
+        return self._converted(document)
+
+    def columns_of(self, documents: list[Any]) -> tuple[list[list[Array]], list[int]] | None:
+        """Each field's arrays, and their lengths. None if a document needs a closer look."""
+        names, kinds = list(self.dtypes), set(map(type, documents))
+        if kinds == {np.ndarray} and names == ["tokens"]:
+            columns = [documents]
+        elif kinds == {dict} and names and set(map(len, documents)) == {len(names)}:
+            columns = [[document.get(name) for document in documents] for name in names]
+        else:
+            return None
+        for column, dtype in zip(columns, self.dtypes.values(), strict=True):
+            if set(map(type, column)) != {np.ndarray} or set(map(_form, column)) != {(1, dtype)}:
+                return None
+        lengths, *others = (list(map(len, column)) for column in columns)
+        return (columns, lengths) if all(each == lengths for each in others) else None
+
+    def _converted(self, document: Mapping[Any, Any]) -> list[Array]:
         known = self.dtypes
         if not known or document.keys() != known.keys():
             self._check_names(list(document))
-        arrays, is_new = [], not known
-        for name in known or document:
-            array = document[name]
-            if type(array) is not np.ndarray or array.ndim != 1:
-                array = _as_array(name, array)
-            is_new = is_new or array.dtype is not known[name]
-            arrays.append(array)
-        if len(arrays) > 1 and len(set(map(len, arrays))) > 1:
-            lengths = dict(zip(known or document, map(len, arrays), strict=True))
+        arrays = {name: _as_array(name, document[name]) for name in known or document}
+        lengths = {name: len(array) for name, array in arrays.items()}
+        if len(set(lengths.values())) > 1:
             raise ValueError(f"pack needs fields of equal length, got the lengths {lengths}")
-        if is_new and len(arrays[0]):  # NumPy takes an empty list for floats.
-            named = zip(known or document, arrays, strict=True)
-            self.dtypes = {name: self._widened(name, array.dtype) for name, array in named}
-        return arrays
+        if any(lengths.values()):  # NumPy takes an empty list for floats.
+            dtypes = {name: self._widened(name, array.dtype) for name, array in arrays.items()}
+            self.dtypes = known if dtypes == known else dtypes
+        return list(arrays.values())
 
     def padding(self, name: Any) -> Any:
         given = self._padding_values
@@ -52,7 +77,7 @@ class Fields:
             )
         if not names:
             raise ValueError("pack needs at least one field, got an empty dict")
-        for name in _ADDED:
+        for name in ADDED:
             if name in names:
                 raise ValueError(f"pack adds the field {name!r} itself; rename or drop that one")
         for name in self._padding_values if isinstance(self._padding_values, dict) else ():

@@ -11,7 +11,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk
 from aiodata.engine.driver.builtin import OperatorNode
 from aiodata.operators.packing.packers import BestFitting, Concatenating, Packer, state_of
-from aiodata.operators.packing.rows import segments_of
+from aiodata.operators.packing.rows import contents_of
 from aiodata.operators.through import hand_over_states
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
 
@@ -52,7 +52,7 @@ class Pack(OperatorNode):
 
     def state_that_flushes(self, outputs: Chunk) -> Any:
         dtypes = {name: array.dtype for name, array in list(outputs[0].items())[:-2]}
-        return state_of(dtypes, list(map(segments_of, outputs)))
+        return state_of(dtypes, list(map(contents_of, outputs)))
 
 
 reshards(Pack)(hand_over_states)

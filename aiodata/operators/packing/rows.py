@@ -1,7 +1,6 @@
 """A row that is being filled, and how a checkpoint stores such rows."""
 
-from collections.abc import Sequence
-from itertools import chain
+import zlib
 from typing import Any
 
 import numpy as np
@@ -9,73 +8,90 @@ import numpy as np
 from aiodata.codec import values
 from aiodata.operators.packing.documents import Array, Fields
 
-Segment = list[Array]  # a document or a part of one: an array for each field
+Contents = tuple[list[Array], list[int]]  # an array for each field, and the segments' lengths
 
 
 class Row:
-    __slots__ = ("documents", "room", "segments")
+    """What is written to its arrays never changes, so a state can share them."""
 
-    def __init__(self, length: int, segments: Sequence[Segment] = ()) -> None:
-        self.segments = list(segments)
-        self.room = length - sum([len(segment[0]) for segment in segments]) if segments else length
+    __slots__ = ("arrays", "documents", "lengths", "room")
+
+    def __init__(self, length: int, fields: Fields, contents: Contents | None = None) -> None:
+        self.arrays = [np.empty(length, dtype) for dtype in fields.dtypes.values()]
+        self.lengths: list[int] = []
+        self.room = length
         self.documents: list[Any] = []  # kept only for a source that acknowledges
+        if contents is not None:
+            arrays, lengths = contents
+            self.add([array[: sum(lengths)] for array in arrays], sum(lengths))
+            self.lengths = list(lengths)
+
+    def add(self, arrays: list[Array], size: int) -> None:
+        start = -self.room
+        self.room -= size
+        stop = -self.room or None
+        for number, target in enumerate(self.arrays):
+            target[start:stop] = arrays[number]
+        self.lengths.append(size)
+
+    def widen(self, fields: Fields) -> None:
+        with np.errstate(invalid="ignore"):  # The unused part may hold anything.
+            self.arrays = list(map(np.ndarray.astype, self.arrays, fields.dtypes.values()))
 
     def finished(self, fields: Fields, ramp: Array) -> dict[Any, Array]:
-        """`ramp` is 0, 1, 2 and so on, longer than a row."""
-        row, room = {}, self.room
-        columns = zip(*self.segments, strict=True)
-        for (name, dtype), parts in zip(fields.dtypes.items(), columns, strict=True):
-            if room:
-                parts += (np.full(room, fields.padding(name), dtype),)
-            row[name] = np.concatenate(parts, dtype=dtype)
-        lengths = [len(segment[0]) for segment in self.segments]
-        ids, positions = ramp[1 : len(lengths) + 1], [ramp[:length] for length in lengths]
-        if room:
-            ids = np.append(ids, ramp[0])
-            lengths.append(room)
-            positions.append(np.zeros(room, ramp.dtype))
-        row["segment_ids"] = ids.repeat(lengths)
-        row["positions"] = np.concatenate(positions)
+        """`ramp` is 0, 1, 2 and so on, as long as a row."""
+        row = dict(zip(fields.dtypes, map(np.ndarray.copy, self.arrays), strict=True))
+        ids, positions = np.empty_like(ramp), ramp.copy()
+        stop = 0
+        for number, size in enumerate(self.lengths, 1):
+            start, stop = stop, stop + size
+            ids[start:stop] = number
+            if start:
+                positions[start:stop] = ramp[:size]
+        if self.room:
+            ids[stop:] = positions[stop:] = 0
+            for name, array in row.items():
+                array[stop:] = fields.padding(name)
+        row["segment_ids"], row["positions"] = ids, positions
         return row
 
 
-def segments_of(row: dict[Any, Array]) -> list[Segment]:
-    """Copies of what a finished row was made from."""
+def contents_of(row: dict[Any, Array]) -> Contents:
+    """A copy of what a finished row was made from."""
     *arrays, ids, _ = row.values()
-    arrays = [array.copy() for array in arrays]
-    ends = np.bincount(ids)[1:].cumsum().tolist()
-    return [[a[start:end] for a in arrays] for start, end in zip([0, *ends], ends, strict=False)]
+    return [array.copy() for array in arrays], np.bincount(ids)[1:].tolist()
 
 
 class SavedRows:
-    """The segments of some rows. Few states are ever stored, so only storing one does any work."""
+    """Few states are ever stored, so only storing one does any work."""
 
     __slots__ = ("rows",)
 
-    def __init__(self, rows: list[list[Segment]]) -> None:
+    def __init__(self, rows: list[Contents]) -> None:
         self.rows = rows
 
 
 def _stored(saved: SavedRows) -> Any:
-    columns = zip(*chain.from_iterable(saved.rows), strict=True)
-    lengths = [[len(segment[0]) for segment in row] for row in saved.rows]
-    return lengths, [_narrowed(np.concatenate(parts)) for parts in columns]
+    used = [[array[: sum(lengths)] for array in arrays] for arrays, lengths in saved.rows]
+    columns = [_narrowed(np.concatenate(parts)) for parts in zip(*used, strict=True)]
+    packed = [(column.dtype.str, zlib.compress(column.tobytes(), 1)) for column in columns]
+    return [lengths for _, lengths in saved.rows], packed
 
 
-def _narrowed(array: Array) -> tuple[Array, str]:
+def _narrowed(array: Array) -> Array:
     """Most vocabularies fit in two bytes, a quarter of what a tokenizer's lists become."""
-    if array.dtype.kind in "iu":
-        low, high = int(array.min()), int(array.max())
-        least = np.min_scalar_type(high if low >= 0 else min(low, -1 - high))
-        return array.astype(least), array.dtype.str
-    return array, array.dtype.str
+    if array.dtype.kind not in "iu":
+        return array
+    low, high = int(array.min()), int(array.max())
+    return array.astype(np.min_scalar_type(high if low >= 0 else min(low, -1 - high)))
 
 
 def _loaded(plain: Any) -> SavedRows:
-    lengths, columns = plain
-    ends = np.cumsum(list(chain.from_iterable(lengths)))[:-1]
-    segments = zip(*[np.split(array.astype(dtype), ends) for array, dtype in columns], strict=True)
-    return SavedRows([[list(next(segments)) for _ in row] for row in lengths])
+    lengths, packed = plain
+    columns = [np.frombuffer(zlib.decompress(data), dtype) for dtype, data in packed]
+    ends = np.cumsum(list(map(sum, lengths)))[:-1]
+    rows = zip(*[np.split(column, ends) for column in columns], strict=True)
+    return SavedRows([(list(arrays), each) for arrays, each in zip(rows, lengths, strict=True)])
 
 
 values.register(SavedRows, "packed_rows", _stored, _loaded)

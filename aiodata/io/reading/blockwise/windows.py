@@ -14,6 +14,7 @@ from aiodata.elements.columns.block import Columns, joined
 from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks.threads import result_of, settled, start_call
 from aiodata.formats.base.format import Format
+from aiodata.formats.tables.format import TableFormat
 from aiodata.io.reading.blockwise.layout import Lane, Layout, permutation
 from aiodata.io.reading.blockwise.pieces import Damage, LaneReader, Piece
 from aiodata.io.reading.blockwise.progress import Progress
@@ -29,6 +30,7 @@ T = TypeVar("T")
 _MOST_LOCAL_THREADS = 4
 _REMOTE_THREADS = 32  # They mostly wait.
 _LOCAL_FILES_A_CALL = 32
+_LONG_ROW_BYTES = 512
 _FILE_OR_FOLDER = (stat.S_IFREG, stat.S_IFDIR)
 _PATIENCE_SECONDS = 0.5  # A thread that takes longer to end is left behind.
 
@@ -73,13 +75,17 @@ class Windows:
         )
         self._is_remote = any(map(is_url, paths))
         self._fetcher = self._reading.fetcher if self._is_remote else None
-        threads = min(stage.run.budget.cores(), _MOST_LOCAL_THREADS)
+        cores = stage.run.options.autotune.cpu_budget or os.cpu_count() or 1
+        threads = min(cores, _MOST_LOCAL_THREADS)
         threads = _REMOTE_THREADS if self._is_remote else threads
         shared = _Shared(reader.reads if reader.reads and reader.reads > 0 else threads)
         is_inner = bool(stage.context.path)
         self._shared: _Shared = (
             shared if is_inner else stage.run.shared.setdefault((_Shared, reader.key), shared)
         )
+        table = reader.file_format
+        is_numpy = isinstance(table, TableFormat) and table.values == "numpy"
+        self._makes_arrays = is_numpy and not stage.node.columnar
         self._open: dict[tuple[int, int], LaneReader] = {}
         self._calls: set[Future[Any]] = set()
         self._closed = False
@@ -148,12 +154,19 @@ class Windows:
         return reader
 
     def _mixed(self, lanes: Sequence[Lane], pieces: list[Piece]) -> Sequence[Any]:
-        rows = joined([part for piece in pieces for part in piece.records if part] or [[]])
+        parts = [part for piece in pieces for part in piece.records if part]
+        rows = joined(list(map(self._prepared, parts)) or [[]])
         if self._words is None:
             return rows
         salt = [number for lane in lanes for number in (lane.place, lane.low, lane.row)]
         order = permutation([*self._words, *salt], len(rows))
         return rows.take(order) if isinstance(rows, Columns) else [rows[n] for n in order.tolist()]
+
+    def _prepared(self, part: Sequence[Any]) -> Sequence[Any]:
+        """Rows of long NumPy arrays are cheaper to make than to gather from columns."""
+        if self._makes_arrays and isinstance(part, Columns) and part.row_bytes() > _LONG_ROW_BYTES:
+            return part.into_rows()
+        return part
 
     async def _call(self, fn: Callable[[], T]) -> T:
         async with self._shared.permits:
