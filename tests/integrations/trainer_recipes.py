@@ -223,7 +223,7 @@ def play_trainer():
 
 
 if __name__ == "__main__":
-    exec(code_under("The data"), names := {})
+    exec(code_under("From a Hugging Face dataset"), names := {})
     samples = names["samples"]
     if sys.argv[2] == "lightning":
         own_rank = play_lightning()
