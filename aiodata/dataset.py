@@ -159,7 +159,11 @@ class Dataset(HasPlan, Generic[T_co]):
 
     @staticmethod
     def from_tensors(tensors: U, *, name: str | None = None) -> Dataset[U]:
-        """One element: `tensors` itself."""
+        """One element: `tensors` itself.
+
+        >>> list(Dataset.from_tensors([1, 2]))
+        [[1, 2]]
+        """
         return Dataset(items((tensors,), Copies, name))
 
     @staticmethod
@@ -380,7 +384,11 @@ class Dataset(HasPlan, Generic[T_co]):
 
     @staticmethod
     def merge(*datasets: Dataset[U], name: str | None = None) -> Dataset[U]:
-        """Whichever dataset has an element first. Those that are ready take turns."""
+        """Whichever dataset has an element first. Those that are ready take turns.
+
+        >>> sorted(Dataset.merge(Dataset.range(2), Dataset.range(10, 12)))
+        [0, 1, 10, 11]
+        """
         from aiodata.engine.stages.joins.merge import Merge
 
         return Dataset(Merge(inputs=_nodes(datasets), name=name))
@@ -545,7 +553,11 @@ class Dataset(HasPlan, Generic[T_co]):
         self, predicate: Callable[..., object], *, name: str | None = ...
     ) -> Dataset[T_co]: ...
     def filter(self, predicate: Callable[..., object], *, name: str | None = None) -> Dataset[Any]:
-        """The elements for which `predicate` is true."""
+        """The elements for which `predicate` is true.
+
+        >>> list(Dataset.range(5).filter(lambda n: n % 2))
+        [1, 3]
+        """
         return self._then(Filter, fn=Function.of("predicate", predicate), name=name)
 
     def flat_map(
@@ -637,7 +649,11 @@ class Dataset(HasPlan, Generic[T_co]):
         return self._then(Transform, fn=Function.of("fn", fn), name=name)
 
     def apply(self, transformation_func: Callable[[Dataset[T_co]], Dataset[U]]) -> Dataset[U]:
-        """`transformation_func(self)`, for chaining."""
+        """`transformation_func(self)`, for chaining.
+
+        >>> list(Dataset.range(5).apply(lambda ds: ds.skip(1).take(2)))
+        [1, 2]
+        """
         result = Function.of("transformation_func", transformation_func).given(self)
         if not isinstance(result, Dataset):
             raise TypeError(f"transformation_func must return a Dataset, got {result!r}")
@@ -737,7 +753,11 @@ class Dataset(HasPlan, Generic[T_co]):
         return Dataset(pack(self._node, length, method, bins, overlong, padding_values, name))
 
     def unbatch(self, *, name: str | None = None) -> Dataset[Any]:
-        """Splits every leaf along its first axis."""
+        """Splits each batch into its rows, along the first axis of every field.
+
+        >>> list(Dataset.from_iterable("abc").batch(2).unbatch())
+        ['a', 'b', 'c']
+        """
         from aiodata.operators.unbatch import Unbatch
 
         return self._then(Unbatch, name=name)
@@ -928,12 +948,20 @@ class Dataset(HasPlan, Generic[T_co]):
         return Dataset(block_shuffle(self._node, seed, blocks, reshuffle, name))
 
     def repeat(self, count: int | None = None, *, name: str | None = None) -> Dataset[T_co]:
-        """`count` passes, each the next epoch; for ever if `count` is None or negative."""
+        """`count` passes, each the next epoch; for ever if `count` is None or negative.
+
+        >>> list(Dataset.range(2).repeat(2))
+        [0, 1, 0, 1]
+        """
         count = check.optional_integer("count", count)
         return self._then(Repeat, count=None if count is None or count < 0 else count, name=name)
 
     def take(self, count: int, *, name: str | None = None) -> Dataset[T_co]:
-        """The first `count` elements; all, if it is negative."""
+        """The first `count` elements; all, if it is negative.
+
+        >>> list(Dataset.range(5).take(2))
+        [0, 1]
+        """
         from aiodata.operators.take import Take
 
         if check.integer("count", count) >= 0:
@@ -941,7 +969,11 @@ class Dataset(HasPlan, Generic[T_co]):
         return self._then(Take, count=int(count), name=name)
 
     def skip(self, count: int, *, name: str | None = None) -> Dataset[T_co]:
-        """All but the first `count` elements; none, if it is negative."""
+        """All but the first `count` elements; none, if it is negative.
+
+        >>> list(Dataset.range(5).skip(3))
+        [3, 4]
+        """
         from aiodata.operators.skip import Skip
 
         if check.integer("count", count) > 0:
@@ -964,19 +996,31 @@ class Dataset(HasPlan, Generic[T_co]):
     def take_while(
         self, predicate: Callable[..., object], *, name: str | None = None
     ) -> Dataset[T_co]:
-        """The elements before the first for which `predicate` is false."""
+        """The elements before the first for which `predicate` is false.
+
+        >>> list(Dataset.counter().take_while(lambda n: n < 3))
+        [0, 1, 2]
+        """
         from aiodata.operators.take_while import TakeWhile
 
         return self._then(TakeWhile, predicate=Function.of("predicate", predicate), name=name)
 
     def enumerate(self, start: int = 0, *, name: str | None = None) -> Dataset[tuple[int, T_co]]:
-        """Pairs of a running number and the element."""
+        """Pairs of a running number and the element.
+
+        >>> list(Dataset.from_iterable("ab").enumerate(1))
+        [(1, 'a'), (2, 'b')]
+        """
         from aiodata.operators.enumerate import Enumerate
 
         return self._then(Enumerate, first=check.integer("start", start), name=name)
 
     def concatenate(self, dataset: Dataset[U], *, name: str | None = None) -> Dataset[T_co | U]:
-        """This dataset, then the other."""
+        """This dataset, then the other.
+
+        >>> list(Dataset.range(2).concatenate(Dataset.range(1)))
+        [0, 1, 0]
+        """
         from aiodata.engine.stages.joins.concatenate import concatenate
 
         (other,) = _nodes([dataset], "dataset")
@@ -1228,7 +1272,11 @@ class Dataset(HasPlan, Generic[T_co]):
         return self._then(Progress, description=description, name=name)
 
     def with_options(self, options: Options, *, name: str | None = None) -> Dataset[T_co]:
-        """Options cover the whole pipeline. Field by field, the last one set wins."""
+        """Options cover the whole pipeline. Field by field, the last one set wins.
+
+        >>> Dataset.range(2).with_options(Options(deterministic=False)).options()
+        Options(deterministic=False)
+        """
         if not isinstance(options, Options):
             raise TypeError(f"options must be Options, got {options!r}")
         return self._then(WithOptions, options=Options().merge(options), name=name)
@@ -1236,7 +1284,11 @@ class Dataset(HasPlan, Generic[T_co]):
     # Looking at it.
 
     def cardinality(self) -> int:
-        """The number of elements, `INFINITE` or `UNKNOWN`, without running anything."""
+        """The number of elements, `INFINITE` or `UNKNOWN`, without running anything.
+
+        >>> Dataset.range(10).batch(4).cardinality()
+        3
+        """
         from aiodata.engine.opening.preparing import place
 
         return place(self._node).plan.cardinality()
@@ -1381,7 +1433,12 @@ class Dataset(HasPlan, Generic[T_co]):
     async def reduce(
         self, initial_state: S, reduce_func: Callable[[S, T_co], S | Awaitable[S]]
     ) -> S:
-        """Folds the elements with `reduce_func(state, element)`."""
+        """Folds the elements with `reduce_func(state, element)`.
+
+        >>> import asyncio
+        >>> asyncio.run(Dataset.range(4).reduce(0, lambda total, n: total + n))
+        6
+        """
         fold, state = Function.of("reduce_func", reduce_func).given, initial_state
         async with self._chunks("reduce") as elements:
             async for element in elements:

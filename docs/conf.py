@@ -28,6 +28,7 @@ autodoc_member_order = "bysource"
 MOCKED = ["aiokafka", "datasets", "nats", "opentelemetry", "pyarrow", "ray", "redis", "torch"]
 
 html_theme = "furo"
+html_static_path, html_css_files = ["static"], ["wide.css"]
 html_show_copyright = html_copy_source = False
 
 
