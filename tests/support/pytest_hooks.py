@@ -62,6 +62,9 @@ def pytest_ignore_collect(collection_path, config):
     # Collecting a module's doctests imports it, and so its extra.
     if "not heavy" in config.option.markexpr and is_heavy_source(collection_path, config):
         return True
+    in_tests = collection_path.is_relative_to(config.rootpath / "tests")
+    if in_tests and collection_path.suffix == ".py" and not collection_path.match("test_*"):
+        return True  # a helper, or a program that a test runs
     return None
 
 
