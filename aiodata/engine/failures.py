@@ -19,8 +19,9 @@ _OTHER_LOOP = (
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """What `ignore_errors` gives to `on_error`: the stage's name, its input and the exception.
+    """What `ignore_errors` gives to `on_error`.
 
+    `stage` is the name of the stage that failed, `element` its input and `error` the exception.
     Where the source acknowledges, `sources` has its elements that this input was made from.
     """
 
