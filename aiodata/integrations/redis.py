@@ -241,16 +241,10 @@ class _ReadStreamStage(BufferedStage):
     async def produce(self) -> None:
         with contextlib.suppress(_Drained), anyio.CancelScope() as self._scope:
             while not self.drained:
-                await self._idly(self._wait_until_asked)
+                await self._idly(self.wait_until_asked)
                 if entries := await _reconnecting(self._fetch, self.node.reconnect_for, self._nap):
                     self._in_flight.update(entry.id for entry in entries)
                     self.put(entries)
-
-    async def _wait_until_asked(self) -> None:
-        channel = self.channel
-        await self.blocked(
-            channel.room.wait(lambda: not channel.items and channel.wanted > channel.written)
-        )
 
     async def _idly(self, wait: Callable[[], Awaitable[Any]]) -> None:
         """A wait that a drain may cancel."""

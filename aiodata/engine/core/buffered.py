@@ -88,6 +88,20 @@ class BufferedStage(Stage):
         await wait
         self.meter.blocked += perf_counter() - started
 
+    async def wait_until_asked(self) -> None:
+        """For a source that must not read ahead."""
+        channel = self.channel
+        await self.blocked(
+            channel.room.wait(lambda: not channel.items and channel.wanted > channel.written)
+        )
+
+    async def end_early(self) -> None:
+        """After `cancel`: ends the stream with what the channel has, once the tasks are gone."""
+        if self.tasks is not None:
+            await self.tasks.stop()
+        await self.release()
+        self.channel.close()
+
     async def generate(self) -> Chunks:
         self.begin()
         channel = self.channel

@@ -81,11 +81,8 @@ class SourceStage(BufferedStage):
             return
         (self._connection.spawn if self._is_live else self.spawn)(self._keep_open)
         await self._changed.wait(lambda: self._is_open)
-        channel = self.channel
         while not self.drained:
-            await self.blocked(
-                channel.room.wait(lambda: not channel.items and channel.wanted > channel.written)
-            )
+            await self.wait_until_asked()
             if (elements := await self._read()) is None:
                 return
             if elements:
@@ -149,12 +146,7 @@ class SourceStage(BufferedStage):
     def drain(self) -> None:
         if self.drained:
             self.cancel()
-            self.run.group.start_soon(self._end_drain)
-
-    async def _end_drain(self) -> None:
-        if self.tasks is not None:
-            await self.tasks.stop()
-        self.channel.close()
+            self.run.group.start_soon(self.end_early)
 
     def state(self, snapshot: Snapshot) -> State:
         super().state(snapshot)

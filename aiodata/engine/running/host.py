@@ -94,10 +94,7 @@ class Host:
                 count_cut_off(stage)
                 stage.cancel()
                 # Its reader would wait for this clean-up too, and spend its own time on that.
-                if stage.tasks is not None:
-                    await stage.tasks.stop()
-                await stage.release()
-                stage.channel.close()
+                await stage.end_early()
                 await anyio.sleep(_FLUSH_SECONDS)
 
     def _serve_in_background(self) -> None:
