@@ -45,7 +45,6 @@ class HoldingStage(Stage):
         pressed = context.run.tracking and find(node, Trait.ACKNOWLEDGES) is not None
         gives_up = timed or (pressed and can_flush)
         super().__init__(node, context, [relayed(node.input)] if gives_up else None)
-        self.can_flush = can_flush
         self._pressed = pressed
         self._relay: BufferedStage | None = None
         if gives_up and isinstance(self.upstream, BufferedStage):
