@@ -105,11 +105,11 @@ def _is_zlib(head: bytes) -> bool:
     return trial.eof or len(head) == _HEAD_BYTES or not head.startswith(b"x^")
 
 
-def _module(codec: str) -> Any:
+def codec_module(codec: str) -> Any:
     if codec == "zstd":
         name = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
         return import_extra(name, "zstd compression", "backports.zstd")
-    return __import__({"xz": "lzma", "bz2": "bz2"}[codec])
+    return __import__({"gzip": "gzip", "zlib": "zlib", "bz2": "bz2", "xz": "lzma"}[codec])
 
 
 class _Member:
@@ -121,7 +121,7 @@ class _Member:
         if codec in _WINDOW_BITS:
             self.state, self.error = zlib.decompressobj(_WINDOW_BITS[codec]), zlib.error
             return
-        module = _module(codec)
+        module = codec_module(codec)
         if codec == "bz2":
             self.state, self.error = module.BZ2Decompressor(), OSError
         elif codec == "xz":
@@ -242,7 +242,7 @@ class Compressor:
         if codec in _WINDOW_BITS:
             self._stream = zlib.compressobj(wbits=_WINDOW_BITS[codec])
         else:
-            self._module = _module(codec)
+            self._module = codec_module(codec)
             self._options = {}
             if codec == "zstd":
                 self._options["options"] = {self._module.CompressionParameter.checksum_flag: 1}

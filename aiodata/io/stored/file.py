@@ -1,7 +1,6 @@
 """The files of saved datasets and caches. docs/stored-formats.md describes the bytes."""
 
 import hashlib
-import importlib
 import os
 import struct
 import threading
@@ -16,8 +15,8 @@ from aiodata.codec import values
 from aiodata.codec.envelope import seal, unseal
 from aiodata.elements.structure import nbytes
 from aiodata.errors import AiodataError, DataLossError
-from aiodata.formats.base.blocks import Encoder, import_extra
-from aiodata.formats.base.compression import Compressor
+from aiodata.formats.base.blocks import Encoder
+from aiodata.formats.base.compression import Compressor, codec_module
 from aiodata.storage.files import File, open_stream
 from aiodata.urls import redacted
 
@@ -166,21 +165,6 @@ def read_index(path: str) -> Index:
     )
 
 
-def _decompress(data: bytes, codec: str | None) -> bytes:
-    if codec is None:
-        return data
-    if codec == "zstd":
-        try:
-            module = importlib.import_module("compression.zstd")
-        except ImportError:
-            module = import_extra("backports.zstd", "zstd compression", "backports.zstd")
-    else:
-        module = importlib.import_module(
-            {"gzip": "gzip", "zlib": "zlib", "bz2": "bz2", "xz": "lzma"}[codec]
-        )
-    return bytes(module.decompress(data))
-
-
 class BlockReader:
     """Reads elements by position. `read` blocks; `close` never does, and may come during it."""
 
@@ -247,7 +231,8 @@ class BlockReader:
             self._damage[number] = damage
             raise damage from None
         try:
-            payload = _decompress(payload, index.compression)
+            if index.compression is not None:
+                payload = codec_module(index.compression).decompress(payload)
             elements: list[Any] = values.decode(payload, allow_pickle=self._allow_pickle)
         except ValueError as error:
             raise ValueError(f"cannot read {redacted(path)}: {error}") from error
