@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import field
+from itertools import takewhile
 from typing import Any, ClassVar, NamedTuple
 
 import anyio
@@ -131,11 +132,8 @@ class _DiskCacheStage(FillingStage):
                     return
                 if positions[0] not in found:
                     found = await self._read(self._reader, positions)
-                chunk: Chunk = []
-                for position in positions[: self.want]:
-                    if position not in found:
-                        break
-                    chunk.append(found.pop(position))
+                ready = takewhile(found.__contains__, positions[: self.want])
+                chunk = [found.pop(position) for position in ready]
                 positions = positions[len(chunk) :]
                 self.parts[0] = _Part(name, digest, positions)
                 yield chunk

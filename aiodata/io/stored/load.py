@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import field
+from itertools import takewhile
 from typing import Any
 
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
+from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.failures import GAP
 from aiodata.engine.stages.sources.lookup import LOOKS_UP
 from aiodata.engine.tasks.threads import in_thread
@@ -54,11 +55,8 @@ class _LoadStage(Stage):
                     if self.context.gaps:
                         yield [GAP]
                     continue
-            chunk: Chunk = []
-            for position in self.wanted[: self.want]:
-                if position not in found:
-                    break
-                chunk.append(found.pop(position))
+            ready = takewhile(found.__contains__, self.wanted[: self.want])
+            chunk = [found.pop(position) for position in ready]
             self.wanted = self.wanted[len(chunk) :]
             yield chunk
 
