@@ -13,7 +13,7 @@ from aiodata.engine.random.permutation import Permutation, mix
 from aiodata.plan.functions import Function, then
 from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
 from aiodata.plan.nodes.calls import Filter
-from aiodata.plan.tree import first_varying
+from aiodata.plan.tree import first_varying, past_transparent
 
 _SCALE = 2**64
 
@@ -102,16 +102,11 @@ def split(
             )
             for share in shares
         ]
-    if _ends_in_a_shuffle(plan):  # splitting first keeps the members, and the shuffle's effect
+    # Splitting first keeps the members, and the shuffle's effect.
+    if past_transparent(plan).has(Trait.SHUFFLES):
         return [plan.over(part) for part in split(plan.input, fractions, seed, None, name)]
     _check_steady(plan)
     return [_SplitByPosition(inputs=(plan,), share=share, seed=seed, name=name) for share in shares]
-
-
-def _ends_in_a_shuffle(plan: Node) -> bool:
-    while plan.has(Trait.TRANSPARENT):
-        plan = plan.input
-    return plan.has(Trait.SHUFFLES)
 
 
 def _check_steady(plan: Node) -> None:

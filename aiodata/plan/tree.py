@@ -32,3 +32,9 @@ def first_varying(plan: Node) -> str | None:
         if reason := node.varies():
             return f"{node.place} {reason}"
     return None
+
+
+def past_transparent(node: Node) -> Node:
+    while node.has(Trait.TRANSPARENT):
+        node = node.input
+    return node

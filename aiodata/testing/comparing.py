@@ -11,9 +11,8 @@ import numpy as np
 from aiodata.dataset import Dataset
 from aiodata.elements.structure import is_tensor_type
 from aiodata.engine.opening.preparing import place
-from aiodata.engine.random.draws import Seeded
+from aiodata.engine.positions.placing import first_unordered
 from aiodata.engine.stages.sources.lookup import Copies
-from aiodata.plan.tree import walk
 
 _SHOWN = 3
 
@@ -69,8 +68,7 @@ def made(make_dataset: Callable[[], Dataset[Any]]) -> Dataset[Any]:
 
 
 def keeps_order(dataset: Dataset[Any]) -> bool:
-    nodes = walk(place(dataset._node).plan)
-    return not any(node.varies() and not isinstance(node, Seeded) for node in nodes)
+    return first_unordered(place(dataset._node).plan) is None
 
 
 async def read(elements: AsyncIterator[Any], into: list[Seen], limit: int | None = None) -> None:

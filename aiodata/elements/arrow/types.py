@@ -63,3 +63,8 @@ def repeated_names(kind: pa.DataType) -> list[str]:
 
 def _is_struct(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.StructType)
+
+
+def has_dtype(kind: pa.DataType) -> bool:
+    """Whether it is a number or a time, and so of a fixed width."""
+    return number_dtype(kind) is not None or time_dtype(kind) is not None

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from aiodata.elements.arrow.types import is_list, nested_types, number_dtype, time_dtype
+from aiodata.elements.arrow.types import has_dtype, is_list, nested_types, number_dtype, time_dtype
 from aiodata.elements.stacking import stack_leaves
 from aiodata.elements.structure import FieldPath, transpose_fields
 
@@ -40,7 +40,7 @@ def values_of(array: pa.Array, numpy: bool, *, take_over: bool = False) -> list[
         return [row.reshape(kind.shape) if isinstance(row, np.ndarray) else row for row in rows]
     if numpy and isinstance(kind, pa.BaseExtensionType) and is_list(kind.storage_type):
         return values_of(array.storage, numpy)  # Such as Hugging Face's Array2D.
-    if isinstance(kind, pa.DictionaryType) and numpy and _has_dtype(kind.value_type):
+    if isinstance(kind, pa.DictionaryType) and numpy and has_dtype(kind.value_type):
         return values_of(array.dictionary_decode(), numpy)
     if any(time_dtype(each) is not None for each in nested_types(kind)):
         return list(map(_value, array))
@@ -152,10 +152,6 @@ def _with_nulls(values: list[Any], array: pa.Array) -> list[Any]:
         for position in np.flatnonzero(~_bits(array, 0)).tolist():
             values[position] = None
     return values
-
-
-def _has_dtype(kind: pa.DataType) -> bool:
-    return number_dtype(kind) is not None or time_dtype(kind) is not None
 
 
 def _value(scalar: pa.Scalar) -> Any:

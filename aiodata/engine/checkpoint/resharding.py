@@ -11,7 +11,7 @@ from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.nodes.shard import Shard
-from aiodata.plan.tree import walk
+from aiodata.plan.tree import past_transparent, walk
 
 _N = TypeVar("_N", bound=Node)
 
@@ -40,7 +40,7 @@ class Resharder:
         self._bundled: set[int] = set()  # keys of nodes whose held elements are already dealt
 
     def visit(self, node: Node) -> None:
-        node = _past_transparent(node)
+        node = past_transparent(node)
         key, before, grouping = node.key, self.old, self._grouping
         if grouping is not None and not gives_siblings(node, grouping):
             self._grouping = None
@@ -67,7 +67,7 @@ class Resharder:
         """
         if not nodes:
             return
-        keys, source = {node.key for node in nodes}, _past_transparent(nodes[-1].input).key
+        keys, source = {node.key for node in nodes}, past_transparent(nodes[-1].input).key
         cuts = [_cut(old or Snapshot(), keys, source) for old in self.old]
         bundles = [[Unfinished(cut)] if cut["states"] or cut["waiting"] else [] for cut in cuts]
         self.new.hold_at(nodes[0].key, self._share_of(nodes[0], bundles))
@@ -156,18 +156,12 @@ def reshards(
     return _reshard.register(kind)
 
 
-def _past_transparent(node: Node) -> Node:
-    while node.has(Trait.TRANSPARENT):
-        node = node.input
-    return node
-
-
 def _plain_stretch(node: Node, grouping: Grouping) -> list[Node]:
     """The maps, filters and expanding stages from `node` up that give siblings."""
     nodes = []
     while (isinstance(node, Calls) or node.has(Trait.EXPANDS)) and gives_siblings(node, grouping):
         nodes.append(node)
-        node = _past_transparent(node.input)
+        node = past_transparent(node.input)
     return nodes
 
 

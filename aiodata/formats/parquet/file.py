@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from aiodata.elements.arrow.types import number_dtype, time_dtype
+from aiodata.elements.arrow.types import has_dtype
 from aiodata.elements.arrow.validation import validate
 from aiodata.formats.base.blocks import Block, RecordError, too_large
 from aiodata.formats.base.content import Content, Fetching
@@ -45,8 +45,8 @@ class ParquetFile:
         self.row_groups: int = file.num_row_groups
         self._shaper = Shaper(table, schema, content.path)
         fields = list(map(schema.field, self._shaper.stored))
-        self._varying = [f.name for f in fields if not _is_fixed_width(f.type)]
-        self._fixed_bytes = sum(f.type.bit_width for f in fields if _is_fixed_width(f.type)) / 8
+        self._varying = [f.name for f in fields if not has_dtype(f.type)]
+        self._fixed_bytes = sum(f.type.bit_width for f in fields if has_dtype(f.type)) / 8
         self._has_dictionaries = any(pa.types.is_dictionary(field.type) for field in fields)
         self._int96: Int96Times | None = None
         if chosen := [name for name in self._shaper.stored if name in int96]:
@@ -165,10 +165,6 @@ class ParquetFile:
             yield read
         if seen != rows:
             raise ValueError(f"it holds {seen} rows, not {rows}")
-
-
-def _is_fixed_width(kind: pa.DataType) -> bool:
-    return number_dtype(kind) is not None or time_dtype(kind) is not None
 
 
 def _own_bytes(array: pa.Array) -> int:
