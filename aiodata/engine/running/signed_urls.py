@@ -6,7 +6,7 @@ so a resume reads them under the signatures that it was given itself.
 
 from collections.abc import Mapping, Sequence
 
-from aiodata.engine.stages.sources.file_list import given_names
+from aiodata.engine.stages.sources.file_list import listed_texts
 from aiodata.plan.node import Node
 from aiodata.urls import is_url, redacted
 
@@ -26,5 +26,5 @@ def listed_urls(nodes: Mapping[int, Node]) -> dict[str, str]:
 
 
 def _urls(node: Node) -> Sequence[str]:
-    names = node.files()[0] or given_names(node)
+    names = node.files()[0] or listed_texts(node)
     return names if names and (is_url(names[0]) or is_url(names[-1])) else ()

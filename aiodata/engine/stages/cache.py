@@ -8,7 +8,7 @@ from aiodata.engine.checkpoint.resharding import Resharder, reshards
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, runs
-from aiodata.engine.stages.caching import FillingStage, treatment_of_failures
+from aiodata.engine.stages.filling import FillingStage, treatment_of_failures
 from aiodata.fields import NO_EFFECT
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.shard import Shard, shard_identity

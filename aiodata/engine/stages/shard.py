@@ -8,9 +8,9 @@ from aiodata.elements.columns.buffer import RowBuffer
 from aiodata.elements.structure import detach
 from aiodata.engine.checkpoint.resharding import Resharder, reshard_inputs, reshards
 from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.aligning import AligningStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import passing_the_limit
-from aiodata.engine.core.positions import AligningStage
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.stages.passing import PassStage
 from aiodata.errors import ShardingError

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from functools import cached_property
 
-from aiodata.engine.stages.sources.file_list import FileList, given_names
+from aiodata.engine.stages.sources.file_list import FileList, listed_texts
 from aiodata.plan.node import Node
 from aiodata.plan.tree import walk
 from aiodata.storage.urls import redacted
@@ -20,7 +20,7 @@ class GivenNames:
     def _by_public_name(self) -> dict[str, set[str]]:
         found = defaultdict(set)
         for node in walk(self._names):
-            for path in given_names(node):
+            for path in listed_texts(node):
                 found[redacted(path)].add(path)
         return found
 

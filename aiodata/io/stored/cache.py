@@ -14,7 +14,7 @@ from aiodata.engine.checkpoint.resharding import Resharder, reshards
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, runs
-from aiodata.engine.stages.caching import FillingStage, treatment_of_failures
+from aiodata.engine.stages.filling import FillingStage, treatment_of_failures
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError, CheckpointError, DataLossError
 from aiodata.fields import NO_EFFECT

@@ -5,8 +5,8 @@ from typing import Any
 
 from aiodata.elements.structure import map_leaves
 from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.aligning import AligningStage
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.positions import AligningStage
 from aiodata.engine.core.stage import Chunk, Chunks, runs
 from aiodata.engine.failures import GAP
 from aiodata.engine.stages.joins.joining import JoiningStage

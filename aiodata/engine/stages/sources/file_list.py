@@ -23,7 +23,7 @@ class FileList(Items):
         return self.data, self.storage_options
 
 
-def given_names(node: Node) -> list[str]:
+def listed_texts(node: Node) -> list[str]:
     """The texts of a source that is a list of them, as `from_sequence(urls)` is."""
     if not isinstance(node, Items) or node.first_name() is None:
         return []
