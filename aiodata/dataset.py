@@ -1267,7 +1267,7 @@ class Dataset(HasPlan, Generic[T_co]):
 
     def progress(self, description: str | None = None, *, name: str | None = None) -> Dataset[T_co]:
         """Shows a tqdm bar of the elements that pass, with a total where it is known."""
-        from aiodata.engine.stages.passing import Progress
+        from aiodata.engine.stages.progress import Progress
 
         return self._then(Progress, description=description, name=name)
 
