@@ -1,0 +1,83 @@
+"""unbatch and rebatch under the columnar rule: slices of each batch, and no rows."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from aiodata.elements.batches import slicer
+from aiodata.elements.structure import is_arrow_batch
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.buffered import BufferedStage
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunk, Chunks, Stage
+from aiodata.plan.node import Node
+from aiodata.plan.optimizer.rule import loses_read_ahead
+
+_KEPT_BYTES = 32 << 20
+
+
+class SlicingStage(Stage):
+    """Gives slices of each batch, as blocks of columns."""
+
+    def __init__(self, node: Node, context: Context) -> None:
+        super().__init__(node, context)
+        self._failed: Chunk = []  # until `ignore_errors` has taken it
+        self._loses_unread = loses_read_ahead(node)
+        self._clear()
+        _keep_freed_memory()
+
+    def _clear(self) -> None:
+        self._batch: Any = None
+        self._count, self._slice = slicer([], keep_arrow=False)
+        self._delivered = 0
+
+    async def generate(self) -> Chunks:
+        while chunk := await self.pull(1):
+            self._batch = chunk[0]
+            try:
+                self._count, self._slice = slicer(self._batch, keep_arrow=self.node.internal)
+            except Exception as error:
+                self._failed = chunk
+                await self.report(self._batch, error)
+                self._failed = []
+            self._ask_for_next()
+            while (start := self._delivered) < self._count:
+                self._delivered = min(start + self.want, self._count)
+                yield cast("Chunk", self._slice(start, self._delivered))
+            self._clear()
+            del chunk
+
+    def _ask_for_next(self) -> None:
+        """Lets a generator make its next batch while this one is copied, if it cannot refill it."""
+        upstream, batch = self.upstream, self._batch
+        if not isinstance(upstream, BufferedStage) or self._loses_unread or type(batch) is not dict:
+            return
+        if all(type(leaf) is np.ndarray and _is_arrows(leaf) for leaf in batch.values()):
+            upstream.channel.request(1)
+
+    def state(self, snapshot: Snapshot) -> None:
+        snapshot.check(self)
+        unread: Sequence[Any] = self._failed
+        if self._delivered < self._count and is_arrow_batch(type(self._batch)):
+            unread = [self._batch.slice(self._delivered)]  # As rows, it would lose its types.
+        elif self._delivered < self._count:
+            snapshot.hold_at(self.node.key, self._slice(self._delivered, self._count))
+        snapshot.hold_at(self.node.input.key, unread)
+
+
+def _is_arrows(array: "np.ndarray[Any, Any]") -> bool:
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return not array.flags.writeable and type(owner).__module__.startswith("pyarrow")
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands freed slices back to the system, and the next ones then take page faults.
+
+    It keeps twice as much as the largest block that was ever freed, so this frees a large one.
+    """
+    np.empty(_KEPT_BYTES // 2, np.uint8)
