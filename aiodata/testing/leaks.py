@@ -6,6 +6,7 @@ import stat
 import threading
 import time
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -49,12 +50,20 @@ def _files() -> Resources:
         try:
             status = os.fstat(int(entry.name))
             # An idle worker's shared memory is an empty file without a name.
-            if stat.S_ISREG(status.st_mode) and (status.st_nlink or status.st_size):
+            is_used = stat.S_ISREG(status.st_mode) and (status.st_nlink or status.st_size)
+            if is_used and not _takes_output(status):
                 name = entry.readlink() if entry.is_symlink() else entry
                 found[entry.name, status.st_dev, status.st_ino] = f"open file {name}"
         except OSError:  # closed meanwhile, as the listing's own descriptor is
             continue
     return found
+
+
+def _takes_output(status: os.stat_result) -> bool:
+    """pytest captures output in nameless files, which would seem new after the first print."""
+    with suppress(OSError):  # a standard stream is closed
+        return any(os.path.samestat(status, os.fstat(stream)) for stream in (1, 2))
+    return False
 
 
 class Watch:

@@ -161,3 +161,13 @@ async def test_a_source_that_leaves_a_thread_behind_fails(monkeypatch):
             await assert_contract(lambda: Dataset.from_source(Leaky))
     finally:
         over.set()
+
+
+async def test_captured_output_is_not_taken_for_a_leaked_file(capfd):
+    def noisy(number):
+        print(number, flush=True)
+        return number
+
+    await assert_contract(lambda: Dataset.range(3).map(noisy))
+
+    assert capfd.readouterr().out.startswith("0\n")
