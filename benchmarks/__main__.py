@@ -20,7 +20,7 @@ from benchmarks.row import groups, rows_of
 
 LIBRARIES = (
     "aiodata-pipelines anyio uvloop numpy aiostream grain ray spdl streamable tensorflow "
-    "tensorflow-cpu tfrecord torch"
+    "tensorflow-cpu tfrecord torch pyarrow datasets webdataset aiohttp aiokafka zephon"
 )
 
 
