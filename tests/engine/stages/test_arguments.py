@@ -10,7 +10,7 @@ DS = Dataset.range(4)
     [
         (lambda: DS.batch(0), ValueError, "batch_size must be at least 1, got 0"),
         (lambda: DS.batch(2.0), TypeError, "batch_size must be an integer, got 2.0"),
-        (lambda: DS.batch(2, timeout=-1), ValueError, "timeout must be .* above 0, got -1"),
+        (lambda: DS.batch(2, timeout=-1), ValueError, "timeout must be .* at least 0, got -1"),
         (lambda: DS.map(3), TypeError, "map_func must be callable, got 3"),
         (lambda: DS.map(abs, 0), ValueError, "num_parallel_calls must be at least 1, or AUTOTUNE"),
         (lambda: DS.map(abs, True), TypeError, "num_parallel_calls must be an integer, got True"),
