@@ -35,6 +35,7 @@ def test_concat_cuts_the_joined_stream_and_pads_only_the_last_row():
 @pytest.mark.parametrize("length", [1, 7, 64, 5000])
 async def test_many_arrays_at_once_give_the_rows_and_counts_of_one_at_a_time(length):
     arrays = documents(np.random.default_rng(length).integers(0, 30, 300).tolist())
+    arrays[200] = arrays[200][::-1]
     results = []
     for form in (np.asarray, np.ndarray.tolist):
         inputs = [{"a": form(array), "b": form(-array)} for array in arrays]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 ADDED = ("segment_ids", "positions")
-_form = attrgetter("ndim", "dtype")
+_form = attrgetter("strides", "dtype")
 
 
 class Fields:
@@ -47,7 +47,8 @@ class Fields:
         else:
             return None
         for column, dtype in zip(columns, self.dtypes.values(), strict=True):
-            if set(map(type, column)) != {np.ndarray} or set(map(_form, column)) != {(1, dtype)}:
+            dense = {((dtype.itemsize,), dtype)}
+            if set(map(type, column)) != {np.ndarray} or set(map(_form, column)) != dense:
                 return None
         lengths, *others = (list(map(len, column)) for column in columns)
         return (columns, lengths) if all(each == lengths for each in others) else None

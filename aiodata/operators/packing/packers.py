@@ -107,7 +107,7 @@ class Concatenating(Packer, Vectorized):
         if split := np.count_nonzero((ends - sizes) // length != (ends - 1) // length):
             self.record("split", int(split))
         streams = [
-            np.concatenate([begun[: length - row.room], *column])
+            _joined([begun[: length - row.room], *column], begun.dtype)
             for begun, column in zip(row.arrays, columns, strict=True)
         ]
 
@@ -120,13 +120,18 @@ class Concatenating(Packer, Vectorized):
         rest = [stream[packed:] for stream in streams], sizes[count:].tolist()
         self.open = [Row(length, self.fields, rest)] if rest[1] else []
 
-        starts, sizes = starts[:count], sizes[:count]
+        starts, sizes, ramp = starts[:count], sizes[:count], self._ramp.data
         ids = np.arange(1, count + 1) - starts.searchsorted(starts - starts % length)
         streams.append(ids.astype(np.int32).repeat(sizes))
-        streams.append(np.concatenate([self._ramp[:size] for size in sizes.tolist()]))
+        streams.append(_joined([ramp[:size] for size in sizes.tolist()], self._ramp.dtype))
         names = [*self.fields.dtypes, *ADDED]
         rows = zip(*[stream[:packed].reshape(-1, length) for stream in streams], strict=True)
         return [dict(zip(names, arrays, strict=True)) for arrays in rows]
+
+
+def _joined(parts: list[Any], dtype: np.dtype[Any]) -> Array:
+    """`np.concatenate` gives up the GIL for each part, and then waits for it."""
+    return np.frombuffer(bytearray().join(parts), dtype)
 
 
 class BestFitting(Packer):

@@ -2,9 +2,10 @@
 
 import os
 import stat
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -29,7 +30,6 @@ T = TypeVar("T")
 
 _MOST_LOCAL_THREADS = 4
 _REMOTE_THREADS = 32  # They mostly wait.
-_LOCAL_FILES_A_CALL = 32
 _LONG_ROW_BYTES = 512
 _FILE_OR_FOLDER = (stat.S_IFREG, stat.S_IFDIR)
 _PATIENCE_SECONDS = 0.5  # A thread that takes longer to end is left behind.
@@ -95,23 +95,19 @@ class Windows:
         async with shared.listing:
             if shared.layout is None or shared.layout[0] != wanted:
                 new = [path for path in dict.fromkeys(self._paths) if path not in shared.files]
-                step = 1 if self._is_remote else _LOCAL_FILES_A_CALL
-                batches = (new[at : at + step] for at in range(0, len(new), step))
-                await self._call_all([partial(self._list, batch) for batch in batches])
+                found = await self._call_all([partial(self._list, path) for path in new])
+                shared.files.update(zip(new, found, strict=True))
                 files = [file for path in self._paths for file in shared.files[path]]
                 shared.layout = wanted, await self._call(partial(Layout, files, self._words))
             return shared.layout[1]
 
-    def _list(self, paths: list[str]) -> None:
-        for path in paths:
-            try:
-                found = [] if self._closed else [self._split(path)]
-            except (FileNotFoundError, IsADirectoryError):  # A dataset of names may give a folder.
-                if not (members := expand_folder(path, self._reader.storage_options)):
-                    raise
-                found = list(map(self._split, members))
-            if not self._closed:
-                self._shared.files[path] = found
+    def _list(self, path: str) -> list[FileBlocks]:
+        try:
+            return [self._split(path)]
+        except (FileNotFoundError, IsADirectoryError):  # A dataset of names may give a folder.
+            if not (members := expand_folder(path, self._reader.storage_options)):
+                raise
+            return list(map(self._split, members))
 
     def _split(self, path: str) -> FileBlocks:
         if not is_url(path) and stat.S_IFMT(os.stat(path).st_mode) not in _FILE_OR_FOLDER:
@@ -179,18 +175,20 @@ class Windows:
         """Several at once. It raises the error of the first in the list that fails."""
         results: dict[int, T] = {}
         errors: dict[int, Exception] = {}
-        numbered = enumerate(calls)
+        waiting = deque(enumerate(calls))
 
-        async def work() -> None:
-            while not errors and (found := next(numbered, None)):
-                try:
-                    results[found[0]] = await self._call(found[1])
-                except Exception as error:
-                    errors[found[0]] = error
+        def work() -> None:
+            with suppress(IndexError):
+                while not errors and not self._closed:
+                    number, call = waiting.popleft()
+                    try:
+                        results[number] = call()
+                    except Exception as error:
+                        errors[number] = error
 
         async with anyio.create_task_group() as group:
             for _ in range(min(len(calls), self._shared.threads)):
-                group.start_soon(work)
+                group.start_soon(self._call, work)
         if errors:
             raise errors[min(errors)]
         return [results[number] for number in range(len(calls))]
