@@ -10,8 +10,6 @@ import json
 import os
 import re
 import signal
-import socket
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -19,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from aiodata import INFINITE, AiodataError, Dataset, Inbox
+from support.launching import torchrun
 
 pytestmark = pytest.mark.heavy
 
@@ -38,25 +37,6 @@ def import_torch():
     import torch.distributed as dist
 
     from aiodata.integrations.torch import TorchDataset, gather_checkpoints, lockstep, to_torch
-
-
-@contextlib.contextmanager
-def torchrun(ranks, *command):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    with subprocess.Popen(
-        [*launcher, *command],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()  # torchrun passes it on to the ranks
 
 
 def scenario(play):
