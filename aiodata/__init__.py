@@ -28,6 +28,7 @@ if _TYPE_CHECKING:
     )
     from aiodata.inbox import Inbox, InboxClosedError, InboxFullError
     from aiodata.io.state_files import load_checkpoint, save_checkpoint
+    from aiodata.io.writing.roll import Roll
     from aiodata.options import (
         AutoShardPolicy,
         AutotuneOptions,
@@ -115,6 +116,7 @@ else:
         "plan.node": ["INFINITE", "UNKNOWN"],
         "plan.rate_limit": ["RateLimit"],
         "plan.retry": ["Retry"],
+        "io.writing.roll": ["Roll"],
         "engine.failures": ["Failure"],
         "engine.running.iterator": ["DatasetIterator", "SyncDatasetIterator"],
         "engine.stats.records": ["StageStats"],
@@ -161,6 +163,7 @@ __all__ = [
     "Options",
     "RateLimit",
     "Retry",
+    "Roll",
     "ShardingError",
     "Source",
     "StageStats",

@@ -7,13 +7,29 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aiodata.dataset import Dataset
+from aiodata.engine.running.consume import plan_of
+from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.formats.base.blocks import check_names
+from aiodata.formats.base.blocks import PartEncoder, check_names
 from aiodata.io.writing.consuming import Target, write_set
+from aiodata.io.writing.roll import Roll
+from aiodata.io.writing.rolling import write_parts
+
+
+async def _write(
+    ds: Dataset[Any] | DatasetIterator[Any],
+    file_format: str,
+    encoder: PartEncoder,
+    target: Target,
+    roll: Roll | None,
+) -> list[str]:
+    if roll is None:
+        return await write_set(ds, encoder, target)
+    return await write_parts(ds, file_format, encoder, target, roll)
 
 
 async def write_lines(
-    ds: Dataset[Any],
+    ds: Dataset[Any] | DatasetIterator[Any],
     basename: str | os.PathLike[str],
     num_shards: int | None = 1,
     *,
@@ -21,6 +37,7 @@ async def write_lines(
     compression: str | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    roll: Roll | None = None,
 ) -> list[str]:
     """Write each string of `ds` as a line of UTF-8, and return the paths.
 
@@ -28,6 +45,9 @@ async def write_lines(
     `basename-00000-of-00008` plus `suffix`; `num_shards=None` writes the one file `basename` plus
     `suffix`. The set appears only when it is whole, and replaces a finished one only with
     `overwrite=True`. Without `compression`, a suffix such as ".gz" chooses the codec.
+
+    With `roll`, numbered parts appear one by one instead; see `Roll`. `ds` may be an open iterator,
+    so that it can be drained. The writer reads it to its end, and closes it.
 
     >>> import aiodata, asyncio, os, tempfile
     >>> ds = aiodata.Dataset.from_sequence(["a", "b", "c"])
@@ -39,11 +59,11 @@ async def write_lines(
     from aiodata.formats.lines import LinesEncoder
 
     target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
-    return await write_set(ds, LinesEncoder(), target)
+    return await _write(ds, "lines", LinesEncoder(), target, roll)
 
 
 async def write_jsonl(
-    ds: Dataset[Any],
+    ds: Dataset[Any] | DatasetIterator[Any],
     basename: str | os.PathLike[str],
     num_shards: int | None = 1,
     *,
@@ -51,6 +71,7 @@ async def write_jsonl(
     compression: str | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    roll: Roll | None = None,
 ) -> list[str]:
     """Write each element of `ds` as a line of JSON, and return the paths. Arrays become lists.
 
@@ -64,11 +85,11 @@ async def write_jsonl(
     from aiodata.formats.jsonl.writer import JsonlEncoder
 
     target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
-    return await write_set(ds, JsonlEncoder(), target)
+    return await _write(ds, "jsonl", JsonlEncoder(), target, roll)
 
 
 async def write_csv(
-    ds: Dataset[Any],
+    ds: Dataset[Any] | DatasetIterator[Any],
     basename: str | os.PathLike[str],
     num_shards: int | None = 1,
     *,
@@ -76,6 +97,7 @@ async def write_csv(
     compression: str | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    roll: Roll | None = None,
     columns: Sequence[str] | None = None,
     delimiter: str | None = None,
     escape_formulas: bool = False,
@@ -102,11 +124,11 @@ async def write_csv(
         check_names("columns", columns), delimiter, for_spreadsheet=escape_formulas
     )
     target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
-    return await write_set(ds, encoder, target)
+    return await _write(ds, "csv", encoder, target, roll)
 
 
 async def write_parquet(
-    ds: Dataset[Any],
+    ds: Dataset[Any] | DatasetIterator[Any],
     basename: str | os.PathLike[str],
     num_shards: int | None = 1,
     *,
@@ -114,6 +136,7 @@ async def write_parquet(
     compression: str | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    roll: Roll | None = None,
     schema: Any = None,
 ) -> list[str]:
     """Write the dicts or Arrow batches of `ds` as rows of Parquet, and return the paths.
@@ -133,15 +156,15 @@ async def write_parquet(
     from aiodata.io.reading.footers import template_of
 
     encoder = await in_thread(ParquetEncoder, schema, compression)  # It imports pyarrow.
-    if schema is None and isinstance(ds, Dataset):
-        encoder.builder.template = await template_of(ds._node)
+    if schema is None:
+        encoder.builder.template = await template_of(await plan_of(ds))
     # Parquet compresses its pages, so the file as a whole is never compressed.
     target = Target(basename, num_shards, suffix, None, overwrite, storage_options, infers=False)
-    return await write_set(ds, encoder, target)
+    return await _write(ds, "parquet", encoder, target, roll)
 
 
 async def write_tfrecord(
-    ds: Dataset[Any],
+    ds: Dataset[Any] | DatasetIterator[Any],
     basename: str | os.PathLike[str],
     num_shards: int | None = 1,
     *,
@@ -149,6 +172,7 @@ async def write_tfrecord(
     compression: str | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    roll: Roll | None = None,
 ) -> list[str]:
     """Write bytes as they are, and dicts as Examples, to TFRecord files, and return the paths.
 
@@ -162,11 +186,11 @@ async def write_tfrecord(
     from aiodata.formats.tfrecord import TFRecordEncoder
 
     target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
-    return await write_set(ds, TFRecordEncoder(), target)
+    return await _write(ds, "tfrecord", TFRecordEncoder(), target, roll)
 
 
 async def write_webdataset(
-    ds: Dataset[Any],
+    ds: Dataset[Any] | DatasetIterator[Any],
     basename: str | os.PathLike[str],
     num_shards: int | None = 1,
     *,
@@ -174,6 +198,7 @@ async def write_webdataset(
     compression: str | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    roll: Roll | None = None,
 ) -> list[str]:
     """Write each dict of `ds` as a sample of a WebDataset tar, and return the paths.
 
@@ -190,4 +215,4 @@ async def write_webdataset(
     from aiodata.formats.webdataset.writer import WebDatasetEncoder
 
     target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
-    return await write_set(ds, WebDatasetEncoder(), target)
+    return await _write(ds, "webdataset", WebDatasetEncoder(), target, roll)

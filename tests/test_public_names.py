@@ -17,7 +17,7 @@ RELEASED = """
     read_lines read_parquet read_tfrecord read_webdataset save_checkpoint sharded_filename
     sharded_filespec stateless write_csv write_jsonl write_lines write_parquet write_tfrecord
     write_webdataset
-    FixedLenSequenceFeature RateLimit Operator Source route read_arrow
+    FixedLenSequenceFeature RateLimit Roll Operator Source route read_arrow
 """
 
 

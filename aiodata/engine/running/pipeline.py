@@ -4,25 +4,36 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal
 
 from aiodata import arguments
 from aiodata.engine.acks.tickets import Ticket
+from aiodata.engine.core.run import Run
 from aiodata.engine.running.checkpointer import Checkpointer, CheckpointRequest, refuse_if_draining
 from aiodata.engine.running.host import Host
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.threads import result_of
 from aiodata.errors import AiodataError, CheckpointError
-from aiodata.plan.node import Trait
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.numbering import last_node
 from aiodata.plan.origin import advise
 from aiodata.plan.tree import find
 
 if TYPE_CHECKING:
     from aiodata.engine.stats.statistics import Stats
 
-# "commit" is manual, for a consumer that cannot acknowledge before the stream has ended.
-AckMode = Literal["auto", "manual", "commit"]
+AckMode = Literal["auto", "manual"]
+
+
+def _fail_at_max_unacked(run: Run) -> None:
+    run.abort(
+        AiodataError(
+            "this consumer acknowledges only after it has committed, but the source has "
+            "reached Options.max_unacked. Raise that, or give the writer roll=Roll(...)"
+        )
+    )
 
 
 class OpenPipeline:
@@ -49,7 +60,8 @@ class OpenPipeline:
         self._meter = meter
         self._checkpointer = checkpointer
         self._background = background
-        self._commits = ack == "commit"
+        #: Called in a read that would never end, as the source waits for this consumer's ack.
+        self.on_stall: Callable[[], None] | None = None
         self._on_complete = on_complete
         self._failure: BaseException | None = None
         self._reported = False
@@ -62,12 +74,14 @@ class OpenPipeline:
         self._ended_at: float | None = None
         if self.tracked:
             host.before_exit_checks = self._abandon_received
-            if self._commits:
-                self.run.stall_listeners.add(self.channel.readable)
 
     @property
     def epoch(self) -> int:
         return self._checkpointer.epoch
+
+    @property
+    def plan(self) -> Node:
+        return last_node(self._checkpointer.nodes)
 
     def start(self) -> None:
         if self._started_at is None:
@@ -93,13 +107,8 @@ class OpenPipeline:
         return lambda: self._is_readable() or channel.written != written
 
     def _is_readable(self) -> bool:
-        if self._commits and self.run.source_waits_for(lambda: self.received):
-            self.run.abort(
-                AiodataError(
-                    "this consumer acknowledges only after it has committed, but the source has "
-                    "reached Options.max_unacked. Raise that, or write fewer elements at a time"
-                )
-            )
+        if self.on_stall is not None and self.run.source_waits_for(lambda: self.received):
+            self.on_stall()
         return self.channel.is_ready() or self.closed
 
     def pop_at_hand(self) -> list[Any]:
@@ -145,6 +154,19 @@ class OpenPipeline:
             raise self._failure
 
     # Acknowledging, draining and closing.
+
+    def ack_after_commits(self) -> None:
+        """For a writer, whose `ack()` must cover only what it has written."""
+        if self.received and self.acknowledges and not self.acks_on_read:
+            raise AiodataError(
+                "the iterator has given elements that are not acknowledged. Call its ack() before "
+                "passing it to a writer"
+            )
+        self.finish_received()
+        self.acks_on_read = False
+        if self.tracked:
+            self.on_stall = partial(_fail_at_max_unacked, self.run)
+            self.run.stall_listeners.add(self.channel.readable)
 
     def finish_received(self) -> None:
         received, self.received = self.received, []

@@ -62,10 +62,29 @@ class Encoder(ABC):
     def finish(self, sinks: Sequence[Sink]) -> None: ...
 
 
-class RecordEncoder(Encoder):
+class PartEncoder(Encoder):
+    """An encoder that can also write one file after another, for a rolling writer."""
+
+    @abstractmethod
+    def begin_part(self, carried: Mapping[str, Any]) -> None:
+        """Starts a file. Raises `ValueError` if it could not agree with the earlier ones."""
+
+    def carry(self) -> dict[str, Any]:
+        """After `finish`: what the next part needs to know. It is stored, as builtin data."""
+        return {}
+
+    def extent(self, records: int, written: int) -> tuple[int, int]:
+        """The part's rows and uncompressed bytes, after so many records in and bytes out."""
+        return records, written
+
+
+class RecordEncoder(PartEncoder):
     """An encoder whose files are their records end to end."""
 
     def __init__(self) -> None:
+        self._count = 0
+
+    def begin_part(self, carried: Mapping[str, Any]) -> None:
         self._count = 0
 
     def write(self, records: list[Any], sinks: Sequence[Sink]) -> None:

@@ -25,6 +25,21 @@ class CsvEncoder(RecordEncoder):
         self._delimiter = delimiter
         self._for_spreadsheet = for_spreadsheet
 
+    def begin_part(self, carried: Mapping[str, Any]) -> None:
+        super().begin_part(carried)
+        if carried and self._columns is None:
+            self._columns = tuple(carried["columns"])
+        for name, value in self.carry().items():
+            if carried and carried[name] != value:
+                raise ValueError(f"the earlier parts have {name}={carried[name]!r}, not {value!r}")
+
+    def carry(self) -> dict[str, Any]:
+        return {
+            "columns": list(self._columns or ()),
+            "delimiter": self._delimiter,
+            "escape_formulas": self._for_spreadsheet,
+        }
+
     def write(self, records: list[Any], sinks: Sequence[Sink]) -> None:
         rows = [as_row(record, "write_csv") for record in records]
         if self._columns is None and rows:

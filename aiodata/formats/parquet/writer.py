@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiodata.elements.columns.block import Columns
 from aiodata.elements.columns.buffer import RowBuffer
 from aiodata.elements.structure import is_arrow_batch
-from aiodata.formats.base.blocks import Encoder, Sink, as_table_rows, brief, import_extra
+from aiodata.formats.base.blocks import PartEncoder, Sink, as_table_rows, brief, import_extra
+from aiodata.log import advise
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -19,7 +20,7 @@ _MOST_RUN_ROWS = 8192
 _CODECS = ("snappy", "zstd", "gzip", "brotli", "lz4", "none")
 
 
-class ParquetEncoder(Encoder):
+class ParquetEncoder(PartEncoder):
     """Gathers rows, then writes one row group to every shard. The first rows set the types.
 
     Rows are converted in runs whose lengths follow from the rows alone, so neither the files nor
@@ -45,12 +46,44 @@ class ParquetEncoder(Encoder):
             schema, advice="; pass schema=" if schema is None else "; see schema="
         )
         self._schema: pa.Schema | None = None  # that of the files, once they are begun
+        self._given_schema = schema
+        self._warned = False
         self._rows = RowBuffer()
         self._run = 1
         self._batches: list[pa.RecordBatch] = []
         self._bytes = 0
         self._count = 0
         self._files: list[tuple[Any, _Output]] = []
+        self._converted_rows = self._converted_bytes = 0
+        self._row_bytes = 0.0  # in the last run
+
+    def begin_part(self, carried: Mapping[str, Any]) -> None:
+        from aiodata.elements.arrow.types import nested_types
+
+        self._files, self._count = [], 0
+        self._converted_rows = self._converted_bytes = 0
+        if not carried:
+            return
+        schema = self._arrow.ipc.read_schema(self._arrow.py_buffer(carried["schema"]))
+        if self._given_schema not in (None, schema):
+            fields = ", ".join(f"{field.name}: {field.type}" for field in schema)
+            raise ValueError(f"schema= differs from that of the earlier parts ({fields})")
+        self._schema = schema
+        untyped = [f.name for f in schema if self._arrow.null() in nested_types(f.type)]
+        if untyped and self._given_schema is None and not self._warned:
+            self._warned = True
+            advise(
+                f"the first part has no value to give a type to {untyped}, and all parts share "
+                "its schema, so a later value there will be an error; pass schema="
+            )
+
+    def carry(self) -> dict[str, Any]:
+        return {} if self._schema is None else {"schema": self._schema.serialize().to_pybytes()}
+
+    def extent(self, records: int, written: int) -> tuple[int, int]:
+        waiting = len(self._rows)
+        size = self._converted_bytes + round(waiting * self._row_bytes)
+        return self._converted_rows + waiting, size
 
     def write(self, records: Sequence[Any], sinks: Sequence[Sink]) -> None:
         if isinstance(records, Columns) or not any(map(is_arrow_batch, set(map(type, records)))):
@@ -88,6 +121,9 @@ class ParquetEncoder(Encoder):
         self._batches.append(batch)
         weight = self.builder.weight(batch)
         self._bytes += weight
+        self._converted_rows += len(rows)
+        self._converted_bytes += weight
+        self._row_bytes = weight / len(rows)
         fitting = _RUN_BYTES * len(rows) // max(weight, 1)
         self._run = max(min(fitting, 8 * self._run, _MOST_RUN_ROWS), 1)
 

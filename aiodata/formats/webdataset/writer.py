@@ -9,18 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from aiodata.formats.base.blocks import Encoder, Sink, brief
+from aiodata.formats.base.blocks import PartEncoder, Sink, brief
 from aiodata.formats.base.scalars import as_scalar
 from aiodata.formats.jsonl.writer import to_json
 from aiodata.formats.webdataset import tar
 from aiodata.formats.webdataset.samples import split_name
 
 
-class WebDatasetEncoder(Encoder):
+class WebDatasetEncoder(PartEncoder):
     def __init__(self) -> None:
         self._count = 0
         self._last_keys: dict[int, str] = {}
         self._sizes: Counter[int] = Counter()
+
+    def begin_part(self, carried: Mapping[str, Any]) -> None:
+        self._count = carried.get("samples", 0)
+        self._last_keys.clear()
+        self._sizes.clear()
+
+    def carry(self) -> dict[str, Any]:
+        return {"samples": self._count}
 
     def write(self, records: list[Any], sinks: Sequence[Sink]) -> None:
         for record in records:

@@ -9,13 +9,13 @@ from typing import Any
 
 import anyio
 
-from aiodata.engine.running.consume import Openable, committing
+from aiodata.engine.running.consume import Readable, committing, plan_of
 from aiodata.formats.base.blocks import Encoder
 from aiodata.io.writing.shard_set import ShardSet
 
 # A cancelled writer waits this long for its files to be removed. On hung storage it then leaves
 # that to the thread, or to the next writer.
-_CLEAN_UP_SECONDS = 10
+CLEAN_UP_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,19 @@ class Target:
     #: Whether, without `compression`, a suffix such as ".gz" chooses the codec.
     infers: bool = True
 
+    @property
+    def codec(self) -> str | None:
+        return self.compression or ("infer" if self.infers else None)
 
-async def write_set(ds: Openable, encoder: Encoder, target: Target) -> list[str]:
+
+async def write_set(ds: Readable, encoder: Encoder, target: Target) -> list[str]:
+    await plan_of(ds)
     shards = ShardSet(
         target.basename,
         target.num_shards,
         encoder,
         suffix=target.suffix,
-        compression=target.compression or ("infer" if target.infers else None),
+        compression=target.codec,
         overwrite=target.overwrite,
         storage_options=target.storage_options,
     )
@@ -50,6 +55,6 @@ async def write_set(ds: Openable, encoder: Encoder, target: Target) -> list[str]
             await shards.commit()
             it.ack()
     finally:
-        with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
+        with anyio.move_on_after(CLEAN_UP_SECONDS, shield=True):
             await shards.close()
     return shards.paths

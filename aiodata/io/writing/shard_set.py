@@ -8,18 +8,18 @@ no moment can a part of one, or a mixture of two, pass for a whole.
 import errno
 import os
 import re
-from collections import defaultdict, deque
-from collections.abc import Callable, Coroutine, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from aiodata import arguments
 from aiodata.formats.base.blocks import Encoder
-from aiodata.formats.base.compression import Compressor, check_compression, codec_of_name
-from aiodata.storage.calls import DaemonThread, is_blocking, outcome, run_blocking
+from aiodata.io.writing.files import GrowingFile, checked_basename, codec_for, last_on, to_the_end
+from aiodata.storage.calls import DaemonThread
 from aiodata.storage.folders import folder_of
 from aiodata.storage.shard_names import parse_shard_name, sharded_filename
-from aiodata.storage.urls import is_url, redacted
+from aiodata.storage.urls import redacted
 
 _ALL_BUFFERS_BYTES = 32 << 20
 _BUFFER_BYTES = range(16 << 10, 1 << 20)
@@ -43,24 +43,13 @@ class ShardSet:
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(basename, str | os.PathLike):
-            raise TypeError(f"basename must be a string or a path, got {basename!r}")
-        if not isinstance(suffix, str):
-            raise TypeError(f"suffix must be a string, got {suffix!r}")
-        if re.search(r"[/\\]", suffix) or suffix[:1].isdigit():
-            raise ValueError(f"suffix must not hold a slash or start with a digit, got {suffix!r}")
+        basename = checked_basename(basename, suffix)
         arguments.flag("overwrite", overwrite)
-        basename = os.fsdecode(basename)
-        if not is_url(basename):
-            basename = os.path.expanduser(basename)
-        if os.path.basename(basename) in ("", ".", ".."):
-            given = redacted(basename)
-            raise ValueError(f"basename must end in a name, as 'data/train' does, got {given!r}")
         self.paths = [basename + suffix]
         if num_shards is not None:
             shards = range(arguments.integer("num_shards", num_shards, 1))
             self.paths = [sharded_filename(basename, i, num_shards) + suffix for i in shards]
-        self._codec = _codec(compression, self.paths[0])
+        self._codec = codec_for(compression, self.paths[0])
         self._thread = DaemonThread()
         self._folder, self._stem = folder_of(basename, storage_options, self._thread)
         self._sharded = num_shards is not None
@@ -70,8 +59,7 @@ class ShardSet:
         self._names = [os.path.basename(path) for path in self.paths]
         self._hidden = f".{self._stem}{'@' if self._sharded else ''}{suffix}.aiodata-"
         self._token = os.urandom(4).hex()
-        self._shards: list[_Shard] = []
-        self._pieces: deque[tuple[_Shard, bytes]] = deque()  # encoded, and not yet appended
+        self._shards: list[GrowingFile] = []
 
     async def open(self) -> None:
         await self._folder.open(f"{self._hidden}lock")
@@ -85,7 +73,7 @@ class ShardSet:
         size = _ALL_BUFFERS_BYTES // len(self._names)
         size = min(max(size, _BUFFER_BYTES.start), _BUFFER_BYTES.stop)
         self._shards = [
-            _Shard(self._pieces, self._temporary(index, "tmp"), self._codec, size)
+            GrowingFile(self._temporary(index, "tmp"), self._codec, size)
             for index in range(len(self._names))
         ]
         self._sinks = [shard.write for shard in self._shards]
@@ -98,16 +86,11 @@ class ShardSet:
         await self._thread.call(self._finish_encoding)
         await self._append_pieces()
         await self._folder.store([shard.name for shard in self._shards])
-        await self._thread.call(_to_the_end, self._publish)
+        await self._thread.call(to_the_end, self._publish)
 
     async def close(self) -> None:
         """Remove whatever was not committed. If this is cancelled, the thread goes on with it."""
-        if is_blocking():
-            await self._clean_up()
-            return
-        cleaning = self._thread.submit(_to_the_end, self._clean_up)
-        self._thread.shutdown()
-        await outcome(cleaning)
+        await last_on(self._thread, self._clean_up)
 
     def _finish_encoding(self) -> None:
         self._encoder.finish(self._sinks)
@@ -115,10 +98,9 @@ class ShardSet:
             shard.flush(last=True)
 
     async def _append_pieces(self) -> None:
-        while self._pieces:
-            shard, data = self._pieces.popleft()
-            first, shard.started = not shard.started, True
-            await self._folder.append(shard.name, data, first=first)
+        for shard in self._shards:
+            if shard.pieces:
+                await shard.append_to(self._folder)
 
     async def _publish(self) -> None:
         names = await self._folder.names()
@@ -186,41 +168,3 @@ class ShardSet:
                 for old, new in reversed(begun):
                     await self._folder.rename(new, old)
             raise
-
-
-def _to_the_end(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    run_blocking(work())
-
-
-def _codec(compression: str | None, path: str) -> str | None:
-    codec, named = check_compression(compression), codec_of_name(path)
-    if codec == "infer":
-        return named
-    if codec and named and codec != named:
-        raise ValueError(
-            f"compression must agree with the name {redacted(path)!r}, got {compression!r}"
-        )
-    return codec
-
-
-class _Shard:
-    def __init__(
-        self, pieces: deque[tuple["_Shard", bytes]], name: str, codec: str | None, buffer_bytes: int
-    ) -> None:
-        self.name = name
-        self.started = False
-        self._pieces = pieces
-        self._compressor = Compressor(codec) if codec else None
-        self._buffer = bytearray()
-        self._buffer_bytes = buffer_bytes
-
-    def write(self, data: bytes) -> None:
-        self._buffer += data
-        if len(self._buffer) >= self._buffer_bytes:
-            self.flush(last=False)
-
-    def flush(self, *, last: bool) -> None:
-        data, self._buffer = bytes(self._buffer), bytearray()
-        if self._compressor:
-            data = self._compressor.compress(data, last=last)
-        self._pieces.append((self, data))

@@ -1,0 +1,39 @@
+"""Roll: when a writer commits one part and begins the next."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from aiodata import arguments
+
+
+@dataclass(frozen=True)
+class Roll:
+    """For a writer's `roll=`: commits a numbered part as soon as it reaches one of these bounds.
+
+    `bytes` counts before compression, and `seconds` from the part's first row. The source's
+    elements are acknowledged after each part. If the dataset can be checkpointed, the same call
+    after a kill goes on where the last part ended. `allow_pickle` is for those checkpoints.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.range(5)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_jsonl(ds, f"{folder}/a", roll=Roll(rows=3)))
+    ...     [(os.path.basename(path), list(aiodata.read_jsonl(path))) for path in paths]
+    [('a-00000000', [0, 1, 2]), ('a-00000001', [3, 4])]
+    """
+
+    rows: int | None = None
+    bytes: int | None = None
+    seconds: float | None = None
+    _: KW_ONLY
+    allow_pickle: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in (
+            ("rows", arguments.optional_integer("rows", self.rows, 1)),
+            ("bytes", arguments.optional_integer("bytes", self.bytes, 1)),
+            ("seconds", arguments.optional_seconds("seconds", self.seconds)),
+        ):
+            object.__setattr__(self, name, value)
+        arguments.flag("allow_pickle", self.allow_pickle)
+        if self.rows is None and self.bytes is None and self.seconds is None:
+            raise ValueError("Roll needs at least one of rows, bytes and seconds, got none")
