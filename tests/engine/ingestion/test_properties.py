@@ -3,14 +3,19 @@
 Each element is the set of messages that it was made from. A message is unfinished for certain
 if an element made from it is in the consumer's hands, or turns up anywhere after its ack.
 Each branch of a route keeps its own account, and must have settled all that it was given.
+A rolling writer has an element in hand until it can be read from a part.
 """
 
 import contextlib
 import copy
 import os
 import random
+import tempfile
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from unittest.mock import patch
 
 import anyio
 from hypothesis import given, note, settings
@@ -24,8 +29,11 @@ from aiodata import (
     OptimizationOptions,
     Options,
     Retry,
+    Roll,
     route,
+    write_jsonl,
 )
+from aiodata.storage.calls import DaemonThread
 from support.ingestion import virtual_options
 
 EXAMPLES = int(os.environ.get("AIODATA_EXAMPLES", "100"))
@@ -57,15 +65,28 @@ class World:
         self.in_hand = set()
         self.accounted = set()  # delivered, dropped on purpose, or buried
         self.faults = []
+        self.parts_in = None  # the folder of its writer
+        self.written = []  # the messages of each row that went to the writer
 
     def branch(self):
         branch = copy.copy(self)
         branch.branches, branch.in_hand, branch.accounted, branch.given = [], set(), set(), set()
+        branch.parts_in, branch.written = None, []
         self.branches.append(branch)
         return branch
 
+    def as_row(self, element):
+        self.accounted |= self.see(element).messages
+        self.written.append(element.messages)
+        return len(self.written) - 1
+
+    def uncommitted(self):
+        parts = self.parts_in.glob("part-*") if self.written else ()
+        rows = {int(line) for part in parts for line in part.read_text().split()}
+        return set().union(*(each for row, each in enumerate(self.written) if row not in rows))
+
     def unfinished(self, messages):
-        found = self.in_hand & messages | (messages - self.accounted)
+        found = (self.in_hand | self.uncommitted()) & messages | (messages - self.accounted)
         return found.union(*(each.unfinished(messages & each.given) for each in self.branches))
 
     def see(self, element):
@@ -241,7 +262,23 @@ async def consume(w, ds, manual, break_after):
         it.ack()
 
 
-async def consume_in_branches(w, it, branches, **consumer):
+async def write(w, rows, folder, roll):
+    w.parts_in = Path(tempfile.mkdtemp(dir=folder))
+    await write_jsonl(rows, w.parts_in / "part", roll=roll)
+    assert not w.uncommitted()
+
+
+def at_once(_, call, *args, **kwargs):
+    """In place of a writer's thread, past whose work the virtual clock would jump."""
+    future = Future()
+    try:
+        future.set_result(call(*args, **kwargs))
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
+async def consume_in_branches(w, it, branches, rolls, folder, **consumer):
     worlds = [w.branch() for _ in branches]
 
     def key(element):
@@ -251,10 +288,14 @@ async def consume_in_branches(w, it, branches, **consumer):
             worlds[name].given |= element.messages
         return names
 
-    def branch(name):
-        return lambda ds: consume(worlds[name], built(worlds[name], ds, branches[name]), **consumer)
+    def branch(name, ds):
+        own, roll = worlds[name], rolls[name]
+        ds = built(own, ds, branches[name])
+        return (
+            write(own, ds.map(own.as_row), folder, roll) if roll else consume(own, ds, **consumer)
+        )
 
-    await route(it, {name: branch(name) for name in range(len(worlds))}, key=key)
+    await route(it, {name: partial(branch, name) for name in range(len(worlds))}, key=key)
 
 
 def built(w, ds, stages):
@@ -264,7 +305,7 @@ def built(w, ds, stages):
 
 
 def run(
-    backend, stages, branches, order, seed, count, quiet, max_unacked, optimize,
+    backend, stages, branches, rolls, order, seed, count, quiet, max_unacked, optimize,
     manual, drain_at, drain_timeout=None, break_after=None, may_fail=(),
 ):  # fmt: skip
     note(repr(locals()))
@@ -273,6 +314,8 @@ def run(
         apply_default_optimizations=optimize, map_and_filter_fusion=optimize
     )
     ds = built(w, w.source(count, quiet), stages)
+    if writes := rolls[0] and not branches:
+        ds = ds.map(w.as_row)
     ds = ds.with_options(Options(max_unacked=max_unacked, optimization=fusion))
 
     async def drain(it):
@@ -285,11 +328,21 @@ def run(
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(drain, it)
                 with contextlib.suppress(*may_fail):
-                    read = partial(consume_in_branches, branches=branches) if branches else consume
-                    await read(w, it, manual=manual, break_after=break_after)
+                    consumer = {"manual": manual, "break_after": break_after}
+                    if branches:
+                        await consume_in_branches(w, it, branches, rolls, folder, **consumer)
+                    elif writes:
+                        await write(w, it, folder, rolls[0])
+                    else:
+                        await consume(w, it, **consumer)
                 tasks.cancel_scope.cancel()
 
-    anyio.run(main, backend=backend, backend_options=virtual_options(backend))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.object(DaemonThread, "submit", at_once),
+        patch("os.fsync"),
+    ):
+        anyio.run(main, backend=backend, backend_options=virtual_options(backend))
     assert w.faults == []
     for acked in w.acked.values():
         assert len(acked) == len(set(acked))
@@ -298,6 +351,9 @@ def run(
             assert own == sorted(own)
             assert order != "keys" or own == list(range(key, own[-1] + 1, 3))
     return w
+
+
+ROLLS = [Roll(rows=1), Roll(rows=4), Roll(rows=1000), Roll(bytes=6), Roll(rows=7, seconds=0.5)]
 
 
 def pipeline(chance, stages):
@@ -312,6 +368,7 @@ def pipeline(chance, stages):
         "backend": chance.choice(["asyncio", "trio"]),
         "stages": chain(0, 2) if branches else chain(1, 5),
         "branches": branches,
+        "rolls": [chance.choice(ROLLS) if chance.random() < 0.35 else None for _ in range(3)],
         "order": chance.choice(list(ORDERS)),
         "seed": chance.randrange(2**16),
         "count": chance.choice([0, 3, 12, 12, 25]),
