@@ -39,13 +39,9 @@ def toctree(pages, *options):
 def add_navigation(app, page, source):
     """The sidebar repeats the lists of index.md, and reference.md lists the generated pages."""
     if page == "index":
-        unlisted = {path.stem for path in DOCS.glob("*.md")} - {"index"}
         for section in source[0].split("\n## ")[1:]:
             pages = re.findall(r"(?m)^- \[.*?\]\(([\w-]+)\.md\)", section)
-            unlisted -= set(pages)
             source[0] += toctree(pages, ":hidden:", f":caption: {section.splitlines()[0]}")
-        if unlisted:
-            source[0] += toctree(sorted(unlisted), ":hidden:", ":caption: More")
     elif page == "reference":
         source[0] += toctree([f"api/{name}" for name in api_pages.pages()], ":maxdepth: 1")
 
