@@ -11,7 +11,7 @@ from collections import Counter
 
 import pytest
 
-from aiodata import CheckpointError, Dataset
+from aiodata import CheckpointError, Dataset, Options
 from support import random_pipelines as p
 from support.virtual_time import Hang, run_in_virtual_time
 
@@ -155,6 +155,33 @@ class StuckRun(Run):
             found += await self.read(it, size - 2)
         assert sorted(found) == list(range(1, size))
         self.counts["elements"] += len(found)
+
+
+class PositionsRun(Run):
+    """Checkpoints by position, over a mix half of the time, which makes every mark exact."""
+
+    def __init__(self, seed, root, counts):
+        super().__init__(seed, root, counts)
+        self.sharded, self.mixes = False, self.draw.random() < 0.5
+        while self.recipe.varies or self.recipe.source == "one_shot":
+            self.recipe = draw_recipe(self.draw, sharded=False)
+
+    def build(self, workers, index, tuning=0):
+        ds = super().build(workers, index, tuning)
+        if self.mixes:
+            ds = Dataset.mix({"a": ds, "b": Dataset.range(3)}, {"a": 3, "b": 1}).map(p.slow, 3)
+        return ds.with_options(Options(checkpoint="positions"))
+
+
+def test_checkpoints_by_position_give_the_same_stream(tmp_path):
+    for seed in range(FIRST_SEED, FIRST_SEED + PIPELINES // 5):
+        run = PositionsRun(seed, tmp_path, Counter())
+        try:
+            with p.advice_ignored():
+                run_in_virtual_time(run.check())
+        except (Exception, Hang) as error:
+            error.add_note(f"seed {seed}: {run.recipe}, mixes={run.mixes}")
+            raise
 
 
 def test_nothing_is_lost_or_repeated_and_nothing_hangs(tmp_path):
