@@ -10,6 +10,7 @@ ARGS ?=
 
 LIGHT_EXTRAS := fsspec,otel,parquet,redis,zstd
 ALL_EXTRAS := $(LIGHT_EXTRAS),kafka,nats,ray,s3,torch
+LIGHT_TESTS := -m "not heavy" --ignore=tests/compat --numprocesses=auto --maxprocesses=4
 INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python
 WITH_TOOLS := PATH="$(abspath $(VENV_ALL))/bin:$(CURDIR)/.tools/bin:$$PATH"
 
@@ -33,7 +34,7 @@ demo: $(VENV)/.has-demo
 	$(VENV)/bin/python examples/train_digits.py $(ARGS)
 
 test: $(VENV)/.has-test
-	$(VENV)/bin/python -m pytest -m "not heavy" --ignore=tests/compat $(ARGS)
+	$(VENV)/bin/python -m pytest $(LIGHT_TESTS) $(ARGS)
 
 # The tests skip where git lacks the release, as in a shallow clone. This target fails there.
 compat: $(VENV)/.has-test
@@ -41,7 +42,7 @@ compat: $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest -m "not heavy" tests/compat $(ARGS)
 
 test-all: $(VENV_ALL)/.has-all .tools/bin/weed .tools/bin/mpiexec system-packages
-	$(WITH_TOOLS) python -m pytest -m "not heavy" --ignore=tests/compat $(ARGS)
+	$(WITH_TOOLS) python -m pytest $(LIGHT_TESTS) $(ARGS)
 	$(WITH_TOOLS) .ci/loopback-only python -m pytest -m heavy --timeout=600 $(ARGS)
 
 docs: $(VENV)/.has-docs
