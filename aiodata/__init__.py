@@ -1,66 +1,63 @@
 """tf.data's pipeline model for async Python."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import typing as _typing
 
-if _TYPE_CHECKING:
-    from aiodata.arguments import AUTOTUNE
-    from aiodata.contract import Operator, Source
-    from aiodata.dataset import Dataset
-    from aiodata.engine.failures import Failure
-    from aiodata.engine.running.iterator import DatasetIterator, SyncDatasetIterator
-    from aiodata.engine.stats.records import StageStats
-    from aiodata.engine.stats.statistics import Stats
-    from aiodata.errors import (
-        AiodataError,
-        AiodataWarning,
-        CheckpointError,
-        DataLossError,
-        ShardingError,
-        WorkerError,
-    )
-    from aiodata.formats.example.parsing import (
-        FixedLenFeature,
-        FixedLenSequenceFeature,
-        VarLenFeature,
-        parse_example,
-        parse_sequence_example,
-        parse_single_example,
-    )
-    from aiodata.inbox import Inbox, InboxClosedError, InboxFullError
-    from aiodata.io.state_files import load_checkpoint, save_checkpoint
-    from aiodata.io.writing.roll import Roll
-    from aiodata.options import (
-        AutoShardPolicy,
-        AutotuneOptions,
-        DistributeOptions,
-        OptimizationOptions,
-        Options,
-    )
-    from aiodata.plan.functions import stateless
-    from aiodata.plan.node import INFINITE, UNKNOWN
-    from aiodata.plan.nodes.shard import SHARD_HINT
-    from aiodata.plan.rate_limit import RateLimit
-    from aiodata.plan.retry import Retry
-    from aiodata.readers import (
-        read_arrow,
-        read_csv,
-        read_fixed_length,
-        read_jsonl,
-        read_lines,
-        read_parquet,
-        read_tfrecord,
-        read_webdataset,
-    )
-    from aiodata.routing import route
-    from aiodata.storage.shard_names import sharded_filename, sharded_filespec
-    from aiodata.writers import (
-        write_csv,
-        write_jsonl,
-        write_lines,
-        write_parquet,
-        write_tfrecord,
-        write_webdataset,
-    )
+if _typing.TYPE_CHECKING:
+    from aiodata.arguments import AUTOTUNE as AUTOTUNE
+    from aiodata.contract import Operator as Operator
+    from aiodata.contract import Source as Source
+    from aiodata.dataset import Dataset as Dataset
+    from aiodata.engine.failures import Failure as Failure
+    from aiodata.engine.running.iterator import DatasetIterator as DatasetIterator
+    from aiodata.engine.running.iterator import SyncDatasetIterator as SyncDatasetIterator
+    from aiodata.engine.stats.records import StageStats as StageStats
+    from aiodata.engine.stats.statistics import Stats as Stats
+    from aiodata.errors import AiodataError as AiodataError
+    from aiodata.errors import AiodataWarning as AiodataWarning
+    from aiodata.errors import CheckpointError as CheckpointError
+    from aiodata.errors import DataLossError as DataLossError
+    from aiodata.errors import ShardingError as ShardingError
+    from aiodata.errors import WorkerError as WorkerError
+    from aiodata.formats.example.parsing import FixedLenFeature as FixedLenFeature
+    from aiodata.formats.example.parsing import FixedLenSequenceFeature as FixedLenSequenceFeature
+    from aiodata.formats.example.parsing import VarLenFeature as VarLenFeature
+    from aiodata.formats.example.parsing import parse_example as parse_example
+    from aiodata.formats.example.parsing import parse_sequence_example as parse_sequence_example
+    from aiodata.formats.example.parsing import parse_single_example as parse_single_example
+    from aiodata.inbox import Inbox as Inbox
+    from aiodata.inbox import InboxClosedError as InboxClosedError
+    from aiodata.inbox import InboxFullError as InboxFullError
+    from aiodata.io.state_files import load_checkpoint as load_checkpoint
+    from aiodata.io.state_files import save_checkpoint as save_checkpoint
+    from aiodata.io.writing.roll import Roll as Roll
+    from aiodata.options import AutoShardPolicy as AutoShardPolicy
+    from aiodata.options import AutotuneOptions as AutotuneOptions
+    from aiodata.options import DistributeOptions as DistributeOptions
+    from aiodata.options import OptimizationOptions as OptimizationOptions
+    from aiodata.options import Options as Options
+    from aiodata.plan.functions import stateless as stateless
+    from aiodata.plan.node import INFINITE as INFINITE
+    from aiodata.plan.node import UNKNOWN as UNKNOWN
+    from aiodata.plan.nodes.shard import SHARD_HINT as SHARD_HINT
+    from aiodata.plan.rate_limit import RateLimit as RateLimit
+    from aiodata.plan.retry import Retry as Retry
+    from aiodata.readers import read_arrow as read_arrow
+    from aiodata.readers import read_csv as read_csv
+    from aiodata.readers import read_fixed_length as read_fixed_length
+    from aiodata.readers import read_jsonl as read_jsonl
+    from aiodata.readers import read_lines as read_lines
+    from aiodata.readers import read_parquet as read_parquet
+    from aiodata.readers import read_tfrecord as read_tfrecord
+    from aiodata.readers import read_webdataset as read_webdataset
+    from aiodata.routing import route as route
+    from aiodata.storage.shard_names import sharded_filename as sharded_filename
+    from aiodata.storage.shard_names import sharded_filespec as sharded_filespec
+    from aiodata.writers import write_csv as write_csv
+    from aiodata.writers import write_jsonl as write_jsonl
+    from aiodata.writers import write_lines as write_lines
+    from aiodata.writers import write_parquet as write_parquet
+    from aiodata.writers import write_tfrecord as write_tfrecord
+    from aiodata.writers import write_webdataset as write_webdataset
 else:
     # Each name is imported on first use: a worker process needs none of them, and a pipeline
     # needs few of the file formats.
@@ -124,6 +121,8 @@ else:
         "storage.shard_names": ["sharded_filename", "sharded_filespec"],
         "plan.nodes.shard": ["SHARD_HINT"],
     }
+    __all__ = [name for names in _HOMES.values() for name in names]
+    __all__.sort()
 
     def __getattr__(name: str) -> object:
         from importlib import import_module
@@ -136,62 +135,3 @@ else:
 
     def __dir__() -> list[str]:
         return list(__all__)
-
-
-__all__ = [
-    "AUTOTUNE",
-    "INFINITE",
-    "SHARD_HINT",
-    "UNKNOWN",
-    "AiodataError",
-    "AiodataWarning",
-    "AutoShardPolicy",
-    "AutotuneOptions",
-    "CheckpointError",
-    "DataLossError",
-    "Dataset",
-    "DatasetIterator",
-    "DistributeOptions",
-    "Failure",
-    "FixedLenFeature",
-    "FixedLenSequenceFeature",
-    "Inbox",
-    "InboxClosedError",
-    "InboxFullError",
-    "Operator",
-    "OptimizationOptions",
-    "Options",
-    "RateLimit",
-    "Retry",
-    "Roll",
-    "ShardingError",
-    "Source",
-    "StageStats",
-    "Stats",
-    "SyncDatasetIterator",
-    "VarLenFeature",
-    "WorkerError",
-    "load_checkpoint",
-    "parse_example",
-    "parse_sequence_example",
-    "parse_single_example",
-    "read_arrow",
-    "read_csv",
-    "read_fixed_length",
-    "read_jsonl",
-    "read_lines",
-    "read_parquet",
-    "read_tfrecord",
-    "read_webdataset",
-    "route",
-    "save_checkpoint",
-    "sharded_filename",
-    "sharded_filespec",
-    "stateless",
-    "write_csv",
-    "write_jsonl",
-    "write_lines",
-    "write_parquet",
-    "write_tfrecord",
-    "write_webdataset",
-]

@@ -1,8 +1,10 @@
 """Every released name must keep working, so the list may grow but never shrink."""
 
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -38,3 +40,11 @@ def test_a_plain_pipeline_imports_no_heavy_library():
     """
     command = [sys.executable, "-c", textwrap.dedent(source)]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_type_checkers_see_the_names_that_are_exported():
+    source = Path(aiodata.__file__).read_text()
+
+    declared = re.findall(r"\b(\w+) as \1\b", source)
+
+    assert sorted(declared) == sorted(aiodata.__all__)
