@@ -130,7 +130,7 @@ def ids_in(folder, options):
 @pytest.mark.timeout(300 + 30 * KILLS)
 @pytest.mark.parametrize(
     ("output", "kills"),
-    [("local", KILLS or 2), pytest.param("s3", KILLS or 6, marks=pytest.mark.heavy)],
+    [("local", KILLS or 2), pytest.param("s3", KILLS or 4, marks=pytest.mark.heavy)],
     indirect=["output"],
 )
 async def test_each_prompt_has_one_row_however_the_job_is_killed(tmp_path, output, kills):

@@ -134,6 +134,37 @@ async def test_parts_go_up_at_once_and_those_of_a_killed_writer_are_removed(s3):
     assert listing(s3, "bucket/killed") == paths and unfinished_uploads(s3, "killed/") == []
 
 
+KILLED_ROLLING_WRITER = """
+import asyncio, json, sys, aiodata
+
+async def record(number):
+    await asyncio.sleep(3600 if number == 23 else 0)
+    return bytes([number]) * 2**20
+
+ds, options = aiodata.Dataset.range(24).map(record), json.loads(sys.argv[1])
+roll = aiodata.Roll(rows=12)
+asyncio.run(aiodata.write_tfrecord(ds, "s3://bucket/rolled/t", roll=roll, storage_options=options))
+"""
+
+
+async def test_a_rolling_part_goes_up_before_it_is_full_and_a_kill_leaves_none_of_it(s3):
+    first, second = (f"s3://bucket/rolled/t-0000000{number}" for number in range(2))
+    fs = fsspec.filesystem("s3", **s3["storage_options"], use_listings_cache=False)
+    command = [sys.executable, "-c", KILLED_ROLLING_WRITER, json.dumps(s3["storage_options"])]
+    with subprocess.Popen(command) as writer:
+        try:
+            while not (fs.exists(first) and unfinished_uploads(s3, "rolled/")):
+                assert writer.poll() is None
+                time.sleep(0.1)
+        finally:
+            writer.kill()
+    ds = Dataset.range(24).map(lambda number: bytes([number]) * 2**20)
+    paths = await aiodata.write_tfrecord(ds, "s3://bucket/rolled/t", roll=aiodata.Roll(12), **s3)
+    assert await aiodata.read_tfrecord(paths, **s3).to_list() == await ds.to_list()
+    assert listing(s3, "bucket/rolled") == ["s3://bucket/rolled/.t.aiodata-manifest", first, second]
+    assert unfinished_uploads(s3, "rolled/") == []
+
+
 def test_a_folder_of_more_than_one_page_and_an_empty_object(s3):
     fs = fsspec.filesystem("s3", **s3["storage_options"])
     names = [f"bucket/pages/k={i % 2}/{i:04}+ é.txt" for i in range(1010)]
