@@ -94,6 +94,17 @@ async def test_weights_and_datasets_may_change_on_a_resume(mode):
     assert in_order(found)
 
 
+@pytest.mark.parametrize("mode", MODES)
+async def test_a_resume_after_one_dataset_has_ended_gives_the_same_sequence(mode):
+    sources = {"a": named("a", 2), "b": named("b", 25), "c": named("c", 25)}
+    ds = Dataset.mix(sources, {"a": 5, "b": 3, "c": 1}, cost=length)
+    ds = ds.prefetch(0).with_options(Options(checkpoint=mode))
+    whole = await ds.to_list()
+    for cut in range(4, 30):
+        _, state = await first(ds, cut)
+        assert [x async for x in ds.open(resume=state)] == whole[cut:]
+
+
 async def test_a_changed_dataset_of_the_same_name_is_refused():
     _, state = await first(Dataset.mix({"a": named("a", 9)}, {"a": 1}), 2)
     with pytest.raises(CheckpointError, match="another pipeline"):

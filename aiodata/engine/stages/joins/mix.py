@@ -33,7 +33,9 @@ class _MixStage(JoiningStage):
         self.delivered: float = state.get("delivered", 0)  # the sum of all costs
         self.count: int = state.get("count", 0)
         self.unweighed: tuple[int, Chunk] = (0, [])  # an input, and its element
-        self._ended: set[int] = set()
+        # Until an input is known to have ended, it takes a share of every cost.
+        ended = () if node.stops else state.get("ended", ())
+        self._ended = {number for number, name in enumerate(node.names) if name in ended}
         self._scheduled: Any = None
         self._weights = () if callable(node.weights) else node.weights
         self._shares = self._open_shares()
@@ -105,7 +107,13 @@ class _MixStage(JoiningStage):
         number, chunk = self.unweighed
         snapshot.hold_at(self.node.inputs[number].key, chunk)
         balances = dict(zip(self.node.names, self.balances, strict=True))
-        return {"balances": balances, "delivered": self.delivered, "count": self.count}
+        ended = [self.node.names[number] for number in sorted(self._ended)]
+        return {
+            "balances": balances,
+            "delivered": self.delivered,
+            "count": self.count,
+            "ended": ended,
+        }
 
 
 @reshards(Mix)
