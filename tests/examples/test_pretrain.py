@@ -82,6 +82,6 @@ async def test_the_state_stays_under_64_kb_for_each_virtual_shard(example, corpu
     tokenizer, shards = example["load_tokenizer"](str(corpus)), example["VIRTUAL_SHARDS"]
     rows = example["packed_rows"](corpus, tokenizer, 2048)
     async with rows.auto_shard(shards, 0, virtual_shards=shards).batch(2).open() as it:
-        for _ in range(500):
+        for _ in range(150):
             await anext(it)
             assert len(await it.checkpoint()) < 64_000

@@ -70,7 +70,8 @@ class _BlocksStage(Stage):
             rows, cursor = window.rows, window.begun.cursors[0]
             self._progress, self._offset, step = window.begun, cursor.offset, cursor.step
             while self._offset < len(rows) and not self.drained:
-                most = max(self.want, _ROWS_AT_ONCE)
+                # Making more than a piece's rows at once would hold up the loop.
+                most = max(min(self.want, len(rows) // self._lanes), _ROWS_AT_ONCE)
                 ready: Sequence[Any] = rows[self._offset : self._offset + most * step : step]
                 ready, given = ready if self.node.columnar else as_rows(ready), 0
                 while chunk := cast("Chunk", ready[given : given + self.want]):
