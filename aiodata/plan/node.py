@@ -144,6 +144,11 @@ class Node:
         return max((node.epochs() for node in self.inputs), default=1)
 
     @property
+    def is_parallel(self) -> bool:
+        """Whether it works on several elements at once, or away from the loop."""
+        return False
+
+    @property
     def input(self) -> "Node":
         return self.inputs[0]
 

@@ -10,7 +10,6 @@ from aiodata.options import AutoShardPolicy as Policy
 from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.blocks import PermutesBlocks
-from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.nodes.passing import Relay
 from aiodata.plan.nodes.shard import Even, Shard
 from aiodata.plan.nodes.virtual import VirtualShards
@@ -215,7 +214,7 @@ class Sharder:
             return
         for shard in walk(plan):
             if isinstance(shard, Shard) and shard.automatic and shard.count > 1:
-                parallel = (n for n in walk(shard) if isinstance(n, Calls) and n.is_parallel)
+                parallel = (n for n in walk(shard) if n.is_parallel)
                 if not shard.of_files and (node := next(parallel, None)):
                     self.warnings.append(
                         f"every worker runs {node.place} on all elements, as it comes before the "
