@@ -283,8 +283,9 @@ async def test_with_virtual_shards_a_checkpoint_resumes_on_another_number_of_act
     rows = Dataset.range(600).shuffle(20, seed=0).filter(lambda x: x % 7)
     rows = rows.auto_shard(1, 0, virtual_shards=6)
     found, state = [], None
-    for workers, count in [(2, 150), (3, 60), (1, None)]:
-        async with distribute(rows, workers).open(epoch=0, resume=state) as it:
+    for workers, count in [(2, 151), (3, 60), (2, None)]:
+        # With no buffer, the actors stop where the consumer does: in the middle of a round.
+        async with distribute(rows, workers).prefetch(0).open(epoch=0, resume=state) as it:
             found += [await anext(it) for _ in range(count)] if count else [x async for x in it]
             state = await it.checkpoint()
     assert found == await rows.to_list()

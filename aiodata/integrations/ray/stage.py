@@ -141,6 +141,7 @@ class _DistributedStage(Stage):
             by_position=placed.by_position,
         )
         self._changed = changed
+        self._given: int = context.state(node).get("given", 0)
         self._take_over(context.state(node))
 
     def _take_over(self, saved: State) -> None:
@@ -156,6 +157,7 @@ class _DistributedStage(Stage):
             opening = (plan, len(old), feed.index, self.context.epoch)
             checkpoints.append(await feed.catch_up(node.executor, opening))
         self._take_over({"feeds": [{"checkpoint": checkpoints}] * node.workers})
+        self._turns.rotate(-self._given)  # the old actors may have stopped within a round
 
     async def generate(self) -> Chunks:
         if self.drained:
@@ -220,6 +222,7 @@ class _DistributedStage(Stage):
                 skipped += 1
             else:
                 break
+        self._given += len(chunk)
         return chunk
 
     def drain(self) -> None:
@@ -233,7 +236,8 @@ class _DistributedStage(Stage):
         pickled = any(is_pickled(feed.get("checkpoint")) for feed in feeds)
         if pickled and not snapshot.allow_pickle:
             raise needs_pickle(self.node, "unknown here, inside its actors")
-        return {"feeds": feeds, "turns": [feed.index for feed in self._turns]}
+        turns = [feed.index for feed in self._turns]
+        return {"feeds": feeds, "turns": turns, "given": self._given}
 
     async def release(self) -> None:
         self.run.budget.buffers.discard(self)
