@@ -36,6 +36,9 @@ _NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG")
 _MAX_DIMENSIONS = 32
 _SHAPE_ADVICE = "use padded_batch, or batch(..., collate=list) to keep the elements as they are"
 _shape = attrgetter("shape")
+_form = attrgetter("strides", "dtype")
+_KEEPS_THE_GIL_SIZE = 500  # NumPy lets go of it to copy a longer row
+_BRIEF_BYTES = 1 << 20  # copying these takes less than waiting for the GIL
 _dtype = attrgetter("dtype")
 
 
@@ -144,7 +147,17 @@ def _stack_arrays(arrays: list[Any], path: FieldPath) -> NDArray[Any]:
         for position, array in enumerate(arrays if stacked.size else ()):
             stacked[position, ...] = array
         return stacked
-    return np.array(arrays, dtype)  # NumPy lets go of the GIL for each large row.
+    first = arrays[0]
+    is_brief = first.size > _KEEPS_THE_GIL_SIZE and first.nbytes * len(arrays) <= _BRIEF_BYTES
+    is_dense = is_brief and dtype.kind in "biuf" and first.flags.c_contiguous
+    if is_dense and set(map(_form, arrays)) == {(first.strides, dtype)}:
+        return end_to_end(arrays, dtype).reshape(len(arrays), *first.shape)
+    return np.array(arrays, dtype)
+
+
+def end_to_end(parts: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Joins contiguous buffers. NumPy would give up the GIL for each, and then wait for it."""
+    return np.frombuffer(bytearray().join(parts), dtype)
 
 
 def _check_shapes(shapes: list[Any], path: FieldPath) -> None:

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from aiodata import Dataset
 from aiodata.elements.stacking import gather, leading_length, pack_rows, stack, unstack
 
 
@@ -128,3 +129,23 @@ def test_tensors_stay_tensors():
         stack([torch.tensor(2**24 + 1), torch.tensor(0.5)])
     with pytest.raises(ValueError, match="differs in shape"):
         stack([torch.ones(1), torch.ones(2)])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda row: row,
+        lambda row: row.T,
+        lambda row: row[::-1],
+        lambda row: row.astype(np.int64),
+        lambda row: row.astype(">i4"),
+        lambda row: row.astype(np.float16),
+    ],
+)
+@pytest.mark.parametrize("changed", [[0], [2], [0, 1, 2]])
+def test_long_rows_stack_by_value_whatever_their_layout(change, changed):
+    rows = list(np.arange(3 * 900, dtype=np.int32).reshape(3, 30, 30) % 1000)
+    rows = [change(row) if number in changed else row for number, row in enumerate(rows)]
+    (batch,) = Dataset.from_iterable(rows).batch(3)
+    assert batch.tolist() == [row.tolist() for row in rows]
+    assert batch.flags.writeable and not np.shares_memory(batch, rows[1])

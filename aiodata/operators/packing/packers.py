@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from aiodata.contract import Operator
+from aiodata.elements.stacking import end_to_end
 from aiodata.engine.driver.builtin import Vectorized
 from aiodata.operators.packing.documents import ADDED, Array, Fields
 from aiodata.operators.packing.rows import Contents, Row, SavedRows
@@ -107,7 +108,7 @@ class Concatenating(Packer, Vectorized):
         if split := np.count_nonzero((ends - sizes) // length != (ends - 1) // length):
             self.record("split", int(split))
         streams = [
-            _joined([begun[: length - row.room], *column], begun.dtype)
+            end_to_end([begun[: length - row.room], *column], begun.dtype)
             for begun, column in zip(row.arrays, columns, strict=True)
         ]
 
@@ -123,15 +124,10 @@ class Concatenating(Packer, Vectorized):
         starts, sizes, ramp = starts[:count], sizes[:count], self._ramp.data
         ids = np.arange(1, count + 1) - starts.searchsorted(starts - starts % length)
         streams.append(ids.astype(np.int32).repeat(sizes))
-        streams.append(_joined([ramp[:size] for size in sizes.tolist()], self._ramp.dtype))
+        streams.append(end_to_end([ramp[:size] for size in sizes.tolist()], self._ramp.dtype))
         names = [*self.fields.dtypes, *ADDED]
         rows = zip(*[stream[:packed].reshape(-1, length) for stream in streams], strict=True)
         return [dict(zip(names, arrays, strict=True)) for arrays in rows]
-
-
-def _joined(parts: list[Any], dtype: np.dtype[Any]) -> Array:
-    """`np.concatenate` gives up the GIL for each part, and then waits for it."""
-    return np.frombuffer(bytearray().join(parts), dtype)
 
 
 class BestFitting(Packer):

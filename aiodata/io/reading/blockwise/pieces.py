@@ -6,6 +6,7 @@ Where a piece ends follows from its records alone, and not from how the bytes ha
 import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,15 @@ class Piece(NamedTuple):
 class LaneReader:
     """`read` blocks. `close` may be called from any thread meanwhile."""
 
-    def __init__(self, lane: Lane, file: FileBlocks, blocks: range, opener: Callable[[], File]):
+    def __init__(
+        self,
+        lane: Lane,
+        file: FileBlocks,
+        blocks: range,
+        opener: Callable[[], File],
+        prepare: Callable[[Sequence[Any]], Sequence[Any]],
+    ) -> None:
+        self._prepare = prepare
         self.path = file.path
         self._lane = lane
         self._row, self._start, self._skip = lane.row, lane.start, lane.skip
@@ -58,6 +67,13 @@ class LaneReader:
             with closing(self._stream):
                 yield from file.decode(self._stream, blocks, self._start)
 
+    def _next_block(self) -> Block | None:
+        block = next(self._blocks, None)
+        if block is None or self._lane.high - self._lane.low < ALL_ROWS:
+            return block
+        # All its rows are wanted, and a row that is already made costs less to weigh.
+        return replace(block, records=self._prepare(block.records))
+
     def read(self, pieces: int) -> Piece:
         """So many pieces as one."""
         try:
@@ -72,7 +88,7 @@ class LaneReader:
         damages: list[Damage] = []
         taken = weighed = 0  # The last record that was weighed stands for those up to `weighed`.
         while room > 0 or taken < weighed:
-            if self._closed or (block := self._block or next(self._blocks, None)) is None:
+            if self._closed or (block := self._block or self._next_block()) is None:
                 return Piece(records, damages, None)
             self._block, first, size = block, self._skip, len(block.records)
             if first < size:

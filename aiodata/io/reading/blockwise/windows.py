@@ -146,7 +146,8 @@ class Windows:
             file, blocks = layout.blocks_of(lane)
             whole = isinstance(file, WholeFile) and lane.start is None
             opener = partial(self._stream, file.path, whole=whole)
-            reader = self._open[lane.place, lane.low] = LaneReader(lane, file, blocks, opener)
+            reader = LaneReader(lane, file, blocks, opener, self._prepared)
+            self._open[lane.place, lane.low] = reader
         return reader
 
     def _mixed(self, lanes: Sequence[Lane], pieces: list[Piece]) -> Sequence[Any]:
