@@ -36,7 +36,7 @@ _NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG")
 _MAX_DIMENSIONS = 32
 _SHAPE_ADVICE = "use padded_batch, or batch(..., collate=list) to keep the elements as they are"
 _shape = attrgetter("shape")
-_form = attrgetter("strides", "dtype")
+_form = attrgetter("shape", "strides", "dtype")
 _KEEPS_THE_GIL_SIZE = 500  # NumPy lets go of it to copy a longer row
 _BRIEF_BYTES = 1 << 20  # copying these takes less than waiting for the GIL
 _dtype = attrgetter("dtype")
@@ -140,6 +140,8 @@ def _number_as_array(value: Any, path: FieldPath) -> NDArray[Any]:
 
 
 def _stack_arrays(arrays: list[Any], path: FieldPath) -> NDArray[Any]:
+    if _join_quickly(arrays):
+        return end_to_end(arrays, arrays[0].dtype).reshape(len(arrays), *arrays[0].shape)
     _check_shapes(list(map(_shape, arrays)), path)
     dtype = common_dtype(arrays, path)
     if dtype.hasobject or arrays[0].size == 0:
@@ -147,12 +149,20 @@ def _stack_arrays(arrays: list[Any], path: FieldPath) -> NDArray[Any]:
         for position, array in enumerate(arrays if stacked.size else ()):
             stacked[position, ...] = array
         return stacked
-    first = arrays[0]
-    is_brief = first.size > _KEEPS_THE_GIL_SIZE and first.nbytes * len(arrays) <= _BRIEF_BYTES
-    is_dense = is_brief and dtype.kind in "biuf" and first.flags.c_contiguous
-    if is_dense and set(map(_form, arrays)) == {(first.strides, dtype)}:
-        return end_to_end(arrays, dtype).reshape(len(arrays), *first.shape)
     return np.array(arrays, dtype)
+
+
+def _join_quickly(arrays: list[Any]) -> bool:
+    """Whether they are long rows of numbers, all laid out alike, and few enough."""
+    first = arrays[0]
+    return bool(
+        first.size > _KEEPS_THE_GIL_SIZE
+        and first.nbytes * len(arrays) <= _BRIEF_BYTES
+        and first.dtype.kind in "biuf"
+        and first.dtype.isnative
+        and first.flags.c_contiguous
+        and countOf(map(_form, arrays), _form(first)) == len(arrays)
+    )
 
 
 def end_to_end(parts: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -52,12 +52,16 @@ class ColumnParser:
         self._typed = [name for name in kinds if kinds[name] is not str]
         self._floats = [name for name in kinds if kinds[name] is float]
         self._delimiter = table.delimiter
-        self._parsing = pa.csv.ParseOptions(
-            delimiter=table.delimiter,
-            quote_char=options.quoting and '"',
-            newlines_in_values=options.quoting,
-            ignore_empty_lines=False,  # So that without quotes there is a row for each line.
-        )
+        # By whether a run has quotes: allowing for them costs pyarrow another pass over the text.
+        self._parsing = {
+            quoted: pa.csv.ParseOptions(
+                delimiter=table.delimiter,
+                quote_char=quoted and '"',
+                newlines_in_values=quoted,
+                ignore_empty_lines=False,  # So that without quotes there is a row for each line.
+            )
+            for quoted in (False, True)
+        }
 
         def converting(columns: list[str], *, empty_is_null: bool) -> pa.csv.ConvertOptions:
             return pa.csv.ConvertOptions(
@@ -132,9 +136,10 @@ class ColumnParser:
         reading = pa.csv.ReadOptions(
             use_threads=False, block_size=len(data) + 1, column_names=self._names
         )
+        parsing = self._parsing[self._options.quoting and b'"' in data]
         columns: dict[str, pa.Array] = {}
         for converting in self._passes:
-            table = pa.csv.read_csv(pa.BufferReader(buffer), reading, self._parsing, converting)
+            table = pa.csv.read_csv(pa.BufferReader(buffer), reading, parsing, converting)
             if not table.num_rows:
                 return None
             (batch,) = table.combine_chunks().to_batches()
