@@ -40,6 +40,7 @@ csv = Row(
     size=300_000,
     expected=lambda size: sum(range(size)),
     prepare=number_table,
+    noisy=True,
 )
 csv.target("aiodata", "pyarrow", at_least=0.7)
 csv.target("aiodata", "datasets", at_least=1)

@@ -40,6 +40,7 @@ many = Row(
     size=1000,
     expected=lambda size: sum(range(size * LINES)),
     prepare=small_files,
+    noisy=True,
 )
 many.target("aiodata, 64 reads", "aiohttp, 64 at once", at_least=0.8)
 many.target("aiodata", "aiohttp, 64 at once", at_least=0.5)

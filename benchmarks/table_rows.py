@@ -82,6 +82,7 @@ parquet = Row(
     size=1_000_000,
     expected=count_and_sum,
     prepare=twenty_columns,
+    noisy=True,
 )
 parquet.target("aiodata", "pyarrow", "pyarrow, one thread", at_least=0.85)
 parquet.target("aiodata", "datasets", at_least=1)
@@ -186,6 +187,7 @@ rebatch = Row(
     size=8 * LARGE_BATCH,
     expected=count_and_sum,
     prepare=forty_columns,
+    noisy=True,
 )
 rebatch.target("aiodata", "slicing", at_least=0.7)
 
