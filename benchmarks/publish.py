@@ -26,7 +26,7 @@ def main(arguments=None):
         if run["machine"] != runs[0]["machine"]:
             parser.error(f"{path} is from another machine, or other versions, than the first file")
     rows = {row["name"]: row for run in runs for row in run["rows"]}
-    merged = {**runs[0], "rows": list(rows.values())}
+    merged = {**runs[0], "rows": list(rows.values()), "seconds": sum(r["seconds"] for r in runs)}
 
     before, _, rest = args.page.read_text().partition(START)
     _, found, after = rest.partition(END)

@@ -9,6 +9,8 @@ UNITS = {
     "peak_mib": " MiB",
     "held_mib": " MiB",
     "ms": " ms",
+    "checkpoint_ms": " ms for a checkpoint",
+    "longest_pause_ms": " ms without a new call",
     "bytes": " bytes",
     "cpu_percent": "% of a core",
 }
