@@ -58,6 +58,7 @@ pretrain = Row(
     size=4 * QUARTER,
     expected=count_and_sum,
     prepare=documents,
+    noisy=True,
 )
 pretrain.target("aiodata", "NumPy by hand", at_least=0.4)
 pretrain.target("aiodata", "Zephon", at_least=5)
