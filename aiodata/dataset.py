@@ -261,7 +261,7 @@ class Dataset(HasPlan, Generic[T_co]):
         `file_pattern` is tf.data's name for `pattern`.
         """
         from aiodata.engine.stages.sources.file_list import file_list
-        from aiodata.storage.listing import list_paths
+        from aiodata.storage.listing.paths import list_paths
 
         wanted = check.either("pattern", pattern, "file_pattern", file_pattern)
         paths = list_paths(wanted, storage_options, sort=True)

@@ -17,7 +17,7 @@ from aiodata.formats.base.compression import check_compression
 from aiodata.formats.base.format import Format
 from aiodata.formats.tables.format import TableFormat
 from aiodata.io.reading.stage import Read
-from aiodata.storage.listing import Files, list_paths
+from aiodata.storage.listing.paths import Files, list_paths
 
 _Table = TypeVar("_Table", bound=TableFormat)
 

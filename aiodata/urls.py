@@ -1,6 +1,10 @@
 """Telling URLs from paths, and keeping their secrets out of whatever is stored or shown."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
+
+StorageOptions = Mapping[str, Any] | None
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 _URL_IN_TEXT = re.compile(r"[A-Za-z][\w+.-]+://[^\s'\"<>]*[^\s'\"<>,:;.)]")

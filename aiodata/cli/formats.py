@@ -9,7 +9,8 @@ from typing import Any
 from aiodata.cli.terminal import UsageError
 from aiodata.formats.base.compression import codec_of_name, decompressed
 from aiodata.formats.base.content import Content
-from aiodata.storage.files import is_url, open_stream
+from aiodata.storage.files import open_stream
+from aiodata.urls import is_url
 
 WRITABLE = ("lines", "jsonl", "csv", "parquet", "tfrecord", "webdataset")
 READABLE = (*WRITABLE, "arrow", "fixed-length")

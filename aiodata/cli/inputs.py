@@ -9,7 +9,7 @@ from aiodata.cli.formats import TABLES, format_of, split_name
 from aiodata.cli.terminal import UsageError, error_line, say
 from aiodata.dataset import Dataset
 from aiodata.io.reading.table_files import data_files
-from aiodata.storage.listing import list_paths
+from aiodata.storage.listing.paths import list_paths
 
 _EVERY_READER = ("compression", "max_record_bytes", "storage_options")
 _CSV = ("types", "delimiter", "decimal", "null_values", "column_names", "header", "skip_rows")

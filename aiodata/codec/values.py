@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from aiodata.codec.registry import Codec, Items, Raw, UnsupportedValue, add_codec, type_name
-from aiodata.codec.wire import MAX_DEPTH, Reader, Writer, codec_for
+from aiodata.codec.wire import MAX_DEPTH, Reader, Writer
 
 __all__ = ["UnsupportedValue", "decode", "decode_without", "encode", "foreign_type", "register"]
 
@@ -85,8 +85,9 @@ def _find_foreign(value: Any, visits: list[int], depth: int) -> str | None:
     elif cls is Raw:
         return None
     else:
-        codec = codec_for(cls)
-        if codec is None:
+        from aiodata.codec.lookup import codec_for
+
+        if (codec := codec_for(cls)) is None:
             return type_name(cls)
         sample = (codec.to_plain(value),)
     if depth >= MAX_DEPTH:

@@ -4,21 +4,12 @@ Blocks keep every call into C short, so that a thread that encodes a large state
 loop run beside it.
 """
 
-import functools
 import io
 import struct
-import sys
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import numpy as np
-
-from aiodata.codec import arrays as arrays
-from aiodata.codec import classes as classes
-from aiodata.codec import tables
-from aiodata.codec.moved import unpickle
-from aiodata.codec.registry import BY_CLASS, BY_TAG, Codec, Items, Raw, UnsupportedValue, type_name
-from aiodata.elements.structure import is_arrow_batch
+from aiodata.codec.registry import Codec, Items, Raw, UnsupportedValue, type_name
 
 MAX_DEPTH = 128
 
@@ -34,36 +25,15 @@ _ITEM_WEIGHT = 64  # An item takes about as long to pack as this many bytes take
 _BLOCK_WEIGHT = 1 << 19
 
 
-@functools.cache
-def _built_in() -> tuple[dict[type, Codec], dict[str, Codec]]:
-    from aiodata.codec import standard as standard
-
-    by_class = standard.CODECS | arrays.CODECS
-    optional = arrays.TENSOR, classes.ENCODING, *tables.CODECS.values()
-    return by_class, {codec.tag: codec for codec in (*by_class.values(), *optional)}
-
-
-def codec_for(cls: type) -> Codec | None:
-    """The codec for instances of exactly `cls`, if there is one."""
-    if codec := BY_CLASS.get(cls) or _built_in()[0].get(cls):
-        return codec
-    if cls is getattr(sys.modules.get("torch"), "Tensor", None):
-        return arrays.TENSOR
-    if is_arrow_batch(cls):
-        return tables.CODECS[cls.__name__]
-    if cls is getattr(sys.modules.get("tokenizers"), "Encoding", None):
-        return classes.ENCODING
-    if cls.__module__ == "ml_dtypes" and issubclass(cls, np.generic):
-        return arrays.SCALAR
-    return classes.codec_of(cls)
-
-
 class Writer:
     """Encodes one value."""
 
     def __init__(self, allow_pickle: bool) -> None:
         from msgspec import msgpack
 
+        from aiodata.codec.lookup import codec_for
+
+        self._codec_for = codec_for
         self._allow_pickle = allow_pickle
         self._pack = msgpack.Encoder().encode
         self._extension = msgpack.Ext
@@ -143,7 +113,7 @@ class Writer:
         if cls is Items:
             return self._items(value.values, depth)
         try:
-            codec = codec_for(cls)
+            codec = self._codec_for(cls)
             if codec is None or (codec.prefers_pickle and self._allow_pickle):
                 raise UnsupportedValue(type_name(cls))
             plain = codec.to_plain(value)
@@ -186,9 +156,12 @@ class Reader:
     """Decodes one value."""
 
     def __init__(self, data: bytes | memoryview, allow_pickle: bool) -> None:
+        from aiodata.codec.lookup import codec_tagged
+
         self._data = memoryview(data)
         self._allow_pickle = allow_pickle
         self._unread = len(self._data)
+        self._codec_tagged = codec_tagged
         self._codecs: dict[str, Codec] = {}
         self._unpack: Any = None
 
@@ -239,7 +212,8 @@ class Reader:
         content = self._unpack(payload)
         if code == _TAGGED:
             tag, plain = content
-            return (self._codecs.get(tag) or self._find_codec(tag)).from_plain(plain)
+            codec = self._codecs.get(tag) or self._codecs.setdefault(tag, self._codec_tagged(tag))
+            return codec.from_plain(plain)
         if code == _TUPLE:
             return tuple(content)
         if code == _BLOCK:
@@ -270,13 +244,6 @@ class Reader:
             raise ValueError(
                 "the data holds pickled values: pass allow_pickle=True if you trust it"
             )
-        return unpickle(buffer)
+        from aiodata.codec.moved import unpickle
 
-    def _find_codec(self, tag: str) -> Codec:
-        codec = BY_TAG.get(tag) or _built_in()[1].get(tag)
-        if codec is None and tag.startswith(classes.TAG_PREFIX):
-            codec = classes.codec_named(tag)
-        if codec is None:
-            raise ValueError(f"the data holds a {tag!r}, which this aiodata does not know")
-        self._codecs[tag] = codec
-        return codec
+        return unpickle(buffer)

@@ -5,8 +5,9 @@ from typing import Any
 
 from aiodata.elements.columns.arrays import BatchColumns, can_be_columns
 from aiodata.elements.columns.block import joined
-from aiodata.elements.stacking import leading_length, stack, unstack
+from aiodata.elements.stacking import stack
 from aiodata.elements.structure import is_arrow_batch
+from aiodata.elements.unstacking import leading_length, unstack
 
 
 def rows_of(batch: Any, *, keep_arrow: bool) -> Sequence[Any]:

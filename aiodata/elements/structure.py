@@ -12,7 +12,6 @@ import functools
 import sys
 from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import islice
 from operator import attrgetter, itemgetter
 from typing import Any, Literal
 
@@ -24,10 +23,6 @@ FieldPath = tuple[Any, ...]
 LeafMaker = Callable[[list[Any], set[type], FieldPath], Any]
 
 IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None)})
-_SMALL_OBJECT_BYTES = 32
-_SAMPLED_ITEMS = 8
-_SAMPLED_FIELDS = 64
-_VISITS = 512
 
 
 @functools.lru_cache(maxsize=1024)
@@ -225,67 +220,6 @@ def _columns(
         f"{summary(elements[position])} at position {position}; {advice}, or use "
         "batch(..., collate=list)"
     )
-
-
-def nbytes(element: Any) -> int:
-    """An estimate of the memory that an element holds. Takes bounded time and never raises.
-
-    >>> 4000 <= nbytes({"image": np.zeros(1000, np.float32)}) < 4500
-    True
-    """
-    try:
-        return _estimate(element, _VISITS, set())
-    except Exception:
-        return _SMALL_OBJECT_BYTES
-
-
-def _estimate(value: Any, visits: int, ancestors: set[int]) -> int:
-    """`visits` is shared out among the children, which bounds both breadth and depth."""
-    cls = type(value)
-    if cls is int or cls is float or cls is bool or value is None:
-        return _SMALL_OBJECT_BYTES
-    if cls is bytes or cls is str or cls is bytearray:
-        return sys.getsizeof(value)
-    if cls is np.ndarray and not value.dtype.hasobject:
-        return int(value.nbytes) + 112
-    if visits < 1 or id(value) in ancestors:
-        return _SMALL_OBJECT_BYTES
-    try:
-        own, count, sample = _contents(value)
-    except Exception:  # A user's property may raise anything; the other fields still count.
-        return _SMALL_OBJECT_BYTES
-    if not sample:
-        return own
-    ancestors.add(id(value))
-    share = visits // max(len(sample), 2)
-    sampled = sum([_estimate(child, share, ancestors) for child in sample])
-    ancestors.discard(id(value))
-    return own + sampled * count // len(sample)
-
-
-def _contents(value: Any) -> tuple[int, int, Sequence[Any]]:
-    """The bytes of the value itself, how many children it has, and some of them."""
-    if isinstance(value, dict):
-        return sys.getsizeof(value), len(value), list(islice(value.values(), _SAMPLED_FIELDS))
-    if isinstance(value, (list, tuple)):
-        limit = _SAMPLED_ITEMS if isinstance(value, list) else _SAMPLED_FIELDS
-        return sys.getsizeof(value), len(value), value[:: len(value) // (limit + 1) + 1]
-    if isinstance(value, (set, frozenset, deque)):
-        return sys.getsizeof(value), len(value), list(islice(value, _SAMPLED_ITEMS))
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        return value.nbytes + 112, value.size, list(value.flat[:_SAMPLED_ITEMS])
-    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
-        image: Any = value
-        depth = 1 if image.mode in ("1", "L", "P") else 4
-        return image.width * image.height * depth + 256, 0, ()
-    if hasattr(type(value), "nbytes"):
-        return int(value.nbytes) + _SMALL_OBJECT_BYTES, 0, ()
-    if isinstance(value, (type, type(sys), enum.Enum)):
-        return 0, 0, ()
-    attributes = list(islice(getattr(value, "__dict__", {}).values(), _SAMPLED_FIELDS))
-    for base in type(value).__mro__:
-        attributes += [getattr(value, name, None) for name in vars(base).get("__slots__", ())]
-    return object.__sizeof__(value) + _SMALL_OBJECT_BYTES, len(attributes), attributes
 
 
 def detach(element: Any) -> Any:

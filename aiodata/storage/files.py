@@ -7,8 +7,7 @@ from contextlib import closing
 from typing import Protocol
 
 from aiodata.formats.base.content import Content, Fetching, Stream
-from aiodata.storage.urls import StorageOptions, redacted
-from aiodata.storage.urls import is_url as is_url
+from aiodata.urls import StorageOptions, is_url, redacted
 
 _WHOLE_FILE_BYTES = 1 << 20
 _SAMPLES = 8
@@ -28,8 +27,9 @@ def open_stream(path: str, storage_options: StorageOptions = None) -> File:
     """Open a file for a thread to read. One that cannot seek is a pipe or a terminal."""
     if not is_url(path):
         return open(path, "rb", buffering=0)
-    from aiodata.storage.download import Download, Fetcher
-    from aiodata.storage.remote import Remote
+    from aiodata.storage.remote.access import Remote
+    from aiodata.storage.remote.download import Download
+    from aiodata.storage.remote.fetcher import Fetcher
 
     return Download(path, Remote(storage_options), Fetcher(lambda: _READ_AHEAD_BYTES))
 

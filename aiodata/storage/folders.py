@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from aiodata.storage.calls import DaemonThread
-from aiodata.storage.local_folder import LocalFolder
-from aiodata.storage.urls import StorageOptions, is_url
+from aiodata.storage.local.folder import LocalFolder
+from aiodata.urls import StorageOptions, is_url
 
 
 class Folder(Protocol):
@@ -53,7 +53,7 @@ def folder_of(
     if not is_url(path):
         folder, name = os.path.split(os.path.abspath(path))
         return LocalFolder(folder, thread or DaemonThread()), name
-    from aiodata.storage.remote_folder import RemoteFolder
+    from aiodata.storage.remote.folder import RemoteFolder
 
     remote = RemoteFolder(path, storage_options)
     return remote, remote.given_name

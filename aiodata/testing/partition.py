@@ -5,7 +5,7 @@ from typing import Any
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
-from aiodata.elements.stacking import unstack
+from aiodata.elements.unstacking import unstack
 from aiodata.plan.node import INFINITE
 from aiodata.plan.nodes.batch import Batch
 from aiodata.plan.tree import walk

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from aiodata import Dataset
-from aiodata.elements.stacking import gather, leading_length, pack_rows, stack, unstack
+from aiodata.elements.stacking import pack_rows, stack
+from aiodata.elements.unstacking import gather, leading_length, unstack
 
 
 @dataclass

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from aiodata.elements.structure import detach, map_leaves, nbytes, transpose
+from aiodata.elements.sizes import nbytes
+from aiodata.elements.structure import detach, map_leaves, transpose
 
 Pair = namedtuple("Pair", "left right")
 

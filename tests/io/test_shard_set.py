@@ -10,7 +10,7 @@ import pytest
 from aiodata.formats.lines import Lines, LinesEncoder
 from aiodata.io.writing.shard_set import ShardSet
 from aiodata.storage import folders
-from aiodata.storage.listing import list_paths
+from aiodata.storage.listing.paths import list_paths
 from support.files import read, write
 
 OLD = [f"old {i}" for i in range(25)]
@@ -45,7 +45,7 @@ def test_a_finished_set_is_replaced_only_when_asked_whatever_its_count(tmp_path,
 KILLED_AT_EVERY_STEP = """
 import itertools, os, signal, sys
 from aiodata.formats.lines import LinesEncoder
-from aiodata.storage.local_folder import LocalFolder
+from aiodata.storage.local.folder import LocalFolder
 from support import files
 
 def write(folder, word):

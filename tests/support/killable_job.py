@@ -16,9 +16,9 @@ import sys
 import traceback
 
 from aiodata.io.writing.part_set import PartSet
-from aiodata.storage.local_folder import LocalFolder
-from aiodata.storage.remote_folder import RemoteFolder
-from aiodata.storage.stores.s3 import S3Store
+from aiodata.storage.local.folder import LocalFolder
+from aiodata.storage.remote.folder import RemoteFolder
+from aiodata.storage.remote.stores.s3 import S3Store
 
 STEPS = 5  # the moments in a commit, from before the manifest is stored to after the rename
 

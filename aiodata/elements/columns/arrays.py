@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from aiodata.elements.columns.block import Columns, Positions, as_array, as_index
-from aiodata.elements.stacking import gather, stack_leaves
+from aiodata.elements.sizes import nbytes
+from aiodata.elements.stacking import stack_leaves
 from aiodata.elements.structure import (
     FieldPath,
     children_of,
@@ -15,11 +16,11 @@ from aiodata.elements.structure import (
     keys_of,
     kind_of,
     map_leaves,
-    nbytes,
     rebuild,
     transpose,
     transpose_fields,
 )
+from aiodata.elements.unstacking import gather
 
 
 def can_be_columns(data: Any, *, with_pandas: bool = False) -> bool:

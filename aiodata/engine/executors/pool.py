@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from aiodata.elements.stacking import unstack
+from aiodata.elements.unstacking import unstack
 from aiodata.engine.executors import remote
 from aiodata.engine.executors.lane_workers import (
     MOST_DEATHS,

@@ -4,7 +4,7 @@ from time import perf_counter
 from typing import Any
 
 from aiodata.codec.values import foreign_type
-from aiodata.elements.structure import nbytes
+from aiodata.elements.sizes import nbytes
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.stats.reuse import ReuseCheck, keeper_of_inputs
 from aiodata.plan.node import Node

@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 
 from aiodata.dataset import Dataset
-from aiodata.elements.structure import nbytes
+from aiodata.elements.sizes import nbytes
 from aiodata.engine.executors.payload import Payload, pickled
 from aiodata.engine.executors.remote import RemoteError
 from aiodata.engine.opening.preparing import place

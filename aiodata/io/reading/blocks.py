@@ -9,7 +9,7 @@ from aiodata.formats.base.compression import check_compression, decompressed
 from aiodata.formats.base.content import Content
 from aiodata.formats.base.format import Format
 from aiodata.storage.files import File, open_stream
-from aiodata.storage.urls import redacted
+from aiodata.urls import redacted
 
 
 def read_steps(

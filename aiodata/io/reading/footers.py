@@ -25,7 +25,7 @@ from aiodata.plan.nodes.batch import Batch, ColumnCollate, Rebatch
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.tree import walk
 from aiodata.storage.files import identity
-from aiodata.storage.urls import is_url
+from aiodata.urls import is_url
 
 if TYPE_CHECKING:
     import pyarrow as pa

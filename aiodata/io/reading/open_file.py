@@ -19,11 +19,12 @@ from aiodata.formats.base.format import Format, FramedFormat, Framer
 from aiodata.io.reading.blocks import read_steps
 from aiodata.plan.node import State
 from aiodata.storage.calls import DaemonThread
-from aiodata.storage.download import Download, Fetcher
 from aiodata.storage.files import identity, open_stream
-from aiodata.storage.local import open_local
-from aiodata.storage.remote import Remote
-from aiodata.storage.urls import StorageOptions, is_url, redacted
+from aiodata.storage.local.file import open_local
+from aiodata.storage.remote.access import Remote
+from aiodata.storage.remote.download import Download
+from aiodata.storage.remote.fetcher import Fetcher
+from aiodata.urls import StorageOptions, is_url, redacted
 
 # A thread that had to be woken for each block would wait for the GIL until the loop ran dry.
 _BLOCKS_AHEAD = 2

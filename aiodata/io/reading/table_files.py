@@ -10,7 +10,7 @@ from typing import Any
 
 from aiodata.formats.tables.partitions import partition_types
 from aiodata.plan.origin import advise
-from aiodata.storage.urls import redacted
+from aiodata.urls import redacted
 
 # What tools put beside the data: Hugging Face's descriptions, a README, Hadoop's checksums.
 _NOT_DATA = re.compile(r"\.(json|md|ya?ml|crc)$", re.IGNORECASE)

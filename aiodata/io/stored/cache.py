@@ -9,7 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 import anyio
 
 from aiodata.codec.values import foreign_type
-from aiodata.elements.structure import detach, nbytes
+from aiodata.elements.sizes import nbytes
+from aiodata.elements.structure import detach
 from aiodata.engine.checkpoint.resharding import Resharder, reshards
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context

@@ -13,7 +13,7 @@ from typing import Any
 
 from aiodata.codec import values
 from aiodata.codec.envelope import seal, unseal
-from aiodata.elements.structure import nbytes
+from aiodata.elements.sizes import nbytes
 from aiodata.errors import AiodataError, DataLossError
 from aiodata.formats.base.blocks import Encoder
 from aiodata.formats.base.compression import Compressor, codec_module

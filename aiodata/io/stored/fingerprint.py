@@ -11,7 +11,8 @@ from aiodata.io.stored.released import deciding_fields
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.tree import walk
-from aiodata.storage.files import identity, is_url
+from aiodata.storage.files import identity
+from aiodata.urls import is_url
 
 Fingerprint = list[tuple[str, bytes]]  # What each digest is of, sources first.
 

@@ -13,10 +13,10 @@ from aiodata.io.stored.load import Load
 from aiodata.io.writing.consuming import Target, write_set
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import find
-from aiodata.storage.files import is_url, not_found
-from aiodata.storage.listing import list_paths
+from aiodata.storage.files import not_found
+from aiodata.storage.listing.paths import list_paths
 from aiodata.storage.shard_names import sharded_filename
-from aiodata.urls import redacted
+from aiodata.urls import is_url, redacted
 
 _SHARD_STEM = "data"
 _FIRST_SHARD = re.compile(rf"{_SHARD_STEM}-0+-of-\d+{re.escape(SUFFIX)}")

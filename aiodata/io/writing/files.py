@@ -9,7 +9,7 @@ from typing import Any
 from aiodata.formats.base.compression import Compressor, check_compression, codec_of_name
 from aiodata.storage.calls import DaemonThread, is_blocking, outcome, run_blocking
 from aiodata.storage.folders import Folder
-from aiodata.storage.urls import is_url, redacted
+from aiodata.urls import is_url, redacted
 
 Work = Callable[[], Coroutine[Any, Any, None]]
 

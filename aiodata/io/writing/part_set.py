@@ -21,7 +21,7 @@ from aiodata.io.writing.files import GrowingFile, checked_basename, codec_for, l
 from aiodata.io.writing.manifest import PartManifest
 from aiodata.storage.calls import DaemonThread
 from aiodata.storage.folders import folder_of
-from aiodata.storage.urls import is_url, redacted
+from aiodata.urls import is_url, redacted
 
 _BUFFER_BYTES = 1 << 20
 

@@ -19,7 +19,7 @@ from aiodata.io.writing.files import GrowingFile, checked_basename, codec_for, l
 from aiodata.storage.calls import DaemonThread
 from aiodata.storage.folders import folder_of
 from aiodata.storage.shard_names import parse_shard_name, sharded_filename
-from aiodata.storage.urls import redacted
+from aiodata.urls import redacted
 
 _ALL_BUFFERS_BYTES = 32 << 20
 _BUFFER_BYTES = range(16 << 10, 1 << 20)

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from aiodata.elements.structure import IMMUTABLE, detach, nbytes
+from aiodata.elements.sizes import nbytes
+from aiodata.elements.structure import IMMUTABLE, detach
 from aiodata.engine.core.context import Context
 
 _MOST_COPIED_BYTES = 4 << 20  # for each part of an input; a larger one is only watched

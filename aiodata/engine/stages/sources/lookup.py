@@ -13,8 +13,8 @@ import numpy as np
 
 from aiodata.elements.columns.arrays import ArrayColumns, can_be_columns
 from aiodata.elements.columns.block import as_positions
-from aiodata.elements.stacking import gather, leading_length
 from aiodata.elements.structure import detach, map_leaves
+from aiodata.elements.unstacking import gather, leading_length
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.executors.slot import Step

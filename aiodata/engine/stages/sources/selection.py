@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from aiodata.elements.stacking import leading_length
+from aiodata.elements.unstacking import leading_length
 from aiodata.engine.stages.sources.lookup import Indexed, Items, Slices, items, positions
 from aiodata.engine.stages.sources.numbers import Range
 from aiodata.engine.stages.sources.streams import Iterated, OneShot

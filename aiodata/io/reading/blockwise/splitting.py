@@ -15,7 +15,7 @@ from aiodata.formats.base.line_ranges import LineFormat, read_range
 from aiodata.formats.tables.format import Part, TableFormat
 from aiodata.io.reading.blocks import read_steps
 from aiodata.storage.files import File
-from aiodata.storage.urls import redacted
+from aiodata.urls import redacted
 
 # These decide the order for a seed, so they must never change.
 _RANGE_BYTES = 1 << 20

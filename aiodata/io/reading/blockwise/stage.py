@@ -22,7 +22,7 @@ from aiodata.io.reading.names import as_path
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.blocks import BlockShard
 from aiodata.plan.nodes.shard import shard_identity
-from aiodata.storage.urls import redacted
+from aiodata.urls import redacted
 
 _ROWS_AT_ONCE = 64  # Taking one row out of columns costs nearly as much as taking so many.
 

@@ -21,10 +21,10 @@ from aiodata.io.reading.blockwise.pieces import Damage, LaneReader, Piece
 from aiodata.io.reading.blockwise.progress import Progress
 from aiodata.io.reading.blockwise.splitting import FileBlocks, WholeFile, split
 from aiodata.io.reading.open_file import Reading
-from aiodata.storage.download import Download
 from aiodata.storage.files import File, open_stream
-from aiodata.storage.patterns import expand_folder
-from aiodata.storage.urls import StorageOptions, is_url
+from aiodata.storage.listing.patterns import expand_folder
+from aiodata.storage.remote.download import Download
+from aiodata.urls import StorageOptions, is_url
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.formats.base.blocks import import_extra
-from aiodata.storage.stores.base import Reader
-from aiodata.storage.stores.generic import BlockingStore
+from aiodata.storage.remote.stores.base import Reader
+from aiodata.storage.remote.stores.generic import BlockingStore
 
 _STALL_SECONDS = 60
 

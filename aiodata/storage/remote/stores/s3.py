@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from aiodata.storage.calls import storage_loop
-from aiodata.storage.retrying import may_pass
-from aiodata.storage.stores.base import Entries, Entry, Reader, Upload
-from aiodata.storage.stores.generic import FsspecStore
-from aiodata.storage.urls import StorageOptions
+from aiodata.storage.remote.retrying import may_pass
+from aiodata.storage.remote.stores.base import Entries, Entry, Reader, Upload
+from aiodata.storage.remote.stores.generic import FsspecStore
+from aiodata.urls import StorageOptions
 
 # botocore keeps 10 connections, and would multiply our attempts by its own.
 _CLIENT_DEFAULTS = {"max_pool_connections": 1024, "retries": {"total_max_attempts": 1}}

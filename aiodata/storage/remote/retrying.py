@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from aiodata.log import logger
 from aiodata.notes import add_note
 from aiodata.plan.retry import Retry, applies_to, delays, response_of
-from aiodata.storage.urls import StorageOptions, redacted, without_secrets
+from aiodata.storage.remote.secrets import without_secrets
+from aiodata.urls import StorageOptions, redacted
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ import aiohttp
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
-from aiodata.storage.stores.base import Entries, Entry, Kind, Reader, Store
-from aiodata.storage.urls import redacted
+from aiodata.storage.remote.stores.base import Entries, Entry, Kind, Reader, Store
+from aiodata.urls import redacted
 
 _STALL_SECONDS = 60
 _ADDRESS = re.compile(r"([^/]*//[^/?#]*)([^#]*)")

@@ -14,8 +14,8 @@ import pytest
 
 import aiodata
 from aiodata import Dataset
-from aiodata.storage import retrying
-from aiodata.storage.stores import base
+from aiodata.storage.remote import retrying
+from aiodata.storage.remote.stores import base
 from support.faulty_proxy import faulty_proxy
 from support.s3_server import SECRET, options_for, s3_server
 

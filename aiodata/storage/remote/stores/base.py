@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from aiodata.storage.retrying import Attempts
-from aiodata.storage.urls import StorageOptions, redacted
+from aiodata.storage.remote.retrying import Attempts
+from aiodata.urls import StorageOptions, redacted
 
 T = TypeVar("T")
 Kind = Literal["file", "folder"]

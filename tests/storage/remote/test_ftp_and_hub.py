@@ -10,7 +10,7 @@ import pytest
 
 import aiodata
 from aiodata import Dataset
-from aiodata.storage.stores import base
+from aiodata.storage.remote.stores import base
 from support.web_server import web_server
 
 pytestmark = pytest.mark.heavy

@@ -12,7 +12,8 @@ from fsspec.spec import AbstractBufferedFile
 
 from aiodata.notes import add_note
 from aiodata.storage.calls import DaemonThread
-from aiodata.storage.stores.base import (
+from aiodata.storage.remote.secrets import without_secrets
+from aiodata.storage.remote.stores.base import (
     PART_BYTES,
     Entries,
     Entry,
@@ -21,7 +22,7 @@ from aiodata.storage.stores.base import (
     Upload,
     WritableStore,
 )
-from aiodata.storage.urls import StorageOptions, without_secrets
+from aiodata.urls import StorageOptions
 
 # What changes when a file is replaced, best first: on GCS, on Azure and S3, on the Hub, elsewhere.
 _VERSION_KEYS = ("generation", "etag", "ETag", "blob_id", "mtime", "last_modified", "modify")

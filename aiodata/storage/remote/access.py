@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.formats.base.blocks import import_extra
 from aiodata.storage.calls import storage_loop
-from aiodata.storage.retrying import Attempts, split_options
-from aiodata.storage.stores.base import Reader, Store
-from aiodata.storage.urls import StorageOptions, is_http, redacted
+from aiodata.storage.remote.retrying import Attempts, split_options
+from aiodata.storage.remote.stores.base import Reader, Store
+from aiodata.urls import StorageOptions, is_http, redacted
 
 T = TypeVar("T")
 
@@ -24,15 +24,15 @@ def _connect(url: str, options: dict[str, Any]) -> Store:
     fsspec = import_extra("fsspec", purpose)
     if is_http(url):
         import_extra("aiohttp", purpose)
-        from aiodata.storage.stores.http import HttpStore, new_session
+        from aiodata.storage.remote.stores.http import HttpStore, new_session
 
         protocol = url.partition(":")[0].lower()
         options = {"get_client": new_session, **options.pop(protocol, {}), **options}
         if "connector" not in options.get("client_kwargs", {}):  # One is tied to another loop.
             return HttpStore(fsspec.filesystem(protocol, **{**options, "loop": storage_loop()}))
-    from aiodata.storage.stores.generic import BlockingStore, FsspecStore, protocols
-    from aiodata.storage.stores.hub import HubStore
-    from aiodata.storage.stores.s3 import S3Store
+    from aiodata.storage.remote.stores.generic import BlockingStore, FsspecStore, protocols
+    from aiodata.storage.remote.stores.hub import HubStore
+    from aiodata.storage.remote.stores.s3 import S3Store
 
     fs, _ = fsspec.core.url_to_fs(url, **options)
     if "::" in url:

@@ -7,11 +7,12 @@ from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 from aiodata.storage.calls import DaemonThread, on_storage_loop
-from aiodata.storage.remote import Remote, RemoteFile
+from aiodata.storage.remote.access import Remote, RemoteFile
+from aiodata.storage.remote.chains import split_chain
+from aiodata.storage.remote.spool import Spool
+from aiodata.storage.remote.stores.base import Upload, WritableStore
 from aiodata.storage.shard_names import temporary_name
-from aiodata.storage.spool import Spool
-from aiodata.storage.stores.base import Upload, WritableStore
-from aiodata.storage.urls import StorageOptions, is_http, redacted, split_chain
+from aiodata.urls import StorageOptions, is_http, redacted
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -19,8 +19,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import aiodata
 from aiodata import Dataset, Retry
-from aiodata.storage import retrying
-from aiodata.storage.stores import base
+from aiodata.storage.remote import retrying
+from aiodata.storage.remote.stores import base
 from support.loops import assert_nothing_left, on_every_loop, running, until
 from support.web_server import web_server
 

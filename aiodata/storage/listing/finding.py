@@ -10,10 +10,11 @@ from fnmatch import fnmatchcase
 from typing import Any, Protocol, TypeVar
 
 from aiodata.storage.calls import on_storage_loop, run_blocking
-from aiodata.storage.remote import Remote
-from aiodata.storage.retrying import may_pass
-from aiodata.storage.stores.base import Entry, Kind, Store
-from aiodata.storage.urls import StorageOptions, is_http, is_url, split_chain
+from aiodata.storage.remote.access import Remote
+from aiodata.storage.remote.chains import split_chain
+from aiodata.storage.remote.retrying import may_pass
+from aiodata.storage.remote.stores.base import Entry, Kind, Store
+from aiodata.urls import StorageOptions, is_http, is_url
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 from aiodata import Retry
 from aiodata.formats.lines import Lines, LinesEncoder
 from aiodata.formats.parquet import Parquet, ParquetEncoder
-from aiodata.storage import retrying
 from aiodata.storage.files import identity
-from aiodata.storage.listing import list_paths
+from aiodata.storage.listing.paths import list_paths
+from aiodata.storage.remote import retrying
 from support.files import read, read_blocks, read_every_way, write
 from support.web_server import web_server
 

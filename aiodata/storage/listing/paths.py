@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from aiodata.engine.tasks.group import in_pipeline
 from aiodata.storage.shard_names import parse_shard_name
-from aiodata.storage.urls import StorageOptions, is_http, is_url
+from aiodata.urls import StorageOptions, is_http, is_url
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -46,7 +46,7 @@ def _expand(path: str, storage_options: StorageOptions, *, may_ask: bool) -> lis
         may_be_folder = os.path.isdir(path)
     if is_literal and (not may_be_folder or is_http(path)):
         return [path]
-    from aiodata.storage import patterns
+    from aiodata.storage.listing import patterns
 
     if is_literal:
         return patterns.expand_folder(path, storage_options) or [path]

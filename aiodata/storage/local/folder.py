@@ -1,0 +1,132 @@
+"""A folder on a disk."""
+
+import errno
+import os
+import re
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from aiodata.storage.calls import DaemonThread
+from aiodata.storage.local.file import open_local
+from aiodata.storage.shard_names import temporary_name
+
+_ABANDONED_SECONDS = 600
+
+
+class LocalFolder:
+    def __init__(self, path: str, thread: DaemonThread) -> None:
+        self._path = path
+        self._thread = thread
+        self._lock: tuple[int, str] | None = None
+
+    async def open(self, lock_name: str) -> None:
+        await self._thread.call(self._open, self._at(lock_name))
+
+    def _open(self, path: str) -> None:
+        os.makedirs(self._path, exist_ok=True)
+        if sys.platform == "win32":
+            return
+        import fcntl
+
+        while self._lock is None:
+            with ExitStack() as stack:
+                descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
+                stack.callback(os.close, descriptor)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    message = "Another writer is writing this set of files"
+                    raise FileExistsError(errno.EEXIST, message, path) from None
+                except OSError:
+                    pass  # Some network file systems have no locks.
+                with suppress(FileNotFoundError):  # Its last holder may just have removed it.
+                    if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                        self._lock = descriptor, path
+                        stack.pop_all()
+
+    async def names(self) -> set[str]:
+        return set(await self._thread.call(lambda: os.listdir(self._path)))
+
+    async def append(self, name: str, data: bytes, *, first: bool) -> None:
+        # Opened for each piece, since a set may have more shards than a process may open files.
+        # Only the first piece creates it: a file that was removed must not start again midway.
+        async with open_local(self._at(name), "xb" if first else "r+b", self._thread) as file:
+            await file.write(data)
+
+    async def store(self, names: Sequence[str]) -> None:
+        for name in names:
+            await self._thread.call(_sync_file, self._at(name))
+
+    async def rename(self, old: str, new: str) -> None:
+        await self._thread.call(os.replace, self._at(old), self._at(new))
+
+    async def remove(self, name: str) -> None:
+        await self._thread.call(_remove, self._at(name))
+
+    async def sync(self) -> None:
+        await self._thread.call(_sync_folder, self._path)
+
+    async def put(self, name: str, data: bytes) -> None:
+        await self._thread.call(self._prepare_put, name)
+        temporary = temporary_name(name)
+        try:
+            await self.append(temporary, data, first=True)
+            await self.store([temporary])
+            await self.rename(temporary, name)
+        except BaseException:
+            with suppress(OSError):
+                self._thread.soon(_remove, self._at(temporary))
+            raise
+        await self.sync()
+
+    def _prepare_put(self, name: str) -> None:
+        """Makes the folder, and removes what a process that was killed in `put` left behind."""
+        os.makedirs(self._path, exist_ok=True)
+        pattern = re.compile(rf"\.{re.escape(name)}\.[0-9a-f]{{12}}\.tmp")
+        for path in map(self._at, filter(pattern.fullmatch, os.listdir(self._path))):
+            with suppress(OSError):
+                if time.time() - os.stat(path).st_mtime > _ABANDONED_SECONDS:
+                    os.remove(path)
+
+    async def get(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            async with open_local(self._at(name), "rb", self._thread) as file:
+                return await file.read()
+        return None
+
+    async def close(self) -> None:
+        try:
+            await self._thread.call(self._unlock)
+        finally:
+            self._thread.shutdown()
+
+    def _unlock(self) -> None:
+        if self._lock is not None:
+            (descriptor, path), self._lock = self._lock, None
+            with suppress(OSError):
+                os.remove(path)
+            os.close(descriptor)
+
+    def _at(self, name: str) -> str:
+        return os.path.join(self._path, name)
+
+
+def _remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.remove(path)
+
+
+def _sync_file(path: str) -> None:
+    with open(path, "r+b") as file:
+        os.fsync(file.fileno())
+
+
+def _sync_folder(path: str) -> None:
+    with suppress(OSError):  # Windows and some file systems cannot sync a folder.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
