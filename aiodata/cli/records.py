@@ -29,9 +29,9 @@ def parsed_example(record: bytes, *, squeeze: bool) -> dict[str, Any] | None:
         message = parse_message("SequenceExample", record)  # an Example is one without lists
     except ValueError:
         return None
-    size = message.ByteSize()
+    size = len(message.SerializeToString())  # pure-Python protobuf's ByteSize() goes stale
     message.DiscardUnknownFields()
-    if message.ByteSize() != size:  # protobuf passes over what it does not know
+    if len(message.SerializeToString()) != size:  # protobuf passes over what it does not know
         return None
 
     def plain(feature: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 from argparse import Namespace
 from typing import Any
 
@@ -60,6 +61,7 @@ def progress_bar(args: Namespace, total: int | None = None) -> Any:
     class Bar(tqdm):  # type: ignore[type-arg]
         monitor_interval = 0  # tqdm's monitor thread would outlive the command
 
+    Bar.set_lock(threading.RLock())  # tqdm's own is a semaphore, which a signal would leak
     unit = " elements" if args.command == "profile" else " records"
     hidden = not shows_progress(args)
     return Bar(desc=args.command, total=total, unit=unit, miniters=1, leave=False, disable=hidden)
