@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any, Protocol
 
+from aiodata.engine.tasks.atomic import atomic
+
 _MADE = object()  # stands for the source of a ticket that was made from others
 
 
@@ -26,6 +28,12 @@ class Ticket:
         self.owners = owners
         self.open = 1
 
+    @atomic
+    def hold(self, count: int) -> None:
+        """Keeps it open for `count` more calls of `finish`, which any thread may make."""
+        self.open += count
+
+    @atomic
     def finish(self) -> None:
         self.open -= 1
         if not self.open:
@@ -47,8 +55,7 @@ class Ticket:
 
     def expand(self, values: Sequence[Any]) -> list["Ticket"]:
         """Tickets for elements made from this one, which stays open until it is finished too."""
-        count = len(values)  # a call inside += would let a consumer's thread finish() halfway
-        self.open += count
+        self.hold(len(values))
         owners = (self,)
         return [Ticket(value, owners) for value in values]
 

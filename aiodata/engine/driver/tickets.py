@@ -73,8 +73,9 @@ def _made_from(parts: list[Ticket], outputs: list[Any], *, finishes: bool) -> li
     if finishes and len(parts) == len(outputs) == 1:
         parts[0].value = outputs[0]
         return parts
-    for part in parts:
-        part.open += not finishes
+    if not finishes:
+        for part in parts:
+            part.hold(1)
     whole = Ticket(None, parts)
     tickets = whole.expand(outputs)
     whole.finish()

@@ -14,6 +14,7 @@ from aiodata.engine.core.run import Run
 from aiodata.engine.running.checkpointer import Checkpointer, CheckpointRequest, refuse_if_draining
 from aiodata.engine.running.host import Host
 from aiodata.engine.stats.meter import Meter
+from aiodata.engine.tasks.atomic import atomic
 from aiodata.engine.tasks.threads import result_of
 from aiodata.errors import AiodataError, CheckpointError
 from aiodata.plan.node import Node, Trait
@@ -125,10 +126,13 @@ class OpenPipeline:
         chunk = self.channel.pop(most)
         if 0 < len(chunk) < most:
             self.channel.misses += 1  # a writer is never starved, yet gains from a larger buffer
-        if not self.tracked:
-            return chunk
-        self.received += chunk
-        return [ticket.value for ticket in chunk]
+        return self._receive(chunk) if self.tracked else chunk
+
+    @atomic
+    def _receive(self, tickets: list[Ticket]) -> list[Any]:
+        values = [ticket.value for ticket in tickets]  # first: another reader may finish them
+        self.received += tickets
+        return values
 
     def reach_end(self) -> bool:
         """Notes that nothing more will come. True if the host is ending, and worth waiting for."""
@@ -168,6 +172,7 @@ class OpenPipeline:
             self.on_stall = partial(_fail_at_max_unacked, self.run)
             self.run.stall_listeners.add(self.channel.readable)
 
+    @atomic
     def finish_received(self) -> None:
         received, self.received = self.received, []
         for ticket in received:

@@ -142,7 +142,7 @@ class Router:
         if self._junction.tracked and (more := len(branches) - 1):
             for ticket in items:
                 if branches:
-                    ticket.open += more
+                    ticket.hold(more)
                 else:
                     ticket.finish()
         for branch in branches:
