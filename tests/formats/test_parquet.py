@@ -1,5 +1,6 @@
 import gzip
 import importlib.util
+import os
 import subprocess
 import sys
 
@@ -10,8 +11,9 @@ import pytest
 
 from aiodata.errors import DataLossError
 from aiodata.formats.parquet import Parquet, ParquetEncoder, writer
+from aiodata.formats.parquet import file as parquet_file
 from aiodata.formats.tables import format as table_format
-from support.files import read, read_every_way, write
+from support.files import flatten, outline, read, read_blocks, read_every_way, write
 
 ROWS = [{"n": i, "text": f"row {i}", "pair": {"a": [i, None]}} for i in range(30)]
 
@@ -52,6 +54,93 @@ def test_a_damaged_row_group_costs_only_itself(path):
     items = read_every_way(path, Parquet(), [64])
     assert "row group 1" in str(items.pop(10))
     assert items == ROWS[:10] + ROWS[20:]
+
+
+NUMBERS = np.arange(150_000)
+
+
+@pytest.fixture
+def large(tmp_path):
+    """Three row groups of many pages, in a file that is large enough for pyarrow to read itself."""
+    path = tmp_path / "large.parquet"
+    plain = {"compression": "none", "use_dictionary": False, "data_page_size": 8192}
+    table = pa.table({"n": NUMBERS})
+    pq.write_table(table, path, row_group_size=50_000, write_page_checksum=True, **plain)
+    return path
+
+
+@pytest.fixture
+def direct_files(monkeypatch):
+    """The files that pyarrow has opened itself."""
+    opened = []
+    monkeypatch.setattr(
+        pa, "OSFile", lambda name, make=pa.OSFile: (opened.append(make(name)), opened[-1])[1]
+    )
+    return opened
+
+
+def numbers_in(blocks):
+    return np.concatenate([block.records.stacked()["n"] for block in blocks if block.records])
+
+
+def break_reads(file):
+    folder = os.open(".", os.O_RDONLY)
+    os.dup2(folder, file.fileno())
+    os.close(folder)
+
+
+def test_damage_late_in_a_row_group_is_the_same_whoever_reads_the_file(
+    large, direct_files, monkeypatch
+):
+    data = bytearray(large.read_bytes())
+    data[data.index(NUMBERS[90_000:90_002].tobytes())] ^= 1
+    large.write_bytes(data)
+    blocks = list(read_blocks(str(large), Parquet()))
+    assert [file.closed for file in direct_files] == [True]
+    kept = np.concatenate([NUMBERS[: 50_000 + 2 * 16_384], NUMBERS[100_000:]])
+    assert np.array_equal(numbers_in(blocks), kept)
+    (damage,) = [block.damage for block in blocks if block.damage]
+    assert damage.offset == pq.read_metadata(large).row_group(1).column(0).data_page_offset
+    monkeypatch.setattr(parquet_file, "_LEAST_DIRECT_BYTES", 1 << 30)
+    assert outline(flatten(blocks)) == outline(read(large, Parquet()))
+
+
+@pytest.mark.parametrize("start", [0, 20_000])
+def test_a_read_that_fails_once_loses_and_repeats_nothing(large, direct_files, start):
+    blocks = read_blocks(str(large), Parquet(), start=[0, start])
+    first = next(blocks)
+    break_reads(direct_files[0])
+    rest = list(blocks)
+    assert not any(block.damage for block in rest)
+    assert np.array_equal(numbers_in([first, *rest]), NUMBERS[start:])
+
+
+def test_a_failing_disk_is_not_damage(large, direct_files):
+    with open(large, "rb", buffering=0) as stream:
+        blocks = read_blocks(str(large), Parquet(), stream=stream)
+        next(blocks)
+        break_reads(direct_files[0])
+        break_reads(stream)
+        with pytest.raises(IsADirectoryError):
+            list(blocks)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_open_file_is_read_whatever_happens_to_its_name(large, is_replaced):
+    with open(large, "rb", buffering=0) as stream:
+        other = large.read_bytes().replace(NUMBERS[5:7].tobytes(), bytes(16))
+        large.unlink()
+        if is_replaced:
+            large.write_bytes(other)
+        blocks = read_blocks(str(large), Parquet(), stream=stream)
+        assert np.array_equal(numbers_in(blocks), NUMBERS)
+
+
+@pytest.mark.parametrize(("columns", "rows"), [(2, 16_384), (20, 16_384), (200, 4096)])
+def test_a_wide_table_gets_larger_blocks_within_a_limit(tmp_path, columns, rows):
+    table = pa.table({f"c{i}": np.zeros(20_000) for i in range(columns)})
+    pq.write_table(table, tmp_path / "a")
+    assert len(next(read_blocks(str(tmp_path / "a"), Parquet())).records) == rows
 
 
 def test_nanoseconds_are_kept_with_or_without_pandas(path):

@@ -1,14 +1,18 @@
 """An open Parquet file, read a row group at a time."""
 
+import io
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from aiodata.elements.arrow.types import has_dtype
 from aiodata.elements.arrow.validation import validate
+from aiodata.errors import DataLossError
 from aiodata.formats.base.blocks import Block, RecordError, too_large
-from aiodata.formats.base.content import Content, Fetching
+from aiodata.formats.base.content import Content, Fetching, Stream
 from aiodata.formats.parquet.int96 import Int96Times, int96_columns
 from aiodata.formats.parquet.ranges import ColumnRanges
 from aiodata.formats.tables.format import TableFormat, block_rows
@@ -16,8 +20,12 @@ from aiodata.formats.tables.shaping import Shaper
 from aiodata.formats.tables.source import SeekingSource
 
 _BUFFER_BYTES = 1 << 20  # for each column
+_DIRECT_BUFFER_BYTES = 64 << 10  # A larger page is read past it, which spares a copy.
+_LEAST_DIRECT_BYTES = 1 << 20  # A smaller file gains less than opening it again costs.
 _FIRST_ROWS = 64
 _PROBED_ROWS = 1024
+
+_Batches = Iterator[tuple[pa.RecordBatch, ...]]
 
 
 class _TooLargeError(Exception):
@@ -30,9 +38,11 @@ class ParquetFile:
     def __init__(self, table: TableFormat, content: Content, source: SeekingSource) -> None:
         self._table, self._content, self._source = table, content, source
         self._readers: list[pq.ParquetFile] = []
+        self._direct: pq.ParquetFile | None = None
         self.damage: Exception | None = None
         try:
-            file = self._open("us", None)
+            file = _reader(source, _BUFFER_BYTES, "us", None)
+            self._readers.append(file)
             schema = file.schema_arrow
             int96 = int96_columns(file)
         except Exception as error:
@@ -50,25 +60,15 @@ class ParquetFile:
         self._has_dictionaries = any(pa.types.is_dictionary(field.type) for field in fields)
         self._int96: Int96Times | None = None
         if chosen := [name for name in self._shaper.stored if name in int96]:
-            self._open("ns", self._metadata)
+            self._readers.append(_reader(source, _BUFFER_BYTES, "ns", self._metadata))
             self._int96 = Int96Times(chosen, content.path)
             self._int96.choose_units(self._first_batches())
-
-    def _open(self, int96_unit: str, metadata: pq.FileMetaData | None) -> pq.ParquetFile:
-        file = pq.ParquetFile(
-            self._source,
-            metadata=metadata,
-            buffer_size=_BUFFER_BYTES,
-            pre_buffer=False,
-            coerce_int96_timestamp_unit=int96_unit,
-            page_checksum_verification=True,
-        )
-        self._readers.append(file)
-        return file
 
     def close(self) -> None:
         for file in self._readers:
             file.close()
+        if self._direct is not None:
+            self._direct.close(force=True)
 
     def rows(self, group: int) -> int:
         return int(self._metadata.row_group(group).num_rows)
@@ -82,18 +82,18 @@ class ParquetFile:
         """The first rows from each reader; none if there are none, or they are damaged."""
         try:
             groups = [group for group in range(self.row_groups) if self.rows(group)][:1]
-            return next(self._read(groups[0], _PROBED_ROWS))
+            return next(self._read(self._readers, groups[0], _PROBED_ROWS))
         except Exception as error:
             self._source.raise_unless_damage(error, self._content.path)
             return ()
 
-    def _read(self, group: int, size: int) -> Iterator[tuple[pa.RecordBatch, ...]]:
+    def _read(self, readers: list[pq.ParquetFile], group: int, size: int) -> _Batches:
         """Batches of the chosen columns, each with its INT96 columns in nanoseconds, if any."""
         wanted = [self._shaper.stored, *([self._int96.names] if self._int96 else [])]
         return zip(
             *[
                 file.iter_batches(size, [group], columns, use_threads=False)
-                for file, columns in zip(self._readers, wanted, strict=True)
+                for file, columns in zip(readers, wanted, strict=True)
             ],
             strict=True,
         )
@@ -104,6 +104,8 @@ class ParquetFile:
         if isinstance(source.stream, Fetching):
             columns = self._shaper.stored
             ranges = ColumnRanges(source.stream, source, self._metadata, columns, groups)
+        elif self._int96 is None and source.size >= _LEAST_DIRECT_BYTES:
+            self._direct = _direct_reader(source.stream, self._metadata)
         for group in groups:
             if ranges is not None:
                 ranges.reach(group)
@@ -111,21 +113,23 @@ class ParquetFile:
             skip = 0
 
     def blocks(self, group: int, skip: int) -> Iterator[Block]:
-        content, source = self._content, self._source
-        source.lowest_read = source.size
-        batches, row = self._batches(group, skip), 0
+        self._source.lowest_read = self._source.size
+        readers = self._readers if self._direct is None else [self._direct]
+        batches: _Batches = iter(())
+        if skip < self.rows(group):
+            batches = self._batches(readers, group, skip)
+        row = 0
         while True:
             try:
                 read = next(batches, None)
-            except _TooLargeError:
-                problem = f"row group {group}: {too_large(self._table.max_record_bytes)}"
-                damage = content.error(problem, source.lowest_read, RecordError)
-                break
             except Exception as error:
-                source.raise_unless_damage(error, content.path)
-                problem = f"row group {group} is damaged ({str(error).strip()})"
-                damage = content.error(problem, source.lowest_read)
-                break
+                if readers is self._readers:
+                    damage = self._damage_of(group, error)
+                    break
+                # Only `source` can tell damage from a failing disk, and where the damage is.
+                readers, skip = self._readers, max(skip, row)
+                batches, row = self._batches(readers, group, skip), 0
+                continue
             if read is None:
                 return
             first, row = max(skip - row, 0), row + read[0].num_rows
@@ -134,29 +138,37 @@ class ParquetFile:
                 yield from self._shaper.blocks(batch.slice(first), [group, row])
         yield Block([], [group + 1, 0], damage)
 
-    def _batches(self, group: int, skip: int) -> Iterator[tuple[pa.RecordBatch, ...]]:
+    def _damage_of(self, group: int, error: Exception) -> DataLossError:
+        """Raises if the file is not at fault."""
+        content, source = self._content, self._source
+        if isinstance(error, _TooLargeError):
+            problem = f"row group {group}: {too_large(self._table.max_record_bytes)}"
+            return content.error(problem, source.lowest_read, RecordError)
+        source.raise_unless_damage(error, content.path)
+        problem = f"row group {group} is damaged ({str(error).strip()})"
+        return content.error(problem, source.lowest_read)
+
+    def _batches(self, readers: list[pq.ParquetFile], group: int, skip: int) -> _Batches:
         # Not metadata.column(): on a damaged index it aborts the process.
         metadata = self._metadata.row_group(group)
         rows, seen, limit = metadata.num_rows, 0, self._table.max_record_bytes
-        if skip >= rows:
-            return
-        row_bytes = metadata.total_byte_size / rows
+        row_bytes, columns = metadata.total_byte_size / rows, len(self._shaper.stored)
         if row_bytes > limit and not self._table.columns:
             raise _TooLargeError
         # The index counts unread columns and not what dictionaries hide, so start small.
         size = (
             min(block_rows(row_bytes), _FIRST_ROWS)
             if self._varying
-            else block_rows(self._fixed_bytes)
+            else block_rows(self._fixed_bytes, columns)
         )
-        for read in self._read(group, size):
+        for read in self._read(readers, group, size):
             varying = list(map(read[0].column, self._varying))
             count = read[0].num_rows
             row_bytes = self._fixed_bytes + sum(map(_own_bytes, varying)) / max(count, 1)
             if row_bytes > limit:
                 raise _TooLargeError
-            size = min(block_rows(row_bytes), 16 * size)
-            for file in self._readers:
+            size = min(block_rows(row_bytes, columns), 16 * size)
+            for file in readers:
                 file.reader.set_batch_size(size)
             seen += count
             if seen > skip:
@@ -165,6 +177,34 @@ class ParquetFile:
             yield read
         if seen != rows:
             raise ValueError(f"it holds {seen} rows, not {rows}")
+
+
+def _reader(
+    source: SeekingSource | pa.OSFile,
+    buffer_bytes: int,
+    int96_unit: str,
+    metadata: pq.FileMetaData | None,
+) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        source,
+        metadata=metadata,
+        buffer_size=buffer_bytes,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit=int96_unit,
+        page_checksum_verification=True,
+    )
+
+
+def _direct_reader(stream: Stream, metadata: pq.FileMetaData) -> pq.ParquetFile | None:
+    """One that reads a local file itself. A read through Python takes the GIL, and a copy."""
+    if type(stream) is not io.FileIO:
+        return None
+    with suppress(OSError):  # The name may be gone, or another file's by now.
+        file = pa.OSFile(os.fsencode(stream.name))
+        if os.path.sameopenfile(file.fileno(), stream.fileno()):
+            return _reader(file, _DIRECT_BUFFER_BYTES, "us", metadata)
+        file.close()
+    return None
 
 
 def _own_bytes(array: pa.Array) -> int:

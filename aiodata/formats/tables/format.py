@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _BLOCK_BYTES = 2 << 20
 _MOST_BLOCK_ROWS = 16_384
+_BLOCK_COLUMNS = 16  # as many as share `_BLOCK_BYTES`
+_MOST_WIDENING = 4
 
 
 class Part(NamedTuple):
@@ -56,10 +58,12 @@ class TableFormat(ColumnarFormat):
         """No rows, with the schema and the dictionaries that the file's rows will have."""
 
 
-def block_rows(row_bytes: float) -> int:
+def block_rows(row_bytes: float, columns: int = 1) -> int:
     """How many rows of this size to hand on at once.
 
     A power of two, as most batch sizes are, so that few batches have to join two blocks.
+    Each column of each block costs some calls, so a wide table gets larger blocks.
     """
-    fitting = min(max(int(_BLOCK_BYTES / max(row_bytes, 1)), 1), _MOST_BLOCK_ROWS)
+    block_bytes = _BLOCK_BYTES * min(max(columns / _BLOCK_COLUMNS, 1), _MOST_WIDENING)
+    fitting = min(max(int(block_bytes / max(row_bytes, 1)), 1), _MOST_BLOCK_ROWS)
     return 1 << (fitting.bit_length() - 1)

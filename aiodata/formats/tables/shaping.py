@@ -1,15 +1,18 @@
 """Turns the record batches of a file into the blocks that the reader's arguments ask for."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from aiodata.elements.arrow.decoded import DecodedColumns
-from aiodata.elements.arrow.nulls import Filler
 from aiodata.elements.arrow.types import repeated_names
 from aiodata.formats.base.blocks import Block, brief
 from aiodata.formats.tables.format import TableFormat
 from aiodata.formats.tables.partitions import partition_texts, partition_value
+
+if TYPE_CHECKING:
+    from aiodata.elements.arrow.nulls import Filler
 
 
 class Shaper:
@@ -62,13 +65,12 @@ class Shaper:
             raise ValueError(
                 f"{path}: fill_null names {unknown}, but the file has {brief(present)}"
             )
-        self._fillers = [
-            Filler(
-                table.fill_null if each is None else each.get(name), self._numpy, each is not None
-            )
-            for name in self._names
-        ]
-        self._fills = self._numpy or table.fill_null is not None
+        self._fillers: list[Filler] = []
+        if self._numpy or table.fill_null is not None:
+            from aiodata.elements.arrow import nulls
+
+            values = [table.fill_null if each is None else each.get(name) for name in self._names]
+            self._fillers = [nulls.Filler(value, self._numpy, each is not None) for value in values]
 
     def template(self, batch: pa.RecordBatch | None = None) -> pa.RecordBatch:
         """No rows, with the dictionaries of `batch`."""
@@ -105,7 +107,7 @@ class Shaper:
         return _with_arrays(self._schema, arrays)
 
     def _filled(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        if not self._fills:
+        if not self._fillers:
             return batch
         arrays, filled = batch.columns, []
         for name, array, filler in zip(self._names, arrays, self._fillers, strict=True):
