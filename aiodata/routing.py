@@ -9,7 +9,7 @@ from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.running.router import Router
 from aiodata.engine.stages.sources.branch import Branch, BranchSource
 from aiodata.plan.functions import Function, is_awaitable
-from aiodata.plan.origin import user_line
+from aiodata.plan.origin import advise, user_line
 
 T = TypeVar("T")
 Name = TypeVar("Name", bound=Hashable)
@@ -54,4 +54,11 @@ async def _consume(fn: Callable[[Dataset[Any]], Any], origin: str, branch: Branc
         raise TypeError(
             f"a branch must be an async function that reads its dataset, but it returned {result!r}"
         )
-    return await result
+    returned = await result
+    if branch.reader is None:
+        advise(
+            f"branch {branch.name!r} of the route at {origin} returned without reading its "
+            "dataset, so it got no element. A branch is called once, with a Dataset: loop over "
+            "that with `async for`, or give it to a writer"
+        )
+    return returned

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 import aiodata
-from aiodata import AiodataError, CheckpointError, Dataset, Inbox, Options, route
+from aiodata import AiodataError, AiodataWarning, CheckpointError, Dataset, Inbox, Options, route
 from support.ingestion import Broker, rest, virtual_clock  # noqa: F401
 from support.loops import assert_nothing_left, on_every_loop, running
 
@@ -239,8 +239,16 @@ async def test_elements_for_a_returned_branch_are_logged_once(caplog):
 
     with caplog.at_level(logging.WARNING, "aiodata"):
         await route((broker := Broker(5)).dataset(), {"gone": leave, "all": rest})
-    assert ["'gone' has returned" in message for message in caplog.messages] == [True]
+    assert sum("stay unacknowledged" in message for message in caplog.messages) == 1
     assert broker.acked == []
+
+
+async def test_a_branch_that_was_written_for_one_element_is_warned_of():
+    async def store(element):
+        pass
+
+    with pytest.warns(AiodataWarning, match=r"'store' .*test_routing.py:\d+ .* without reading"):
+        await route(Dataset.range(3), {"store": store})
 
 
 async def test_a_failure_in_a_branch_names_the_source_element():
