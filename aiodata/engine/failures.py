@@ -22,7 +22,8 @@ class Failure:
     """What `ignore_errors` gives to `on_error`.
 
     `stage` is the name of the stage that failed, `element` its input and `error` the exception.
-    Where the source acknowledges, `sources` has its elements that this input was made from.
+    `sources` has the elements that this input was made from, if they came from an `Inbox` or a
+    source that acknowledges.
     """
 
     stage: str

@@ -128,3 +128,11 @@ async def test_drain_passes_through_stages_that_cannot_be_tracked():
 def test_an_inbox_must_be_bounded(maxsize, error):
     with pytest.raises(error, match="maxsize"):
         Inbox(maxsize)
+
+
+async def test_a_failure_names_the_element_that_was_put():
+    inbox, failures = filled(3), []
+    inbox.close()
+    ds = inbox.dataset().map(lambda n: n - 1).map(lambda n: 1 // n, 2)
+    assert await ds.ignore_errors(on_error=failures.append).to_list() == [-1, 1]
+    assert [(failure.element, failure.source) for failure in failures] == [(0, 1)]

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from time import perf_counter
 from typing import Any
 
-from aiodata.engine.acks.tickets import Ticket
+from aiodata.engine.acks.tickets import Ticket, unowned
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.stages.sources.acknowledge import LIVE_SOURCE
@@ -100,8 +100,10 @@ class _InboxStage(Stage):
             mailbox.room.notify(len(chunk))
             if chunk and self.tracked:
                 undelivered.taken += len(chunk)
-                yield [Ticket(element, owners) for element in chunk]
-            elif chunk:
+                chunk = unowned(chunk)
+                for ticket in chunk:
+                    ticket.owners = owners
+            if chunk:
                 yield chunk
 
     async def _wait_for_input(self) -> None:
