@@ -16,6 +16,10 @@ _DATASET_NAMES = {
     "checkpoint": "open the dataset, and call checkpoint() on the iterator",
     "stats": "open the dataset, and call stats() on the iterator",
     "drain": "open the dataset, and call drain() on the iterator",
+} | {
+    f"{verb}_{kind}": f"writers are functions: await aiodata.write_{kind}(ds, basename)"
+    for verb in ("write", "to")
+    for kind in ("csv", "jsonl", "lines", "parquet", "tfrecord", "webdataset")
 }
 
 

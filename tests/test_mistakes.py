@@ -34,6 +34,12 @@ def test_a_missing_name_from_tf_data_has_a_hint_and_others_stay_missing():
     )
 
 
+@pytest.mark.parametrize("name", ["write_parquet", "to_parquet"])
+def test_a_writer_that_is_called_as_a_method_is_pointed_to(name):
+    with pytest.raises(AttributeError, match=r"await aiodata\.write_parquet\(ds, basename\)"):
+        getattr(numbers(), name)
+
+
 @pytest.mark.parametrize(
     "combine",
     [

@@ -226,7 +226,9 @@ async def test_samples_are_numbered_through_all_parts_and_runs(tmp_path):
 async def test_a_changed_pipeline_is_refused_by_name(tmp_path, finished):
     await (write(Dataset.range(10).map(abs), tmp_path) if finished else interrupted(tmp_path))
     changed = Dataset.range(10).skip(1).map(abs)
-    with pytest.raises(CheckpointError, match=r"(?s)this one has skip.*overwrite=True"):
+    with pytest.raises(
+        CheckpointError, match=r"(?s)this one has skip.*keep its stages.*overwrite=True"
+    ):
         await write(changed, tmp_path)
     with pytest.raises(CheckpointError, match=r"holds jsonl .* writes jsonl with gzip"):
         await write(Dataset.range(10).map(abs), tmp_path, compression="gzip")

@@ -76,7 +76,12 @@ class _Roller:
                     await self._commit(it, finished=not self._parts.manifest.live)
         except CheckpointError as error:
             if self._restoring:
-                add_note(error, f"{self._parts.shown} is from an earlier run; pass {START_AGAIN}")
+                add_note(
+                    error,
+                    f"{self._parts.shown} is from an earlier run. To go on from it, keep its "
+                    "stages and input files; the code inside your functions may change. Or pass "
+                    f"{START_AGAIN}",
+                )
             raise
 
     def _state_to_resume(self) -> bytes | None:
