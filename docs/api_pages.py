@@ -17,12 +17,12 @@ MODULES = {
     "aiodata.integrations.otel": "OpenTelemetry",
 }
 INTERNAL = "lease, most_workers"  # what the engine calls on an executor
-# A name goes under the first title that has a word of it.
+# A name goes under the first title that has a word of it, and comes in the order of those words.
 GROUPS = {
     "Errors": ("Error", "Warning"),
     "Options": ("Options", "Policy"),
-    "Readers and writers": ("read_", "write_", "sharded_", "parse_", "Feature", "Roll"),
-    "Open pipelines": ("Iterator", "Stats", "checkpoint"),
+    "Readers and writers": ("read_", "write_", "Roll", "sharded_", "parse_", "Feature"),
+    "Open pipelines": ("Iterator", "checkpoint", "Stats"),
     "Building blocks": ("",),
 }
 
@@ -36,11 +36,12 @@ def pages():
     for title, directives in methods.items():
         dataset += [heading(title, "-"), *directives]
 
+    names = [n for n in aiodata.__all__ if n != "Dataset" and callable(getattr(aiodata, n))]
     groups = {title: [] for title in reversed(GROUPS)}
-    for name in aiodata.__all__:
-        if name != "Dataset" and callable(getattr(aiodata, name)):
-            title = next(title for title, words in GROUPS.items() if any(w in name for w in words))
-            groups[title].append(directive(name))
+    for title, words in GROUPS.items():
+        for word in words:
+            groups[title] += [directive(name) for name in names if word in name]
+            names = [name for name in names if word not in name]
 
     found = {}
     for title, directives in {"Dataset": dataset, **groups}.items():

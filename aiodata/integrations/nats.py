@@ -52,9 +52,9 @@ def read_stream(
     of the same consumer share its messages. A missing consumer is created with `config`. Up to
     `count` messages are fetched at a time.
 
-    >>> import nats
-    >>> read_stream(nats.NATS().jetstream(), "ORDERS", "billing").cardinality()
-    -2
+    >>> async def show(js):
+    ...     async for message in read_stream(js, "ORDERS", "billing"):
+    ...         print(message.subject, message.data)
     """
     if config is not None and not isinstance(config, ConsumerConfig):
         raise TypeError(f"config must be a nats.js.api.ConsumerConfig, got {config!r}")

@@ -42,7 +42,9 @@ class Entry(NamedTuple):
     """One entry of a stream. Its fields are bytes, unless the client has `decode_responses`."""
 
     id: str
+    """The id that Redis gave it, such as "1700000000000-0"."""
     fields: dict[Any, Any]
+    """Its values, by name."""
 
 
 def read_stream(
@@ -63,8 +65,9 @@ def read_stream(
     taken over. `count` entries are fetched at a time. A lost connection is tried again for
     `reconnect_for` seconds; None means for ever.
 
-    >>> read_stream(Redis(host="127.0.0.1"), "orders", "billing", "worker-1").cardinality()
-    -2
+    >>> async def show(client):
+    ...     async for entry in read_stream(client, "orders", "billing", "worker-1"):
+    ...         print(entry.id, entry.fields)
     """
     source = _ReadStream(
         client=_checked_client(client),

@@ -123,10 +123,14 @@ class FixedLenSequenceFeature:
     of a feature list. A record without the feature has no steps with `allow_missing`, and is an
     error without.
 
-    >>> from aiodata.formats.example.parsing import encode_example, parse_example
-    >>> records = [encode_example({"ids": [1, 2, 3]}), encode_example({"ids": [4]})]
-    >>> parse_example(records, {"ids": FixedLenSequenceFeature([], np.int64)})["ids"].tolist()
-    [[1, 2, 3], [4, 0, 0]]
+    >>> import aiodata, asyncio, tempfile
+    >>> rows = aiodata.Dataset.from_sequence([{"ids": [1, 2, 3]}, {"ids": [4]}])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_tfrecord(rows, f"{folder}/data"))
+    ...     records = list(aiodata.read_tfrecord(paths))
+    >>> aiodata.parse_example(records, {"ids": FixedLenSequenceFeature([], np.int64)})["ids"]
+    array([[1, 2, 3],
+           [4, 0, 0]])
     """
 
     shape: Sequence[int]

@@ -57,7 +57,11 @@ def parse_example(records: Iterable[bytes], features: Mapping[str, Feature]) -> 
     `VarLenFeature` a list with an array for each record. Text and bytes come in lists.
     A broken record, a missing feature, or a wrong type or length raises `ValueError`.
 
-    >>> records = [encode_example({"id": i, "tags": ["a"] * i}) for i in range(3)]
+    >>> import aiodata, asyncio, tempfile
+    >>> rows = aiodata.Dataset.range(3).map(lambda i: {"id": i, "tags": ["a"] * i})
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_tfrecord(rows, f"{folder}/data"))
+    ...     records = list(aiodata.read_tfrecord(paths))
     >>> parse_example(records, {"id": FixedLenFeature([], np.int64), "tags": VarLenFeature(str)})
     {'id': array([0, 1, 2]), 'tags': [[], ['a'], ['a', 'a']]}
     """
@@ -115,7 +119,8 @@ def parse_single_example(
 ) -> dict[str, Any]:
     """Parse one Example. Without `features`, each feature is a flat array or a list of bytes.
 
-    >>> parse_single_example(encode_example({"id": 7, "name": "x"}))
+    >>> record = bytes.fromhex("0a1c0a0b0a02696412051a030a01070a0d0a046e616d6512050a030a0178")
+    >>> parse_single_example(record)
     {'id': array([7]), 'name': [b'x']}
     """
     return _parse_features(parse_message("Example", record).features.feature, features)
@@ -142,7 +147,8 @@ def parse_sequence_example(
     default and a `FixedLenSequenceFeature` without `allow_missing`, and else has no steps. Without
     `sequence_features`, each step is a flat array or a list of bytes.
 
-    >>> context, lists = parse_sequence_example(encode_sequence_example({}, {"ids": [[1, 2], [3]]}))
+    >>> record = bytes.fromhex("12180a160a03696473120f0a061a040a0201020a051a030a0103")
+    >>> context, lists = parse_sequence_example(record)
     >>> lists
     {'ids': [array([1, 2]), array([3])]}
     """
