@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 
 from aiodata.arguments import AUTOTUNE
 from aiodata.engine.checkpoint.snapshot import Snapshot
@@ -20,6 +21,7 @@ from aiodata.plan.nodes.passing import Relay
 from aiodata.plan.tree import find
 
 _WARM_BYTES = 1 << 20
+_WORTH_HALVING = 8  # a shorter queue would switch tasks too often
 
 
 def _came_from_clean_up(error: BaseException | None) -> bool:
@@ -133,6 +135,7 @@ class RelayStage(BufferedStage):
                 self._capacity = lambda: min(
                     2 * LARGEST_CHUNK, self.run.budget.elements(self.meter.element_bytes)
                 )
+        self._half = node.size // 2 if node.size >= _WORTH_HALVING else -1
         self._resting_on: int | None = None  # the loop's thread, while `produce` waits for room
         self.channel.on_demand = not node.size
         self._reads_a_stream = not node.size and find(node, Trait.ONE_SHOT) is not None
@@ -164,6 +167,9 @@ class RelayStage(BufferedStage):
                 misses = channel.misses
             self.put(chunk)
             del chunk  # a delivered element must not be kept alive while this waits
+            if len(channel.items) == self._half:
+                # A waiting reader makes room now. Filling the last of it takes ever shorter reads.
+                await anyio.lowlevel.checkpoint()
 
     def _would_only_cool(self) -> bool:
         """Batches of columns are made as fast as memory is written, so a long queue of them leaves

@@ -2,9 +2,7 @@
 
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Stage, runs, start
-from aiodata.engine.stages.calls.adaptive import AdaptiveStage
 from aiodata.engine.stages.calls.inline import SequentialStage
-from aiodata.engine.stages.calls.parallel import ParallelStage
 from aiodata.engine.stages.passing import PassStage
 from aiodata.plan.nodes.calls import Calls, Fused, Map
 from aiodata.plan.nodes.virtual import copies_of
@@ -17,8 +15,12 @@ def _start_calls(node: Calls, context: Context) -> Stage:
 
         return (SequentialStage if node.starts_inline else SharingStage)(node, context)
     if node.is_adaptive and context.run.budget.tuning:
+        from aiodata.engine.stages.calls.adaptive import AdaptiveStage
+
         return AdaptiveStage(node, context)
     if node.is_parallel and (not node.is_adaptive or not node.starts_inline):
+        from aiodata.engine.stages.calls.parallel import ParallelStage
+
         return ParallelStage(node, context)
     return SequentialStage(node, context)
 
