@@ -1,5 +1,6 @@
 """Lanes: the long-lived workers of a parallel stage. Each makes one call at a time."""
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -43,6 +44,7 @@ class Lanes:
 
     elements_per_call = 1
     uses_cores = True
+    started_at_once = sys.maxsize
 
     def __init__(self, work: Work) -> None:
         self.work = work
@@ -55,9 +57,12 @@ class Lanes:
         raise NotImplementedError
 
     def dispatch(self) -> None:
-        waiting = len(self.work.todo)
-        self.available.notify(waiting)
-        for _ in range(min(self.limit, self.busy + waiting) - self.count):
+        self.available.notify(len(self.work.todo))
+        self.start_lanes(self.started_at_once)
+
+    def start_lanes(self, most: int) -> None:
+        needed = min(self.limit, self.busy + len(self.work.todo)) - self.count
+        for _ in range(min(needed, most)):
             self.count += 1
             self.start_lane()
 
@@ -95,6 +100,9 @@ class Lanes:
 
 
 class TaskLanes(Lanes):
+    # Making hundreds of tasks would hold up the loop and the first calls, so each starts the next.
+    started_at_once = 16
+
     def __init__(self, work: Work, *, uses_cores: bool = False, is_async: bool = False) -> None:
         super().__init__(work)
         self.uses_cores = uses_cores
@@ -109,6 +117,7 @@ class TaskLanes(Lanes):
     async def _serve(self) -> None:
         work, run, only_map = self.work, self.work.run, self._only_map
         todo, completed, listeners = work.todo, work.completed, work.changed.waiters
+        self.start_lanes(1)
         now, waited = perf_counter(), False
         while True:
             at_once = todo and (waited or now < run.next_turn) and self.count <= self.limit

@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import importlib
+import itertools
 import os
 import signal
 import subprocess
@@ -472,3 +473,23 @@ async def test_a_rate_limit_holds_for_the_calls_after_a_slow_spell():
 async def test_scan_unpacks_a_tuple_beside_its_state():
     pairs = Dataset.range(3).enumerate(5)
     assert await pairs.scan(0, lambda total, a, b: (total + a, total + b)).to_list() == [0, 6, 13]
+
+
+async def test_a_thousand_calls_start_in_waves_and_all_run_at_once():
+    running, all_running, tasks_by_turn = set(), asyncio.Event(), []
+
+    async def call(x):
+        running.add(x)
+        if len(running) == 1000:
+            all_running.set()
+        await all_running.wait()
+        return x
+
+    async def watch():
+        while not all_running.is_set():
+            tasks_by_turn.append(len(asyncio.all_tasks()))
+            await asyncio.sleep(0)
+
+    outputs, _ = await asyncio.gather(Dataset.range(1000).map(call, 1000).to_list(), watch())
+    assert outputs == list(range(1000))
+    assert max(after - before for before, after in itertools.pairwise(tasks_by_turn)) < 100
