@@ -13,6 +13,9 @@ sys.path[:0] = [str(DOCS), str(DOCS.parent)]
 
 import api_pages  # noqa: E402
 
+from aiodata.engine.stages.grouped_batch import MAX_KEYS  # noqa: E402
+from aiodata.formats.base.blocks import MAX_RECORD_BYTES  # noqa: E402
+
 project = html_title = "aiodata"
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 myst_heading_anchors = 4
@@ -24,6 +27,8 @@ toc_object_entries_show_parents = "hide"
 autodoc_typehints = "none"  # the overloads of `map` alone would fill a screen
 autodoc_preserve_defaults = True
 autodoc_member_order = "bysource"
+# Defaults whose text in the source tells a reader nothing.
+DEFAULTS = {"MAX_KEYS": MAX_KEYS, "MAX_RECORD_BYTES": MAX_RECORD_BYTES, Exception: "Exception"}
 
 MOCKED = ["aiokafka", "datasets", "nats", "opentelemetry", "pyarrow", "ray", "redis", "torch"]
 
@@ -46,6 +51,12 @@ def add_navigation(app, page, source):
         source[0] += toctree([f"api/{name}" for name in api_pages.pages()], ":maxdepth: 1")
 
 
+def spell_out_defaults(app, kind, name, value, options, signature, returns):
+    for written, shown in DEFAULTS.items():
+        signature = signature and signature.replace(f"={written}", f"={shown}")
+    return signature, returns
+
+
 def import_integrations():
     """Imports them over mocks, so that the manual builds without their libraries."""
     with mock(MOCKED):
@@ -61,3 +72,4 @@ def setup(app):
     import_integrations()
     api_pages.write(DOCS / "api")
     app.connect("source-read", add_navigation)
+    app.connect("autodoc-process-signature", spell_out_defaults)
