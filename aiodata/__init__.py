@@ -35,12 +35,12 @@ if _typing.TYPE_CHECKING:
     from aiodata.options import DistributeOptions as DistributeOptions
     from aiodata.options import OptimizationOptions as OptimizationOptions
     from aiodata.options import Options as Options
-    from aiodata.plan.functions import stateless as stateless
+    from aiodata.plan.calls.functions import stateless as stateless
+    from aiodata.plan.calls.rate_limit import RateLimit as RateLimit
+    from aiodata.plan.calls.retry import Retry as Retry
     from aiodata.plan.node import INFINITE as INFINITE
     from aiodata.plan.node import UNKNOWN as UNKNOWN
     from aiodata.plan.nodes.shard import SHARD_HINT as SHARD_HINT
-    from aiodata.plan.rate_limit import RateLimit as RateLimit
-    from aiodata.plan.retry import Retry as Retry
     from aiodata.readers import read_arrow as read_arrow
     from aiodata.readers import read_csv as read_csv
     from aiodata.readers import read_fixed_length as read_fixed_length
@@ -109,10 +109,10 @@ else:
             "OptimizationOptions",
             "Options",
         ],
-        "plan.functions": ["stateless"],
+        "plan.calls.functions": ["stateless"],
         "plan.node": ["INFINITE", "UNKNOWN"],
-        "plan.rate_limit": ["RateLimit"],
-        "plan.retry": ["Retry"],
+        "plan.calls.rate_limit": ["RateLimit"],
+        "plan.calls.retry": ["Retry"],
         "io.writing.roll": ["Roll"],
         "engine.failures": ["Failure"],
         "engine.running.iterator": ["DatasetIterator", "SyncDatasetIterator"],

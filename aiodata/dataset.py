@@ -36,9 +36,8 @@ from aiodata.codec import values
 from aiodata.contract import Operator, Source
 from aiodata.elements.structure import map_leaves
 from aiodata.engine.acks.orders import AckOrder, checked_order
-from aiodata.engine.executors.workers import ExecutorSource, WorkerSource
+from aiodata.engine.executors.workers import WorkerSource
 from aiodata.engine.failures import Failure
-from aiodata.engine.stages.grouped_batch import MAX_KEYS, GroupedBatch, GroupedPaddedBatch
 from aiodata.engine.stages.sources import selection as sources
 from aiodata.engine.stages.sources.lookup import Copies, items
 from aiodata.engine.stages.sources.numbers import Counter, Random, Range
@@ -46,18 +45,25 @@ from aiodata.engine.stages.sources.streams import Generated
 from aiodata.errors import AiodataError
 from aiodata.operators.leakage import warn_of_leakage
 from aiodata.options import Options
+from aiodata.plan.calls.functions import Function, is_awaitable, stateless
+from aiodata.plan.calls.rate_limit import RateLimit, checked_limits
+from aiodata.plan.calls.retry import Retry
 from aiodata.plan.depth import make_room
-from aiodata.plan.functions import Function, is_awaitable, stateless
 from aiodata.plan.node import INFINITE, UNKNOWN, HasPlan, Node, Trait
-from aiodata.plan.nodes.batch import Batch, PaddedBatch, Rebatch
+from aiodata.plan.nodes.batch import (
+    MAX_KEYS,
+    Batch,
+    GroupedBatch,
+    GroupedPaddedBatch,
+    PaddedBatch,
+    Rebatch,
+)
 from aiodata.plan.nodes.calls import Filter, Map
 from aiodata.plan.nodes.interleave import FlatMap, Interleave
 from aiodata.plan.nodes.mix import mix
 from aiodata.plan.nodes.passing import Prefetch, WithOptions
 from aiodata.plan.nodes.repeat import Repeat
 from aiodata.plan.nodes.shard import SHARD_HINT, Shard
-from aiodata.plan.rate_limit import RateLimit, checked_limits
-from aiodata.plan.retry import Retry
 from aiodata.plan.sharding.launcher import workers_so_far
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.text import plan_text
@@ -221,7 +227,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_generator(reversed, args=("abc",)))
         ['c', 'b', 'a']
         """
-        from aiodata.engine.stages.sources.acknowledge import Acknowledge
+        from aiodata.engine.stages.live.acknowledge import Acknowledge
 
         fn = check.either("fn", fn, "generator", generator)
         if not callable(fn):
@@ -888,7 +894,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> sorted(Dataset.range(4).shuffle(4, seed=0))
         [0, 1, 2, 3]
         """
-        from aiodata.engine.stages.shuffle import Shuffle
+        from aiodata.engine.stages.ordering.shuffle import Shuffle
 
         if check.integer("buffer_size", buffer_size) in (INFINITE, UNKNOWN):
             raise ValueError(
@@ -1177,7 +1183,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable(iter("ab")).cache().repeat(2))
         ['a', 'b', 'a', 'b']
         """
-        from aiodata.engine.stages.cache import Cache
+        from aiodata.engine.stages.caching.memory import Cache
 
         if filename in (None, ""):
             return self._then(Cache, name=name)
@@ -1231,7 +1237,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable(["1", "x", "3"]).map(int).ignore_errors(ValueError))
         [1, 3]
         """
-        from aiodata.engine.stages.ignore_errors import IgnoreErrors
+        from aiodata.engine.stages.passing.ignore_errors import IgnoreErrors
 
         return self._then(
             IgnoreErrors,
@@ -1256,7 +1262,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable(["a", "bc"]).rate_limit(1000, cost=len))
         ['a', 'bc']
         """
-        from aiodata.engine.stages.rate_limit import Throttle
+        from aiodata.engine.stages.passing.rate_limit import Throttle
 
         if not isinstance(count, RateLimit):
             limit = RateLimit(count, per, cost=cost)
@@ -1267,7 +1273,7 @@ class Dataset(HasPlan, Generic[T_co]):
 
     def progress(self, description: str | None = None, *, name: str | None = None) -> Dataset[T_co]:
         """Shows a tqdm bar of the elements that pass, with a total where it is known."""
-        from aiodata.engine.stages.progress import Progress
+        from aiodata.engine.stages.passing.progress import Progress
 
         return self._then(Progress, description=description, name=name)
 
@@ -1535,9 +1541,11 @@ def _executor(choice: Any) -> Any:
     if choice is None or choice == "thread" or isinstance(choice, WorkerSource):
         return choice
     if isinstance(choice, Executor):
+        from aiodata.engine.executors.pool.executor import ExecutorSource
+
         return ExecutorSource(choice)
     if choice == "process":
-        from aiodata.engine.executors.processes import Processes
+        from aiodata.engine.executors.process.processes import Processes
 
         return Processes()
     if choice == "ray":

@@ -1,4 +1,4 @@
-"""The exceptions and the warning that aiodata raises."""
+"""The exceptions and the warning that aiodata raises, and its notes on a user's exception."""
 
 from aiodata.urls import redacted, redacted_text
 
@@ -36,3 +36,10 @@ class AiodataWarning(UserWarning):
 
     Where warnings are errors, advice on what may be intended goes to the `aiodata` logger instead.
     """
+
+
+def add_note(error: BaseException, text: str) -> None:
+    """Unlike the method, this works on a frozen exception, and adds the same note only once."""
+    note, notes = f"aiodata: {text}", getattr(error, "__notes__", [])
+    if note not in notes:
+        error.__dict__["__notes__"] = [*notes, note]

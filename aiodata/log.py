@@ -13,6 +13,7 @@ logger = logging.getLogger("aiodata")
 logger.addHandler(logging.NullHandler())
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_RUNNERS = ("anyio", "asyncio", "threading", "trio")
 
 
 def user_frame() -> tuple[FrameType, int]:
@@ -34,3 +35,11 @@ def advise(message: str) -> None:
         warn(message)
     except AiodataWarning:
         logger.warning("%s", redacted_text(message))
+
+
+def user_line() -> str:
+    """Where the user called the library, for errors and warnings."""
+    frame, _ = user_frame()
+    if frame.f_globals.get("__name__", "").partition(".")[0] in _RUNNERS:
+        return "a call by another stage"  # such as flat_map(read_jsonl)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from aiodata.elements.structure import map_leaves
-from aiodata.plan.origin import advise
+from aiodata.log import advise
 
 _DATASET_NAMES = {
     "as_numpy_iterator": "iterate the dataset itself: its elements are Python and NumPy values",

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from aiodata.dataset import Dataset
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.running.router import Router
-from aiodata.engine.stages.sources.branch import Branch, BranchSource
-from aiodata.plan.functions import Function, is_awaitable
-from aiodata.plan.origin import advise, user_line
+from aiodata.engine.stages.live.branch import Branch, BranchSource
+from aiodata.log import advise, user_line
+from aiodata.plan.calls.functions import Function, is_awaitable
 
 T = TypeVar("T")
 Name = TypeVar("Name", bound=Hashable)

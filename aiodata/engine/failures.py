@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Any
 
 from aiodata.codec import values
-from aiodata.notes import add_note
+from aiodata.errors import add_note
 from aiodata.plan.node import Node
 
 _NOTE = "aiodata: raised in "

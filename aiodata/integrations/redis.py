@@ -14,7 +14,7 @@ from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import runs
 from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator
-from aiodata.engine.stages.sources.acknowledge import Acknowledge
+from aiodata.engine.stages.live.acknowledge import Acknowledge
 from aiodata.integrations.publishing import check_readable, checked_name
 from aiodata.log import logger
 from aiodata.plan.node import Node, Trait, plan_node

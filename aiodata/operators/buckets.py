@@ -7,7 +7,7 @@ from typing import Any
 from aiodata.elements.padding import pad_and_stack
 from aiodata.elements.stacking import stack
 from aiodata.operators.grouping import Group
-from aiodata.plan.functions import Function, then
+from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.calls import Map
 

@@ -10,7 +10,7 @@ from aiodata import arguments
 from aiodata.codec import values
 from aiodata.engine.core.context import Context
 from aiodata.engine.driver.builtin import Builtin, OperatorNode
-from aiodata.plan.functions import Function, then
+from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.interleave import FlatMap
 

@@ -2,8 +2,8 @@
 
 import weakref
 
+from aiodata.log import warn
 from aiodata.plan.node import Node, Trait
-from aiodata.plan.origin import warn
 
 _warned_of_leakage: weakref.WeakSet[Node] = weakref.WeakSet()
 

@@ -10,7 +10,7 @@ from aiodata.engine.core.stage import Chunk
 from aiodata.engine.driver.builtin import ByPosition, OperatorNode
 from aiodata.engine.random.draws import Seeded
 from aiodata.engine.random.seeded_input import WithSeed
-from aiodata.plan.functions import Function
+from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.shard import shard_identity

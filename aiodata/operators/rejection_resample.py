@@ -7,7 +7,7 @@ from aiodata import arguments
 from aiodata.engine.core.context import Context
 from aiodata.engine.driver.builtin import Builtin, OperatorNode
 from aiodata.engine.random.draws import Draws, Seeded
-from aiodata.plan.functions import Function, then
+from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.node import Node, plan_node
 from aiodata.plan.nodes.calls import Map
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from aiodata.engine.core.context import Context
 from aiodata.engine.driver.builtin import Builtin, OperatorNode
-from aiodata.plan.functions import Function, then
+from aiodata.log import advise
+from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.node import Trait, plan_node
-from aiodata.plan.origin import advise
 from aiodata.plan.tree import find
 
 

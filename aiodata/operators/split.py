@@ -10,7 +10,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk
 from aiodata.engine.driver.builtin import ByPosition, OperatorNode
 from aiodata.engine.random.permutation import Permutation, mix
-from aiodata.plan.functions import Function, then
+from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
 from aiodata.plan.nodes.calls import Filter
 from aiodata.plan.tree import first_varying, past_transparent

@@ -4,7 +4,7 @@ from typing import Any
 
 from aiodata.engine.core.context import Context
 from aiodata.engine.driver.builtin import Builtin, OperatorNode
-from aiodata.plan.functions import Function, then
+from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.node import Trait, plan_node
 
 

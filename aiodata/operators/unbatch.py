@@ -7,9 +7,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Stage, runs
 from aiodata.engine.driver.builtin import Builtin, OperatorNode
 from aiodata.engine.driver.operator_stage import OperatorStage
-from aiodata.engine.stages.batch_slices import (
-    SlicingStage,
-)
+from aiodata.engine.stages.batches.slices import SlicingStage
 from aiodata.plan.node import UNKNOWN, Trait
 
 

@@ -11,7 +11,7 @@ import anyio
 from aiodata.elements.keys import as_key
 from aiodata.engine.core.context import Context
 from aiodata.engine.driver.builtin import Builtin, OperatorNode
-from aiodata.plan.functions import Function, then
+from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.node import Trait, plan_node
 
 

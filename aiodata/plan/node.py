@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from aiodata.fields import NO_EFFECT
+from aiodata.log import user_line
 from aiodata.options import Options
-from aiodata.plan.origin import user_line
 
 INFINITE = -1
 UNKNOWN = -2

@@ -13,8 +13,8 @@ from typing import Any, Literal, Protocol
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.tasks.channel import pop_many
 from aiodata.engine.tasks.signal import Signal
-from aiodata.notes import add_note
-from aiodata.plan.functions import Function
+from aiodata.errors import add_note
+from aiodata.plan.calls.functions import Function
 
 AckOrder = Literal["source", "any"] | Callable[[Any], Hashable]
 

@@ -7,8 +7,8 @@ from aiodata.engine.acks.orders import AckOrder, new_order
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.failures import blame
 from aiodata.engine.tasks.signal import Signal
-from aiodata.notes import add_note
-from aiodata.plan.functions import Function, is_awaitable
+from aiodata.errors import add_note
+from aiodata.plan.calls.functions import Function, is_awaitable
 from aiodata.plan.node import Node
 
 Holdings = Callable[[], Iterable[Ticket]]

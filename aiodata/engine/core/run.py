@@ -10,9 +10,9 @@ from aiodata.engine.acks.tracker import AckTracker, Holdings
 from aiodata.engine.tasks.group import HostedTaskGroup
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tuning.budget import Budget
+from aiodata.log import advise
 from aiodata.options import Options
 from aiodata.plan.node import Node
-from aiodata.plan.origin import advise
 
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup

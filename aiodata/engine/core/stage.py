@@ -12,7 +12,7 @@ from aiodata.engine.core.short_cuts import ShortCuts
 from aiodata.engine.failures import Failure, blame
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.errors import AiodataError
-from aiodata.plan.functions import is_awaitable
+from aiodata.plan.calls.functions import is_awaitable
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.tree import walk
 
@@ -308,3 +308,11 @@ def build(node: Node, context: Context) -> Stage:
     if saved is None or not saved.mentions(node.key) or node.has(Trait.TRANSPARENT):
         return start(node, context)
     return start(Restored(inputs=(node,), origin=node.origin), context)
+
+
+class PassStage(Stage):
+    """Runs a node that changes nothing, where the optimizer has not dropped it."""
+
+    async def generate(self) -> Chunks:
+        while chunk := await self.pull(self.want):
+            yield chunk

@@ -12,12 +12,11 @@ from aiodata.elements.columns.block import as_rows
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import HoldingStage
-from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
+from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs
 from aiodata.engine.driver.builtin import Builtin, ByPosition, OperatorNode, Vectorized
 from aiodata.engine.driver.tickets import OperatorTickets
 from aiodata.engine.failures import GAP
-from aiodata.engine.stages.passing import PassStage
-from aiodata.plan.functions import is_awaitable
+from aiodata.plan.calls.functions import is_awaitable
 from aiodata.plan.node import Trait
 from aiodata.plan.tree import find
 

@@ -14,7 +14,7 @@ from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import runs
 from aiodata.engine.failures import blame
-from aiodata.engine.stages.sources.acknowledge import Acknowledge
+from aiodata.engine.stages.live.acknowledge import Acknowledge
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.group import HostedTaskGroup
 from aiodata.engine.tasks.signal import Signal

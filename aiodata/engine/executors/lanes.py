@@ -10,7 +10,7 @@ from aiodata.engine.core.stage import Stage
 from aiodata.engine.executors.slot import DONE, PENDING, Slot, Step
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import join, start_thread
-from aiodata.notes import add_note
+from aiodata.errors import add_note
 
 
 class Work:

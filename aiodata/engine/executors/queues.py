@@ -7,7 +7,7 @@ from typing import Any
 from aiodata.elements.keys import as_key
 from aiodata.engine.executors.lanes import Work
 from aiodata.engine.executors.slot import FAILED, Slot
-from aiodata.plan.functions import is_awaitable
+from aiodata.plan.calls.functions import is_awaitable
 
 
 class CallQueue:

@@ -1,11 +1,9 @@
-"""Workers outside the loop: what a lane needs of one, and a user's executor as one."""
+"""Workers outside the loop: what a lane needs of one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from typing import Any
-
-from aiodata.engine.executors.payload import Payload
 
 
 class Worker(ABC):
@@ -30,47 +28,3 @@ class WorkerSource(ABC):
     def most_workers(self) -> int | None:
         """How many `AUTOTUNE` uses, if they do not run on this machine's cores. May block."""
         return None
-
-    def payload(self, steps: Any) -> Payload:
-        """The stage's functions, ready to go to a worker."""
-        return Payload(steps)
-
-
-class ExecutorSource(WorkerSource):
-    """A user's executor. It stays the user's: it is never shut down or replaced."""
-
-    dedicated = False
-
-    def __init__(self, executor: Executor) -> None:
-        self.executor = executor
-
-    def lease(self, workers: int) -> Worker:
-        return _ExecutorWorker(self.executor)
-
-    def payload(self, steps: Any) -> Payload:
-        from aiodata.engine.executors.initialized import with_initialized_globals
-
-        return with_initialized_globals(steps, self.executor)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ExecutorSource) and other.executor is self.executor
-
-    def __hash__(self) -> int:
-        return id(self.executor)
-
-    def __str__(self) -> str:
-        return type(self.executor).__name__
-
-
-class _ExecutorWorker(Worker):
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
-        self._last: Future[Any] | None = None
-
-    def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
-        self._last = self._executor.submit(fn, *args)
-        return self._last
-
-    def release(self, *, busy: bool) -> None:
-        if self._last is not None:
-            self._last.cancel()

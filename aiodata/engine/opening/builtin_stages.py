@@ -7,7 +7,7 @@ import functools
 from importlib import import_module
 
 from aiodata.plan.node import Node
-from aiodata.plan.nodes.batch import Batch
+from aiodata.plan.nodes.batch import Batch, GroupedBatch
 from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.mix import Mix
@@ -17,13 +17,14 @@ from aiodata.plan.nodes.virtual import VirtualShards
 from aiodata.plan.tree import walk
 
 _HOMES: dict[type[Node], str] = {
-    Batch: "batch",
+    Batch: "batches.batch",
     Calls: "calls.map",
+    GroupedBatch: "batches.grouped",
     Interleave: "nested.flat_map",
     Mix: "joins.mix",
-    Repeat: "repeat",
-    Shard: "shard",
-    VirtualShards: "virtual",
+    Repeat: "ordering.repeat",
+    Shard: "ordering.shard",
+    VirtualShards: "ordering.virtual",
 }
 
 

@@ -28,7 +28,7 @@ from aiodata.engine.running.deferred import DeferredIterator
 from aiodata.engine.running.host import Host
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.running.pipeline import AckMode, OpenPipeline
-from aiodata.engine.stages.shard import GUESSED_EPOCH, out_of_step
+from aiodata.engine.stages.ordering.shard import GUESSED_EPOCH, out_of_step
 from aiodata.engine.stages.sources import single_reads  # noqa: F401
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.threads import start_call
@@ -120,7 +120,7 @@ class Opener:
         preparer = Preparer(placed)
         run = Run(placed.options, preparer.inner, entropy, tracking=_tracks(placed.plan))
         if find(plan, Trait.LIVE):
-            from aiodata.engine.stages.sources.live_sources import check_live_sources
+            from aiodata.engine.stages.live.read_twice import check_live_sources
 
             check_live_sources(plan, run)
         run.shared.update({GUESSED_EPOCH: epoch} if guessed else {})

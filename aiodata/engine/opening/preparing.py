@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from aiodata.engine.opening.builtin_stages import load_stages
 from aiodata.engine.positions.placing import first_unordered, marked, with_marks
 from aiodata.errors import CheckpointError
+from aiodata.log import advise, warn
 from aiodata.options import Options
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.passing import WithOptions
@@ -14,7 +15,6 @@ from aiodata.plan.numbering import numbered
 from aiodata.plan.optimizer import inject_prefetch, shard_pushdown
 from aiodata.plan.optimizer.rule import Rule, counts_failures
 from aiodata.plan.optimizer.rules import optimize, rules_for
-from aiodata.plan.origin import advise, warn
 from aiodata.plan.sharding.policies import AutoShard, Sharder
 from aiodata.plan.sharding.requests import requests
 from aiodata.plan.tree import find, rewrite, walk

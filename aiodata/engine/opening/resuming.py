@@ -16,13 +16,13 @@ from aiodata.engine.checkpoint.stored import (
 from aiodata.engine.opening.manifest import Identify, Manifest
 from aiodata.engine.opening.preparing import Placed, place
 from aiodata.engine.running.signed_urls import listed_urls
-from aiodata.engine.stages.shuffle import Shuffle
+from aiodata.engine.stages.ordering.shuffle import Shuffle
 from aiodata.errors import CheckpointError, ShardingError
+from aiodata.log import warn
 from aiodata.plan.node import Node, State
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.nodes.virtual import VirtualShards
 from aiodata.plan.numbering import numbered
-from aiodata.plan.origin import warn
 from aiodata.plan.tree import rewrite, walk
 
 _QUICK_TO_DECODE_BYTES = 1 << 20

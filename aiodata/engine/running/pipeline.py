@@ -17,9 +17,9 @@ from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.atomic import atomic
 from aiodata.engine.tasks.threads import result_of
 from aiodata.errors import AiodataError, CheckpointError
+from aiodata.log import advise
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.numbering import last_node
-from aiodata.plan.origin import advise
 from aiodata.plan.tree import find
 
 if TYPE_CHECKING:

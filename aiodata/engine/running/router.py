@@ -7,11 +7,10 @@ import anyio
 
 from aiodata.engine.running.iterator import ChunkIterator
 from aiodata.engine.running.pipeline import OpenPipeline
-from aiodata.engine.stages.sources.branch import Branch, Junction
-from aiodata.errors import AiodataError
+from aiodata.engine.stages.live.branch import Branch, Junction
+from aiodata.errors import AiodataError, add_note
 from aiodata.log import logger
-from aiodata.notes import add_note
-from aiodata.plan.functions import Function, is_awaitable
+from aiodata.plan.calls.functions import Function, is_awaitable
 
 _MOST_WAITING = 256  # for each branch
 

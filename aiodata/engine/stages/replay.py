@@ -10,8 +10,8 @@ from aiodata.engine.core.stage import Chunks, Restored, Stage, build, runs, star
 from aiodata.engine.positions.fingerprint import fingerprint
 from aiodata.engine.stages.calls.parallel import ParallelStage
 from aiodata.errors import CheckpointError
+from aiodata.log import warn
 from aiodata.plan.node import Node
-from aiodata.plan.origin import warn
 
 _WORK = (Redo, Unfinished)  # these wait among the elements, and are not elements yet
 

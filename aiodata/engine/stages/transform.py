@@ -9,7 +9,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Stage, runs
 from aiodata.engine.stages.sources.stream_stage import StreamStage
 from aiodata.engine.tasks.closing import close
-from aiodata.plan.functions import Function
+from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.tree import find

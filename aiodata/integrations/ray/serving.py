@@ -10,8 +10,8 @@ import anyio
 
 from aiodata.dataset import Dataset
 from aiodata.elements.sizes import nbytes
-from aiodata.engine.executors.payload import Payload, pickled
-from aiodata.engine.executors.remote import RemoteError
+from aiodata.engine.executors.remote.chunks import RemoteError
+from aiodata.engine.executors.remote.payload import Payload, pickled
 from aiodata.engine.opening.preparing import place
 from aiodata.engine.random.draws import fresh_entropy
 from aiodata.engine.running.iterator import DatasetIterator

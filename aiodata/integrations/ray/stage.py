@@ -11,9 +11,9 @@ import anyio
 from aiodata.engine.checkpoint.snapshot import Snapshot, needs_pickle
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.engine.executors.payload import Payload, pickled
 from aiodata.engine.executors.ray.actors import Actor, connected_ray
 from aiodata.engine.executors.ray.executor import RayExecutor
+from aiodata.engine.executors.remote.payload import Payload, pickled
 from aiodata.engine.opening.preparing import Placed, place
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.signal import Signal
@@ -23,12 +23,12 @@ from aiodata.fields import NO_EFFECT
 from aiodata.integrations.ray.feed import Feed
 from aiodata.integrations.ray.serving import Checkpoint, is_pickled
 from aiodata.integrations.ray.shares import is_replayable, share_of, why_no_checkpoint
+from aiodata.log import warn
 from aiodata.options import Options
 from aiodata.plan.node import Node, State, Trait, plan_node, total_cardinality
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.passing import WithOptions
 from aiodata.plan.nodes.shard import Shard
-from aiodata.plan.origin import warn
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.sharding.requests import requests, with_requests
 from aiodata.plan.text import signature

@@ -22,8 +22,8 @@ from aiodata.integrations.torch.worker_plan import (
     requested_ranks,
     worker_plan,
 )
+from aiodata.log import advise, user_line
 from aiodata.plan.node import UNKNOWN, Trait
-from aiodata.plan.origin import advise, user_line
 from aiodata.plan.sharding.launcher import ALONE, Share, current_workers, torch_ranks
 from aiodata.plan.tree import find, first_varying
 

@@ -9,7 +9,7 @@ import torch
 from aiodata.dataset import Dataset
 from aiodata.elements.structure import kind_with_mappings, map_leaves
 from aiodata.integrations.torch.device import to_device
-from aiodata.plan.functions import Function
+from aiodata.plan.calls.functions import Function
 from aiodata.plan.nodes.calls import Map
 
 # By kind and size, since NumPy has several names for one type, and torch knows only some.

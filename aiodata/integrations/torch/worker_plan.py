@@ -3,11 +3,11 @@
 from aiodata.engine.opening.preparing import place
 from aiodata.errors import AiodataError, ShardingError
 from aiodata.integrations.torch.device import ToDevice
+from aiodata.log import advise, warn
 from aiodata.options import AutoShardPolicy
 from aiodata.plan.node import INFINITE, Node, Trait
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.shard import Shard
-from aiodata.plan.origin import advise, warn
 from aiodata.plan.sharding.launcher import ALONE, Share
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.sharding.requests import after_requests, requests, unsharded_inputs, with_requests

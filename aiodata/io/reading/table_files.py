@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from aiodata.formats.tables.partitions import partition_types
-from aiodata.plan.origin import advise
+from aiodata.log import advise
 from aiodata.urls import redacted
 
 # What tools put beside the data: Hugging Face's descriptions, a README, Hadoop's checksums.

@@ -15,7 +15,7 @@ from aiodata.engine.checkpoint.resharding import Resharder, reshards
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, runs
-from aiodata.engine.stages.filling import FillingStage, treatment_of_failures
+from aiodata.engine.stages.caching.filling import FillingStage, treatment_of_failures
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError, CheckpointError, DataLossError
 from aiodata.fields import NO_EFFECT
@@ -39,9 +39,9 @@ from aiodata.io.stored.fingerprint import (
 )
 from aiodata.io.stored.released_digest import ReleasedDigester
 from aiodata.io.writing.shard_set import ShardSet
+from aiodata.log import advise
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.shard import shard_identity
-from aiodata.plan.origin import advise
 from aiodata.plan.tree import find, walk
 
 _BYTES_A_WRITE = 4 * BLOCK_BYTES

@@ -29,8 +29,8 @@ from aiodata.codec import values
 from aiodata.codec.moved import is_ours
 from aiodata.elements.structure import IMMUTABLE, is_tensor_type
 from aiodata.io.stored import released
-from aiodata.plan.code_names import names_in
-from aiodata.plan.functions import Function
+from aiodata.plan.calls.code_names import names_in
+from aiodata.plan.calls.functions import Function
 
 _MAX_DEPTH = 100
 _PIECE_BYTES = 16 << 20

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from aiodata.io.stored.digest import ENTRY_POINTS, Digester
-from aiodata.plan.code_names import names_in
-from aiodata.plan.released_guess import MUTATORS, seeming_changes
+from aiodata.plan.calls.code_names import names_in
+from aiodata.plan.calls.released_guess import MUTATORS, seeming_changes
 
 _CONTAINERS = (MutableSequence, MutableMapping, MutableSet, np.ndarray)
 

@@ -10,15 +10,14 @@ import anyio
 from aiodata.engine.core.stage import LARGEST_CHUNK
 from aiodata.engine.running.consume import CommittingIterator, Readable, committing, plan_of
 from aiodata.engine.running.iterator import DatasetIterator
-from aiodata.engine.stages.sources.branch import BranchSource
+from aiodata.engine.stages.live.branch import BranchSource
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.errors import CheckpointError
+from aiodata.errors import CheckpointError, add_note
 from aiodata.formats.base.blocks import PartEncoder
 from aiodata.io.writing.consuming import CLEAN_UP_SECONDS, Target
 from aiodata.io.writing.part_set import START_AGAIN, PartSet
 from aiodata.io.writing.roll import Roll
 from aiodata.log import logger
-from aiodata.notes import add_note
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import walk
 

@@ -8,10 +8,10 @@ from aiodata.elements.batches import restack
 from aiodata.elements.columns.block import Columns
 from aiodata.elements.stacking import stack
 from aiodata.fields import NO_EFFECT
-from aiodata.plan.functions import Function
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, plan_node
+from aiodata.plan.calls.functions import Function
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
 
-BY_TIME = "batches by time, which differs between workers; batch after the shard"
+MAX_KEYS = 10_000
 
 
 class ColumnCollate:
@@ -19,13 +19,28 @@ class ColumnCollate:
 
 
 @plan_node
-class Batch(Node):
+class Batching(Node):
+    """What the two kinds of batch have in common."""
+
     kind = "batch"
-    sizes: tuple[int, ...]  # used in turn
+
     drop_remainder: bool = False
     timeout: float | None = None
     collate: Function | None = None
     stacker: Callable[[list[Any]], Any] = field(default_factory=lambda: stack)
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"timeout": self.timeout}
+
+    def varies(self) -> str | None:
+        if self.timeout is None:
+            return None
+        return "batches by time, which differs between workers; batch after the shard"
+
+
+@plan_node
+class Batch(Batching):
+    sizes: tuple[int, ...]  # used in turn
     # Large batches are copied on a thread.
     off_loop: bool = field(default=False, metadata=NO_EFFECT)
 
@@ -55,12 +70,6 @@ class Batch(Node):
         sizes = self.sizes[0] if len(self.sizes) == 1 else list(self.sizes)
         return {"batch_size": sizes, "drop_remainder": self.drop_remainder or None}
 
-    def tuning(self) -> Mapping[str, Any]:
-        return {"timeout": self.timeout}
-
-    def varies(self) -> str | None:
-        return None if self.timeout is None else BY_TIME
-
 
 class PaddedBatch(Batch):
     kind = "padded_batch"
@@ -71,3 +80,39 @@ class Rebatch(Batch):
 
     def stacked(self, elements: Sequence[Any]) -> Any:
         return elements.stacked() if isinstance(elements, Columns) else restack(list(elements))
+
+
+@plan_node
+class GroupedBatch(Batching):
+    """One for each key, bounded by cost, or of whatever is ready."""
+
+    size: int
+    key_of: Function | None = None
+    cost_of: Function | None = None
+    max_keys: int = MAX_KEYS
+
+    def traits(self) -> Trait:
+        traits = Trait.READS_VALUES if self.key_of or self.cost_of else Trait.NONE
+        if self.key_of:
+            traits |= Trait.GROUPS_BY_KEY
+        # Made ahead of their reader, these batches would be small however slow that is.
+        return traits | Trait.PACED if self.timeout == 0 else traits
+
+    def cardinality(self) -> int:
+        size = self.input.cardinality()
+        return size if size in (0, INFINITE) else UNKNOWN
+
+    def rows(self) -> int | None:
+        return self.size if self.drop_remainder and self.collate is None else None
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {
+            "batch_size": self.size,
+            "drop_remainder": self.drop_remainder or None,
+            "by": "+".join(["key"] * bool(self.key_of) + ["cost"] * bool(self.cost_of)) or None,
+            "max_keys": None if self.max_keys == MAX_KEYS else self.max_keys,
+        }
+
+
+class GroupedPaddedBatch(GroupedBatch):
+    kind = "padded_batch"

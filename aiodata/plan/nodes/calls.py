@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 from aiodata.arguments import AUTOTUNE
 from aiodata.fields import NO_EFFECT
 from aiodata.options import Options
-from aiodata.plan.functions import Function
+from aiodata.plan.calls.functions import Function
+from aiodata.plan.calls.rate_limit import RateLimit
+from aiodata.plan.calls.retry import Retry
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import PASSES_THROUGH
-from aiodata.plan.rate_limit import RateLimit
-from aiodata.plan.retry import Retry
 
 UNORDERED = "has deterministic=False, so its order differs between workers; let it keep the order"
 

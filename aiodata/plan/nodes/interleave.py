@@ -7,7 +7,7 @@ from typing import Any
 
 from aiodata.fields import NO_EFFECT
 from aiodata.options import Options
-from aiodata.plan.functions import Function
+from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
 from aiodata.plan.nodes.calls import UNORDERED, shown
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiodata import arguments
-from aiodata.plan.functions import Function
+from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
 
 Schedule = Callable[[float], Mapping[str, float]]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 
 from aiodata.errors import ShardingError
-from aiodata.plan.origin import advise
+from aiodata.log import advise
 
 Share = tuple[int, int]  # how many there are, and which this is
 ALONE: Share = (1, 0)

@@ -5,9 +5,9 @@ from asyncio import sleep
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from aiodata.errors import add_note
 from aiodata.log import logger
-from aiodata.notes import add_note
-from aiodata.plan.retry import Retry, applies_to, delays, response_of
+from aiodata.plan.calls.retry import Retry, applies_to, delays, response_of
 from aiodata.storage.remote.secrets import without_secrets
 from aiodata.urls import StorageOptions, redacted
 

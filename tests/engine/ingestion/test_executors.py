@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from aiodata import Dataset, Retry
-from aiodata.engine.executors import retry
+from aiodata.engine.executors import attempts
 from support.ingestion import Broker, both_backends, rest  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -109,7 +109,7 @@ async def test_a_coroutine_that_is_made_after_its_timeout_is_closed():
 
 
 async def test_threads_that_outlast_their_timeout_do_not_pile_up(monkeypatch, caplog):
-    monkeypatch.setattr(retry, "_MOST_ABANDONED", 3)
+    monkeypatch.setattr(attempts, "_MOST_ABANDONED", 3)
     released, started = threading.Event(), []
 
     def hang(n):

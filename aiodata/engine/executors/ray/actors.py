@@ -12,7 +12,7 @@ from typing import Any
 
 from aiodata.engine.tasks.threads import start_thread
 from aiodata.errors import AiodataWarning, WorkerError
-from aiodata.plan.origin import warn
+from aiodata.log import warn
 
 _SILENT_SECONDS = 10.0  # a longer wait for resources gets a warning
 _LOOK_EVERY_SECONDS = 0.25

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from aiodata import arguments
-from aiodata.engine.executors import remote
 from aiodata.engine.executors.ray.actors import Actor, connected_ray, demand, require_ray
+from aiodata.engine.executors.remote import chunks
 from aiodata.engine.executors.workers import Worker, WorkerSource
 
 # These have an argument of their own, or would let an actor outlive or repeat its work.
@@ -106,7 +106,7 @@ class _ActorWorker(Worker):
         actor.start(lambda: any(other.is_running for other in list(self._team)))
 
     def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
-        if fn is remote.install:
+        if fn is chunks.install:
             self._team = _teams.setdefault(args[0], self._team)
             self._team.add(self._actor)
         return self._actor.call("run", fn, *args)

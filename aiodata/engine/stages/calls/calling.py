@@ -12,7 +12,7 @@ from aiodata.plan.node import Node
 from aiodata.plan.nodes.calls import Calls
 
 if TYPE_CHECKING:
-    from aiodata.engine.executors.retry import Attempts
+    from aiodata.engine.executors.attempts import Attempts
     from aiodata.engine.stages.calls.resource import LocalResource
 
 
@@ -61,8 +61,8 @@ class Caller:
         self.steps: Sequence[Step] = [(call.fn.call, call.is_filter) for call in node.members()]
         if not node.stands_alone:
             return
-        from aiodata.engine.executors.resources import WorkerCall
-        from aiodata.engine.executors.retry import Attempts
+        from aiodata.engine.executors.attempts import Attempts
+        from aiodata.engine.executors.remote.resources import WorkerCall
         from aiodata.engine.stages.calls.resource import LocalResource
 
         (call,) = node.members()

@@ -1,9 +1,8 @@
 """Chooses how the calls of a map or a filter run."""
 
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Stage, runs, start
+from aiodata.engine.core.stage import PassStage, Stage, runs, start
 from aiodata.engine.stages.calls.inline import SequentialStage
-from aiodata.engine.stages.passing import PassStage
 from aiodata.plan.nodes.calls import Calls, Fused, Map
 from aiodata.plan.nodes.virtual import copies_of
 

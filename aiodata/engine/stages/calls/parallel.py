@@ -79,7 +79,7 @@ class ParallelStage(BufferedStage, CallingStage):
     async def _first_lanes(self) -> Lanes:
         node = self.settings
         if isinstance(node.executor, WorkerSource):
-            from aiodata.engine.executors.pool import PoolLanes
+            from aiodata.engine.executors.pool.lanes import PoolLanes
 
             pool = PoolLanes(self.work, node.executor, self.caller.attempts, stacks=node.stacks)
             pool.other_workers = self._other_workers()

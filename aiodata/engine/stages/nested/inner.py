@@ -14,17 +14,17 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Stage, build
 from aiodata.engine.failures import blame
 from aiodata.engine.positions.marks import Marks, MarksStage
+from aiodata.engine.stages.live.read_twice import check_live_sources
 from aiodata.engine.stages.nested.iterated import InnerStream, Iteration
 from aiodata.engine.stages.nested.originals import Original, Originals
-from aiodata.engine.stages.sources.live_sources import check_live_sources
 from aiodata.engine.stages.sources.lookup import Items
 from aiodata.engine.stages.sources.numbers import Range
 from aiodata.engine.stages.sources.selection import listed, slices_of
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import CheckpointError
+from aiodata.plan.calls.functions import is_awaitable
 from aiodata.plan.depth import make_room
-from aiodata.plan.functions import is_awaitable
 from aiodata.plan.node import HasPlan, Node, State, Trait
 from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.passing import relayed

@@ -19,9 +19,9 @@ from aiodata.engine.tasks.backend import GRACE_SECONDS, task_waiter
 from aiodata.engine.tasks.closing import aclose, close
 from aiodata.engine.tasks.threads import ThreadReader
 from aiodata.errors import CheckpointError
-from aiodata.plan.functions import is_awaitable
+from aiodata.log import warn
+from aiodata.plan.calls.functions import is_awaitable
 from aiodata.plan.node import Node, State, Trait
-from aiodata.plan.origin import warn
 
 
 def _doubt_about(stream: object) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from aiodata.errors import AiodataError
 from aiodata.fields import NO_EFFECT
-from aiodata.plan.identity import identity_of
+from aiodata.plan.calls.identity import identity_of
 from aiodata.plan.node import Node, Trait, plan_node
 
 

@@ -10,7 +10,7 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.spec import AbstractBufferedFile
 
-from aiodata.notes import add_note
+from aiodata.errors import add_note
 from aiodata.storage.calls import DaemonThread
 from aiodata.storage.remote.secrets import without_secrets
 from aiodata.storage.remote.stores.base import (

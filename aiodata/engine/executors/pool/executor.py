@@ -1,0 +1,42 @@
+"""A user's `concurrent.futures` executor as the workers of a map."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any
+
+from aiodata.engine.executors.workers import Worker, WorkerSource
+
+
+class ExecutorSource(WorkerSource):
+    """A user's executor. It stays the user's: it is never shut down or replaced."""
+
+    dedicated = False
+
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+
+    def lease(self, workers: int) -> Worker:
+        return _ExecutorWorker(self.executor)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ExecutorSource) and other.executor is self.executor
+
+    def __hash__(self) -> int:
+        return id(self.executor)
+
+    def __str__(self) -> str:
+        return type(self.executor).__name__
+
+
+class _ExecutorWorker(Worker):
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._last: Future[Any] | None = None
+
+    def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
+        self._last = self._executor.submit(fn, *args)
+        return self._last
+
+    def release(self, *, busy: bool) -> None:
+        if self._last is not None:
+            self._last.cancel()

@@ -1,0 +1,225 @@
+"""Lanes that send chunks of elements to workers outside the loop."""
+
+import reprlib
+from concurrent.futures import BrokenExecutor
+from itertools import islice, takewhile
+from time import perf_counter
+from typing import Any
+
+import anyio
+
+from aiodata.elements.unstacking import unstack
+from aiodata.engine.executors.attempts import Attempts
+from aiodata.engine.executors.lanes import Lanes, Work
+from aiodata.engine.executors.pool.executor import ExecutorSource
+from aiodata.engine.executors.pool.lane_workers import (
+    MOST_DEATHS,
+    LaneWorker,
+    StageFault,
+    leave_everywhere,
+)
+from aiodata.engine.executors.remote import chunks
+from aiodata.engine.executors.remote.payload import Payload, pickled
+from aiodata.engine.executors.remote.resources import LEAVING_SECONDS, WorkerCall
+from aiodata.engine.executors.slot import DONE, FAILED, PENDING, Slot
+from aiodata.engine.executors.workers import WorkerSource
+from aiodata.engine.tasks.backend import GRACE_SECONDS
+from aiodata.engine.tasks.channel import pop_many
+from aiodata.engine.tasks.threads import in_thread, start_thread
+from aiodata.errors import WorkerError, add_note
+from aiodata.log import logger
+
+_TRIP_SECONDS = 0.025  # a round trip costs about a millisecond
+_LARGEST_TRIP = 1024
+_CANNOT_CROSS = (
+    "elements and results must be pickled to cross between processes; pass plain data, "
+    'or use executor="thread"'
+)
+
+
+class PoolLanes(Lanes):
+    def __init__(
+        self, work: Work, source: WorkerSource, attempts: Attempts | None, *, stacks: bool
+    ) -> None:
+        super().__init__(work)
+        self.largest_trip = _LARGEST_TRIP
+        self.other_workers = 0  # of the pipeline's other stages
+        self._source = source
+        self._attempts = attempts
+        self._stacks = stacks
+        self._had_failed_trip = False
+        self._lanes: list[LaneWorker] = []
+        self._steps = Payload(work.steps)
+        first = work.steps[0][0]
+        self._token = first.token if isinstance(first, WorkerCall) else None
+
+    async def prepare(self) -> None:
+        if isinstance(self._source, ExecutorSource):
+            from aiodata.engine.executors.remote.initialized import with_initialized_globals
+
+            self._steps = with_initialized_globals(self.work.steps, self._source.executor)
+            return
+        try:
+            self._steps = await in_thread(pickled, self.work.steps)
+        except Exception as error:
+            raise WorkerError(
+                f"the function cannot be sent to another process: {error}. Make what it "
+                'needs inside it, or use executor="thread"'
+            ) from error
+
+    def start_lane(self) -> None:
+        lane = LaneWorker(self._source, self._steps, self.limit + self.other_workers, self._token)
+        self._lanes.append(lane)
+        self.work.spawn(lambda: self._serve(lane))
+
+    async def _serve(self, lane: LaneWorker) -> None:
+        work = self.work
+        try:
+            # Connected first, so that no element waits for a worker that may never come.
+            await lane.connect()
+            while await self.next_turn():
+                slots = self._next_chunk()
+                self.busy += 1
+                try:
+                    await self._see_through(lane, slots)
+                finally:
+                    self.busy -= 1
+                    ended = [slot for slot in slots if slot.outcome != PENDING]
+                    if len(ended) < len(slots):
+                        work.todo.extendleft(s for s in reversed(slots) if s.outcome == PENDING)
+                    work.completed.extend(ended)
+                    self.available.notify(len(work.todo))
+                    self.call_ended()
+                del slots, ended
+                await lane.connect()
+            await in_thread(lane.release)
+        except StageFault as fault:
+            work.fault = fault.error
+            work.changed.notify()
+
+    def _next_chunk(self) -> list[Slot]:
+        todo = self.work.todo
+        share = -(-len(todo) // max(self.count - self.busy, 1))
+        size = min(self.elements_per_call, self.largest_trip, share)
+        if self._had_failed_trip:  # its slots travel alone
+            size = len([*takewhile(lambda slot: slot.deaths < 0, islice(todo, size))]) or 1
+        return pop_many(todo, size)
+
+    async def _see_through(self, lane: LaneWorker, slots: list[Slot]) -> None:
+        await self._trip(lane, slots)
+        if self._attempts is None:
+            return
+        # All are judged at once, so that a wait which one of them asks for begins now.
+        judged_at = anyio.current_time()
+        for slot, delay in [(slot, self._next_delay(slot, 1)) for slot in slots]:
+            if delay is not None:
+                delay = max(judged_at + delay - anyio.current_time(), 0.0)
+            failures = 1
+            while delay is not None:
+                failures += 1
+                slot.outcome, slot.detail = PENDING, None
+                await self._trip(lane, [slot], delay)  # after a death it is any lane's again
+                delay = self._next_delay(slot, failures)
+
+    def _next_delay(self, slot: Slot, failures: int) -> float | None:
+        assert self._attempts is not None
+        if slot.outcome != FAILED or not slot.started:
+            return None
+        try:
+            return self._attempts.next_delay(slot.detail, failures)
+        except Exception as error:  # from the user's `when` or `wait`
+            error.__context__ = slot.detail
+            slot.fail(error)
+            return None
+
+    async def _trip(self, lane: LaneWorker, slots: list[Slot], delay: float | None = None) -> None:
+        """Slots that got no outcome stay PENDING, and are sent again."""
+        await lane.connect()
+        if self._attempts is not None:
+            try:
+                await self._attempts.wait_for_turn(slots[0].value, delay)  # with limits it is alone
+            except Exception as error:  # from a limit's `cost`; no attempt has started
+                slots[0].started = 0.0
+                slots[0].fail(error)
+                return
+        slots[0].started = perf_counter()
+        inputs = Payload([slot.value for slot in slots])
+        call = lane.run_chunk(inputs, 2 * _TRIP_SECONDS, self._stacks)
+        try:
+            payload = await (self._attempts.within_timeout(call) if self._attempts else call)
+            result = await in_thread(payload.open) if payload.is_large else payload.open()
+        except BrokenExecutor as error:
+            if not self._source.dedicated:
+                raise StageFault(f"the executor is broken: {error}", error) from None
+            self._after_death(slots, error)
+        except StageFault:
+            raise
+        except Exception as error:  # a timeout, or a value that cannot cross
+            if len(slots) == 1:
+                if "pickle" in str(error):
+                    add_note(error, _CANNOT_CROSS)
+                slots[0].fail(error)
+            self._had_failed_trip = True
+            for slot in slots:
+                slot.deaths = max(slot.deaths, 0)
+            if lane.call is not None:
+                await in_thread(lane.release)
+        else:
+            self._fill(slots, *result)
+
+    def _after_death(self, slots: list[Slot], cause: Exception) -> None:
+        logger.warning("a worker died; its %d elements are run again", len(slots))
+        self._had_failed_trip = True
+        for slot in slots:
+            slot.deaths = max(slot.deaths, 0) + (len(slots) == 1)
+            if slot.deaths >= MOST_DEATHS:
+                element = reprlib.repr(slot.value)
+                stage = self.work.label
+                error = WorkerError(
+                    f"{slot.deaths} workers of {stage} died on the element {element}"
+                )
+                error.__cause__ = cause
+                slot.fail(error)
+
+    def _fill(
+        self,
+        slots: list[Slot],
+        outputs: Any,
+        stacked: bool,
+        unusual: dict[int, tuple[int, int, chunks.RemoteError | None]],
+        seconds: float,
+        step_seconds: list[float] | None,
+    ) -> None:
+        outputs = unstack(outputs) if stacked else outputs
+        each = seconds / len(outputs)
+        started = perf_counter() - seconds
+        for index, (slot, output) in enumerate(zip(slots, outputs, strict=False)):
+            slot.started, slot.seconds = started, each
+            if index not in unusual:
+                slot.outcome, slot.value = DONE, output
+                continue
+            slot.outcome, slot.step, failure = unusual[index]
+            if failure is not None:
+                slot.detail = failure.error
+                if slot.step:
+                    slot.value = output
+        if self.work.step_seconds is not None and step_seconds is not None:
+            for step, spent in enumerate(step_seconds):
+                self.work.step_seconds[step] += spent
+        if self._attempts is None or not (self._attempts.timeout or self._attempts.limits):
+            fitting = int(_TRIP_SECONDS / max(each, 1e-9))
+            self.elements_per_call = max(1, min(fitting, 8 * self.elements_per_call, _LARGEST_TRIP))
+
+    async def stop(self) -> None:
+        """Raises what a resource's exit has raised."""
+        lanes, self._lanes = self._lanes, []
+        threads = [start_thread("release", lane.finish) for lane in lanes]
+        patience = GRACE_SECONDS + (2 * LEAVING_SECONDS if self._token else 0.0)
+        with anyio.CancelScope(shield=True):
+            for thread in threads:
+                await in_thread(thread.join, patience)
+            if self._token and (entries := {name for lane in lanes for name in lane.entries}):
+                await in_thread(leave_everywhere, self._source, self._token, entries)
+        for lane in lanes:
+            if lane.failure is not None:
+                raise lane.failure

@@ -1,0 +1,104 @@
+"""batch, padded_batch and rebatch, by a plain count."""
+
+from typing import Any, cast
+
+import anyio
+
+from aiodata.elements.columns.block import as_rows
+from aiodata.elements.columns.buffer import RowBuffer
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.holding import HoldingStage
+from aiodata.engine.core.stage import Chunk, Chunks, runs
+from aiodata.engine.tasks.threads import in_thread
+from aiodata.plan.node import State
+from aiodata.plan.nodes.batch import Batch
+
+_LARGE_BATCH_BYTES = 2**20  # copying more takes longer than handing it to a thread
+_LARGE_COLUMNS_BYTES = 4 * 2**20  # a column is one quick copy
+
+
+@runs(Batch)
+class _BatchStage(HoldingStage):
+    node: Batch
+
+    def __init__(self, node: Batch, context: Context) -> None:
+        timed = node.timeout is not None
+        super().__init__(node, context, timed=timed, can_flush=not node.drop_remainder)
+        self.held = cast("Chunk", RowBuffer()) if node.input.columnar else []
+        self.turn: int = context.state(node).get("turn", 0)
+        if node.fused_with_input and not self.tracked and not timed:
+            self.upstream.offer = self._accept
+
+    def _accept(self, item: Any) -> bool:
+        if has_room := len(self.held) + 1 < self.node.sizes[self.turn]:
+            self.held.append(item)
+        return has_room
+
+    def holdings(self) -> Chunk:
+        return self.held
+
+    async def generate(self) -> Chunks:
+        node = self.node
+        ended = False
+        while True:
+            size = node.sizes[self.turn]
+            if len(self.held) < size and not ended:
+                ended = await self._collect(size)
+            if not self.held or (len(self.held) < size and node.drop_remainder):
+                if self.held:
+                    self.meter.count("dropped", len(self.held))
+                return
+            if chunk := await self._make(self.held[:size]):
+                yield chunk
+
+    async def _collect(self, size: int) -> bool:
+        """Reads until there is a batch to emit. True at the end of the input."""
+        timeout, deadline = self.node.timeout, None
+        while len(self.held) < size:
+            wanted = size
+            if timeout is None and len(self.node.sizes) == 1:
+                wanted *= self.want  # asking for several batches at once saves many short reads
+                if self.node.fused_with_input and not self.tracked:
+                    self.upstream.feeds_batches(size, size - len(self.held))
+            elif timeout is not None and self.held:
+                deadline = deadline or anyio.current_time() + timeout
+                if anyio.current_time() >= deadline:
+                    break
+            chunk = await self.more(wanted - len(self.held), deadline)
+            if not chunk:
+                return chunk is not None
+            self.held += chunk
+        return False
+
+    async def _make(self, parts: Chunk) -> Chunk:
+        node, elements = self.node, self.values(parts)
+        count = len(parts)
+        try:
+            if node.collate is not None:
+                batch = await self.call(node.collate.given, elements)
+            elif node.off_loop and self._is_large(parts):
+                batch = await in_thread(node.stacked, elements)
+                self.run.had_turn()  # so the next copy starts before the consumer takes the loop
+            else:
+                batch = node.stacked(elements)
+        except Exception as error:
+            await self.report(as_rows(elements), error, items=parts)
+            self.discard(parts)
+            chunk = []
+        else:
+            chunk = [self.combined(batch, parts)]
+        del self.held[:count]
+        self.turn = (self.turn + 1) % len(node.sizes)
+        return chunk
+
+    def _is_large(self, parts: Chunk) -> bool:
+        as_rows_bytes = self.upstream.meter.element_bytes * len(parts)
+        if isinstance(parts, list):
+            return as_rows_bytes > _LARGE_BATCH_BYTES
+        # Rows weigh many times what their columns do, so go by earlier batches.
+        return (self.meter.element_bytes or as_rows_bytes) > _LARGE_COLUMNS_BYTES
+
+    def state(self, snapshot: Snapshot) -> State:
+        snapshot.hold(self.upstream, self.held)
+        return {"turn": self.turn}

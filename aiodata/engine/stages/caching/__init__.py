@@ -1,0 +1,1 @@
+"""The cache in memory, and what it shares with those on disk."""

@@ -1,0 +1,121 @@
+"""The source behind `Inbox.dataset()`."""
+
+import threading
+from collections import deque
+from collections.abc import Hashable
+from time import perf_counter
+from typing import Any
+
+from aiodata.engine.acks.tickets import Ticket, unowned
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunks, Stage, runs
+from aiodata.engine.stages.live.acknowledge import LIVE_SOURCE
+from aiodata.engine.stats.meter import Meter
+from aiodata.engine.tasks.signal import Signal
+from aiodata.log import warn
+from aiodata.plan.node import Node, Trait, plan_node
+
+
+class Mailbox:
+    """The elements that an inbox has accepted. Producers may be on any thread."""
+
+    def __init__(self) -> None:
+        self.items: deque[Any] = deque()
+        self.closed = False
+        # Nothing is accepted once a reader has seen the end. A signal handler may re-enter.
+        self.accepting = threading.RLock()
+        self.readable = Signal()
+        self.room = Signal()
+
+    def close(self) -> None:
+        with self.accepting:
+            self.closed = True
+        self.readable.notify(later=True)
+        self.room.notify(later=True)
+
+
+class _Undelivered:
+    """Counts the elements that one pipeline has taken from an inbox and not finished."""
+
+    def __init__(self, mailbox: Mailbox, meter: Meter, *, exact: bool) -> None:
+        self._meter = meter
+        self.taken = 0
+        self._finished = 0  # apart, since a consumer's thread may count these
+        self._mailbox = mailbox
+        self._exact = exact
+
+    def finished(self, ticket: Ticket) -> None:
+        self._finished += 1
+
+    def __call__(self) -> None:
+        left = len(self._mailbox.items)
+        if total := self.taken - self._finished + left:
+            self._meter.count("undelivered", total)
+            warn(
+                f"{'' if self._exact else 'at least '}{total} elements that an Inbox accepted were "
+                f"not delivered ({left} are still in it). Stop with drain() to lose none"
+            )
+
+
+@plan_node
+class InboxSource(Node):
+    kind = "inbox"
+    declares = Trait.STREAMS | Trait.ONE_SHOT | Trait.LIVE
+    mailbox: Mailbox
+
+    def queue(self) -> Hashable:
+        return self.mailbox
+
+    def varies(self) -> str:
+        return LIVE_SOURCE
+
+    def cannot_resume(self) -> str:
+        return "what an Inbox has given cannot be read again. Stop with drain() instead"
+
+
+@runs(InboxSource)
+class _InboxStage(Stage):
+    def __init__(self, node: InboxSource, context: Context) -> None:
+        super().__init__(node, context)
+        self.mailbox = node.mailbox
+        self.tracked = self.run.tracking and not context.path
+        fresh = _Undelivered(self.mailbox, self.meter, exact=self.tracked)
+        undelivered = self.run.exit_checks.setdefault(self.mailbox, fresh)
+        assert isinstance(undelivered, _Undelivered)
+        self.undelivered = undelivered
+
+    async def generate(self) -> Chunks:
+        mailbox, items = self.mailbox, self.mailbox.items
+        undelivered = self.undelivered
+        owners = (undelivered,)
+        if self.run.draining:
+            mailbox.close()
+        while True:
+            if not items:
+                await self._wait_for_input()
+            with mailbox.accepting:
+                chunk = [items.popleft() for _ in range(min(self.want, len(items)))]
+                if not chunk and mailbox.closed:
+                    return
+            mailbox.room.notify(len(chunk))
+            if chunk and self.tracked:
+                undelivered.taken += len(chunk)
+                chunk = unowned(chunk)
+                for ticket in chunk:
+                    ticket.owners = owners
+            if chunk:
+                yield chunk
+
+    async def _wait_for_input(self) -> None:
+        mailbox, meter = self.mailbox, self.meter
+        meter.waiting_since = started = perf_counter()
+        try:
+            await mailbox.readable.wait(lambda: mailbox.closed or mailbox.items)
+        except BaseException:
+            meter.seconds += perf_counter() - started  # `take` counts only reads that finish
+            raise
+        finally:
+            meter.waiting_since = None
+
+    def drain(self) -> None:
+        self.mailbox.close()

@@ -1,0 +1,138 @@
+"""repeat, alone or fused with the shuffle before it."""
+
+import contextlib
+import math
+
+from aiodata.engine.checkpoint.resharding import Passes, Resharder, reshards
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Chunks, PassStage, Stage, build, runs
+from aiodata.engine.stages.ordering.shuffle import ShuffleStage
+from aiodata.engine.tasks.signal import Signal
+from aiodata.plan.node import Trait
+from aiodata.plan.nodes.repeat import Repeat
+from aiodata.plan.tree import find
+
+
+class _RepeatStage(Stage):
+    node: Repeat
+
+    def __init__(self, node: Repeat, context: Context) -> None:
+        super().__init__(node, context, inputs=())
+        state = context.state(node)
+        self.number: int = state.get("pass", 0)
+        self.later: Passes = dict(state.get("passes", {}))  # saved states of passes not yet open
+        # An empty pass ends an endless repeat, but not up to this one: it gave elements, or is
+        # only a worker's share of what others had left.
+        self.lasts: int = state.get("lasts", -1)
+        self._epochs_a_pass = node.input.epochs()
+        self.inputs = [self.open_pass(self.number)]
+        self.tracked = self.upstream.tracked
+
+    def open_pass(self, number: int) -> Stage:
+        context = self.input_context().resuming(self.later.pop(number, None))
+        epoch = context.epoch + number * self._epochs_a_pass
+        return build(self.node.input, context.but(epoch=epoch))
+
+    def has_pass(self, number: int) -> bool:
+        if self.run.draining and (self.drained or find(self.node, Trait.LIVE)):
+            return False
+        return self.node.count is None or number < self.node.count
+
+    async def next_pass(self) -> Stage:
+        return self.open_pass(self.number + 1)
+
+    def after_chunk(self) -> None:
+        pass
+
+    async def generate(self) -> Chunks:
+        while self.node.count != 0:
+            while chunk := await self.pull(self.want):
+                if self.number > self.lasts:
+                    self.lasts = self.number
+                self.after_chunk()
+                yield chunk
+            empty = self.number > self.lasts
+            if (empty and self.node.count is None) or not self.has_pass(self.number + 1):
+                return
+            self.inputs = [await self.next_pass()]
+            self.number += 1
+
+    def save(self, snapshot: Snapshot) -> None:
+        passes = dict(self.later)
+        for number, stage in enumerate(self.children(), self.number):
+            passes[number] = snapshot.nested(stage)
+        snapshot.states[self.node.key] = {
+            "pass": self.number,
+            "passes": passes,
+            "lasts": self.lasts,
+        }
+
+
+class _ShuffleAndRepeatStage(_RepeatStage):
+    """While one epoch's buffer drains, a task puts the next epoch's elements in the freed room."""
+
+    def __init__(self, node: Repeat, context: Context) -> None:
+        self.ahead: Stage | None = None
+        self._filling = False
+        self._filled = Signal()
+        super().__init__(node, context)
+
+    def children(self) -> list[Stage]:
+        return self.inputs if self.ahead is None else [*self.inputs, self.ahead]
+
+    def after_chunk(self) -> None:
+        current = self.upstream
+        if self.ahead or not isinstance(current, ShuffleStage) or not current.upstream.finished:
+            return
+        if self.has_pass(self.number + 1):
+            self.ahead = ahead = self.open_pass(self.number + 1)
+            if isinstance(ahead, ShuffleStage):
+                self._filling = True
+                self.spawn(lambda: self._fill(current, ahead))
+
+    async def _fill(self, current: ShuffleStage, ahead: ShuffleStage) -> None:
+        def room() -> int:
+            return ahead.room() - len(current.buffer)
+
+        with contextlib.suppress(Exception):  # the input raises it again when its epoch has come
+            while current.buffer:
+                if room() <= 0:
+                    await current.emptied.wait(lambda: room() > 0 or not current.buffer)
+                elif chunk := await ahead.upstream.take(room()):
+                    ahead.fill(chunk)
+                else:
+                    break
+        self._filling = False
+        self._filled.notify()
+
+    async def next_pass(self) -> Stage:
+        await self._filled.wait(lambda: not self._filling)
+        ahead, self.ahead = self.ahead, None
+        return ahead or await super().next_pass()
+
+
+@runs(Repeat)
+def _start_repeat(node: Repeat, context: Context) -> Stage:
+    if node.count == 1:
+        return PassStage(node, context)
+    return (_ShuffleAndRepeatStage if node.fused_with_input else _RepeatStage)(node, context)
+
+
+@reshards(Repeat)
+def _reshard_repeat(node: Repeat, resharder: Resharder) -> None:
+    old: list[tuple[float, Passes]] = [
+        (math.inf, {}) if state is None else (state.get("pass", 0), state.get("passes", {}))
+        for state in resharder.states(node)
+    ]
+    if all(current == math.inf for current, _ in old):
+        resharder.new.ended.append(node.key)
+        return
+    if node.count is not None and any(current == math.inf for current, _ in old):
+        old = [(at, {node.count - 1: {}} if at == math.inf else own) for at, own in old]
+    passes = resharder.passes(lambda _: node.input, old)
+    resharder.new.states[node.key] = {
+        "pass": min(passes),
+        "passes": passes,
+        "lasts": max(passes),
+    }

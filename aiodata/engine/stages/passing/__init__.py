@@ -1,0 +1,1 @@
+"""The stages that pass elements on unchanged, and pace or count them."""

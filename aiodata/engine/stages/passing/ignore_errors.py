@@ -1,0 +1,79 @@
+"""ignore_errors: the handler that earlier stages report their failed elements to."""
+
+from collections.abc import Mapping
+from dataclasses import field
+from typing import Any
+
+from aiodata.engine.checkpoint.resharding import Resharder, reshards
+from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import PassStage, runs
+from aiodata.engine.failures import Failure, blame
+from aiodata.errors import CheckpointError, ShardingError, add_note
+from aiodata.fields import NO_EFFECT
+from aiodata.log import logger
+from aiodata.plan.calls.functions import Function
+from aiodata.plan.node import Node, State, Trait, plan_node
+
+_ALWAYS_FATAL = (ShardingError, CheckpointError)
+
+
+@plan_node
+class IgnoreErrors(Node):
+    kind = "ignore_errors"
+    declares = Trait.IGNORES_ERRORS | Trait.SELECTS | Trait.PASSES_COLUMNS
+    types: tuple[type[Exception], ...]
+    on_error: Function | None = field(metadata=NO_EFFECT)
+    limit: int | None = field(metadata=NO_EFFECT)
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"types": "|".join(t.__name__ for t in self.types) or None, "limit": self.limit}
+
+
+@runs(IgnoreErrors)
+class _IgnoreErrorsStage(PassStage):
+    node: IgnoreErrors
+
+    def __init__(self, node: IgnoreErrors, context: Context) -> None:
+        super().__init__(node, context)
+        self.ignored: int = context.state(node).get("ignored", 0)
+
+    def input_context(self) -> Context:
+        context, node = super().input_context(), self.node
+        takes = sorted(f"{kind.__module__}.{kind.__qualname__}" for kind in node.types)
+        return context.but(
+            handlers=(self._ignores, *context.handlers),
+            ignoring=(f"{takes} up to {node.limit}", *context.ignoring),
+            matcher=None,
+        )
+
+    async def _ignores(self, failure: Failure) -> bool:
+        node, error = self.node, failure.error
+        if isinstance(error, _ALWAYS_FATAL) or not isinstance(error, node.types or Exception):
+            return False
+        await self.run.unpaused()
+        if node.limit is not None and self.ignored >= node.limit:
+            add_note(error, f"{node.place} has reached its limit of {node.limit}")
+            return False
+        self.ignored += 1
+        if node.on_error is not None:
+            try:
+                await self.call(node.on_error.given, failure)
+            except Exception as own_error:
+                self.ignored -= 1
+                raise blame(own_error, node)  # noqa: B904
+        self.meter.count("ignored")
+        logger.warning("stage %r: skipped an element after %r", failure.stage, error)
+        return True
+
+    def state(self, snapshot: Snapshot) -> State:
+        return {"ignored": self.ignored}
+
+
+@reshards(IgnoreErrors)
+def _reshard_ignore_errors(node: IgnoreErrors, resharder: Resharder) -> None:
+    ignored = sum(state.get("ignored", 0) for state in resharder.states(node) if state)
+    resharder.new.states[node.key] = {
+        "ignored": len(range(resharder.index, ignored, resharder.workers))
+    }
+    resharder.visit(node.input)

@@ -1,0 +1,165 @@
+"""RateLimit, and the claims that share it among stages, pipelines, threads and event loops.
+
+Nothing here waits or wakes anyone. A claim that cannot be met is told when to try again, so a
+loop that is blocked or gone cannot hold up the others.
+"""
+
+import bisect
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aiodata import arguments
+from aiodata.plan.calls.functions import Function
+
+_OVERDUE_SECONDS = 0.5  # a claim that is this late has a blocked loop, and loses its place
+_ROUNDING = 1e-9
+
+_lock = threading.Lock()  # one for all limits, since a claim is met by several at once
+_numbers = itertools.count()
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)
+
+
+class RateLimit:
+    """At most `count` attempts in any span of `per` seconds, for `map(limits=[...])`.
+
+    With `cost`, an attempt counts as `cost(element)`, such as its tokens. One object may serve
+    several stages, pipelines and threads of a process; each other process has its own copy.
+
+    >>> from aiodata import Dataset
+    >>> requests, letters = RateLimit(500, per=60), RateLimit(90_000, per=60, cost=len)
+    >>> list(Dataset.from_iterable(["a", "bc"]).map(str.upper, limits=[requests, letters]))
+    ['A', 'BC']
+    """
+
+    def __init__(
+        self, count: int, per: float = 1.0, *, cost: Callable[..., float] | None = None
+    ) -> None:
+        self._count = arguments.integer("count", count, 1)
+        self._per = arguments.real("per", per)
+        self._cost = Function.plain("cost", cost)
+        self._spent: deque[tuple[float, float]] = deque()  # (when it expires, amount)
+        self._total = 0.0
+        self._waiting: list[Claim] = []  # oldest first
+
+    @property
+    def count(self) -> int:
+        return self._count
+
+    @property
+    def per(self) -> float:
+        return self._per
+
+    @property
+    def cost(self) -> Callable[..., float] | None:
+        return None if self._cost is None else self._cost.given
+
+    def __repr__(self) -> str:
+        cost = "" if self._cost is None else f", cost={self._cost.name or '<lambda>'}"
+        return f"RateLimit({self._count}, per={self._per:g}{cost})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unspent, (self._count, self._per, self.cost)
+
+    def _cost_of(self, element: Any) -> float:
+        if self._cost is None:
+            return 1
+        cost = arguments.real(f"the cost for {self}", self._cost.call(element), allow_zero=True)
+        if cost > self._count:
+            raise ValueError(f"an element costs {cost:g}, which is more than {self} ever allows")
+        return cost
+
+    def _expire(self, now: float) -> None:
+        spent = self._spent
+        if spent and spent[-1][0] > now + self._per + _OVERDUE_SECONDS:
+            spent.clear()  # it was spent on another clock, such as a test's virtual one
+        while spent and spent[0][0] <= now + _ROUNDING:
+            self._total -= spent.popleft()[1]
+        if not spent:
+            self._total = 0.0
+
+    def _room_at(self, claim: "Claim", now: float) -> float:
+        """When the claim may fit at the earliest, with room left for those that came before it."""
+        self._expire(now)
+        needed, most = claim.costs[self], self._count * (1 + _ROUNDING)
+        for other in self._waiting:
+            if other.number >= claim.number:
+                break
+            if now < other.due + _OVERDUE_SECONDS:
+                needed += other.costs[self]
+                if needed > most:
+                    return now + self._per  # what those spend must expire first
+        moment, excess = now, self._total + needed - most
+        for expiry, amount in self._spent:
+            if excess <= 0:
+                break
+            moment, excess = expiry, excess - amount
+        return moment
+
+    def _spend(self, amount: float, now: float) -> None:
+        if amount:
+            self._spent.append((now + self._per, amount))
+            self._total += amount
+
+
+def _unspent(count: int, per: float, cost: Any) -> RateLimit:
+    return RateLimit(count, per, cost=cost)
+
+
+def checked_limits(limits: Any) -> tuple[RateLimit, ...]:
+    given = [limits] if isinstance(limits, RateLimit) else () if limits is None else limits
+    if not isinstance(given, Sequence) or not all(isinstance(each, RateLimit) for each in given):
+        raise TypeError(f"limits must be a list of RateLimit objects, got {limits!r}")
+    return tuple(dict.fromkeys(given))
+
+
+def room_in(limit: RateLimit, clock: Callable[[], float]) -> int:
+    """How many elements the limit is sure to allow now, if nobody else uses it."""
+    with _lock:
+        limit._expire(clock())
+        return 0 if limit._cost else int(limit._count - limit._total)
+
+
+class Claim:
+    """What one attempt needs of its limits. While it waits, later claims leave room for it."""
+
+    def __init__(self, limits: Sequence[RateLimit], elements: Sequence[Any]) -> None:
+        self.costs = {limit: sum(map(limit._cost_of, elements)) for limit in limits}
+        self.number = next(_numbers)
+        self.due = 0.0
+        self._waits_for: RateLimit | None = None
+
+    def try_to_spend(self, clock: Callable[[], float]) -> float:
+        """Spends from all limits and gives 0, or from none and gives the seconds to wait."""
+        with _lock:
+            self._leave_queue()
+            now = self.due = clock()
+            for limit in self.costs:
+                if (moment := limit._room_at(self, now)) > self.due:
+                    self.due, self._waits_for = moment, limit
+            if self._waits_for is None:
+                for limit, cost in self.costs.items():
+                    limit._spend(cost, now)
+            else:  # only there, so that it holds up nobody who needs just its other limits
+                bisect.insort(self._waits_for._waiting, self, key=lambda claim: claim.number)
+            return self.due - now
+
+    def withdraw(self) -> None:
+        with _lock:
+            self._leave_queue()
+
+    def _leave_queue(self) -> None:
+        if self._waits_for is not None:
+            self._waits_for._waiting.remove(self)
+            self._waits_for = None
