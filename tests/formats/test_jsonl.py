@@ -123,7 +123,7 @@ def test_a_duration_does_not_lose_its_unit(path, value):
 
 
 def test_a_missing_time_is_written_as_null(path):
-    write(path, JsonlEncoder(), [np.array(["2024-01-02", "NaT"], "M8[D]"), np.datetime64("NaT")])
+    write(path, JsonlEncoder(), [(days := np.array(["2024-01-02", "NaT"], "M8[D]")), days[1]])
     assert read(path, Jsonl()) == [["2024-01-02", None], None]
 
 

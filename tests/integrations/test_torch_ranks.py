@@ -300,7 +300,7 @@ def test_the_trainer_learns_on_two_ranks_is_killed_and_finishes_on_three(tmp_pat
         os.kill(int(re.search(r"Rank 1 of 2 is process (\d+)", output)[1]), signal.SIGKILL)
         assert process.wait(60) != 0
     assert float(re.search(r"Epoch 0: test accuracy ([\d.]+)%", output)[1]) >= 80
-    killed = torch.load(tmp_path / "checkpoint.pt")
+    killed = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
     assert (killed["epoch"], killed["step"], len(killed["data"])) == (1, 300, 2)
     assert killed["seen"].unique().tolist() == [1, 2]
 
@@ -309,7 +309,9 @@ def test_the_trainer_learns_on_two_ranks_is_killed_and_finishes_on_three(tmp_pat
     assert process.returncode == 0
     assert "Resuming epoch 1 after step 300" in output
     assert max(map(int, re.findall(r"padded (\d+)", output))) > 0
-    assert torch.load(tmp_path / "checkpoint.pt")["seen"].tolist() == [2] * 60_000
+    assert (
+        torch.load(tmp_path / "checkpoint.pt", weights_only=True)["seen"].tolist() == [2] * 60_000
+    )
     assert float(re.search(r"Epoch 1: test accuracy ([\d.]+)%", output)[1]) >= 80
 
 

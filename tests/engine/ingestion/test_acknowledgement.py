@@ -278,6 +278,11 @@ def buckets(**settings):
     )
 
 
+async def alone(n):
+    """A plain function would run on a thread, which the virtual clock does not wait for."""
+    return Dataset.from_tensors(n)
+
+
 FLUSHING = {
     "batch": lambda ds: ds.batch(50).unbatch(),
     "timed batch": lambda ds: ds.batch(50, timeout=1e6).unbatch(),
@@ -297,7 +302,7 @@ FILLING = {
     "full after short": (lambda ds: ds.batch(12).rebatch(20, True).unbatch(), 20 + 2 * 12),
     "short after full": (lambda ds: ds.batch(20, True).rebatch(50).unbatch(), 20),
     "interleave": (lambda ds: ds.interleave(lambda n: [n], cycle_length=20), 20),
-    "parallel interleave": (lambda ds: ds.interleave(Dataset.from_tensors, 20, 1, -1), 20),
+    "parallel interleave": (lambda ds: ds.interleave(alone, 20, 1, -1), 20),
 }
 
 

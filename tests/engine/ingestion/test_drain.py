@@ -176,6 +176,7 @@ async def test_a_failure_during_a_drain_is_still_raised():
     broker = Broker(4, quiet=True)
     async with broker.dataset().prefetch(4).map(lambda n: 1 / (2 - n)).open() as it:
         await anext(it)
+        await anyio.sleep(1)  # until the message that fails has been read
         it.drain()
         with pytest.raises(ZeroDivisionError):
             await rest(it)

@@ -1,3 +1,4 @@
+import contextvars
 import threading
 
 import anyio
@@ -70,7 +71,11 @@ async def test_producers_on_other_threads_lose_nothing_across_a_drain():
                 await inbox.put((name, n))
                 accepted.append((name, n))
 
-    threads = [threading.Thread(target=anyio.run, args=(produce, name)) for name in "abc"]
+    # Without the GIL a thread inherits the context, in which anyio sees a loop that already runs.
+    threads = [
+        threading.Thread(target=contextvars.Context().run, args=(anyio.run, produce, name))
+        for name in "abc"
+    ]
     async with inbox.dataset().prefetch(3).open() as it:
         for thread in threads:
             thread.start()
