@@ -1,6 +1,7 @@
 """The python workload on a local Ray cluster of two nodes, with one CPU each."""
 
 import contextlib
+import inspect
 import sys
 from pathlib import Path
 
@@ -23,7 +24,9 @@ def local_cluster(*nodes, **settings):
     import ray
     from ray.cluster_utils import Cluster
 
-    cluster = Cluster(enable_token_auth=False)  # a token would be left in the home folder
+    # A token would be left in the home folder. Older versions have none.
+    has_tokens = "enable_token_auth" in inspect.signature(Cluster).parameters
+    cluster = Cluster(enable_token_auth=False) if has_tokens else Cluster()
     try:
         cluster.add_node(include_dashboard=False, **nodes[0])
         for node in nodes[1:]:

@@ -104,7 +104,7 @@ class Trainer:
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-2)
         self.step, self.resume = 0, None
         if self.path.exists():
-            saved = torch.load(self.path)
+            saved = torch.load(self.path, weights_only=True)
             self.model.load_state_dict(saved["model"])
             self.optimizer.load_state_dict(saved["optimizer"])
             self.step, self.resume = saved["step"], saved["data"]

@@ -85,7 +85,7 @@ class Trainer:
         self.ddp = nn.parallel.DistributedDataParallel(self.model)
 
     def load(self):
-        saved = torch.load(self.path, map_location=self.device)
+        saved = torch.load(self.path, map_location=self.device, weights_only=True)
         self.model.load_state_dict(saved["model"])
         self.optimizer.load_state_dict(saved["optimizer"])
         self.epoch, self.step, self.resume = saved["epoch"], saved["step"], saved["data"]
