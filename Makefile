@@ -1,5 +1,5 @@
 # Every target makes the environment that it needs.
-# Another Python: make test PYTHON=python3.12 VENV=.venv-312
+# A Python of your own: make test PYTHON=python3.12 VENV=.venv-mine
 # More arguments: make test ARGS="-k shuffle", make bench ARGS="tiny io --quick"
 
 PYTHON ?= python3
@@ -12,22 +12,26 @@ LIGHT_EXTRAS := fsspec,otel,parquet,redis,zstd
 ALL_EXTRAS := $(LIGHT_EXTRAS),kafka,nats,ray,s3,torch
 LIGHT_TESTS := -m "not heavy" --ignore=tests/compat --numprocesses=auto --maxprocesses=4
 INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python
+FROM_CONDA_FORGE = @command -v micromamba >/dev/null || { echo "Install micromamba: it fetches $@." >&2; exit 1; }; \
+	micromamba create --yes --quiet --channel conda-forge
 WITH_TOOLS := PATH="$(abspath $(VENV_ALL))/bin:$(CURDIR)/.tools/bin:$$PATH"
 
 # uv installs no bytecode, so with this set every process would compile its imports afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test compat test-all docs lint format bench wheel system-packages
+.PHONY: help demo test compat test-all docs lint format bench bench-no-gil wheel system-packages
 
 help:
 	@echo "make demo      train a small classifier on sharded TFRecords"
 	@echo "make test      the tests that need no heavy extra or server"
+	@echo "make test-3.15 the same on that Python, from conda-forge; 3.14t is free-threaded"
 	@echo "make compat    the release's programs still run, and what it stored still opens"
 	@echo "make test-all  every test: torch, Ray, TensorFlow, S3 and the brokers too (Debian)"
 	@echo "make docs      build the manual into build/docs; a warning fails it"
 	@echo "make lint      ruff, mypy --strict and the direction of imports"
 	@echo "make format    let ruff fix and format"
 	@echo "make bench     race aiodata against baselines and peers (Debian)"
+	@echo "make bench-no-gil  the row of pure Python on threads, on free-threaded Python"
 	@echo "make wheel     build the wheel, and try it outside the checkout"
 
 demo: $(VENV)/.has-demo
@@ -35,6 +39,9 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-test
 	$(VENV)/bin/python -m pytest $(LIGHT_TESTS) $(ARGS)
+
+test-3.%: .pythons/3.%/bin/python
+	$(MAKE) --no-print-directory test PYTHON=$< VENV=.venv-3.$*
 
 # The tests skip where git lacks the release, as in a shallow clone. This target fails there.
 compat: $(VENV)/.has-test
@@ -61,6 +68,10 @@ format: $(VENV)/.has-lint
 
 bench: $(VENV_ALL)/.has-all system-packages
 	$(WITH_TOOLS) .ci/loopback-only python -m benchmarks $(ARGS)
+
+bench-no-gil: .pythons/3.14t/bin/python
+	$(MAKE) --no-print-directory .venv-3.14t/.has-test PYTHON=$< VENV=.venv-3.14t
+	.venv-3.14t/bin/python -m benchmarks no-gil $(ARGS)
 
 wheel: $(VENV)/bin/uv
 	.ci/check-wheel $(VENV)
@@ -92,8 +103,12 @@ $(VENV_ALL)/.has-all: pyproject.toml | $(VENV_ALL)/bin/uv
 	@touch $@
 
 .tools/bin/weed .tools/bin/mpiexec &:
-	@command -v micromamba >/dev/null || { echo "Install micromamba: it fetches SeaweedFS and MPICH." >&2; exit 1; }
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge seaweedfs mpich
+	$(FROM_CONDA_FORGE) --prefix "$(CURDIR)/.tools" seaweedfs mpich
+
+# python_abi tells the two builds of a version apart: cp314 has the GIL, and cp314t does not.
+.PRECIOUS: .pythons/%/bin/python
+.pythons/%/bin/python:
+	$(FROM_CONDA_FORGE) --prefix "$(CURDIR)/.pythons/$*" "python_abi=*=*_cp$(subst .,,$*)" "python=$(*:t=)"
 
 system-packages:
 	@.ci/system-packages redis-server nats-server rabbitmq-server dataset-fashion-mnist iproute2
