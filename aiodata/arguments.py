@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import os
 from typing import Any
 
 AUTOTUNE = -1
@@ -69,6 +70,12 @@ def flag(name: str, value: Any) -> bool:
 
 def optional_flag(name: str, value: Any) -> bool | None:
     return None if value is None else flag(name, value)
+
+
+def path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a string or a path, got {value!r}")
+    return os.fsdecode(value)
 
 
 def either(name: str, value: Any, alias: str, aliased: Any) -> Any:

@@ -335,6 +335,7 @@ def _read(
     storage_options: Mapping[str, Any] | None,
     name: str | None,
 ) -> Dataset[Any]:
+    arguments.integer("max_record_bytes", file_format.max_record_bytes, 1)
     compression = check_compression(compression)
     reads = arguments.parallelism(num_parallel_reads, "num_parallel_reads")
     if isinstance(files, Dataset):

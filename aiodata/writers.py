@@ -11,7 +11,8 @@ from aiodata.engine.running.consume import plan_of
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.formats.base.blocks import PartEncoder, check_names
-from aiodata.io.writing.consuming import Target, write_set
+from aiodata.io.writing.consuming import write_set
+from aiodata.io.writing.files import Target
 from aiodata.io.writing.roll import Roll
 from aiodata.io.writing.rolling import write_parts
 

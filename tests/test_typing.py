@@ -7,6 +7,8 @@ from typing import TypeGuard, assert_type
 
 import aiodata
 from aiodata import Dataset
+from aiodata.testing import assert_partition
+from aiodata.testing import assert_partitioned  # type: ignore[attr-defined]
 
 def text(n: int) -> str: return str(n)
 async def size(s: str) -> float: return len(s)
@@ -26,6 +28,7 @@ assert_type(aiodata.read_lines("x").shuffle(3).prefetch(1), Dataset[str])
 numbers.map(size)  # type: ignore[arg-type]
 
 async def main() -> None:
+    await assert_partition(numbers, "2")  # type: ignore[arg-type]
     async for element in numbers.map(text):
         assert_type(element, str)
 """

@@ -7,7 +7,7 @@ from typing import Any
 
 _PACKAGE = "aiodata"
 # Importing these needs an extra, and their public names have not moved.
-_OPTIONAL = ("cli", "integrations", "testing", "ray", "__main__")
+_OPTIONAL = ("cli", "integrations", "testing", "__main__")
 
 
 def is_ours(module: str | None) -> bool:

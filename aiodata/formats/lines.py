@@ -5,14 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from aiodata import arguments
 from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block, RecordEncoder, brief
 from aiodata.formats.base.content import Content
 from aiodata.formats.base.line_ranges import LineFormat
-from aiodata.formats.base.text import LINE_END, Overflow, Text, check_encoding, unmistakable
+from aiodata.formats.base.text import (
+    LINE_END,
+    LONE_CR,
+    Overflow,
+    Text,
+    check_encoding,
+    unmistakable,
+)
 from aiodata.log import advise
-
-_LONE_CR = re.compile(rb"\r(?!\n)")
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,6 @@ class Lines(LineFormat):
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
-        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
         if self.newline not in (None, "\n", "\r\n", "\r"):
             raise ValueError(rf"newline must be None, '\n', '\r\n' or '\r', got {self.newline!r}")
 
@@ -66,7 +69,7 @@ def _watching_line_ends(text: Text, runs: Iterator[bytes | Overflow]) -> Iterato
     for run in runs:
         if isinstance(run, bytes):
             has_lf = has_lf or b"\n" in run
-            if not lone_cr_line and b"\r" in run and (found := _LONE_CR.search(run)):
+            if not lone_cr_line and b"\r" in run and (found := LONE_CR.search(run)):
                 lone_cr_line = text.line + run.count(b"\n", 0, found.start())
             if has_lf and lone_cr_line:
                 advise(

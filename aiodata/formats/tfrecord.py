@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from aiodata import arguments
 from aiodata.formats.base.blocks import (
     END,
     MAX_RECORD_BYTES,
@@ -16,7 +15,6 @@ from aiodata.formats.base.blocks import (
     Deferred,
     RecordEncoder,
     RecordError,
-    blocks_of,
     brief,
     too_large,
 )
@@ -62,21 +60,14 @@ class TFRecord(FramedFormat):
     name: ClassVar[str] = "tfrecord"
     max_record_bytes: int = MAX_RECORD_BYTES
 
-    def __post_init__(self) -> None:
-        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
-
     def recognizes(self, head: bytes) -> bool:
         # A length can spell gzip's or zlib's signature.
         return len(head) >= 12 and _length(head[:12]) is not None
 
-    def decode(self, content: Content, start: Any) -> Iterator[Block]:
-        for step in self.read(content, start):
-            yield from blocks_of(step)
-
     def framer(self, content: Content, start: int | None) -> Framer:
         return _Framer(content, start or 0, self.max_record_bytes)
 
-    def read(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
+    def decode(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
         framer = self.framer(content, start)
         if not content.skip_to(start or 0):
             yield content.cut(_CUT_IN_SKIPPED, start)

@@ -76,8 +76,9 @@ def _new_uvloop() -> asyncio.AbstractEventLoop:
 
 async def on_storage_loop(call: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
     """Awaits `call(*args)` as a task of the storage loop. Cancelling this cancels that."""
-    loop = storage_loop()
-    future = asyncio.run_coroutine_threadsafe(call(*args), loop)
+    if threading.current_thread().name == LOOP_THREAD:
+        return await call(*args)
+    future = asyncio.run_coroutine_threadsafe(call(*args), storage_loop())
     try:
         return await outcome(future)
     finally:
@@ -90,16 +91,15 @@ class DaemonThread(Executor):
     The standard executors' threads are joined at exit, where a hung call would block for ever.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "storage") -> None:
+        self._name = name
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._started = False
+        self.thread: threading.Thread | None = None
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
         self._jobs.put((future, partial(fn, *args, **kwargs)))
-        if not self._started:
-            self._started = True
-            start_thread("storage", partial(_work, self._jobs))
+        self.thread = self.thread or start_thread(self._name, partial(_work, self._jobs))
         return future
 
     async def call(self, fn: Callable[..., T], *args: Any) -> T:
@@ -114,9 +114,9 @@ class DaemonThread(Executor):
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
         """Lets the thread end after the calls that it has. It never waits."""
-        if self._started:
+        if self.thread is not None:
             self._jobs.put(None)
-            self._jobs, self._started = SimpleQueue(), False
+            self._jobs, self.thread = SimpleQueue(), None
 
     __del__ = shutdown
 

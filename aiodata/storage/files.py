@@ -6,7 +6,7 @@ import stat
 from contextlib import closing
 from typing import Protocol
 
-from aiodata.formats.base.content import Content, Fetching, Stream
+from aiodata.formats.base.content import Fetching, Stream, read_at
 from aiodata.urls import StorageOptions, is_url, redacted
 
 _WHOLE_FILE_BYTES = 1 << 20
@@ -53,6 +53,5 @@ def identity(path: str, storage_options: StorageOptions = None) -> str:
         if isinstance(stream, Fetching):
             stream.expect([(offset, offset + length) for offset, length in samples])
         for offset, length in samples:
-            stream.seek(offset)
-            digest.update(Content(stream, path, block_bytes=length).take(length))
+            digest.update(read_at(stream, offset, length))
     return f"{size}:{digest.hexdigest()}"

@@ -28,7 +28,8 @@ def sharded_filename(basename: str | os.PathLike[str], shard: int, num_shards: i
     shard = arguments.integer("shard", shard)
     if not 0 <= shard < num_shards:
         raise ValueError(f"shard must be from 0 to {num_shards - 1}, got {shard}")
-    return f"{_text(basename)}-{shard:0{_width(num_shards)}d}-of-{num_shards:05d}"
+    basename = arguments.path("basename", basename)
+    return f"{basename}-{shard:0{_width(num_shards)}d}-of-{num_shards:05d}"
 
 
 def sharded_filespec(basename: str | os.PathLike[str], num_shards: int) -> str:
@@ -38,7 +39,7 @@ def sharded_filespec(basename: str | os.PathLike[str], num_shards: int) -> str:
     'b-?????-of-00008'
     """
     num_shards = arguments.integer("num_shards", num_shards, 1)
-    return f"{_text(basename)}-{'?' * _width(num_shards)}-of-{num_shards:05d}"
+    return f"{arguments.path('basename', basename)}-{'?' * _width(num_shards)}-of-{num_shards:05d}"
 
 
 def parse_shard_name(path: str) -> ShardName | None:
@@ -57,9 +58,3 @@ def temporary_name(name: str) -> str:
 def _width(num_shards: int) -> int:
     # One width for the whole set, so that names sort in order and one pattern matches them all.
     return max(5, len(str(num_shards)))
-
-
-def _text(basename: str | os.PathLike[str]) -> str:
-    if not isinstance(basename, str | os.PathLike):
-        raise TypeError(f"basename must be a string or a path, got {basename!r}")
-    return os.fsdecode(basename)

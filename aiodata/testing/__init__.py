@@ -1,8 +1,8 @@
 """Checks for your own pipelines. The `no_leaks` fixture comes with the pytest plugin."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import typing as _typing
 
-if _TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from aiodata.testing.contract import assert_contract
     from aiodata.testing.optimizer_safety import assert_optimizer_safe
     from aiodata.testing.partition import assert_partition

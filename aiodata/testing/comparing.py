@@ -80,6 +80,13 @@ async def read(elements: AsyncIterator[Any], into: list[Seen], limit: int | None
             return
 
 
+async def read_all(dataset: Dataset[Any], limit: int | None = None, **opening: Any) -> list[Seen]:
+    found: list[Seen] = []
+    async with dataset.open(**opening) as elements:
+        await read(elements, found, limit)
+    return found
+
+
 def difference(expected: list[Seen], found: list[Seen], *, ordered: bool) -> str | None:
     wanted, got = Counter(expected), Counter(found)
     surplus = list((got - wanted).elements())

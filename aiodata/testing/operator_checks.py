@@ -18,7 +18,7 @@ from aiodata.dataset import Dataset
 from aiodata.elements.structure import detach
 from aiodata.engine.stages.sources.lookup import Copies, items
 from aiodata.operators.through import Through, through
-from aiodata.testing.comparing import Seen, difference, read
+from aiodata.testing.comparing import Seen, difference, read, read_all
 
 _MOST_CUTS = 12
 
@@ -54,7 +54,7 @@ class _Subject:
         """After `count` inputs, the source fails as a kill would, or is drained."""
         __tracebackhide__ = True
         given = self.inputs[:count]
-        whole = await _all_of(self.over(Dataset(items(given, Copies))))
+        whole = await read_all(self.over(Dataset(items(given, Copies))))
         drained, _ = await self._run_live(given, drains=True)
         if fault := difference(whole, drained, ordered=True):
             raise self.fault(f"gives another stream when drained after {count} inputs: {fault}")
@@ -102,7 +102,7 @@ class _Subject:
         """The operator as it is at the end, and its outputs."""
         made = self.node.make()
         plan = self.node.changed(inputs=(items(given, Copies),), make=lambda: made)
-        return made, await _all_of(Dataset(plan))
+        return made, await read_all(Dataset(plan))
 
     async def _stops(self, given: list[Any]) -> bool:
         """Whether it calls `stop`, which leaves the rest of its input unacknowledged."""
@@ -131,7 +131,9 @@ class _Subject:
             return self.over(Dataset(items(self.inputs, Copies)).auto_shard(workers, index))
 
         async def values_on(workers: int, states: list[bytes] | None = None) -> Counter[Hashable]:
-            parts = [await _all_of(share(workers, index), states) for index in range(workers)]
+            parts = [
+                await read_all(share(workers, index), resume=states) for index in range(workers)
+            ]
             return _values(output for part in parts for output in part)
 
         expected = _values(map(Seen.of, self.inputs))
@@ -152,13 +154,6 @@ class _Subject:
                     f"when 2 workers resume as {workers}. get_state() must return all that it "
                     "holds, and flush() must give it"
                 )
-
-
-async def _all_of(dataset: Dataset[Any], resume: list[bytes] | None = None) -> list[Seen]:
-    found: list[Seen] = []
-    async with dataset.open(resume=resume) as elements:
-        await read(elements, found)
-    return found
 
 
 def _values(elements: Iterable[Seen]) -> Counter[Hashable]:

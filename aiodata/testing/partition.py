@@ -9,7 +9,7 @@ from aiodata.elements.unstacking import unstack
 from aiodata.plan.node import INFINITE
 from aiodata.plan.nodes.batch import Batch
 from aiodata.plan.tree import walk
-from aiodata.testing.comparing import Seen, difference, read
+from aiodata.testing.comparing import Seen, difference, read_all
 
 
 async def assert_partition(
@@ -34,13 +34,8 @@ async def assert_partition(
     whole = share_of(1, 0)
     if whole.cardinality() == INFINITE:
         raise ValueError("assert_partition needs a dataset that ends; check it without repeat()")
-    expected: list[Seen] = []
-    found: list[Seen] = []
-    for index in range(workers):
-        async with share_of(workers, index).open(epoch=0) as elements:
-            await read(elements, found)
-    async with whole.open(epoch=0) as elements:
-        await read(elements, expected)
+    found = [each for i in range(workers) for each in await read_all(share_of(workers, i), epoch=0)]
+    expected = await read_all(whole, epoch=0)
     fault = difference(expected, found, ordered=False)
     for _ in (node for node in walk(whole._node) if isinstance(node, Batch)):
         if fault is None:

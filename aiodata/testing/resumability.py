@@ -8,7 +8,15 @@ from aiodata.dataset import Dataset
 from aiodata.engine.driver.source_stage import FromSource
 from aiodata.operators.through import Through
 from aiodata.plan.tree import walk
-from aiodata.testing.comparing import Seen, check_complete, difference, keeps_order, made, read
+from aiodata.testing.comparing import (
+    Seen,
+    check_complete,
+    difference,
+    keeps_order,
+    made,
+    read,
+    read_all,
+)
 
 _MOST_CUTS = 32
 
@@ -32,9 +40,7 @@ async def assert_resumable(
     limit = arguments.integer("limit", limit, 1)
     ordered = arguments.optional_flag("ordered", ordered)
     ordered = keeps_order(made(make_dataset)) if ordered is None else ordered
-    trial: list[Seen] = []
-    async with made(make_dataset).open() as elements:
-        await read(elements, trial, limit)
+    trial = await read_all(made(make_dataset), limit)
     check_complete(trial, limit, ordered=ordered)
 
     # One pass gives all the states and what must follow them, so unseeded stages can be checked.
@@ -47,10 +53,10 @@ async def assert_resumable(
         await read(elements, expected, limit)
 
     for cut, state in states.items():
-        found = expected[:cut]
-        async with made(make_dataset).open(resume=state, allow_pickle=allow_pickle) as elements:
-            await read(elements, found, limit)
-        if fault := difference(expected, found, ordered=ordered):
+        rest = await read_all(
+            made(make_dataset), limit - cut, resume=state, allow_pickle=allow_pickle
+        )
+        if fault := difference(expected, expected[:cut] + rest, ordered=ordered):
             raise AssertionError(
                 f"resuming after {cut} elements changes the stream: {fault}. "
                 + _suspect(make_dataset)

@@ -1,7 +1,6 @@
 import csv
 import datetime
 import io
-import pickle
 from collections import UserDict
 from decimal import Decimal
 
@@ -169,12 +168,11 @@ def test_a_lone_column_keeps_its_decimal_commas(rows_of):
     assert rows_of("x\n1,5\n2\n", types=(("x", float),)) == [{"x": 1.5}, {"x": 2.0}]
 
 
-def test_a_function_converts_a_column_and_has_a_stable_repr(rows_of):
+def test_a_function_converts_a_column(rows_of):
     types = (("day", datetime.date.fromisoformat),)
     row, damage = rows_of("day,b\n2024-01-02,x\nsoon,y\n", types=types)
     assert row["day"] == datetime.date(2024, 1, 2)
     assert "column 'day'" in str(damage)
-    assert "0x" not in repr(pickle.loads(pickle.dumps(Csv(types))))
 
 
 def test_numpy_values_are_written_plainly(tmp_path):

@@ -14,7 +14,7 @@ import pytest
 import aiodata
 from aiodata import AiodataWarning, CheckpointError, DataLossError, Dataset, Roll
 from aiodata.codec.envelope import seal
-from aiodata.storage.local_folder import LocalFolder
+from aiodata.storage.local.folder import LocalFolder
 
 SAMPLE = Path(__file__).parents[1] / "data" / "parts-v1"
 FORMATS = [

@@ -8,10 +8,9 @@ import fsspec
 import pytest
 
 from aiodata.formats.lines import Lines, LinesEncoder
-from aiodata.io.writing.shard_set import ShardSet
 from aiodata.storage import folders
 from aiodata.storage.listing.paths import list_paths
-from support.files import read, write
+from support.files import read, shard_set, write
 
 OLD = [f"old {i}" for i in range(25)]
 NEW = [f"new {i}" for i in range(25)]
@@ -141,7 +140,7 @@ write(sys.argv[1], LinesEncoder(), ["x" * 2000], 200, overwrite=True)
 
 @posix_only
 async def test_a_second_writer_of_one_set_is_refused(tmp_path):
-    first = ShardSet(tmp_path / "t", 2, LinesEncoder())
+    first = shard_set(tmp_path / "t", LinesEncoder(), 2)
     try:
         await first.open()
         await first.write(OLD)

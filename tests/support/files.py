@@ -5,6 +5,7 @@ from contextlib import closing
 
 from aiodata.formats.base.blocks import blocks_of
 from aiodata.io.reading.blocks import read_steps
+from aiodata.io.writing.files import Target
 from aiodata.io.writing.shard_set import ShardSet
 from aiodata.storage.calls import run_blocking
 
@@ -47,8 +48,13 @@ def read_every_way(path, file_format, sizes=(1, 7, 64), **options):
     return items
 
 
+def shard_set(basename, encoder, num_shards=None, **options):
+    defaults = {"suffix": "", "compression": None, "overwrite": False, "storage_options": None}
+    return ShardSet(Target(basename, num_shards, **defaults | options), encoder)
+
+
 def write(basename, encoder, records, num_shards=None, **options):
-    shards = ShardSet(basename, num_shards, encoder, **options)
+    shards = shard_set(basename, encoder, num_shards, **options)
     try:
         run_blocking(shards.open())
         for first in range(0, len(records), 7):

@@ -57,12 +57,8 @@ def nested_types(kind: pa.DataType) -> Iterator[pa.DataType]:
 
 def repeated_names(kind: pa.DataType) -> list[str]:
     """The names that several fields of one struct have, so that no dict can hold them."""
-    structs = ([field.name for field in each] for each in nested_types(kind) if _is_struct(each))
+    structs = ([f.name for f in each] for each in nested_types(kind) if pa.types.is_struct(each))
     return sorted({name for names in structs for name in names if names.count(name) > 1})
-
-
-def _is_struct(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.StructType)
 
 
 def has_dtype(kind: pa.DataType) -> bool:

@@ -136,3 +136,9 @@ def joined(parts: Sequence[Sequence[Any]]) -> Sequence[Any]:
     for part in parts:
         rows += part
     return rows
+
+
+def taken(rows: Sequence[Any], places: NDArray[np.intp]) -> Sequence[Any]:
+    if isinstance(rows, Columns):
+        return rows.take(places)
+    return [rows[place] for place in places.tolist()]

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from aiodata.elements.columns.block import Columns, joined
+from aiodata.elements.columns.block import Columns, joined, taken
 
 _MOST_PIECE_BYTES = 8 << 20  # Copying one holds up the loop.
 
@@ -49,7 +49,7 @@ class RowPool:
             self._tidy()
         places = np.empty_like(order)
         places[order] = np.arange(len(order))
-        return _taken(joined(parts), places)
+        return taken(joined(parts), places)
 
     def _tidy(self) -> None:
         pieces: list[_Piece] = []
@@ -78,13 +78,13 @@ class _Piece:
         if remove:
             self.present[places] = False
             self.count -= len(places)
-        return _taken(self.rows, places)
+        return taken(self.rows, places)
 
     def _left(self) -> tuple[Sequence[Any], NDArray[np.intp]]:
         if self.count == len(self.numbers):
             return self.rows, self.numbers
         places = np.flatnonzero(self.present)
-        return _taken(self.rows, places), self.numbers[places]
+        return taken(self.rows, places), self.numbers[places]
 
     def compacted(self) -> Self:
         rows, numbers = self._left()
@@ -102,9 +102,3 @@ class _Piece:
             self._unlike = later.numbers
             return None
         return type(self)(rows, np.concatenate([numbers, later_numbers]))
-
-
-def _taken(rows: Sequence[Any], places: NDArray[np.intp]) -> Sequence[Any]:
-    if isinstance(rows, Columns):
-        return rows.take(places)
-    return [rows[place] for place in places.tolist()]

@@ -49,6 +49,11 @@ def blocks_of(step: Block | Deferred) -> Iterator[Block]:
     return iter((step,)) if isinstance(step, Block) else step
 
 
+def all_blocks(steps: Iterator[Block | Deferred]) -> Iterator[Block]:
+    for step in steps:
+        yield from blocks_of(step)
+
+
 class Encoder(ABC):
     """Encodes records into a set of files. Record number i goes to file i modulo their count."""
 

@@ -76,13 +76,13 @@ def decompressed(raw: Content, compression: str | None, file_format: Format) -> 
             return raw
         for signature, name in _FOREIGN_SIGNATURES.items():
             if head.startswith(signature):
-                return Content(_Decompressed(_refusal(raw, name)), raw.path)
+                return Content(Derived(_refusal(raw, name)), raw.path)
         if (compression := found or codec_of_name(raw.path)) is None:
             return raw
     # What to pass if the stream turns out to be of another kind from its very start.
     sound = found or plain or (head and not _CONTROL_BYTE.search(head))
     instead = f"compression={found!r}" if sound and found != compression else None
-    stream = _Decompressed(_decompress(raw, compression, instead))
+    stream = Derived(_decompress(raw, compression, instead))
     return Content(stream, raw.path, live=raw.live, block_bytes=raw.block_bytes)
 
 
@@ -150,19 +150,6 @@ class _Member:
 
 class _Corrupt(Exception):
     """A decompressor refused its input."""
-
-
-class _Decompressed(Derived):
-    def __init__(self, outputs: Iterator[bytes]) -> None:
-        self._outputs = outputs
-        self._output = b""
-        self._used = 0
-
-    def read(self, size: int, /) -> bytes:
-        if self._used >= len(self._output):
-            self._output, self._used = next(self._outputs, b""), 0
-        self._used += size
-        return self._output[self._used - size : self._used]
 
 
 def _refusal(raw: Content, codec: str) -> Iterator[bytes]:

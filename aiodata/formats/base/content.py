@@ -1,7 +1,7 @@
 """The bytes of one file, after decompression, as the formats read them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol, runtime_checkable
 
 from aiodata.errors import DataLossError
@@ -143,8 +143,29 @@ class Content:
         return piece
 
 
+def read_at(stream: Stream, offset: int, size: int) -> bytes:
+    """Exactly `size` bytes, unless the stream ends."""
+    stream.seek(offset)
+    pieces = []
+    while size and (piece := stream.read(size)):
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)
+
+
 class Derived:
-    """The base of streams that are computed from other content, and so cannot seek."""
+    """A stream of pieces that are computed from other content. None of them may be empty."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
+        self._piece = b""
+        self._used = 0
+
+    def read(self, size: int, /) -> bytes:
+        if self._used >= len(self._piece):
+            self._piece, self._used = next(self._pieces, b""), 0
+        self._used += size
+        return self._piece[self._used - size : self._used]
 
     def seekable(self) -> bool:
         return False

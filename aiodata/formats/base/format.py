@@ -14,23 +14,20 @@ class Format(ABC):
     """A reader's arguments, as a frozen dataclass, and the decoding that they ask for."""
 
     name: ClassVar[str]
+    max_record_bytes: int
     #: Whether it reads an index at the end, and then jumps. Else it reads straight through.
     random_access: ClassVar[bool] = False
 
     @abstractmethod
-    def decode(self, content: Content, start: Any) -> Iterator[Block]:
+    def decode(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
         """Yield the blocks after `start`, which is None or an earlier block's `end`.
 
         The sequence of records and damages must not depend on how `content` is cut into pieces.
-        """
 
-    def read(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
-        """Like `decode`, but may leave decoding to the thread that will use the records.
-
-        That pays for records of many small objects: making them holds the GIL on any thread, and
-        using them on another core than made them costs more than making them did.
+        A `Deferred` leaves decoding to the thread that will use the records. That pays for records
+        of many small objects: making them holds the GIL on any thread, and using them on another
+        core than made them costs more than making them did.
         """
-        return self.decode(content, start)
 
     def recognizes(self, head: bytes) -> bool:
         """Whether a file that starts so is surely in this format as it is, not compressed."""

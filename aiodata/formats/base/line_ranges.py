@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiodata.errors import DataLossError
-from aiodata.formats.base.blocks import Block
+from aiodata.formats.base.blocks import Block, all_blocks
 from aiodata.formats.base.content import Content, Fetching, Span, Stream
 from aiodata.formats.base.format import Format
 from aiodata.formats.base.text import Text
@@ -21,7 +21,6 @@ class LineFormat(Format):
     """A format whose positions are those of `Text`."""
 
     encoding: str | None
-    max_record_bytes: int
 
     @abstractmethod
     def line_end(self) -> re.Pattern[bytes] | None:
@@ -35,7 +34,7 @@ class LineFormat(Format):
             return False  # It is recoded, so offsets in the file say nothing.
         content.stream.seek(0)
         again = Content(content.stream, content.path, block_bytes=content.block_bytes)
-        next(self.decode(again, None), None)
+        next(all_blocks(self.decode(again, None)), None)
         return True
 
 
@@ -53,7 +52,7 @@ def read_range(
             return
         start = [offset, 1, False]
     content = Content(_Excerpt(stream, _next_line(stream, line_end, last)), path)
-    for block in file_format.decode(content, start):
+    for block in all_blocks(file_format.decode(content, start)):
         if first and isinstance(damage := block.damage, DataLossError):
             # The lines before the range were not counted.
             line = re.escape(path) + r", line \d+"

@@ -22,6 +22,7 @@ _MARKS = {
 # Valid as UTF-8, so no decoder would object, but no text starts so.
 _BINARY = re.compile(rb"PK\x03\x04|[^\0]\0[^\0]\0|\0[^\0]\0[^\0]")
 LINE_END = re.compile(rb"\r\n?|\n")
+LONE_CR = re.compile(rb"\r(?!\n)")
 _ASCII = bytes(range(128))
 # Splitting holds the GIL, for a time that grows with the number of lines.
 RUN_BYTES = 256 << 10
@@ -81,7 +82,7 @@ class Text:
         self.encoding = self.file_encoding
         content.skip_to(mark_bytes)
         if self.encoding != "utf-8" and not _extends_ascii(self.encoding):
-            recoded = _Recoded(content, self.encoding)
+            recoded = Derived(_as_utf8(content, self.encoding))
             content = Content(
                 recoded, self.path, live=content.live, block_bytes=content.block_bytes
             )
@@ -219,21 +220,11 @@ def _extends_ascii(encoding: str) -> bool:
     return _ASCII.decode(encoding, "replace") == _ASCII.decode()
 
 
-class _Recoded(Derived):
-    """Text in any encoding, as UTF-8."""
+def _as_utf8(content: Content, encoding: str) -> Iterator[bytes]:
+    def pieces() -> Iterator[bytes]:
+        yield from iter(content.read, b"")
+        if content.damage:
+            raise content.damage
 
-    def __init__(self, content: Content, encoding: str) -> None:
-        self._content = content
-        self._decoder = codecs.getincrementaldecoder(encoding)("aiodata.mark")
-        self._ready = b""
-
-    def read(self, size: int, /) -> bytes:
-        while not self._ready:
-            data = self._content.read()
-            if not data and self._content.damage:
-                raise self._content.damage
-            self._ready = self._decoder.decode(data, not data).encode("utf-8", "surrogatepass")
-            if not data:
-                break
-        piece, self._ready = self._ready[:size], self._ready[size:]
-        return piece
+    for text in codecs.iterdecode(pieces(), encoding, "aiodata.mark"):
+        yield text.encode("utf-8", "surrogatepass")

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.csv
 
 from aiodata.elements.arrow.columns import ArrowColumns
+from aiodata.formats.base.text import LONE_CR
 from aiodata.formats.csv.options import CsvOptions, Table
 from aiodata.formats.csv.types import TRUTH
 
 _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _SPACES = [c.encode() for c in map(chr, range(0x3001)) if c.isspace() and c not in "\r\n"]
-_LONE_CR = re.compile(rb"\r(?!\n)")
 _HEXADECIMAL = re.compile(rb"0(?<!\w0)[xX]")
 _NAN_WITH_PAYLOAD = re.compile(rb"\((?<=[nN][aA][nN]\()")
 _MOST_BYTES = 64 << 20  # pyarrow's blocks and string columns have 32-bit sizes.
@@ -109,7 +109,7 @@ class ColumnParser:
         return bool(
             data.startswith(b"\xef\xbb\xbf")  # pyarrow would drop it as a byte-order mark.
             or (escape and escape.encode() in data)
-            or (b"\r" in data and _LONE_CR.search(data))
+            or (b"\r" in data and LONE_CR.search(data))
             or (self._has_ints and (b"x" in data or b"X" in data) and _HEXADECIMAL.search(data))
             or (self._floats and b"(" in data and _NAN_WITH_PAYLOAD.search(data))
         )

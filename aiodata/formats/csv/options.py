@@ -37,7 +37,7 @@ class Table:
     usual_mark: str | None
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class CsvOptions:
     types: tuple[tuple[str, Converter], ...] = ()
     delimiter: str | None = None
@@ -71,10 +71,8 @@ class CsvOptions:
             arguments.flag(flag, getattr(self, flag))
         if not self.header and self.column_names is None:
             raise ValueError("header=False needs column_names, got None")
-        if self.skip_rows is not None:
-            arguments.integer("skip_rows", self.skip_rows, 0)
+        arguments.optional_integer("skip_rows", self.skip_rows, 0)
         check_encoding(self.encoding)
-        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
 
     def split(self, table: Table, lines: Iterable[str]) -> Any:
         """A `csv.reader` of `lines`."""

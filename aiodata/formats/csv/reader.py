@@ -1,7 +1,6 @@
 """Reads delimited text with a header row."""
 
 import csv
-import dataclasses
 import itertools
 import re
 from collections import Counter
@@ -24,18 +23,9 @@ _SAMPLE_LINES = 100
 _SAMPLE_BYTES = 1 << 20
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Csv(CsvOptions, ColumnarFormat):
     name: ClassVar[str] = "csv"
-
-    def __repr__(self) -> str:
-        # A function's own repr holds its address, which differs between processes.
-        shown = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        shown["types"] = {
-            column: getattr(kind, "__qualname__", type(kind).__qualname__)
-            for column, kind in self.types
-        }
-        return f"Csv({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
         # The csv module has one limit for the whole process, of 128 KiB. It is only ever raised.

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiodata.formats.example.features import BYTES, FLOAT, INT64, MISSING, NO_KIND, Column
+from aiodata.formats.example.messages import as_values
 from aiodata.formats.example.walk import Walk
 
 _MAX_CHECKED_BYTES = 1 << 16
@@ -72,7 +73,7 @@ class Layout:
         for name, kind in kinds.items():
             place = self._places.get(name)
             if place is None or place.kind == NO_KIND:
-                columns.append(Column(_no_values(kind), MISSING))
+                columns.append(Column(as_values(kind, ()), MISSING))
             elif place.kind != kind:
                 return None
             else:
@@ -82,7 +83,7 @@ class Layout:
 
 def _values(matrix: NDArray[Any], place: _Place) -> Any:
     if place.values == 0:
-        return _no_values(place.kind)
+        return as_values(place.kind, ())
     block = matrix[:, place.start : place.end]
     if place.kind == BYTES:
         if place.start == place.end:
@@ -95,7 +96,3 @@ def _values(matrix: NDArray[Any], place: _Place) -> Any:
     firsts, shifts = place.varints
     parts = (block & 127).astype(np.int64) << shifts
     return np.bitwise_or.reduceat(parts, firsts, axis=1).reshape(-1)
-
-
-def _no_values(kind: int) -> Any:
-    return [] if kind == BYTES else np.empty(0, np.int64 if kind == INT64 else np.float32)

@@ -82,7 +82,7 @@ def parse_message(name: str, record: Any, position: int = 0) -> Any:
         raise ValueError(f"record {position} is not a valid {name}: {error}") from None
 
 
-def _as_values(kind: int, items: Any) -> Any:
+def as_values(kind: int, items: Any) -> Any:
     if kind in (BYTES, NO_KIND):
         return list(items)
     return np.fromiter(items, np.int64 if kind == INT64 else np.float32, len(items))
@@ -91,7 +91,7 @@ def _as_values(kind: int, items: Any) -> Any:
 def values_of(feature: Any) -> Any:
     """A Feature message as an array, or as a list of bytes."""
     field = feature.WhichOneof("kind")
-    return _as_values(_KINDS[field], getattr(feature, field).value if field else ())
+    return as_values(_KINDS[field], getattr(feature, field).value if field else ())
 
 
 def column_of(name: str, kind: int, features: Sequence[Any]) -> Column:
@@ -113,7 +113,7 @@ def column_of(name: str, kind: int, features: Sequence[Any]) -> Column:
                 f"not {KIND_NAMES[kind]}"
             )
     uniform = len(set(counts)) == 1
-    return Column(_as_values(kind, values), counts[0] if uniform else np.array(counts, np.intp))
+    return Column(as_values(kind, values), counts[0] if uniform else np.array(counts, np.intp))
 
 
 def columns_by_protobuf(records: Sequence[Any], kinds: Mapping[str, int]) -> list[Column]:

@@ -20,7 +20,6 @@ from aiodata.formats.base.blocks import (
     MAX_RECORD_BYTES,
     Block,
     Deferred,
-    blocks_of,
     brief,
     too_large,
 )
@@ -54,17 +53,12 @@ class Jsonl(LineFormat):
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
-        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
         arguments.optional_flag("json_array", self.json_array)
 
     def line_end(self) -> re.Pattern[bytes] | None:
         return None if self.json_array else LINE_END
 
-    def decode(self, content: Content, start: Any) -> Iterator[Block]:
-        for step in self.read(content, start):
-            yield from blocks_of(step)
-
-    def read(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
+    def decode(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
         if self.json_array:
             text = Text(content, self.encoding, self.max_record_bytes, start and start[:-1])
             return array_blocks(text, lambda item: _parse(item, text.encoding), start and start[-1])

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from aiodata import arguments
 from aiodata.formats.base.blocks import (
     END,
     MAX_RECORD_BYTES,
@@ -51,9 +50,6 @@ def split_name(name: str) -> tuple[str, str] | None:
 class WebDataset(Format):
     name: ClassVar[str] = "webdataset"
     max_record_bytes: int = MAX_RECORD_BYTES
-
-    def __post_init__(self) -> None:
-        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
 
     def recognizes(self, head: bytes) -> bool:
         return tar.is_header(head)

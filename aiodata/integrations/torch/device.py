@@ -1,9 +1,7 @@
 """The stage that moves tensors to a device, ahead of the reader."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from functools import cache, partial
-from queue import SimpleQueue
 from time import monotonic
 from typing import Any, ClassVar
 
@@ -15,11 +13,12 @@ from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.buffered import RelayStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Stage, runs
-from aiodata.engine.tasks.threads import join, settled, start_thread
+from aiodata.engine.tasks.threads import join, settled
 from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import Prefetch, Relay
 from aiodata.plan.optimizer.rule import loses_read_ahead
+from aiodata.storage.calls import DaemonThread
 
 _ELEMENTS_AHEAD = 2
 
@@ -61,23 +60,19 @@ class _ToDeviceStage(RelayStage):
     def __init__(self, node: ToDevice, context: Context) -> None:
         super().__init__(node, context)
         self._device = node.device
-        self._reader_stream = node.reader_stream
         self._moving: Chunk = []
-        self._mover: _Mover | None = None
+        self._mover = _Mover(node.device, node.reader_stream)
 
     async def pull(self, want: int, stage: Stage | None = None) -> Chunk:
         self._moving = chunk = await super().pull(1, stage)
         if chunk and not _is_on(self._device, element := self.value(chunk[0])):
-            self._mover = self._mover or _Mover(self._device, self._reader_stream)
             chunk = self.replaced(chunk, [await self._mover.move(element)])
         self._moving = []
         return chunk
 
     async def release(self) -> None:
         await super().release()
-        mover, self._mover = self._mover, None
-        if mover is not None:
-            await mover.stop()
+        await self._mover.stop()
 
     def state(self, snapshot: Snapshot) -> None:
         super().state(snapshot)
@@ -93,29 +88,19 @@ class _Mover:
         self._device = device
         self._reader_stream = reader_stream
         self._copier: _CudaCopier | None = None
-        self._requests: SimpleQueue[tuple[Any, Future[Any]] | None] = SimpleQueue()
         self._busy = False
-        self._thread = start_thread("to_device", self._serve)
+        self._calls = DaemonThread("to_device")
 
     async def move(self, element: Any) -> Any:
-        moved: Future[Any] = Future()
         self._busy = True
-        self._requests.put((element, moved))
-        await settled(moved)
+        await settled(moved := self._calls.submit(self._moved, element))
         self._busy = False
         return moved.result()
 
     async def stop(self) -> None:
-        self._requests.put(None)
-        await join(self._thread, busy=self._busy, told_at=monotonic())
-
-    def _serve(self) -> None:
-        while request := self._requests.get():
-            try:
-                request[1].set_result(self._moved(request[0]))
-            except Exception as error:
-                request[1].set_exception(error)
-            del request  # a delivered batch must not keep its device memory while this waits
+        if (thread := self._calls.thread) is not None:
+            self._calls.shutdown()
+            await join(thread, busy=self._busy, told_at=monotonic())
 
     def _moved(self, element: Any) -> Any:
         if self._device.type != "cuda":

@@ -34,7 +34,7 @@ def read_steps(
     with closing(stream or open_stream(path, storage_options)) as file:
         raw = Content(file, redacted(path), live=not file.seekable(), block_bytes=block_bytes)
         content = decompressed(raw, compression, file_format)
-        for step in file_format.read(content, start):
+        for step in file_format.decode(content, start):
             yield step
             if isinstance(step, Block) and step.end == END:
                 return

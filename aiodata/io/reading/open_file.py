@@ -12,7 +12,7 @@ from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import ThreadReader
 from aiodata.errors import CheckpointError
-from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block, Deferred, blocks_of
+from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block, Deferred, all_blocks, blocks_of
 from aiodata.formats.base.compression import decompressed
 from aiodata.formats.base.content import Content
 from aiodata.formats.base.format import Format, FramedFormat, Framer
@@ -160,7 +160,7 @@ class OpenFile:
         self.is_decoding = True
         channel = self.blocks
         if self._may_be_inline() and self._is_plain_and_here():
-            channel.put(((block for step in self._steps(None) for block in blocks_of(step)),))
+            channel.put((all_blocks(self._steps(None)),))
             channel.close()
             return
         self._thread = ThreadReader(

@@ -32,7 +32,7 @@ from aiodata.plan.nodes.calls import shown
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.tree import find, walk
-from aiodata.storage.urls import is_url, redacted
+from aiodata.urls import is_url, redacted
 
 _TUNED_READS = 4
 _LEAST_FILE_BYTES = 32 << 10  # what the first request for a file reserves, at the least
@@ -200,7 +200,7 @@ class _ReadStage(Stage):
 
     async def _open_folder(self, folder: OpenFile) -> bool:
         """Puts the files of a folder in its place. A dataset of names may give one."""
-        from aiodata.storage.patterns import expand_folder
+        from aiodata.storage.listing.patterns import expand_folder
 
         if folder.start is not None or folder.skip:
             return False

@@ -38,6 +38,7 @@ from aiodata.io.stored.fingerprint import (
     short_name,
 )
 from aiodata.io.stored.released_digest import ReleasedDigester
+from aiodata.io.writing.files import Target
 from aiodata.io.writing.shard_set import ShardSet
 from aiodata.log import advise
 from aiodata.plan.node import Node, Trait, plan_node
@@ -206,7 +207,8 @@ class _DiskCacheStage(FillingStage):
         if problem:
             advise(f"{node.place} {problem}")
         self._encoder = encoder = BlockEncoder(None, node.allow_pickle, fingerprint)
-        self._writer = ShardSet(node.prefix + name, None, encoder, compression=None, overwrite=True)
+        target = Target(node.prefix + name, None, "", None, True, None, infers=False)
+        self._writer = ShardSet(target, encoder)
         try:
             await self._writer.open()
         except FileExistsError as error:

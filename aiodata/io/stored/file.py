@@ -17,6 +17,7 @@ from aiodata.elements.sizes import nbytes
 from aiodata.errors import AiodataError, DataLossError
 from aiodata.formats.base.blocks import Encoder
 from aiodata.formats.base.compression import Compressor, codec_module
+from aiodata.formats.base.content import read_at
 from aiodata.storage.files import File, open_stream
 from aiodata.urls import redacted
 
@@ -114,25 +115,16 @@ class Index:
         return self.firsts[-1]
 
 
-def _read_at(file: File, offset: int, size: int) -> bytes:
-    file.seek(offset)
-    pieces = []
-    while size and (piece := file.read(size)):
-        pieces.append(piece)
-        size -= len(piece)
-    return b"".join(pieces)
-
-
 def _shard_index(file: File, path: str) -> dict[str, Any]:
     offset = 0
     try:
-        unseal(b"dataset", _VERSION, _read_at(file, 0, len(_HEADER)))
+        unseal(b"dataset", _VERSION, read_at(file, 0, len(_HEADER)))
         offset = end = file.seek(0, os.SEEK_END)
-        length, digest = _TRAILER.unpack(_read_at(file, end - _TRAILER.size, _TRAILER.size))
+        length, digest = _TRAILER.unpack(read_at(file, end - _TRAILER.size, _TRAILER.size))
         if length > end - _TRAILER.size - len(_HEADER):
             raise ValueError("it is cut short, or its end is damaged")
         offset = end - _TRAILER.size - length
-        data = _read_at(file, offset, length)
+        data = read_at(file, offset, length)
         content: dict[str, Any] = values.decode(unseal(b"index", _VERSION, data)[1])
         if content["digest"] != digest:
             raise ValueError("its end is damaged")
@@ -223,7 +215,7 @@ class BlockReader:
         index = self._index
         shard = number % index.shards
         path, offset = self._paths[shard], index.offsets[number]
-        data = _read_at(self._open(shard), offset, index.sizes[number])
+        data = read_at(self._open(shard), offset, index.sizes[number])
         try:
             _, payload = unseal(b"block", _VERSION, data)
         except ValueError as error:

@@ -10,7 +10,8 @@ from aiodata.formats.base.compression import Compressor, check_compression
 from aiodata.io.stored.cache import DiskCache, SnapshotCache
 from aiodata.io.stored.file import SUFFIX, BlockEncoder, read_index
 from aiodata.io.stored.load import Load
-from aiodata.io.writing.consuming import Target, write_set
+from aiodata.io.writing.consuming import write_set
+from aiodata.io.writing.files import Target
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import find
 from aiodata.storage.files import not_found
@@ -23,10 +24,7 @@ _FIRST_SHARD = re.compile(rf"{_SHARD_STEM}-0+-of-\d+{re.escape(SUFFIX)}")
 
 
 def _location(argument: str, path: Any) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{argument} must be a string or a path, got {path!r}")
-    text: str = os.fsdecode(path)
-    if not text:
+    if not (text := arguments.path(argument, path)):
         raise ValueError(f"{argument} must not be empty")
     return text.rstrip("/") if is_url(text) else os.path.abspath(os.path.expanduser(text))
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
-
 import anyio
 
 from aiodata.engine.running.consume import Readable, committing, plan_of
 from aiodata.formats.base.blocks import Encoder
+from aiodata.io.writing.files import Target
 from aiodata.io.writing.shard_set import ShardSet
 
 # A cancelled writer waits this long for its files to be removed. On hung storage it then leaves
@@ -18,35 +14,9 @@ from aiodata.io.writing.shard_set import ShardSet
 CLEAN_UP_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Target:
-    """The files to write: the arguments that all writers share."""
-
-    basename: str | os.PathLike[str]
-    num_shards: int | None
-    suffix: str
-    compression: str | None
-    overwrite: bool
-    storage_options: Mapping[str, Any] | None
-    #: Whether, without `compression`, a suffix such as ".gz" chooses the codec.
-    infers: bool = True
-
-    @property
-    def codec(self) -> str | None:
-        return self.compression or ("infer" if self.infers else None)
-
-
 async def write_set(ds: Readable, encoder: Encoder, target: Target) -> list[str]:
     await plan_of(ds)
-    shards = ShardSet(
-        target.basename,
-        target.num_shards,
-        encoder,
-        suffix=target.suffix,
-        compression=target.codec,
-        overwrite=target.overwrite,
-        storage_options=target.storage_options,
-    )
+    shards = ShardSet(target, encoder)
     try:
         await shards.open()  # First, so that a refusal takes nothing from the source.
         async with committing(ds, columns=encoder.takes_columns) as it:

@@ -1,59 +1,42 @@
-"""What sets of shards and of parts have in common: their names, and files that grow."""
+"""What sets of shards and of parts have in common: files that grow under hidden names."""
 
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
+from aiodata import arguments
 from aiodata.formats.base.compression import Compressor, check_compression, codec_of_name
-from aiodata.storage.calls import DaemonThread, is_blocking, outcome, run_blocking
-from aiodata.storage.folders import Folder
+from aiodata.storage.calls import DaemonThread, run_blocking
+from aiodata.storage.folders import Folder, folder_of
 from aiodata.urls import is_url, redacted
 
-Work = Callable[[], Coroutine[Any, Any, None]]
 
+@dataclass(frozen=True)
+class Target:
+    """The files to write: the arguments that all writers share."""
 
-def checked_basename(basename: str | os.PathLike[str], suffix: str) -> str:
-    if not isinstance(basename, str | os.PathLike):
-        raise TypeError(f"basename must be a string or a path, got {basename!r}")
-    if not isinstance(suffix, str):
-        raise TypeError(f"suffix must be a string, got {suffix!r}")
-    if re.search(r"[/\\]", suffix) or suffix[:1].isdigit():
-        raise ValueError(f"suffix must not hold a slash or start with a digit, got {suffix!r}")
-    basename = os.fsdecode(basename)
-    if not is_url(basename):
-        basename = os.path.expanduser(basename)
-    if os.path.basename(basename) in ("", ".", ".."):
-        given = redacted(basename)
-        raise ValueError(f"basename must end in a name, as 'data/train' does, got {given!r}")
-    return basename
+    basename: str | os.PathLike[str]
+    num_shards: int | None
+    suffix: str
+    compression: str | None
+    overwrite: bool
+    storage_options: Mapping[str, Any] | None
+    #: Whether, without `compression`, a suffix such as ".gz" chooses the codec.
+    infers: bool = True
 
-
-def codec_for(compression: str | None, path: str) -> str | None:
-    codec, named = check_compression(compression), codec_of_name(path)
-    if codec == "infer":
-        return named
-    if codec and named and codec != named:
-        raise ValueError(
-            f"compression must agree with the name {redacted(path)!r}, got {compression!r}"
-        )
-    return codec
-
-
-def to_the_end(work: Work) -> None:
-    """For a call on a thread, where no cancellation can stop `work` half way."""
-    run_blocking(work())
-
-
-async def last_on(thread: DaemonThread, work: Work) -> None:
-    """Runs `work` after the thread's other calls. If this is cancelled, the thread goes on."""
-    if is_blocking():
-        await work()
-        return
-    working = thread.submit(to_the_end, work)
-    thread.shutdown()
-    await outcome(working)
+    def codec_for(self, path: str) -> str | None:
+        codec, named = check_compression(self.compression or None), codec_of_name(path)
+        if codec in (None, "infer"):
+            return named if self.infers else None
+        if named not in (None, codec):
+            raise ValueError(
+                f"compression must agree with the name {redacted(path)!r}, got {self.compression!r}"
+            )
+        return codec
 
 
 class GrowingFile:
@@ -84,3 +67,43 @@ class GrowingFile:
         while self.pieces:
             first, self.started = not self.started, True
             await folder.append(self.name, self.pieces.popleft(), first=first)
+
+
+class FileSet:
+    """Records are encoded on a thread. The renames and the clean-up also run there, in turn, so
+    that a cancellation stops neither of them half way."""
+
+    def __init__(self, target: Target) -> None:
+        basename, suffix = arguments.path("basename", target.basename), target.suffix
+        if not isinstance(suffix, str):
+            raise TypeError(f"suffix must be a string, got {suffix!r}")
+        if re.search(r"[/\\]", suffix) or suffix[:1].isdigit():
+            raise ValueError(f"suffix must not hold a slash or start with a digit, got {suffix!r}")
+        if not is_url(basename):
+            basename = os.path.expanduser(basename)
+        if os.path.basename(basename) in ("", ".", ".."):
+            given = redacted(basename)
+            raise ValueError(f"basename must end in a name, as 'data/train' does, got {given!r}")
+        self._basename, self._suffix = basename, suffix
+        self._overwrite = arguments.flag("overwrite", target.overwrite)
+        self._thread = DaemonThread()
+        self._folder, self._stem = folder_of(basename, target.storage_options, self._thread)
+        self._growing: list[GrowingFile] = []  # not yet committed
+
+    async def _to_the_end(self, work: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
+        """Runs `work` after the thread's other calls. If this is cancelled, the thread goes on."""
+        await self._thread.call(lambda: run_blocking(work(*args)))
+
+    async def close(self) -> None:
+        """Removes whatever was not committed."""
+        try:
+            await self._to_the_end(self._clean_up)
+        finally:
+            self._thread.shutdown()
+
+    async def _clean_up(self) -> None:
+        with suppress(Exception):  # The fault that brought us here matters more.
+            for file in self._growing:
+                if file.started:
+                    await self._folder.remove(file.name)
+        await self._folder.close()

@@ -8,19 +8,14 @@ import errno
 import os
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from aiodata import arguments
 from aiodata.errors import CheckpointError, DataLossError
 from aiodata.formats.base.blocks import PartEncoder
-from aiodata.io.writing.consuming import Target
-from aiodata.io.writing.files import GrowingFile, checked_basename, codec_for, last_on, to_the_end
+from aiodata.io.writing.files import FileSet, GrowingFile, Target
 from aiodata.io.writing.manifest import PartManifest
-from aiodata.storage.calls import DaemonThread
-from aiodata.storage.folders import folder_of
 from aiodata.urls import is_url, redacted
 
 _BUFFER_BYTES = 1 << 20
@@ -28,21 +23,16 @@ _BUFFER_BYTES = 1 << 20
 START_AGAIN = "overwrite=True to remove the parts and start again"
 
 
-class PartSet:
+class PartSet(FileSet):
     """Await `open`; for each part `write`, `seal` and `commit`; then `close`, whatever happened."""
 
     def __init__(self, target: Target, file_format: str, encoder: PartEncoder, *, live: bool):
-        self._basename = checked_basename(target.basename, target.suffix)
-        self._suffix = target.suffix
-        self._overwrite = arguments.flag("overwrite", target.overwrite)
+        super().__init__(target)
         self._encoder = encoder
-        self._thread = DaemonThread()
-        self._folder, self._stem = folder_of(self._basename, target.storage_options, self._thread)
-        self.manifest = PartManifest(file_format, codec_for(target.codec, self._path(0)), live)
+        self.manifest = PartManifest(file_format, target.codec_for(self._path(0)), live)
         self._manifest_name = f".{self._stem}{self._suffix}.aiodata-manifest"
         self._hidden = f".{self._stem}{self._suffix}.aiodata-part-"
         self._stored: bytes | None = None  # the manifest as this writer last saw it
-        self._file: GrowingFile | None = None
         self._records = 0
         self.paths: list[str] = []
 
@@ -62,7 +52,7 @@ class PartSet:
     async def open(self, inputs: Collection[str]) -> None:
         """`inputs` are the files that the pipeline reads."""
         await self._folder.open(f"{self._hidden}lock")
-        await self._thread.call(to_the_end, partial(self._recover, inputs))
+        await self._to_the_end(self._recover, inputs)
 
     async def _recover(self, inputs: Collection[str]) -> None:
         names = await self._folder.names()
@@ -127,13 +117,14 @@ class PartSet:
 
     @property
     def has_open_part(self) -> bool:
-        return self._file is not None
+        return bool(self._growing)
 
     async def write(self, records: list[Any]) -> tuple[int, int]:
         """Returns the rows and the bytes that the open part has now."""
-        if (file := self._file) is None:
+        if not self._growing:
             name = f"{self._hidden}{os.urandom(4).hex()}.tmp"
-            file = self._file = GrowingFile(name, self.manifest.compression, _BUFFER_BYTES)
+            self._growing = [GrowingFile(name, self.manifest.compression, _BUFFER_BYTES)]
+        (file,) = self._growing
         await self._thread.call(self._encode, records, file)
         await file.append_to(self._folder)
         return self._encoder.extent(self._records, file.size)
@@ -146,7 +137,7 @@ class PartSet:
 
     async def seal(self) -> None:
         """Makes the open part whole and durable, if there is one. It stays hidden."""
-        if (file := self._file) is not None:
+        for file in self._growing:
             await self._thread.call(self._encoder.finish, [file.write])
             await self._thread.call(partial(file.flush, last=True))
             await file.append_to(self._folder)
@@ -154,7 +145,7 @@ class PartSet:
 
     async def commit(self, checkpoint: bytes | None, *, finished: bool) -> None:
         manifest = replace(self.manifest, checkpoint=checkpoint, finished=finished)
-        await self._thread.call(to_the_end, partial(self._commit, manifest))
+        await self._to_the_end(self._commit, manifest)
 
     async def _commit(self, manifest: PartManifest) -> None:
         # Object storage has no lock. This stops the slower of two writers, unless they are level.
@@ -162,7 +153,8 @@ class PartSet:
             message = "Another writer has changed the manifest of these parts"
             raise FileExistsError(errno.EEXIST, message, self.shown)
         # From here on the part is not cleaned up: a `put` that fails may yet have been made.
-        file, self._file, self._records = self._file, None, 0
+        file = self._growing.pop() if self._growing else None
+        self._records = 0
         if file is not None:
             carried = self._encoder.carry()
             manifest = replace(
@@ -174,16 +166,6 @@ class PartSet:
             await self._folder.rename(file.name, self._name(manifest.parts - 1))
             await self._folder.sync()
             self.paths.append(self._path(manifest.parts - 1))
-
-    async def close(self) -> None:
-        """Removes the part that was not committed."""
-        await last_on(self._thread, self._clean_up)
-
-    async def _clean_up(self) -> None:
-        if self._file is not None and self._file.started:
-            with suppress(Exception):  # The fault that brought us here matters more.
-                await self._folder.remove(self._file.name)
-        await self._folder.close()
 
 
 def _located(path: str) -> str:

@@ -9,15 +9,12 @@ import errno
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from aiodata import arguments
 from aiodata.formats.base.blocks import Encoder
-from aiodata.io.writing.files import GrowingFile, checked_basename, codec_for, last_on, to_the_end
-from aiodata.storage.calls import DaemonThread
-from aiodata.storage.folders import folder_of
+from aiodata.io.writing.files import FileSet, GrowingFile, Target
 from aiodata.storage.shard_names import parse_shard_name, sharded_filename
 from aiodata.urls import redacted
 
@@ -25,41 +22,22 @@ _ALL_BUFFERS_BYTES = 32 << 20
 _BUFFER_BYTES = range(16 << 10, 1 << 20)
 
 
-class ShardSet:
-    """Await `open`, `write` any number of times and `commit`; then `close`, whatever happened.
+class ShardSet(FileSet):
+    """Await `open`, `write` any number of times and `commit`; then `close`, whatever happened."""
 
-    Records are encoded on a thread. The renames and the clean-up also run there, in turn, so that
-    a cancellation stops neither of them half way.
-    """
-
-    def __init__(
-        self,
-        basename: str | os.PathLike[str],
-        num_shards: int | None,
-        encoder: Encoder,
-        *,
-        suffix: str = "",
-        compression: str | None = "infer",
-        overwrite: bool = False,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        basename = checked_basename(basename, suffix)
-        arguments.flag("overwrite", overwrite)
+    def __init__(self, target: Target, encoder: Encoder) -> None:
+        super().__init__(target)
+        basename, suffix, num_shards = self._basename, self._suffix, target.num_shards
         self.paths = [basename + suffix]
         if num_shards is not None:
             shards = range(arguments.integer("num_shards", num_shards, 1))
             self.paths = [sharded_filename(basename, i, num_shards) + suffix for i in shards]
-        self._codec = codec_for(compression, self.paths[0])
-        self._thread = DaemonThread()
-        self._folder, self._stem = folder_of(basename, storage_options, self._thread)
+        self._codec = target.codec_for(self.paths[0])
         self._sharded = num_shards is not None
-        self._suffix = suffix
         self._encoder = encoder
-        self._overwrite = overwrite
         self._names = [os.path.basename(path) for path in self.paths]
         self._hidden = f".{self._stem}{'@' if self._sharded else ''}{suffix}.aiodata-"
         self._token = os.urandom(4).hex()
-        self._shards: list[GrowingFile] = []
 
     async def open(self) -> None:
         await self._folder.open(f"{self._hidden}lock")
@@ -72,11 +50,11 @@ class ShardSet:
             raise
         size = _ALL_BUFFERS_BYTES // len(self._names)
         size = min(max(size, _BUFFER_BYTES.start), _BUFFER_BYTES.stop)
-        self._shards = [
+        self._growing = [
             GrowingFile(self._temporary(index, "tmp"), self._codec, size)
             for index in range(len(self._names))
         ]
-        self._sinks = [shard.write for shard in self._shards]
+        self._sinks = [shard.write for shard in self._growing]
 
     async def write(self, records: list[Any]) -> None:
         await self._thread.call(self._encoder.write, records, self._sinks)
@@ -85,27 +63,23 @@ class ShardSet:
     async def commit(self) -> None:
         await self._thread.call(self._finish_encoding)
         await self._append_pieces()
-        await self._folder.store([shard.name for shard in self._shards])
-        await self._thread.call(to_the_end, self._publish)
-
-    async def close(self) -> None:
-        """Remove whatever was not committed. If this is cancelled, the thread goes on with it."""
-        await last_on(self._thread, self._clean_up)
+        await self._folder.store([shard.name for shard in self._growing])
+        await self._to_the_end(self._publish)
 
     def _finish_encoding(self) -> None:
         self._encoder.finish(self._sinks)
-        for shard in self._shards:
+        for shard in self._growing:
             shard.flush(last=True)
 
     async def _append_pieces(self) -> None:
-        for shard in self._shards:
+        for shard in self._growing:
             if shard.pieces:
                 await shard.append_to(self._folder)
 
     async def _publish(self) -> None:
         names = await self._folder.names()
         earlier = self._earlier_files(names)
-        into_place = [(s.name, name) for s, name in zip(self._shards, self._names, strict=True)]
+        into_place = [(s.name, name) for s, name in zip(self._growing, self._names, strict=True)]
         aside = []
         if earlier == self._names[:1] == self._names:
             await self._folder.rename(*into_place[0])  # One rename replaces one file.
@@ -113,17 +87,9 @@ class ShardSet:
         else:
             aside = [(name, self._temporary(i, "old")) for i, name in enumerate(earlier)]
             await self._rename_all([aside, into_place[1:], into_place[:1]])
-        self._shards = []
+        self._growing = []
         with suppress(Exception):  # The set is whole; the next writer will try again.
             await self._sweep(names | {name for _, name in aside}, "old")
-
-    async def _clean_up(self) -> None:
-        shards, self._shards = self._shards, []
-        with suppress(Exception):  # The fault that brought us here matters more.
-            for shard in shards:
-                if shard.started:
-                    await self._folder.remove(shard.name)
-        await self._folder.close()
 
     def _temporary(self, index: int, kind: str) -> str:
         return f"{self._hidden}{self._token}-{index}.{kind}"

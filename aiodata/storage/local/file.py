@@ -3,8 +3,9 @@
 import asyncio
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import IO, Any
 
 import sniffio
@@ -17,28 +18,27 @@ class LocalFile:
     """An open file. aiofiles needs asyncio, so on trio the same thread is called directly:
     a call on one of anyio's files cannot be cancelled, and one that hung would block closing."""
 
-    def __init__(self, thread: DaemonThread) -> None:
-        self._thread = thread
+    read: Callable[..., Awaitable[bytes]]
+    write: Callable[[bytes], Awaitable[int]]
+
+    def __init__(self) -> None:
         self._file: IO[bytes] | None = None
-        self._aiofile: Any = None
         self._buffer = memoryview(b"")
 
-    async def open(self, path: str, mode: str) -> None:
-        await self._thread.call(self._open, path, mode)
+    async def open(self, path: str, mode: str, thread: DaemonThread) -> None:
+        file = await thread.call(self._open, path, mode)
         if not is_blocking() and sniffio.current_async_library() == "asyncio":
-            self._aiofile = wrap(self._file, loop=asyncio.get_running_loop(), executor=self._thread)
+            aiofile: Any = wrap(file, loop=asyncio.get_running_loop(), executor=thread)
+            self.read, self.write = aiofile.read, aiofile.write
+        else:
+            self.read = partial(thread.call, file.read)
+            self.write = partial(thread.call, file.write)
 
-    def _open(self, path: str, mode: str) -> None:
+    def _open(self, path: str, mode: str) -> IO[bytes]:
         self._file = open(path, mode)  # noqa: SIM115
         if "+" in mode:
             self._file.seek(0, os.SEEK_END)
-
-    async def read(self, size: int = -1) -> bytes:
-        assert self._file is not None
-        if self._aiofile is None:
-            return await self._thread.call(self._file.read, size)
-        data: bytes = await self._aiofile.read(size)
-        return data
+        return self._file
 
     async def read_at(self, offset: int, size: int) -> bytes:
         """Up to `size` bytes; none at the end. Those in the page cache take no trip to the thread,
@@ -53,13 +53,6 @@ class LocalFile:
         self._file.seek(offset)
         return await self.read(size)
 
-    async def write(self, data: bytes) -> None:
-        assert self._file is not None
-        if self._aiofile is None:
-            await self._thread.call(self._file.write, data)
-        else:
-            await self._aiofile.write(data)
-
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
@@ -71,10 +64,10 @@ class LocalFile:
 
 @asynccontextmanager
 async def open_local(path: str, mode: str, thread: DaemonThread) -> AsyncIterator[LocalFile]:
-    """ "r+b" appends to a file that must exist. After an error nobody waits for the closing."""
-    file = LocalFile(thread)
+    """The mode "r+b" appends to a file that must exist. After an error, it closes unawaited."""
+    file = LocalFile()
     try:
-        await file.open(path, mode)
+        await file.open(path, mode, thread)
         yield file
         await thread.call(file.close)
     except BaseException as error:

@@ -86,7 +86,7 @@ class RemoteFile:
         self.url = url
         self.store: Store | None = None
         self._remote = remote
-        self._reader: Reader | None = None
+        self._reader: Reader[Any] | None = None
 
     @property
     def size(self) -> int | None:

@@ -42,7 +42,7 @@ class RemoteFolder:
         self._remote = Remote(storage_options)
         self._spool = Spool()
         self._thread = DaemonThread()  # for the spool
-        self._uploads: dict[str, Upload] = {}
+        self._uploads: dict[str, Upload[Any]] = {}
         self._left_over: set[str] = set()  # the names of uploads that the server still holds
         self._sending: dict[asyncio.Task[None], str] = {}
 
@@ -53,12 +53,12 @@ class RemoteFolder:
         trial = f"{lock_name}-trial"
         await self._ask(self._at(trial), lambda store, url: store.put(url, b"aiodata"))
         try:
-            await self._rename(trial, lock_name)
+            await self.rename(trial, lock_name)
         except NotImplementedError:
-            await self._remove(trial)
+            await self.remove(trial)
             problem = "its file system can neither rename nor copy a file"
             raise ValueError(f"cannot write to {redacted(self._url)}: {problem}") from None
-        await self._remove(lock_name)
+        await self.remove(lock_name)
 
     @_on_storage_loop
     async def names(self) -> set[str]:
@@ -70,9 +70,6 @@ class RemoteFolder:
 
     @_on_storage_loop
     async def append(self, name: str, data: bytes, *, first: bool) -> None:
-        await self._append(name, data)
-
-    async def _append(self, name: str, data: bytes) -> None:
         if name not in self._uploads:
             self._uploads[name] = (await self._store()).upload(self._at(name), self._remote.options)
         upload, view = self._uploads[name], memoryview(data)
@@ -100,9 +97,6 @@ class RemoteFolder:
 
     @_on_storage_loop
     async def store(self, names: Sequence[str]) -> None:
-        await self._finish(names)
-
-    async def _finish(self, names: Sequence[str]) -> None:
         await self._until_sending(0)
         for name in names:
             await self._send(name, self._uploads[name].finish)
@@ -112,17 +106,11 @@ class RemoteFolder:
 
     @_on_storage_loop
     async def rename(self, old: str, new: str) -> None:
-        await self._rename(old, new)
-
-    async def _rename(self, old: str, new: str) -> None:
         await self._ask(self._at(old), lambda store, url: store.copy_or_move(url, self._at(new)))
-        await self._remove(old)
+        await self.remove(old)
 
     @_on_storage_loop
     async def remove(self, name: str) -> None:
-        await self._remove(name)
-
-    async def _remove(self, name: str) -> None:
         await self._stop(name)
         with suppress(FileNotFoundError):
             await self._ask(self._at(name), lambda store, url: store.remove(url))
@@ -149,13 +137,13 @@ class RemoteFolder:
         await self._ask(self._url, lambda store, url: store.make_folder(url))
         target = name if (await self._store()).puts_atomically else temporary_name(name)
         try:
-            await self._append(target, data)
-            await self._finish([target])
+            await self.append(target, data, first=True)
+            await self.store([target])
             if target != name:
-                await self._rename(target, name)
+                await self.rename(target, name)
         except Exception:
             with suppress(Exception):  # The fault that brought us here matters more.
-                await (self._stop(name) if target == name else self._remove(target))
+                await (self._stop(name) if target == name else self.remove(target))
             raise
 
     @_on_storage_loop

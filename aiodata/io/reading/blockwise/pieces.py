@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiodata.elements.columns.block import Columns
+from aiodata.elements.columns.block import taken
 from aiodata.formats.base.blocks import END, Block
 from aiodata.io.reading.blockwise.layout import ALL_ROWS, Lane
 from aiodata.io.reading.blockwise.splitting import FileBlocks
 from aiodata.storage.files import File
+from aiodata.urls import is_url
 
 # These and `_weigh` decide the order for a seed, so they must never change.
 PIECE_BYTES = 2 << 20
@@ -86,19 +87,19 @@ class LaneReader:
     def _read(self, room: int) -> Piece:
         records: list[Sequence[Any]] = []
         damages: list[Damage] = []
-        taken = weighed = 0  # The last record that was weighed stands for those up to `weighed`.
-        while room > 0 or taken < weighed:
+        used = weighed = 0  # The last record that was weighed stands for those up to `weighed`.
+        while room > 0 or used < weighed:
             if self._closed or (block := self._block or self._next_block()) is None:
                 return Piece(records, damages, None)
             self._block, first, size = block, self._skip, len(block.records)
             if first < size:
-                while weighed < taken + size - first and room > 0:
-                    weight = _RECORD_BYTES + _weigh(block.records[first + weighed - taken])
+                while weighed < used + size - first and room > 0:
+                    weight = _RECORD_BYTES + _weigh(block.records[first + weighed - used])
                     count = min(_SAMPLED_BYTES // weight, _MOST_UNWEIGHED, weighed) or 1
                     weighed, room = weighed + count, room - count * weight
-                count = min(weighed - taken, size - first)
+                count = min(weighed - used, size - first)
                 records.append(self._own(block.records[first : first + count]))
-                taken += count
+                used += count
             elif first == size and block.damage is not None:
                 damages += self._own([Damage(self.path, block.damage, block.lost_one)])
                 room -= _DAMAGE_BYTES
@@ -119,7 +120,7 @@ class LaneReader:
             return items
         scattered = np.arange(first, self._row, dtype=np.uint64) * _GOLDEN % ALL_ROWS
         own = np.flatnonzero((low <= scattered) & (scattered < high))
-        return items.take(own) if isinstance(items, Columns) else [items[n] for n in own.tolist()]
+        return taken(items, own)
 
     def close(self) -> None:
         self._closed = True
@@ -128,7 +129,7 @@ class LaneReader:
                 self._blocks.close()
             finally:
                 self._reading.release()
-        elif self._stream is not None and "://" in self.path:
+        elif self._stream is not None and is_url(self.path):
             self._stream.close()  # A read that waits for the server then raises.
 
 

@@ -7,7 +7,7 @@ from os import SEEK_END
 from typing import Any
 
 from aiodata.errors import DataLossError
-from aiodata.formats.base.blocks import Block, blocks_of
+from aiodata.formats.base.blocks import Block, all_blocks
 from aiodata.formats.base.compression import decompressed
 from aiodata.formats.base.content import Content, Fetching
 from aiodata.formats.base.format import Format
@@ -47,10 +47,10 @@ class WholeFile(FileBlocks):
         self.sizes = [size]
 
     def decode(self, stream: File, blocks: range, start: Any) -> Iterator[Block]:
-        for step in read_steps(
+        steps = read_steps(
             self.path, self.file_format, compression=self._compression, start=start, stream=stream
-        ):
-            yield from blocks_of(step)
+        )
+        return all_blocks(steps)
 
 
 class _LineRanges(FileBlocks):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import anyio
 
-from aiodata.elements.columns.block import Columns, joined
+from aiodata.elements.columns.block import Columns, joined, taken
 from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks.threads import result_of, settled, start_call
 from aiodata.formats.base.format import Format
@@ -156,8 +156,7 @@ class Windows:
         if self._words is None:
             return rows
         salt = [number for lane in lanes for number in (lane.place, lane.low, lane.row)]
-        order = permutation([*self._words, *salt], len(rows))
-        return rows.take(order) if isinstance(rows, Columns) else [rows[n] for n in order.tolist()]
+        return taken(rows, permutation([*self._words, *salt], len(rows)))
 
     def _prepared(self, part: Sequence[Any]) -> Sequence[Any]:
         """Rows of long NumPy arrays are cheaper to make than to gather from columns."""

@@ -3,12 +3,14 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from aiodata.storage.remote.retrying import Attempts
 from aiodata.urls import StorageOptions, redacted
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Store")
+W = TypeVar("W", bound="WritableStore")
 Kind = Literal["file", "folder"]
 
 PART_BYTES = 8 << 20
@@ -21,14 +23,14 @@ class Entry(NamedTuple):
     kind: Kind
 
 
-class Reader(ABC):
+class Reader(ABC, Generic[S]):
     """Reads ranges of one file, and refuses to mix two versions of it."""
 
     #: Whether several ranges may be read at once. It is known once the first has begun.
     parallel = True
 
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, store: S) -> None:
+        self.url, self._store = url, store
         self.size: int | None = None
         self._version: object = None
 
@@ -36,7 +38,7 @@ class Reader(ABC):
     def read(self, start: int, end: int) -> AsyncGenerator[bytes, None]:
         """Yields the bytes as they arrive: all of them, unless the file ends first."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Frees what is kept from one range to the next. It does not wait."""
 
     def saw(self, size: int | None, version: object) -> None:
@@ -68,7 +70,7 @@ class Store(ABC):
         self.fs = fs
 
     @abstractmethod
-    def reader(self, url: str) -> Reader: ...
+    def reader(self, url: str) -> Reader[Any]: ...
 
     @abstractmethod
     async def kind(self, url: str) -> Kind:
@@ -86,12 +88,11 @@ class Store(ABC):
         """Ends its threads. It may still be used, and then starts others."""
 
 
-class Upload(ABC):
+class Upload(ABC, Generic[W]):
     """Sends one file in parts. It makes its own retries, since only it knows which are safe."""
 
-    def __init__(self, url: str, options: StorageOptions) -> None:
-        self.url = url
-        self.options = options
+    def __init__(self, url: str, options: StorageOptions, store: W) -> None:
+        self.url, self.options, self._store = url, options, store
         self.parts = 0
 
     @property
@@ -107,11 +108,17 @@ class Upload(ABC):
     @abstractmethod
     async def _send(self, number: int, part: bytes) -> None: ...
 
-    @abstractmethod
     async def finish(self, rest: bytes) -> None:
         """Makes the file appear. Every part has been sent."""
+        if self.parts:
+            await self._complete(rest)
+        else:
+            await self.retrying(lambda: self._store.put(self.url, rest))
 
-    async def abandon(self) -> None:  # noqa: B027
+    @abstractmethod
+    async def _complete(self, rest: bytes) -> None: ...
+
+    async def abandon(self) -> None:
         """Frees what it holds in this process."""
 
     async def retrying(self, action: Callable[[], Awaitable[T]]) -> T:
@@ -131,7 +138,7 @@ class WritableStore(Store):
     async def put(self, url: str, data: bytes) -> None: ...
 
     @abstractmethod
-    def upload(self, url: str, options: StorageOptions) -> Upload: ...
+    def upload(self, url: str, options: StorageOptions) -> Upload[Any]: ...
 
     @abstractmethod
     async def copy_or_move(self, url: str, new: str) -> None: ...

@@ -60,7 +60,7 @@ class FsspecStore(WritableStore):
         self.fs.invalidate_cache()
         return await self.call(method, url, *args, **arguments)
 
-    def reader(self, url: str) -> Reader:
+    def reader(self, url: str) -> Reader[Any]:
         return _AsyncReader(url, self)
 
     async def kind(self, url: str) -> Kind:
@@ -85,10 +85,9 @@ class FsspecStore(WritableStore):
     async def _path_of(self, url: str) -> str:
         return self.path(url)
 
-    def locate(self, url: str) -> tuple[Any, str]:
+    def locate(self, url: str) -> Any:
         """This thread's file system, and its name for `url`."""
-        fs, path = url_to_fs(url, **self.options)
-        return fs, path
+        return url_to_fs(url, **self.options)
 
     async def make_folder(self, url: str) -> None:
         # On object storage this would create a mistyped bucket.
@@ -98,7 +97,7 @@ class FsspecStore(WritableStore):
     async def put(self, url: str, data: bytes) -> None:
         await self.call("pipe_file", url, data)
 
-    def upload(self, url: str, options: StorageOptions) -> Upload:
+    def upload(self, url: str, options: StorageOptions) -> Upload[Any]:
         return _StreamedUpload(url, options, self)
 
     async def copy_or_move(self, url: str, new: str) -> None:
@@ -112,21 +111,15 @@ class FsspecStore(WritableStore):
         self.thread.shutdown()
 
 
-class _StreamedUpload(Upload):
+class _StreamedUpload(Upload[FsspecStore]):
     """fsspec's file object. Its library may retry a part, but once it has given up nobody can."""
 
-    def __init__(self, url: str, options: StorageOptions, store: FsspecStore) -> None:
-        super().__init__(url, options)
-        self._store = store
-        self._file: Any = None
+    _file: Any = None
 
     async def _send(self, number: int, part: bytes) -> None:
         await self._step(self._write, part)
 
-    async def finish(self, rest: bytes) -> None:
-        if not self.parts:
-            await self.retrying(lambda: self._store.put(self.url, rest))
-            return
+    async def _complete(self, rest: bytes) -> None:
         await self._step(self._write, rest)
         await self._step(self._file.close)
 
@@ -158,13 +151,10 @@ class _StreamedUpload(Upload):
                 self._file.close()
 
 
-class _AsyncReader(Reader):
+class _AsyncReader(Reader[FsspecStore]):
     """fsspec's ranges do not say which version they are of, so the file is described again."""
 
-    def __init__(self, url: str, store: FsspecStore) -> None:
-        super().__init__(url)
-        self._store = store
-        self._decoded: bytes | None = None
+    _decoded: bytes | None = None
 
     async def read(self, start: int, end: int) -> AsyncGenerator[bytes, None]:
         if self.size is None:
@@ -199,7 +189,7 @@ class BlockingStore(FsspecStore):
     puts_atomically = False
 
     async def _path_of(self, url: str) -> str:
-        return (await self.thread.call(self.locate, url))[1] if "::" in url else self.path(url)
+        return str((await self.thread.call(self.locate, url))[1]) if "::" in url else self.path(url)
 
     async def call(self, method: str, url: str, *args: Any, **arguments: Any) -> Any:
         def call() -> Any:
@@ -238,16 +228,15 @@ class BlockingStore(FsspecStore):
             return False
         return True
 
-    def reader(self, url: str) -> Reader:
+    def reader(self, url: str) -> Reader[Any]:
         return _BlockingReader(url, self)
 
 
-class _BlockingReader(Reader):
+class _BlockingReader(Reader[BlockingStore]):
     parallel = False
 
     def __init__(self, url: str, store: BlockingStore) -> None:
-        super().__init__(url)
-        self._store = store
+        super().__init__(url, store)
         self._thread = DaemonThread()
         self._file: Any = None
 

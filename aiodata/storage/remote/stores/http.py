@@ -57,8 +57,8 @@ def _public(error: aiohttp.ClientResponseError, url: str) -> aiohttp.ClientRespo
 
 
 class HttpStore(Store):
-    def reader(self, url: str) -> Reader:
-        return _HttpReader(url, self.fs)
+    def reader(self, url: str) -> Reader[Any]:
+        return _HttpReader(url, self)
 
     async def kind(self, url: str) -> Kind:
         # Not HEAD, for which a signature made for GET does not hold.
@@ -85,10 +85,9 @@ class HttpStore(Store):
         ]
 
 
-class _HttpReader(Reader):
-    def __init__(self, url: str, fs: Any) -> None:
-        super().__init__(url)
-        self._fs = fs
+class _HttpReader(Reader[HttpStore]):
+    def __init__(self, url: str, store: HttpStore) -> None:
+        super().__init__(url, store)
         # A server without ranges sends the whole file, so its reply is kept for the next range.
         self._whole: aiohttp.ClientResponse | None = None
         self._offset = 0
@@ -136,9 +135,9 @@ class _HttpReader(Reader):
         return None
 
     async def _get(self, headers: dict[str, str]) -> aiohttp.ClientResponse:
-        options = self._fs.kwargs
+        options = self._store.fs.kwargs
         headers = {**options.get("headers", {}), "Accept-Encoding": "identity", **headers}
-        session: aiohttp.ClientSession = await self._fs.set_session()
+        session: aiohttp.ClientSession = await self._store.fs.set_session()
         try:
             reply = await session.get(_as_given(self.url), **{**options, "headers": headers})
             if reply.status != 416 or "Range" not in headers:

@@ -17,15 +17,12 @@ class HubStore(BlockingStore):
     scales = True
     puts_atomically = True
 
-    def reader(self, url: str) -> Reader:
+    def reader(self, url: str) -> Reader[Any]:
         return _HubReader(url, self)
 
 
-class _HubReader(Reader):
-    def __init__(self, url: str, store: HubStore) -> None:
-        super().__init__(url)
-        self._fs = store.fs
-        self._address = ""
+class _HubReader(Reader[HubStore]):
+    _address = ""
 
     async def read(self, start: int, end: int) -> AsyncGenerator[bytes, None]:
         reply = await in_thread(self._get, start, end)
@@ -43,10 +40,10 @@ class _HubReader(Reader):
 
     def _get(self, start: int, end: int) -> Any:
         hub = import_extra("huggingface_hub.utils", "an hf:// URL")
-        self._address = self._address or self._fs.url(self.url)
+        self._address = self._address or self._store.fs.url(self.url)
         if "/resolve/" not in self._address:
             raise IsADirectoryError(errno.EISDIR, "Is a folder", self.url)
-        headers = hub.build_hf_headers(token=self._fs.token)
+        headers = hub.build_hf_headers(token=self._store.fs.token)
         headers.update({"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"})
         reply = hub.get_session().get(self._address, headers=headers, timeout=_STALL_SECONDS)
         if reply.status_code == 404:

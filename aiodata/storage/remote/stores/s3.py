@@ -30,7 +30,7 @@ class S3Store(FsspecStore):
         named = {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {})}
         return await self.fs._call_s3(method, **self.fs.req_kw, **named, **arguments)
 
-    def reader(self, url: str) -> Reader:
+    def reader(self, url: str) -> Reader[Any]:
         return _S3Reader(url, self)
 
     async def list(self, folder: str, prefix: str = "") -> Entries:
@@ -60,7 +60,7 @@ class S3Store(FsspecStore):
     async def put(self, url: str, data: bytes) -> None:
         await self.request("put_object", url, Body=data)
 
-    def upload(self, url: str, options: StorageOptions) -> Upload:
+    def upload(self, url: str, options: StorageOptions) -> Upload[Any]:
         return _MultipartUpload(url, options, self)
 
     async def unfinished(self, folder: str) -> set[str]:
@@ -92,10 +92,9 @@ class S3Store(FsspecStore):
             arguments["UploadIdMarker"] = page.get("NextUploadIdMarker", "")
 
 
-class _MultipartUpload(Upload):
+class _MultipartUpload(Upload[S3Store]):
     def __init__(self, url: str, options: StorageOptions, store: S3Store) -> None:
-        super().__init__(url, options)
-        self._store = store
+        super().__init__(url, options, store)
         self._id = ""
         self._creating = asyncio.Lock()
         self._sent: dict[int, dict[str, Any]] = {}
@@ -121,10 +120,7 @@ class _MultipartUpload(Upload):
         kept = {name: reply[name] for name in ("ETag", "ChecksumSHA256") if name in reply}
         self._sent[number] = {"PartNumber": number, **kept}
 
-    async def finish(self, rest: bytes) -> None:
-        if not self.parts:
-            await self.retrying(lambda: self._store.put(self.url, rest))
-            return
+    async def _complete(self, rest: bytes) -> None:
         if rest:
             await self.send(rest)
         parts = {"Parts": [self._sent[number + 1] for number in range(self.parts)]}
@@ -138,11 +134,7 @@ class _MultipartUpload(Upload):
                 raise
 
 
-class _S3Reader(Reader):
-    def __init__(self, url: str, store: S3Store) -> None:
-        super().__init__(url)
-        self._store = store
-
+class _S3Reader(Reader[S3Store]):
     async def read(self, start: int, end: int) -> AsyncGenerator[bytes, None]:
         asked = f"bytes={start}-{end - 1}"
         try:
