@@ -1330,9 +1330,9 @@ class Dataset(HasPlan, Generic[T_co]):
         return plan_fragment(Preparer(place(self._node)).plan)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle  # so that lambdas travel too
+        from aiodata.codec.pickling import dumps  # so that lambdas travel too
 
-        return _unpickled, (cloudpickle.dumps((self._node, self._opener)),)
+        return _unpickled, (dumps((self._node, self._opener)),)
 
     # Running it.
 

@@ -1,5 +1,6 @@
 """Codecs for classes of the standard library."""
 
+import builtins
 import datetime as dt
 import pathlib
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -91,3 +92,6 @@ CODECS: dict[type, Codec] = {
     pathlib.PureWindowsPath: Codec("PureWindowsPath", str, pathlib.PureWindowsPath),
     type(pathlib.Path()): Codec("Path", lambda v: v.as_posix(), pathlib.Path),
 }
+_frozendict: Any = getattr(builtins, "frozendict", None)  # since Python 3.15
+if _frozendict:
+    CODECS[_frozendict] = Codec("frozendict", _pairs, lambda p: _frozendict(_as_dict(p)))

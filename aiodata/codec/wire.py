@@ -143,10 +143,10 @@ class Writer:
 
 
 def _pickled(value: Any) -> bytes:
-    import cloudpickle
+    from aiodata.codec.pickling import dumps
 
     try:
-        data: bytes = cloudpickle.dumps(value, protocol=5)
+        data: bytes = dumps(value, protocol=5)
     except Exception as error:
         raise UnsupportedValue(type_name(type(value)), f"cannot be pickled: {error}") from error
     return data

@@ -26,10 +26,11 @@ from typing import Any
 import numpy as np
 
 from aiodata.codec import values
+from aiodata.codec.code_names import names_in
+from aiodata.codec.lazy_imports import import_for
 from aiodata.codec.moved import is_ours
 from aiodata.elements.structure import IMMUTABLE, is_tensor_type
 from aiodata.io.stored import released
-from aiodata.plan.calls.code_names import names_in
 from aiodata.plan.calls.functions import Function
 
 _MAX_DEPTH = 100
@@ -68,6 +69,10 @@ class Digester:
 
     `stand_in` may give another value to digest in place of an object, or None.
     """
+
+    # Since Python 3.14 a class with annotations has this function, which holds the class's whole
+    # namespace: its line number, and whatever pickle and others have noted there so far.
+    _skipped_members: tuple[str, ...] = ("__annotate_func__",)
 
     def __init__(self, stand_in: Callable[[Any], Any]) -> None:
         self._stand_in = stand_in
@@ -168,6 +173,7 @@ class Digester:
         if not _is_users(module):
             yield f"{module}.{qualified_name}".encode()
             return
+        import_for(code, function.__globals__)
         for name in names_in(code).read:
             if name in function.__globals__:
                 yield self._variable(name, function.__globals__[name], code)
@@ -214,7 +220,9 @@ class Digester:
             elif isinstance(member, functools.cached_property):
                 member = member.func
             private = name.startswith(("__", "_abc_")) or name.endswith("_")
-            if isinstance(member, FunctionType) or not private:
+            if name not in self._skipped_members and (
+                isinstance(member, FunctionType) or not private
+            ):
                 yield self._all([name, member])
 
     def _state(self, value: Any, without: frozenset[str]) -> bytes:
@@ -255,6 +263,7 @@ class Digester:
         if frame is None:
             return b"finished"
         code = frame.f_code
+        import_for(code, frame.f_globals)
         names = {name: frame.f_globals.get(name) for name in names_in(code).read}
         names.update(frame.f_locals)
         held = [self._variable(name, value, code) for name, value in names.items()]

@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from aiodata.codec.code_names import names_in
 from aiodata.io.stored.digest import ENTRY_POINTS, Digester
-from aiodata.plan.calls.code_names import names_in
 from aiodata.plan.calls.released_guess import MUTATORS, seeming_changes
 
 _CONTAINERS = (MutableSequence, MutableMapping, MutableSet, np.ndarray)
 
 
 class ReleasedDigester(Digester):
+    _skipped_members = ()
+
     def _variable(self, name: str, value: Any, code: CodeType) -> bytes:
         if isinstance(value, ModuleType):
             return super()._variable(name, value, code)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType, MethodType
@@ -60,11 +61,19 @@ class _Unpacking:
         return self.fn(*element) if isinstance(element, tuple) else self.fn(element)
 
 
+def _signature(fn: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):  # Evaluating an annotation may fail, and none is needed.
+        from annotationlib import Format
+
+        return inspect.signature(fn, annotation_format=Format.STRING)
+    return inspect.signature(fn)
+
+
 def _required_positionals(fn: Callable[..., Any]) -> int:
     if type(fn) is FunctionType and not fn.__dict__:
         return fn.__code__.co_argcount - len(fn.__defaults__ or ())
     try:
-        parameters = inspect.signature(fn).parameters.values()
+        parameters = _signature(fn).parameters.values()
     except (TypeError, ValueError):  # some builtins have no signature
         return 1
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -9,7 +9,7 @@ import functools
 from itertools import pairwise
 from types import CodeType
 
-from aiodata.plan.calls.code_names import instructions
+from aiodata.codec.code_names import instructions
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")
 

@@ -8,8 +8,8 @@ import pickle
 from types import FunctionType
 from typing import Any
 
+from aiodata.codec.code_names import names_in
 from aiodata.engine.executors.remote.payload import Payload
-from aiodata.plan.calls.code_names import names_in
 from aiodata.plan.calls.released_guess import seeming_changes
 
 

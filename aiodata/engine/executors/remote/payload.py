@@ -65,9 +65,9 @@ def pickled(value: Any) -> Payload:
 
     Its large arrays stay apart, so that Ray or a worker's shared memory moves them uncopied.
     """
-    import cloudpickle
+    from aiodata.codec.pickling import dumps
 
-    data, views = dumps_apart(cloudpickle.dumps, value)
+    data, views = dumps_apart(dumps, value)
     if not views:
         return _Pickled(data, ())
     import numpy as np  # a worker starts sooner without it
