@@ -105,6 +105,7 @@ class ThreadReader:
                     except StopIteration:
                         break
                     deliver(element)
+                    del element  # so that the next one can be made in its memory
             finally:
                 self._busy = False
                 close(iterator)

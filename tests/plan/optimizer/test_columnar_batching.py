@@ -2,6 +2,7 @@
 
 import os
 import random
+import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -213,6 +214,31 @@ async def test_rebatch_copies_rows_before_their_buffer_is_filled_again():
 
     batches = await Dataset.range(3).map(refill).rebatch(2).to_list()
     assert np.concatenate(batches).tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("through_arrow", [False, True])
+async def test_a_generator_may_refill_the_buffer_behind_its_batches(through_arrow):
+    def refill():
+        buffer = np.zeros(20_000, int)
+        for number in range(8):
+            buffer[:] = number
+            yield {"n": pa.array(buffer).to_numpy() if through_arrow else buffer}
+
+    batches = await Dataset.from_generator(refill).rebatch(64).to_list()
+    numbers = np.concatenate([batch["n"] for batch in batches])
+    assert np.array_equal(numbers, np.repeat(np.arange(8), 20_000))
+
+
+async def test_rebatch_frees_a_batch_before_the_next_is_made():
+    made, alive = [], []
+
+    def make():
+        alive.append(sum(earlier() is not None for earlier in made))
+        made.append(weakref.ref(array := np.zeros(10)))
+        return {"x": array}
+
+    assert await Dataset.from_generator(lambda: (make() for _ in range(6))).rebatch(4).count() == 15
+    assert alive == [0] * 6
 
 
 async def test_a_batch_that_fails_gives_ignore_errors_its_rows():

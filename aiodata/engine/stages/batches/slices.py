@@ -9,22 +9,26 @@ import numpy as np
 from aiodata.elements.batches import slicer
 from aiodata.elements.structure import is_arrow_batch
 from aiodata.engine.checkpoint.snapshot import Snapshot
-from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage
 from aiodata.plan.node import Node
-from aiodata.plan.optimizer.rule import loses_read_ahead
 
 _KEPT_BYTES = 32 << 20
 
 
 class SlicingStage(Stage):
-    """Gives slices of each batch, as blocks of columns."""
+    """Gives slices of each batch, as blocks of columns.
+
+    It asks for a batch only when the last is copied. Even a read-only array from pyarrow may be a
+    view of a buffer that its maker fills again.
+    """
 
     def __init__(self, node: Node, context: Context) -> None:
         super().__init__(node, context)
         self._failed: Chunk = []  # until `ignore_errors` has taken it
-        self._loses_unread = loses_read_ahead(node)
+        # It reads singly anyway, and the check for refills would keep the first batches alive.
+        if self.upstream.gives_users_objects:
+            self.upstream.meter.reuse.is_possible = False
         self._clear()
         _keep_freed_memory()
 
@@ -42,20 +46,11 @@ class SlicingStage(Stage):
                 self._failed = chunk
                 await self.report(self._batch, error)
                 self._failed = []
-            self._ask_for_next()
             while (start := self._delivered) < self._count:
                 self._delivered = min(start + self.want, self._count)
                 yield cast("Chunk", self._slice(start, self._delivered))
             self._clear()
             del chunk
-
-    def _ask_for_next(self) -> None:
-        """Lets a generator make its next batch while this one is copied, if it cannot refill it."""
-        upstream, batch = self.upstream, self._batch
-        if not isinstance(upstream, BufferedStage) or self._loses_unread or type(batch) is not dict:
-            return
-        if all(type(leaf) is np.ndarray and _is_arrows(leaf) for leaf in batch.values()):
-            upstream.channel.request(1)
 
     def state(self, snapshot: Snapshot) -> None:
         snapshot.check(self)
@@ -65,13 +60,6 @@ class SlicingStage(Stage):
         elif self._delivered < self._count:
             snapshot.hold_at(self.node.key, self._slice(self._delivered, self._count))
         snapshot.hold_at(self.node.input.key, unread)
-
-
-def _is_arrows(array: "np.ndarray[Any, Any]") -> bool:
-    owner: object = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    return not array.flags.writeable and type(owner).__module__.startswith("pyarrow")
 
 
 @functools.cache
