@@ -39,6 +39,8 @@ def _estimate(value: Any, visits: int, ancestors: set[int]) -> int:
         return sys.getsizeof(value)
     if cls is np.ndarray and not value.dtype.hasobject:
         return int(value.nbytes) + 112
+    if isinstance(value, np.number):
+        return value.nbytes + _SMALL_OBJECT_BYTES
     if visits < 1 or id(value) in ancestors:
         return _SMALL_OBJECT_BYTES
     try:

@@ -98,6 +98,8 @@ def _pick(leaf: Any, positions: Sequence[int]) -> list[Any]:
     if isinstance(leaf, np.ndarray):
         if isinstance(leaf, np.memmap):
             leaf = np.asarray(leaf)
+        if leaf.ndim == 1 and len(positions) == 1 and leaf.dtype.kind != "V":  # That is a view.
+            return [leaf[positions[0]]]
         if leaf.ndim == 1:
             return list(leaf[np.fromiter(positions, np.intp, len(positions))])
         # Row by row, so that one row held in a buffer does not keep its neighbours alive.
