@@ -1,14 +1,17 @@
 """No password, signature or token gets into a checkpoint, a plan, a log or an error."""
 
+import asyncio
 import base64
 import logging
 import socket
 import traceback
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
 import aiodata
-from aiodata import Dataset, Retry
+from aiodata import Dataset, Options, Retry
 from aiodata.codec import values
 from aiodata.engine.checkpoint.stored import read_checkpoint
 from aiodata.urls import redacted
@@ -74,15 +77,180 @@ async def test_a_checkpoint_has_no_signature_and_resumes_under_a_fresh_one(serve
         assert seen + [line async for line in it] == expected
 
 
-async def test_a_signature_that_only_a_function_knows_is_kept_with_a_warning(server, caplog):
-    urls = signed(server, 2, SECRET)
-    ds = aiodata.read_lines(Dataset.range(2).map(urls.__getitem__))
+@dataclass
+class Job:
+    url: str
+    label: int
+
+
+def signer(urls):
+    async def sign(number):
+        return urls[number]
+
+    return sign
+
+
+def numbers(urls):
+    return Dataset.range(len(urls))
+
+
+read = aiodata.read_lines
+MADE = {
+    "map": lambda urls: read(numbers(urls).map(urls.__getitem__)),
+    "parallel": lambda urls: read(numbers(urls).map(signer(urls), 4), num_parallel_reads=3),
+    "shuffle": lambda urls: read(numbers(urls).map(signer(urls)).shuffle(5, seed=0).prefetch(2)),
+    "repeat": lambda urls: read(numbers(urls).map(signer(urls)).shuffle(5, seed=0).repeat(2)),
+    "filter": lambda urls: read(
+        numbers(urls).map(signer(urls)).shuffle(5, seed=0).filter(lambda url: "f3" not in url)
+    ),
+    "bytes": lambda urls: read(numbers(urls).map(lambda i: urls[i].encode()).shuffle(5, seed=0)),
+    "batches": lambda urls: read(
+        numbers(urls).batch(4).map(lambda some: np.array(urls)[some]).prefetch(2).unbatch()
+    ),
+    "lists": lambda urls: read(Dataset.range(2).flat_map(lambda half: urls[half::2])),
+    "generator": lambda urls: read(Dataset.from_generator(lambda: iter(urls), replayable=True)),
+    "interleave": lambda urls: numbers(urls).map(signer(urls)).prefetch(2).interleave(read, 3),
+    "parallel interleave": lambda urls: (
+        numbers(urls).map(signer(urls)).interleave(read, 3, num_parallel_calls=2)
+    ),
+    "records": lambda urls: (
+        numbers(urls)
+        .map(lambda i: Job(urls[i], i))
+        .shuffle(5, seed=0)
+        .flat_map(lambda job: read(job.url).map(lambda line: (line, job.label)))
+    ),
+    "inside": lambda urls: numbers(urls).interleave(lambda i: read(urls[i]), 3),
+    "inner map": lambda urls: Dataset.range(2).interleave(
+        lambda half: read(Dataset.range(half, 8, 2).map(signer(urls)).shuffle(3, seed=0)), 2
+    ),
+    "inner list": lambda urls: Dataset.range(2).flat_map(
+        lambda half: Dataset.from_sequence(urls[half::2]).shuffle(3, seed=0).interleave(read, 2)
+    ),
+}
+
+
+def has_no_secret(state, secret=SECRET):
+    stored = values.encode(read_checkpoint(state, False))
+    return secret.encode() not in stored and secret.encode("utf-32-le") not in stored
+
+
+@pytest.mark.parametrize("kind", ["values", "positions"])
+@pytest.mark.parametrize("make", MADE.values(), ids=MADE)
+async def test_urls_that_the_pipeline_signs_are_signed_again_on_a_resume(server, make, kind):
+    def opened(secret, state):
+        ds = make(signed(server, 8, secret))
+        return ds.with_options(Options(checkpoint=kind)).open(resume=state)
+
+    expected = await make(signed(server, 8, SECRET)).to_list()
+    seen, state = [], None
+    for run, count in enumerate([4, 0, 7, 1]):  # each signature has expired by the next run
+        async with opened(f"{SECRET}{run}", state) as it:
+            seen += [await anext(it) for _ in range(count)]
+            state = await it.checkpoint()
+        assert has_no_secret(state)
+    async with opened("fresh", state) as it:
+        assert seen + [line async for line in it] == expected
+
+
+@pytest.mark.parametrize("reads", [read, lambda urls: urls.interleave(read, 2)])
+async def test_signed_urls_are_made_again_on_other_workers(server, reads):
+    def worker(secret, count, index):
+        urls = signed(server, 8, secret)
+        return reads(numbers(urls).auto_shard(count, index).map(signer(urls)).shuffle(2, seed=0))
+
+    expected = await worker(SECRET, 1, 0).to_list()
+    seen, states = [], []
+    for index in range(2):
+        async with worker(SECRET, 2, index).open() as it:
+            seen += [await anext(it) for _ in range(4)]
+            states.append(await it.checkpoint())
+    assert all(map(has_no_secret, states))
+    for index in range(3):
+        async with worker("fresh", 3, index).open(resume=states) as it:
+            seen += [line async for line in it]
+    assert sorted(seen) == sorted(expected)
+
+
+async def test_signed_urls_from_a_file_are_read_from_it_again(server, tmp_path):
+    (tmp_path / "urls.txt").write_text("\n".join(signed(server, 8, SECRET)))
+    ds = read(read(tmp_path / "urls.txt").shuffle(9, seed=0))
     async with ds.open() as it:
+        seen = [await anext(it) for _ in range(4)]
+        state = await it.checkpoint()
+    assert has_no_secret(state)
+    async with ds.open(resume=state) as it:
+        seen += [line async for line in it]
+    assert len(seen) == len(set(seen)) == 24
+
+
+async def test_a_url_that_is_not_made_again_is_refused_by_name(server):
+    urls = signed(server, 4, SECRET)
+    async with read(Dataset.range(2).map(signer(urls))).open() as it:
         await anext(it)
         state = await it.checkpoint()
-    assert "holds the signed URLs" in caplog.text and SECRET not in caplog.text
+    with pytest.raises(aiodata.CheckpointError, match=r"f0\.txt\?id=0\. .* did not give"):
+        async with read(Dataset.range(2).map(signer(urls[2:]))).open(resume=state) as it:
+            [line async for line in it]
+
+
+async def test_a_failing_signer_is_reported_once_for_each_name(server):
+    urls, failures = signed(server, 4, SECRET), []
+    del urls[3]
+    names = Dataset.from_sequence([3, 0, 1, 3, 2]).map(signer(urls))
+    ds = read(names).ignore_errors(on_error=failures.append)
+    async with ds.open() as it:
+        seen = [await anext(it) for _ in range(4)]
+        state = await it.checkpoint()
     async with ds.open(resume=state) as it:
-        assert len([line async for line in it]) == 5
+        assert len(seen + [line async for line in it]) == 9
+    assert len(failures) == 2
+
+
+async def test_signed_urls_in_the_data_are_kept(server, tmp_path):
+    urls = signed(server, 6, SECRET)
+    (tmp_path / "0.txt").write_text("\n".join(urls))
+    paths = Dataset.range(1).map(lambda i: tmp_path / f"{i}.txt")
+    ds = paths.interleave(lambda path: read(path).shuffle(9, seed=0), 1)
+    async with ds.open() as it:
+        first = await anext(it)
+        state = await it.checkpoint()
+    async with ds.open(resume=state) as it:
+        assert sorted([first] + [url async for url in it]) == urls
+
+
+async def test_an_interleave_that_has_opened_nothing_yet_holds_no_signature(server):
+    urls, signing, go_on = signed(server, 4, SECRET), asyncio.Event(), asyncio.Event()
+
+    async def sign(number):
+        if number == 2:
+            signing.set()
+            await go_on.wait()
+        return urls[number]
+
+    ds = numbers(urls).map(sign, 2).shuffle(4, seed=0).interleave(read, 2)
+    async with ds.open() as it:
+        first = asyncio.ensure_future(anext(it))
+        await signing.wait()
+        state = await it.checkpoint(wait=False)
+        go_on.set()
+        expected = [await first] + [line async for line in it]
+    assert has_no_secret(state)
+    async with ds.open(resume=state) as it:
+        assert [line async for line in it] == expected
+
+
+async def test_block_shuffle_resumes_under_fresh_signatures(server):
+    def shuffled(secret):
+        urls = signed(server, 4, secret)
+        return read(numbers(urls).map(signer(urls))).block_shuffle(seed=0)
+
+    expected = await shuffled(SECRET).to_list()
+    async with shuffled(SECRET).open() as it:
+        seen = [await anext(it) for _ in range(4)]
+        state = await it.checkpoint()
+    assert has_no_secret(state)
+    async with shuffled("fresh").open(resume=state) as it:
+        assert seen + [line async for line in it] == expected
 
 
 def everything_about(error):

@@ -34,6 +34,7 @@ class Resharder:
         self.workers = workers
         self.index = index
         self.new = Snapshot()
+        self.new.mark_unsigned({key for each in old if each for key in each.unsigned})
         self.pooled: list[Any] = []  # what waited at the output of the node being visited
         self._turns = turns
         self._grouping: Grouping | None = None  # set while a later stage may group what is held
@@ -167,11 +168,9 @@ def _plain_stretch(node: Node, grouping: Grouping) -> list[Node]:
 
 def _cut(old: Snapshot, keys: set[int], source: int) -> State:
     """The snapshot of the nodes with these keys alone, as if their source had ended."""
-    return {
-        "states": {key: state for key, state in old.states.items() if key in keys},
-        "waiting": {key: held for key, held in old.waiting.items() if key in keys},
-        "ended": [source, *keys.intersection(old.ended)],
-    }
+    cut = old.part(keys)
+    cut.ended.append(source)
+    return cut.plain
 
 
 def _down_to_block_shard(node: Node) -> list[Node]:

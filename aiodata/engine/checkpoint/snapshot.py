@@ -120,10 +120,28 @@ class Snapshot:
     def rewind(self, key: int, rewind: Rewind) -> None:
         self.plain.setdefault("rewinds", {})[key] = rewind
 
+    @property
+    def unsigned(self) -> set[int]:
+        """The keys of the readers whose file names are saved without their signatures."""
+        return set(self.plain.get("unsigned", ()))
+
+    def mark_unsigned(self, keys: set[int]) -> None:
+        if keys:
+            self.plain["unsigned"] = sorted(self.unsigned | keys)
+
+    def part(self, keys: set[int]) -> "Snapshot":
+        """The snapshot of the nodes with these keys alone."""
+        plain: State = {}
+        for name, held in self.plain.items():
+            kept = [key for key in held if key in keys]
+            plain[name] = {key: held[key] for key in kept} if isinstance(held, dict) else kept
+        return Snapshot(plain)
+
     def merge(self, other: "Snapshot") -> None:
         """Adds an earlier snapshot of the stages further up."""
         self.states.update(other.states)
         self.ended += other.ended
+        self.mark_unsigned(other.unsigned)
         self.blocking_steps += other.blocking_steps
         for key, held in other.waiting.items():
             self.hold_shared(key, held)
@@ -148,4 +166,4 @@ class Snapshot:
         return inner.plain
 
     def mentions(self, key: int) -> bool:
-        return key in self.waiting or key in self.ended or key in self.rewinds
+        return any(key in each for each in (self.waiting, self.ended, self.rewinds, self.unsigned))

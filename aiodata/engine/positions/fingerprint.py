@@ -1,12 +1,15 @@
 """A quick checksum of an element, to notice that a resume has made another one."""
 
 import dataclasses
+import os
 import zlib
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
 import numpy as np
+
+from aiodata.urls import redacted
 
 _PARTS = 8  # of a container
 _LENGTH = 64  # of a text or an array
@@ -16,13 +19,15 @@ _DEPTH = 4
 def fingerprint(value: Any, checksum: int = 0, depth: int = _DEPTH) -> int:
     """Looks at the start of each part only. Objects of unknown classes all look alike."""
     if isinstance(value, str | bytes):
-        if isinstance(value, str) and "/" in value:  # perhaps a path, whose folder may change
-            value = value[value.rindex("/") :]
+        if isinstance(value, bytes) and value.startswith(b"http"):
+            value = os.fsdecode(value)
+        if isinstance(value, str) and "/" in value:  # a path's folder and signature may change
+            value = "/" + redacted(value).rpartition("/")[2]
         return zlib.crc32(ascii((len(value), value[:_LENGTH])).encode(), checksum)
     if isinstance(value, int | float | np.number):
         return zlib.crc32(str(hash(value) if value == value else "nan").encode(), checksum)
     if isinstance(value, np.ndarray):
-        start = b"" if value.dtype.kind in "OT" else value.flat[:_LENGTH].tobytes()
+        start = b"" if value.dtype.kind in "OSTU" else value.flat[:_LENGTH].tobytes()
         return zlib.crc32(start + str(value.shape).encode(), checksum)
     if isinstance(value, Mapping):
         parts = list(islice(value.values(), _PARTS))

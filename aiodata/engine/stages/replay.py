@@ -9,6 +9,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Restored, Stage, build, runs, start
 from aiodata.engine.positions.fingerprint import fingerprint
 from aiodata.engine.stages.calls.parallel import ParallelStage
+from aiodata.engine.stages.signing import SigningStage
 from aiodata.errors import CheckpointError
 from aiodata.log import warn
 from aiodata.plan.node import Node
@@ -31,7 +32,7 @@ class ReplayStage(Stage):
         if rewind is not None:
             self.rest = build(node, context.resuming(rewind.snapshot))
         elif node.key not in saved.ended:
-            self.rest = start(node, context)
+            self.rest = (SigningStage if node.key in saved.unsigned else start)(node, context)
         super().__init__(node, context, inputs=())
         self.waiting = deque(saved.waiting.get(node.key, ()))
         self._hand_over_calls()

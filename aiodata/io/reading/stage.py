@@ -17,8 +17,13 @@ from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.failures import GAP
+from aiodata.engine.stages.signing import (
+    has_plain_names,
+    may_hold_signatures,
+    save_unsigned,
+    unsigned,
+)
 from aiodata.engine.stages.sources.file_list import FileList
-from aiodata.engine.stages.sources.lookup import Items
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.fields import NO_EFFECT
@@ -30,8 +35,7 @@ from aiodata.io.reading.open_file import OpenFile, Reading
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.calls import shown
 from aiodata.plan.nodes.passing import relayed
-from aiodata.plan.nodes.shard import Shard
-from aiodata.plan.tree import find, walk
+from aiodata.plan.tree import find
 from aiodata.urls import is_url, redacted
 
 _TUNED_READS = 4
@@ -77,7 +81,7 @@ class _ReadStage(Stage):
     node: Read
 
     def __init__(self, node: Read, context: Context) -> None:
-        self._has_plain_names = all(map(_gives_plain_names, walk(node.input)))
+        self._has_plain_names = has_plain_names(node)  # so they can be taken early
         is_relayed = node.reads not in (None, 1) and not self._has_plain_names
         super().__init__(node, context, [relayed(node.input, 1)] if is_relayed else None)
         self.reading = Reading(self, node.file_format, node.compression, node.storage_options)
@@ -227,33 +231,30 @@ class _ReadStage(Stage):
             await file.close()
         self.files.clear()
 
+    def save(self, snapshot: Snapshot) -> None:
+        if may_hold_signatures(self):
+            save_unsigned(self, super().save, snapshot)
+        else:
+            super().save(snapshot)
+
     def state(self, snapshot: Snapshot) -> State:
         saved = []
         for file in self.files:
-            state = {"path": self._stored_name(file.path), "start": file.start, "skip": file.skip}
+            path = self._stored_name(file.path, snapshot)
+            state = {"path": path, "start": file.start, "skip": file.skip}
             if file.start is not None or file.skip:
                 snapshot.blocking_steps.append(partial(_identify, file, state))
             saved.append(state)
         return {"files": saved}
 
-    def _stored_name(self, path: str) -> str:
+    def _stored_name(self, path: str, snapshot: Snapshot) -> str:
         if (name := redacted(path)) == path or self._names.find(name) == path:
             return name
-        self.run.advise_once(
-            f"a checkpoint holds the signed URLs that {self.node.place} was reading, since a "
-            "resume could not make them again. To keep them out, give it a list of the URLs"
-        )
-        return path
+        return unsigned(self, path, snapshot)
 
 
 def _identify(file: OpenFile, state: State) -> None:
     state["identity"] = file.identify()
-
-
-def _gives_plain_names(node: Node) -> bool:
-    """Whether its outputs can be taken early: they need no waiting and none of the user's code."""
-    is_plain = node.has(Trait.SELF_CONTAINED) and not node.has(Trait.READS_FILES)
-    return is_plain or type(node) is Items or isinstance(node, Shard)
 
 
 @reshards(Read)

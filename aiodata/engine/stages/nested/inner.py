@@ -17,6 +17,7 @@ from aiodata.engine.positions.marks import Marks, MarksStage
 from aiodata.engine.stages.live.read_twice import check_live_sources
 from aiodata.engine.stages.nested.iterated import InnerStream, Iteration
 from aiodata.engine.stages.nested.originals import Original, Originals
+from aiodata.engine.stages.signing import may_hold_signatures, unsigned
 from aiodata.engine.stages.sources.lookup import Items
 from aiodata.engine.stages.sources.numbers import Range
 from aiodata.engine.stages.sources.selection import listed, slices_of
@@ -29,7 +30,7 @@ from aiodata.plan.node import HasPlan, Node, State, Trait
 from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.text import signature
-from aiodata.plan.tree import walk
+from aiodata.plan.tree import find, walk
 
 
 class NestingStage(Stage):
@@ -38,6 +39,7 @@ class NestingStage(Stage):
     node: Interleave
     inner_context: Context
     originals: Originals
+    reads_files = False  # an inner dataset has, so the inputs may be file names
     _calls = 0
 
     async def pull_inner(self, stage: Stage, want: int) -> Chunk:
@@ -179,6 +181,7 @@ class Inner:
             self._check_same(self._signatures())
         if any(each.has(Trait.LIVE) for each in self._nodes.values()):
             check_live_sources(given, owner.run)
+        owner.reads_files = owner.reads_files or find(plan, Trait.READS_FILES) is not None
         self.is_free = all(
             type(each) in (Range, Items) or each.has(Trait.LISTS_FILES | Trait.READS_FILES)
             for each in walk(plan)
@@ -235,6 +238,8 @@ class Inner:
         if self.channel.closed and self.channel.error is None and not made_again:
             return state
         state["element"] = snapshot.kept(self._input_to_save())
+        if self.owner.reads_files and may_hold_signatures(self.owner):
+            state["element"] = unsigned(self.owner, state["element"], snapshot)
         if self.iteration is not None:
             return {**state, **self.iteration.state()}
         if stage is None:

@@ -14,6 +14,7 @@ from aiodata.engine.core.holding import passing_the_limit
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.stages.nested.inner import Inner, NestingStage
 from aiodata.engine.stages.nested.originals import Originals
+from aiodata.engine.stages.signing import may_hold_signatures, save_unless_signed, save_unsigned
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tuning.budget import TunedCapacity
 from aiodata.plan.node import State, Trait
@@ -42,6 +43,8 @@ class InterleaveStage(NestingStage):
         self.taken: int = state.get("taken", 0)  # from the present block
         self.opened: int = state.get("opened", 0)
         self.input_ended = False
+        self._is_at_start = not state
+        self.reads_files = context.saved is not None and node.key in context.saved.unsigned
 
     def inners(self) -> list[Inner]:
         return [inner for inner in (*self.cycle, *self.queued) if inner is not None]
@@ -71,6 +74,7 @@ class InterleaveStage(NestingStage):
     async def generate(self) -> Chunks:
         while True:
             if chunk := self.gather():
+                self._is_at_start = False
                 yield chunk
                 continue
             inner = self.cycle[self.place]
@@ -137,6 +141,14 @@ class InterleaveStage(NestingStage):
     def leave(self, inner: Inner) -> None:
         self.cycle[self.place] = None
         self.discard([inner.item])
+
+    def save(self, snapshot: Snapshot) -> None:
+        if self.reads_files and may_hold_signatures(self):
+            save_unsigned(self, super().save, snapshot)
+        elif self._is_at_start and may_hold_signatures(self):
+            save_unless_signed(super().save, snapshot)
+        else:
+            super().save(snapshot)
 
     def state(self, snapshot: Snapshot) -> State:
         snapshot.check(self)
