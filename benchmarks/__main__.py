@@ -52,6 +52,12 @@ def main(arguments=None) -> int:
     parser.add_argument("--quick", action="store_true", help="a tenth of the input: a smoke test")
     parser.add_argument("--no-peers", action="store_true", help="only aiodata and the baselines")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here")
+    parser.add_argument(
+        "--free-threaded",
+        type=os.path.abspath,
+        metavar="PYTHON",
+        help="a Python without the GIL that has aiodata, for the row no-gil",
+    )
     args = parser.parse_args(arguments)
     rounds = (1 if args.quick else 3) if args.rounds is None else args.rounds
     if rounds < 1:
@@ -78,10 +84,10 @@ def main(arguments=None) -> int:
     start = time.monotonic()
     run = {"version": 1, "machine": describe_machine(), "rounds": rounds, "quick": args.quick}
     run["rows"] = []
+    settings = {"quick": args.quick, "peers": not args.no_peers}
     for group, row in chosen.values():
-        run["rows"].append(
-            race(group, row, rounds=rounds, quick=args.quick, peers=not args.no_peers)
-        )
+        raced = race(group, row, rounds=rounds, free_threaded=args.free_threaded, **settings)
+        run["rows"].append(raced)
         run["seconds"] = time.monotonic() - start
         if args.json:  # After every row, so that an interrupted run keeps what it has.
             args.json.write_text(json.dumps(run, indent=1) + "\n")

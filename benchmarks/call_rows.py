@@ -1,7 +1,6 @@
 """Workloads of `map`: order by key, checkpoints beside slow calls, threads without the GIL."""
 
 import asyncio
-import sysconfig
 import time
 from itertools import pairwise
 
@@ -87,16 +86,18 @@ async def rollouts_aiodata(trial, checkpoints):
 
 no_gil = Row(
     "no-gil",
-    "python's function with `AUTOTUNE` and no executor; threads help only on free-threaded Python",
+    "python's function with `AUTOTUNE` and no executor, also on free-threaded Python 3.14",
     size=16_000,
     expected=worker_rows.python_answer,
 )
-IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
-no_gil.target("aiodata", "one core", at_least=1.25 if IS_FREE_THREADED else 0.85)
+no_gil.target("aiodata, no GIL", "one core, no GIL", at_least=1.25)
+no_gil.target("aiodata", "one core", at_least=0.85)
+no_gil.entrant("one core, no GIL", "baseline", free_threaded=True)(worker_rows.python_one_core)
 no_gil.entrant("one core", "baseline")(worker_rows.python_one_core)
 
 
 @no_gil.entrant("aiodata")
+@no_gil.entrant("aiodata, no GIL", free_threaded=True)
 async def no_gil_aiodata(trial):
     texts = aiodata.Dataset.from_sequence(sentences(trial.size))
     batches = texts.map(tokenize_text, aiodata.AUTOTUNE).batch(worker_rows.BATCH)

@@ -26,14 +26,14 @@ def bars_of(row: dict) -> list[tuple[float, str, str]]:
     return sorted(bars, reverse=True) if any(role != "ours" for *_, role in bars) else []
 
 
-def svg(run: dict) -> str:
+def svg(rows: list[dict]) -> str:
     shapes = [text(MARGIN, MARGIN, "Elements a second. Each panel has its own scale.")]
     for position, (role, label) in enumerate(LEGEND.items()):
         x = MARGIN + PANEL_WIDTH + LABEL_WIDTH + 90 * position
         shapes += [bar(x, MARGIN, 14, role), text(x + 20, MARGIN, label)]
 
     bottoms = [MARGIN + 2 * LINE] * 2
-    for row in run["rows"]:
+    for row in rows:
         if not (bars := bars_of(row)):
             continue
         column = bottoms.index(min(bottoms))

@@ -13,6 +13,8 @@ from pathlib import Path
 from benchmarks.race import ROOT, TrialError, run_trial
 from benchmarks.row import groups, rows_of
 
+CLEAR_GAIN = 1.5  # two pairs above this end a row: further ones would only be slow
+
 
 def checkout(commit: str, folder: Path) -> None:
     """That commit's package, beside today's benchmarks."""
@@ -33,6 +35,8 @@ def speed_ratios(group, row, entrant, other: Path, pairs: int) -> list[float]:
         }
         ratio = figures[ROOT][row.metric] / figures[other][row.metric]
         ratios.append(ratio if row.metric == "rate" else 1 / ratio)
+        if len(ratios) > 1 and min(ratios) > CLEAR_GAIN:
+            break
     return ratios
 
 
@@ -50,6 +54,8 @@ def main(arguments=None) -> None:
                 continue
             for name in dict.fromkeys(target.subject for target in row.targets):
                 entrant = row.entrants[name]
+                if entrant.free_threaded:
+                    continue
                 if row.prepare:
                     row.prepare(entrant.size)
                 try:
@@ -57,7 +63,7 @@ def main(arguments=None) -> None:
                 except TrialError as error:
                     print(f"{row.name}: {name}: left out: {str(error).splitlines()[-1]}")
                     continue
-                spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+                spread = f"{min(ratios):.2f} to {max(ratios):.2f}, {len(ratios)} pairs"
                 print(
                     f"{row.name}: {name}: {statistics.median(ratios):.2f}x ({spread})", flush=True
                 )

@@ -24,11 +24,11 @@ class TrialError(Exception):
     pass
 
 
-def run_trial(group: str, row: str, entrant: str, size: int, root: Path = ROOT) -> dict:
+def run_trial(group, row, entrant, size, root: Path = ROOT, python=sys.executable) -> dict:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
         result = Path(folder, "result.json")
         process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.trial", group, row, entrant, str(size), result],
+            [python, "-m", "benchmarks.trial", group, row, entrant, str(size), result],
             cwd=root,
             # Without cached bytecode, imports and worker start-up would time the compiler.
             env={**os.environ, "PYTHONDONTWRITEBYTECODE": ""},
@@ -53,7 +53,9 @@ def run_trial(group: str, row: str, entrant: str, size: int, root: Path = ROOT) 
         return json.loads(result.read_text())
 
 
-def race(group: str, row: Row, *, rounds: int, quick: bool, peers: bool) -> dict:
+def race(
+    group: str, row: Row, *, rounds: int, quick: bool, peers: bool, free_threaded=None
+) -> dict:
     expected = functools.cache(lambda size: json.loads(json.dumps(row.expected(size))))
     rounds = 1 if row.once else 3 * rounds if row.noisy and not quick else rounds
     results = {}
@@ -62,6 +64,9 @@ def race(group: str, row: Row, *, rounds: int, quick: bool, peers: bool) -> dict
             continue
         if entrant.needs and importlib.util.find_spec(entrant.needs) is None:
             progress(f"{row.name}: {entrant.name} sits out: {entrant.needs} is not installed")
+            continue
+        if entrant.free_threaded and free_threaded is None:
+            progress(f"{row.name}: {entrant.name} sits out: it needs --free-threaded")
             continue
         size = entrant.size // QUICK_DIVISOR if quick else entrant.size
         if row.prepare:
@@ -78,8 +83,9 @@ def race(group: str, row: Row, *, rounds: int, quick: bool, peers: bool) -> dict
         for name, result in results.items():
             if result["error"]:
                 continue
+            python = free_threaded if row.entrants[name].free_threaded else sys.executable
             try:
-                outcome = run_trial(group, row.name, name, result["size"])
+                outcome = run_trial(group, row.name, name, result["size"], python=python)
                 if outcome["answer"] != expected(result["size"]):
                     raise TrialError(
                         f"wrong answer: {outcome['answer']}, not {expected(result['size'])}"
@@ -97,7 +103,7 @@ def race(group: str, row: Row, *, rounds: int, quick: bool, peers: bool) -> dict
     return {
         "name": row.name,
         "group": group,
-        "description": row.description + ("; three times the rounds" if row.noisy else ""),
+        "description": row.description,
         "metric": row.metric,
         "entrants": results,
         "targets": [judge(target, results) for target in row.targets],

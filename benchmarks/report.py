@@ -92,24 +92,27 @@ def markdown_table(headings, rows) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def markdown(run: dict, chart_name: str) -> str:
+def machine_text(run: dict) -> str:
     machine = run["machine"]
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    targets = [
-        (*cells[:-1], cells[-1] if cells[-1] == "met" else f"**{cells[-1]}**")
-        for cells in all_target_cells(run)
+    host = f"{machine['cores']} cores of {machine['processor']}"
+    return f"{host}, {machine['system']}, Python {machine['python']}"
+
+
+def targets_table(rows: list[dict]) -> str:
+    """A line for each row. A result that misses its target is bold."""
+
+    def show(row, target):
+        _, comparison, result, bound, verdict = target_cells(row, target)
+        result = {"met": result, "missed": f"**{result}**"}.get(verdict, verdict)
+        bound = bound.replace("at least ", "≥ ").replace("at most ", "≤ ")
+        return f"{comparison.removeprefix('rate: ')}: {result} ({bound})"
+
+    lines = [
+        (row["name"], row["description"], "<br>".join(show(row, each) for each in row["targets"]))
+        for row in rows
     ]
-    figures = [(row["name"], row["description"], entrant_figures(row)) for row in run["rows"]]
-    parts = [
-        (
-            f"Measured on {machine['cores']} cores of {machine['processor']}, {machine['system']}, "
-            f"Python {machine['python']}, with {versions}."
-        ),
-        f"![Elements a second, for aiodata, the baselines and the peers]({chart_name})",
-        "### Targets",
-        summary(run),
-        markdown_table(TARGET_HEADINGS, targets),
-        "### Figures",
-        markdown_table(("Row", "Workload", "Median"), figures),
-    ]
-    return "\n\n".join(parts)
+    return markdown_table(("Row", "Workload", "Result (target)"), lines)
+
+
+def medians_table(rows: list[dict]) -> str:
+    return markdown_table(("Row", "Median"), [(row["name"], entrant_figures(row)) for row in rows])

@@ -33,6 +33,7 @@ class Entrant:
     role: Role
     needs: str | None
     size: int
+    free_threaded: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,15 +64,18 @@ class Row:
     entrants: dict[str, Entrant] = field(default_factory=dict)
     targets: list[Target] = field(default_factory=list)
 
-    def entrant(self, name, role: Role = "ours", *, needs=None, size=None, **settings):
+    def entrant(
+        self, name, role: Role = "ours", *, needs=None, size=None, free_threaded=False, **settings
+    ):
         """Register a function, to be called with a `Trial` and `settings`.
 
         It sits out if the module `needs` is not installed. `size` replaces the row's own.
+        A `free_threaded` one runs on the interpreter that the command was given for that.
         """
 
         def register(function):
             run = partial(function, **settings)
-            self.entrants[name] = Entrant(name, run, role, needs, size or self.size)
+            self.entrants[name] = Entrant(name, run, role, needs, size or self.size, free_threaded)
             return function
 
         return register

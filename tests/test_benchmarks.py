@@ -1,4 +1,6 @@
 import json
+import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -65,21 +67,39 @@ def test_a_row_that_does_not_exist_is_refused(capsys):
     assert "no row or group matches 'tinny'" in capsys.readouterr().err
 
 
-def test_a_run_prints_its_ratios_and_only_a_full_one_is_published(tmp_path, capsys):
-    results, page = tmp_path / "results.json", tmp_path / "page.md"
+def test_an_entrant_without_the_gil_runs_only_on_the_interpreter_given_for_it(tmp_path):
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\necho the other interpreter; exit 3")
+    python.chmod(0o755)
+    row = rows_of("call")["no-gil"]
+    row = replace(row, entrants={"aiodata, no GIL": row.entrants["aiodata, no GIL"]})
+    settings = {"rounds": 1, "quick": True, "peers": False}
+    assert race("call", row, **settings)["targets"][0]["verdict"] == "not run"
+    raced = race("call", row, free_threaded=python, **settings)
+    assert "the other interpreter" in raced["entrants"]["aiodata, no GIL"]["error"]
+
+
+def test_a_run_prints_its_ratios_and_only_a_whole_one_is_published(tmp_path, capsys):
+    results = tmp_path / "results.json"
     assert main(["tiny", "--quick", "--no-peers", "--json", str(results)]) == 0
     assert "at least 1.20x" in capsys.readouterr().out
 
-    page.write_text(f"before\n{publish.START}\nstale\n{publish.END}\nafter\n")
-    with pytest.raises(SystemExit):
-        publish.main([str(results), "--page", str(page)])
-    assert "stale" in page.read_text()
+    pages = [tmp_path / "performance.md", tmp_path / "benchmarks.md"]
+    for page in pages:
+        page.write_text(f"before\n{publish.START}\nstale\n{publish.END}\nafter\n")
+    run = json.loads(results.read_text())
+    for change, refusal in [({}, "--quick"), ({"quick": False, "rounds": 3}, "it lacks io, ")]:
+        results.write_text(json.dumps(run := {**run, **change}))
+        with pytest.raises(SystemExit):
+            publish.main([str(results), "--docs", str(tmp_path)])
+        assert refusal in capsys.readouterr().err and "stale" in pages[0].read_text()
 
-    results.write_text(json.dumps({**json.loads(results.read_text()), "quick": False, "rounds": 3}))
-    publish.main([str(results), "--page", str(page)])
-    text = page.read_text()
-    assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text
-    assert "| tiny | rate: aiodata, fused / generator chain |" in text
-    assert "generator chain" in [
-        each.text for each in ElementTree.parse(tmp_path / "page.svg").iter()
-    ]
+    rows = [{**run["rows"][0], "name": name} for group in groups() for name in rows_of(group)]
+    results.write_text(json.dumps({**run, "rows": rows}))
+    publish.main([str(results), "--docs", str(tmp_path)])
+    for page, row in zip(pages, ["tiny", "growth-tiny"], strict=True):
+        text = page.read_text()
+        assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text
+        assert re.search(rf"\| {row} \|.*aiodata, fused / generator chain: \S+ \(≥ 1.20x\)", text)
+    chart = ElementTree.parse(tmp_path / "performance.svg")
+    assert "generator chain" in [each.text for each in chart.iter()]
