@@ -31,10 +31,13 @@ def pages():
     """The text of each page, by its file name."""
     methods = {"Sources": [], "Transforms": [], "Running and inspecting": []}
     for name in public(Dataset):
-        methods[kind_of_method(name)].append(f".. automethod:: Dataset.{name}")
+        methods[kind_of_method(name)].append(name)
     dataset = [".. autoclass:: Dataset()"]
-    for title, directives in methods.items():
-        dataset += [heading(title, "-"), *directives]
+    for title, names in methods.items():
+        links = ", ".join(f":meth:`{name} <Dataset.{name}>`" for name in sorted(names))
+        dataset.append(f"**{title}:** {links}")
+    for title, names in methods.items():
+        dataset += [heading(title, "-"), *(f".. automethod:: Dataset.{name}" for name in names)]
 
     names = [n for n in aiodata.__all__ if n != "Dataset" and callable(getattr(aiodata, n))]
     groups = {title: [] for title in reversed(GROUPS)}
@@ -63,7 +66,8 @@ def write(folder):
 
 
 def public(cls):
-    return [name for name in dir(cls) if not name.startswith("_")]
+    """In the order of the source, which has the common ones first and related ones together."""
+    return [name for base in cls.__mro__ for name in vars(base) if not name.startswith("_")]
 
 
 def kind_of_method(name):
