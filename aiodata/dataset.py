@@ -1272,7 +1272,10 @@ class Dataset(HasPlan, Generic[T_co]):
         return self._then(Throttle, limit=count, shared=True, name=name)
 
     def progress(self, description: str | None = None, *, name: str | None = None) -> Dataset[T_co]:
-        """Shows a tqdm bar of the elements that pass, with a total where it is known."""
+        """Shows a tqdm bar of the elements that pass, with a total where it is known.
+
+        After a resume it counts from 0, without a total.
+        """
         from aiodata.engine.stages.passing.progress import Progress
 
         return self._then(Progress, description=description, name=name)

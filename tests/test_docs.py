@@ -49,6 +49,15 @@ def test_the_first_example_of_the_readme_runs_as_pasted(tmp_path):
     assert (result.stdout.split(), result.stderr) == (["(400,)", "(400,)", "(200,)"], "")
 
 
+async def test_the_first_batch_job_can_be_run_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = BLOCK.search((ROOT / "docs/batch-inference.md").read_text())[2]
+    code = compile(source, "job", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    for _ in range(2):
+        await eval(code, job := {})
+        assert len(job["paths"]) == 3
+
+
 def prose(page):
     return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
 
