@@ -13,8 +13,7 @@ sys.path[:0] = [str(DOCS), str(DOCS.parent)]
 
 import api_pages  # noqa: E402
 
-from aiodata.engine.stages.grouped_batch import MAX_KEYS  # noqa: E402
-from aiodata.formats.base.blocks import MAX_RECORD_BYTES  # noqa: E402
+import aiodata  # noqa: E402
 
 project = html_title = "aiodata"
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
@@ -28,7 +27,11 @@ autodoc_typehints = "none"  # the overloads of `map` alone would fill a screen
 autodoc_preserve_defaults = True
 autodoc_member_order = "bysource"
 # Defaults whose text in the source tells a reader nothing.
-DEFAULTS = {"MAX_KEYS": MAX_KEYS, "MAX_RECORD_BYTES": MAX_RECORD_BYTES, Exception: "Exception"}
+DEFAULTS = {
+    "MAX_KEYS": aiodata.Dataset.batch.__kwdefaults__["max_keys"],
+    "MAX_RECORD_BYTES": aiodata.read_lines.__kwdefaults__["max_record_bytes"],
+    Exception: "Exception",
+}
 
 MOCKED = ["aiokafka", "datasets", "nats", "opentelemetry", "pyarrow", "ray", "redis", "torch"]
 
