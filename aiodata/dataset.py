@@ -218,11 +218,11 @@ class Dataset(HasPlan, Generic[T_co]):
     ) -> Dataset[U]:
         """What `fn(*args)` yields, called anew for each pass. A sync generator gets a thread.
 
-        `ack` is called with lists of its elements once all that was made from them is finished.
-        With `ack_order="source"` an element also waits for all earlier ones, with `"any"` for none,
-        and with a function for the earlier ones that it gives the same key.
-        `replayable` says that every call yields the same, so a resume may run it again and skip.
-        `generator` is tf.data's name for `fn`.
+        - `ack`: is called with lists of the elements, once all that was made from them is finished.
+        - `ack_order`: which earlier elements a finished one waits for. With "source" it waits for
+          all, with "any" for none, and with a function for those that get the same key.
+        - `replayable`: every call yields the same, so a resume may run it again and skip.
+        - `generator`: tf.data's name for `fn`.
 
         >>> list(Dataset.from_generator(reversed, args=("abc",)))
         ['c', 'b', 'a']

@@ -105,14 +105,18 @@ def read_csv(
 ) -> Dataset[dict[str, Any]]:
     """Read a dict from each row of a CSV or TSV file.
 
-    Cells are text, except that `types` maps a column to `int`, `float`, `bool`, `Decimal` or a
-    function of the text; an empty cell of such a column is None, as is any cell in `null_values`.
-    The delimiter, the decimal mark and a title above the header are found from the file unless
-    `delimiter`, `decimal` and `skip_rows` give them. `column_names` replaces the header, or stands
-    in for it with `header=False`. `allow_ragged` fills short rows with None and trims long ones.
-    Rows of only empty cells are skipped with a warning, unless `keep_empty_rows` says what to do.
-    `quoting=False` makes the double quote an ordinary character, and `escapechar` is what stands
-    before a quote that is text: a backslash in Spark's files.
+    The delimiter, the decimal mark and a title above the header are found from the file.
+
+    - `types`: maps a column to `int`, `float`, `bool`, `Decimal` or a function of the text. An
+      empty cell of such a column is None. Other cells are text.
+    - `null_values`: cells that are None in any column, such as "NA".
+    - `delimiter`, `decimal`, `skip_rows`: take the place of what would be found.
+    - `column_names`: replaces the header, or stands in for it with `header=False`.
+    - `allow_ragged`: fills short rows with None, and trims long ones.
+    - `keep_empty_rows`: whether to keep rows of only empty cells. Unset, they are skipped with a
+      warning.
+    - `quoting`: False makes the double quote an ordinary character.
+    - `escapechar`: what stands before a quote that is text, such as a backslash in Spark's files.
 
     >>> import aiodata, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
