@@ -1,22 +1,16 @@
 """enumerate: a running number beside each element."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk
 from aiodata.engine.driver.builtin import ByPosition, OperatorNode
-from aiodata.plan.node import Trait, plan_node
+from aiodata.plan.node import Trait, argument, plan_node
 
 
 @plan_node
 class Enumerate(OperatorNode):
     kind = "enumerate"
     declares = Trait.POSITIONAL | Trait.ONE_TO_ONE | Trait.KEEPS_GAPS
-    first: int
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"start": self.first}
+    first: int = argument("start")
 
     def input_context(self, context: Context) -> Context:
         return context.counting_failures()

@@ -1,13 +1,10 @@
 """skip: all but the first elements."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from aiodata.elements.columns.block import as_rows
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk
 from aiodata.engine.driver.builtin import ByPosition, OperatorNode
-from aiodata.plan.node import Trait, plan_node
+from aiodata.plan.node import Trait, argument, plan_node
 from aiodata.plan.nodes.passing import NOOP
 from aiodata.plan.nodes.slicing import Slicing
 
@@ -15,7 +12,7 @@ from aiodata.plan.nodes.slicing import Slicing
 @plan_node
 class Skip(Slicing, OperatorNode):
     kind = "skip"
-    count: int
+    count: int = argument()
 
     def traits(self) -> Trait:
         return NOOP if self.count == 0 else self.declares
@@ -28,9 +25,6 @@ class Skip(Slicing, OperatorNode):
         if self.count < 0:
             return 0
         return size if size < 0 else max(0, size - self.count)
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"count": self.count}
 
     def operator(self, context: Context) -> ByPosition:
         return _Skipping(self.count, self.columnar)

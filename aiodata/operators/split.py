@@ -1,6 +1,5 @@
 """split: disjoint parts whose members depend only on a seed, and on a position or a key."""
 
-from collections.abc import Mapping
 from itertools import accumulate, compress, pairwise
 from typing import Any
 
@@ -11,7 +10,7 @@ from aiodata.engine.core.stage import Chunk
 from aiodata.engine.driver.builtin import ByPosition, OperatorNode
 from aiodata.engine.random.permutation import Permutation, mix
 from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
+from aiodata.plan.node import UNKNOWN, Node, Trait, argument, plan_node
 from aiodata.plan.nodes.calls import Filter
 from aiodata.plan.tree import first_varying, past_transparent
 
@@ -42,11 +41,8 @@ def _hash(seed: int, key: Any) -> int:
 @plan_node
 class _SplitByKey(Filter):
     kind = "split"
-    share: tuple[float, float]
-    seed: int
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"share": self.share, "seed": self.seed}
+    share: tuple[float, float] = argument()
+    seed: int = argument()
 
 
 @plan_node
@@ -55,8 +51,8 @@ class _SplitByPosition(OperatorNode):
 
     kind = "split"
     declares = Trait.POSITIONAL | Trait.SELECTS
-    share: tuple[float, float]
-    seed: int
+    share: tuple[float, float] = argument()
+    seed: int = argument()
 
     def bounds(self, size: int) -> range:
         low, high = (size if part >= 1 else round(part * size) for part in self.share)
@@ -65,9 +61,6 @@ class _SplitByPosition(OperatorNode):
     def cardinality(self) -> int:
         size = self.input.cardinality()
         return len(self.bounds(size)) if size >= 0 else UNKNOWN
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"share": self.share, "seed": self.seed}
 
     def input_context(self, context: Context) -> Context:
         return context.counting_failures().but(epoch=0)  # another order would mean other members

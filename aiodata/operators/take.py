@@ -1,12 +1,9 @@
 """take: the first elements."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk
 from aiodata.engine.driver.builtin import ByPosition, OperatorNode
-from aiodata.plan.node import INFINITE, UNKNOWN, Trait, plan_node
+from aiodata.plan.node import INFINITE, UNKNOWN, Trait, argument, plan_node
 from aiodata.plan.nodes.passing import NOOP
 from aiodata.plan.nodes.slicing import Slicing
 
@@ -14,14 +11,11 @@ from aiodata.plan.nodes.slicing import Slicing
 @plan_node
 class Take(Slicing, OperatorNode):
     kind = "take"
-    count: int
+    passes_over_rows = False
+    count: int = argument()
 
     def traits(self) -> Trait:
         return NOOP if self.count < 0 else self.declares
-
-    @property
-    def passes_over_rows(self) -> bool:
-        return False
 
     def sliced(self, numbers: range) -> range:
         return numbers if self.count < 0 else numbers[: self.count]
@@ -31,9 +25,6 @@ class Take(Slicing, OperatorNode):
         if self.count == 0 or (size == INFINITE and self.count > 0):
             return self.count
         return size if self.count < 0 or size == UNKNOWN else min(size, self.count)
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"count": self.count}
 
     def operator(self, context: Context) -> ByPosition:
         return _Taking(self.count)

@@ -1,22 +1,22 @@
 """window: sliding windows, each a dataset of its own."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from aiodata.elements.structure import transpose
 from aiodata.engine.core.context import Context
 from aiodata.engine.driver.builtin import Builtin, OperatorNode
-from aiodata.plan.node import Trait, plan_node
+from aiodata.plan.node import Trait, argument, plan_node
 
 
 @plan_node
 class Window(OperatorNode):
     kind = "window"
     declares = Trait.POSITIONAL | Trait.UNTRACKABLE
-    size: int
-    shift: int
-    stride: int
-    drop_remainder: bool
+    size: int = argument()
+    shift: int = argument()
+    stride: int = argument()
+    drop_remainder: bool = argument()
     as_dataset: Callable[[list[Any]], Any]
 
     @property
@@ -30,10 +30,6 @@ class Window(OperatorNode):
         if self.drop_remainder:
             return max(0, (size - self.span) // self.shift + 1)
         return -(-size // self.shift)
-
-    def arguments(self) -> Mapping[str, Any]:
-        names = ("size", "shift", "stride", "drop_remainder")
-        return {name: getattr(self, name) for name in names}
 
     def operator(self, context: Context) -> Builtin:
         return _Windowing(self)

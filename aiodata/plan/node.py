@@ -48,7 +48,19 @@ class Trait(IntFlag):
     TRANSPARENT = auto()  # passes the sequence on as it is, so a checkpoint does not know of it
 
 
-@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
+def argument(shown_as: str = "") -> Any:
+    """A field that is one of the node's `arguments`, under its own name unless another is given."""
+    return field(metadata={"arguments": shown_as})
+
+
+def tuning(shown_as: str = "", *, default: Any = MISSING) -> Any:
+    """The same for the node's `tuning`."""
+    return field(default=default, metadata={"tuning": shown_as})
+
+
+@dataclass_transform(
+    kw_only_default=True, frozen_default=True, field_specifiers=(field, argument, tuning)
+)
 def plan_node(cls: type[_N]) -> type[_N]:
     # Node has one __init__ and __setattr__ for all: generating them would double the import time.
     cls.__doc__ = cls.__doc__ or cls.__name__
@@ -108,11 +120,15 @@ class Node:
 
     def arguments(self) -> Mapping[str, Any]:
         """The settings that decide the sequence. A checkpoint only resumes on equal ones."""
-        return {}
+        return self._marked_fields("arguments")
 
     def tuning(self) -> Mapping[str, Any]:
         """Further settings to show in the plan's text."""
-        return {}
+        return self._marked_fields("tuning")
+
+    def _marked_fields(self, mark: str) -> dict[str, Any]:
+        marked = (each for each in self.__dataclass_fields__.values() if mark in each.metadata)
+        return {each.metadata[mark] or each.name: getattr(self, each.name) for each in marked}
 
     def varies(self) -> str | None:
         """Why the sequence differs between workers, and the fix; None if it does not."""

@@ -28,10 +28,6 @@ def settings_text(node: Node) -> str:
     return printable(redacted_text(_settings({**node.arguments(), **node.tuning()})))
 
 
-def describe(node: Node) -> str:
-    return _calls(node.parts())
-
-
 def _calls(parts: tuple[Node, ...]) -> str:
     return " + ".join(
         f"{part.title}({settings_text(part)})" + (f" '{printable(part.name)}'" if part.name else "")

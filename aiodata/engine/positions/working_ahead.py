@@ -50,7 +50,7 @@ class LastBuffer(Prefetch):
     """The buffer that the consumer reads."""
 
     def traits(self) -> Trait:
-        return self.declares | Trait.CONCURRENT
+        return PASSES_THROUGH | Trait.STATELESS | Trait.CONCURRENT
 
 
 @runs(LastBuffer)

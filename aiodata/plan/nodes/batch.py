@@ -9,7 +9,7 @@ from aiodata.elements.columns.block import Columns
 from aiodata.elements.stacking import stack
 from aiodata.fields import NO_EFFECT
 from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node, tuning
 
 MAX_KEYS = 10_000
 
@@ -25,12 +25,9 @@ class Batching(Node):
     kind = "batch"
 
     drop_remainder: bool = False
-    timeout: float | None = None
+    timeout: float | None = tuning(default=None)
     collate: Function | None = None
     stacker: Callable[[list[Any]], Any] = field(default_factory=lambda: stack)
-
-    def tuning(self) -> Mapping[str, Any]:
-        return {"timeout": self.timeout}
 
     def varies(self) -> str | None:
         if self.timeout is None:

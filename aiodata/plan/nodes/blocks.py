@@ -12,13 +12,7 @@ class PermutesBlocks(Node):
 class BlockShard(Shard):
     """Its input is a reader or the `PermutesBlocks` after one, whose work it does itself."""
 
-    @property
-    def passes_over_rows(self) -> bool:
-        return False
-
-    @property
-    def is_slice(self) -> bool:
-        return False
+    passes_over_rows = is_slice = False
 
     def cardinality(self) -> int:
         return self.input.cardinality() if self.count == 1 else UNKNOWN

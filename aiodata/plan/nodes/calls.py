@@ -11,7 +11,7 @@ from aiodata.plan.calls.functions import Function
 from aiodata.plan.calls.rate_limit import RateLimit
 from aiodata.plan.calls.retry import Retry
 from aiodata.plan.node import Node, Trait, plan_node
-from aiodata.plan.nodes.passing import PASSES_THROUGH
+from aiodata.plan.nodes.passing import NOOP
 
 UNORDERED = "has deterministic=False, so its order differs between workers; let it keep the order"
 
@@ -143,9 +143,7 @@ class Map(Call):
         return self.fn.is_identity and not (self.is_parallel or self.stands_alone)
 
     def traits(self) -> Trait:
-        if self.is_identity:
-            return Trait.NOOP | PASSES_THROUGH | Trait.STATELESS
-        return super().traits()
+        return NOOP if self.is_identity else super().traits()
 
 
 class Filter(Call):

@@ -1,11 +1,12 @@
 """The node of mix, and the checks of its weights."""
 
 from collections.abc import Callable, Mapping
+from itertools import compress
 from typing import Any
 
 from aiodata import arguments
 from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node, total_cardinality
 
 Schedule = Callable[[float], Mapping[str, float]]
 
@@ -26,13 +27,11 @@ class Mix(Node):
         return by_value | Trait.POSITIONAL if self.stops else by_value
 
     def cardinality(self) -> int:
-        sizes = [node.cardinality() for node in self.inputs]
-        if set(sizes) == {INFINITE}:
+        if all(node.cardinality() == INFINITE for node in self.inputs):
             return INFINITE
         if self.stops or callable(self.weights):
             return UNKNOWN
-        sizes = [size for size, weight in zip(sizes, self.weights, strict=True) if weight]
-        return INFINITE if INFINITE in sizes else UNKNOWN if UNKNOWN in sizes else sum(sizes)
+        return total_cardinality(compress(self.inputs, self.weights))
 
     def tuning(self) -> Mapping[str, Any]:
         weights = self.weights

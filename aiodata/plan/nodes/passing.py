@@ -5,7 +5,10 @@ from typing import Any
 
 from aiodata.arguments import AUTOTUNE
 from aiodata.options import Options
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.node import Node, Trait, argument, plan_node
+
+PASSES_THROUGH = Trait.TRANSPARENT | Trait.ONE_TO_ONE | Trait.SELECTS | Trait.KEEPS_GAPS
+NOOP = PASSES_THROUGH | Trait.STATELESS | Trait.NOOP
 
 
 @plan_node
@@ -16,20 +19,12 @@ class Relay(Node):
     """
 
     kind = "relay"
-    declares = (
-        Trait.TRANSPARENT | Trait.ONE_TO_ONE | Trait.STATELESS | Trait.SELECTS | Trait.KEEPS_GAPS
-    )
+    declares = PASSES_THROUGH | Trait.STATELESS | Trait.PASSES_COLUMNS
     size: int = 0
-
-    def traits(self) -> Trait:
-        return self.declares | Trait.PASSES_COLUMNS
 
 
 def relayed(node: Node, size: int = 0) -> Relay:
     return Relay(inputs=(node,), size=size, key=node.key, origin=node.origin, internal=True)
-
-
-PASSES_THROUGH = Trait.TRANSPARENT | Trait.ONE_TO_ONE | Trait.SELECTS | Trait.KEEPS_GAPS
 
 
 @plan_node
@@ -46,7 +41,7 @@ class Prefetch(Relay):
     kind = "prefetch"
 
     def traits(self) -> Trait:
-        return super().traits() | (Trait.CONCURRENT if self.size else Trait.NOOP)
+        return self.declares | (Trait.CONCURRENT if self.size else Trait.NOOP)
 
     def tuning(self) -> Mapping[str, Any]:
         return {"buffer_size": "AUTOTUNE" if self.size == AUTOTUNE else self.size}
@@ -57,13 +52,7 @@ class DeclaredLength(Node):
     """Says how many elements its input has."""
 
     declares = Trait.POSITIONAL | Trait.SELECTS | Trait.KEEPS_GAPS | Trait.PASSES_COLUMNS
-    count: int
+    count: int = argument("expected_cardinality")
 
     def cardinality(self) -> int:
         return self.count
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"expected_cardinality": self.count}
-
-
-NOOP = PASSES_THROUGH | Trait.STATELESS | Trait.NOOP

@@ -1,9 +1,6 @@
 """The node of repeat."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from aiodata.plan.node import INFINITE, Node, Trait, plan_node
+from aiodata.plan.node import INFINITE, Node, Trait, argument, plan_node
 from aiodata.plan.nodes.passing import NOOP
 
 _EPOCHS_OF_FOREVER = 2**20
@@ -13,7 +10,7 @@ _EPOCHS_OF_FOREVER = 2**20
 class Repeat(Node):
     kind = "repeat"
     declares = Trait.SELECTS | Trait.KEEPS_GAPS | Trait.SELF_CONTAINED | Trait.PASSES_COLUMNS
-    count: int | None
+    count: int | None = argument()
 
     def traits(self) -> Trait:
         return NOOP if self.count == 1 else self.declares
@@ -25,9 +22,6 @@ class Repeat(Node):
         if self.count is None:
             return INFINITE
         return size if size < 0 else size * self.count
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"count": self.count}
 
     def epochs(self) -> int:
         return self.input.epochs() * (_EPOCHS_OF_FOREVER if self.count is None else self.count or 1)

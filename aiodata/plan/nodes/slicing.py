@@ -14,10 +14,8 @@ class Slicing(Node):
         | Trait.PASSES_COLUMNS
     )
 
-    @property
-    def passes_over_rows(self) -> bool:
-        """Whether it reads inputs only to drop them. Its stage then makes rows of the others."""
-        return True
+    # Whether it reads inputs only to drop them. Its stage then makes rows of the others.
+    passes_over_rows = True
 
     @property
     def is_slice(self) -> bool:

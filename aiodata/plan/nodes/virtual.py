@@ -1,9 +1,8 @@
 """The node that runs several virtual shards on one worker."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from aiodata.plan.node import Node, Trait, plan_node, total_cardinality
+from aiodata.plan.node import Node, Trait, argument, plan_node, total_cardinality, tuning
 from aiodata.plan.tree import rewrite, walk
 
 
@@ -13,9 +12,9 @@ class VirtualShards(Node):
 
     kind = "virtual_shards"
     declares = Trait.POSITIONAL
-    count: int
-    workers: int
-    index: int
+    count: int = argument("virtual_shards")
+    workers: int = tuning("num_workers")
+    index: int = tuning()
 
     @property
     def own(self) -> range:
@@ -26,12 +25,6 @@ class VirtualShards(Node):
 
     def rows(self) -> int | None:
         return self.input.rows()
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"virtual_shards": self.count}
-
-    def tuning(self) -> Mapping[str, Any]:
-        return {"num_workers": self.workers, "index": self.index}
 
 
 def for_shard(plan: Node, index: int) -> Node:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.calls import Calls, Fused
 
+_MOST_STEPS = 32  # each filter nests one level deeper, and Python limits nesting
+
 
 def fuse(node: Node, accepts: Callable[[set[bool]], bool]) -> Node | None:
     """`accepts` is told which of maps (False) and filters (True) the one stage would run."""
@@ -12,7 +14,7 @@ def fuse(node: Node, accepts: Callable[[set[bool]], bool]) -> Node | None:
         return None
     members = (*before.members(), *node.members())
     if (
-        len(members) > MOST_STEPS
+        len(members) > _MOST_STEPS
         or not accepts({call.is_filter for call in members})
         or before.execution() != node.execution()
         or any(
@@ -31,6 +33,3 @@ def fuse(node: Node, accepts: Callable[[set[bool]], bool]) -> Node | None:
         notes=notes,
         **node.execution(),
     )
-
-
-MOST_STEPS = 32  # each filter nests one level deeper, and Python limits nesting

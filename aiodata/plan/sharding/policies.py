@@ -1,6 +1,6 @@
 """auto_shard: turns each request into shards, by the policy in the options."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ from aiodata.errors import ShardingError
 from aiodata.fields import NO_EFFECT
 from aiodata.options import AutoShardPolicy as Policy
 from aiodata.options import Options
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.node import Node, Trait, plan_node, tuning
 from aiodata.plan.nodes.blocks import PermutesBlocks
 from aiodata.plan.nodes.passing import Relay
 from aiodata.plan.nodes.shard import Even, Shard
@@ -24,10 +24,10 @@ class AutoShard(Node):
     """A request, which stays in the plan until it is opened, so that later options count."""
 
     kind = "auto_shard"
-    workers: int
-    index: int
-    even: Even = None
-    virtual_shards: int | None = None
+    workers: int = tuning("num_workers")
+    index: int = tuning()
+    even: Even = tuning(default=None)
+    virtual_shards: int | None = tuning(default=None)
     asks_launcher: bool = field(default=False, metadata=NO_EFFECT)
 
     def configured(self, options: Options) -> Node:
@@ -36,14 +36,6 @@ class AutoShard(Node):
             return self
         workers, index = current_workers((self.workers, self.index))
         return self.changed(workers=workers, index=index, asks_launcher=False)
-
-    def tuning(self) -> Mapping[str, Any]:
-        return {
-            "num_workers": self.workers,
-            "index": self.index,
-            "even": self.even,
-            "virtual_shards": self.virtual_shards,
-        }
 
 
 def _is_hint(node: Node) -> bool:

@@ -1,6 +1,6 @@
 """shuffle: a buffer from which each output is drawn at random."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 from aiodata.elements.columns.block import as_rows
@@ -11,7 +11,7 @@ from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.stage import Chunk, Chunks, runs
 from aiodata.engine.random.draws import Draws, Seeded
 from aiodata.engine.tasks.signal import Signal
-from aiodata.plan.node import State, Trait, plan_node
+from aiodata.plan.node import State, Trait, plan_node, tuning
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.tree import walk
 
@@ -24,13 +24,10 @@ _STEP_BYTES = 2 << 20
 class Shuffle(Seeded):
     kind = "shuffle"
     declares = Trait.SHUFFLES | Trait.SELECTS | Trait.SELF_CONTAINED | Trait.PASSES_COLUMNS
-    size: int
+    size: int = tuning("buffer_size")
 
     def cardinality(self) -> int:
         return self.input.cardinality()
-
-    def tuning(self) -> Mapping[str, Any]:
-        return {"buffer_size": self.size}
 
 
 class ShuffleStage(HoldingStage):
