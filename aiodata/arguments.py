@@ -4,7 +4,9 @@ import math
 import numbers
 import operator
 import os
-from typing import Any
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 AUTOTUNE = -1
 
@@ -76,6 +78,13 @@ def path(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a string or a path, got {value!r}")
     return os.fsdecode(value)
+
+
+def choice(name: str, value: _T, options: tuple[str | None, ...]) -> _T:
+    if value not in options:
+        *others, last = (f'"{each}"' if each else "None" for each in options)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, got {value!r}")
+    return value
 
 
 def either(name: str, value: Any, alias: str, aliased: Any) -> Any:

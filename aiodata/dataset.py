@@ -72,7 +72,7 @@ from aiodata.plan.tree import find
 # Methods import their stages, and the engine, on first use: a program needs few of them.
 if TYPE_CHECKING:
     from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator, SyncDatasetIterator
-    from aiodata.engine.running.pipeline import AckMode, OpenPipeline
+    from aiodata.engine.running.pipeline import OpenPipeline
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -1069,16 +1069,8 @@ class Dataset(HasPlan, Generic[T_co]):
         """`(class, element)` pairs, thinned out so that the classes follow `target_dist`."""
         from aiodata.operators.rejection_resample import rejection_resample
 
-        return Dataset(
-            rejection_resample(
-                self._node,
-                Function.of("class_func", class_func),
-                check.weights("target_dist", target_dist),
-                None if initial_dist is None else check.weights("initial_dist", initial_dist),
-                check.optional_integer("seed", seed),
-                name,
-            )
-        )
+        fn, seed = Function.of("class_func", class_func), check.optional_integer("seed", seed)
+        return Dataset(rejection_resample(self._node, fn, target_dist, initial_dist, seed, name))
 
     def split(
         self,
@@ -1139,8 +1131,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.range(1, 6).auto_shard(2, 1, even="pad"))
         [2, 4, 1]
         """
-        if even not in (None, "drop", "pad"):
-            raise ValueError(f'even must be "drop", "pad" or None, got {even!r}')
+        check.choice("even", even, ("drop", "pad", None))
         if (num_workers is None) != (index is None):
             raise ValueError(
                 f"give both num_workers and index, or neither; got {num_workers} and {index}"
@@ -1185,21 +1176,11 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         from aiodata.engine.stages.caching.memory import Cache
 
-        if filename in (None, ""):
+        if filename is None or filename == "":
             return self._then(Cache, name=name)
         from aiodata.io.stored.nodes import disk_cache_node
 
-        assert filename is not None
-        return Dataset(
-            disk_cache_node(
-                self._node,
-                filename,
-                snapshot=False,
-                version=version,
-                allow_pickle=allow_pickle,
-                name=name,
-            )
-        )
+        return Dataset(disk_cache_node(self._node, filename, version, allow_pickle, name))
 
     def snapshot(
         self,
@@ -1212,16 +1193,8 @@ class Dataset(HasPlan, Generic[T_co]):
         """Like `cache(filename)`, but `path` keeps a copy for each version of the pipeline."""
         from aiodata.io.stored.nodes import disk_cache_node
 
-        return Dataset(
-            disk_cache_node(
-                self._node,
-                path,
-                snapshot=True,
-                version=version,
-                allow_pickle=allow_pickle,
-                name=name,
-            )
-        )
+        node = disk_cache_node(self._node, path, version, allow_pickle, name, snapshot=True)
+        return Dataset(node)
 
     def ignore_errors(
         self,
@@ -1328,7 +1301,7 @@ class Dataset(HasPlan, Generic[T_co]):
 
     def _repr_html_(self) -> str:
         from aiodata.engine.opening.preparing import Preparer, place
-        from aiodata.engine.stats.report import plan_fragment
+        from aiodata.engine.stats.report.page import plan_fragment
 
         return plan_fragment(Preparer(place(self._node)).plan)
 
@@ -1366,7 +1339,7 @@ class Dataset(HasPlan, Generic[T_co]):
             resume=resume,
             epoch=epoch,
             background=background,
-            ack=_ack_mode(ack),
+            ack=ack,
             allow_pickle=allow_pickle,
         )
 
@@ -1387,15 +1360,8 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         from aiodata.engine.running.iterator import SyncDatasetIterator
 
-        return SyncDatasetIterator(
-            self._pipeline(
-                resume=resume,
-                epoch=epoch,
-                background=True,
-                ack=_ack_mode(ack),
-                allow_pickle=allow_pickle,
-            )
-        )
+        settings = {"resume": resume, "epoch": epoch, "ack": ack, "allow_pickle": allow_pickle}
+        return SyncDatasetIterator(self._pipeline(background=True, **settings))
 
     def __aiter__(self) -> DatasetIterator[T_co]:
         return self.open()
@@ -1557,12 +1523,6 @@ def _executor(choice: Any) -> Any:
         return RayExecutor()
     error = ValueError if isinstance(choice, str) else TypeError
     raise error(f'executor must be "thread", "process", "ray" or an Executor, got {choice!r}')
-
-
-def _ack_mode(ack: Literal["auto", "manual"]) -> AckMode:
-    if ack not in ("auto", "manual"):
-        raise ValueError(f'ack must be "auto" or "manual", got {ack!r}')
-    return ack
 
 
 def _identify(path: str, storage_options: Any) -> str:

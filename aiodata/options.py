@@ -37,12 +37,6 @@ def _policy(name: str, value: Any) -> AutoShardPolicy:
         raise ValueError(f"{name} must be one of {names}, got {value!r}") from None
 
 
-def _checkpoint_mode(name: str, value: Any) -> str:
-    if value not in ("values", "positions"):
-        raise ValueError(f'{name} must be "values" or "positions", got {value!r}')
-    return str(value)
-
-
 _positive = partial(arguments.integer, minimum=1)
 
 
@@ -73,16 +67,17 @@ class _Group:
         hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(known)}"
         return f"{type(self).__name__} has no option {name!r}; {hint}"
 
-    def __getattr__(self, name: str) -> Any:
+    def _resolved(self, name: str) -> str:
         if not self._knows(name):
             raise AttributeError(self._unknown(name))
-        name = self._ALIASES.get(name, name)
+        return self._ALIASES.get(name, name)
+
+    def __getattr__(self, name: str) -> Any:
+        name = self._resolved(name)
         return self._set[name] if name in self._set else self._FIELDS[name][1]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not self._knows(name):
-            raise AttributeError(self._unknown(name))
-        name = self._ALIASES.get(name, name)
+        name = self._resolved(name)
         if kind := self._GROUPS.get(name):
             if not isinstance(value, kind):
                 raise TypeError(f"{name} must be {kind.__name__}, got {value!r}")
@@ -221,7 +216,7 @@ class Options(_Group):
     experimental_distribute: DistributeOptions
 
     _FIELDS: ClassVar = {
-        "checkpoint": (_checkpoint_mode, "values"),
+        "checkpoint": (partial(arguments.choice, options=("values", "positions")), "values"),
         "deterministic": (arguments.flag, None),
         "max_unacked": (_positive, 100_000),
         "statistics": (arguments.flag, True),

@@ -314,8 +314,7 @@ def _table_files(
     from aiodata.io.reading.footers import given_names
     from aiodata.io.reading.table_files import data_files, folder_partitions
 
-    if partitioning not in ("infer", "hive", None):
-        raise ValueError(f'partitioning must be "infer", "hive" or None, got {partitioning!r}')
+    arguments.choice("partitioning", partitioning, ("infer", "hive", None))
     found: Any = ()
     if not isinstance(files, Dataset):
         is_list = isinstance(files, Iterable) and not isinstance(files, str | bytes | os.PathLike)

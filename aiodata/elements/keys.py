@@ -1,6 +1,6 @@
 """Any element as a key of a set or a dict."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import numpy as np
@@ -20,3 +20,11 @@ def as_key(element: Any) -> Hashable:
         return as_key(element.tolist())
     hashable: Hashable = element
     return hashable
+
+
+def ascending(keys: Collection[Any]) -> list[Any]:
+    """In an order that is the same in every process, also if they cannot be compared."""
+    try:
+        return sorted(keys)
+    except TypeError:
+        return sorted(keys, key=repr)

@@ -8,6 +8,7 @@ import numpy as np
 
 from aiodata import arguments
 from aiodata.codec import values
+from aiodata.elements.keys import ascending
 from aiodata.engine.core.context import Context
 from aiodata.engine.driver.builtin import Builtin, OperatorNode
 from aiodata.plan.calls.functions import Function, then
@@ -79,7 +80,7 @@ class _Grouping(Builtin):
         return [(key, self.groups.pop(key)[1])] if len(members) == size else []
 
     def flush(self) -> list[Any]:
-        keys = [] if self.node.drop_remainder else _ascending(list(self.groups))
+        keys = [] if self.node.drop_remainder else ascending(self.groups)
         return [(key, self.groups.pop(key)[1]) for key in keys]
 
     def held(self) -> Iterable[Any]:
@@ -92,13 +93,6 @@ class _Grouping(Builtin):
 
     def parts(self, output: tuple[Any, list[Any]]) -> list[Any]:
         return output[1]
-
-
-def _ascending(keys: list[Any]) -> list[Any]:
-    try:
-        return sorted(keys)
-    except TypeError:
-        return sorted(keys, key=repr)
 
 
 class _ReduceWindows(FlatMap):

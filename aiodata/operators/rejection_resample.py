@@ -52,13 +52,10 @@ class _Rejecting(Builtin):
 
 
 def rejection_resample(
-    plan: Node,
-    class_func: Function,
-    target: tuple[float, ...],
-    initial: tuple[float, ...] | None,
-    seed: int | None,
-    name: str | None,
+    plan: Node, class_func: Function, target: Any, initial: Any, seed: int | None, name: str | None
 ) -> Node:
+    target = arguments.weights("target_dist", target)
+    initial = None if initial is None else arguments.weights("initial_dist", initial)
     if initial is not None and len(initial) != len(target):
         raise ValueError(f"initial_dist must have {len(target)} entries, got {len(initial)}")
 

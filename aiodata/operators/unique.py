@@ -33,12 +33,13 @@ class Unique(OperatorNode):
 
     def operator(self, context: Context) -> Builtin:
         bounded = self.limit is not None or self.ttl is not None
-        return _Forgetting(self) if bounded else _Remembering(self)
+        return _Forgetting(self) if bounded else _Deduplicating(self)
 
 
 class _Deduplicating(Builtin):
     def __init__(self, node: Unique) -> None:
         self.key_of = node.key_of
+        self.seen: set[Hashable] = set()
 
     def process(self, element: Any) -> Any:
         if self.key_of is None:
@@ -50,15 +51,6 @@ class _Deduplicating(Builtin):
 
     def remember(self, key: Hashable) -> bool:
         """Whether the key is new."""
-        raise NotImplementedError
-
-
-class _Remembering(_Deduplicating):
-    def __init__(self, node: Unique) -> None:
-        super().__init__(node)
-        self.seen: set[Hashable] = set()
-
-    def remember(self, key: Hashable) -> bool:
         if key in self.seen:
             return False
         self.seen.add(key)

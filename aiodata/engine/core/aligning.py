@@ -15,7 +15,7 @@ class AligningStage(Stage):
 
     def matches_positions(self) -> bool:
         """Whether its positions must agree with those of another dataset, or another worker."""
-        return False
+        return True
 
     def without_gaps(self, chunk: Chunk) -> Chunk:
         if self.context.gaps or not self.context.handlers or not isinstance(chunk, list):

@@ -96,6 +96,13 @@ class Run:
     async def unpaused(self) -> None:
         await self.resumed.wait(lambda: not self.pauses)
 
+    async def before_calls(self) -> None:
+        """Gives the loop its turn if that is due, and waits for any checkpoint in progress."""
+        if perf_counter() > self.next_turn:
+            await self.give_turn()
+        if self.pauses:
+            await self.unpaused()
+
     async def calling(self, call: Awaitable[Any]) -> Any:
         """Awaits a user's call. A checkpoint waits for it, as it may be changing its input."""
         self.calls += 1

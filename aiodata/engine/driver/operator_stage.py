@@ -84,7 +84,7 @@ class OperatorStage(HoldingStage):
             elif self._flushed:
                 return
             elif self._unread and not operator._stopped:
-                await self._wait_for_turn()
+                await self.run.before_calls()
                 self._process_unread()
             elif not (chunk := [] if operator._stopped else await self._read()):
                 await self._flush()
@@ -143,12 +143,6 @@ class OperatorStage(HoldingStage):
         outputs = self.operator.process_all(chunk) if self._is_plain(chunk) else None
         self._ready = outputs or []
         return outputs is not None
-
-    async def _wait_for_turn(self) -> None:
-        if perf_counter() > self.run.next_turn:
-            await self.run.give_turn()
-        if self.run.pauses:
-            await self.run.unpaused()
 
     def _process_unread(self) -> None:
         """Stops at a call that fails or has to be awaited, so that earlier outputs go first."""
@@ -238,7 +232,7 @@ class OperatorStage(HoldingStage):
     async def _flush(self) -> None:
         if not defines(type(self.operator), "flush"):
             return
-        await self._wait_for_turn()
+        await self.run.before_calls()
         held = list(self.operator.held())
         try:
             outputs = await self.run.calling(self._outputs_of(self.operator.flush()))

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from aiodata.errors import CheckpointError
 from aiodata.urls import redacted
@@ -17,8 +17,7 @@ _CLOCK_TICK_NS = 20_000_000
 _COARSE_CLOCK_TICK_NS = 2_000_000_000
 
 
-class Identify(Protocol):
-    def __call__(self, path: str, storage_options: Any, /) -> str: ...
+Identify = Callable[[str, Any], str]  # a path and its storage options, to the file's identity
 
 
 class FileRecord(NamedTuple):

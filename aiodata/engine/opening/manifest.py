@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from aiodata.engine.opening.file_records import FileRecord, ListedFiles, from_version_1
-from aiodata.engine.opening.file_records import Identify as Identify
+from aiodata.engine.opening.file_records import FileRecord, Identify, ListedFiles, from_version_1
 from aiodata.engine.opening.preparing import Placed
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State

@@ -12,7 +12,8 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.run import Run
 from aiodata.engine.core.stage import build
 from aiodata.engine.driver import operator_stage  # noqa: F401
-from aiodata.engine.opening.manifest import Identify, Manifest
+from aiodata.engine.opening.file_records import Identify
+from aiodata.engine.opening.manifest import Manifest
 from aiodata.engine.opening.preparing import Preparer
 from aiodata.engine.opening.resuming import (
     Begun,
@@ -60,15 +61,20 @@ class Opener:
             restored.wait()
             self._restored = None
 
+    def _begin_opening(self, **settings: Any) -> None:
+        """Refuses bad settings at once, also where a thread will do the opening."""
+        self._await_restoring()
+        arguments.choice("ack", settings.get("ack", "auto"), ("auto", "manual"))
+        for name in ("background", "allow_pickle"):
+            arguments.flag(name, settings.get(name, False))
+
     def iterator(self, plan: Node, identify: Identify, **settings: Any) -> DatasetIterator[Any]:
         """Opens the plan on an event loop. A large checkpoint is restored on a thread."""
-        self._await_restoring()
+        self._begin_opening(**settings)
         given = large_states(settings["resume"])
         epoch = rehearse(plan, given, identify) if given else None
         if epoch is None or settings["epoch"] not in (None, epoch):
             return DatasetIterator(self._open(plan, identify, **settings))
-        for name in ("background", "allow_pickle"):
-            arguments.flag(name, settings[name])
         self._restored = restored = threading.Event()
         restore = partial(self._open, plan, identify, **{**settings, "resume": given})
         opening = start_call("resume", restore)
@@ -76,7 +82,7 @@ class Opener:
         return DeferredIterator(opening, epoch)
 
     def open(self, plan: Node, identify: Identify, **settings: Any) -> OpenPipeline:
-        self._await_restoring()
+        self._begin_opening(**settings)
         return self._open(plan, identify, **settings)
 
     def _open(
@@ -93,8 +99,6 @@ class Opener:
     ) -> OpenPipeline:
         """`columns`: the consumer reads whole chunks on this loop, and takes blocks of columns."""
         epoch = arguments.optional_integer("epoch", epoch, 0)
-        arguments.flag("background", background)
-        arguments.flag("allow_pickle", allow_pickle)
         counted = epoch is None or resume is not None
         guessed = epoch is None and resume is None and self.unfinished
         first_check = None

@@ -13,7 +13,8 @@ from aiodata.engine.checkpoint.stored import (
     refuse_unresumable,
     verify_checkpoint,
 )
-from aiodata.engine.opening.manifest import Identify, Manifest
+from aiodata.engine.opening.file_records import Identify
+from aiodata.engine.opening.manifest import Manifest
 from aiodata.engine.opening.preparing import Placed, place
 from aiodata.engine.running.signed_urls import listed_urls
 from aiodata.engine.stages.ordering.shuffle import Shuffle

@@ -32,11 +32,11 @@ def _location(argument: str, path: Any) -> str:
 def disk_cache_node(
     input: Node,  # noqa: A002
     path: str | os.PathLike[str],
-    *,
-    snapshot: bool,
     version: str | int | None,
     allow_pickle: bool,
     name: str | None,
+    *,
+    snapshot: bool = False,
 ) -> Node:
     """The node of `cache(path)`, or of `snapshot(path)`."""
     prefix = _location("path" if snapshot else "filename", path)

@@ -15,9 +15,6 @@ from aiodata.operators.packing.rows import contents_of
 from aiodata.operators.through import hand_over_states
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
 
-_METHODS = ("concat", "best_fit")
-_OVERLONG = ("error", "split", "truncate", "drop")
-
 
 @plan_node
 class Pack(OperatorNode):
@@ -61,10 +58,8 @@ reshards(Pack)(hand_over_states)
 def pack(
     plan: Node, length: Any, method: Any, bins: Any, overlong: Any, padding: Any, name: str | None
 ) -> Pack:
-    if method not in _METHODS:
-        raise ValueError(f"method must be one of {_METHODS}, got {method!r}")
-    if overlong not in _OVERLONG:
-        raise ValueError(f"overlong must be one of {_OVERLONG}, got {overlong!r}")
+    arguments.choice("method", method, ("concat", "best_fit"))
+    arguments.choice("overlong", overlong, ("error", "split", "truncate", "drop"))
     bins = arguments.integer("bins", bins, 1)
     is_dict = isinstance(padding, Mapping)
     return Pack(

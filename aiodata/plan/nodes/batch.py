@@ -28,6 +28,11 @@ class Batching(Node):
     timeout: float | None = tuning(default=None)
     collate: Function | None = None
     stacker: Callable[[list[Any]], Any] = field(default_factory=lambda: stack)
+    # Large batches are copied on a thread.
+    off_loop: bool = field(default=False, metadata=NO_EFFECT)
+
+    def stacked(self, elements: Sequence[Any]) -> Any:
+        return elements.stacked() if isinstance(elements, Columns) else self.stacker(list(elements))
 
     def varies(self) -> str | None:
         if self.timeout is None:
@@ -38,8 +43,6 @@ class Batching(Node):
 @plan_node
 class Batch(Batching):
     sizes: tuple[int, ...]  # used in turn
-    # Large batches are copied on a thread.
-    off_loop: bool = field(default=False, metadata=NO_EFFECT)
 
     def takes_columns(self) -> bool:
         if self.timeout is not None:
@@ -47,9 +50,6 @@ class Batch(Batching):
         if self.collate is not None:
             return isinstance(self.collate.given, ColumnCollate)
         return self.stacker is stack
-
-    def stacked(self, elements: Sequence[Any]) -> Any:
-        return elements.stacked() if isinstance(elements, Columns) else self.stacker(list(elements))
 
     def cardinality(self) -> int:
         size = self.input.cardinality()

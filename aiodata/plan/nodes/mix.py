@@ -60,8 +60,6 @@ def mix(
 ) -> Mix:
     if not all(isinstance(each, str) for each in inputs):
         raise TypeError(f"the names of the datasets must be strings, got {list(inputs)}")
-    if exhausted not in ("continue", "stop"):
-        raise ValueError(f'exhausted must be "continue" or "stop", got {exhausted!r}')
     names = tuple(sorted(inputs))
     return Mix(
         inputs=tuple(inputs[each] for each in names),
@@ -69,6 +67,6 @@ def mix(
         weights=weights if callable(weights) else checked_weights(names, weights),
         cost=Function.optional("cost", cost),
         seed=arguments.optional_integer("seed", seed) or 0,
-        stops=exhausted == "stop",
+        stops=arguments.choice("exhausted", exhausted, ("continue", "stop")) == "stop",
         name=name,
     )

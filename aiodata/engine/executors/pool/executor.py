@@ -2,27 +2,22 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from dataclasses import dataclass
 from typing import Any
 
 from aiodata.engine.executors.workers import Worker, WorkerSource
 
 
+@dataclass(frozen=True)
 class ExecutorSource(WorkerSource):
     """A user's executor. It stays the user's: it is never shut down or replaced."""
 
     dedicated = False
 
-    def __init__(self, executor: Executor) -> None:
-        self.executor = executor
+    executor: Executor
 
     def lease(self, workers: int) -> Worker:
         return _ExecutorWorker(self.executor)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ExecutorSource) and other.executor is self.executor
-
-    def __hash__(self) -> int:
-        return id(self.executor)
 
     def __str__(self) -> str:
         return type(self.executor).__name__

@@ -12,22 +12,55 @@ from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.stage import Chunk, Chunks, runs
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.plan.node import State
-from aiodata.plan.nodes.batch import Batch
+from aiodata.plan.nodes.batch import Batch, Batching
 
 _LARGE_BATCH_BYTES = 2**20  # copying more takes longer than handing it to a thread
 _LARGE_COLUMNS_BYTES = 4 * 2**20  # a column is one quick copy
 
 
+class BatchingStage(HoldingStage):
+    """Makes a batch of the elements that a subclass has collected."""
+
+    node: Batching
+
+    def __init__(self, node: Batching, context: Context) -> None:
+        timed = node.timeout is not None
+        super().__init__(node, context, timed=timed, can_flush=not node.drop_remainder)
+
+    async def make(self, parts: Chunk) -> Chunk:
+        """Empty if that failed, and the failure is ignored."""
+        node, elements = self.node, self.values(parts)
+        try:
+            if node.collate is not None:
+                batch = await self.call(node.collate.given, elements[:])
+            elif node.off_loop and self._is_large(parts):
+                batch = await in_thread(node.stacked, elements)
+                self.run.had_turn()  # so the next copy starts before the consumer takes the loop
+            else:
+                batch = node.stacked(elements)
+        except Exception as error:
+            await self.report(as_rows(elements), error, items=parts)
+            self.discard(parts)
+            return []
+        return [self.combined(batch, parts)]
+
+    def _is_large(self, parts: Chunk) -> bool:
+        as_rows_bytes = self.upstream.meter.element_bytes * len(parts)
+        if isinstance(parts, list):
+            return as_rows_bytes > _LARGE_BATCH_BYTES
+        # Rows weigh many times what their columns do, so go by earlier batches.
+        return (self.meter.element_bytes or as_rows_bytes) > _LARGE_COLUMNS_BYTES
+
+
 @runs(Batch)
-class _BatchStage(HoldingStage):
+class _BatchStage(BatchingStage):
     node: Batch
 
     def __init__(self, node: Batch, context: Context) -> None:
-        timed = node.timeout is not None
-        super().__init__(node, context, timed=timed, can_flush=not node.drop_remainder)
+        super().__init__(node, context)
         self.held = cast("Chunk", RowBuffer()) if node.input.columnar else []
         self.turn: int = context.state(node).get("turn", 0)
-        if node.fused_with_input and not self.tracked and not timed:
+        if node.fused_with_input and not self.tracked and node.timeout is None:
             self.upstream.offer = self._accept
 
     def _accept(self, item: Any) -> bool:
@@ -49,7 +82,10 @@ class _BatchStage(HoldingStage):
                 if self.held:
                     self.meter.count("dropped", len(self.held))
                 return
-            if chunk := await self._make(self.held[:size]):
+            chunk = await self.make(self.held[:size])
+            del self.held[:size]
+            self.turn = (self.turn + 1) % len(node.sizes)
+            if chunk:
                 yield chunk
 
     async def _collect(self, size: int) -> bool:
@@ -70,34 +106,6 @@ class _BatchStage(HoldingStage):
                 return chunk is not None
             self.held += chunk
         return False
-
-    async def _make(self, parts: Chunk) -> Chunk:
-        node, elements = self.node, self.values(parts)
-        count = len(parts)
-        try:
-            if node.collate is not None:
-                batch = await self.call(node.collate.given, elements)
-            elif node.off_loop and self._is_large(parts):
-                batch = await in_thread(node.stacked, elements)
-                self.run.had_turn()  # so the next copy starts before the consumer takes the loop
-            else:
-                batch = node.stacked(elements)
-        except Exception as error:
-            await self.report(as_rows(elements), error, items=parts)
-            self.discard(parts)
-            chunk = []
-        else:
-            chunk = [self.combined(batch, parts)]
-        del self.held[:count]
-        self.turn = (self.turn + 1) % len(node.sizes)
-        return chunk
-
-    def _is_large(self, parts: Chunk) -> bool:
-        as_rows_bytes = self.upstream.meter.element_bytes * len(parts)
-        if isinstance(parts, list):
-            return as_rows_bytes > _LARGE_BATCH_BYTES
-        # Rows weigh many times what their columns do, so go by earlier batches.
-        return (self.meter.element_bytes or as_rows_bytes) > _LARGE_COLUMNS_BYTES
 
     def state(self, snapshot: Snapshot) -> State:
         snapshot.hold(self.upstream, self.held)

@@ -14,8 +14,8 @@ from aiodata import arguments
 from aiodata.elements.keys import as_key
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, runs
+from aiodata.engine.stages.batches.batch import BatchingStage
 from aiodata.errors import AiodataError
 from aiodata.plan.calls.functions import is_awaitable, then
 from aiodata.plan.nodes.batch import GroupedBatch
@@ -31,7 +31,7 @@ class _Group:
 
 
 @runs(GroupedBatch)
-class _GroupedBatchStage(HoldingStage):
+class _GroupedBatchStage(BatchingStage):
     """Sorts one element after another, and stops as soon as a batch is due.
 
     So reading the open groups again, oldest first, and then the unread elements, brings back the
@@ -41,8 +41,7 @@ class _GroupedBatchStage(HoldingStage):
     node: GroupedBatch
 
     def __init__(self, node: GroupedBatch, context: Context) -> None:
-        timed = node.timeout is not None
-        super().__init__(node, context, timed=timed, can_flush=not node.drop_remainder)
+        super().__init__(node, context)
         self._groups: OrderedDict[Hashable, _Group] = OrderedDict()  # oldest first
         self._unread: deque[Any] = deque()
         self._next_place: Place | None = None  # of the first unread element, once it is known
@@ -69,7 +68,15 @@ class _GroupedBatchStage(HoldingStage):
             else:
                 await self._read()
                 continue
-            if due and (chunk := await self._make(due[0])):
+            if not due:
+                continue
+            if self.node.drop_remainder and (count := len(groups[due[0]].items)) < self.node.size:
+                self.meter.count("dropped", count)
+                del groups[due[0]]
+                continue
+            chunk = await self.make(groups[due[0]].items)
+            del groups[due[0]]
+            if chunk:
                 yield chunk
 
     def _oldest(self) -> _Group:
@@ -113,10 +120,8 @@ class _GroupedBatchStage(HoldingStage):
 
     async def _sort_unread(self) -> list[Hashable]:
         """Returns the key of a group that must go out before this can go on, if there is one."""
-        if perf_counter() > self.run.next_turn:
-            await self.run.give_turn()
-        if self.run.pauses:
-            await self.run.unpaused()
+        if perf_counter() > self.run.next_turn or self.run.pauses:
+            await self.run.before_calls()
         try:
             due = self._sort() if self.node.key_of or self.node.cost_of else self._fill()
             if (awaited := self._awaited) is not None:
@@ -200,25 +205,6 @@ class _GroupedBatchStage(HoldingStage):
             )
         self.meter.count("evicted")
         return next(iter(self._groups))
-
-    async def _make(self, key: Hashable) -> Chunk:
-        node, parts = self.node, self._groups[key].items
-        elements, chunk = self.values(parts), []
-        if node.drop_remainder and len(parts) < node.size:
-            self.meter.count("dropped", len(parts))
-        else:
-            try:
-                if node.collate is None:
-                    batch = node.stacker(elements)
-                else:
-                    batch = await self.call(node.collate.given, list(elements))
-            except Exception as error:
-                await self.report(elements, error, items=parts)
-                self.discard(parts)
-            else:
-                chunk = [self.combined(batch, parts)]
-        del self._groups[key]
-        return chunk
 
     def state(self, snapshot: Snapshot) -> None:
         snapshot.hold(self.upstream, chain(self.holdings(), self._unread))

@@ -41,9 +41,6 @@ class _ZipStage(JoiningStage, AligningStage):
         if find(node, Trait.ONE_SHOT | Trait.LIVE):
             self.largest_chunk = 1  # what is read past the end of a shorter input would be lost
 
-    def matches_positions(self) -> bool:
-        return True
-
     async def generate(self) -> Chunks:
         held = self.held
         while True:

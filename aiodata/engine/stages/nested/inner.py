@@ -113,10 +113,8 @@ class Inner:
 
     async def _iterate(self, iteration: Iteration, want: int) -> None:
         run = self.owner.run
-        if perf_counter() > run.next_turn:
-            await run.give_turn()
-        if run.pauses:
-            await run.unpaused()
+        if perf_counter() > run.next_turn or run.pauses:
+            await run.before_calls()
         is_drained = run.draining and not self.owner.inner_context.serving
         if not is_drained:
             self._put(iteration.read(want))

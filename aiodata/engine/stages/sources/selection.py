@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from aiodata.elements.keys import ascending
 from aiodata.elements.unstacking import leading_length
 from aiodata.engine.stages.sources.lookup import Indexed, Items, Slices, items, positions
 from aiodata.engine.stages.sources.numbers import Range
@@ -37,12 +38,8 @@ def sequence(data: Any, name: str | None) -> Node:
 
 
 def listed(container: Iterable[Any]) -> list[Any]:
-    if not isinstance(container, set | frozenset):
-        return list(container)
-    try:
-        return sorted(container)  # a set's own order differs between processes
-    except TypeError:
-        return sorted(container, key=repr)
+    """A set's own order differs between processes."""
+    return ascending(container) if isinstance(container, set | frozenset) else list(container)
 
 
 def iterable(data: Any, name: str | None) -> Node:
