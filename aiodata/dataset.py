@@ -43,12 +43,12 @@ from aiodata.engine.stages.sources.lookup import Copies, items
 from aiodata.engine.stages.sources.numbers import Counter, Random, Range
 from aiodata.engine.stages.sources.streams import Generated
 from aiodata.errors import AiodataError
-from aiodata.operators.leakage import warn_of_leakage
 from aiodata.options import Options
 from aiodata.plan.calls.functions import Function, is_awaitable, stateless
 from aiodata.plan.calls.rate_limit import RateLimit, checked_limits
 from aiodata.plan.calls.retry import Retry
 from aiodata.plan.depth import make_room
+from aiodata.plan.leakage import warn_of_leakage
 from aiodata.plan.node import INFINITE, UNKNOWN, HasPlan, Node, Trait
 from aiodata.plan.nodes.batch import (
     MAX_KEYS,

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiodata.contract import Operator, defines
-from aiodata.engine.checkpoint.resharding import Resharder, reshard_inputs, reshards
+from aiodata.engine.checkpoint.resharding import reshards
 from aiodata.engine.core.context import Context
-from aiodata.engine.driver.builtin import OperatorNode
+from aiodata.engine.driver.builtin import OperatorNode, hand_over_states
 from aiodata.errors import AiodataError
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.tree import find
@@ -18,9 +18,8 @@ class Through(OperatorNode):
     make: Callable[[], Operator[Any, Any]]
     operator_type: type[Operator[Any, Any]]
 
-    @property
-    def label(self) -> str:
-        return self.name or f"{self.kind}({self.operator_type.__name__})"
+    def subject(self) -> str:
+        return self.operator_type.__name__
 
     def traits(self) -> Trait:
         kind = self.operator_type
@@ -57,16 +56,6 @@ def through(plan: Node, make: Callable[[], Operator[Any, Any]], name: str | None
             "elements that it still holds. Return them from held()"
         )
     return Through(inputs=(plan,), make=make, operator_type=kind, name=name)
-
-
-def hand_over_states(node: OperatorNode, resharder: Resharder) -> None:
-    """Each old state goes whole to one new worker, which goes on from one and flushes any more."""
-    states = resharder.share_held(node, lambda state: [state])
-    if states:
-        resharder.new.states[node.key] = states[0]
-    for state in states[1:]:
-        resharder.new.hold_at(node.key, [node.flushing(state)])
-    reshard_inputs(node, resharder)
 
 
 reshards(Through)(hand_over_states)

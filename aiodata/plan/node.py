@@ -175,7 +175,12 @@ class Node:
 
     @property
     def label(self) -> str:
-        return self.name or self.title
+        subject = self.subject()
+        return self.name or (f"{self.title}({subject})" if subject else self.title)
+
+    def subject(self) -> str | None:
+        """The name of the user's function or class, to show in the label."""
+        return None
 
     @property
     def place(self) -> str:

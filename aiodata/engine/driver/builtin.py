@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from aiodata.contract import Operator
+from aiodata.engine.checkpoint.resharding import Resharder, reshard_inputs
 from aiodata.engine.checkpoint.snapshot import Unfinished
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk
@@ -28,6 +29,16 @@ class OperatorNode(Node):
     def flushing(self, state: State) -> Unfinished:
         """Stands in a checkpoint for the outputs that are left in this state of the node."""
         return Unfinished({"states": {self.key: state}, "waiting": {}, "ended": [self.input.key]})
+
+
+def hand_over_states(node: OperatorNode, resharder: Resharder) -> None:
+    """Each old state goes whole to one new worker, which goes on from one and flushes any more."""
+    states = resharder.share_held(node, lambda state: [state])
+    if states:
+        resharder.new.states[node.key] = states[0]
+    for state in states[1:]:
+        resharder.new.hold_at(node.key, [node.flushing(state)])
+    reshard_inputs(node, resharder)
 
 
 class Builtin(Operator[Any, Any]):

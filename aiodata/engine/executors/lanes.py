@@ -156,9 +156,9 @@ def _needs_the_loop(error: RuntimeError) -> bool:
 class ThreadLanes(Lanes):
     """Threads take slots themselves, so they never wait for the loop between two calls."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Work, *, keeps_coroutines: bool) -> None:
         super().__init__(work)
-        self.keeps_coroutines = False  # else a coroutine goes back to the loop
+        self.keeps_coroutines = keeps_coroutines  # else a coroutine goes back to the loop
         self._threads: list[threading.Thread] = []
         self._calling: set[int | None] = set()
         self._retiring = threading.Lock()

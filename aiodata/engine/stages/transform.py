@@ -23,9 +23,8 @@ class Transform(Node):
     declares = Trait.POSITIONAL | Trait.UNTRACKABLE
     fn: Function
 
-    @property
-    def label(self) -> str:
-        return self.name or (f"transform({self.fn.name})" if self.fn.name else self.kind)
+    def subject(self) -> str | None:
+        return self.fn.name
 
     def cannot_resume(self) -> str:
         return "a generator's local variables cannot be saved. Write it with scan or flat_map"

@@ -9,10 +9,9 @@ from aiodata import arguments
 from aiodata.engine.checkpoint.resharding import reshards
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk
-from aiodata.engine.driver.builtin import OperatorNode
+from aiodata.engine.driver.builtin import OperatorNode, hand_over_states
 from aiodata.operators.packing.packers import BestFitting, Concatenating, Packer, state_of
 from aiodata.operators.packing.rows import contents_of
-from aiodata.operators.through import hand_over_states
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
 
 

@@ -13,7 +13,7 @@ from aiodata.plan.calls.retry import Retry
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import NOOP
 
-UNORDERED = "has deterministic=False, so its order differs between workers; let it keep the order"
+_UNORDERED = "has deterministic=False, so its order differs between workers; let it keep the order"
 
 
 def shown(size: int | None) -> int | str | None:
@@ -21,11 +21,26 @@ def shown(size: int | None) -> int | str | None:
 
 
 @plan_node
-class Calls(Node):
-    """Runs each element through one or more functions."""
+class Reorderable(Node):
+    """May overlap its calls, and give up their order."""
 
     calls: int | None = field(default=None, metadata=NO_EFFECT)
     deterministic: bool | None = field(default=None, metadata=NO_EFFECT)
+
+    def configured(self, options: Options) -> Node:
+        wish = options.deterministic if self.deterministic is None else self.deterministic
+        order = False if wish is False and (self.calls or self.is_parallel) else None
+        return self if order is self.deterministic else self.changed(deterministic=order)
+
+    def varies(self) -> str | None:
+        is_unordered = self.deterministic is False and (self.calls or self.is_parallel)
+        return _UNORDERED if is_unordered else None
+
+
+@plan_node
+class Calls(Reorderable):
+    """Runs each element through one or more functions."""
+
     # "thread", or the workers of another process or machine.
     executor: object = field(default=None, metadata=NO_EFFECT)
     window: int | None = field(default=None, metadata=NO_EFFECT)
@@ -90,15 +105,6 @@ class Calls(Node):
             traits &= ~Trait.KEEPS_GAPS
         return traits
 
-    def configured(self, options: Options) -> Node:
-        if not self.is_parallel:
-            return self if self.deterministic is None else self.changed(deterministic=None)
-        wish = options.deterministic if self.deterministic is None else self.deterministic
-        return self.changed(deterministic=False if wish is False else None)
-
-    def varies(self) -> str | None:
-        return UNORDERED if self.deterministic is False and self.is_parallel else None
-
 
 @plan_node
 class Call(Calls):
@@ -114,9 +120,8 @@ class Call(Calls):
     def members(self) -> Sequence["Call"]:
         return (self,)
 
-    @property
-    def label(self) -> str:
-        return self.name or (f"{self.kind}({self.fn.name})" if self.fn.name else self.kind)
+    def subject(self) -> str | None:
+        return self.fn.name
 
     def tuning(self) -> Mapping[str, Any]:
         return {

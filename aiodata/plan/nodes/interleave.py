@@ -6,26 +6,22 @@ from dataclasses import field
 from typing import Any
 
 from aiodata.fields import NO_EFFECT
-from aiodata.options import Options
 from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
-from aiodata.plan.nodes.calls import UNORDERED, shown
+from aiodata.plan.node import UNKNOWN, Trait, plan_node
+from aiodata.plan.nodes.calls import Reorderable, shown
 
 
 @plan_node
-class Interleave(Node):
+class Interleave(Reorderable):
     kind = "interleave"
     declares = Trait.READS_VALUES | Trait.EXPANDS
     fn: Function
     cycle_length: int = 1
     block_length: int = sys.maxsize
-    calls: int | None = field(default=None, metadata=NO_EFFECT)
-    deterministic: bool | None = field(default=None, metadata=NO_EFFECT)
     prefetches_inputs: bool = field(default=False, metadata=NO_EFFECT)
 
-    @property
-    def label(self) -> str:
-        return self.name or (f"{self.kind}({self.fn.name})" if self.fn.name else self.kind)
+    def subject(self) -> str | None:
+        return self.fn.name
 
     def cardinality(self) -> int:
         return 0 if self.input.cardinality() == 0 else UNKNOWN
@@ -40,13 +36,6 @@ class Interleave(Node):
             "deterministic": self.deterministic,
             "prefetched_inputs": self.prefetches_inputs or None,
         }
-
-    def configured(self, options: Options) -> Node:
-        wish = options.deterministic if self.deterministic is None else self.deterministic
-        return self.changed(deterministic=False if wish is False and self.calls else None)
-
-    def varies(self) -> str | None:
-        return UNORDERED if self.deterministic is False and self.calls else None
 
 
 class FlatMap(Interleave):

@@ -42,7 +42,6 @@ class PoolLanes(Lanes):
         self, work: Work, source: WorkerSource, attempts: Attempts | None, *, stacks: bool
     ) -> None:
         super().__init__(work)
-        self.largest_trip = _LARGEST_TRIP
         self.other_workers = 0  # of the pipeline's other stages
         self._source = source
         self._attempts = attempts
@@ -100,7 +99,7 @@ class PoolLanes(Lanes):
     def _next_chunk(self) -> list[Slot]:
         todo = self.work.todo
         share = -(-len(todo) // max(self.count - self.busy, 1))
-        size = min(self.elements_per_call, self.largest_trip, share)
+        size = min(self.elements_per_call, share)
         if self._had_failed_trip:  # its slots travel alone
             size = len([*takewhile(lambda slot: slot.deaths < 0, islice(todo, size))]) or 1
         return pop_many(todo, size)

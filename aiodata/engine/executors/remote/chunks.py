@@ -22,8 +22,9 @@ def install(steps: Payload) -> None:
     _installed = steps.open()
 
 
-def installed_steps() -> Sequence[Step]:
-    return _installed
+def steps_in(sent: Payload | None) -> Sequence[Step]:
+    """A dedicated worker is sent none."""
+    return _installed if sent is None else sent.open()
 
 
 class RemoteError:
@@ -91,7 +92,7 @@ def run_chunk(steps: Payload | None, inputs: Payload, seconds: float, stacks: bo
 
     Gives (outputs, whether they are stacked, the slots that are not DONE, time, time per step).
     """
-    functions = _installed if steps is None else steps.open()
+    functions = steps_in(steps)
     step_seconds = [0.0] * len(functions) if len(functions) > 1 else None
     outputs: Any = []
     unusual = {}

@@ -11,7 +11,7 @@ from contextlib import (
 )
 from typing import Any
 
-from aiodata.engine.executors.remote.chunks import RemoteError, installed_steps, run_chunk
+from aiodata.engine.executors.remote.chunks import RemoteError, run_chunk, steps_in
 from aiodata.engine.executors.remote.payload import Payload
 from aiodata.plan.calls.functions import Function, is_awaitable
 
@@ -118,7 +118,7 @@ Entry = tuple[bytes | None, RemoteError | None]  # the name of this process's re
 
 
 def enter(steps: Payload | None = None) -> Entry:
-    sent = (installed_steps() if steps is None else steps.open())[0][0]
+    sent = steps_in(steps)[0][0]
     assert isinstance(sent, WorkerCall)
     with _entering.setdefault(sent.token, threading.Lock()):
         try:

@@ -1,6 +1,5 @@
 """Calls on several lanes at once, delivered in order or as they finish."""
 
-import os
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -16,18 +15,14 @@ from aiodata.engine.executors.slot import DONE, DROPPED, FAILED, PENDING, Slot
 from aiodata.engine.executors.workers import WorkerSource
 from aiodata.engine.failures import GAP, blame
 from aiodata.engine.stages.calls.calling import Caller, CallingStage
+from aiodata.engine.stages.calls.concurrency import TunedLimit, lanes_for
 from aiodata.engine.tasks.channel import pop_many
-from aiodata.engine.tasks.threads import in_thread
-from aiodata.engine.tuning.tuner import CallTuner
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.tree import find
 
 _WIDEST_PER_CALL = 32
 _MOST_WAITING_FOR_KEYS = 1024
-_MOST_TUNED_TASKS = 256
-_FIRST_TUNED_TASKS = 8
-_UNTUNED_TASKS = 16
 _HANDOFF_SECONDS = 0.002  # quick calls are handed over in rounds that last about this long
 
 
@@ -58,8 +53,7 @@ class ParallelStage(BufferedStage, CallingStage):
         self.collected = 0
         self.lanes: Lanes = Lanes(self.work)
         self._retired: list[Lanes] = []
-        self._tuner: CallTuner | None = None
-        self._most_calls: int | None = None
+        self._tuned = TunedLimit(self.run.budget, self.meter)
         # Elements that queued for a lane after a rate limit would start in a burst.
         self._paced = find(node, Trait.PACED) is not None
         self._stride = 1
@@ -77,53 +71,14 @@ class ParallelStage(BufferedStage, CallingStage):
     # How many calls.
 
     async def _first_lanes(self) -> Lanes:
-        node = self.settings
-        if isinstance(node.executor, WorkerSource):
-            from aiodata.engine.executors.pool.lanes import PoolLanes
-
-            pool = PoolLanes(self.work, node.executor, self.caller.attempts, stacks=node.stacks)
-            pool.other_workers = self._other_workers()
-            await pool.prepare()
-            if node.calls == AUTOTUNE:
-                self._most_calls = await in_thread(node.executor.most_workers)
-            return pool
-        if node.runs_as_tasks:
-            return TaskLanes(self.work, uses_cores=not node.is_async, is_async=True)
-        threads = ThreadLanes(self.work)
-        threads.keeps_coroutines = node.executor is not None
-        return threads
-
-    def _other_workers(self) -> int:
-        """How many workers the pipeline's other stages ask of the same executor."""
-        own = {part.key for part in self.parts}
-        return sum(
-            os.cpu_count() or 1 if node.calls == AUTOTUNE else node.calls or 1
-            for key, node in self.context.nodes.items()
-            if key not in own
-            and isinstance(node, Calls)
-            and node.executor == self.settings.executor
-        )
+        return await lanes_for(self.settings, self.work, self.caller, self.context.nodes)
 
     async def _use(self, lanes: Lanes) -> None:
         self._retired.append(self.lanes)
         self.lanes = lanes
-        budget, calls = self.run.budget, self.settings.calls
-        lanes.limit = 1 if calls is None else calls
-        if calls != AUTOTUNE:
-            return
-        budget.core_users.discard(self)
-        if not lanes.uses_cores:
-            self._most_calls = _MOST_TUNED_TASKS
-            lanes.limit = _FIRST_TUNED_TASKS if budget.tuning else _UNTUNED_TASKS
-        elif self._most_calls is None:
-            budget.core_users.add(self)
-            lanes.limit = await in_thread(budget.cores)  # the first look at the limits reads files
-        else:
-            lanes.limit = self._most_calls
-        # Starting a process to see whether it helps would cost more than it could save.
-        if budget.tuning and not isinstance(self.settings.executor, WorkerSource):
-            self._tuner = CallTuner(lanes.limit)
-        self.meter.settings["num_parallel_calls"] = lanes.limit
+        lanes.limit = self.settings.calls or 1
+        if lanes.limit == AUTOTUNE:
+            await self._tuned.begin(lanes, self.settings.executor)
 
     def _tune(self) -> None:
         lanes, channel = self.lanes, self.channel
@@ -136,16 +91,9 @@ class ParallelStage(BufferedStage, CallingStage):
             self._idled = False
         elif self.unfinished < lanes.limit and len(channel.items) > lanes.limit:
             self._idled = True
-        if self.settings.calls != AUTOTUNE:
-            return
-        most = self._most_calls or self.run.budget.cores()
-        if self._tuner is not None:
+        if self.settings.calls == AUTOTUNE:
             starved, startable = missed or not channel.items, self.unfinished - self.queue.waiting
-            self._tuner.adjust(most=most, wanted=starved and startable >= lanes.limit)
-            lanes.limit = self._tuner.calls
-        elif lanes.uses_cores:
-            lanes.limit = most
-        self.meter.settings["num_parallel_calls"] = lanes.limit
+            self._tuned.adjust(lanes, wanted=starved and startable >= lanes.limit)
 
     # The window.
 
@@ -235,7 +183,7 @@ class ParallelStage(BufferedStage, CallingStage):
 
     def _set_enough(self) -> None:
         """Waking the loop for each output would take a tenth of a core from threads of 3 ms."""
-        tuning = self._tuner is not None and not self._tuner.is_resting
+        tuning = (tuner := self._tuned.tuner) is not None and not tuner.is_resting
         at_once = tuning or self.run.draining or self._failures or self._is_keyed
         size = 1 if at_once else self._batch_size
         missing = (self._batch_end - self.channel.written - 1) % size + 1
@@ -307,9 +255,9 @@ class ParallelStage(BufferedStage, CallingStage):
         self.meter.work(seconds / self.lanes.limit)
         if slot.outcome != FAILED and slot.started > self.meter.next_sample:
             self.meter.sample(slot.value, slot.started)  # it may wait long behind a slow call
-        if self._tuner is not None:
+        if (tuner := self._tuned.tuner) is not None:
             for slot in slots:
-                self._tuner.record(slot.started, slot.seconds)
+                tuner.record(slot.started, slot.seconds)
 
     def _deliver(self) -> bool:
         """Passes on the finished slots at the front. True if a failed one is next."""
@@ -378,7 +326,7 @@ class ParallelStage(BufferedStage, CallingStage):
 
     async def release(self) -> None:
         self.run.budget.buffers.discard(self)
-        self.run.budget.core_users.discard(self)
+        self.run.budget.core_users.discard(self._tuned)
         for lanes in (self.lanes, *self._retired):
             try:
                 await lanes.stop()
