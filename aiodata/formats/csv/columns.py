@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from aiodata.elements.arrow.columns import ArrowColumns
+from aiodata.elements.arrow.decoded import DecodedColumns
 from aiodata.formats.base.text import LONE_CR
 from aiodata.formats.csv.options import CsvOptions, Table
 from aiodata.formats.csv.types import TRUTH
@@ -24,7 +24,7 @@ _MOST_BYTES = 64 << 20  # pyarrow's blocks and string columns have 32-bit sizes.
 
 
 class Parsed(NamedTuple):
-    rows: ArrowColumns
+    rows: DecodedColumns
     size: int
     lines: int
 
@@ -102,7 +102,7 @@ class ColumnParser:
         if batch is None or self._may_have_empty_rows(batch, data) or self._has_infinity(batch):
             return None
         lines = data.count(b"\n") + (not data.endswith(b"\n")) if quoted else batch.num_rows
-        return Parsed(ArrowColumns(batch), size, lines)
+        return Parsed(DecodedColumns(batch), size, lines)
 
     def _could_differ(self, data: bytes) -> bool:
         escape = self._options.escapechar
