@@ -1,7 +1,7 @@
 """The rows of lists, arrays and tensors in a structure, as a block of columns."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -57,6 +57,14 @@ class ArrayColumns(Columns[Any]):
 
     def stacked(self) -> Any:
         return _each_leaf(self._stacked_leaf, self.source, ())
+
+    def batches(self, size: int) -> Iterator[Any]:
+        source, positions = self.source, self.positions
+        leaves = source.values() if type(source) is dict else [None]
+        if isinstance(positions, range) or not all(map(_is_quick_to_take, leaves)):
+            return super().batches(size)
+        runs = (positions[start : start + size] for start in range(0, len(positions), size))
+        return ({name: leaf.take(run, 0) for name, leaf in source.items()} for run in runs)
 
     def _stacked_leaf(self, leaf: Any, path: FieldPath) -> Any:
         if _holds_numbers(leaf) or _is_dense_tensor(leaf):
@@ -140,6 +148,15 @@ def _holds_numbers(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufcmM" and leaf.dtype.isnative
 
 
+def _is_quick_to_take(leaf: Any) -> bool:
+    return type(leaf) is np.ndarray and _holds_numbers(leaf) and _is_packed(leaf)
+
+
+def _is_packed(array: "np.ndarray[Any, Any]") -> bool:
+    """If not, `take` first copies all of it."""
+    return array.flags.c_contiguous and array.flags.aligned
+
+
 def _each_leaf(make: Callable[[Any, FieldPath], Any], node: Any, path: FieldPath) -> Any:
     if type(node) is np.ndarray:
         return make(node, path)
@@ -160,7 +177,7 @@ def _copied(leaf: Any, positions: Positions) -> Any:
     leaf = np.asarray(leaf)
     if isinstance(positions, range):
         return leaf[as_index(positions)].copy()
-    if leaf.flags.c_contiguous and leaf.flags.aligned:  # Else `take` first copies all of it.
+    if _is_packed(leaf):
         return leaf.take(positions, 0)
     return np.ascontiguousarray(leaf[positions])
 

@@ -11,6 +11,7 @@ from aiodata.engine.random.draws import raw_numbers
 _LARGEST_TABLE = 4096  # a Feistel network over few bits mixes badly
 _ROUNDS = 6
 _MOST_TABULATED_BITS = 14
+_MOST_AHEAD = 16_384
 _MASK_64 = 2**64 - 1
 
 
@@ -30,6 +31,7 @@ class Permutation:
         self._keys: list[int] = raw_numbers(words, _ROUNDS).tolist()
         self._table: list[int] | None = None
         self._rounds: list[NDArray[np.intp]] = []
+        self._ahead = range(0), np.empty(0, np.intp)  # positions, and their places
         if size <= _LARGEST_TABLE:
             self._table = np.argsort(raw_numbers(words, size), kind="stable").tolist()
 
@@ -67,6 +69,16 @@ class Permutation:
         if len(positions) < 64:
             return [self._one(position) for position in positions]
         return self.of_array(np.array(positions, np.intp)).tolist()  # type: ignore[no-any-return]
+
+    def of_range(self, positions: range) -> NDArray[np.intp]:
+        """Of rising positions. It works ahead, since a walk's last steps cost the same for few."""
+        count, (known, places) = len(positions), self._ahead
+        if known[:count] != positions:
+            ahead = max(count, min(16 * count, _MOST_AHEAD))
+            known = range(positions.start, self._size, positions.step)[:ahead]
+            places = self.of_array(np.arange(known.start, known.stop, known.step))
+        self._ahead = known[count:], places[count:]
+        return places[:count]
 
     def of_array(self, positions: NDArray[np.intp]) -> NDArray[np.intp]:
         if self._table is not None or len(positions) < 64:

@@ -241,6 +241,24 @@ async def test_rebatch_frees_a_batch_before_the_next_is_made():
     assert alive == [0] * 6
 
 
+@pytest.mark.parametrize("shards", [1, 3])
+async def test_many_shuffled_batches_are_those_of_rows_and_share_nothing(shards):
+    data = {"id": np.arange(20_000 * shards), "x": np.arange(40_000.0 * shards).reshape(-1, 2)}
+    rows = Dataset.from_tensor_slices(data).global_shuffle(1, False).shard(shards, shards - 1)
+    batches = await rows.batch(96).to_list()
+    assert list(map(exact, batches)) == await outcome(rows.batch(96).with_options(ROWS_ONLY))
+    assert all(leaf.flags.owndata for batch in batches for leaf in batch.values())
+
+
+async def test_a_batch_that_fails_among_many_does_so_in_its_turn():
+    pairs = [{"n": n} if n not in (601, 777) else {"other": n} for n in range(1000)]
+    batches = Dataset.from_tensor_slices(pairs).batch(4)
+    for ds in (batches.prefetch(64), batches.ignore_errors().prefetch(64)):
+        found = await outcome(ds)
+        assert found == await outcome(ds.with_options(ROWS_ONLY))
+    assert len(found) == 248
+
+
 async def test_a_batch_that_fails_gives_ignore_errors_its_rows():
     failures = []
     rows = Dataset.from_tensor_slices({"x": [[1], [2, 3], [4], [5]]})

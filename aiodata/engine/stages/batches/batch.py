@@ -1,10 +1,11 @@
 """batch, padded_batch and rebatch, by a plain count."""
 
+from contextlib import suppress
 from typing import Any, cast
 
 import anyio
 
-from aiodata.elements.columns.block import as_rows
+from aiodata.elements.columns.block import Columns, as_rows
 from aiodata.elements.columns.buffer import RowBuffer
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
@@ -60,6 +61,8 @@ class _BatchStage(BatchingStage):
         super().__init__(node, context)
         self.held = cast("Chunk", RowBuffer()) if node.input.columnar else []
         self.turn: int = context.state(node).get("turn", 0)
+        is_plain = node.collate is None and len(node.sizes) == 1 and not self.tracked
+        self._cuts_blocks = node.input.columnar and is_plain
         if node.fused_with_input and not self.tracked and node.timeout is None:
             self.upstream.offer = self._accept
 
@@ -82,11 +85,27 @@ class _BatchStage(BatchingStage):
                 if self.held:
                     self.meter.count("dropped", len(self.held))
                 return
+            if self._cuts_blocks and self.want > 1 and (chunk := self._make_several(size)):
+                yield chunk
+                continue
             chunk = await self.make(self.held[:size])
             del self.held[:size]
             self.turn = (self.turn + 1) % len(node.sizes)
             if chunk:
                 yield chunk
+
+    def _make_several(self, size: int) -> Chunk:
+        """Small batches from one block: handing each on alone costs more than making it."""
+        block = cast("RowBuffer", self.held).first_part()
+        affordable = _LARGE_BATCH_BYTES // (self.meter.element_bytes or _LARGE_BATCH_BYTES)
+        count = min(self.want, len(block) // size, affordable)
+        batches: Chunk = []
+        if count > 1 and isinstance(block, Columns):
+            with suppress(Exception):  # `make` reports it, after the batches before it
+                for batch in block[: count * size].batches(size):
+                    batches.append(batch)
+            del self.held[: len(batches) * size]
+        return batches
 
     async def _collect(self, size: int) -> bool:
         """Reads until there is a batch to emit. True at the end of the input."""

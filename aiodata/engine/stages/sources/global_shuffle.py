@@ -37,7 +37,10 @@ class _PermuteStage(GatherStage):
         self.get = self._buffer_of
 
     def _buffer_of(self, wanted: Sequence[int]) -> Sequence[int]:
-        places = self._permutation.of_array(as_array(as_positions(wanted)))
+        if isinstance(wanted, range) and wanted.step > 0:
+            places = self._permutation.of_range(wanted)
+        else:
+            places = self._permutation.of_array(as_array(as_positions(wanted)))
         return memoryview(places * self._numbers.step + self._numbers.start)  # type: ignore[arg-type]
 
     def state(self, snapshot: Snapshot) -> State:
