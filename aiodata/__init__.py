@@ -18,9 +18,9 @@ if _typing.TYPE_CHECKING:
     from aiodata.errors import DataLossError as DataLossError
     from aiodata.errors import ShardingError as ShardingError
     from aiodata.errors import WorkerError as WorkerError
-    from aiodata.formats.example.parsing import FixedLenFeature as FixedLenFeature
-    from aiodata.formats.example.parsing import FixedLenSequenceFeature as FixedLenSequenceFeature
-    from aiodata.formats.example.parsing import VarLenFeature as VarLenFeature
+    from aiodata.formats.example.features import FixedLenFeature as FixedLenFeature
+    from aiodata.formats.example.features import FixedLenSequenceFeature as FixedLenSequenceFeature
+    from aiodata.formats.example.features import VarLenFeature as VarLenFeature
     from aiodata.formats.example.parsing import parse_example as parse_example
     from aiodata.formats.example.parsing import parse_sequence_example as parse_sequence_example
     from aiodata.formats.example.parsing import parse_single_example as parse_single_example
@@ -73,10 +73,8 @@ else:
             "ShardingError",
             "WorkerError",
         ],
+        "formats.example.features": ["FixedLenFeature", "FixedLenSequenceFeature", "VarLenFeature"],
         "formats.example.parsing": [
-            "FixedLenFeature",
-            "FixedLenSequenceFeature",
-            "VarLenFeature",
             "parse_example",
             "parse_sequence_example",
             "parse_single_example",

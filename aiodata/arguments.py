@@ -107,3 +107,16 @@ def shard_index(count_name: str, count: Any, index: Any) -> tuple[int, int]:
     if own >= total:
         raise ValueError(f"index must be below {count_name} ({total}), got {own}")
     return total, own
+
+
+def names(name: str, value: Any) -> tuple[str, ...] | None:
+    """A list of column names, or None."""
+    if value is None:
+        return None
+    is_list = hasattr(value, "__iter__") and not isinstance(value, str | set)
+    given = tuple(value) if is_list else ()
+    if not is_list or not all(isinstance(item, str) for item in given):
+        raise TypeError(f"{name} must be a list of names, got {value!r}")
+    if not given or len(set(given)) != len(given):
+        raise ValueError(f"{name} must hold one or more names, all different, got {value!r}")
+    return given

@@ -12,7 +12,7 @@ import numpy as np
 from aiodata import arguments
 from aiodata.dataset import Dataset
 from aiodata.engine.stages.sources.file_list import file_list
-from aiodata.formats.base.blocks import MAX_RECORD_BYTES, check_names
+from aiodata.formats.base.blocks import MAX_RECORD_BYTES
 from aiodata.formats.base.compression import check_compression
 from aiodata.formats.base.format import Format
 from aiodata.formats.tables.format import TableFormat
@@ -133,8 +133,8 @@ def read_csv(
         tuple((types or {}).items()),
         delimiter,
         decimal,
-        check_names("null_values", null_values or None) or (),
-        check_names("column_names", column_names),
+        arguments.names("null_values", null_values or None) or (),
+        arguments.names("column_names", column_names),
         header,
         skip_rows,
         allow_ragged,
@@ -174,9 +174,11 @@ def read_parquet(
     ...     list(aiodata.read_parquet(paths, columns=["y"]))
     [{'y': 'a'}]
     """
-    from aiodata.formats.parquet import Parquet
+    from aiodata.formats.parquet.reader import Parquet
 
-    table = Parquet(check_names("columns", columns), max_record_bytes, values, _fills(fill_null))
+    table = Parquet(
+        arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null)
+    )
     names, table = _table_files(files, table, partitioning, storage_options)
     return _read(names, table, compression, num_parallel_reads, storage_options, name)
 
@@ -208,7 +210,7 @@ def read_arrow(
     """
     from aiodata.formats.arrow.reader import Arrow
 
-    table = Arrow(check_names("columns", columns), max_record_bytes, values, _fills(fill_null))
+    table = Arrow(arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null))
     names, table = _table_files(files, table, partitioning, storage_options)
     return _read(names, table, compression, num_parallel_reads, storage_options, name)
 

@@ -6,11 +6,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from aiodata import arguments
 from aiodata.dataset import Dataset
 from aiodata.engine.running.consume import plan_of
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.formats.base.blocks import PartEncoder, check_names
+from aiodata.extras import import_extra
+from aiodata.formats.base.encoder import PartEncoder
 from aiodata.io.writing.consuming import write_set
 from aiodata.io.writing.files import Target
 from aiodata.io.writing.roll import Roll
@@ -122,7 +124,7 @@ async def write_csv(
     check_delimiter(delimiter)
     delimiter = delimiter or delimiter_of_name(f"{basename}{suffix}") or ","
     encoder = CsvEncoder(
-        check_names("columns", columns), delimiter, for_spreadsheet=escape_formulas
+        arguments.names("columns", columns), delimiter, for_spreadsheet=escape_formulas
     )
     target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
     return await _write(ds, "csv", encoder, target, roll)
@@ -153,10 +155,11 @@ async def write_parquet(
     ...     list(aiodata.read_parquet(paths))
     [{'x': 1}, {'x': None}]
     """
-    from aiodata.formats.parquet import ParquetEncoder
+    await in_thread(import_extra, "aiodata.formats.parquet.writer", "Parquet", "pyarrow")
+    from aiodata.formats.parquet.writer import ParquetEncoder
     from aiodata.io.reading.footers import template_of
 
-    encoder = await in_thread(ParquetEncoder, schema, compression)  # It imports pyarrow.
+    encoder = ParquetEncoder(schema, compression)
     if schema is None:
         encoder.builder.template = await template_of(await plan_of(ds))
     # Parquet compresses its pages, so the file as a whole is never compressed.

@@ -13,7 +13,7 @@ from aiodata.cli.formats import TABLES, WRITABLE, split_name
 from aiodata.cli.inputs import Inputs
 from aiodata.cli.records import changes
 from aiodata.cli.terminal import UsageError, progress_bar, shows_progress
-from aiodata.formats.base.blocks import import_extra
+from aiodata.extras import import_extra
 from aiodata.formats.base.compression import codec_of_name
 from aiodata.plan.text import printable
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block, RecordEncoder, brief
+from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block, brief
 from aiodata.formats.base.content import Content
+from aiodata.formats.base.encoder import RecordEncoder
 from aiodata.formats.base.line_ranges import LineFormat
 from aiodata.formats.base.text import (
     LINE_END,

@@ -13,12 +13,12 @@ from aiodata.formats.base.blocks import (
     MAX_RECORD_BYTES,
     Block,
     Deferred,
-    RecordEncoder,
     RecordError,
     brief,
     too_large,
 )
 from aiodata.formats.base.content import Content
+from aiodata.formats.base.encoder import RecordEncoder
 from aiodata.formats.base.format import FramedFormat, Framer
 from aiodata.log import advise
 
@@ -211,9 +211,7 @@ def _sort_out(
 
 
 class TFRecordEncoder(RecordEncoder):
-    def __init__(self) -> None:
-        super().__init__()
-        self._warned = False
+    _warned = False
 
     def encode(self, records: list[Any], *, starts_file: bool) -> bytes:
         parts: list[bytes] = []
@@ -231,8 +229,8 @@ class TFRecordEncoder(RecordEncoder):
             raise TypeError(
                 f"write_tfrecord takes bytes, or dicts for Examples, got {brief(record)}"
             )
-        from aiodata.formats.example.features import is_rounded
-        from aiodata.formats.example.parsing import encode_example
+        from aiodata.formats.example.messages import encode_example
+        from aiodata.formats.example.values import is_rounded
 
         payload = encode_example(record)
         for name, value in record.items():

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from aiodata.engine.tasks.threads import in_thread
+from aiodata.extras import import_extra
 from aiodata.fields import NO_EFFECT
-from aiodata.formats.base.blocks import as_table_rows, import_extra
+from aiodata.formats.base.encoder import as_table_rows
 from aiodata.io.reading.footers import template_of
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.batch import ColumnCollate

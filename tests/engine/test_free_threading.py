@@ -10,7 +10,7 @@ import pytest
 
 import aiodata
 from aiodata import Dataset
-from aiodata.formats.example.parsing import encode_example
+from aiodata.formats.example.messages import encode_example
 
 THREADS = 4
 

@@ -5,12 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from aiodata.formats.example.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
+from aiodata.formats.example.messages import encode_example, message_class, parse_message
 from aiodata.formats.example.parsing import (
-    FixedLenFeature,
-    FixedLenSequenceFeature,
-    VarLenFeature,
-    encode_example,
-    encode_sequence_example,
     parse_example,
     parse_sequence_example,
     parse_single_example,
@@ -20,6 +17,17 @@ RECORDED = json.loads((Path(__file__).parents[1] / "data/tfrecord/expected.json"
 EXAMPLES = RECORDED["files"]["examples.tfrecord"]
 SEQUENCES = RECORDED["files"]["sequence_example.tfrecord"]
 DTYPES = {"bytes": bytes, "int64": np.int64, "float": np.float32}
+
+
+def encode_sequence_example(context, feature_lists):
+    def features_of(values):
+        return parse_message("Example", encode_example(values)).features
+
+    message = message_class("SequenceExample")(context=features_of(context))
+    for name, steps in feature_lists.items():
+        features = [features_of({name: step}).feature[name] for step in steps]
+        message.feature_lists.feature_list[name].feature.extend(features)
+    return message.SerializeToString()
 
 
 def records_of(entry):
@@ -126,7 +134,6 @@ def test_an_error_names_the_record_and_the_feature(last, error, cause):
         (lambda: parse_example(b"record", {}), "parse_single_example"),
         (lambda: parse_example([], {"x": np.int64}), "'x' must be"),
         (lambda: encode_example({1: 1}), "name must be text"),
-        (lambda: encode_sequence_example({}, {"x": "abc"}), "array of steps"),
     ],
 )
 def test_bad_arguments_are_named(call, cause):

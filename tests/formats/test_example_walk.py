@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from aiodata.formats.example import parsing as example
-from aiodata.formats.example.features import BYTES, FLOAT, INT64, MISSING
+from aiodata.formats.example.features import FixedLenFeature, VarLenFeature
 from aiodata.formats.example.layout import Layout
-from aiodata.formats.example.messages import columns_by_protobuf
-from aiodata.formats.example.parsing import VarLenFeature, parse_example
+from aiodata.formats.example.messages import columns_by_protobuf, encode_example
+from aiodata.formats.example.parsing import parse_example
+from aiodata.formats.example.values import BYTES, FLOAT, INT64, MISSING
 from aiodata.formats.example.walk import PADDING, Irregular, Walk
 
 KINDS = {"a": INT64, "ab": FLOAT, "": BYTES, "é/long key name": INT64, "é/long key namf": BYTES}
@@ -186,8 +187,8 @@ def test_parse_example_gives_protobufs_values_for_any_valid_batch(odd):
 
 
 def test_records_of_one_form_are_walked_only_once(monkeypatch):
-    records = [example.encode_example({"id": 1000 + i, "x": [i / 2]}) for i in range(64)]
-    features = {"id": example.FixedLenFeature([], np.int64), "x": VarLenFeature(np.float32)}
+    records = [encode_example({"id": 1000 + i, "x": [i / 2]}) for i in range(64)]
+    features = {"id": FixedLenFeature([], np.int64), "x": VarLenFeature(np.float32)}
     parse_example(records[:32], features)
     monkeypatch.setattr(example, "Walk", None)
     batch = parse_example(records[32:], features)

@@ -10,8 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from aiodata.errors import DataLossError
-from aiodata.formats.parquet import Parquet, ParquetEncoder, writer
 from aiodata.formats.parquet import file as parquet_file
+from aiodata.formats.parquet import writer
+from aiodata.formats.parquet.reader import Parquet
+from aiodata.formats.parquet.writer import ParquetEncoder
 from aiodata.formats.tables import format as table_format
 from support.files import flatten, outline, read, read_blocks, read_every_way, write
 
@@ -169,7 +171,7 @@ def test_arrows_pool_stays_small_over_64_row_groups_of_4_mib(tmp_path):
             file.write_table(table)
     script = """
 import sys, pyarrow
-from aiodata.formats.parquet import Parquet
+from aiodata.formats.parquet.reader import Parquet
 from aiodata.io.reading.blocks import read_steps
 rows = sum(len(block.records) for block in read_steps(sys.argv[1], Parquet()))
 print(rows, pyarrow.default_memory_pool().max_memory())

@@ -16,7 +16,8 @@ from aiodata.formats.fixed_length import FixedLength
 from aiodata.formats.jsonl.records import Jsonl
 from aiodata.formats.jsonl.writer import JsonlEncoder
 from aiodata.formats.lines import Lines, LinesEncoder
-from aiodata.formats.parquet import Parquet, ParquetEncoder
+from aiodata.formats.parquet.reader import Parquet
+from aiodata.formats.parquet.writer import ParquetEncoder
 from aiodata.formats.tfrecord import TFRecord, TFRecordEncoder
 from aiodata.formats.webdataset.samples import WebDataset
 from aiodata.formats.webdataset.writer import WebDatasetEncoder

@@ -7,7 +7,7 @@ import pytest
 import aiodata
 from aiodata import INFINITE, UNKNOWN, Dataset
 from aiodata.formats.arrow.reader import Arrow
-from aiodata.formats.parquet import Parquet
+from aiodata.formats.parquet.reader import Parquet
 
 
 @pytest.fixture(params=["parquet", "file", "stream", "gzip"])

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from aiodata.elements.arrow.types import is_list, is_text, number_dtype, time_dtype
+from aiodata.elements.arrow.types import common_type, is_list, number_dtype, time_dtype
 from aiodata.elements.arrow.values import list_parts, validity, values_of
 from aiodata.elements.structure import is_tensor_type
 
@@ -249,56 +249,6 @@ def from_numpy(flat: NDArray[Any], kind: pa.DataType | None = None) -> pa.Array:
         kind = pa.date32()
     ticks = pa.array(flat.view(np.int64), mask=np.isnat(flat))
     return ticks.cast(pa.int32() if kind.bit_width == 32 else pa.int64()).view(kind)
-
-
-def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
-    """The type for values of both, in which each is still the same kind of thing."""
-    if first == second or pa.types.is_null(second):
-        return first
-    if pa.types.is_null(first):
-        return second
-    if isinstance(first, pa.DictionaryType) or isinstance(second, pa.DictionaryType):
-        return common_type(
-            *(k.value_type if pa.types.is_dictionary(k) else k for k in (first, second))
-        )
-    if is_list(first) and is_list(second):
-        large = isinstance(first, pa.LargeListType) or isinstance(second, pa.LargeListType)
-        return (pa.large_list if large else pa.list_)(
-            common_type(first.value_type, second.value_type)
-        )
-    if isinstance(first, pa.StructType) and isinstance(second, pa.StructType):
-        return pa.struct(common_fields(list(first), list(second)))
-    if pa.types.is_timestamp(first) and pa.types.is_timestamp(second) and first.tz and second.tz:
-        second = pa.timestamp(second.unit, first.tz)
-    decimals = pa.types.is_decimal(first) or pa.types.is_decimal(second)
-    if decimals:  # pyarrow leaves an integer one digit too few.
-        first, second = (
-            pa.decimal128(20) if pa.types.is_integer(k) else k for k in (first, second)
-        )
-    floats = pa.types.is_floating(first) or pa.types.is_floating(second)
-    if is_text(first) == is_text(second) and not (decimals and floats):
-        try:
-            schemas = [pa.schema([("", first)]), pa.schema([("", second)])]
-            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
-        except pa.ArrowException:
-            pass
-    raise ValueError(f"it mixes {first} and {second}")
-
-
-def common_fields(first: Sequence[pa.Field], second: Sequence[pa.Field]) -> list[pa.Field]:
-    """The fields of both. One that either lacks may be null."""
-    others = {field.name: field for field in second}
-    fields = []
-    for field in first:
-        if (other := others.pop(field.name, None)) is None:
-            fields.append(field.with_nullable(True))
-            continue
-        try:
-            kind = common_type(field.type, other.type)
-        except ValueError as error:
-            raise ValueError(f"{field.name!r}: {error}") from None
-        fields.append(field.with_type(kind).with_nullable(field.nullable or other.nullable))
-    return fields + [field.with_nullable(True) for field in others.values()]
 
 
 def converted(array: pa.Array, kind: pa.DataType | None) -> pa.Array:

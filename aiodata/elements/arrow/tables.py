@@ -7,15 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from aiodata.elements.arrow.building import (
-    built,
-    common_fields,
-    converted,
-    from_numpy,
-    rebuilt_lists,
-)
+from aiodata.elements.arrow.building import built, converted, from_numpy, rebuilt_lists
 from aiodata.elements.arrow.columns import ArrowColumns
-from aiodata.elements.arrow.types import is_list, is_text, nested_types
+from aiodata.elements.arrow.types import common_fields, is_list, is_text, nested_types
 from aiodata.elements.arrow.values import list_parts, values_of
 from aiodata.elements.columns.block import Columns
 
@@ -138,22 +132,6 @@ class TableBuilder:
         except (ValueError, pa.ArrowException) as error:
             raise ValueError(f"the rows do not share their types ({error}){self._advice}") from None
 
-    @staticmethod
-    def weight(batch: pa.RecordBatch) -> int:
-        """About the bytes of its values, whatever buffers it shares with other batches."""
-        return sum(map(_weight, batch.columns))
-
-    @staticmethod
-    def every(table: pa.Table, first: int, step: int) -> pa.Table:
-        """`table[first::step]`, for all types."""
-        if step == 1:
-            return table
-        chosen = []
-        for batch in table.to_batches():
-            chosen.append(ArrowColumns(batch)[first::step].record_batch())
-            first = (first - batch.num_rows) % step
-        return pa.Table.from_batches(chosen, table.schema)
-
 
 def _transposed(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
     names = dict.fromkeys(chain.from_iterable(rows))
@@ -245,17 +223,18 @@ def _conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
-def _weight(array: pa.Array) -> int:
+def weight_of(array: pa.Array) -> int:
+    """About the bytes of its values, whatever buffers it shares with other arrays."""
     kind = array.type
     if isinstance(kind, pa.DictionaryType):
         entries = array.dictionary
-        return len(array) * (4 + _weight(entries) // max(len(entries), 1))
+        return len(array) * (4 + weight_of(entries) // max(len(entries), 1))
     if isinstance(kind, pa.BaseExtensionType):
-        return _weight(array.storage)
+        return weight_of(array.storage)
     if is_list(kind) or isinstance(kind, pa.MapType):
-        return 4 * len(array) + _weight(list_parts(array)[0])
+        return 4 * len(array) + weight_of(list_parts(array)[0])
     if isinstance(kind, pa.StructType):
-        return sum(_weight(array.field(index)) for index in range(kind.num_fields))
+        return sum(weight_of(array.field(index)) for index in range(kind.num_fields))
     if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
         return int(len(array) * kind.bit_width // 8)
     if kind in (pa.string_view(), pa.binary_view()):

@@ -1,1 +1,1 @@
-"""What the formats share: blocks, decompression and text."""
+"""What the formats share: blocks, encoders, compression and text."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiodata.errors import DataLossError
-from aiodata.formats.base.blocks import import_extra
+from aiodata.extras import import_extra
 from aiodata.formats.base.content import Content, Derived
 from aiodata.formats.base.format import Format
 

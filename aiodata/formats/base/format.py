@@ -17,6 +17,8 @@ class Format(ABC):
     max_record_bytes: int
     #: Whether it reads an index at the end, and then jumps. Else it reads straight through.
     random_access: ClassVar[bool] = False
+    #: Whether the `records` of its blocks may be `ArrowColumns`, as well as lists.
+    columnar: ClassVar[bool] = False
 
     @abstractmethod
     def decode(self, content: Content, start: Any) -> Iterator[Block | Deferred]:

@@ -103,8 +103,9 @@ class Text:
         self.offset += size
         self.line += lines
 
-    def error(self, problem: str) -> RecordError:
+    def error(self, problem: str | ValueError) -> RecordError:
         """An error about the line at the current position."""
+        problem = self.undecodable(problem) if isinstance(problem, UnicodeError) else problem
         return RecordError(f"{self.path}, line {self.line}: {problem}", self.path, self.offset)
 
     def undecodable(self, error: UnicodeError) -> str:
@@ -162,10 +163,8 @@ class Text:
             line, error = run[start:end], None
             try:
                 parse(line, records)
-            except UnicodeError as fault:
-                error = self.error(self.undecodable(fault))
             except ValueError as fault:
-                error = self.error(str(fault))
+                error = self.error(fault)
             self.advance(len(line), 1)
             if error:
                 yield Block(records, self.position(), error, lost_one=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiodata import arguments
-from aiodata.formats.base.blocks import MAX_RECORD_BYTES, check_names
+from aiodata.formats.base.blocks import MAX_RECORD_BYTES
 from aiodata.formats.base.text import check_encoding
 from aiodata.formats.csv.types import Converter
 
@@ -66,7 +66,6 @@ class CsvOptions:
         arguments.optional_flag("keep_empty_rows", self.keep_empty_rows)
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.', ',' or None, got {self.decimal!r}")
-        check_names("column_names", self.column_names)
         for flag in ("header", "allow_ragged", "quoting"):
             arguments.flag(flag, getattr(self, flag))
         if not self.header and self.column_names is None:

@@ -10,8 +10,8 @@ from decimal import Decimal
 from typing import Any, ClassVar
 
 from aiodata.formats.base.blocks import Block, brief, too_large
-from aiodata.formats.base.columnar import ColumnarFormat
 from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import Format
 from aiodata.formats.base.text import Overflow, Text
 from aiodata.formats.csv.layout import find_layout
 from aiodata.formats.csv.options import CsvOptions, Table, delimiter_of_name
@@ -24,8 +24,9 @@ _SAMPLE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Csv(CsvOptions, ColumnarFormat):
+class Csv(CsvOptions, Format):
     name: ClassVar[str] = "csv"
+    columnar = True
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
         # The csv module has one limit for the whole process, of 128 KiB. It is only ever raised.

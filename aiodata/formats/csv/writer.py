@@ -6,8 +6,8 @@ import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aiodata.formats.base.blocks import RecordEncoder, Sink, as_row, brief
-from aiodata.formats.base.scalars import as_scalar
+from aiodata.formats.base.blocks import brief
+from aiodata.formats.base.encoder import RecordEncoder, Sink, as_row, as_scalar
 from aiodata.formats.base.text import unmistakable
 from aiodata.formats.csv.layout import DELIMITERS
 from aiodata.formats.jsonl.writer import to_json
@@ -19,7 +19,6 @@ class CsvEncoder(RecordEncoder):
     def __init__(
         self, columns: tuple[str, ...] | None, delimiter: str, *, for_spreadsheet: bool
     ) -> None:
-        super().__init__()
         self._columns = columns
         self._chosen = columns is not None
         self._delimiter = delimiter

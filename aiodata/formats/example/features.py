@@ -4,28 +4,29 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from aiodata import arguments
+from aiodata.formats.example.values import (
+    BYTES,
+    FLOAT,
+    INT64,
+    MISSING,
+    NO_KIND,
+    Column,
+    as_feature_values,
+)
 
-# The kinds of list that a feature holds, numbered as the fields of the Feature message.
-NO_KIND, BYTES, FLOAT, INT64 = range(4)
-KIND_NAMES = ("nothing", "bytes", "float32", "int64")
-MISSING = -1
 
-
-class Column(NamedTuple):
-    """One feature of a batch: all its values, and how many each record has (or MISSING).
-
-    `counts` is one int where every record has the same number.
-    """
-
-    values: Any
-    counts: NDArray[np.intp] | int
+def _check(feature: "Feature") -> None:
+    """Puts its `dtype` and `shape` in their usual forms, and sets its kind."""
+    dtype, kind = _checked_dtype(feature.dtype)
+    vars(feature).update(dtype=dtype, _kind=kind)
+    if not isinstance(feature, VarLenFeature):
+        vars(feature).update(shape=_checked_shape(feature.shape))
 
 
 def _checked_dtype(dtype: Any) -> tuple[Any, int]:
@@ -73,10 +74,7 @@ class FixedLenFeature:
     _default: Any = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        dtype, kind = _checked_dtype(self.dtype)
-        object.__setattr__(self, "shape", _checked_shape(self.shape))
-        object.__setattr__(self, "dtype", dtype)
-        object.__setattr__(self, "_kind", kind)
+        _check(self)
         object.__setattr__(self, "_default", self._flat_default())
 
     def _flat_default(self) -> Any:
@@ -109,9 +107,7 @@ class VarLenFeature:
     _kind: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        dtype, kind = _checked_dtype(self.dtype)
-        object.__setattr__(self, "dtype", dtype)
-        object.__setattr__(self, "_kind", kind)
+        _check(self)
 
 
 @dataclass(frozen=True)
@@ -141,15 +137,12 @@ class FixedLenSequenceFeature:
     _padding: Any = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        dtype, kind = _checked_dtype(self.dtype)
+        _check(self)
         arguments.flag("allow_missing", self.allow_missing)
         padding = self.default_value
         if padding is None:
-            padding = b"" if kind == BYTES else 0
-        object.__setattr__(self, "shape", _checked_shape(self.shape))
-        object.__setattr__(self, "dtype", dtype)
-        object.__setattr__(self, "_kind", kind)
-        object.__setattr__(self, "_padding", FixedLenFeature((), dtype, padding)._default[0])
+            padding = b"" if self._kind == BYTES else 0
+        object.__setattr__(self, "_padding", FixedLenFeature((), self.dtype, padding)._default[0])
 
 
 Feature = FixedLenFeature | VarLenFeature | FixedLenSequenceFeature
@@ -228,89 +221,3 @@ def _as_text(name: str, values: list[bytes]) -> list[str]:
         return [value.decode() for value in values]
     except UnicodeDecodeError as error:
         raise ValueError(f"feature {name!r} is not UTF-8 ({error}); read it as bytes") from None
-
-
-def as_feature_values(value: Any, what: str) -> tuple[int, Any]:
-    """The kind and the flat values that stand for a Python or NumPy value in an Example."""
-    if isinstance(value, (bytes, bytearray, memoryview, str)):
-        return BYTES, [_as_bytes(value, what)]
-    if isinstance(value, (int, float, list, tuple, range)):
-        return _from_objects(_flatten(value, what), what)
-    if not hasattr(value, "__array__") or isinstance(value, np.ma.MaskedArray):
-        raise _unsupported(what, type(value).__name__)
-    flat = np.asarray(value).reshape(-1)
-    if flat.dtype.kind in "OSUT":
-        return _from_objects(flat.tolist(), what)
-    if flat.dtype.kind == "f":
-        return FLOAT, _as_float32(flat, what)
-    if flat.dtype.kind not in "biu":
-        raise _unsupported(what, str(flat.dtype))
-    if flat.dtype.kind == "u" and flat.size and int(flat.max()) >= 2**63:
-        raise ValueError(f"{what} holds {flat.max()}, which does not fit int64")
-    return INT64, flat.astype(np.int64, copy=False)
-
-
-def _flatten(value: Any, what: str) -> list[Any]:
-    items = [value]
-    while items and all(
-        isinstance(item, (list, tuple, range)) or (type(item) is np.ndarray and item.ndim)
-        for item in items
-    ):
-        if len(set(map(len, items))) > 1:
-            raise _unsupported(what, "lists of different lengths")
-        items = list(chain.from_iterable(items))
-    return items
-
-
-def _from_objects(items: list[Any], what: str) -> tuple[int, Any]:
-    if not items:
-        return NO_KIND, []
-    types = set(map(type, items))
-    if all(issubclass(cls, (bytes, bytearray, memoryview, str)) for cls in types):
-        return BYTES, [_as_bytes(item, what) for item in items]
-    integers = (int, np.integer, np.bool_)
-    if np.timedelta64 in types or not all(
-        issubclass(cls, (*integers, float, np.floating)) for cls in types
-    ):
-        raise _unsupported(what, "a list of " + " and ".join(sorted(c.__name__ for c in types)))
-    whole = [int(item) for item in items if isinstance(item, integers)]
-    if whole and not -(2**63) <= min(whole) <= max(whole) < 2**63:
-        raise ValueError(f"{what} holds an integer that does not fit int64")
-    if len(whole) == len(items):
-        return INT64, np.array(whole, np.int64)
-    for number in whole:
-        if float(np.float32(number)) != number:
-            raise ValueError(f"{what} mixes floats with {number}, which float32 would change")
-    return FLOAT, _as_float32(np.array(items, np.float64), what)
-
-
-def _as_float32(flat: NDArray[Any], what: str) -> NDArray[Any]:
-    try:
-        with np.errstate(all="ignore", over="raise"):
-            return flat.astype(np.float32, copy=False)
-    except FloatingPointError:
-        raise ValueError(f"{what} holds a number too large for float32") from None
-
-
-def is_rounded(value: Any) -> bool:
-    """Whether float32 changes a value that `as_feature_values` has taken."""
-    if isinstance(value, bytes | str | int):
-        return False
-    array = np.asarray(value)
-    if array.dtype.kind != "f" or array.itemsize <= 4:
-        return False
-    return not np.array_equal(_as_float32(array, "the value"), array, equal_nan=True)
-
-
-def _as_bytes(value: Any, what: str) -> bytes:
-    try:
-        return value.encode() if isinstance(value, str) else bytes(memoryview(value))
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{what} holds text that has no UTF-8 form: {error}") from None
-
-
-def _unsupported(what: str, found: str) -> TypeError:
-    return TypeError(
-        f"{what} must be an integer, a float, text, bytes, or an evenly nested list or array of "
-        f"one of those, got {found}"
-    )

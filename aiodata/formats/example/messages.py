@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from aiodata.formats.example.features import (
+from aiodata.formats.example.values import (
     BYTES,
     FLOAT,
     INT64,
@@ -122,21 +122,6 @@ def columns_by_protobuf(records: Sequence[Any], kinds: Mapping[str, int]) -> lis
     return [column_of(name, kind, [m.get(name) for m in maps]) for name, kind in kinds.items()]
 
 
-def set_features(target: Any, features: Mapping[str, Any]) -> None:
-    """Fill a Features message."""
-    for name, value in named_items(features):
-        set_feature(target.feature[name], value, f"feature {name!r}")
-
-
-def set_feature(target: Any, value: Any, what: str) -> None:
-    """Fill a Feature message."""
-    kind, values = as_feature_values(value, what)
-    if kind != NO_KIND:
-        holder = getattr(target, _LIST_FIELDS[kind])
-        holder.SetInParent()
-        holder.value.extend(values if kind == BYTES else values.tolist())
-
-
 def named_items(features: Any) -> Any:
     """The items of a mapping whose keys are feature names."""
     if not isinstance(features, Mapping):
@@ -145,3 +130,26 @@ def named_items(features: Any) -> Any:
         if not isinstance(name, str):
             raise TypeError(f"a feature's name must be text, got {name!r}")
     return features.items()
+
+
+def encode_example(features: Mapping[str, Any]) -> bytes:
+    """Serialize a dict of numbers, text, bytes, and lists or arrays of them as an Example.
+
+    Integers and booleans become int64, and text UTF-8. Floats are rounded to float32, the only
+    float that an Example has. Arrays are flattened; `FixedLenFeature` gives their shape back.
+    A value that would change in any other way is refused. Equal dicts give equal bytes.
+
+    >>> import aiodata
+    >>> aiodata.parse_single_example(encode_example({"x": np.eye(2)}))
+    {'x': array([1., 0., 0., 1.], dtype=float32)}
+    """
+    message = message_class("Example")()
+    for name, value in named_items(features):
+        target = message.features.feature[name]
+        kind, values = as_feature_values(value, f"feature {name!r}")
+        if kind != NO_KIND:
+            holder = getattr(target, _LIST_FIELDS[kind])
+            holder.SetInParent()
+            holder.value.extend(values if kind == BYTES else values.tolist())
+    data: bytes = message.SerializeToString(deterministic=True)
+    return data

@@ -1,4 +1,4 @@
-"""TensorFlow's Example and SequenceExample records, without TensorFlow."""
+"""Parses TensorFlow's Example and SequenceExample records, without TensorFlow."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -6,37 +6,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiodata.formats.example.features import (
-    Column,
     Feature,
     FixedLenFeature,
     FixedLenSequenceFeature,
-    VarLenFeature,
     shape_column,
 )
 from aiodata.formats.example.layout import Layout
 from aiodata.formats.example.messages import (
     column_of,
     columns_by_protobuf,
-    message_class,
     named_items,
     parse_message,
-    set_feature,
-    set_features,
     values_of,
 )
+from aiodata.formats.example.values import Column
 from aiodata.formats.example.walk import PADDING, Irregular, Walk
-
-__all__ = [
-    "FixedLenFeature",
-    "FixedLenSequenceFeature",
-    "SequenceExample",
-    "VarLenFeature",
-    "encode_example",
-    "encode_sequence_example",
-    "parse_example",
-    "parse_sequence_example",
-    "parse_single_example",
-]
 
 _FEWEST_TO_WALK = 32  # Below this, NumPy's cost per call outweighs protobuf's per record.
 _MAX_LAYOUTS = 32
@@ -173,42 +157,3 @@ def parse_sequence_example(
         except ValueError as error:
             raise ValueError(f"in the steps of a feature list, taken as records: {error}") from None
     return SequenceExample(context, lists)
-
-
-def encode_example(features: Mapping[str, Any]) -> bytes:
-    """Serialize a dict of numbers, text, bytes, and lists or arrays of them as an Example.
-
-    Integers and booleans become int64, and text UTF-8. Floats are rounded to float32, the only
-    float that an Example has. Arrays are flattened; `FixedLenFeature` gives their shape back.
-    A value that would change in any other way is refused. Equal dicts give equal bytes.
-
-    >>> parse_single_example(encode_example({"x": np.eye(2)}))
-    {'x': array([1., 0., 0., 1.], dtype=float32)}
-    """
-    message = message_class("Example")()
-    set_features(message.features, features)
-    data: bytes = message.SerializeToString(deterministic=True)
-    return data
-
-
-def encode_sequence_example(
-    context: Mapping[str, Any], feature_lists: Mapping[str, Iterable[Any]]
-) -> bytes:
-    """Serialize a SequenceExample. The context and each step follow `encode_example`.
-
-    >>> parse_sequence_example(encode_sequence_example({"id": 1}, {"words": ["a", "b"]}))
-    SequenceExample(context={'id': array([1])}, feature_lists={'words': [[b'a'], [b'b']]})
-    """
-    message = message_class("SequenceExample")()
-    set_features(message.context, context)
-    for name, steps in named_items(feature_lists):
-        if isinstance(steps, (str, bytes, bytearray, Mapping, set)) or not np.iterable(steps):
-            raise TypeError(
-                f"feature list {name!r} must be a list or an array of steps, got "
-                f"{type(steps).__name__}"
-            )
-        target = message.feature_lists.feature_list[name]
-        for position, step in enumerate(steps):
-            set_feature(target.feature.add(), step, f"step {position} of feature list {name!r}")
-    data: bytes = message.SerializeToString(deterministic=True)
-    return data

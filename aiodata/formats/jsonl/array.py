@@ -56,10 +56,8 @@ def array_blocks(text: Text, parse: Callable[[bytes], Any], place: int | None) -
             elif end > used:
                 try:
                     records.append(parse(data[used:end]))
-                except UnicodeError as fault:
-                    error = text.error(text.undecodable(fault))
                 except ValueError as fault:
-                    error = text.error(str(fault))
+                    error = text.error(fault)
             place, used = _AFTER if closes else _INSIDE, _advance(text, data, used, end + 1)
             if error:
                 yield Block(records, [*text.position(), place], error, lost_one=True)

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from aiodata.formats.base.blocks import RecordEncoder, brief
+from aiodata.formats.base.blocks import brief
+from aiodata.formats.base.encoder import RecordEncoder
 from aiodata.log import advise
 
 # A key that may have been a number, a bool or None.
@@ -52,9 +53,7 @@ to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_p
 
 
 class JsonlEncoder(RecordEncoder):
-    def __init__(self) -> None:
-        super().__init__()
-        self._warned = False
+    _warned = False
 
     def encode(self, records: list[Any], *, starts_file: bool) -> bytes:
         text = "\n".join([*map(to_json, records), ""])

@@ -7,7 +7,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from aiodata.formats.base.blocks import END, Block, import_extra
+from aiodata.extras import import_extra
+from aiodata.formats.base.blocks import END, Block
 from aiodata.formats.base.content import Content
 from aiodata.formats.tables.format import Part, TableFormat
 from aiodata.formats.tables.source import seeking

@@ -1,18 +1,21 @@
-"""Writes Parquet."""
+"""Writes Parquet. It imports pyarrow, so import it on first use."""
 
-from __future__ import annotations
-
+import io
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from aiodata.elements.arrow.columns import ArrowColumns, blocks_of_table
+from aiodata.elements.arrow.tables import TableBuilder, weight_of
+from aiodata.elements.arrow.types import nested_types
 from aiodata.elements.columns.block import Columns
 from aiodata.elements.columns.buffer import RowBuffer
 from aiodata.elements.structure import is_arrow_batch
-from aiodata.formats.base.blocks import PartEncoder, Sink, as_table_rows, brief, import_extra
+from aiodata.formats.base.blocks import brief
+from aiodata.formats.base.encoder import PartEncoder, Sink, as_table_rows
 from aiodata.log import advise
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 _ROW_GROUPS_BYTES = 32 << 20
 _RUN_BYTES = 1 << 20
@@ -30,11 +33,7 @@ class ParquetEncoder(PartEncoder):
     takes_columns = True
 
     def __init__(self, schema: Any, compression: str | None) -> None:
-        self._arrow = import_extra("pyarrow", "Parquet")
-        self._parquet = import_extra("pyarrow.parquet", "Parquet")
-        from aiodata.elements.arrow.tables import TableBuilder
-
-        if schema is not None and not isinstance(schema, self._arrow.Schema):
+        if schema is not None and not isinstance(schema, pa.Schema):
             raise TypeError(f"schema must be a pyarrow.Schema or None, got {brief(schema)}")
         self._codec = str(compression or "snappy").lower()
         if self._codec not in _CODECS:
@@ -53,23 +52,21 @@ class ParquetEncoder(PartEncoder):
         self._batches: list[pa.RecordBatch] = []
         self._bytes = 0
         self._count = 0
-        self._files: list[tuple[Any, _Output]] = []
+        self._files: list[tuple[Any, io.BytesIO]] = []
         self._converted_rows = self._converted_bytes = 0
         self._row_bytes = 0.0  # in the last run
 
     def begin_part(self, carried: Mapping[str, Any]) -> None:
-        from aiodata.elements.arrow.types import nested_types
-
         self._files, self._count = [], 0
         self._converted_rows = self._converted_bytes = 0
         if not carried:
             return
-        schema = self._arrow.ipc.read_schema(self._arrow.py_buffer(carried["schema"]))
+        schema = pa.ipc.read_schema(pa.py_buffer(carried["schema"]))
         if self._given_schema not in (None, schema):
             fields = ", ".join(f"{field.name}: {field.type}" for field in schema)
             raise ValueError(f"schema= differs from that of the earlier parts ({fields})")
         self._schema = schema
-        untyped = [f.name for f in schema if self._arrow.null() in nested_types(f.type)]
+        untyped = [f.name for f in schema if pa.null() in nested_types(f.type)]
         if untyped and self._given_schema is None and not self._warned:
             self._warned = True
             advise(
@@ -96,8 +93,6 @@ class ParquetEncoder(PartEncoder):
                 self._flush(sinks)
 
     def _add_mixed(self, records: Sequence[Any]) -> None:
-        from aiodata.elements.arrow.columns import blocks_of_table
-
         for record in records:
             if not is_arrow_batch(type(record)):
                 self._rows += [record]
@@ -112,14 +107,14 @@ class ParquetEncoder(PartEncoder):
         self._flush(sinks)
         for (writer, output), sink in zip(self._files, sinks, strict=True):
             writer.close()
-            sink(output.drain())
+            sink(_drained(output))
 
     def _convert_run(self) -> None:
         rows = self._rows[: self._run]
         del self._rows[: self._run]
         batch = self.builder.batch(as_table_rows(rows, "write_parquet"))
         self._batches.append(batch)
-        weight = self.builder.weight(batch)
+        weight = sum(map(weight_of, batch.columns))
         self._bytes += weight
         self._converted_rows += len(rows)
         self._converted_bytes += weight
@@ -131,67 +126,67 @@ class ParquetEncoder(PartEncoder):
         table = self.builder.table(self._batches, self._schema)
         self._batches, self._bytes = [], 0
         if self._schema is None:
-            self._check_writable(table)
+            _check_writable(table)
             self._schema = table.schema
-        table = self._without_view_dictionaries(table)
+        table = _without_view_dictionaries(table)
         while len(self._files) < len(sinks):
-            output = _Output()
-            writer = self._parquet.ParquetWriter(
+            output = io.BytesIO()
+            writer = pq.ParquetWriter(
                 output, table.schema, compression=self._codec, write_page_checksum=True
             )
             self._files.append((writer, output))
         for first in range(min(len(sinks), table.num_rows)):
             shard = (self._count + first) % len(sinks)
             writer, output = self._files[shard]
-            writer.write_table(self.builder.every(table, first, len(sinks)))
-            sinks[shard](output.drain())
+            writer.write_table(_every(table, first, len(sinks)))
+            sinks[shard](_drained(output))
         self._count += table.num_rows
 
-    def _without_view_dictionaries(self, table: pa.Table) -> pa.Table:
-        """pyarrow cannot write the categoricals of polars' Arrow files as they are."""
-        arrow = self._arrow
-        for index, field in enumerate(table.schema):
-            kind = field.type
-            if arrow.types.is_dictionary(kind) and kind.value_type == arrow.string_view():
-                plain = arrow.dictionary(kind.index_type, arrow.large_string(), kind.ordered)
-                table = table.set_column(index, field.with_type(plain), table[index].cast(plain))
-        return table
 
-    def _check_writable(self, table: pa.Table) -> None:
-        from aiodata.elements.arrow.types import nested_types
+def _without_view_dictionaries(table: pa.Table) -> pa.Table:
+    """pyarrow cannot write the categoricals of polars' Arrow files as they are."""
+    for index, field in enumerate(table.schema):
+        kind = field.type
+        if pa.types.is_dictionary(kind) and kind.value_type == pa.string_view():
+            plain = pa.dictionary(kind.index_type, pa.large_string(), kind.ordered)
+            table = table.set_column(index, field.with_type(plain), table[index].cast(plain))
+    return table
 
-        if table.num_rows and not table.num_columns:
+
+def _check_writable(table: pa.Table) -> None:
+    if table.num_rows and not table.num_columns:
+        raise ValueError(
+            "every row is {}, and a Parquet file needs at least one column; give the rows a "
+            "key, or pass schema="
+        )
+    for field in table.schema:
+        if any(each == pa.struct([]) for each in nested_types(field.type)):
             raise ValueError(
-                "every row is {}, and a Parquet file needs at least one column; give the rows a "
-                "key, or pass schema="
+                f"column {field.name!r} holds only {{}} where a struct belongs, and Parquet "
+                "cannot store one without fields; replace {} with None, or pass schema="
             )
-        for field in table.schema:
-            if any(each == self._arrow.struct([]) for each in nested_types(field.type)):
-                raise ValueError(
-                    f"column {field.name!r} holds only {{}} where a struct belongs, and Parquet "
-                    "cannot store one without fields; replace {} with None, or pass schema="
-                )
-            try:
-                self._parquet.ParquetWriter(_Output(), self._arrow.schema([field])).close()
-            except self._arrow.ArrowNotImplementedError:
-                raise ValueError(
-                    f"column {field.name!r} has the type {field.type}, which Parquet cannot "
-                    "store; convert it first, or leave it out"
-                ) from None
+        try:
+            pq.ParquetWriter(io.BytesIO(), pa.schema([field])).close()
+        except pa.ArrowNotImplementedError:
+            raise ValueError(
+                f"column {field.name!r} has the type {field.type}, which Parquet cannot "
+                "store; convert it first, or leave it out"
+            ) from None
 
 
-class _Output:
-    """Keeps what pyarrow writes, so that a storage fault is raised outside pyarrow."""
+def _every(table: pa.Table, first: int, step: int) -> pa.Table:
+    """`table[first::step]`, for all types."""
+    if step == 1:
+        return table
+    chosen = []
+    for batch in table.to_batches():
+        chosen.append(ArrowColumns(batch)[first::step].record_batch())
+        first = (first - batch.num_rows) % step
+    return pa.Table.from_batches(chosen, table.schema)
 
-    closed = False
 
-    def __init__(self) -> None:
-        self._pieces: list[bytes] = []
-
-    def write(self, data: bytes) -> int:
-        self._pieces.append(bytes(data))
-        return len(data)
-
-    def drain(self) -> bytes:
-        pieces, self._pieces = self._pieces, []
-        return b"".join(pieces)
+def _drained(output: io.BytesIO) -> bytes:
+    """pyarrow writes to memory, so that a storage fault is raised outside it."""
+    data = output.getvalue()
+    output.truncate(output.seek(0))
+    return data

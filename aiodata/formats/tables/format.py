@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aiodata import arguments
-from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block, check_names
-from aiodata.formats.base.columnar import ColumnarFormat
+from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block
 from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import Format
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -30,7 +29,8 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TableFormat(ColumnarFormat):
+class TableFormat(Format):
+    columnar = True
     columns: tuple[str, ...] | None = None
     max_record_bytes: int = MAX_RECORD_BYTES
     values: str = "python"
@@ -40,8 +40,6 @@ class TableFormat(ColumnarFormat):
     partitions: tuple[tuple[str, str], ...] | str = ()
 
     def __post_init__(self) -> None:
-        check_names("columns", self.columns)
-        arguments.integer("max_record_bytes", self.max_record_bytes, 1)
         if self.values not in ("python", "numpy"):
             raise ValueError(f'values must be "python" or "numpy", got {self.values!r}')
 

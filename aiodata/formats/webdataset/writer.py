@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from aiodata.formats.base.blocks import PartEncoder, Sink, brief
-from aiodata.formats.base.scalars import as_scalar
+from aiodata.formats.base.blocks import brief
+from aiodata.formats.base.encoder import PartEncoder, Sink, as_scalar
 from aiodata.formats.jsonl.writer import to_json
 from aiodata.formats.webdataset import tar
 from aiodata.formats.webdataset.samples import split_name

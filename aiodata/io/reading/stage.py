@@ -27,7 +27,6 @@ from aiodata.engine.stages.sources.file_list import FileList
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.fields import NO_EFFECT
-from aiodata.formats.base.columnar import ColumnarFormat
 from aiodata.formats.base.format import Format
 from aiodata.io.reading.blockwise import stage as _runs_blocks  # noqa: F401
 from aiodata.io.reading.names import GivenNames, as_path
@@ -53,8 +52,7 @@ class Read(Node):
     storage_options: Mapping[str, Any] | None = field(metadata=NO_EFFECT)
 
     def traits(self) -> Trait:
-        columnar = isinstance(self.file_format, ColumnarFormat)
-        return self.declares | Trait.MAKES_COLUMNS if columnar else self.declares
+        return self.declares | Trait.MAKES_COLUMNS if self.file_format.columnar else self.declares
 
     @property
     def title(self) -> str:

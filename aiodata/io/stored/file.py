@@ -5,7 +5,7 @@ import os
 import struct
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,9 +15,9 @@ from aiodata.codec import values
 from aiodata.codec.envelope import seal, unseal
 from aiodata.elements.sizes import nbytes
 from aiodata.errors import AiodataError, DataLossError
-from aiodata.formats.base.blocks import Encoder
 from aiodata.formats.base.compression import Compressor, codec_module
 from aiodata.formats.base.content import read_at
+from aiodata.formats.base.encoder import Encoder, Sink
 from aiodata.storage.files import File, open_stream
 from aiodata.urls import redacted
 
@@ -29,8 +29,6 @@ _HEADER = seal(b"dataset", _VERSION, b"")
 _TRAILER = struct.Struct("<Q16s")  # The index's length, and the digest of the whole set.
 _BYTES_A_READ = 4 << 20
 _MOST_OPEN_FILES = 32
-
-Sinks = Sequence[Callable[[bytes], None]]
 
 
 class BlockEncoder(Encoder):
@@ -45,7 +43,7 @@ class BlockEncoder(Encoder):
         self._blocks: list[tuple[int, int]] = []  # Elements and bytes.
         self._digest = hashlib.blake2b(digest_size=16)
 
-    def write(self, records: list[Any], sinks: Sinks) -> None:
+    def write(self, records: list[Any], sinks: Sequence[Sink]) -> None:
         for record in records:
             self._pending.append(record)
             self._pending_bytes += nbytes(record)
@@ -54,7 +52,7 @@ class BlockEncoder(Encoder):
         if self._allow_pickle and any(map(values.foreign_type, records)):
             self._flush(sinks)  # Such objects were not copied, and may change from here on.
 
-    def _flush(self, sinks: Sinks) -> None:
+    def _flush(self, sinks: Sequence[Sink]) -> None:
         if not self._pending:
             return
         try:
@@ -74,7 +72,7 @@ class BlockEncoder(Encoder):
         self._blocks.append((len(self._pending), len(block)))
         self._pending, self._pending_bytes = [], 0
 
-    def finish(self, sinks: Sinks) -> None:
+    def finish(self, sinks: Sequence[Sink]) -> None:
         self._flush(sinks)
         self._digest.update(f"{len(sinks)} {self._compression}".encode())
         digest = self._digest.digest()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import anyio
 
 from aiodata.engine.running.consume import Readable, committing, plan_of
-from aiodata.formats.base.blocks import Encoder
+from aiodata.formats.base.encoder import Encoder
 from aiodata.io.writing.files import Target
 from aiodata.io.writing.shard_set import ShardSet
 

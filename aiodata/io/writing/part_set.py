@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from aiodata.errors import CheckpointError, DataLossError
-from aiodata.formats.base.blocks import PartEncoder
+from aiodata.formats.base.encoder import PartEncoder
 from aiodata.io.writing.files import FileSet, GrowingFile, Target
 from aiodata.io.writing.manifest import PartManifest
 from aiodata.urls import is_url, redacted

@@ -13,7 +13,7 @@ from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.stages.live.branch import BranchSource
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import CheckpointError, add_note
-from aiodata.formats.base.blocks import PartEncoder
+from aiodata.formats.base.encoder import PartEncoder
 from aiodata.io.writing.consuming import CLEAN_UP_SECONDS
 from aiodata.io.writing.files import Target
 from aiodata.io.writing.part_set import START_AGAIN, PartSet

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from aiodata import arguments
-from aiodata.formats.base.blocks import Encoder
+from aiodata.formats.base.encoder import Encoder
 from aiodata.io.writing.files import FileSet, GrowingFile, Target
 from aiodata.storage.shard_names import parse_shard_name, sharded_filename
 from aiodata.urls import redacted

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import Any, TypeVar
 
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.formats.base.blocks import import_extra
+from aiodata.extras import import_extra
 from aiodata.storage.calls import storage_loop
 from aiodata.storage.remote.retrying import Attempts, split_options
 from aiodata.storage.remote.stores.base import Reader, Store

@@ -10,7 +10,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from aiodata import Retry
 from aiodata.formats.lines import Lines, LinesEncoder
-from aiodata.formats.parquet import Parquet, ParquetEncoder
+from aiodata.formats.parquet.reader import Parquet
+from aiodata.formats.parquet.writer import ParquetEncoder
 from aiodata.storage.files import identity
 from aiodata.storage.listing.paths import list_paths
 from aiodata.storage.remote import retrying

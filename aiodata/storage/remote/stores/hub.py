@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.formats.base.blocks import import_extra
+from aiodata.extras import import_extra
 from aiodata.storage.remote.stores.base import Reader
 from aiodata.storage.remote.stores.generic import BlockingStore
 
