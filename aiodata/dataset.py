@@ -33,6 +33,7 @@ import numpy as np
 from aiodata import arguments as check
 from aiodata import mistakes
 from aiodata.codec import values
+from aiodata.codec.registry import UnsupportedValue
 from aiodata.contract import Operator, Source
 from aiodata.elements.structure import map_leaves
 from aiodata.engine.acks.orders import AckOrder, checked_order
@@ -1394,7 +1395,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> asyncio.run(Dataset.range(10).filter(lambda x: x % 2).count())
         5
         """
-        from aiodata.io.reading.counting import known_count
+        from aiodata.io.tables.counting import known_count
 
         if (count := await known_count(self._node)) == INFINITE:
             raise ValueError("count needs a dataset that ends, and this one is infinite")
@@ -1485,7 +1486,7 @@ def _collate(collate: Any, rows: Node) -> Function | None:
         return Function.optional("collate", collate)
     if collate != "arrow":
         raise TypeError(f'collate must be callable or "arrow", got {collate!r}')
-    from aiodata.io.arrow_batches import ArrowCollate
+    from aiodata.io.tables.batches import ArrowCollate
 
     return Function.of("collate", stateless(ArrowCollate(rows)))
 
@@ -1546,7 +1547,7 @@ def _window(elements: list[Any]) -> Dataset[Any]:
 
 def _window_elements(dataset: Dataset[Any]) -> list[Any]:
     if type(dataset._node) is not Copies:
-        raise values.UnsupportedValue("aiodata.Dataset")
+        raise UnsupportedValue("aiodata.Dataset")
     return list(dataset._node.data)
 
 

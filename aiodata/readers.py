@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,11 +13,10 @@ from aiodata.engine.stages.sources.file_list import file_list
 from aiodata.formats.base.blocks import MAX_RECORD_BYTES
 from aiodata.formats.base.compression import check_compression
 from aiodata.formats.base.format import Format
-from aiodata.formats.tables.format import TableFormat
 from aiodata.io.reading.stage import Read
+from aiodata.io.tables.files import table_input
+from aiodata.plan.node import Node
 from aiodata.storage.listing.paths import Files, list_paths
-
-_Table = TypeVar("_Table", bound=TableFormat)
 
 # Each reader imports its own format, so that nobody pays for the libraries of the others.
 
@@ -179,8 +176,10 @@ def read_parquet(
     table = Parquet(
         arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null)
     )
-    names, table = _table_files(files, table, partitioning, storage_options)
-    return _read(names, table, compression, num_parallel_reads, storage_options, name)
+    names, file_format = table_input(_plan_or_paths(files), table, partitioning, storage_options)
+    return _read(
+        Dataset(names), file_format, compression, num_parallel_reads, storage_options, name
+    )
 
 
 def read_arrow(
@@ -211,8 +210,10 @@ def read_arrow(
     from aiodata.formats.arrow.reader import Arrow
 
     table = Arrow(arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null))
-    names, table = _table_files(files, table, partitioning, storage_options)
-    return _read(names, table, compression, num_parallel_reads, storage_options, name)
+    names, file_format = table_input(_plan_or_paths(files), table, partitioning, storage_options)
+    return _read(
+        Dataset(names), file_format, compression, num_parallel_reads, storage_options, name
+    )
 
 
 def read_tfrecord(
@@ -305,31 +306,8 @@ def _fills(fill_null: Any) -> Any:
     return fill_null
 
 
-def _table_files(
-    files: Files | Dataset[Any],
-    table: _Table,
-    partitioning: str | None,
-    storage_options: Mapping[str, Any] | None,
-) -> tuple[Dataset[Any], _Table]:
-    """The names of the data files, and the format with the columns that their folders give."""
-    from aiodata.formats.tables.partitions import partition_types
-    from aiodata.io.reading.footers import given_names
-    from aiodata.io.reading.table_files import data_files, folder_partitions
-
-    arguments.choice("partitioning", partitioning, ("infer", "hive", None))
-    found: Any = ()
-    if not isinstance(files, Dataset):
-        is_list = isinstance(files, Iterable) and not isinstance(files, str | bytes | os.PathLike)
-        entries: Any = list(files) if is_list else files  # type: ignore[arg-type]
-        paths = list_paths(entries, storage_options)
-        entries = entries if is_list else [entries]
-        paths = data_files(entries, paths)
-        found = folder_partitions(entries, paths)
-        files = Dataset(file_list(paths, storage_options).changed(internal=True))
-    if partitioning == "hive":
-        given = given_names(files._node)
-        found = "hive" if given is None else partition_types(given)
-    return files, replace(table, partitions=found if partitioning else ())
+def _plan_or_paths(files: Files | Dataset[Any]) -> Files | Node:
+    return files._node if isinstance(files, Dataset) else files
 
 
 def _read(
@@ -343,10 +321,8 @@ def _read(
     arguments.integer("max_record_bytes", file_format.max_record_bytes, 1)
     compression = check_compression(compression)
     reads = arguments.parallelism(num_parallel_reads, "num_parallel_reads")
-    if isinstance(files, Dataset):
-        names = files._node
-    else:
-        paths = list_paths(files, storage_options)
+    if not isinstance(names := _plan_or_paths(files), Node):
+        paths = list_paths(names, storage_options)
         names = file_list(paths, storage_options).changed(internal=True)
     return Dataset(
         Read(

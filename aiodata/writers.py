@@ -157,7 +157,7 @@ async def write_parquet(
     """
     await in_thread(import_extra, "aiodata.formats.parquet.writer", "Parquet", "pyarrow")
     from aiodata.formats.parquet.writer import ParquetEncoder
-    from aiodata.io.reading.footers import template_of
+    from aiodata.io.tables.footers import template_of
 
     encoder = ParquetEncoder(schema, compression)
     if schema is None:

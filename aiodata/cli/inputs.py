@@ -8,7 +8,7 @@ from aiodata import readers
 from aiodata.cli.formats import TABLES, format_of, split_name
 from aiodata.cli.terminal import UsageError, error_line, say
 from aiodata.dataset import Dataset
-from aiodata.io.reading.table_files import data_files
+from aiodata.io.tables.files import data_files
 from aiodata.storage.listing.paths import list_paths
 
 _EVERY_READER = ("compression", "max_record_bytes", "storage_options")

@@ -42,14 +42,6 @@ BY_CLASS: dict[type, Codec] = {}
 BY_TAG: dict[str, Codec] = {}
 
 
-def add_codec(cls: type, codec: Codec) -> None:
-    """Make `codec` the one for `cls`. A tag belongs to one class, or to its reloaded twin."""
-    for other, known in BY_CLASS.items():
-        if known.tag == codec.tag and type_name(other) != type_name(cls):
-            raise ValueError(f"the tag {codec.tag!r} already stands for {type_name(other)}")
-    BY_CLASS[cls] = BY_TAG[codec.tag] = codec
-
-
 def type_name(cls: type) -> str:
     """The class's name, qualified by its module unless it is a builtin."""
     if cls.__module__ == "builtins":

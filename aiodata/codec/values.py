@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from aiodata.codec.registry import Codec, Items, Raw, UnsupportedValue, add_codec, type_name
+from aiodata.codec.registry import BY_CLASS, BY_TAG, Codec, Items, Raw, UnsupportedValue, type_name
 from aiodata.codec.wire import MAX_DEPTH, Reader, Writer
-
-__all__ = ["UnsupportedValue", "decode", "decode_without", "encode", "foreign_type", "register"]
 
 _SIMPLE = frozenset({type(None), bool, int, float, str, bytes, np.int64, np.float32, np.float64})
 _SAMPLED_ITEMS = 8
@@ -48,9 +46,13 @@ def register(
 ) -> None:
     """Store instances of exactly `cls` as `to_plain(instance)`, under a tag that never changes.
 
-    `to_plain` may raise `UnsupportedValue`. Register before the first `encode` or `decode`.
+    `to_plain` may raise `UnsupportedValue`. Register before the first `encode` or `decode`. A tag
+    belongs to one class, or to its reloaded twin.
     """
-    add_codec(cls, Codec(tag, to_plain, from_plain))
+    for other, known in BY_CLASS.items():
+        if known.tag == tag and type_name(other) != type_name(cls):
+            raise ValueError(f"the tag {tag!r} already stands for {type_name(other)}")
+    BY_CLASS[cls] = BY_TAG[tag] = Codec(tag, to_plain, from_plain)
 
 
 def foreign_type(value: Any) -> str | None:

@@ -15,7 +15,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aiodata.codec.values import UnsupportedValue, decode, encode, foreign_type, register
+from aiodata.codec.registry import UnsupportedValue
+from aiodata.codec.values import decode, encode, foreign_type, register
 
 Pair = namedtuple("Pair", "left right")
 

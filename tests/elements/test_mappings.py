@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from aiodata import Dataset
-from aiodata.codec.values import UnsupportedValue, decode, encode
+from aiodata.codec.registry import UnsupportedValue
+from aiodata.codec.values import decode, encode
 
 
 class Fields(UserDict):

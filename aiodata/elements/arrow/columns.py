@@ -76,9 +76,6 @@ class ArrowColumns(Columns[_Batch]):
             batch[name] = column
         return batch
 
-    def holds_dicts(self) -> bool:
-        return True
-
     def named_columns(self) -> dict[str, Any]:
         columns = dict(zip(self.source.names, self.record_batch().columns, strict=True))
         if self.source.typed:

@@ -39,8 +39,8 @@ class Columns(Sequence[Any], Generic[_Source]):
         """Each run of `size` rows, stacked."""
         return (self[start : start + size].stacked() for start in range(0, len(self), size))
 
-    @abstractmethod
-    def holds_dicts(self) -> bool: ...
+    def holds_dicts(self) -> bool:
+        return True
 
     @abstractmethod
     def named_columns(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from aiodata.codec import values
+from aiodata.codec.registry import UnsupportedValue
 from aiodata.engine.checkpoint.copying import quick_copy
 from aiodata.engine.checkpoint.moved_paths import with_moved_paths
 from aiodata.engine.checkpoint.resharding import Passes
@@ -97,14 +98,14 @@ class Checkpointer:
         state["entropy"] = dict(state["entropy"])  # the loop may add to it meanwhile
         try:
             return write_checkpoint(state, snapshot.allow_pickle)
-        except values.UnsupportedValue as error:
+        except UnsupportedValue as error:
             raise self._locate(snapshot, error) from error
 
-    def _locate(self, snapshot: Snapshot, error: values.UnsupportedValue) -> CheckpointError:
+    def _locate(self, snapshot: Snapshot, error: UnsupportedValue) -> CheckpointError:
         for key, held in (*snapshot.waiting.items(), *snapshot.states.items()):
             try:
                 values.encode(held, allow_pickle=snapshot.allow_pickle)
-            except values.UnsupportedValue:
+            except UnsupportedValue:
                 if not snapshot.allow_pickle:
                     return needs_pickle(self.nodes[key], error.type_name)
                 return CheckpointError(f"cannot store what {self.nodes[key].place} holds: {error}")

@@ -10,11 +10,11 @@ import pyarrow as pa
 from aiodata.elements.arrow.types import nested_types
 from aiodata.elements.arrow.validation import validated
 from aiodata.errors import DataLossError
-from aiodata.formats.base.blocks import END, Block, RecordError, too_large
+from aiodata.formats.base.blocks import Block, RecordError, too_large
 from aiodata.formats.base.content import Content
 from aiodata.formats.tables.format import Part, TableFormat, block_rows
 from aiodata.formats.tables.shaping import Shaper
-from aiodata.formats.tables.source import ForwardSource, SeekingSource, Source
+from aiodata.formats.tables.source import SeekingSource, Source
 
 _RECORD_BATCH = 3  # in the union MessageHeader of Arrow's Message.fbs
 
@@ -30,9 +30,6 @@ class ArrowInput(ABC):
     @abstractmethod
     def batches(self, start: list[int]) -> Iterator[tuple[list[int], pa.RecordBatch | Exception]]:
         """Each batch from the one at `start` on, or its damage, with the position of its start."""
-
-    @abstractmethod
-    def parts(self) -> list[Part]: ...
 
     @contextmanager
     def reading(self, problem: str, offset: int) -> Iterator[None]:
@@ -52,19 +49,16 @@ class ArrowInput(ABC):
                 return shaper.template(None if isinstance(batch, Exception) else batch)
         return shaper.template()
 
-    def blocks(self, start: list[int], stop: int | None) -> Iterator[Block]:
-        try:
-            shaper, skip = self.open(), start[1]
-            for (number, _, *offset), batch in self.batches(start):
-                if isinstance(batch, Exception):
-                    yield Block([], [number + 1, 0], batch)
-                else:
-                    yield from self._slices(shaper, batch, [number, skip, *offset])
-                if number + 1 == stop:
-                    return
-                skip = 0
-        except DataLossError as damage:
-            yield Block([], END, damage)
+    def decode(self, start: list[int], stop: int | None) -> Iterator[Block]:
+        shaper, skip = self.open(), start[1]
+        for (number, _, *offset), batch in self.batches(start):
+            if isinstance(batch, Exception):
+                yield Block([], [number + 1, 0], batch)
+            else:
+                yield from self._slices(shaper, batch, [number, skip, *offset])
+            if number + 1 == stop:
+                return
+            skip = 0
 
     def _slices(self, shaper: Shaper, batch: pa.RecordBatch, start: list[int]) -> Iterator[Block]:
         number, skip, *offset = start
@@ -119,9 +113,6 @@ class ArrowFile(ArrowInput):
 
 
 class ArrowStream(ArrowInput):
-    def __init__(self, table: TableFormat, content: Content) -> None:
-        super().__init__(table, content, ForwardSource(content))
-
     def open(self) -> Shaper:
         with self.reading("not an Arrow file or stream", 0):
             options = pa.ipc.IpcReadOptions(use_threads=False)

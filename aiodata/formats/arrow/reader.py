@@ -1,22 +1,14 @@
 """The Arrow format."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import ClassVar
 
 from aiodata.extras import import_extra
-from aiodata.formats.base.blocks import Block
 from aiodata.formats.base.content import Content
-from aiodata.formats.tables.format import Part, TableFormat
-from aiodata.formats.tables.source import seeking
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from aiodata.formats.arrow.file import ArrowInput
+from aiodata.formats.tables.format import TableFile, TableFormat
+from aiodata.formats.tables.source import ForwardSource, seeking
 
 _FILE_MARK, _STREAM_MARK = b"ARROW1", b"\xff\xff\xff\xff"
 
@@ -30,20 +22,8 @@ class Arrow(TableFormat):
     def recognizes(self, head: bytes) -> bool:
         return head.startswith((_FILE_MARK, _STREAM_MARK))
 
-    def decode(self, content: Content, start: Any, stop: int | None = None) -> Iterator[Block]:
-        with self._opened(content) as file:
-            yield from file.blocks(start or [0, 0], stop)
-
-    def parts(self, content: Content) -> list[Part]:
-        with self._opened(content) as file:
-            return file.parts()
-
-    def template(self, content: Content) -> pa.RecordBatch:
-        with self._opened(content) as file:
-            return file.template()
-
     @contextmanager
-    def _opened(self, content: Content) -> Iterator[ArrowInput]:
+    def _opened(self, content: Content) -> Iterator[TableFile]:
         import_extra("pyarrow", "Arrow")
         from aiodata.formats.arrow.file import ArrowFile, ArrowStream
 
@@ -56,4 +36,4 @@ class Arrow(TableFormat):
             with seeking(content) as source:
                 yield ArrowFile(self, content, source)
         else:
-            yield ArrowStream(self, content)
+            yield ArrowStream(self, content, ForwardSource(content))

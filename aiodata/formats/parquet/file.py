@@ -15,7 +15,7 @@ from aiodata.formats.base.blocks import Block, RecordError, too_large
 from aiodata.formats.base.content import Content, Fetching, Stream
 from aiodata.formats.parquet.int96 import Int96Times, int96_columns
 from aiodata.formats.parquet.ranges import ColumnRanges
-from aiodata.formats.tables.format import TableFormat, block_rows
+from aiodata.formats.tables.format import Part, TableFormat, block_rows
 from aiodata.formats.tables.shaping import Shaper
 from aiodata.formats.tables.source import SeekingSource
 
@@ -33,13 +33,10 @@ class _TooLargeError(Exception):
 
 
 class ParquetFile:
-    """Of no use but to be closed, if it has `damage`."""
-
     def __init__(self, table: TableFormat, content: Content, source: SeekingSource) -> None:
         self._table, self._content, self._source = table, content, source
         self._readers: list[pq.ParquetFile] = []
         self._direct: pq.ParquetFile | None = None
-        self.damage: Exception | None = None
         try:
             file = _reader(source, _BUFFER_BYTES, "us", None)
             self._readers.append(file)
@@ -49,8 +46,8 @@ class ParquetFile:
             source.raise_unless_damage(error, content.path)
             if content.damage is None and _is_encrypted(source):
                 raise ValueError(f"{content.path} is encrypted; decrypt it first") from None
-            self.damage = content.cut(f"not a whole Parquet file ({error})", source.size).damage
-            return
+            problem = f"not a whole Parquet file ({error})"
+            raise content.damage or content.error(problem, source.size) from None
         self._metadata = file.metadata
         self.row_groups: int = file.num_row_groups
         self._shaper = Shaper(table, schema, content.path)
@@ -72,6 +69,12 @@ class ParquetFile:
 
     def rows(self, group: int) -> int:
         return int(self._metadata.row_group(group).num_rows)
+
+    def parts(self) -> list[Part]:
+        return [Part([group, 0], self.rows(group)) for group in range(self.row_groups)]
+
+    def decode(self, start: list[int], stop: int | None) -> Iterator[Block]:
+        return self.read(range(start[0], self.row_groups if stop is None else stop), start[1])
 
     def template(self) -> pa.RecordBatch:
         if (self._int96 or self._has_dictionaries) and (first := self._first_batches()):

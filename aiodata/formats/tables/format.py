@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block
+from aiodata.errors import DataLossError
+from aiodata.formats.base.blocks import END, MAX_RECORD_BYTES, Block
 from aiodata.formats.base.content import Content
 from aiodata.formats.base.format import Format
 
@@ -28,6 +30,16 @@ class Part(NamedTuple):
     rows: int
 
 
+class TableFile(Protocol):
+    """An open file, which answers for its `TableFormat`."""
+
+    def decode(self, start: list[int], stop: int | None) -> Iterator[Block]: ...
+
+    def parts(self) -> list[Part]: ...
+
+    def template(self) -> pa.RecordBatch: ...
+
+
 @dataclass(frozen=True)
 class TableFormat(Format):
     columnar = True
@@ -44,16 +56,26 @@ class TableFormat(Format):
             raise ValueError(f'values must be "python" or "numpy", got {self.values!r}')
 
     @abstractmethod
+    def _opened(self, content: Content) -> AbstractContextManager[TableFile]:
+        """Imports pyarrow. Raises `DataLossError` for a damaged index."""
+
     def decode(self, content: Content, start: Any, stop: int | None = None) -> Iterator[Block]:
         """Also ends before the part with the number `stop`, so that one part can be read alone."""
+        try:
+            with self._opened(content) as file:
+                yield from file.decode(start or [0, 0], stop)
+        except DataLossError as damage:
+            yield Block([], END, damage)
 
-    @abstractmethod
     def parts(self, content: Content) -> list[Part]:
         """Where the parts are, found without decoding them. Raises for a damaged index."""
+        with self._opened(content) as file:
+            return file.parts()
 
-    @abstractmethod
     def template(self, content: Content) -> pa.RecordBatch:
         """No rows, with the schema and the dictionaries that the file's rows will have."""
+        with self._opened(content) as file:
+            return file.template()
 
 
 def block_rows(row_bytes: float, columns: int = 1) -> int:

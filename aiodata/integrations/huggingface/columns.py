@@ -74,9 +74,6 @@ class TableColumns(Columns[Table]):
         array = np.array(views).astype(places[0][0][name].batch_dtype, copy=False)
         return sys.modules["torch"].from_numpy(array) if self.source.style == "torch" else array
 
-    def holds_dicts(self) -> bool:
-        return True
-
     def named_columns(self) -> dict[str, Any]:
         places = self.source.places(self.positions)
         return {name: _values(name, places) for name in self.source.names}

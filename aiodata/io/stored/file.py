@@ -13,6 +13,7 @@ from typing import Any
 
 from aiodata.codec import values
 from aiodata.codec.envelope import seal, unseal
+from aiodata.codec.registry import UnsupportedValue
 from aiodata.elements.sizes import nbytes
 from aiodata.errors import AiodataError, DataLossError
 from aiodata.formats.base.compression import Compressor, codec_module
@@ -57,7 +58,7 @@ class BlockEncoder(Encoder):
             return
         try:
             payload = values.encode(self._pending, allow_pickle=self._allow_pickle)
-        except values.UnsupportedValue as error:
+        except UnsupportedValue as error:
             if self._allow_pickle:
                 raise
             raise needs_pickle(error.type_name) from error

@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import anyio
-
 from aiodata.engine.running.consume import Readable, committing, plan_of
 from aiodata.formats.base.encoder import Encoder
 from aiodata.io.writing.files import Target
 from aiodata.io.writing.shard_set import ShardSet
 
-# A cancelled writer waits this long for its files to be removed. On hung storage it then leaves
-# that to the thread, or to the next writer.
-CLEAN_UP_SECONDS = 10
-
 
 async def write_set(ds: Readable, encoder: Encoder, target: Target) -> list[str]:
     await plan_of(ds)
-    shards = ShardSet(target, encoder)
-    try:
+    async with ShardSet(target, encoder) as shards:
         await shards.open()  # First, so that a refusal takes nothing from the source.
         async with committing(ds, columns=encoder.takes_columns) as it:
             while chunk := await it.next_chunk():
                 await shards.write(chunk)
             await shards.commit()
             it.ack()
-    finally:
-        with anyio.move_on_after(CLEAN_UP_SECONDS, shield=True):
-            await shards.close()
     return shards.paths

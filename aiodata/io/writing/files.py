@@ -3,16 +3,23 @@
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
+
+import anyio
 
 from aiodata import arguments
 from aiodata.formats.base.compression import Compressor, check_compression, codec_of_name
+from aiodata.formats.base.encoder import Encoder, Sink
 from aiodata.storage.calls import DaemonThread, run_blocking
-from aiodata.storage.folders import Folder, folder_of
+from aiodata.storage.folders import folder_of
 from aiodata.urls import is_url, redacted
+
+# A cancelled writer waits this long for its files to be removed. On hung storage it then leaves
+# that to the thread, or to the next writer.
+_CLEAN_UP_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -63,17 +70,13 @@ class GrowingFile:
             data = self._compressor.compress(data, last=last)
         self.pieces.append(data)
 
-    async def append_to(self, folder: Folder) -> None:
-        while self.pieces:
-            first, self.started = not self.started, True
-            await folder.append(self.name, self.pieces.popleft(), first=first)
-
 
 class FileSet:
     """Records are encoded on a thread. The renames and the clean-up also run there, in turn, so
     that a cancellation stops neither of them half way."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, encoder: Encoder) -> None:
+        self._encoder = encoder
         basename, suffix = arguments.path("basename", target.basename), target.suffix
         if not isinstance(suffix, str):
             raise TypeError(f"suffix must be a string, got {suffix!r}")
@@ -89,6 +92,33 @@ class FileSet:
         self._thread = DaemonThread()
         self._folder, self._stem = folder_of(basename, target.storage_options, self._thread)
         self._growing: list[GrowingFile] = []  # not yet committed
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
+            await self.close()
+
+    async def _encode(self, encode: Callable[..., None], *args: Any) -> None:
+        """Calls `encode(*args, sinks)`, and appends what that has made ready."""
+        await self._thread.call(encode, *args, [file.write for file in self._growing])
+        for file in self._growing:
+            while file.pieces:
+                first, file.started = not file.started, True
+                await self._folder.append(file.name, file.pieces.popleft(), first=first)
+
+    async def seal(self) -> None:
+        """Makes the growing files whole and durable, if there are any. They stay hidden."""
+
+        def finish(sinks: Sequence[Sink]) -> None:
+            self._encoder.finish(sinks)
+            for file in self._growing:
+                file.flush(last=True)
+
+        if self._growing:
+            await self._encode(finish)
+            await self._folder.store([file.name for file in self._growing])
 
     async def _to_the_end(self, work: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
         """Runs `work` after the thread's other calls. If this is cancelled, the thread goes on."""

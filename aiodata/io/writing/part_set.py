@@ -7,13 +7,12 @@ renamed after that. So the next run finishes one rename at most, and removes wha
 import errno
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from aiodata.errors import CheckpointError, DataLossError
-from aiodata.formats.base.encoder import PartEncoder
+from aiodata.formats.base.encoder import PartEncoder, Sink
 from aiodata.io.writing.files import FileSet, GrowingFile, Target
 from aiodata.io.writing.manifest import PartManifest
 from aiodata.urls import is_url, redacted
@@ -26,9 +25,10 @@ START_AGAIN = "overwrite=True to remove the parts and start again"
 class PartSet(FileSet):
     """Await `open`; for each part `write`, `seal` and `commit`; then `close`, whatever happened."""
 
+    _encoder: PartEncoder
+
     def __init__(self, target: Target, file_format: str, encoder: PartEncoder, *, live: bool):
-        super().__init__(target)
-        self._encoder = encoder
+        super().__init__(target, encoder)
         self.manifest = PartManifest(file_format, target.codec_for(self._path(0)), live)
         self._manifest_name = f".{self._stem}{self._suffix}.aiodata-manifest"
         self._hidden = f".{self._stem}{self._suffix}.aiodata-part-"
@@ -124,24 +124,14 @@ class PartSet(FileSet):
         if not self._growing:
             name = f"{self._hidden}{os.urandom(4).hex()}.tmp"
             self._growing = [GrowingFile(name, self.manifest.compression, _BUFFER_BYTES)]
-        (file,) = self._growing
-        await self._thread.call(self._encode, records, file)
-        await file.append_to(self._folder)
-        return self._encoder.extent(self._records, file.size)
+        await self._encode(self._add, records)
+        return self._encoder.extent(self._records, self._growing[0].size)
 
-    def _encode(self, records: list[Any], file: GrowingFile) -> None:
+    def _add(self, records: list[Any], sinks: Sequence[Sink]) -> None:
         if not self._records:
             self._encoder.begin_part(self.manifest.carried)
-        self._encoder.write(records, [file.write])
+        self._encoder.write(records, sinks)
         self._records += len(records)
-
-    async def seal(self) -> None:
-        """Makes the open part whole and durable, if there is one. It stays hidden."""
-        for file in self._growing:
-            await self._thread.call(self._encoder.finish, [file.write])
-            await self._thread.call(partial(file.flush, last=True))
-            await file.append_to(self._folder)
-            await self._folder.store([file.name])
 
     async def commit(self, checkpoint: bytes | None, *, finished: bool) -> None:
         manifest = replace(self.manifest, checkpoint=checkpoint, finished=finished)

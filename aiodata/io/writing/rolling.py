@@ -14,7 +14,6 @@ from aiodata.engine.stages.live.branch import BranchSource
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import CheckpointError, add_note
 from aiodata.formats.base.encoder import PartEncoder
-from aiodata.io.writing.consuming import CLEAN_UP_SECONDS
 from aiodata.io.writing.files import Target
 from aiodata.io.writing.part_set import START_AGAIN, PartSet
 from aiodata.io.writing.roll import Roll
@@ -33,14 +32,10 @@ async def write_parts(
             f"roll= writes one part after another, so leave out num_shards, got {target.num_shards}"
         )
     nodes = list(walk(await plan_of(source)))
-    parts = PartSet(target, file_format, encoder, live=any(map(_is_live, nodes)))
-    try:
+    async with PartSet(target, file_format, encoder, live=any(map(_is_live, nodes))) as parts:
         # First, so that a refusal takes nothing from the source.
         await parts.open([path for node in nodes for path in node.files()[0]])
         await _Roller(source, nodes, parts, roll).run(columns=encoder.takes_columns)
-    finally:
-        with anyio.move_on_after(CLEAN_UP_SECONDS, shield=True):
-            await parts.close()
     return parts.paths
 
 

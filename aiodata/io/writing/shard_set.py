@@ -26,7 +26,7 @@ class ShardSet(FileSet):
     """Await `open`, `write` any number of times and `commit`; then `close`, whatever happened."""
 
     def __init__(self, target: Target, encoder: Encoder) -> None:
-        super().__init__(target)
+        super().__init__(target, encoder)
         basename, suffix, num_shards = self._basename, self._suffix, target.num_shards
         self.paths = [basename + suffix]
         if num_shards is not None:
@@ -34,7 +34,6 @@ class ShardSet(FileSet):
             self.paths = [sharded_filename(basename, i, num_shards) + suffix for i in shards]
         self._codec = target.codec_for(self.paths[0])
         self._sharded = num_shards is not None
-        self._encoder = encoder
         self._names = [os.path.basename(path) for path in self.paths]
         self._hidden = f".{self._stem}{'@' if self._sharded else ''}{suffix}.aiodata-"
         self._token = os.urandom(4).hex()
@@ -54,27 +53,13 @@ class ShardSet(FileSet):
             GrowingFile(self._temporary(index, "tmp"), self._codec, size)
             for index in range(len(self._names))
         ]
-        self._sinks = [shard.write for shard in self._growing]
 
     async def write(self, records: list[Any]) -> None:
-        await self._thread.call(self._encoder.write, records, self._sinks)
-        await self._append_pieces()
+        await self._encode(self._encoder.write, records)
 
     async def commit(self) -> None:
-        await self._thread.call(self._finish_encoding)
-        await self._append_pieces()
-        await self._folder.store([shard.name for shard in self._growing])
+        await self.seal()
         await self._to_the_end(self._publish)
-
-    def _finish_encoding(self) -> None:
-        self._encoder.finish(self._sinks)
-        for shard in self._growing:
-            shard.flush(last=True)
-
-    async def _append_pieces(self) -> None:
-        for shard in self._growing:
-            if shard.pieces:
-                await shard.append_to(self._folder)
 
     async def _publish(self) -> None:
         names = await self._folder.names()

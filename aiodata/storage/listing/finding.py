@@ -7,7 +7,7 @@ import re
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from aiodata.storage.calls import on_storage_loop, run_blocking
 from aiodata.storage.remote.access import Remote
@@ -23,25 +23,12 @@ _HTTP_WILDCARD = re.compile(r"[*\[]")
 _LISTINGS_AT_ONCE = 32
 
 
-class Finder(Protocol):
-    #: Whether `glob` sees every file. A web server need not list its folders.
-    can_list: bool
-
-    def exists(self, path: str) -> bool: ...
-    def glob(self, pattern: str) -> list[str]: ...
-    def data_files(self, path: str) -> list[str] | None:
-        """The files at any depth, without markers and hidden ones. None if it is no folder."""
-
-
-def finder_for(path: str, options: StorageOptions) -> Finder:
-    return RemoteFinder(path, options) if is_url(path) else LocalFinder()
-
-
 def _is_data(name: str) -> bool:
     return not name.startswith(("_", ".")) and not name.endswith("$folder$")
 
 
 class LocalFinder:
+    #: Whether `glob` sees every file. A web server need not list its folders.
     can_list = True
 
     def exists(self, path: str) -> bool:
@@ -59,6 +46,7 @@ class LocalFinder:
         return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
 
     def data_files(self, path: str) -> list[str] | None:
+        """The files at any depth, without markers and hidden ones. None if it is no folder."""
         return list(self._below(path, ())) if os.path.isdir(path) else None
 
     def _below(self, folder: str, parents: tuple[str, ...]) -> Iterator[str]:
@@ -162,6 +150,13 @@ class RemoteFinder:
         if pattern == "**":
             return not rest or any(self._fits(names[i:], rest) for i in range(len(names)))
         return fnmatchcase(names[0], pattern) and self._fits(names[1:], rest)
+
+
+Finder = LocalFinder | RemoteFinder
+
+
+def finder_for(path: str, options: StorageOptions) -> Finder:
+    return RemoteFinder(path, options) if is_url(path) else LocalFinder()
 
 
 async def _all(calls: Iterable[Coroutine[Any, Any, list[str]]]) -> list[str]:

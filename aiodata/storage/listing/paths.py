@@ -21,10 +21,7 @@ def list_paths(
 
     The matches of one pattern are sorted; a list keeps its order unless `sort` is set.
     """
-    entries = [files] if isinstance(files, str | bytes | os.PathLike) else files
-    if not hasattr(entries, "__iter__"):
-        raise TypeError(f"files must be a path, a pattern or a list of them, got {files!r}")
-    entries = list(entries)
+    entries = entries_of(files)
     # A request for each name would hold up a long list, or the loop under `interleave`.
     may_ask = len(entries) <= _MOST_NAMES_ASKED_ABOUT and not in_pipeline.get()
     paths: list[str] = []
@@ -35,6 +32,13 @@ def list_paths(
     if not paths:
         raise FileNotFoundError("the list of files is empty")
     return tuple(sorted(paths) if sort else paths)
+
+
+def entries_of(files: Files) -> list[str | os.PathLike[str]]:
+    entries = [files] if isinstance(files, str | bytes | os.PathLike) else files
+    if not hasattr(entries, "__iter__"):
+        raise TypeError(f"files must be a path, a pattern or a list of them, got {files!r}")
+    return list(entries)
 
 
 def _expand(path: str, storage_options: StorageOptions, *, may_ask: bool) -> list[str]:

@@ -1,20 +1,44 @@
 """Finds the Parquet or Arrow files that a reader was asked for, and their hive partitions.
 
-Each function takes the `entries` that the user gave, and the `paths` that those expanded to.
+`entries` are what the user gave, and `paths` what those expanded to.
 """
 
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from aiodata import arguments
+from aiodata.engine.stages.sources.file_list import FileList, file_list
+from aiodata.engine.stages.sources.lookup import Items
+from aiodata.formats.tables.format import TableFormat
 from aiodata.formats.tables.partitions import partition_types
 from aiodata.log import advise
-from aiodata.urls import redacted
+from aiodata.plan.node import Node, Trait
+from aiodata.storage.listing.paths import Files, entries_of, list_paths
+from aiodata.urls import StorageOptions, redacted
 
 # What tools put beside the data: Hugging Face's descriptions, a README, Hadoop's checksums.
 _NOT_DATA = re.compile(r"\.(json|md|ya?ml|crc)$", re.IGNORECASE)
 _CACHED_MAP = re.compile(r"cache-[0-9a-f]+(_[0-9]+_of_[0-9]+)?\.arrow")
+
+
+def table_input(
+    files: Files | Node, table: TableFormat, partitioning: str | None, options: StorageOptions
+) -> tuple[Node, TableFormat]:
+    """The names of the data files, and the format with the columns that their folders give."""
+    arguments.choice("partitioning", partitioning, ("infer", "hive", None))
+    found: Any = ()
+    if not isinstance(files, Node):
+        entries = entries_of(files)
+        paths = data_files(entries, list_paths(entries, options))
+        found = partition_types(_below(entries, paths))
+        files = file_list(paths, options).changed(internal=True)
+    if partitioning == "hive":
+        given = given_names(files)
+        found = "hive" if given is None else partition_types(given)
+    return files, replace(table, partitions=found if partitioning else ())
 
 
 def data_files(entries: Iterable[Any], paths: Sequence[str]) -> tuple[str, ...]:
@@ -33,11 +57,6 @@ def data_files(entries: Iterable[Any], paths: Sequence[str]) -> tuple[str, ...]:
     return tuple(data)
 
 
-def folder_partitions(entries: Iterable[Any], paths: Sequence[str]) -> tuple[tuple[str, str], ...]:
-    """The partitions below the folders that were named."""
-    return partition_types(_below(entries, paths))
-
-
 def _public(path: str) -> str:
     return redacted(path).replace(os.sep, "/")
 
@@ -51,3 +70,12 @@ def _below(entries: Iterable[Any], paths: Sequence[str]) -> list[str]:
         return next((path[end + 1 :] for end in ends if path[:end] in folders), "")
 
     return [rest(_public(path)) for path in paths]
+
+
+def given_names(names: Node) -> list[str] | None:
+    """All the paths that a dataset of names may give, if it only chooses from a list."""
+    while names.has(Trait.SELECTS) and len(names.inputs) == 1:
+        names = names.input
+    if not isinstance(names, Items) or type(names) not in (Items, FileList):
+        return None
+    return [os.fsdecode(name) for name in names.data if isinstance(name, str | os.PathLike)]

@@ -3,8 +3,9 @@
 from aiodata.engine.opening.preparing import place
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.formats.tables.format import TableFormat
-from aiodata.io.reading.footers import can_be_read_twice, elements_of, given_names, parts_of
 from aiodata.io.reading.stage import Read
+from aiodata.io.tables.files import given_names
+from aiodata.io.tables.footers import can_be_read_twice, elements_of, parts_of
 from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
 from aiodata.plan.nodes.passing import DeclaredLength
 from aiodata.plan.tree import find, rewrite, walk

@@ -10,7 +10,7 @@ from aiodata.engine.tasks.threads import in_thread
 from aiodata.extras import import_extra
 from aiodata.fields import NO_EFFECT
 from aiodata.formats.base.encoder import as_table_rows
-from aiodata.io.reading.footers import template_of
+from aiodata.io.tables.footers import template_of
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.batch import ColumnCollate
 

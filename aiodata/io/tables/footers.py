@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from aiodata.engine.opening.opener import Opener
 from aiodata.engine.running.iterator import ChunkIterator
-from aiodata.engine.stages.sources.file_list import FileList, file_list
-from aiodata.engine.stages.sources.lookup import Items
+from aiodata.engine.stages.sources.file_list import file_list
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import DataLossError
 from aiodata.formats.base.blocks import END, Block
@@ -19,6 +18,7 @@ from aiodata.formats.base.content import Content
 from aiodata.formats.base.format import Format
 from aiodata.formats.tables.format import Part, TableFormat
 from aiodata.io.reading.stage import Read
+from aiodata.io.tables.files import given_names
 from aiodata.operators.unbatch import Unbatch
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.batch import Batch, ColumnCollate, Rebatch
@@ -86,15 +86,6 @@ async def parts_of(read: Read, paths: Sequence[str]) -> list[list[Part]]:
 def can_be_read_twice(paths: Sequence[str]) -> bool:
     """False if one is a pipe, or is missing. It blocks."""
     return all(is_url(path) or os.path.isfile(path) or os.path.isdir(path) for path in paths)
-
-
-def given_names(names: Node) -> list[str] | None:
-    """All the paths that a dataset of names may give, if it only chooses from a list."""
-    while names.has(Trait.SELECTS) and len(names.inputs) == 1:
-        names = names.input
-    if not isinstance(names, Items) or type(names) not in (Items, FileList):
-        return None
-    return [os.fsdecode(name) for name in names.data if isinstance(name, str | os.PathLike)]
 
 
 async def template_of(plan: Node) -> pa.RecordBatch | None:

@@ -1,0 +1,1 @@
+"""What is done only for Parquet and Arrow: their folders, counts and schemas."""
