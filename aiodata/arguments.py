@@ -102,10 +102,10 @@ def exception_types(name: str, values: Any) -> tuple[type[Exception], ...]:
     return types
 
 
-def shard_index(count_name: str, count: Any, index: Any) -> tuple[int, int]:
-    total, own = integer(count_name, count, 1), integer("index", index, 0)
+def shard_index(count_name: str, count: Any, index: Any, name: str = "index") -> tuple[int, int]:
+    total, own = integer(count_name, count, 1), integer(name, index, 0)
     if own >= total:
-        raise ValueError(f"index must be below {count_name} ({total}), got {own}")
+        raise ValueError(f"{name} must be below {count_name} ({total}), got {own}")
     return total, own
 
 

@@ -1,28 +1,16 @@
 """Turns the files and options of a command line into datasets."""
 
+import inspect
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
 from aiodata import readers
-from aiodata.cli.formats import TABLES, format_of, split_name
+from aiodata.cli.formats import READABLE, TABLES, format_of, split_name
 from aiodata.cli.terminal import UsageError, error_line, say
 from aiodata.dataset import Dataset
 from aiodata.io.tables.files import data_files
 from aiodata.storage.listing.paths import list_paths
-
-_EVERY_READER = ("compression", "max_record_bytes", "storage_options")
-_CSV = ("types", "delimiter", "decimal", "null_values", "column_names", "header", "skip_rows")
-_ARGUMENTS = {
-    "lines": ("encoding", "newline"),
-    "jsonl": ("encoding", "json_array"),
-    "csv": ("encoding", *_CSV, "allow_ragged", "keep_empty_rows", "quoting", "escapechar"),
-    "parquet": ("columns",),
-    "arrow": ("columns",),
-    "tfrecord": (),
-    "webdataset": (),
-    "fixed-length": ("record_bytes", "header_bytes", "footer_bytes"),
-}
 
 
 class Inputs:
@@ -40,15 +28,20 @@ class Inputs:
         given = args.format or ("fixed-length" if args.record_bytes else None)
         self._formats = {p: given or format_of(p, args.storage_options) for p in self.paths}
         present = sorted(set(self._formats.values()))
-        known = {name for kind in present for name in _ARGUMENTS[kind]}.union(used_elsewhere)
-        for name in (name for names in _ARGUMENTS.values() for name in names):
-            if name not in known and (value := getattr(args, name)) is not None:
+        known = {name for kind in present for name in self._given(kind)}.union(used_elsewhere)
+        for name, value in (pair for kind in READABLE for pair in self._given(kind).items()):
+            if name not in known:
                 option = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
                 raise UsageError(f"{option} does not apply to {' or '.join(present)} files")
         if "fixed-length" in present and not args.record_bytes:
             raise UsageError("fixed-length files need --record-bytes")
         if args.header is False and not args.column_names:
             raise UsageError("--no-header needs --column-names")
+
+    def _given(self, kind: str) -> dict[str, Any]:
+        """The options that were given, and have the name of an argument of this format's reader."""
+        _files, *names = inspect.signature(_reader(kind)).parameters
+        return {n: value for n in names if (value := getattr(self._args, n, None)) is not None}
 
     def one_format(self) -> str:
         examples = {kind: path for path, kind in self._formats.items()}
@@ -61,18 +54,20 @@ class Inputs:
         """The records of one file, or of all."""
         args = self._args
         kind = self.one_format() if path is None else self._formats[path]
-        given = {name: getattr(args, name) for name in (*_EVERY_READER, *_ARGUMENTS[kind])}
-        settings = {name: value for name, value in given.items() if value is not None}
+        settings = self._given(kind)
         if args.compression == "none":
             settings["compression"] = None
         names: Any = Dataset.from_sequence(self.paths if path is None else [path])  # expanded
         if kind in TABLES and path is None:
             names = self._patterns  # Only the names as given tell which folders are partitions.
-        reader = getattr(readers, f"read_{kind.replace('-', '_')}")
         try:
-            records: Dataset[Any] = reader(names, **settings)
+            records: Dataset[Any] = _reader(kind)(names, **settings)
         except (ValueError, TypeError, LookupError) as error:
             raise UsageError(error_line(error)) from error
         if not getattr(args, "skip_damaged", False):
             return records
         return records.ignore_errors(on_error=lambda f: say(f"skipped: {error_line(f.error)}"))
+
+
+def _reader(kind: str) -> Any:
+    return getattr(readers, f"read_{kind.replace('-', '_')}")

@@ -7,7 +7,6 @@ Calls that block run on daemon threads, so that one that hangs stops neither clo
 
 import asyncio
 import os
-import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
@@ -15,6 +14,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from aiodata.engine.tasks.backend import new_loop
 from aiodata.engine.tasks.threads import result_of, settled, start_thread
 
 T = TypeVar("T")
@@ -60,18 +60,12 @@ async def outcome(future: Future[T]) -> T:
 def storage_loop() -> asyncio.AbstractEventLoop:
     """It starts with the first URL and stays, as do the connections that are pooled on it."""
     if (loop := _loops.get(os.getpid())) is None:
-        new = asyncio.new_event_loop() if sys.platform == "win32" else _new_uvloop()
+        new = new_loop()
         if (loop := _loops.setdefault(os.getpid(), new)) is new:
             threading.Thread(target=loop.run_forever, name=LOOP_THREAD, daemon=True).start()
         else:
             new.close()  # Another thread was faster.
     return loop
-
-
-def _new_uvloop() -> asyncio.AbstractEventLoop:
-    import uvloop
-
-    return uvloop.new_event_loop()
 
 
 async def on_storage_loop(call: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:

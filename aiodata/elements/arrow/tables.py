@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from aiodata.elements.arrow.building import built, converted, from_numpy, rebuilt_lists
 from aiodata.elements.arrow.columns import ArrowColumns
-from aiodata.elements.arrow.types import common_fields, is_list, is_text, nested_types
+from aiodata.elements.arrow.types import common_fields, empty_batch, is_list, is_text, nested_types
 from aiodata.elements.arrow.values import list_parts, values_of
 from aiodata.elements.columns.block import Columns
 
@@ -29,11 +29,7 @@ def common_template(templates: Sequence[pa.RecordBatch]) -> pa.RecordBatch | Non
             fields = common_fields(fields, list(template.schema))
     except ValueError:
         return None
-    return _empty(pa.schema(fields))
-
-
-def _empty(schema: pa.Schema) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+    return empty_batch(pa.schema(fields))
 
 
 class TableBuilder:
@@ -49,7 +45,7 @@ class TableBuilder:
         """Takes the template from the first Arrow data that is met, if there is none yet."""
         if self.template is None:
             batches = table.to_batches() if isinstance(table, pa.Table) else [table]
-            self.template = batches[0].slice(0, 0) if batches else _empty(table.schema)
+            self.template = batches[0].slice(0, 0) if batches else empty_batch(table.schema)
 
     def _known(self) -> pa.Schema:
         if self._schema is not None:

@@ -114,3 +114,7 @@ def common_fields(first: Sequence[pa.Field], second: Sequence[pa.Field]) -> list
             raise ValueError(f"{field.name!r}: {error}") from None
         fields.append(field.with_type(kind).with_nullable(field.nullable or other.nullable))
     return fields + [field.with_nullable(True) for field in others.values()]
+
+
+def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)

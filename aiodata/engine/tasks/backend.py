@@ -4,6 +4,7 @@ import contextvars
 import sys
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
+from importlib import import_module
 from threading import get_ident
 from typing import Any, Protocol
 
@@ -147,14 +148,13 @@ def spawn_detached(main: Main) -> None:
         task.add_done_callback(_detached.discard)
 
 
+def new_loop() -> Any:
+    """An asyncio loop: uvloop's, where that exists."""
+    return import_module("asyncio" if sys.platform == "win32" else "uvloop").new_event_loop()
+
+
 def run_on_new_loop(main: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
     import asyncio
-
-    factory: Any = None
-    if sys.platform != "win32":
-        import uvloop
-
-        factory = uvloop.new_event_loop
 
     async def named() -> Any:
         import sniffio
@@ -162,7 +162,7 @@ def run_on_new_loop(main: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         sniffio.current_async_library_cvar.set("asyncio")  # the copied context may say "trio"
         return await main()
 
-    with asyncio.Runner(loop_factory=factory) as runner:
+    with asyncio.Runner(loop_factory=new_loop) as runner:
         return runner.run(named())
 
 

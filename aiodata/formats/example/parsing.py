@@ -46,7 +46,8 @@ def parse_example(records: Iterable[bytes], features: Mapping[str, Feature]) -> 
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     paths = asyncio.run(aiodata.write_tfrecord(rows, f"{folder}/data"))
     ...     records = list(aiodata.read_tfrecord(paths))
-    >>> parse_example(records, {"id": FixedLenFeature([], np.int64), "tags": VarLenFeature(str)})
+    >>> features = {"id": aiodata.FixedLenFeature([], np.int64), "tags": aiodata.VarLenFeature(str)}
+    >>> parse_example(records, features)
     {'id': array([0, 1, 2]), 'tags': [[], ['a'], ['a', 'a']]}
     """
     if isinstance(records, (bytes, bytearray, memoryview, str)):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from aiodata.elements.arrow.decoded import DecodedColumns
-from aiodata.elements.arrow.types import repeated_names
+from aiodata.elements.arrow.types import empty_batch, repeated_names
 from aiodata.formats.base.blocks import Block, brief
 from aiodata.formats.tables.format import TableFormat
 from aiodata.formats.tables.partitions import partition_texts, partition_value
@@ -74,10 +74,7 @@ class Shaper:
 
     def template(self, batch: pa.RecordBatch | None = None) -> pa.RecordBatch:
         """No rows, with the dictionaries of `batch`."""
-        if batch is not None:
-            return self._arranged(batch.slice(0, 0))
-        empty = [pa.nulls(0, field.type) for field in self._schema]
-        return pa.RecordBatch.from_arrays(empty, schema=self._schema)
+        return empty_batch(self._schema) if batch is None else self._arranged(batch.slice(0, 0))
 
     def blocks(self, batch: pa.RecordBatch, end: list[int]) -> Iterator[Block]:
         """The block that ends at `end`, a part's number and row. Raises at a refused null."""

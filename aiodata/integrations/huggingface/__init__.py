@@ -1,11 +1,9 @@
 """Hugging Face's datasets as sources."""
 
-try:
-    import datasets as _datasets  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ImportError(
-        "aiodata.integrations.huggingface needs datasets: pip install datasets"
-    ) from error
+# ruff: noqa: E402
+from aiodata.extras import import_extra as _import_extra
+
+_import_extra("datasets", __name__)
 
 from aiodata.integrations.huggingface.source import from_dataset
 

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from aiodata.elements.arrow.types import number_dtype
 from aiodata.elements.columns.block import Columns, Positions, as_array
 from aiodata.elements.stacking import stack_leaves
 from aiodata.elements.structure import transpose_fields
@@ -86,8 +87,7 @@ def _values(name: str, places: list[Place]) -> list[Any]:
 def holds_numbers(chunk: Any) -> bool:
     """Whether each row is a number or a list of numbers, and none is null."""
     flat = chunk.values if isinstance(chunk.type, _LISTS) else chunk
-    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
-    return not (chunk.null_count or flat.null_count) and any(test(flat.type) for test in tests)
+    return not (chunk.null_count or flat.null_count) and number_dtype(flat.type) is not None
 
 
 def holds_text(chunk: Any) -> bool:

@@ -1,9 +1,9 @@
 """PyTorch: tensors on a device, a DataLoader's dataset, and ranks that keep in step."""
 
-try:
-    import torch as _torch  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ImportError("aiodata.integrations.torch needs torch: pip install torch") from error
+# ruff: noqa: E402
+from aiodata.extras import import_extra as _import_extra
+
+_import_extra("torch", __name__)
 
 from aiodata.integrations.torch.dataset import TorchDataset
 from aiodata.integrations.torch.gathering import gather_checkpoints

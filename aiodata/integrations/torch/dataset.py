@@ -79,10 +79,7 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
             raise ValueError(f"give both num_ranks and rank, or neither; got {num_ranks}, {rank}")
         self._ranks, self._launched = requested_ranks(ds._node)
         if num_ranks is not None:
-            count, own = check.integer("num_ranks", num_ranks, 1), check.integer("rank", rank, 0)
-            if own >= count:
-                raise ValueError(f"rank must be below num_ranks ({count}), got {own}")
-            self._ranks = count, own
+            self._ranks = check.shard_index("num_ranks", num_ranks, rank, "rank")
         self._ds = ds
         self._origin = user_line()
         self._allow_pickle = check.flag("allow_pickle", allow_pickle)

@@ -166,7 +166,7 @@ class _DiskCacheStage(FillingStage):
             await self._writer.commit()
             if self.node.version is None:
                 after = await in_thread(self._digest)
-                lookalikes.note_fill(self.node.prefix, fingerprint, after.stages())
+                lookalikes.note_fill(self.node.prefix, fingerprint, after.stages)
 
     def _has_foreign(self, chunk: Chunk, *, first: bool) -> bool:
         """Whether the chunk has objects that were not copied, and so must be written at once."""
@@ -237,7 +237,7 @@ class _DiskCacheStage(FillingStage):
         return name, None, None
 
     def _find_lookalike(self, fingerprint: Fingerprint) -> tuple[str, Index] | None:
-        released = self._digest(ReleasedDigester).stages()
+        released = self._digest(ReleasedDigester).stages
         for other in (
             lookalikes.before_earlier_fills(self.node.prefix, fingerprint),
             released + fingerprint[len(released) :],

@@ -33,21 +33,18 @@ class PlanDigest:
     ) -> None:
         self._files: dict[str, Mapping[str, Any] | None] = {}
         digester = (kind if version is None else DigesterWithoutCode)(self._stand_in)
-        self._stages = [] if version is None else [("the version", repr(version).encode())]
-        self._stages += [
+        self.stages = [] if version is None else [("the version", repr(version).encode())]
+        self.stages += [
             (f"stage '{node.kind}'", digester.digest(self._settings(node)))
             for node in _deciding(plan)
         ]
         if ignores_errors:
-            self._stages.append(("a later ignore_errors", b""))
-
-    def stages(self) -> Fingerprint:
-        return self._stages
+            self.stages.append(("a later ignore_errors", b""))
 
     def with_files(self) -> Fingerprint:
         """The stages' digests, then those of the input files as they are now."""
         files = [(f"the file {p}", _file_digest(p, options)) for p, options in self._files.items()]
-        return self._stages + files
+        return self.stages + files
 
     def _settings(self, node: Node) -> list[Any]:
         paths, options = node.files()

@@ -5,7 +5,7 @@ from aiodata.engine.tasks.threads import in_thread
 from aiodata.formats.tables.format import TableFormat
 from aiodata.io.reading.stage import Read
 from aiodata.io.tables.files import given_names
-from aiodata.io.tables.footers import can_be_read_twice, elements_of, parts_of
+from aiodata.io.tables.footers import ask_each, can_be_read_twice, elements_of
 from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
 from aiodata.plan.nodes.passing import DeclaredLength
 from aiodata.plan.tree import find, rewrite, walk
@@ -32,7 +32,8 @@ async def known_count(plan: Node) -> int:
         paths = await elements_of(read.input)
         if not await in_thread(can_be_read_twice, given_names(read.input) or []):
             return UNKNOWN
-        counts[read] = sum(part.rows for parts in await parts_of(read, paths) for part in parts)
+        files = await ask_each(read, paths, TableFormat.parts)
+        counts[read] = sum(part.rows for parts in files for part in parts)
     return _count(plan, counts, trusting=False)
 
 

@@ -16,7 +16,7 @@ from aiodata.errors import DataLossError
 from aiodata.formats.base.blocks import END, Block
 from aiodata.formats.base.content import Content
 from aiodata.formats.base.format import Format
-from aiodata.formats.tables.format import Part, TableFormat
+from aiodata.formats.tables.format import TableFormat
 from aiodata.io.reading.stage import Read
 from aiodata.io.tables.files import given_names
 from aiodata.operators.unbatch import Unbatch
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 T = TypeVar("T")
+Question = Callable[[TableFormat, Content], T]
 
 _AT_ONCE = 16
 _MOST_SAMPLED_FILES = 64
@@ -43,13 +44,13 @@ class _Asking(Format):
     name: ClassVar[str] = "footers"
     random_access: ClassVar[bool] = True
     table: TableFormat
-    ask: Callable[[Content], Any]
+    ask: Question[Any]
 
     def recognizes(self, head: bytes) -> bool:
         return self.table.recognizes(head)
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
-        yield Block([self.ask(content)], END)
+        yield Block([self.ask(self.table, content)], END)
 
 
 async def elements_of(plan: Node) -> list[Any]:
@@ -61,7 +62,8 @@ async def elements_of(plan: Node) -> list[Any]:
     return elements
 
 
-async def _ask_each(read: Read, paths: Sequence[str], ask: Callable[[Content], T]) -> list[T]:
+async def ask_each(read: Read, paths: Sequence[str], ask: Question[T]) -> list[T]:
+    """The answer for each of these files of a Parquet or Arrow reader."""
     assert isinstance(read.file_format, TableFormat)
     if not paths:
         return []
@@ -77,12 +79,6 @@ async def _ask_each(read: Read, paths: Sequence[str], ask: Callable[[Content], T
     return await elements_of(asking)
 
 
-async def parts_of(read: Read, paths: Sequence[str]) -> list[list[Part]]:
-    """The row groups or record batches of each of these files of a Parquet or Arrow reader."""
-    assert isinstance(read.file_format, TableFormat)
-    return await _ask_each(read, paths, read.file_format.parts)
-
-
 def can_be_read_twice(paths: Sequence[str]) -> bool:
     """False if one is a pipe, or is missing. It blocks."""
     return all(is_url(path) or os.path.isfile(path) or os.path.isdir(path) for path in paths)
@@ -95,13 +91,13 @@ async def template_of(plan: Node) -> pa.RecordBatch | None:
     """
     templates = []
     for read in _sources(plan):
-        if not isinstance(read, Read) or not isinstance(table := read.file_format, TableFormat):
+        if not isinstance(read, Read) or not isinstance(read.file_format, TableFormat):
             return None
         paths = _sample(given_names(read.input) or [])
         if not paths or not await in_thread(can_be_read_twice, paths):
             return None
         with suppress(Exception):  # Reading the rows meets the same fault, in its turn.
-            templates += await _ask_each(read, paths, _or_none(table.template))
+            templates += await ask_each(read, paths, _template_or_none)
     if not (templates := [template for template in templates if template is not None]):
         return None
     from aiodata.elements.arrow.tables import common_template
@@ -109,13 +105,10 @@ async def template_of(plan: Node) -> pa.RecordBatch | None:
     return common_template(templates)
 
 
-def _or_none(ask: Callable[[Content], T]) -> Callable[[Content], T | None]:
-    def asked(content: Content) -> T | None:
-        with suppress(ValueError, DataLossError):
-            return ask(content)
-        return None
-
-    return asked
+def _template_or_none(table: TableFormat, content: Content) -> pa.RecordBatch | None:
+    with suppress(ValueError, DataLossError):
+        return table.template(content)
+    return None
 
 
 def _sources(node: Node) -> list[Node]:

@@ -28,12 +28,9 @@ class Roll:
     allow_pickle: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in (
-            ("rows", arguments.optional_integer("rows", self.rows, 1)),
-            ("bytes", arguments.optional_integer("bytes", self.bytes, 1)),
-            ("seconds", arguments.optional_seconds("seconds", self.seconds)),
-        ):
-            object.__setattr__(self, name, value)
+        for name in ("rows", "bytes"):
+            vars(self)[name] = arguments.optional_integer(name, getattr(self, name), 1)
+        vars(self)["seconds"] = arguments.optional_seconds("seconds", self.seconds)
         arguments.flag("allow_pickle", self.allow_pickle)
         if self.rows is None and self.bytes is None and self.seconds is None:
             raise ValueError("Roll needs at least one of rows, bytes and seconds, got none")

@@ -90,9 +90,6 @@ def _readings(pattern: str, finder: Finder) -> list[str]:
 
 
 def _members(basename: str, num_shards: int, suffix: str, finder: Finder) -> list[str]:
-    def member(shard: int) -> str:
-        return sharded_filename(basename, shard, num_shards) + suffix
-
     if finder.can_list:
         found = finder.glob(f"{basename.replace('[', '[[]')}-*-of-{num_shards:05d}*")
         names = {os.path.basename(path) for path in found}
@@ -112,7 +109,7 @@ def _members(basename: str, num_shards: int, suffix: str, finder: Finder) -> lis
             (suffix,) = suffixes
     paths = []
     for shard in range(num_shards):
-        path = member(shard)
+        path = sharded_filename(basename, shard, num_shards) + suffix
         if not (os.path.basename(path) in names if finder.can_list else finder.exists(path)):
             raise _missing(path, num_shards)
         paths.append(path)

@@ -45,7 +45,6 @@ class Fetcher:
         self._eager: dict[Transfer, None] = {}  # those with ranges to request, oldest first
         self._changed: deque[tuple[Transfer, Piece | None]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._loop: asyncio.AbstractEventLoop | None = None
         self._is_due = False
 
     @property
@@ -66,8 +65,7 @@ class Fetcher:
         self._changed.append((transfer, piece))
         if not self._is_due:
             self._is_due = True
-            self._loop = self._loop or storage_loop()
-            self._loop.call_soon_threadsafe(self._catch_up)
+            storage_loop().call_soon_threadsafe(self._catch_up)
 
     def _catch_up(self) -> None:
         with self.lock:
@@ -232,7 +230,7 @@ class Transfer:
         return sum(piece.end - piece.start for piece in self._pieces)
 
     def may_request(self) -> bool:
-        if not self.pending or not self._first_has_answered():
+        if not self.pending or (self.size is None and not self._first.done):
             return False
         while self._after is not None:
             if self._after._needs_more():
@@ -245,9 +243,6 @@ class Transfer:
     def _needs_more(self) -> bool:
         is_to_be_planned = self._tail and not (self._is_planned or self.is_in_memory())
         return bool(self.pending) or (is_to_be_planned and not self.closed)
-
-    def _first_has_answered(self) -> bool:
-        return self.size is not None or self._first.done
 
     def next_span(self) -> Span:
         start, end = self.pending[0]

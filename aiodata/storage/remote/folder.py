@@ -115,12 +115,14 @@ class RemoteFolder:
         with suppress(FileNotFoundError):
             await self._ask(self._at(name), lambda store, url: store.remove(url))
 
-    async def _stop(self, name: str) -> None:
-        tasks = [task for task, owner in self._sending.items() if owner == name]
+    async def _cancel(self, tasks: list[asyncio.Task[None]]) -> None:
         for task in tasks:
             del self._sending[task]
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _stop(self, name: str) -> None:
+        await self._cancel([task for task, owner in self._sending.items() if owner == name])
         upload = self._uploads.pop(name, None)
         if upload is not None:
             await self._thread.call(self._spool.pop, name)
@@ -163,10 +165,7 @@ class RemoteFolder:
 
     @_on_storage_loop
     async def close(self) -> None:
-        for task in self._sending:
-            task.cancel()
-        await asyncio.gather(*self._sending, return_exceptions=True)
-        self._sending.clear()
+        await self._cancel(list(self._sending))
         self._thread.soon(self._spool.close)
         self._thread.shutdown()
         self._remote.close()
