@@ -4,6 +4,7 @@ import asyncio
 import re
 import sys
 from argparse import Namespace
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiodata.cli import records
@@ -50,30 +51,29 @@ async def _count(dataset: Dataset[Any], bar: Any) -> int:
     return total
 
 
-def count(args: Namespace) -> int:
+def _for_each_file(args: Namespace, look: Callable[..., Awaitable[Any]]) -> list[tuple[str, Any]]:
+    """Each path, with the result of `look(its records, the path, a progress bar)`."""
     inputs = Inputs(args)
 
-    async def count_all(bar: Any) -> list[int]:
-        return [await _count(inputs.read(path), bar) for path in inputs.paths]
+    async def look_at_all(bar: Any) -> list[tuple[str, Any]]:
+        return [(path, await look(inputs.read(path), path, bar)) for path in inputs.paths]
 
     with progress_bar(args) as bar:
-        counts = asyncio.run(count_all(bar))
+        return asyncio.run(look_at_all(bar))
+
+
+def count(args: Namespace) -> int:
+    counts = _for_each_file(args, lambda dataset, _, bar: _count(dataset, bar))
     if args.each:
-        for number, path in zip(counts, inputs.paths, strict=True):
+        for path, number in counts:
             print(f"{number}\t{printable(path)}")
     else:
-        print(sum(counts))
+        print(sum(number for _, number in counts))
     return 0
 
 
 def verify(args: Namespace) -> int:
-    inputs = Inputs(args)
-
-    async def verify_all(bar: Any) -> list[bool]:
-        return [await _verify(inputs.read(path), path, bar) for path in inputs.paths]
-
-    with progress_bar(args) as bar:
-        whole = asyncio.run(verify_all(bar))
+    whole = [is_whole for _, is_whole in _for_each_file(args, _verify)]
     if not all(whole):
         say(f"{whole.count(False)} of {_counted(len(whole), 'file')} failed")
     return 0 if all(whole) else 1

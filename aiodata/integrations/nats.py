@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import copy
-import logging
 import math
 import uuid
 from collections.abc import Callable
@@ -14,6 +13,7 @@ import anyio
 
 from aiodata import AiodataError, Dataset, Source, arguments
 from aiodata.integrations.publishing import Readable, check_readable, checked_name, publish
+from aiodata.log import logger
 
 try:
     from nats import errors
@@ -26,7 +26,6 @@ except ImportError as error:
 
 __all__ = ["read_stream", "write_stream"]
 
-logger = logging.getLogger("aiodata")
 
 _QUIET_SECONDS = 5.0  # how long one request waits for a message
 _BACKLOG_SECONDS = 0.25  # the same when messages were waiting, which others may have taken

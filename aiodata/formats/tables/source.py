@@ -13,8 +13,7 @@ class Source(io.RawIOBase):
     """It remembers its own fault: pyarrow reports damage and a broken connection alike as
     `OSError`."""
 
-    def __init__(self) -> None:
-        self.fault: Exception | None = None
+    fault: Exception | None = None
 
     def raise_unless_damage(self, error: Exception, path: str) -> None:
         """Given what pyarrow raised, returns only if the file itself is at fault."""
@@ -34,7 +33,6 @@ class Source(io.RawIOBase):
 
 class SeekingSource(Source):
     def __init__(self, stream: Stream) -> None:
-        super().__init__()
         self.stream = stream
         self._offset = 0
         self.size = stream.seek(0, os.SEEK_END)
@@ -69,7 +67,6 @@ class SeekingSource(Source):
 
 class ForwardSource(Source):
     def __init__(self, content: Content) -> None:
-        super().__init__()
         self._content = content
 
     def read(self, size: int = -1, /) -> bytes:
