@@ -14,7 +14,6 @@ from aiodata.formats.base.blocks import MAX_RECORD_BYTES
 from aiodata.formats.base.compression import check_compression
 from aiodata.formats.base.format import Format
 from aiodata.io.reading.stage import Read
-from aiodata.io.tables.files import table_input
 from aiodata.plan.node import Node
 from aiodata.storage.listing.paths import Files, list_paths
 
@@ -172,6 +171,7 @@ def read_parquet(
     [{'y': 'a'}]
     """
     from aiodata.formats.parquet.reader import Parquet
+    from aiodata.io.tables.files import table_input
 
     table = Parquet(
         arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null)
@@ -208,6 +208,7 @@ def read_arrow(
     [{'x': np.int8(1)}]
     """
     from aiodata.formats.arrow.reader import Arrow
+    from aiodata.io.tables.files import table_input
 
     table = Arrow(arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null))
     names, file_format = table_input(_plan_or_paths(files), table, partitioning, storage_options)
