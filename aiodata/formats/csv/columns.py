@@ -11,15 +11,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from aiodata.elements.allocator import keep_freed_memory
 from aiodata.elements.arrow.decoded import DecodedColumns
 from aiodata.formats.base.text import LONE_CR
 from aiodata.formats.csv.options import CsvOptions, Table
 from aiodata.formats.csv.types import TRUTH
 
 _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
-_SPACES = [c.encode() for c in map(chr, range(0x3001)) if c.isspace() and c not in "\r\n"]
+_SPACES = [c.encode() for c in filter(str.isspace, map(chr, range(0x3001))) if c not in "\r\n"]
 _HEXADECIMAL = re.compile(rb"0(?<!\w0)[xX]")
 _NAN_WITH_PAYLOAD = re.compile(rb"\((?<=[nN][aA][nN]\()")
+_KEPT_BYTES = 16 << 20  # Each run is copied a few times on its way here.
 _MOST_BYTES = 64 << 20  # pyarrow's blocks and string columns have 32-bit sizes.
 
 
@@ -47,6 +49,7 @@ class ColumnParser:
 
     def __init__(self, options: CsvOptions, table: Table, encoding: str) -> None:
         self._options, self._encoding, self._names = options, encoding, table.names
+        keep_freed_memory(_KEPT_BYTES)
         kinds = dict.fromkeys(table.names, str) | dict(options.types)
         self._has_ints = int in kinds.values()
         self._typed = [name for name in kinds if kinds[name] is not str]
@@ -96,7 +99,7 @@ class ColumnParser:
                 data = data.decode(self._encoding).encode()
             if self._could_differ(data) or (quoted and not self._has_regular_quotes(data)):
                 return None
-            batch = self._read(data)
+            batch = self._read(data, quoted)
         except (UnicodeError, pa.ArrowException):
             return None
         if batch is None or self._may_have_empty_rows(batch, data) or self._has_infinity(batch):
@@ -128,7 +131,7 @@ class ColumnParser:
         outside = np.concatenate((quotes[0::2] - 1, quotes[1::2] + 1))
         return bool(allowed[characters[outside]].all())
 
-    def _read(self, data: bytes) -> pa.RecordBatch | None:
+    def _read(self, data: bytes, quoted: bool) -> pa.RecordBatch | None:
         # pyarrow may let go of its input on a thread of its own. If that is a Python object, the
         # thread needs the GIL, which aborts an interpreter that is shutting down.
         buffer = pa.allocate_buffer(len(data))
@@ -136,7 +139,7 @@ class ColumnParser:
         reading = pa.csv.ReadOptions(
             use_threads=False, block_size=len(data) + 1, column_names=self._names
         )
-        parsing = self._parsing[self._options.quoting and b'"' in data]
+        parsing = self._parsing[quoted]
         columns: dict[str, pa.Array] = {}
         for converting in self._passes:
             table = pa.csv.read_csv(pa.BufferReader(buffer), reading, parsing, converting)

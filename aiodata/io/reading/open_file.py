@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from aiodata.elements.allocator import keep_freed_memory
 from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
@@ -198,9 +199,7 @@ class OpenFile:
         return reading.file_format.framer(raw, self.start) if is_plain else None
 
     async def _feed(self, framer: Framer, channel: Channel) -> None:
-        # Freeing one large block makes glibc keep freed memory of up to twice that size. Else it
-        # hands each piece back to the kernel, and the page faults cost a sixth of the time.
-        bytes(8 * BLOCK_BYTES)
+        keep_freed_memory(16 * BLOCK_BYTES)  # Page faults would cost a sixth of the time.
         thread, offset = DaemonThread(), self.start or 0
         try:
             async with open_local(self.path, "rb", thread) as file:

@@ -1,11 +1,9 @@
 """unbatch and rebatch under the columnar rule: slices of each batch, and no rows."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
-import numpy as np
-
+from aiodata.elements.allocator import keep_freed_memory
 from aiodata.elements.batches import slicer
 from aiodata.elements.structure import is_arrow_batch
 from aiodata.engine.checkpoint.snapshot import Snapshot
@@ -30,7 +28,7 @@ class SlicingStage(Stage):
         if self.upstream.gives_users_objects:
             self.upstream.meter.reuse.is_possible = False
         self._clear()
-        _keep_freed_memory()
+        keep_freed_memory(_KEPT_BYTES)
 
     def _clear(self) -> None:
         self._batch: Any = None
@@ -60,12 +58,3 @@ class SlicingStage(Stage):
         elif self._delivered < self._count:
             snapshot.hold_at(self.node.key, self._slice(self._delivered, self._count))
         snapshot.hold_at(self.node.input.key, unread)
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """glibc hands freed slices back to the system, and the next ones then take page faults.
-
-    It keeps twice as much as the largest block that was ever freed, so this frees a large one.
-    """
-    np.empty(_KEPT_BYTES // 2, np.uint8)
