@@ -7,7 +7,7 @@ from functools import cached_property
 from aiodata.engine.stages.sources.file_list import FileList, listed_texts
 from aiodata.plan.node import Node
 from aiodata.plan.tree import walk
-from aiodata.storage.urls import redacted
+from aiodata.urls import redacted
 
 
 class GivenNames:
