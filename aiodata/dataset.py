@@ -1453,14 +1453,7 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         from aiodata.io.stored.nodes import save
 
-        await save(
-            self,
-            path,
-            num_shards=num_shards,
-            compression=compression,
-            overwrite=overwrite,
-            allow_pickle=allow_pickle,
-        )
+        await save(self, path, num_shards, compression, overwrite, allow_pickle)
 
 
 def _nodes(datasets: Any, argument: str = "datasets") -> tuple[Node, ...]:

@@ -28,7 +28,7 @@ from aiodata.options import Options
 from aiodata.plan.node import Node, State, Trait, plan_node, total_cardinality
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.passing import WithOptions
-from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.nodes.shard import element_shards
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.sharding.requests import requests, with_requests
 from aiodata.plan.text import signature
@@ -115,14 +115,13 @@ class Distributed(Node):
 
 def _warn_of_repeated_maps(placed: Placed) -> None:
     """auto_shard speaks only of parallel maps. Here any map is what the cluster was wanted for."""
-    for shard in walk(placed.plan):
-        if isinstance(shard, Shard) and shard.automatic and shard.count > 1 and not shard.of_files:
-            maps = [node for node in walk(shard) if isinstance(node, Map) and not node.internal]
-            if maps and not any(node.is_parallel for node in maps):
-                warn(
-                    f"every actor runs {maps[0].place} on all elements, as it comes before the "
-                    "shard. Put auto_shard() before it, or mark its function with aiodata.stateless"
-                )
+    for shard in element_shards(placed.plan):
+        maps = [node for node in walk(shard) if isinstance(node, Map) and not node.internal]
+        if maps and not any(node.is_parallel for node in maps):
+            warn(
+                f"every actor runs {maps[0].place} on all elements, as it comes before the "
+                "shard. Put auto_shard() before it, or mark its function with aiodata.stateless"
+            )
 
 
 @runs(Distributed)

@@ -7,7 +7,7 @@ from aiodata.log import advise, warn
 from aiodata.options import AutoShardPolicy
 from aiodata.plan.node import INFINITE, Node, Trait
 from aiodata.plan.nodes.calls import Map
-from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.nodes.shard import element_shards
 from aiodata.plan.sharding.launcher import ALONE, Share
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.sharding.requests import after_requests, requests, unsharded_inputs, with_requests
@@ -64,9 +64,7 @@ def check_repeated_work(plan: Node) -> None:
     placed = place(plan)
     if placed.warnings or AutoShardPolicy.DATA not in placed.placement["policies"]:
         return
-    for shard in walk(placed.plan):
-        if not isinstance(shard, Shard) or not shard.automatic or shard.of_files:
-            continue
+    for shard in element_shards(placed.plan):
         if node := last_map(shard):
             advise(
                 f"each of {shard.count} workers runs {node.place} on all elements, and keeps "

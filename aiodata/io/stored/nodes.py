@@ -61,11 +61,10 @@ def disk_cache_node(
 async def save(
     ds: Any,
     path: str | os.PathLike[str],
-    *,
-    num_shards: int = 1,
-    compression: str | None = None,
-    overwrite: bool = False,
-    allow_pickle: bool = False,
+    num_shards: int,
+    compression: str | None,
+    overwrite: bool,
+    allow_pickle: bool,
 ) -> list[str]:
     """Write the elements of `ds` into the folder `path`, and return the files' paths."""
     basename = f"{_location('path', path)}/{_SHARD_STEM}"

@@ -83,6 +83,12 @@ class Shard(Slicing):
         )
 
 
+def element_shards(plan: Node) -> list[Shard]:
+    """Those of auto_shard that deal out elements, so that every worker runs all above them."""
+    shards = (node for node in walk(plan) if isinstance(node, Shard))
+    return [shard for shard in shards if shard.automatic and shard.count > 1 and not shard.of_files]
+
+
 def shard_identity(plan: Node) -> tuple[int, ...]:
     """Tells apart the workers that run `plan`."""
     identity: list[int] = []

@@ -11,7 +11,7 @@ from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node, tuning
 from aiodata.plan.nodes.blocks import PermutesBlocks
 from aiodata.plan.nodes.passing import Relay
-from aiodata.plan.nodes.shard import Even, Shard
+from aiodata.plan.nodes.shard import Even, Shard, element_shards
 from aiodata.plan.nodes.virtual import VirtualShards
 from aiodata.plan.sharding.by_block import BlockPlacement
 from aiodata.plan.sharding.by_file import FilePlacement, opener_of_unlisted_files
@@ -204,15 +204,13 @@ class Sharder:
         """Called once the shards are in their final places."""
         if Policy.DATA not in self.chosen:
             return
-        for shard in walk(plan):
-            if isinstance(shard, Shard) and shard.automatic and shard.count > 1:
-                parallel = (n for n in walk(shard) if n.is_parallel)
-                if not shard.of_files and (node := next(parallel, None)):
-                    self.warnings.append(
-                        f"every worker runs {node.place} on all elements, as it comes before the "
-                        "shard. Mark its function with aiodata.stateless, or place the shard with "
-                        "SHARD_HINT"
-                    )
+        for shard in element_shards(plan):
+            if node := next((each for each in walk(shard) if each.is_parallel), None):
+                self.warnings.append(
+                    f"every worker runs {node.place} on all elements, as it comes before the "
+                    "shard. Mark its function with aiodata.stateless, or place the shard with "
+                    "SHARD_HINT"
+                )
 
 
 def _shard(request: AutoShard, note: str, **settings: Any) -> Shard:
