@@ -18,6 +18,8 @@ from aiodata.plan.calls.functions import Function
 
 AckOrder = Literal["source", "any"] | Callable[[Any], Hashable]
 
+BAD_KEY = "raised by the source's ack_order function, or by its result"
+
 _is_open = attrgetter("open")
 _source = attrgetter("source")
 
@@ -158,7 +160,7 @@ class _ByKey:
                 self._sort(keys, tickets)
         except Exception as error:
             del tickets[self._count - before :]
-            add_note(error, "raised by the source's ack_order function, or by its result")
+            add_note(error, BAD_KEY)
             raise
 
     def _sort(self, keys: list[Hashable], tickets: list[Ticket]) -> None:

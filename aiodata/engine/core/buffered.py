@@ -202,7 +202,8 @@ class RelayStage(BufferedStage):
         try:
             if not (chunk := upstream.at_hand(want)):
                 return False
-            upstream.measure(chunk, started)
+            if not upstream.counts_own_output:
+                upstream.measure(chunk, started)
             self.put(chunk)
         except Exception as error:
             self.channel.close(blame(error, upstream.node))

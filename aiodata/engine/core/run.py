@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from aiodata.engine.acks.cursor import Cursor
 from aiodata.engine.acks.tracker import AckTracker, Holdings
 from aiodata.engine.tasks.group import HostedTaskGroup
 from aiodata.engine.tasks.signal import Signal
@@ -56,6 +57,7 @@ class Run:
         self.call_ended = Signal()
 
         self.trackers: set[AckTracker] = set()
+        self.cursor: Cursor | None = None  # stands for all tickets, if the stages need none
         self.acknowledgers = HostedTaskGroup(self)
         self.stall_listeners: set[Signal] = set()
         self._followed: list[Run] = []  # the pipelines that `route` feeds this one from

@@ -15,7 +15,7 @@ class ShortCuts:
     the way through the generators. It returns False if this output must be yielded after all."""
 
     def at_hand(self, want: int) -> list[Any]:
-        """Up to `want` outputs that need no waiting and none of the user's code.
+        """Up to `want` outputs that need no waiting, and none of the user's code in this task.
 
         Any task on the loop may call this while the stage rests at a yield.
         """

@@ -12,7 +12,7 @@ from aiodata.engine.acks.orders import AckOrder, checked_order
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import runs
+from aiodata.engine.core.stage import Chunk, runs
 from aiodata.engine.failures import blame
 from aiodata.engine.stages.live.acknowledge import Acknowledge
 from aiodata.engine.tasks.backend import GRACE_SECONDS
@@ -59,6 +59,7 @@ class SourceStage(BufferedStage):
 
     def __init__(self, node: FromSource, context: Context) -> None:
         super().__init__(node, context)
+        self.channel.on_demand = True
         self._source = source = node.make()
         source._events = self.meter.counts
         if saved := context.state(node):
@@ -90,6 +91,11 @@ class SourceStage(BufferedStage):
             if not elements or perf_counter() > self.run.next_turn:
                 await self.run.give_turn()
             del elements
+
+    def at_hand(self, want: int) -> Chunk:
+        """A `read` that need not wait is made at once, though in the source's own task."""
+        channel = self.channel
+        return channel.pop(want) if channel.items or channel.fetch(want) else []
 
     async def _read(self) -> Sequence[Any] | None:
         started = perf_counter()

@@ -135,6 +135,10 @@ class Opener:
         last = _with_channel(preparer.plan, context)
         if columns and columnar_batching.RULE.is_on(placed.options.optimization):
             last = columnar_batching.giving_columns(last) or last
+        if run.tracking and not background:  # a cursor can be split only on the pipeline's loop
+            from aiodata.engine.stages.live.acknowledge import with_cursor
+
+            last = with_cursor(last)
         root = build(last, context)
         assert isinstance(root, BufferedStage)
 

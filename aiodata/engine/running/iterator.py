@@ -32,6 +32,7 @@ class _Handle:
         self._room = pipeline.channel.room
         self._writers = self._room.waiters
         self._tracked = pipeline.tracked
+        self._cursor = pipeline.cursor
         self._acks_on_read = pipeline.acks_on_read
         self._next_turn = self._clocked = 0.0
         self._quick = 0  # how often in a row the clock showed that hardly any time had passed
@@ -96,17 +97,24 @@ class DatasetIterator(_Handle, Generic[T_co]):
         return self
 
     async def __anext__(self) -> T_co:
-        if self._items and (self._unclocked or self._has_time()):
+        if self._items and (self._unclocked > 0 or self._has_time()):
             self._unclocked -= 1
             element = self._items.popleft()
             if self._writers:
                 self._room.notify()
             if self._tracked:
                 received = self._pipeline.received
+                if (cursor := self._cursor) is None:
+                    if received and self._acks_on_read:
+                        received.pop().finish()  # each read leaves only one
+                    received.append(element)
+                    return element.value  # type: ignore[no-any-return]
                 if received and self._acks_on_read:
-                    received.pop().finish()  # each read leaves only one
-                received.append(element)
-                return element.value  # type: ignore[no-any-return]
+                    cursor.done += 1  # the same, without the calls
+                    if cursor.done == 1:
+                        cursor.changed.notify()
+                else:
+                    received.append(cursor)
             return element  # type: ignore[no-any-return]
         try:
             if perf_counter() < self._next_turn and (chunk := self._pipeline.pop_at_hand()):

@@ -52,7 +52,8 @@ class OpenPipeline:
         self.host = host
         self.run = host.run
         self.channel = host.channel
-        self.tracked = host.root.tracked
+        self.cursor = host.run.cursor
+        self.tracked = host.root.tracked or self.cursor is not None
         self.acks_on_read = ack == "auto"
         self.received: list[Ticket] = []  # delivered and not yet finished
         self.closed = False
@@ -115,9 +116,12 @@ class OpenPipeline:
     def pop_at_hand(self) -> list[Any]:
         """One element, if the last stage can supply it without a turn of the loop."""
         root, started = self.host.root, perf_counter()
-        if root is None or self.tracked or self.run.stopping or not root.refill():
+        if root is None or self.run.stopping or root.tracked or not root.refill():
             return []
         self.waited += perf_counter() - started
+        if self.tracked:
+            self.before_read()
+            return self.pop(1)
         return [] if self.closed else self.channel.pop(1)
 
     def pop(self, most: int) -> list[Any]:
@@ -129,10 +133,18 @@ class OpenPipeline:
         return self._receive(chunk) if self.tracked else chunk
 
     @atomic
-    def _receive(self, tickets: list[Ticket]) -> list[Any]:
-        values = [ticket.value for ticket in tickets]  # first: another reader may finish them
-        self.received += tickets
+    def _receive(self, chunk: list[Any]) -> list[Any]:
+        if self.cursor is not None:
+            self.received += [self.cursor] * len(chunk)
+            return chunk
+        values = [ticket.value for ticket in chunk]  # first: another reader may finish them
+        self.received += chunk
         return values
+
+    def put_back(self, element: Any) -> None:
+        """Undoes the read that has just given `element`."""
+        ticket = self.received.pop() if self.tracked else None
+        self.channel.items.appendleft(element if ticket in (None, self.cursor) else ticket)
 
     def reach_end(self) -> bool:
         """Notes that nothing more will come. True if the host is ending, and worth waiting for."""
@@ -178,16 +190,23 @@ class OpenPipeline:
         for ticket in received:
             ticket.finish()
 
-    def lend(self, count: int) -> list[Ticket]:
-        """Hands over the tickets of the last `count` elements received, if there are tickets.
+    def lend(self, elements: list[Any]) -> list[Ticket]:
+        """Hands over the tickets of these, the last elements received, if there are tickets.
 
         The pipeline then stays open after its end, so that they can still be finished.
         """
         if not self.tracked:
             return []
         self._lends = True
-        lent = self.received[-count:]
-        del self.received[-count:]
+        if self.cursor is not None:
+            shared = self.received.count(self.cursor)
+            self.received[-shared:] = self.cursor.split(shared)
+        lent = self.received[-len(elements) :]
+        del self.received[-len(elements) :]
+        for ticket, element in zip(lent, elements, strict=True):
+            ticket.value = element
+        if self.acks_on_read:
+            self.finish_received()  # the iterator's quick read expects only the cursor there
         return lent
 
     def affordable(self) -> int:
@@ -227,6 +246,8 @@ class OpenPipeline:
     def after_close(self) -> None:
         """Raises a fault of the clean-up, such as a failed last ack, unless a read has."""
         self.channel.items.clear()
+        if self.cursor is not None:
+            self.cursor.elements.clear()
         if self.run.error is not None and not self._reported:
             self._reported = True
             raise self.run.error

@@ -68,10 +68,8 @@ class _Steps:
     def _peeked(self, element: Any) -> None:
         """Until the ranks agree to step on it, a pipeline's element stays in the pipeline."""
         self._fetched = element
-        if (pipeline := self._pipeline) is not None:
-            pipeline.channel.items.appendleft(
-                pipeline.received.pop() if pipeline.tracked else element
-            )
+        if self._pipeline is not None:
+            self._pipeline.put_back(element)
 
     def _vote(self) -> Tally:
         if self._error is not None:

@@ -30,6 +30,7 @@ from aiodata import (
     Options,
     Retry,
     Roll,
+    Source,
     route,
     write_jsonl,
 )
@@ -122,7 +123,20 @@ class World:
             return ORDERS["keys"](min(element.messages)[1])
 
         order = key if self.order == "keys" else self.order
-        return Dataset.from_generator(generate, ack=ack, ack_order=order)
+        if self.random.random() < 0.5:
+            return Dataset.from_generator(generate, ack=ack, ack_order=order)
+
+        async def read_some():
+            await self.pause()
+            numbers = range(len(read), count)[: self.random.randint(1, 6)]
+            if not numbers:
+                return await anyio.sleep_forever() if quiet else None
+            read.extend((name, number) for number in numbers)
+            return [Made(frozenset([(name, number)])) for number in numbers]
+
+        methods = {"read": read_some, "ack": ack, "ack_order": order}
+        methods = {name: staticmethod(method) for name, method in methods.items()}
+        return Dataset.from_source(type("Chunks", (Source,), methods))
 
     async def slow(self, element):
         await self.pause()
@@ -408,6 +422,26 @@ def test_nothing_unfinished_is_acknowledged(chance):
 @for_random_cases
 def test_after_a_drain_all_that_was_read_is_acknowledged(chance):
     w = run(**pipeline(chance, STAGES), **draining(chance))
+    assert all_acknowledged(w)
+
+
+ONE_TO_ONE = ["map", "async map", "parallel", "tuned", "keyed map", "prefetch"]
+
+
+@for_random_cases
+def test_nothing_unfinished_is_acknowledged_where_elements_are_only_counted(chance):
+    run(
+        **pipeline(chance, [*ONE_TO_ONE, "failure"]),
+        **draining(chance),
+        drain_timeout=chance.choice([None, 0, 0.2, 3]),
+        break_after=chance.choice([None, None, 1, 4]),
+        may_fail=(ZeroDivisionError, AiodataError),
+    )
+
+
+@for_random_cases
+def test_after_a_drain_all_that_was_counted_is_acknowledged(chance):
+    w = run(**pipeline(chance, ONE_TO_ONE), **draining(chance))
     assert all_acknowledged(w)
 
 
