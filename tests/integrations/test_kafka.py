@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import struct
 import uuid
 from collections import Counter
 
@@ -96,6 +97,65 @@ async def test_records_are_copied_with_their_keys_and_committed_after_a_drain(to
     assert sorted(copied, key=lambda pair: pair[0]) == [
         (f"é{key}", {"n": n}) for key in range(7) for n in range(key, 100, 7)
     ]
+
+
+@pytest.mark.parametrize("settings", [{}, {"value_deserializer": repr}])
+async def test_records_are_those_that_aiokafka_gives(topic, servers, settings):
+    from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+
+    for compression in (None, "gzip"):
+        async with AIOKafkaProducer(
+            bootstrap_servers=servers, compression_type=compression, linger_ms=50
+        ) as producer:
+            for value, key in [(b"a", None), (None, b"key"), (b"", b""), (b"long" * 99, b"k")] * 5:
+                await producer.send(topic.name, value, key, 1, headers=[("h", key)])
+    async with AIOKafkaConsumer(
+        topic.name, bootstrap_servers=servers, auto_offset_reset="earliest", **settings
+    ) as consumer:
+        expected = [await consumer.getone() for _ in range(40)]
+    assert [record async for record in topic.read(count=3, **settings).take(40)] == expected
+
+
+def stored_batch(base, count, *, span=None, control=False):
+    """The bytes of a batch as a broker keeps it. `span` counts what compaction has removed too."""
+    from aiokafka.record.default_records import DefaultRecordBatchBuilder
+    from aiokafka.record.util import calc_crc32c
+
+    builder = DefaultRecordBatchBuilder(2, 0, False, -1, -1, -1, 1 << 16)
+    for number in range(count):
+        builder.append(number, 1, None, b"value", [])
+    batch = bytearray(builder.build())
+    struct.pack_into(">q", batch, 0, base)
+    struct.pack_into(">hi", batch, 21, 0x20 * control, (span or count) - 1)
+    struct.pack_into(">I", batch, 17, calc_crc32c(bytes(batch[21:])))
+    return bytes(batch)
+
+
+def unpacking(stored, offset):
+    from aiokafka import TopicPartition
+    from aiokafka.consumer.fetcher import READ_UNCOMMITTED, PartitionRecords
+    from aiokafka.record.memory_records import MemoryRecords
+
+    from aiodata.integrations.kafka.unpacking import _Records
+
+    place, batches = TopicPartition("topic", 0), MemoryRecords(stored)
+    unread = PartitionRecords(place, batches, [], offset, None, None, True, READ_UNCOMMITTED)
+    return _Records(place, unread)
+
+
+def test_unpacking_skips_markers_and_earlier_records_and_passes_compacted_ones():
+    stored = stored_batch(0, 4) + stored_batch(4, 1, control=True) + stored_batch(5, 2, span=9)
+    records = unpacking(stored, 2)
+    seen = [(record.offset, records.next_fetch_offset) for record in records]
+    assert seen == [(2, 3), (3, 4), (5, 6), (6, 7)]
+    assert records.next_fetch_offset == 14
+
+
+def test_unpacking_refuses_a_damaged_batch():
+    from aiokafka.errors import CorruptRecordException
+
+    with pytest.raises(CorruptRecordException):
+        list(unpacking(stored_batch(0, 2).replace(b"value", b"valve"), 0))
 
 
 async def test_a_slow_record_holds_back_only_its_own_partition(topic, no_leaks):

@@ -1,43 +1,29 @@
-"""Kafka: an acknowledging source in a consumer group, and a writer. Both run on aiokafka."""
+"""An acknowledging source in a consumer group."""
 
 import asyncio
-import inspect
 import logging
+from bisect import bisect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
 import anyio
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka.errors import CommitFailedError
 
 from aiodata import Dataset, Source, arguments
-from aiodata.integrations.publishing import Readable, check_readable, checked_name, publish
-
-try:
-    from aiokafka import (
-        AIOKafkaConsumer,
-        AIOKafkaProducer,
-        ConsumerRebalanceListener,
-        ConsumerRecord,
-        TopicPartition,
-    )
-    from aiokafka.errors import CommitFailedError
-except ImportError as error:
-    raise ImportError("Kafka needs aiokafka: pip install aiokafka") from error
-
-__all__ = ["read_topic", "write_topic"]
+from aiodata.integrations.kafka.clients import REQUEST_SECONDS, checked_settings
+from aiodata.integrations.kafka.unpacking import unpack_faster
+from aiodata.integrations.publishing import checked_name
 
 logger = logging.getLogger("aiodata")
 
 _POLL_MS = 1000  # a quiet read looks this often for an error of the commits
-_REQUEST_SECONDS = 5.0  # aiokafka would try a commit for ever, and hold up a rebalance or a close
 _RETRY_SECONDS = 0.1
 _REJOIN_SECONDS = 5.0  # a rebalance allows this long beyond the handover
 _SESSION_MS = 10_000  # aiokafka's default
-
-_partition_of = attrgetter("partition")
 
 
 def read_topic(
@@ -71,93 +57,12 @@ def read_topic(
     make = partial(
         _Topic,
         checked_name("topic", topic),
-        _settings(AIOKafkaConsumer, servers, defaults | settings, own),
+        checked_settings(AIOKafkaConsumer, servers, defaults | settings, own),
         arguments.integer("count", count, 1),
         arguments.real("commit_every", commit_every, allow_zero=True),
         handover,
     )
     return Dataset.from_source(make, name=name or "read_topic")
-
-
-async def write_topic(
-    ds: Readable,
-    servers: str | Sequence[str],
-    topic: str,
-    *,
-    key: Callable[[Any], Any] | None = None,
-    batch_size: int = 4096,
-    **settings: Any,
-) -> int:
-    """Sends each element, and returns how many there were. Pass `ds.open()` to be able to drain.
-
-    An element is a value: bytes, text, or what a `value_serializer` takes. A record from
-    `read_topic` keeps its key and headers. `key(element)` gives the key. It sends what is ready,
-    up to `batch_size`, and a source is acknowledged once Kafka has stored that. `settings` go to
-    `AIOKafkaProducer`, which is idempotent unless they say otherwise.
-
-    >>> async def copy(servers):
-    ...     await write_topic(read_topic(servers, "in", "copy"), servers, "out")
-    """
-    check_readable(ds)
-    checked_name("topic", topic)
-    batch_size = arguments.integer("batch_size", batch_size, 1)
-    if key is not None and not callable(key):
-        raise TypeError(f"key must be a function of the element, got {key!r}")
-    defaults = {"enable_idempotence": settings.get("acks", "all") in ("all", -1)}
-    settings = _settings(AIOKafkaProducer, servers, defaults | settings, {})
-
-    def encoded(part: str, value: Any, number: int) -> Any:
-        if value is None or isinstance(value, bytes) or settings.get(f"{part}_serializer"):
-            return value
-        if isinstance(value, str | bytearray | memoryview):
-            return value.encode() if isinstance(value, str) else bytes(value)
-        raise TypeError(
-            f"the {part} of element {number} must be bytes or text, got {value!r}. "
-            f"Encode it first, or pass {part}_serializer="
-        )
-
-    def message(element: Any, number: int) -> dict[str, Any]:
-        value, own_key, headers = element, None, None
-        if isinstance(element, ConsumerRecord):
-            value, own_key, headers = element.value, element.key, list(element.headers)
-        own_key = own_key if key is None else key(element)
-        if value is None and own_key is None:
-            raise TypeError(f"element {number} is None, which deletes a key, but it has no key")
-        return {
-            "value": encoded("value", value, number),
-            "key": encoded("key", own_key, number),
-            "headers": headers,
-        }
-
-    async def send(batch: list[Any], first: int) -> None:
-        messages = [message(element, number) for number, element in enumerate(batch, first)]
-        await asyncio.gather(*[await producer.send(topic, **each) for each in messages])
-
-    producer = AIOKafkaProducer(**settings)
-    try:
-        await producer.start()
-        return await publish(ds, send, batch_size)
-    finally:
-        with anyio.move_on_after(_REQUEST_SECONDS, shield=True):
-            await producer.stop()
-
-
-def _settings(
-    client: type, servers: Any, settings: dict[str, Any], own: dict[str, Any]
-) -> dict[str, Any]:
-    """Checked now, since the client is only made once the pipeline runs."""
-    if not isinstance(servers, list | tuple):
-        servers = checked_name("servers", servers).split(",")
-    if not servers:
-        raise ValueError("servers must hold at least one host:port, got none")
-    own = {"bootstrap_servers": [checked_name("servers", each).strip() for each in servers], **own}
-    known = inspect.signature(client).parameters
-    for name in settings:
-        if name in own:
-            raise TypeError(f"{name} cannot be given: aiodata sets it")
-        if name not in known:
-            raise TypeError(f"{name} is no argument of this function, nor of {client.__name__}")
-    return settings | own
 
 
 @dataclass(slots=True)
@@ -167,15 +72,31 @@ class _Progress:
     committed: int
     finished: int
     read: int
-    in_work: int = 0
-    obsolete: int = 0  # the oldest of those in work, read before someone set the offset back
+    in_work: list[Any]
+    obsolete: int  # the oldest of those in work, read before someone set the offset back
     was_committed: bool = False
+
+    def finish_run(self, records: list[Any], start: int) -> int:
+        """Finishes the records from `start` up to the next of another partition, and counts them.
+
+        A partition's records are acknowledged in order. So the two lists agree up to that one and
+        nowhere after it, and it can be found without looking at each.
+        """
+        in_work = self.in_work
+        places = range(min(len(in_work), len(records) - start))
+        assert records[start] is in_work[0]
+        count = bisect(places, False, key=lambda at: records[start + at] is not in_work[at])
+        if count > self.obsolete:
+            self.finished = in_work[count - 1].offset + 1
+        self.obsolete = max(0, self.obsolete - count)
+        del in_work[:count]
+        return count
 
 
 class _Topic(Source[Any]):
     """Remembers its progress also in partitions that it has lost, since they may come back."""
 
-    ack_order = _partition_of
+    ack_order = attrgetter("partition")
 
     def __init__(
         self, topic: str, settings: dict[str, Any], count: int, commit_every: float, handover: float
@@ -201,6 +122,7 @@ class _Topic(Source[Any]):
             with anyio.CancelScope(shield=True):
                 await self._consumer.stop()
             raise
+        unpack_faster(self._consumer)
         self._committer = asyncio.create_task(self._keep_committing())
 
     async def read(self) -> list[Any]:
@@ -212,23 +134,20 @@ class _Topic(Source[Any]):
             if progress is None or first < progress.read:
                 progress = self._start_over(place.partition, first)
             progress.read = run[-1].offset + 1
-            progress.in_work += len(run)
+            progress.in_work += run
             records += run
         return records
 
     def _start_over(self, partition: int, offset: int) -> _Progress:
-        in_work = old.in_work if (old := self._progress.get(partition)) else 0
-        self._progress[partition] = progress = _Progress(offset, offset, offset, in_work, in_work)
-        return progress
+        in_work = old.in_work if (old := self._progress.get(partition)) else []
+        self._progress[partition] = _Progress(offset, offset, offset, in_work, len(in_work))
+        return self._progress[partition]
 
     async def ack(self, elements: list[Any]) -> None:
         self._raise_error()
-        for partition, group in groupby(elements, _partition_of):
-            run, progress = list(group), self._progress[partition]
-            if len(run) > progress.obsolete:
-                progress.finished = run[-1].offset + 1
-            progress.obsolete = max(0, progress.obsolete - len(run))
-            progress.in_work -= len(run)
+        start = 0
+        while start < len(elements):
+            start += self._progress[elements[start].partition].finish_run(elements, start)
         self._changed.set()
 
     async def aclose(self) -> None:
@@ -285,7 +204,7 @@ class _Topic(Source[Any]):
             return True
         progress = {partition: self._progress[partition] for partition in offsets}
         try:
-            with anyio.fail_after(_REQUEST_SECONDS):
+            with anyio.fail_after(REQUEST_SECONDS):
                 await self._consumer.commit({self._place(p): at for p, at in offsets.items()})
         except (CommitFailedError, TimeoutError) as error:
             self.record("commit_failed")
@@ -338,7 +257,7 @@ class _Topic(Source[Any]):
     async def _go_on_with(self, place: TopicPartition) -> None:
         """Reads nothing again that this consumer has read, unless the offset was set back."""
         progress, committed = self._progress[place.partition], None
-        with anyio.move_on_after(_REQUEST_SECONDS):
+        with anyio.move_on_after(REQUEST_SECONDS):
             committed = await self._consumer.committed(place)
             if committed is None and not progress.was_committed:
                 committed = progress.committed
