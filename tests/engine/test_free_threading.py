@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import sysconfig
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 import aiodata
 from aiodata import Dataset
+from aiodata.engine.running.pipeline import OpenPipeline
 from aiodata.formats.example.messages import encode_example
 
 THREADS = 4
@@ -103,3 +105,24 @@ def test_a_checkpoint_beside_busy_threads_holds_exactly_the_rest(wait):
     for n, state in states.items():
         with ds.open_sync(resume=state) as rest:
             assert list(rest) == expected[n:]
+
+
+def test_a_reader_that_finds_the_end_waits_for_one_that_is_taking_the_last_message(monkeypatch):
+    acknowledged, taking, ended = [], threading.Event(), threading.Event()
+    receive = OpenPipeline._receive
+
+    def held_up(pipeline, tickets):
+        if tickets:
+            taking.set()
+            ended.wait(0.5)  # in vain, if the other reader waits
+        return receive(pipeline, tickets)
+
+    monkeypatch.setattr(OpenPipeline, "_receive", held_up)
+    ds = Dataset.from_generator(lambda: iter([0]), ack=acknowledged.extend).prefetch(4)
+    with ds.open_sync() as it, ThreadPoolExecutor(1) as pool:
+        first = pool.submit(list, it)
+        taking.wait()
+        assert list(it) == []
+        ended.set()
+        assert first.result() == [0]
+    assert acknowledged == [0]

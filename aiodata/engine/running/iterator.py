@@ -233,17 +233,22 @@ class SyncDatasetIterator(_Handle, Generic[T_co]):
 
 def _read_blocking(pipeline: OpenPipeline) -> list[Any]:
     channel = pipeline.channel
-    pipeline.before_read()
+    with pipeline.turn:
+        pipeline.before_read()
     pipeline.reading_since = started = perf_counter()
     try:
-        while not (chunk := pipeline.pop(1)):
-            if pipeline.closed or channel.is_spent():
-                if pipeline.reach_end():
-                    _await_host(pipeline, None)
+        while True:
+            with pipeline.turn:
+                if chunk := pipeline.pop(1):
+                    return chunk
+                at_end = pipeline.closed or channel.is_spent()
+                is_ending = at_end and pipeline.reach_end()
+            if is_ending:
+                _await_host(pipeline, None)
+            if at_end:
                 pipeline.raise_failure()
-                break
+                return []
             channel.readable.wait_blocking(pipeline.request(1))
-        return chunk
     finally:
         pipeline.waited += perf_counter() - started
         pipeline.reading_since = None

@@ -1,5 +1,6 @@
 """The consumer's end of a pipeline: everything that the async and the sync iterator share."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -56,6 +57,9 @@ class OpenPipeline:
         self.tracked = host.root.tracked or self.cursor is not None
         self.acks_on_read = ack == "auto"
         self.received: list[Ticket] = []  # delivered and not yet finished
+        #: Blocking readers take turns, or one could end the run while another has a ticket that
+        #: is no longer in the channel, and not yet in `received` or finished.
+        self.turn = threading.RLock()
         self.closed = False
         self.waited = 0.0
         self.reading_since: float | None = None  # while a read waits
