@@ -57,7 +57,7 @@ async def test_a_timeout_kills_a_process_but_leaves_a_thread_running(settings, t
 
     in_process = settings.get("executor") == "process"
     with pytest.raises(TimeoutError, match="its timeout of"):
-        await rest(Dataset.range(1).map(hang, timeout=0.5 if in_process else 0.05, **settings))
+        await rest(Dataset.range(1).map(hang, timeout=0.5, **settings))
     (tmp_path / "released").touch()
     if in_process:
         with pytest.raises(ProcessLookupError):
