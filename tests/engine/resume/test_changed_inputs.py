@@ -96,12 +96,16 @@ async def test_a_change_to_an_input_too_large_to_copy_is_warned_of():
 
 async def test_a_function_that_turns_lazy_after_many_lists_is_warned_of_only_for_that_input():
     ds = Dataset.range(22).map(lambda n: [n] * 9).flat_map(lambda x: popped(x) if x[0] > 19 else [])
-    async with ds.prefetch(0).open() as it:
-        await anext(it)
-        with pytest.warns(AiodataWarning, match="may have changed an input"):
+    # Without the GIL, warning filters belong to the context, which a pipeline copies as it opens.
+    with pytest.warns(AiodataWarning, match="may have changed an input") as caught:
+        async with ds.prefetch(0).open() as it:
+            await anext(it)
             await it.checkpoint()
-        await head(it, 10)
-        assert await rest(ds, await it.checkpoint()) == [21] * 7
+            assert len(caught) == 1
+            await head(it, 10)
+            state = await it.checkpoint()
+    assert len(caught) == 1
+    assert await rest(ds, state) == [21] * 7
 
 
 async def test_an_input_that_contains_itself_is_still_read():

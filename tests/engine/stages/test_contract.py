@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from contextvars import Context
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from operator import itemgetter
@@ -279,7 +280,8 @@ def filled_inbox():
 def saved_and_loaded(folder):
     if not (path := folder / "saved").exists():
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(anyio.run, Dataset.range(9).save, path).result()
+            # Without the GIL a thread inherits the context, in which anyio sees a running loop.
+            thread.submit(Context().run, anyio.run, Dataset.range(9).save, path).result()
     return Dataset.load(path)
 
 
