@@ -11,6 +11,7 @@ ARGS ?=
 LIGHT_EXTRAS := fsspec,otel,parquet,redis,zstd
 ALL_EXTRAS := $(LIGHT_EXTRAS),kafka,nats,ray,s3,torch
 LIGHT_TESTS := -m "not heavy" --ignore=tests/compat --numprocesses=auto --maxprocesses=4
+BOUND_TESTS := tests/integrations/test_torch*.py tests/integrations/test_ray*.py tests/storage/remote/test_s3.py
 INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python
 FROM_CONDA_FORGE = @command -v micromamba >/dev/null || { echo "Install micromamba: it fetches $@." >&2; exit 1; }; \
 	micromamba create --yes --quiet --channel conda-forge
@@ -19,7 +20,7 @@ WITH_TOOLS := PATH="$(abspath $(VENV_ALL))/bin:$(CURDIR)/.tools/bin:$$PATH"
 # uv installs no bytecode, so with this set every process would compile its imports afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test compat test-all docs lint format bench bench-no-gil wheel system-packages
+.PHONY: help demo test compat test-all test-bounds docs lint format bench bench-no-gil wheel system-packages
 
 help:
 	@echo "make demo      train a small classifier on sharded TFRecords"
@@ -27,6 +28,7 @@ help:
 	@echo "make test-3.15 the same on that Python, from conda-forge; 3.14t is free-threaded"
 	@echo "make compat    the release's programs still run, and what it stored still opens"
 	@echo "make test-all  every test: torch, Ray, TensorFlow, S3 and the brokers too (Debian)"
+	@echo "make test-bounds  the tests of torch, Ray and S3, on their oldest supported versions"
 	@echo "make docs      build the manual into build/docs; a warning fails it"
 	@echo "make lint      ruff, mypy --strict and the direction of imports"
 	@echo "make format    let ruff fix and format"
@@ -51,6 +53,10 @@ compat: $(VENV)/.has-test
 test-all: $(VENV_ALL)/.has-all .tools/bin/weed .tools/bin/mpiexec system-packages
 	$(WITH_TOOLS) python -m pytest $(LIGHT_TESTS) $(ARGS)
 	$(WITH_TOOLS) .ci/loopback-only python -m pytest -m heavy --timeout=600 $(ARGS)
+
+test-bounds: .venv-bounds/.has-test .tools/bin/weed system-packages
+	PATH="$(CURDIR)/.venv-bounds/bin:$(CURDIR)/.tools/bin:$$PATH" .ci/loopback-only \
+		python -m pytest -m heavy --timeout=600 $(BOUND_TESTS) $(ARGS)
 
 docs: $(VENV)/.has-docs
 	$(VENV)/bin/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
@@ -100,6 +106,13 @@ $(VENV)/.has-lint: $(VENV)/.has-test
 $(VENV_ALL)/.has-all: pyproject.toml | $(VENV_ALL)/bin/uv
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check "$(TORCH)"
 	$(INSTALL) --editable ".[$(ALL_EXTRAS)]" --group test --group heavy --group peers
+	@touch $@
+
+# The lower bounds in pyproject.toml. conda-forge has a CPU build of that torch.
+.venv-bounds/.has-test: pyproject.toml
+	$(FROM_CONDA_FORGE) --prefix "$(CURDIR)/$(@D)" python=3.11 pytorch-cpu=2.5.1 numpy=2.0
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check uv
+	$(INSTALL) --editable ".[$(LIGHT_EXTRAS)]" --group test "numpy==2.0.*" ray==2.40.0 s3fs==2024.6.0 torchdata
 	@touch $@
 
 .tools/bin/weed .tools/bin/mpiexec &:

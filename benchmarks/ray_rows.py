@@ -29,12 +29,13 @@ def local_cluster(*nodes, **settings):
     cluster = Cluster(enable_token_auth=False) if has_tokens else Cluster()
     try:
         cluster.add_node(include_dashboard=False, **nodes[0])
-        for node in nodes[1:]:
-            cluster.add_node(**node)
-        cluster.wait_for_nodes()
         root = str(Path(__file__).parent.parent)
         with contextlib.chdir(root):  # workers import from the driver's folder
             ray.init(address=cluster.address, logging_level="error", **settings)
+        # Only now, or an older Ray may attach the driver to a node that a test removes.
+        for node in nodes[1:]:
+            cluster.add_node(**node)
+        cluster.wait_for_nodes()
         yield cluster
     finally:
         ray.shutdown()

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import warnings
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
 import anyio
@@ -18,6 +19,7 @@ import pytest
 
 import aiodata
 from aiodata import AiodataWarning, CheckpointError, Dataset, WorkerError, stateless
+from aiodata.engine.executors.ray.actors import _translated
 from aiodata.integrations.ray import RayExecutor, distribute
 from benchmarks.ray_rows import local_cluster
 from support import resources
@@ -163,6 +165,17 @@ def test_it_gives_the_local_result_on_both_nodes_and_survives_losing_one(cluster
         if len(since_removal) == 1500:
             break
     assert removed in nodes and removed not in since_removal[-200:]
+
+
+def test_an_actor_that_cannot_store_its_reply_counts_as_lost():
+    from ray.exceptions import RayTaskError
+
+    def translated(cause):
+        return _translated(RayTaskError("fetch", "", cause, "actor", ip="127.0.0.1"))
+
+    assert isinstance(translated(OSError("Broken pipe")), BrokenExecutor)  # as Ray 2.40 raises it
+    for own in BrokenPipeError(32, "Broken pipe"), OSError("no such model"):
+        assert translated(own) is own
 
 
 def test_a_model_is_loaded_once_per_worker_which_holds_the_resources_asked_for():

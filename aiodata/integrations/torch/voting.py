@@ -1,6 +1,7 @@
 """What the ranks tell each other before each step."""
 
 import io
+from collections import deque
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -10,6 +11,10 @@ import torch.distributed as dist
 
 from aiodata.errors import WorkerError
 from aiodata.integrations.torch.ranks import talking_group
+
+# If gloo's thread is the last to hold a tensor, it needs the GIL to free it. torch 2.5 holds the
+# GIL while it waits for that thread, so a destroy_process_group after the last vote would hang.
+_recent_ballots: deque[torch.Tensor] = deque(maxlen=8)
 
 
 class Vote(IntEnum):
@@ -41,6 +46,7 @@ def hold_vote(own: Vote, element: Any, group: Any) -> Tally:
     rank = dist.get_rank(group)
     ballots = torch.zeros(dist.get_world_size(group), dtype=torch.uint8, device="cpu")
     ballots[rank] = int(own)
+    _recent_ballots.append(ballots)
     dist.all_reduce(ballots, group=group)
     votes = ballots.tolist()
     if Vote.NEEDS_FILLER not in votes or Vote.READY not in votes or Vote.FAILED in votes:

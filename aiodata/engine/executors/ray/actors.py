@@ -152,7 +152,7 @@ def _fail(call: Future[Any], error: BaseException) -> None:
 def _translated(error: BaseException) -> BaseException:
     errors = importlib.import_module("ray.exceptions")
     if isinstance(error, errors.RayTaskError) and isinstance(error.cause, Exception):
-        return error.cause
+        return _lost(error) if _is_raylet_gone(error.cause) else error.cause
     # A large result lies on the node that made it, and is lost with that node.
     losses = (
         errors.RayActorError,
@@ -161,8 +161,17 @@ def _translated(error: BaseException) -> BaseException:
         errors.OutOfMemoryError,
         errors.WorkerCrashedError,
     )
-    if not isinstance(error, losses):
-        return error
+    return _lost(error) if isinstance(error, losses) else error
+
+
+def _is_raylet_gone(error: Exception) -> bool:
+    """An actor outlives its node's raylet for a moment, and then fails to store its reply."""
+    signs = ("Broken pipe", "Connection reset", "End of file", "unexpected EOF")
+    is_rays = type(error) is OSError and error.errno is None
+    return is_rays and any(sign in str(error) for sign in signs)
+
+
+def _lost(error: BaseException) -> BrokenExecutor:
     lost = BrokenExecutor(f"a Ray actor was lost: {error}")
     lost.__cause__ = error
     return lost
