@@ -33,9 +33,12 @@ async def check_operator(node: Through, *, resumes: bool, limit: int) -> None:
     inputs = [detach(element) async for element in source.take(limit)]
     subject = _Subject(node, inputs)
     await subject.check_nothing_stays()
-    for cut in sorted({len(inputs) * step // _MOST_CUTS for step in range(_MOST_CUTS + 1)}):
+    cuts = sorted({len(inputs) * step // _MOST_CUTS for step in range(_MOST_CUTS + 1)})
+    for cut in cuts:
         await subject.check_stop_after(cut)
-        if resumes and not node.operator_type.positional:
+    # Last, because what a checkpoint finds depends on how far the pipeline has read ahead.
+    if resumes and not node.operator_type.positional:
+        for cut in cuts:
             await subject.check_change_of_workers(cut // 2)
 
 
