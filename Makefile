@@ -20,7 +20,7 @@ WITH_TOOLS := PATH="$(abspath $(VENV_ALL))/bin:$(CURDIR)/.tools/bin:$$PATH"
 # uv installs no bytecode, so with this set every process would compile its imports afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test compat test-all test-bounds docs lint format bench bench-no-gil wheel system-packages
+.PHONY: help demo test compat test-all test-bounds docs lint format bench wheel system-packages
 
 help:
 	@echo "make demo      train a small classifier on sharded TFRecords"
@@ -33,7 +33,6 @@ help:
 	@echo "make lint      ruff, mypy --strict and the direction of imports"
 	@echo "make format    let ruff fix and format"
 	@echo "make bench     race aiodata against baselines and peers (Debian)"
-	@echo "make bench-no-gil  the row of pure Python on threads, on free-threaded Python"
 	@echo "make wheel     build the wheel, and try it outside the checkout"
 
 demo: $(VENV)/.has-demo
@@ -72,12 +71,9 @@ format: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check --fix --exit-zero .
 	$(VENV)/bin/ruff format .
 
-bench: $(VENV_ALL)/.has-all system-packages
-	$(WITH_TOOLS) .ci/loopback-only python -m benchmarks $(ARGS)
-
-bench-no-gil: .pythons/3.14t/bin/python
-	$(MAKE) --no-print-directory .venv-3.14t/.has-test PYTHON=$< VENV=.venv-3.14t
-	.venv-3.14t/bin/python -m benchmarks no-gil $(ARGS)
+bench: $(VENV_ALL)/.has-all .pythons/3.14t/bin/python system-packages
+	$(MAKE) --silent .venv-3.14t/.has-test PYTHON=.pythons/3.14t/bin/python VENV=.venv-3.14t
+	$(WITH_TOOLS) .ci/loopback-only python -m benchmarks --free-threaded .venv-3.14t/bin/python $(ARGS)
 
 wheel: $(VENV)/bin/uv
 	.ci/check-wheel $(VENV)

@@ -18,6 +18,7 @@ kafka = Row(
     "keyed JSON messages from 4 partitions of librdkafka's mock cluster, timed from the first",
     size=150_000,  # the mock keeps 5 MB of each partition
     expected=lambda size: sum(len(message(number)) for number in range(size)),
+    noisy=True,
 )
 kafka.target("read_topic", "getmany loop", at_least=0.8)
 

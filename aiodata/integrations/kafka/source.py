@@ -31,7 +31,7 @@ def read_topic(
     topic: str,
     group: str,
     *,
-    count: int = 256,
+    count: int = 500,
     commit_every: float = 0.1,
     handover: float = 5.0,
     name: str | None = None,
