@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from aiodata.elements.structure import map_leaves
+from aiodata.elements.structure import fields_of
 from aiodata.log import advise
 
 _DATASET_NAMES = {
@@ -44,9 +44,8 @@ class _Combiner(staticmethod):  # type: ignore[type-arg]
         @functools.wraps(combine)
         def checked(*args: Any, **kwargs: Any) -> Any:
             combined = combine(*args, **kwargs)
-            given: list[Any] = []
-            map_leaves(lambda x: given.extend(x if type(x) is list else [x]), (args, kwargs))
-            if not any(each is dataset for each in given):
+            given = [x if type(x) is list else [x] for _, x in fields_of((args, kwargs))]
+            if not any(each is dataset for group in given for each in group):
                 name = combine.__name__
                 advise(
                     f"ds.{name}(...) leaves out ds, since {name} is a static method; "

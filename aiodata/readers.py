@@ -177,9 +177,7 @@ def read_parquet(
         arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null)
     )
     names, file_format = table_input(_plan_or_paths(files), table, partitioning, storage_options)
-    return _read(
-        Dataset(names), file_format, compression, num_parallel_reads, storage_options, name
-    )
+    return _read(names, file_format, compression, num_parallel_reads, storage_options, name)
 
 
 def read_arrow(
@@ -212,9 +210,7 @@ def read_arrow(
 
     table = Arrow(arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null))
     names, file_format = table_input(_plan_or_paths(files), table, partitioning, storage_options)
-    return _read(
-        Dataset(names), file_format, compression, num_parallel_reads, storage_options, name
-    )
+    return _read(names, file_format, compression, num_parallel_reads, storage_options, name)
 
 
 def read_tfrecord(
@@ -307,12 +303,12 @@ def _fills(fill_null: Any) -> Any:
     return fill_null
 
 
-def _plan_or_paths(files: Files | Dataset[Any]) -> Files | Node:
+def _plan_or_paths(files: Files | Dataset[Any] | Node) -> Files | Node:
     return files._node if isinstance(files, Dataset) else files
 
 
 def _read(
-    files: Files | Dataset[Any],
+    files: Files | Dataset[Any] | Node,
     file_format: Format,
     compression: str | None,
     num_parallel_reads: int | None,

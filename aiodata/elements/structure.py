@@ -11,7 +11,7 @@ import enum
 import functools
 import sys
 from collections import UserDict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, Literal
 
@@ -143,6 +143,30 @@ def map_leaves(fn: Callable[[Any], Any], element: Any, kinds: KindOf = kind_of) 
         return fn(element)
     children = [map_leaves(fn, child, kinds) for child in children_of(element, kind)]
     return rebuild(element, kind, children)
+
+
+def map_instances(cls: Any, fn: Callable[[Any], Any], element: Any) -> Any:
+    """The element with `fn` applied to each instance of `cls`, in lists and any mapping too."""
+
+    def visit(leaf: Any) -> Any:
+        if type(leaf) is list:
+            return [x if type(x) in (str, bytes) else map_instances(cls, fn, x) for x in leaf]
+        return fn(leaf) if isinstance(leaf, cls) else leaf
+
+    return map_leaves(visit, element, kind_with_mappings)
+
+
+def fields_of(element: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
+    """Each leaf with its path.
+
+    >>> list(fields_of({"id": 1, "pair": ([2], "")}))
+    [(('id',), 1), (('pair', 0), [2]), (('pair', 1), '')]
+    """
+    if (kind := kind_of(element.__class__)) == "leaf":
+        yield path, element
+    else:
+        for key, child in zip(keys_of(element, kind), children_of(element, kind), strict=True):
+            yield from fields_of(child, (*path, key))
 
 
 def transpose(elements: list[Any], make_leaf: Callable[[list[Any]], Any]) -> Any:

@@ -10,9 +10,9 @@ from aiodata.elements.structure import (
     FieldPath,
     children_of,
     describe_field,
+    fields_of,
     is_arrow_batch,
     is_tensor_type,
-    keys_of,
     kind_of,
     rebuild,
 )
@@ -24,8 +24,7 @@ def leading_length(tensors: Any) -> int:
     >>> leading_length({"x": np.zeros((3, 2)), "y": ["a", "b", "c"]})
     3
     """
-    lengths: list[tuple[FieldPath, int]] = []
-    _collect_lengths(tensors, (), lengths)
+    lengths = [(path, _length(leaf, path)) for path, leaf in fields_of(tensors)]
     if not lengths:
         raise ValueError(f"cannot slice {tensors!r}: it holds no list or array")
     first_path, first = lengths[0]
@@ -38,23 +37,18 @@ def leading_length(tensors: Any) -> int:
     return first
 
 
-def _collect_lengths(node: Any, path: FieldPath, lengths: list[tuple[FieldPath, int]]) -> None:
-    kind = kind_of(node.__class__)
-    if kind != "leaf":
-        for key, child in zip(keys_of(node, kind), children_of(node, kind), strict=True):
-            _collect_lengths(child, (*path, key), lengths)
-    elif is_arrow_batch(type(node)):  # Its subscripts are columns.
+def _length(leaf: Any, path: FieldPath) -> int:
+    if is_arrow_batch(type(leaf)):  # Its subscripts are columns.
         raise ValueError(
-            f"cannot slice {describe_field(path)}, an Arrow {type(node).__name__}; "
+            f"cannot slice {describe_field(path)}, an Arrow {type(leaf).__name__}; "
             "Dataset.from_tensors(table).unbatch() gives the rows of one"
         )
-    elif type(node) is list or _has_rows(node):
-        lengths.append((path, len(node)))
-    else:
+    if type(leaf) is not list and not _has_rows(leaf):
         raise ValueError(
-            f"cannot slice {describe_field(path)}: a single {type(node).__name__} has no first "
+            f"cannot slice {describe_field(path)}: a single {type(leaf).__name__} has no first "
             "dimension; give a list or an array"
         )
+    return len(leaf)
 
 
 def _has_rows(leaf: Any) -> bool:

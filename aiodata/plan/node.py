@@ -107,7 +107,7 @@ class Node:
         return self.declares
 
     def cardinality(self) -> int:
-        return self.input.cardinality() if self.has(Trait.ONE_TO_ONE) else UNKNOWN
+        return self.input.cardinality() if self.has(Trait.ONE_TO_ONE | Trait.SHUFFLES) else UNKNOWN
 
     def rows(self) -> int | None:
         """The length of every element's first axis, if it is fixed and known."""

@@ -12,10 +12,10 @@ from aiodata.elements.stacking import stack_leaves
 from aiodata.elements.structure import (
     FieldPath,
     children_of,
+    fields_of,
     is_tensor_type,
     keys_of,
     kind_of,
-    map_leaves,
     rebuild,
     transpose,
     transpose_fields,
@@ -25,13 +25,11 @@ from aiodata.elements.unstacking import gather
 
 def can_be_columns(data: Any, *, with_pandas: bool = False) -> bool:
     """Whether a row can be taken from every leaf at any time, without code of the user's."""
-    leaves: list[Any] = []
-    map_leaves(leaves.append, data)
     return all(
         type(leaf) in (list, np.ndarray, np.memmap)
         or _is_dense_tensor(leaf)
         or (with_pandas and type(leaf).__module__.partition(".")[0] == "pandas")
-        for leaf in leaves
+        for _, leaf in fields_of(data)
     )
 
 

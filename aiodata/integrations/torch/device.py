@@ -1,6 +1,6 @@
 """The stage that moves tensors to a device, ahead of the reader."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from time import monotonic
 from typing import Any, ClassVar
@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 
 from aiodata.arguments import AUTOTUNE
-from aiodata.elements.structure import kind_with_mappings, map_leaves
+from aiodata.elements.structure import map_instances
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.buffered import RelayStage
 from aiodata.engine.core.context import Context
@@ -104,7 +104,7 @@ class _Mover:
 
     def _moved(self, element: Any) -> Any:
         if self._device.type != "cuda":
-            return _map_tensors(lambda tensor: tensor.to(self._device), element)
+            return map_instances(torch.Tensor, lambda tensor: tensor.to(self._device), element)
         self._copier = self._copier or _CudaCopier(self._device, self._reader_stream)
         return self._copier.copy(element)
 
@@ -127,7 +127,7 @@ class _CudaCopier:
     def copy(self, element: Any) -> Any:
         """Returns once the data has arrived, so that no reader needs to wait for the stream."""
         with torch.cuda.device(self._device):
-            moved = _map_tensors(self._start_copy, element)
+            moved = map_instances(torch.Tensor, self._start_copy, element)
             self._done.record(self._stream)
             self._done.synchronize()
         return moved
@@ -148,20 +148,11 @@ class _CudaCopier:
         return moved
 
 
-def _map_tensors(fn: Callable[[torch.Tensor], Any], element: Any) -> Any:
-    def visit(leaf: Any) -> Any:
-        if type(leaf) is list:
-            return [x if type(x) in (str, bytes) else _map_tensors(fn, x) for x in leaf]
-        return fn(leaf) if isinstance(leaf, torch.Tensor) else leaf
-
-    return map_leaves(visit, element, kind_with_mappings)
-
-
 def _is_on(device: torch.device, element: Any) -> bool:
     devices: set[torch.device] = set()
-    _map_tensors(lambda tensor: devices.add(tensor.device), element)
+    map_instances(torch.Tensor, lambda tensor: devices.add(tensor.device), element)
     return devices <= {device}
 
 
 def _bring_back(held: list[Any]) -> None:
-    held[:] = _map_tensors(lambda tensor: tensor.cpu(), held)
+    held[:] = map_instances(torch.Tensor, lambda tensor: tensor.cpu(), held)

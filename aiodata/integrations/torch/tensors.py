@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from aiodata.dataset import Dataset
-from aiodata.elements.structure import kind_with_mappings, map_leaves
+from aiodata.elements.structure import map_instances
 from aiodata.integrations.torch.device import to_device
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.nodes.calls import Map
@@ -51,14 +51,10 @@ def to_torch(
 
 
 def _as_tensors(element: Any) -> Any:
-    return map_leaves(_as_tensor, element, kind_with_mappings)
+    return map_instances((np.ndarray, np.generic), _as_tensor, element)
 
 
 def _as_tensor(leaf: Any) -> Any:
-    if type(leaf) is list:
-        return [item if type(item) in (str, bytes) else _as_tensors(item) for item in leaf]
-    if not isinstance(leaf, np.ndarray | np.generic):
-        return leaf
     if hasattr(leaf, "mask"):  # a tensor would lose a masked array's mask
         return leaf
     array = np.asarray(leaf)

@@ -26,9 +26,6 @@ class Shuffle(Seeded):
     declares = Trait.SHUFFLES | Trait.SELECTS | Trait.SELF_CONTAINED | Trait.PASSES_COLUMNS
     size: int = tuning("buffer_size")
 
-    def cardinality(self) -> int:
-        return self.input.cardinality()
-
 
 class ShuffleStage(HoldingStage):
     """Between steps the buffer is short of full. So it is saved as unread input, in its order:

@@ -13,7 +13,7 @@ import numpy as np
 
 from aiodata.elements.columns.arrays import ArrayColumns, can_be_columns
 from aiodata.elements.columns.block import as_positions
-from aiodata.elements.structure import detach, map_leaves
+from aiodata.elements.structure import detach, fields_of
 from aiodata.elements.unstacking import gather, leading_length
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
@@ -77,8 +77,7 @@ class Slices(Items):
         return {"length": leading_length(self.data)}
 
     def rows(self) -> int | None:
-        shapes: list[tuple[int, ...]] = []
-        map_leaves(lambda leaf: shapes.append(getattr(leaf, "shape", ())[1:2]), self.data)
+        shapes = [getattr(leaf, "shape", ())[1:2] for _, leaf in fields_of(self.data)]
         return shapes[0][0] if len(set(shapes)) == 1 and shapes[0] else None
 
     def getter(self) -> Callable[[Sequence[int]], Chunk]:

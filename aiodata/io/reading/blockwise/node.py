@@ -15,9 +15,6 @@ class BlockShuffle(Seeded, PermutesBlocks):
     declares = Trait.SHUFFLES | Trait.SELECTS | Trait.SELF_CONTAINED | Trait.PASSES_COLUMNS
     blocks: int
 
-    def cardinality(self) -> int:
-        return self.input.cardinality()
-
     def arguments(self) -> Mapping[str, Any]:
         return {**super().arguments(), "blocks": self.blocks}
 
