@@ -12,6 +12,7 @@ from aiodata.options import Options
 
 INFINITE = -1
 UNKNOWN = -2
+LIVE_SOURCE = "is a live source: only this worker receives its elements, so do not shard it"
 
 State = dict[str, Any]
 _N = TypeVar("_N")
@@ -132,7 +133,7 @@ class Node:
 
     def varies(self) -> str | None:
         """Why the sequence differs between workers, and the fix; None if it does not."""
-        return None
+        return LIVE_SOURCE if self.has(Trait.LIVE) else None
 
     def cannot_resume(self) -> str | None:
         """Why this node has no checkpoint, and the fix; None if it has one."""

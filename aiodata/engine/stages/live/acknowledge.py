@@ -18,8 +18,6 @@ from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.nodes.passing import Relay
 
-LIVE_SOURCE = "is a live source: only this worker receives its elements, so do not shard it"
-
 
 @runtime_checkable
 class AcknowledgedSource(Protocol):
@@ -49,9 +47,6 @@ class Acknowledge(Node):
     @property
     def label(self) -> str:
         return self.input.label
-
-    def varies(self) -> str:
-        return LIVE_SOURCE
 
     def cannot_resume(self) -> str:
         return "its source keeps the position itself, and sends again what was not acknowledged"

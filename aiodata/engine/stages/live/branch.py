@@ -11,12 +11,12 @@ from aiodata.engine.acks.tracker import AckTracker
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.run import Run
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.engine.stages.live.acknowledge import LIVE_SOURCE, refuse_if_nested
+from aiodata.engine.stages.live.acknowledge import refuse_if_nested
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import AiodataError
 from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.node import LIVE_SOURCE, Node, Trait, plan_node
 
 # After a drain's timeout, the source's stages pass on what they hold before a branch is cut off.
 _BRANCH_DELAY_SECONDS = 0.1

@@ -9,7 +9,6 @@ from typing import Any
 from aiodata.engine.acks.tickets import Ticket, unowned
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Stage, runs
-from aiodata.engine.stages.live.acknowledge import LIVE_SOURCE
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.signal import Signal
 from aiodata.log import warn
@@ -65,9 +64,6 @@ class InboxSource(Node):
 
     def queue(self) -> Hashable:
         return self.mailbox
-
-    def varies(self) -> str:
-        return LIVE_SOURCE
 
     def cannot_resume(self) -> str:
         return "what an Inbox has given cannot be read again. Stop with drain() instead"
