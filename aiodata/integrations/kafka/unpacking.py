@@ -49,26 +49,26 @@ class _Records:
 
     def _unpack(self, place: TopicPartition, batches: Any, checks_crcs: bool) -> Iterator[Any]:
         topic, partition = place
+        new = object.__new__
         while batches.has_next():
             batch = batches.next_batch()
             if checks_crcs and not batch.validate_crc():
                 raise CorruptRecordException(f"Invalid CRC - {place}")
-            for record in () if batch.is_control_batch else batch:
-                if (offset := record.offset) < self.next_fetch_offset:
+            for stored in () if batch.is_control_batch else batch:
+                if (offset := stored.offset) < self.next_fetch_offset:
                     continue  # a fetch begins with the whole batch that holds its offset
                 self.next_fetch_offset = offset + 1
-                key, value = record.key, record.value
-                yield ConsumerRecord(
-                    topic,
-                    partition,
-                    offset,
-                    record.timestamp,
-                    record.timestamp_type,
-                    key,
-                    value,
-                    record.checksum,
-                    -1 if key is None else len(key),
-                    -1 if value is None else len(value),
-                    tuple(record.headers),
-                )
+                record = new(ConsumerRecord)  # the call of `__init__` costs more than its work
+                record.topic = topic
+                record.partition = partition
+                record.offset = offset
+                record.timestamp = stored.timestamp
+                record.timestamp_type = stored.timestamp_type
+                record.key = key = stored.key
+                record.value = value = stored.value
+                record.checksum = stored.checksum
+                record.serialized_key_size = -1 if key is None else len(key)
+                record.serialized_value_size = -1 if value is None else len(value)
+                record.headers = tuple(stored.headers)
+                yield record
             self.next_fetch_offset = batch.next_offset  # compaction may have removed its last ones
