@@ -59,7 +59,7 @@ class _FlatMapStage(InterleaveStage):
     def _call_while_short(self, element: Any, outputs: Chunk) -> None:
         """Stops at a result that is neither a list nor a generator that has already ended."""
         fn, unread, want, reuse = self.node.fn.call, self._unread, self.want, self.meter.reuse
-        deadline = perf_counter() + ROUND_SECONDS
+        deadline, are_immutable = perf_counter() + ROUND_SECONDS, IMMUTABLE.issuperset
         while True:
             original = None if type(element) in IMMUTABLE else self.originals.before_call(element)
             try:
@@ -67,10 +67,9 @@ class _FlatMapStage(InterleaveStage):
             except Exception as error:
                 self._queue_called(element, original).called = (None, error)
                 return
-            before = len(outputs)
             if type(result) is list or type(result) is tuple:
                 outputs += result
-                may_refill = not IMMUTABLE.issuperset(map(type, result))
+                count, may_refill = len(result), not are_immutable(map(type, result))
             elif type(result) is not GeneratorType or self.node.prefetches_inputs:
                 self._queue_called(element, original).accept(result)
                 self._joins_results = False
@@ -78,6 +77,7 @@ class _FlatMapStage(InterleaveStage):
             else:
                 if not self.originals.gave_lazy:
                     original = self.originals.after_lazy_result(element, original)
+                before = len(outputs)
                 if may_refill := reuse.is_possible:
                     rest: Iteration | None = Iteration(self, result)
                 else:
@@ -85,10 +85,11 @@ class _FlatMapStage(InterleaveStage):
                 if rest is not None:
                     self._queue_called(element, original).iteration = rest
                     return
+                count = len(outputs) - before
             self.opened += 1
-            if len(outputs) - before > self._longest:
-                self._longest = len(outputs) - before
-            if may_refill or not unread or len(outputs) >= want or perf_counter() > deadline:
+            if count > self._longest:
+                self._longest = count
+            if may_refill or not unread or (want := want - count) <= 0 or perf_counter() > deadline:
                 return
             element = unread.popleft()
 
