@@ -17,7 +17,7 @@ from aiodata.engine.running.cut_off import count_cut_off
 from aiodata.engine.tasks import backend
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.engine.tasks.signal import Signal
-from aiodata.engine.tasks.threads import in_thread, start_thread
+from aiodata.engine.tasks.threads import start_call, start_thread
 from aiodata.errors import AiodataError
 
 _LAST_ACK_SECONDS = 10.0
@@ -107,11 +107,28 @@ class Host:
             _in_background.discard(self)
 
     async def _begin(self, root: BufferedStage) -> None:
-        if self._first_check is not None:
-            await in_thread(self._first_check)
+        """Requests are served while the check runs, since storage may keep it waiting for long."""
+        run = self.run
+        if self._first_check is not None and not run.stopping:
+            check = start_call("check", self._first_check)
+            check.add_done_callback(lambda _: run.changed.notify())
+            await self._serve_requests(until=check.done)
+            if run.stopping:
+                return
+            if (error := check.exception()) is not None:
+                run.abort(error)
+                return
             self.checked = True
             self.changed.notify()
-        root.begin()
+        if not run.stopping:
+            root.begin()
+
+    async def _serve_requests(self, until: Callable[[], bool]) -> None:
+        run = self.run
+        while not (run.stopping or until()):
+            while self._requests:
+                self._errands.spawn(self._requests.popleft())
+            await run.changed.wait(lambda: run.stopping or self._requests or until())
 
     async def _serve(self) -> None:
         run, root = self.run, self.root
@@ -119,14 +136,8 @@ class Host:
         try:
             async with anyio.create_task_group() as run.group:
                 try:
-                    if self.checked and not run.stopping:
-                        root.begin()
-                    else:
-                        self._errands.spawn(lambda: self._begin(root))
-                    while not run.stopping:
-                        while self._requests:
-                            self._errands.spawn(self._requests.popleft())
-                        await run.changed.wait(lambda: run.stopping or self._requests)
+                    await self._begin(root)
+                    await self._serve_requests(until=lambda: run.stopping)
                 except BaseException:
                     run.abort(AiodataError("the pipeline's event loop was shut down"))
                     raise
