@@ -73,7 +73,7 @@ class _Group:
         return self._ALIASES.get(name, name)
 
     def __getattr__(self, name: str) -> Any:
-        name = self._resolved(name)
+        name = name if name in self._FIELDS else self._resolved(name)
         return self._set[name] if name in self._set else self._FIELDS[name][1]
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -74,6 +74,7 @@ class Node:
 
     kind: ClassVar[str]
     declares: ClassVar[Trait] = Trait.NONE
+    _known_traits: ClassVar[Trait | None] = None  # each node keeps its own, once asked
 
     inputs: tuple["Node", ...] = field(default=(), metadata=NO_EFFECT)
     name: str | None = field(default=None, metadata=NO_EFFECT)
@@ -193,11 +194,13 @@ class Node:
 
     def has(self, traits: Trait) -> bool:
         """Whether the node has any of the traits."""
-        return int.__and__(self.traits(), traits) != 0  # a flag's own & is ten times slower
+        if (own := self._known_traits) is None:
+            own = self.__dict__["_known_traits"] = self.traits()
+        return int.__and__(own, traits) != 0  # a flag's own & is ten times slower
 
     def changed(self, **fields: Any) -> Self:
         copy = object.__new__(type(self))
-        copy.__dict__.update(self.__dict__, **fields)
+        copy.__dict__.update(self.__dict__, _known_traits=None, **fields)
         return copy
 
     def over(self, *inputs: "Node") -> Self:

@@ -23,13 +23,13 @@ def numbered(plan: Node) -> tuple[Node, dict[int, Node]]:
             if isinstance(node, Mix):
                 key = next(keys)
                 scopes = [_scope(key, name) for name in node.names]
-                node = node.over(*map(number_scope, node.inputs, scopes))
+                inputs = tuple(map(number_scope, node.inputs, scopes))
             else:
-                node = node.over(*map(visit, node.inputs)) if node.inputs else node
+                inputs = tuple(map(visit, node.inputs))
                 if node.has(Trait.TRANSPARENT):
-                    return node.changed(key=node.input.key)
+                    return node.changed(inputs=inputs, key=inputs[0].key)
                 key = next(keys)
-            nodes[key] = node = node.changed(key=key)
+            nodes[key] = node = node.changed(inputs=inputs, key=key)
             return node
 
         return visit(top)

@@ -11,16 +11,22 @@ def walk(plan: Node) -> Iterator[Node]:
     while stack:
         node = stack.pop()
         yield node
-        stack.extend(reversed(node.inputs))
+        stack += node.inputs[::-1]
 
 
 def find(plan: Node, traits: Trait) -> Node | None:
-    return next((node for node in walk(plan) if node.has(traits)), None)
+    for node in walk(plan):
+        if node.has(traits):
+            return node
+    return None
 
 
 def rewrite(plan: Node, change: Callable[[Node], Node | None]) -> Node:
     """Applies `change` to every node, sources first. None leaves a node as it is."""
-    inputs = tuple([rewrite(node, change) for node in plan.inputs])
+    if len(plan.inputs) == 1:  # most nodes, and every rule passes each of them
+        inputs: tuple[Node, ...] = (rewrite(plan.inputs[0], change),)
+    else:
+        inputs = tuple([rewrite(node, change) for node in plan.inputs])
     if inputs != plan.inputs:
         plan = plan.over(*inputs)
     return change(plan) or plan

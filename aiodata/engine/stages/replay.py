@@ -8,7 +8,6 @@ from aiodata.engine.checkpoint.snapshot import Redo, Rewind, Snapshot, Unfinishe
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Restored, Stage, build, runs, start
 from aiodata.engine.positions.fingerprint import fingerprint
-from aiodata.engine.stages.calls.parallel import ParallelStage
 from aiodata.engine.stages.signing import SigningStage
 from aiodata.errors import CheckpointError
 from aiodata.log import warn
@@ -43,14 +42,13 @@ class ReplayStage(Stage):
     def _hand_over_calls(self) -> None:
         """Made here, the calls that were running would wait for each other's results."""
         kinds = [*map(type, self.waiting)]
-        if (
-            isinstance(self.rest, ParallelStage)
-            and Redo in kinds
-            and Unfinished not in kinds
-            and not self.to_skip
-        ):
+        if Redo not in kinds or Unfinished in kinds or self.to_skip:
+            return
+        from aiodata.engine.stages.calls.parallel import ParallelStage
+
+        if isinstance(self.rest, ParallelStage) and not self.rest.tracked:
             waiting, first = list(self.waiting), kinds.index(Redo)
-            if not self.rest.tracked and self.rest.adopt(waiting[first:]):
+            if self.rest.adopt(waiting[first:]):
                 self.waiting = deque(waiting[:first])
 
     def children(self) -> list[Stage]:

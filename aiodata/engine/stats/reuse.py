@@ -11,6 +11,7 @@ from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.batch import Batch
 
 _COMPARED_OUTPUTS = 3  # enough to see two buffers that take turns
+_HOLDS_SEVERAL = Trait.CONCURRENT | Trait.SHUFFLES | Trait.GROUPS_BY_KEY
 _WATCHED_OUTPUTS = 16
 _DEEPEST = 3
 _MOST_FIELDS = 32
@@ -48,7 +49,7 @@ class ReuseCheck:
 
 def keeper_of_inputs(node: Node, keeper_of_outputs: Node | None) -> Node | None:
     """The stage, this one or a later one, that holds several of this node's inputs at once."""
-    if isinstance(node, Batch) or node.has(Trait.CONCURRENT | Trait.SHUFFLES | Trait.GROUPS_BY_KEY):
+    if isinstance(node, Batch) or node.has(_HOLDS_SEVERAL):
         return node
     return keeper_of_outputs if node.has(Trait.SELECTS) else None
 
