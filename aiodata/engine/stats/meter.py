@@ -9,7 +9,9 @@ from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.stats.reuse import ReuseCheck, keeper_of_inputs
 from aiodata.plan.node import Node
 
-_SAMPLE_EVERY_SECONDS = 0.002
+_SAMPLING_SHARE = 0.002  # of a stage's time; a sampled element is late by that look
+_SHORTEST_PAUSE_SECONDS = 0.002
+_LONGEST_PAUSE_SECONDS = 0.02
 
 
 class Meter:
@@ -51,9 +53,8 @@ class Meter:
             element = element.value
         self.element_bytes = max(nbytes(element), self.element_bytes * 15 // 16, 1)
         self.foreign_type = self.foreign_type or foreign_type(element)
-        self.next_sample = now + max(
-            _SAMPLE_EVERY_SECONDS, 200 * min(perf_counter() - started, 1e-4)
-        )
+        pause = (perf_counter() - started) / _SAMPLING_SHARE
+        self.next_sample = now + min(max(pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
 
     def present_wait(self) -> float:
         """How long the source has been waiting. The other times count only finished waits."""

@@ -112,6 +112,7 @@ class _InboxStage(Stage):
             raise
         finally:
             meter.waiting_since = None
+        self.run.had_turn()  # or the next stages would hold this element for a needless one
 
     def drain(self) -> None:
         self.mailbox.close()
