@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import MISSING, FrozenInstanceError, dataclass, field
 from enum import IntFlag, auto
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from aiodata.fields import NO_EFFECT
@@ -129,8 +129,13 @@ class Node:
         return self._marked_fields("tuning")
 
     def _marked_fields(self, mark: str) -> dict[str, Any]:
-        marked = (each for each in self.__dataclass_fields__.values() if mark in each.metadata)
-        return {each.metadata[mark] or each.name: getattr(self, each.name) for each in marked}
+        return {shown: getattr(self, name) for shown, name in self._marked_names(mark)}
+
+    @classmethod
+    @cache
+    def _marked_names(cls, mark: str) -> list[tuple[str, str]]:
+        marked = (each for each in cls.__dataclass_fields__.values() if mark in each.metadata)
+        return [(each.metadata[mark] or each.name, each.name) for each in marked]
 
     def varies(self) -> str | None:
         """Why the sequence differs between workers, and the fix; None if it does not."""

@@ -166,4 +166,6 @@ class Snapshot:
         return inner.plain
 
     def mentions(self, key: int) -> bool:
-        return any(key in each for each in (self.waiting, self.ended, self.rewinds, self.unsigned))
+        return (
+            key in self.waiting or key in self.ended or key in self.rewinds or key in self.unsigned
+        )

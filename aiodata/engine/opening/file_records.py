@@ -128,8 +128,6 @@ class ListedFiles:
     def _look_at(
         self, groups: list[range], earlier: dict[range, tuple[bytes, bytes]] | None = None
     ) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
         def look(group: range) -> None:
             paths = [self._given[position] for position in group]
             stamp = _digest(list(map(_stamp, paths)))
@@ -142,6 +140,8 @@ class ListedFiles:
         if "://" not in self._paths[0]:
             list(map(look, unknown))
         elif unknown:
+            from concurrent.futures import ThreadPoolExecutor
+
             with ThreadPoolExecutor(16) as pool:
                 list(pool.map(look, unknown))
 

@@ -34,7 +34,8 @@ class ReplayStage(Stage):
             self.rest = (SigningStage if node.key in saved.unsigned else start)(node, context)
         super().__init__(node, context, inputs=())
         self.waiting = deque(saved.waiting.get(node.key, ()))
-        self._hand_over_calls()
+        if node.is_parallel:
+            self._hand_over_calls()
         self.redoing: Stage | None = None
         if self.waiting and type(self.waiting[0]) not in _WORK:
             self.meter.sample(self.waiting[0], perf_counter())

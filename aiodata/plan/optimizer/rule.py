@@ -19,10 +19,10 @@ class Rule:
     reads_ahead: bool = False
 
     def is_on(self, options: OptimizationOptions) -> bool:
-        wish: bool | None = getattr(options, self.name)
+        wish: bool | None = options._chosen(self.name)
         if wish is not None:
             return wish
-        return self.on_by_default and options.apply_default_optimizations is not False
+        return self.on_by_default and options._chosen("apply_default_optimizations") is not False
 
     def apply(self, plan: Node) -> Node:
         if self.whole is not None:
