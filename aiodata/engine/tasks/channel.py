@@ -97,3 +97,12 @@ class Channel:
             self.wanted = written + count
             self.misses += 1
             self.room.notify()
+
+    def top_up(self, count: int) -> bool:
+        """Asks a writer that is at rest to make the elements up to `count`. True if it did ask."""
+        missing = count - len(self.items)
+        if missing <= 0 or self.closed or self.wanted > self.written:
+            return False
+        self.wanted = self.written + missing
+        self.room.notify()
+        return True

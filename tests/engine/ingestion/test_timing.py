@@ -46,7 +46,7 @@ async def test_merge_gives_whichever_is_ready_first():
 async def test_merge_is_fair_between_inputs_that_are_always_ready():
     ds = Dataset.merge(*(Dataset.from_tensors(name).repeat() for name in "abc"))
     names = await ds.take(300).to_list()
-    assert min(map(names.count, "abc")) >= 60  # trio schedules its tasks at random
+    assert min(map(names.count, "abc")) >= 90
 
 
 async def test_merge_fails_when_one_input_does_while_another_is_quiet():

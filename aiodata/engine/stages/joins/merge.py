@@ -16,6 +16,9 @@ from aiodata.engine.tasks.signal import Signal
 from aiodata.plan.node import Node, total_cardinality
 from aiodata.plan.nodes.passing import relayed
 
+# An input that has elements may first give the loop a turn, which must not cost it its share.
+_GRACE_TURNS = 4
+
 
 class Merge(Node):
     kind = "merge"
@@ -65,11 +68,12 @@ class _MergeStage(Stage):
                 yield [element for row in rows for element in row if element is not self]
 
     async def _wait_for_any(self, channels: list[Channel], share: int) -> None:
-        idle = [each for each in channels if not each.is_ready() and each.wanted <= each.written]
-        for channel in idle:
-            channel.request(share)
+        # An input with a few left over is asked too, or its turns would be the smaller ones.
+        asked = [channel for channel in channels if channel.top_up(share)]
         started = perf_counter()
-        if idle:
-            await anyio.lowlevel.checkpoint()  # lets an input that is ready at once have its turn
+        for _ in range(_GRACE_TURNS):
+            if all(channel.closed or len(channel.items) >= share for channel in asked):
+                break
+            await anyio.lowlevel.checkpoint()
         await self.readable.wait(lambda: any(channel.is_ready() for channel in channels))
         self.meter.starved += perf_counter() - started
