@@ -49,6 +49,14 @@ async def test_merge_is_fair_between_inputs_that_are_always_ready():
     assert min(map(names.count, "abc")) >= 90
 
 
+@pytest.mark.parametrize(("inputs", "size"), [(2, 3), (3, 2), (3, 7), (4, 5), (5, 7), (6, 32)])
+async def test_merge_is_fair_where_a_batch_does_not_divide_among_the_inputs(inputs, size):
+    ds = Dataset.merge(*(Dataset.from_tensors(n).repeat() for n in range(inputs)))
+    numbers = await ds.batch(size, collate=list).take(60).unbatch().to_list()
+    counts = [numbers.count(n) for n in range(inputs)]
+    assert max(counts) - min(counts) <= size
+
+
 async def test_merge_fails_when_one_input_does_while_another_is_quiet():
     failing = at_times(1, 2).map(lambda time: 1 / (2 - time))
     async with Dataset.merge(at_times(end=1000), failing).open() as it:

@@ -53,13 +53,15 @@ class _MergeStage(Stage):
             await self._wait_for_any([relay.channel for relay in turns], share)
             parts: list[Chunk] = []
             room = self.want
-            for relay in list(turns):
+            for remaining, relay in zip(range(len(turns), 0, -1), list(turns), strict=True):
                 if relay.channel.items and room:
-                    part = relay.channel.pop(min(share, room))
+                    size = min(share, -(-room // remaining))
+                    part = relay.channel.pop(size)
                     room -= len(part)
                     lacks_tickets = self.tracked and not relay.tracked
                     parts.append([Ticket(x, ()) for x in part] if lacks_tickets else part)
-                    turns.append(turns.pop(turns.index(relay)))
+                    if size == share:  # one with a smaller turn goes first next time
+                        turns.append(turns.pop(turns.index(relay)))
                 elif relay.channel.is_spent() and not parts:
                     turns.remove(relay)
                     await self.pull(1, relay)  # closes it, or raises its error
