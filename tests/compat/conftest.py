@@ -1,5 +1,6 @@
-"""Takes the release from git, and has it store things for today's code to open."""
+"""Takes the releases from git, and has them store things for today's code to open."""
 
+import functools
 import json
 import os
 import subprocess
@@ -8,41 +9,49 @@ from pathlib import Path
 
 import pytest
 
-RELEASE = "1188178"
 TESTS = Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="session")
-def run_release(tmp_path_factory):
-    """Runs a module of this folder on the released package, and gives its output."""
-    code = tmp_path_factory.mktemp("release")
-    command = ["git", "archive", RELEASE, "aiodata"]
-    archive = subprocess.run(command, cwd=TESTS.parent, capture_output=True, check=False)
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks the released commit {RELEASE}")
-    subprocess.run(["tar", "-x"], cwd=code, input=archive.stdout, check=True)
+def unpack(tmp_path_factory):
+    """Gives a new folder with these paths of a commit."""
 
-    def run(module, *arguments, cwd=code):
-        environment = {**os.environ, "PYTHONPATH": f"{code}{os.pathsep}{TESTS}"}
-        command = [sys.executable, "-m", f"compat.{module}", *arguments]
-        return subprocess.check_output(command, cwd=cwd, env=environment)
+    def unpack(commit, *paths):
+        command = ["git", "archive", commit, *paths]
+        archive = subprocess.run(command, cwd=TESTS.parent, capture_output=True, check=False)
+        if archive.returncode:
+            pytest.skip(f"this checkout lacks the released commit {commit}")
+        folder = tmp_path_factory.mktemp(commit)
+        subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+        return folder
 
-    run.code = code
-    return run
+    return unpack
 
 
 @pytest.fixture(scope="session")
-def recording(run_release, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
-    run_release("record", cwd=folder)
-    expected = json.loads((folder / "expected.json").read_text())
-    assert Path(expected["package"]).is_relative_to(run_release.code)
-    return folder, expected
+def recording(unpack, tmp_path_factory):
+    """Runs record.py on a release, once. Gives the folder that it filled, and what it expects."""
+
+    @functools.cache
+    def recording(release, part):
+        code, folder = unpack(release, "aiodata"), tmp_path_factory.mktemp("stored")
+        environment = {**os.environ, "PYTHONPATH": f"{code}{os.pathsep}{TESTS}"}
+        command = [sys.executable, "-m", "compat.record", release, part]
+        subprocess.run(command, cwd=folder, env=environment, check=True)
+        expected = json.loads((folder / "expected.json").read_text())
+        assert Path(expected["package"]).is_relative_to(code)
+        return folder, expected
+
+    return recording
 
 
 @pytest.fixture
 def released(recording, monkeypatch):
-    """What the release gave. The test runs in the folder where it stored things."""
-    folder, expected = recording
-    monkeypatch.chdir(folder)
-    return expected
+    """What a release gave. The test then runs in the folder where that stored things."""
+
+    def released(release, part="light"):
+        folder, expected = recording(release, part)
+        monkeypatch.chdir(folder)
+        return expected
+
+    return released

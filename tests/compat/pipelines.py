@@ -1,15 +1,18 @@
-"""Pipelines and values that both the release and today's code can build: released calls only."""
+"""Pipelines and values that both a release and today's code can build: released calls only."""
 
+import contextlib
 import dataclasses
 from decimal import Decimal
 from functools import partial
 
 import anyio.lowlevel
 import numpy as np
+import pyarrow as pa
 
 import aiodata
 from aiodata import Dataset
 
+RELEASES = FIRST, LATEST = "1188178", "752b075"
 SIZE = 24
 FEATURES = {"id": aiodata.FixedLenFeature([], np.int64), "tags": aiodata.VarLenFeature(np.int64)}
 SETTINGS = {"scale": 3, "retry": aiodata.Retry(2), "options": aiodata.Options(deterministic=True)}
@@ -175,12 +178,101 @@ SOURCES = {
     "read_fixed_length": lambda: aiodata.read_fixed_length("text*", 3, 3),
 }
 
-NAMES = [*TRANSFORMS, *SOURCES]
+OF_FIRST = [*TRANSFORMS, *SOURCES]
+
+
+class Sums(getattr(aiodata, "Operator", object)):
+    total = 0
+
+    def process(self, element):
+        self.total += element
+        yield self.total
+
+    def get_state(self):
+        return self.total
+
+    def set_state(self, state):
+        self.total = state
+
+
+class Pages(getattr(aiodata, "Source", object)):
+    page = 0
+
+    async def read(self):
+        self.page += 1
+        return [10 * self.page + row for row in range(4)] if self.page < 7 else None
+
+    def get_state(self):
+        return self.page
+
+    def set_state(self, state):
+        self.page = state
+
+
+def by_position(ds):
+    return ds.with_options(aiodata.Options(checkpoint="positions"))
+
+
+def by_block(ds):
+    distribute = aiodata.DistributeOptions(auto_shard_policy="block")
+    return ds.with_options(aiodata.Options(distribute=distribute))
+
+
+def tokens(x):
+    return np.arange(100 * x, 100 * x + 1 + 5 * x % 7)
+
+
+def mixture(**settings):
+    sources = {"rows": aiodata.read_lines("text*").map(int).shuffle(4, seed=2), "more": hundreds()}
+    return Dataset.mix(sources, {"rows": 2, "more": 1}, **settings)
+
+
+TRANSFORMS |= {
+    "assert_cardinality": lambda ds: ds.take(5).filter(np.isfinite).assert_cardinality(5),
+    "batch by key": lambda ds: ds.batch(3, key=lambda x: x % 3),
+    "batch by cost": lambda ds: ds.batch(30, cost=lambda x: 1 + x),
+    "batch arrow": lambda ds: ds.map(lambda x: {"x": x}).batch(5, collate="arrow"),
+    "map keyed": lambda ds: ds.map(double_later, 3, key=parity, limits=[aiodata.RateLimit(10**6)]),
+    "map resource": lambda ds: ds.map(pow, resource=partial(contextlib.nullcontext, 2)),
+    "pack": lambda ds: ds.map(tokens).pack(8),
+    "pack best_fit": lambda ds: ds.map(tokens).pack(8, "best_fit", bins=3),
+    "positions": lambda ds: by_position(ds.shuffle(7, seed=1).map(double_later, 3).batch(2)),
+    "positions nested": lambda ds: by_position(ds.interleave(three, 3).prefetch(4)),
+    "positions packed": lambda ds: by_position(ds.map(tokens).pack(8).shuffle(3, seed=1)),
+    "through": lambda ds: ds.through(Sums),
+    "unique limit": lambda ds: ds.map(lambda x: x % 5 if x % 2 else x).unique(limit=3),
+    "unique ttl": lambda ds: ds.map(lambda x: x // 3).unique(ttl=1e12),
+}
+SOURCES |= {
+    "block_shuffle": lambda: aiodata.read_lines("text*").block_shuffle(3, blocks=2),
+    "block_shuffle parquet": lambda: aiodata.read_parquet("parquet*").block_shuffle(3).repeat(2),
+    "from_source": lambda: Dataset.from_source(Pages),
+    "mix": mixture,
+    "mix seeded": partial(mixture, seed=3),
+    "mix by cost": partial(mixture, cost=lambda x: 1 + x % 3),
+    "mix positions": lambda: by_position(mixture(seed=3)),
+    "read_arrow": lambda: aiodata.read_arrow("rows.arrows"),
+    "read_parquet by block": lambda: by_block(aiodata.read_parquet("parquet*")),
+}
+#: These make a worker's pipeline by themselves.
+SHARDED = {
+    "auto_shard even": lambda *worker: Dataset.range(SIZE + 1).auto_shard(*worker, even="pad"),
+    "virtual shards": lambda *worker: (
+        Dataset.range(2 * SIZE).shuffle(5, seed=1).auto_shard(*worker, virtual_shards=6)
+    ),
+    "virtual shards packed": lambda *worker: (
+        mixture(seed=3).map(tokens).pack(8).auto_shard(*worker, virtual_shards=6)
+    ),
+}
+
+NAMES = {FIRST: OF_FIRST, LATEST: [*TRANSFORMS, *SOURCES, *SHARDED]}
 CANNOT_RESUME = ("transform", "from_iterable object", "from_iterable iterator")
 
 
 def build(name, workers=None, index=None):
     """The named pipeline. A worker's shard comes right after the source."""
+    if name in SHARDED:
+        return SHARDED[name](workers or 1, index or 0)
     ds = SOURCES[name]() if name in SOURCES else Dataset.range(SIZE)
     ds = ds if workers is None else ds.auto_shard(workers, index)
     return TRANSFORMS[name](ds) if name in TRANSFORMS else ds
@@ -199,6 +291,47 @@ async def write_inputs():
     await aiodata.write_tfrecord(examples, "examples", num_shards=4)
     await aiodata.write_webdataset(samples, "tar", num_shards=4)
     await rows.save("saved", num_shards=2, compression="gzip")
+    table = pa.Table.from_pylist(await rows.to_list())
+    with pa.ipc.new_stream("rows.arrows", table.schema) as stream:
+        stream.write_table(table, 5)
+
+
+ROLLED = {
+    "lines": str,
+    "jsonl": ragged,
+    "csv": lambda x: {"id": str(x)},
+    "parquet": lambda x: {"id": x},
+    "tfrecord": lambda x: b"%d" % x,
+    "webdataset": lambda x: {"cls": x},
+}
+
+
+async def roll(kind, folder, ds=None):
+    """A rolling job, which fails half way while there is a file called "outage"."""
+
+    async def call(x):
+        if x == SIZE // 2 and await anyio.Path("outage").exists():
+            raise ConnectionError
+        return ROLLED[kind](x)
+
+    rows = (Dataset.range(SIZE).shuffle(4, seed=1) if ds is None else ds).map(call, 2)
+    write = getattr(aiodata, f"write_{kind}")
+    paths = await write(rows, f"{folder}/{kind}", roll=aiodata.Roll(rows=5))
+    return await rest(getattr(aiodata, f"read_{kind}")(paths))
+
+
+def messages(*numbers):
+    return Dataset.from_generator(iter, (numbers,), ack=len)
+
+
+def torch_loader(workers):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    from aiodata.integrations.torch import TorchDataset
+
+    dataset = TorchDataset(Dataset.range(SIZE).shuffle(7, seed=1).map(double))
+    dataset.set_epoch(2)
+    return StatefulDataLoader(dataset, batch_size=None, num_workers=workers)
 
 
 def counting(calls):
@@ -257,6 +390,8 @@ def plain(value):
         return value
     if isinstance(value, np.ndarray | np.generic):
         return {f"array of {value.dtype}": plain(value.tolist())}
+    if isinstance(value, pa.RecordBatch):
+        return {str(value.schema): value.to_pylist()}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | Dataset):

@@ -1,29 +1,38 @@
-"""Runs on the release: stores all that it can in the current folder, and says what to expect."""
+"""Runs on a release: stores all that it can in the current folder, and says what to expect.
 
+Usage: python -m compat.record RELEASE light|torch
+"""
+
+import contextlib
 import json
+import pickle
+import sys
+import warnings
 from pathlib import Path
 
 import anyio
-from compat import interface, pipelines
-from compat.pipelines import build, plain, rest
+from compat import pipelines
+from compat.pipelines import FIRST, build, plain, rest
 
 import aiodata
 from aiodata import Dataset
 
+RELEASE, PART = sys.argv[1:]
 
-async def state_after(ds, count):
+
+async def state_after(ds, count, **settings):
     async with ds.open() as iterator:
         for _ in range(count):
             await anext(iterator, None)
-        return await iterator.checkpoint()
+        return await iterator.checkpoint(**settings)
 
 
 async def checkpoints(name, length):
-    found = []
-    for cut in sorted({0, 1, length // 2, length - 1, length + 1}):
-        state = await state_after(build(name), cut)
-        found.append({"state": state.hex(), "rest": await rest(build(name), resume=state)})
-    return found
+    cuts = sorted({0, 1, length // 2, length - 1, length + 1})
+    states = [await state_after(build(name), cut) for cut in cuts]
+    if RELEASE != FIRST:
+        states.append(await state_after(build(name), 2, wait=False))
+    return [{"state": each.hex(), "rest": await rest(build(name), resume=each)} for each in states]
 
 
 async def worker_checkpoints(name):
@@ -67,20 +76,41 @@ async def record_values(values, allow_pickle):
     return {name: plain(value) for name, value in values.items()}
 
 
-async def main():
+async def record_rolling_jobs():
+    rows = {kind: await pipelines.roll(kind, "finished") for kind in pipelines.ROLLED}
+    await pipelines.roll("lines", "live", pipelines.messages(1, 2))
+    Path("outage").touch()
+    for kind in pipelines.ROLLED:
+        with contextlib.suppress(ConnectionError):
+            await pipelines.roll(kind, "unfinished")
+    Path("outage").unlink()
+    return rows
+
+
+async def record_light():
     await pipelines.write_inputs()
     await rest(pipelines.counting([]).cache("counting/cache"))
     await rest(pipelines.counting([]).snapshot("counting/snapshot"))
-    expected = {
-        "package": aiodata.__file__,
-        "interface": interface.of_modules(interface.LIGHT_MODULES),
-        "commands": interface.of_commands(),
-        "pipelines": {name: await record(name) for name in pipelines.NAMES},
+    return {
+        "pipelines": {name: await record(name) for name in pipelines.NAMES[RELEASE]},
         "values": await record_values(pipelines.own_values(), False),
         "pickled values": await record_values(pipelines.pickled_values(), True),
+        "rolled": await record_rolling_jobs() if RELEASE != FIRST else None,
     }
-    Path("expected.json").write_text(json.dumps(expected))
+
+
+def record_loader(workers):
+    loader = pipelines.torch_loader(workers)
+    elements = iter(loader)
+    for _ in range(5):
+        next(elements)
+    return {"state": pickle.dumps(loader.state_dict()).hex(), "rest": list(elements)}
 
 
 if __name__ == "__main__":
-    anyio.run(main)
+    warnings.simplefilter("ignore", aiodata.AiodataWarning)
+    if PART == "torch":
+        expected = {"loaders": {workers: record_loader(workers) for workers in (0, 2)}}
+    else:
+        expected = anyio.run(record_light)
+    Path("expected.json").write_text(json.dumps({"package": aiodata.__file__, **expected}))

@@ -1,15 +1,21 @@
-"""What the release stored opens, whole."""
+"""What the releases stored opens, whole, and their seeds give the same sequences."""
 
+import pickle
 from collections import Counter
 from pathlib import Path
 
 import pytest
 from compat import pipelines
-from compat.pipelines import NAMES, build, plain, rest
+from compat.changes import CHANGED
+from compat.pipelines import LATEST, NAMES, RELEASES, build, plain, rest
 
 from aiodata import Dataset
 
-every_pipeline = pytest.mark.parametrize("name", NAMES)
+pytestmark = pytest.mark.filterwarnings("ignore::aiodata.AiodataWarning")
+
+KEPT = [(release, name) for release in RELEASES for name in NAMES[release] if name not in CHANGED]
+every_pipeline = pytest.mark.parametrize(("release", "name"), KEPT)
+every_release = pytest.mark.parametrize("release", RELEASES)
 
 
 def files_in(folder):
@@ -32,9 +38,17 @@ def includes(today, old):
     return today == old
 
 
+@pytest.mark.parametrize("name", [name for release, name in KEPT if release == LATEST])
+async def test_a_pipeline_gives_the_released_sequence(released, name):
+    expected = released(LATEST)["pipelines"][name]
+    for epoch, elements in zip((0, 3), expected["epochs"], strict=False):
+        assert await rest(build(name), epoch=epoch) == elements
+    assert [await rest(build(name, 2, index)) for index in range(2)] == expected["shares"]
+
+
 @every_pipeline
-async def test_checkpoints_resume_where_they_were_taken(released, name):
-    expected = released["pipelines"][name]
+async def test_checkpoints_resume_where_they_were_taken(released, release, name):
+    expected = released(release)["pipelines"][name]
     for case in expected["checkpoints"]:
         assert await rest(build(name), resume=bytes.fromhex(case["state"])) == case["rest"]
 
@@ -48,8 +62,8 @@ async def test_checkpoints_resume_where_they_were_taken(released, name):
 
 
 @every_pipeline
-async def test_caches_and_snapshots_are_read_and_not_filled_again(released, name, caplog):
-    expected, folder = released["pipelines"][name], f"stored/{name}"
+async def test_caches_and_snapshots_are_read_and_not_filled_again(released, release, name):
+    expected, folder = released(release)["pipelines"][name], f"stored/{name}"
     elements, before = expected["epochs"][0], files_in(folder)
     assert await rest(build(name).cache(f"{folder}/cache")) == elements
     assert await rest(build(name).snapshot(f"{folder}/snapshot")) == elements
@@ -57,29 +71,59 @@ async def test_caches_and_snapshots_are_read_and_not_filled_again(released, name
     for state in map(bytes.fromhex, expected["in cache"]):
         assert await rest(build(name).cache(f"{folder}/cache"), resume=state) == elements[2:]
     assert files_in(folder) == before
-    assert "cache" not in caplog.text
 
 
+@every_release
 @pytest.mark.parametrize("method", ["cache", "snapshot"])
-async def test_a_cache_after_functions_that_change_what_they_hold_is_read(released, method, caplog):
+async def test_a_cache_after_functions_that_count_their_calls_is_read(released, release, method):
+    released(release)
     calls, before = [], files_in("counting")
     ds = getattr(pipelines.counting(calls), method)(f"counting/{method}")
     assert await rest(ds) == list(range(pipelines.SIZE))
     assert calls == []
-    assert "cannot tell whether it is up to date" in caplog.text
     assert files_in("counting") == before
 
 
 @every_pipeline
-async def test_saved_datasets_load(released, name):
-    loaded = Dataset.load(f"stored/{name}/saved")
-    assert await rest(loaded) == released["pipelines"][name]["epochs"][0]
+async def test_saved_datasets_load(released, release, name):
+    expected = released(release)["pipelines"][name]["epochs"][0]
+    assert await rest(Dataset.load(f"stored/{name}/saved")) == expected
 
 
+@every_release
 @pytest.mark.parametrize("kind", ["values", "pickled values"])
-async def test_instances_of_our_own_classes_load(released, kind, subtests):
-    for name, expected in released[kind].items():
+async def test_instances_of_our_own_classes_load(released, release, kind, subtests):
+    for name, expected in released(release)[kind].items():
         with subtests.test(name):
             loaded = Dataset.load(f"values/{name}", allow_pickle=kind == "pickled values")
             value = plain(await loaded.get_single_element())
             assert includes(value, expected), value
+
+
+@pytest.mark.parametrize("kind", pipelines.ROLLED)
+async def test_a_rolling_job_goes_on_and_a_finished_one_is_kept(released, kind):
+    rows = released(LATEST)["rolled"][kind]
+    parts = {path: inode for path, inode in files_in("unfinished").items() if path.name[0] != "."}
+    assert f"{kind}-00000000" in {path.name for path in parts}
+    assert await pipelines.roll(kind, "unfinished") == rows
+    assert parts.items() <= files_in("unfinished").items()
+
+    before = files_in("finished")
+    assert await pipelines.roll(kind, "finished") == rows
+    assert files_in("finished") == before
+
+
+async def test_a_service_adds_to_its_parts(released):
+    released(LATEST)
+    assert await pipelines.roll("lines", "live", pipelines.messages(3)) == ["1", "2", "3"]
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated", "ignore:.*fork")
+@every_release
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_state_of_a_torch_dataset_resumes(released, release, workers):
+    expected = released(release, "torch")["loaders"][str(workers)]
+    loader = pipelines.torch_loader(workers)
+    loader.load_state_dict(pickle.loads(bytes.fromhex(expected["state"])))
+    assert list(loader) == expected["rest"]

@@ -1,0 +1,25 @@
+"""The only ways in which a released program may break. Each is under a heading of CHANGELOG.md."""
+
+from typing import NamedTuple
+
+
+class Upgrade(NamedTuple):
+    """The changelog's upgrade step, made in a file of the release before its code is run."""
+
+    heading: str
+    file: str
+    old: str
+    new: str
+
+
+class Changed(NamedTuple):
+    """A pipeline of pipelines.py that is refused, or gives another sequence."""
+
+    heading: str
+    pipeline: str
+
+
+CHANGES = []
+
+UPGRADES = [change for change in CHANGES if isinstance(change, Upgrade)]
+CHANGED = {change.pipeline for change in CHANGES if isinstance(change, Changed)}
