@@ -29,6 +29,7 @@ if _typing.TYPE_CHECKING:
     from aiodata.inbox import InboxFullError as InboxFullError
     from aiodata.io.state_files import load_checkpoint as load_checkpoint
     from aiodata.io.state_files import save_checkpoint as save_checkpoint
+    from aiodata.io.writing.consuming import write as write
     from aiodata.io.writing.roll import Roll as Roll
     from aiodata.options import AutoShardPolicy as AutoShardPolicy
     from aiodata.options import AutotuneOptions as AutotuneOptions
@@ -50,6 +51,7 @@ if _typing.TYPE_CHECKING:
     from aiodata.readers import read_tfrecord as read_tfrecord
     from aiodata.readers import read_webdataset as read_webdataset
     from aiodata.routing import route as route
+    from aiodata.sink import Sink as Sink
     from aiodata.storage.shard_names import sharded_filename as sharded_filename
     from aiodata.storage.shard_names import sharded_filespec as sharded_filespec
     from aiodata.writers import write_csv as write_csv
@@ -111,6 +113,8 @@ else:
         "plan.node": ["INFINITE", "UNKNOWN"],
         "plan.calls.rate_limit": ["RateLimit"],
         "plan.calls.retry": ["Retry"],
+        "sink": ["Sink"],
+        "io.writing.consuming": ["write"],
         "io.writing.roll": ["Roll"],
         "engine.failures": ["Failure"],
         "engine.running.iterator": ["DatasetIterator", "SyncDatasetIterator"],

@@ -293,7 +293,7 @@ async def test_parts_that_the_manifest_does_not_match_are_refused(tmp_path):
     manifest = tmp_path / ".p.aiodata-manifest"
     for data, problem in [
         (manifest.read_bytes()[:-1], "cut"),
-        (seal(b"manifest", 2, b""), "newer"),
+        (seal(b"manifest", 99, b""), "newer"),
     ]:
         manifest.write_bytes(data)
         with pytest.raises(DataLossError, match=rf"aiodata-manifest.*{problem}"):

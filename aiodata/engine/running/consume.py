@@ -1,13 +1,18 @@
 """How the library's own consumers read a dataset, or an iterator that the user has opened."""
 
+import math
 from typing import Any, Protocol, runtime_checkable
+
+import anyio
 
 from aiodata.engine.core.stage import LARGEST_CHUNK
 from aiodata.engine.running.deferred import DeferredIterator
 from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator
 from aiodata.engine.running.pipeline import OpenPipeline
+from aiodata.engine.stages.live.branch import BranchSource
 from aiodata.errors import AiodataError
-from aiodata.plan.node import Node
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.tree import walk
 
 
 @runtime_checkable
@@ -33,7 +38,27 @@ async def plan_of(source: Readable) -> Node:
     return source._node
 
 
+def is_open(source: Readable) -> bool:
+    return isinstance(source, DatasetIterator)
+
+
+def is_live(plan: Node) -> bool:
+    """Whether it gives new elements on each run, as a broker or an Inbox does."""
+    return any(
+        node.has(Trait.LIVE) or (isinstance(node, BranchSource) and node.branch.junction.tracked)
+        for node in walk(plan)
+    )
+
+
 class CommittingIterator(ChunkIterator[Any]):
+    @property
+    def acknowledges(self) -> bool:
+        return self._pipeline.acknowledges
+
+    @property
+    def is_drained(self) -> bool:
+        return self._pipeline.run.draining
+
     async def next_chunk(self, most: int = LARGEST_CHUNK) -> list[Any]:
         chunk = await super().next_chunk(most)
         if not chunk and self._pipeline.closed:  # which must not pass for the stream's end
@@ -42,6 +67,20 @@ class CommittingIterator(ChunkIterator[Any]):
                 "early and keep what was read, call drain()"
             )
         return chunk
+
+    async def chunk_by(self, most: int, deadline: float = math.inf) -> list[Any] | None:
+        """None at the deadline, or if the source gives no more until `ack()` is called."""
+        with anyio.CancelScope(deadline=deadline) as scope:
+            if self.acknowledges:
+                self._pipeline.on_stall = scope.cancel
+            return await self.next_chunk(most)
+        # A pipeline that is cleaning up has no checkpoint, and its error is still to come.
+        return await self.next_chunk(most) if self._pipeline.run.stopping else None
+
+    async def raise_own_failure(self) -> None:
+        """After `checkpoint` or `ack` was refused: if the pipeline has failed, raises its error."""
+        while self._pipeline.run.stopping and await self.next_chunk():
+            pass
 
 
 def committing(source: Readable, **settings: Any) -> CommittingIterator:

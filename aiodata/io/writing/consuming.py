@@ -1,14 +1,74 @@
-"""Feeds a dataset to a set of files, and acknowledges once the set is committed."""
+"""The write loop: reads a pipeline into a sink, commits, and then acknowledges."""
 
-from __future__ import annotations
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
-from aiodata.engine.running.consume import Readable, committing, plan_of
+import anyio
+
+from aiodata import arguments
+from aiodata.elements.sizes import nbytes
+from aiodata.engine.running.consume import (
+    CommittingIterator,
+    Readable,
+    committing,
+    is_open,
+    plan_of,
+)
+from aiodata.engine.tasks.threads import in_thread
+from aiodata.errors import AiodataError, CheckpointError, add_note
 from aiodata.formats.base.encoder import Encoder
 from aiodata.io.writing.files import Target
+from aiodata.io.writing.job import Job
+from aiodata.io.writing.roll import Roll
 from aiodata.io.writing.shard_set import ShardSet
+from aiodata.log import logger
+from aiodata.sink import Sink
+
+_CLOSE_SECONDS = 10  # A sink that hangs must not keep a cancelled writer for ever.
+_WRITING_PER_COMMIT = 20  # Without a Roll, a busy stream spends this much more time on writing.
+
+
+async def write(
+    ds: Readable, make_sink: Callable[[], Sink[Any]], *, roll: Roll | None = None
+) -> int:
+    """Write the elements of `ds` to a new `Sink`, and return how many this call has written.
+
+    It goes on from the sink's last commit, and acknowledges the source after each new one. A
+    commit waits for no running call. With `roll` it comes at one of those bounds. Without, it
+    comes as soon as the stream pauses, and on a busy one often enough to take a twentieth of the
+    time. `ds` may be an open iterator, so that it can be drained; it is read to its end and closed.
+
+    >>> import aiodata, asyncio
+    >>> class Printer(aiodata.Sink[int]):
+    ...     async def write(self, elements):
+    ...         print(*elements, sep="\\n")
+    >>> asyncio.run(aiodata.write(aiodata.Dataset.range(7, 9), Printer))
+    7
+    8
+    2
+    """
+    if not isinstance(roll, Roll | None):
+        raise TypeError(f"roll must be a Roll, such as Roll(rows=10_000), got {roll!r}")
+    plan = await plan_of(ds)
+    if not callable(make_sink) or not isinstance(sink := make_sink(), Sink):
+        raise TypeError(
+            f"make_sink must be a subclass of Sink, or a function that makes one, got {make_sink!r}"
+        )
+    try:
+        stored = await sink.open()  # First, so that a refusal takes nothing from the source.
+        keeps_state = sink.keeps_state and _commits(sink)
+        job = Job(plan, is_open=is_open(ds)) if keeps_state else None
+        return await _Writer(sink, job, roll).run(ds, stored)
+    finally:
+        with anyio.move_on_after(_CLOSE_SECONDS, shield=True):
+            await sink.aclose()
 
 
 async def write_set(ds: Readable, encoder: Encoder, target: Target) -> list[str]:
+    """Writes files that appear together, at the end of the stream."""
     await plan_of(ds)
     async with ShardSet(target, encoder) as shards:
         await shards.open()  # First, so that a refusal takes nothing from the source.
@@ -18,3 +78,165 @@ async def write_set(ds: Readable, encoder: Encoder, target: Target) -> list[str]
             await shards.commit()
             it.ack()
     return shards.paths
+
+
+def _commits(sink: Sink[Any]) -> bool:
+    return type(sink).commit is not Sink.commit
+
+
+class _Writer:
+    def __init__(self, sink: Sink[Any], job: Job | None, roll: Roll | None) -> None:
+        self._sink = sink
+        self._job = job
+        self._roll = roll
+        self._allow_pickle = roll is not None and roll.allow_pickle
+        self._gauge = _Gauge(sink, roll)
+        self._commit_seconds = 0.0
+        self._restoring = False
+        self._said_why_short = False
+        self._written = 0
+
+    async def run(self, ds: Readable, stored: bytes | None) -> int:
+        job = self._job
+        opening = partial(committing, ds, columns=self._sink._takes_columns)
+        self._restoring = job is not None and stored is not None
+        with self._explaining_refusals():
+            if job and (checkpoint := job.go_on_from(stored)):
+                settings = {"resume": checkpoint, "allow_pickle": self._allow_pickle}
+                it = await in_thread(partial(opening, **settings))
+            else:
+                it = opening()
+            async with it:
+                while await self._write_until_due(it):
+                    await self._commit(it)
+                if not (job and job.was_finished):
+                    await self._commit(it, at_end=True)
+        return self._written
+
+    @contextmanager
+    def _explaining_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError as error:
+            if self._restoring:
+                add_note(
+                    error,
+                    "the output is from an earlier run. To go on from it, keep its stages and "
+                    "input files; until it is finished, the code inside your functions may change. "
+                    f"Or {self._sink.start_again}",
+                )
+            raise
+
+    async def _write_until_due(self, it: CommittingIterator) -> bool:
+        """Returns when it is time to commit. False if the stream has ended."""
+        gauge, due, deadline = self._gauge, math.inf, math.inf
+        while True:
+            if not (chunk := await self._read(it, deadline)):
+                return chunk is None
+            if not gauge.elements:
+                due = anyio.current_time() + self._longest_wait()
+            self._written += len(chunk)
+            await gauge.write(chunk)
+            del chunk
+            now = anyio.current_time()
+            deadline = due if self._roll else min(due, now + self._commit_seconds)
+            if gauge.is_full() or now >= deadline:
+                return True
+
+    def _longest_wait(self) -> float:
+        if self._roll is None:
+            return _WRITING_PER_COMMIT * self._commit_seconds
+        return self._roll.seconds or math.inf
+
+    async def _read(self, it: CommittingIterator, deadline: float) -> list[Any] | None:
+        try:
+            chunk = await it.chunk_by(self._gauge.wanted(), deadline)
+        except Exception:
+            resumes = self._job is not None and not self._job.unresumable
+            if self._gauge.elements and not (resumes or it.acknowledges):
+                await self._store(it, at_end=False)  # Nothing would give these elements again.
+            raise
+        self._restoring = False
+        is_short = chunk is None and self._roll and anyio.current_time() < deadline
+        if is_short and not self._said_why_short:
+            self._said_why_short = True
+            logger.warning("a writer commits early, as its source has reached Options.max_unacked")
+        return chunk
+
+    async def _commit(self, it: CommittingIterator, *, at_end: bool = False) -> None:
+        try:
+            # The last state counts by itself: it says that the job is finished.
+            if self._gauge.elements or (at_end and self._has_last_state()):
+                await self._store(it, at_end=at_end)
+            it.ack()
+        except AiodataError:
+            await it.raise_own_failure()
+            raise
+
+    def _has_last_state(self) -> bool:
+        return self._job is not None and not (self._job.live and self._job.unresumable)
+
+    async def _store(self, it: CommittingIterator, *, at_end: bool) -> None:
+        started, state = anyio.current_time(), None
+        if (job := self._job) is not None:
+            checkpoint = await self._checkpoint(it, job)
+            state = job.state(checkpoint, at_end=at_end and not it.is_drained)
+        if _commits(self._sink):
+            await self._sink.commit(state)
+            self._commit_seconds = anyio.current_time() - started
+        self._gauge.reset()
+
+    async def _checkpoint(self, it: CommittingIterator, job: Job) -> bytes | None:
+        if job.unresumable:
+            return None
+        try:
+            return await it.checkpoint(allow_pickle=self._allow_pickle, wait=False)
+        except CheckpointError as error:
+            if job.is_open and not job.live:  # It may have been drained.
+                return None
+            add_note(
+                error,
+                "a checkpoint is saved with each commit. Roll takes allow_pickle=; to write "
+                "without the need for a checkpoint, pass ds.open() in place of the dataset",
+            )
+            raise
+
+
+class _Gauge:
+    """How much the sink holds uncommitted, and how many elements to read next.
+
+    A checkpoint or an ack covers all that was read, so a chunk cannot be split between two commits.
+    Reads therefore get shorter as a bound comes near, judged by the size of the last elements.
+    """
+
+    def __init__(self, sink: Sink[Any], roll: Roll | None) -> None:
+        self._sink = sink
+        self._batch_size = arguments.integer("batch_size", sink.batch_size, 1)
+        self._most_rows = (roll and roll.rows) or math.inf
+        self._most_bytes = (roll and roll.bytes) or math.inf
+        self._rows_each = self._bytes_each = 1.0
+        # It grows, since the first elements may be unlike the others.
+        self._trusted = 1 if roll else self._batch_size
+        self.reset()
+
+    def reset(self) -> None:
+        self.elements = self._rows = self._bytes = 0
+
+    def is_full(self) -> bool:
+        return self._rows >= self._most_rows or self._bytes >= self._most_bytes
+
+    def wanted(self) -> int:
+        by_rows = (self._most_rows - self._rows) / self._rows_each
+        by_bytes = (self._most_bytes - self._bytes) / self._bytes_each / 2
+        return max(1, int(min(by_rows, by_bytes, self._trusted)))
+
+    async def write(self, chunk: list[Any]) -> None:
+        count = len(chunk)
+        in_memory = nbytes(chunk) if self._most_bytes < math.inf else 0
+        await self._sink.write(chunk)
+        self.elements += count
+        rows, size = self._sink.uncommitted() or (self.elements, self._bytes + in_memory)
+        self._rows_each = max(1.0, (rows - self._rows) / count)
+        self._bytes_each = max(1.0, (size - self._bytes) / count)
+        self._rows, self._bytes = rows, size
+        self._trusted = min(max(self._trusted, 2 * count), self._batch_size)

@@ -7,29 +7,66 @@ renamed after that. So the next run finishes one rename at most, and removes wha
 import errno
 import os
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from aiodata.codec import values
+from aiodata.codec.envelope import seal, unseal
+from aiodata.engine.running.consume import is_live
 from aiodata.errors import CheckpointError, DataLossError
-from aiodata.formats.base.encoder import PartEncoder, Sink
+from aiodata.formats.base.encoder import PartEncoder
+from aiodata.formats.base.encoder import Sink as Output
 from aiodata.io.writing.files import FileSet, GrowingFile, Target
-from aiodata.io.writing.manifest import PartManifest
+from aiodata.io.writing.job import SinkState
+from aiodata.migrations.parts import from_version_1
+from aiodata.plan.node import Node
+from aiodata.plan.tree import walk
+from aiodata.sink import Sink
 from aiodata.urls import is_url, redacted
 
 _BUFFER_BYTES = 1 << 20
+_KIND = b"manifest"
+_VERSION = 2
 
-START_AGAIN = "overwrite=True to remove the parts and start again"
+
+@dataclass(frozen=True)
+class PartManifest:
+    """docs/stored-formats.md describes it."""
+
+    format: str
+    compression: str | None
+    parts: int = 0
+    hidden: str | None = None  # the name of the last part before it is published
+    carried: dict[str, Any] = field(default_factory=dict)  # from the encoder, for the next part
+    state: bytes | None = None
+
+    def encode(self) -> bytes:
+        return seal(_KIND, _VERSION, values.encode(vars(self)))
+
+    @classmethod
+    def decode(cls, data: bytes) -> "PartManifest":
+        version, payload = unseal(_KIND, _VERSION, data)
+        fields = values.decode(payload)
+        if version == 1:
+            fields = from_version_1(fields, lambda **state: SinkState(**state).encode())
+        return cls(**fields)
+
+    def describe(self) -> str:
+        return f"{self.format} with {self.compression}" if self.compression else self.format
 
 
-class PartSet(FileSet):
-    """Await `open`; for each part `write`, `seal` and `commit`; then `close`, whatever happened."""
+class PartSet(FileSet, Sink[Any]):
+    """The sink of the rolling writers. Each commit makes one part."""
 
     _encoder: PartEncoder
 
-    def __init__(self, target: Target, file_format: str, encoder: PartEncoder, *, live: bool):
+    def __init__(self, target: Target, file_format: str, encoder: PartEncoder, plan: Node) -> None:
         super().__init__(target, encoder)
-        self.manifest = PartManifest(file_format, target.codec_for(self._path(0)), live)
+        self.manifest = PartManifest(file_format, target.codec_for(self._path(0)))
+        self.start_again = f"pass overwrite=True to remove {self.shown} and start again"
+        self._takes_columns = encoder.takes_columns
+        self._plan = plan
         self._manifest_name = f".{self._stem}{self._suffix}.aiodata-manifest"
         self._hidden = f".{self._stem}{self._suffix}.aiodata-part-"
         self._stored: bytes | None = None  # the manifest as this writer last saw it
@@ -49,17 +86,17 @@ class PartSet(FileSet):
 
     # Opening.
 
-    async def open(self, inputs: Collection[str]) -> None:
-        """`inputs` are the files that the pipeline reads."""
+    async def open(self) -> bytes | None:
         await self._folder.open(f"{self._hidden}lock")
-        await self._to_the_end(self._recover, inputs)
+        await self._to_the_end(self._recover)
+        return self.manifest.state
 
-    async def _recover(self, inputs: Collection[str]) -> None:
+    async def _recover(self) -> None:
         names = await self._folder.names()
         part = re.compile(rf"{re.escape(self._stem)}-([0-9]{{8}}){re.escape(self._suffix)}")
         numbers = {int(match[1]) for match in map(part.fullmatch, names) if match}
         if self._overwrite:
-            await self._remove_earlier_run(numbers, inputs)
+            await self._remove_earlier_run(numbers)
             numbers = set()
         elif (stored := await self._folder.get(self._manifest_name)) is not None:
             self._adopt(stored)
@@ -73,10 +110,10 @@ class PartSet(FileSet):
         unstored_manifest = rf"\.{re.escape(self._manifest_name)}\.\w{{12}}\.tmp"
         for name in filter(re.compile(f"{hidden_part}|{unstored_manifest}").fullmatch, names):
             await self._folder.remove(name)
-        if not self.manifest.finished:
-            self._encoder.begin_part(self.manifest.carried)
+        self._encoder.begin_part(self.manifest.carried)
 
-    async def _remove_earlier_run(self, numbers: set[int], inputs: Collection[str]) -> None:
+    async def _remove_earlier_run(self, numbers: set[int]) -> None:
+        inputs = [path for node in walk(self._plan) for path in node.files()[0]]
         if read := set(map(_located, map(self._path, numbers))) & set(map(_located, inputs)):
             raise ValueError(
                 f"overwrite=True would remove {redacted(min(read))}, which this pipeline reads; "
@@ -94,48 +131,48 @@ class PartSet(FileSet):
             raise DataLossError(
                 f"cannot read {self._manifest_name}, beside {self.shown}: {error}"
             ) from error
-        was, now = _describe(earlier), _describe(self.manifest)
+        was, now = earlier.describe(), self.manifest.describe()
         if was != now:
             raise CheckpointError(
                 f"{self.shown} holds {was}, but this call writes {now}. Write to another "
-                f"basename, or pass {START_AGAIN}"
+                f"basename, or {self.start_again}"
             )
         self.manifest, self._stored = earlier, stored
 
     def _check_parts(self, numbers: set[int]) -> None:
         manifest = self.manifest
         if unlisted := [number for number in numbers if number >= manifest.parts]:
-            message = f"A part that no manifest lists is in the way; pass {START_AGAIN}"
+            message = f"A part that no manifest lists is in the way; {self.start_again}"
             raise FileExistsError(errno.EEXIST, message, redacted(self._path(min(unlisted))))
         # A service's parts may be taken away as they come. A job's are its result.
-        if not manifest.live and len(numbers) < manifest.parts:
+        if len(numbers) < manifest.parts and not is_live(self._plan):
             missing = self._path(min(set(range(manifest.parts)) - numbers))
-            message = f"A part of the earlier run is missing; put it back, or pass {START_AGAIN}"
+            message = f"A part of the earlier run is missing; put it back, or {self.start_again}"
             raise FileNotFoundError(errno.ENOENT, message, redacted(missing))
 
     # Writing.
 
-    @property
-    def has_open_part(self) -> bool:
-        return bool(self._growing)
-
-    async def write(self, records: list[Any]) -> tuple[int, int]:
-        """Returns the rows and the bytes that the open part has now."""
+    async def write(self, elements: list[Any]) -> None:
         if not self._growing:
             name = f"{self._hidden}{os.urandom(4).hex()}.tmp"
             self._growing = [GrowingFile(name, self.manifest.compression, _BUFFER_BYTES)]
-        await self._encode(self._add, records)
+        await self._encode(self._add, elements)
+
+    def uncommitted(self) -> tuple[int, int]:
         return self._encoder.extent(self._records, self._growing[0].size)
 
-    def _add(self, records: list[Any], sinks: Sequence[Sink]) -> None:
+    def _add(self, records: list[Any], sinks: Sequence[Output]) -> None:
         if not self._records:
             self._encoder.begin_part(self.manifest.carried)
         self._encoder.write(records, sinks)
         self._records += len(records)
 
-    async def commit(self, checkpoint: bytes | None, *, finished: bool) -> None:
-        manifest = replace(self.manifest, checkpoint=checkpoint, finished=finished)
-        await self._to_the_end(self._commit, manifest)
+    async def commit(self, state: bytes | None) -> None:
+        await self.seal()
+        await self._to_the_end(self._commit, replace(self.manifest, state=state))
+
+    async def aclose(self) -> None:
+        await self.close()
 
     async def _commit(self, manifest: PartManifest) -> None:
         # Object storage has no lock. This stops the slower of two writers, unless they are level.
@@ -160,8 +197,3 @@ class PartSet(FileSet):
 
 def _located(path: str) -> str:
     return path if is_url(path) else os.path.realpath(path)
-
-
-def _describe(manifest: PartManifest) -> str:
-    codec = f" with {manifest.compression}" if manifest.compression else ""
-    return f"{manifest.format}{codec} from a {'live source' if manifest.live else 'finite job'}"

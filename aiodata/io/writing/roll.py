@@ -1,4 +1,4 @@
-"""Roll: when a writer commits one part and begins the next."""
+"""Roll: when a writer commits."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -7,7 +7,7 @@ from aiodata import arguments
 
 @dataclass(frozen=True)
 class Roll:
-    """For a writer's `roll=`: commits a numbered part as soon as it reaches one of these bounds.
+    """For a writer's `roll=`: commits, to a numbered part or a `Sink`, at the first of these bounds.
 
     `bytes` counts before compression, and `seconds` from the part's first row. The source's
     elements are acknowledged after each part. If the dataset can be checkpointed, the same call
