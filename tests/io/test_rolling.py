@@ -230,7 +230,7 @@ async def test_a_changed_pipeline_is_refused_by_name(tmp_path, finished):
         CheckpointError, match=r"(?s)this one has skip.*keep its stages.*overwrite=True"
     ):
         await write(changed, tmp_path)
-    with pytest.raises(CheckpointError, match=r"holds jsonl .* writes jsonl with gzip"):
+    with pytest.raises(CheckpointError, match=r"holds jsonl, .* writes jsonl with gzip"):
         await write(Dataset.range(10).map(abs), tmp_path, compression="gzip")
     assert await parts(await write(changed, tmp_path, 9, overwrite=True)) == [[*range(1, 10)]]
     assert sorted(os.listdir(tmp_path)) == [".p.aiodata-manifest", "p-00000000"]

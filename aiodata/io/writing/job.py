@@ -60,9 +60,8 @@ class Job:
             return None
         earlier = SinkState.decode(stored)
         if earlier.live != self.live:
-            was, now = (
-                "a live source" if each.live else "a finite job" for each in (earlier, self)
-            )
+            kinds = {True: "a live source", False: "a finite job"}
+            was, now = kinds[earlier.live], kinds[self.live]
             raise CheckpointError(f"the earlier run wrote from {was}, but this one from {now}")
         if self.live and (self.unresumable or earlier.checkpoint is None):
             return None  # The source keeps its own position.

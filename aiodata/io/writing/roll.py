@@ -7,7 +7,7 @@ from aiodata import arguments
 
 @dataclass(frozen=True)
 class Roll:
-    """For a writer's `roll=`: commits, to a numbered part or a `Sink`, at the first of these bounds.
+    """For `roll=`: a writer commits a numbered part, or its `Sink`, at the first of these bounds.
 
     `bytes` counts before compression, and `seconds` from the part's first row. The source's
     elements are acknowledged after each part. If the dataset can be checkpointed, the same call

@@ -22,5 +22,6 @@ async def write_parts(
     try:
         await write(source, lambda: parts, roll=roll)
     except CannotGoOn as error:
-        raise FileExistsError(errno.EEXIST, f"{error}. Else {parts.start_again}") from None
+        message = f"{error}. Pass overwrite=True to remove the parts and start again"
+        raise FileExistsError(errno.EEXIST, message, parts.shown) from None
     return parts.paths
