@@ -1,6 +1,17 @@
-"""The exceptions and the warning that aiodata raises, and its notes on a user's exception."""
+"""The exceptions and the warning that aiodata raises, and what it says of other exceptions."""
+
+import re
 
 from aiodata.urls import redacted, redacted_text
+
+_QUOTED = r"""b?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+# How HTTP clients print a request's headers, and a value that they refuse to send.
+_HEADERS = re.compile(
+    rf"""((?:headers['"]?\s?[=:(]|MultiDict\w*\(|header value:?)[\s(\[{{]*)"""
+    rf"{_QUOTED}(?:[\s:,()]+{_QUOTED})*"
+    r"|(\b(?:Bearer|Authorization: \w+) )[\w.~+/=-]{8,}",
+    re.IGNORECASE,
+)
 
 
 class AiodataError(RuntimeError):
@@ -43,3 +54,34 @@ def add_note(error: BaseException, text: str) -> None:
     note, notes = f"aiodata: {text}", getattr(error, "__notes__", [])
     if note not in notes:
         error.__dict__["__notes__"] = [*notes, note]
+
+
+def describe(error: BaseException) -> str:
+    """An error's type and message, without headers, passwords or the values of a URL's query.
+
+    Log or store this in place of `repr(error)`, which may show the whole request that failed.
+
+    >>> describe(OSError("401 from https://me:hunter2@host/v1?api_key=f00d"))
+    'OSError: 401 from https://me@host/v1'
+    """
+    message = message_of(error)
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def message_of(error: BaseException) -> str:
+    """`str(error)` without secrets, and with the members of a group."""
+    try:
+        text = str(error)
+        for argument in error.args:  # With several of them, `str` shows the `repr` of each.
+            if isinstance(argument, BaseException):
+                text = text.replace(repr(argument), describe(argument))
+    except Exception:
+        return "(its message cannot be made)"
+    if isinstance(error, BaseExceptionGroup):
+        text += f" [{'; '.join(map(describe, error.exceptions))}]"
+    return safe_text(text)
+
+
+def safe_text(text: str) -> str:
+    """Text of unknown origin, without the secrets of the URLs and headers in it."""
+    return redacted_text(_HEADERS.sub(r"\1\2***", text))

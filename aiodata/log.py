@@ -4,16 +4,55 @@ import logging
 import os
 import sys
 import warnings
+from numbers import Number
 from types import FrameType
 
-from aiodata.errors import AiodataWarning
+from aiodata.errors import AiodataWarning, message_of, safe_text
 from aiodata.urls import redacted_text
-
-logger = logging.getLogger("aiodata")
-logger.addHandler(logging.NullHandler())
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _RUNNERS = ("anyio", "asyncio", "threading", "trio")
+
+
+class _SafeArgument:
+    """The two texts of a log record's argument, for `%s` and `%r`, without secrets."""
+
+    def __init__(self, value: object) -> None:
+        if isinstance(value, BaseException):
+            self._str = message_of(value)
+            is_bare = not self._str or self._str.isdecimal()
+            self._repr = f"{type(value).__name__}({self._str if is_bare else repr(self._str)})"
+        else:
+            self._str, self._repr = safe_text(str(value)), safe_text(repr(value))
+
+    def __str__(self) -> str:
+        return self._str
+
+    def __repr__(self) -> str:
+        return self._repr
+
+
+def _safe(value: object) -> object:
+    if isinstance(value, str):
+        return safe_text(value)
+    return value if value is None or isinstance(value, Number) else _SafeArgument(value)
+
+
+def _remove_secrets(record: logging.LogRecord) -> bool:
+    """No handler gets an exception itself, so no call of the logger can leak what one holds."""
+    if record.args and isinstance(record.args, tuple):
+        record.args = tuple(map(_safe, record.args))
+    else:
+        record.msg, record.args = str(_safe(record.getMessage() if record.args else record.msg)), ()
+    if record.exc_info:
+        record.exc_text = safe_text(logging.Formatter().formatException(record.exc_info))
+        record.exc_info = None
+    return True
+
+
+logger = logging.getLogger("aiodata")
+logger.addHandler(logging.NullHandler())
+logger.addFilter(_remove_secrets)
 
 
 def user_frame() -> tuple[FrameType, int]:
@@ -34,7 +73,7 @@ def advise(message: str) -> None:
     try:
         warn(message)
     except AiodataWarning:
-        logger.warning("%s", redacted_text(message))
+        logger.warning("%s", message)
 
 
 def user_line() -> str:

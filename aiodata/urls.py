@@ -7,8 +7,14 @@ from typing import Any
 StorageOptions = Mapping[str, Any] | None
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
-_URL_IN_TEXT = re.compile(r"[A-Za-z][\w+.-]+://[^\s'\"<>]*[^\s'\"<>,:;.)]")
+_LINK = re.compile(r"::(?=[\w+.-]+://)")
+# Some libraries name a request by its path and query alone.
+_URL_IN_TEXT = re.compile(
+    r"""(?:(?<![\w+.-])[\w+.-]+://|(?<![^\s'"<>(=])/)[^\s'"<>?]*(?:\?(?:[^\s'"<>]|'\w)*)?"""
+)
 _USER = re.compile(r"(?<=://)([^/:@?]*)(:[^/]*)?@")
+_PARAMETER_NAME = re.compile(r"[\w.%$:\[\]-]+")
+_DIGEST = re.compile(r"~[0-9a-f]{16}")
 SECRET_WORDS = (
     r".*(signature|token|secret|passw(or)?d|credential|hmac|jwt|(api|access|account).?key).*"
 )
@@ -19,6 +25,8 @@ _SIGNING_PARAMETER = re.compile(
     re.IGNORECASE,
 )
 _AZURE_PARAMETER = re.compile(r"s(v|s|rt|p|e|t|pr|r|i|ip|dd|k\w+)")
+_SIGNATURE = re.compile(r"[?&](sig|[\w-]*signature)=", re.IGNORECASE)
+_TOKEN = re.compile(r"[?&][\w.-]*(?:token|jwt)[\w.-]*=([^&]*)", re.IGNORECASE)
 
 
 def is_url(path: str) -> bool:
@@ -29,43 +37,96 @@ def is_http(url: str) -> bool:
     return url[:8].lower().startswith(("http://", "https://"))
 
 
-def redacted(path: str) -> str:
-    """The path without its password, signature or token.
+def may_have_secrets(path: str) -> bool:
+    """A quick test. If it is false, `redacted` changes nothing."""
+    return ("@" in path or "?" in path) and is_url(path)
 
-    >>> redacted("https://me:hunter2@host/a.csv?id=7&X-Amz-Signature=f00d")
+
+def without_signature(path: str) -> str:
+    """What stays of a URL when it is signed afresh. It is for digests, not for showing or storing.
+
+    Stored digests were made from this form, so it must not change.
+
+    >>> without_signature("https://me:hunter2@host/a.csv?id=7&X-Amz-Signature=f00d")
     'https://me@host/a.csv?id=7'
     """
-    if ("@" not in path and "?" not in path) or not is_url(path):
-        return path
-    return "::".join(_parts(link)[0] for link in re.split(r"::(?=[\w+.-]+://)", path))
+    return "::".join(map(_unsigned, _LINK.split(path))) if may_have_secrets(path) else path
+
+
+def redacted(path: str) -> str:
+    """The form of a path to show or store: no password, and a digest for each value of its query.
+
+    Any value may be a key, whatever its name. The digests keep distinct URLs distinct. A URL, the
+    same one signed afresh, and the result of this or of `without_signature` all give one result.
+
+    >>> redacted("https://me:hunter2@host/a.csv?id=7&X-Amz-Signature=f00d")
+    'https://me@host/a.csv?id=~e75017cace788f82'
+    """
+    return "::".join(map(_redacted, _LINK.split(path))) if may_have_secrets(path) else path
 
 
 def redacted_text(text: str) -> str:
     """A message, with every URL in it redacted."""
-    return _URL_IN_TEXT.sub(lambda match: redacted(match[0]), text) if "://" in text else text
+
+    def replace(match: re.Match[str]) -> str:
+        url = match[0].rstrip(",:;.)")
+        return "::".join(map(_redacted, _LINK.split(url))) + match[0][len(url) :]
+
+    return _URL_IN_TEXT.sub(replace, text) if "@" in text or "?" in text else text
+
+
+def token_digest(url: str) -> str:
+    """Tells apart URLs that differ only in a token, which may name a page or a file as well as
+    give access to it. Empty if there is none, or if it is part of a signature."""
+    tokens = [] if _SIGNATURE.search(url) else _TOKEN.findall(url)
+    return _digest("&".join(tokens)) if tokens else ""
 
 
 def secrets_of(url: str) -> list[str]:
-    return [secret for link in url.split("::") for secret in _parts(link)[1]]
+    """Every part of a URL that may be a secret."""
+    found: list[str] = []
+    for link in _LINK.split(url):
+        if user := _USER.search(link):
+            found += [user[1], (user[2] or ":")[1:]]
+        found += (field.split("=", 1)[-1] for field in link.partition("?")[2].split("&"))
+    return found
 
 
-def _parts(url: str) -> tuple[str, list[str]]:
-    """The public part of one URL, and its secrets."""
-    secrets = []
+def _unsigned(url: str) -> str:
     if user := _USER.search(url):
         # Over HTTP a name without a password is a token. On Azure it is the container.
         is_token = is_http(url) and user[2] in (None, ":")
-        secrets.append(user[1] if is_token else (user[2] or ":")[1:])
         url = url[: user.start()] + ("" if is_token else f"{user[1]}@") + url[user.end() :]
     address, _, query = url.partition("?")
     fields = [field.partition("=") for field in query.split("&")]
     is_azure = any(name == "sig" for name, _, _ in fields)
-    kept = []
-    for name, equals, value in fields:
-        if equals and _SIGNING_PARAMETER.fullmatch(name):
-            secrets.append(value)
-        elif not (is_azure and _AZURE_PARAMETER.fullmatch(name)):
-            kept.append(name + equals + value)
-    if len(kept) < len(fields):
-        url = f"{address}?{'&'.join(kept)}" if kept else address
-    return url, secrets
+    kept = [
+        name + equals + value
+        for name, equals, value in fields
+        if not (equals and _SIGNING_PARAMETER.fullmatch(name))
+        and not (is_azure and _AZURE_PARAMETER.fullmatch(name))
+    ]
+    if len(kept) == len(fields):
+        return url
+    return f"{address}?{'&'.join(kept)}" if kept else address
+
+
+def _redacted(url: str) -> str:
+    address, mark, query = _unsigned(url).partition("?")
+    fields = []
+    for field in query.split("&"):
+        name, _, value = field.partition("=")
+        if value.strip("=") and _PARAMETER_NAME.fullmatch(name):
+            field = f"{name}={_digest(value)}"
+        elif is_http(url) and field[:1] not in ("", "?"):  # Elsewhere "?" is a wildcard.
+            field = _digest(field)
+        fields.append(field)
+    return address + mark + "&".join(fields)
+
+
+def _digest(value: str) -> str:
+    from hashlib import blake2b
+
+    if _DIGEST.fullmatch(value):
+        return value
+    return "~" + blake2b(value.encode(errors="surrogatepass"), digest_size=8).hexdigest()

@@ -3,18 +3,23 @@
 import asyncio
 import base64
 import logging
+import re
 import socket
 import traceback
 from dataclasses import dataclass
 
+import aiohttp
 import numpy as np
 import pytest
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
 
 import aiodata
 from aiodata import Dataset, Options, Retry
 from aiodata.codec import values
 from aiodata.engine.checkpoint.stored import read_checkpoint
-from aiodata.urls import redacted
+from aiodata.errors import describe
+from aiodata.urls import redacted, redacted_text, without_signature
 from support.web_server import web_server
 
 SECRET = "s3cr3t-f00d"
@@ -41,16 +46,25 @@ def signed(server, count, signature):
         ("ftp://me:pw@host/a", "ftp://me@host/a"),
         ("https://token@host/a", "https://host/a"),
         ("abfss://data@acct.dfs.core.windows.net/a", "abfss://data@acct.dfs.core.windows.net/a"),
-        ("https://h/a?X-Amz-Date=1&X-Amz-Signature=2&versionId=3", "https://h/a?versionId=3"),
+        ("https://h/a?X-Amz-Date=1&X-Amz-Signature=2&versionId=3", "https://h/a?versionId=~"),
         ("https://h/a?sv=1&se=2&sp=r&sig=3", "https://h/a"),
-        ("https://h/a?sp=1&access_token=2", "https://h/a?sp=1"),
+        ("https://h/a?sp=1&access_token=2", "https://h/a?sp=~"),
+        ("https://h/a?f00d&key=&b64==", "https://h/a?~&~&~"),
+        ("zip://a::https://h/a.zip?key=1", "zip://a::https://h/a.zip?key=~"),
+        ("s3://b/year=202?/month=1/t-?????", "s3://b/year=202?/month=1/t-?????"),
         ("zip://a@2::sftp://me:p@w@host/a.zip", "zip://a@2::sftp://me@host/a.zip"),
         ("hf://datasets/me/set@v1/a", "hf://datasets/me/set@v1/a"),
         ("local?token=1", "local?token=1"),
     ],
 )
 def test_only_the_secret_parts_of_a_url_go(url, public):
-    assert redacted(url) == public
+    assert re.sub("~[0-9a-f]{16}", "~", redacted(url)) == public
+    assert redacted(redacted(url)) == redacted(without_signature(url)) == redacted(url)
+    assert redacted_text(f"at {url}, and {url!r}.") == f"at {redacted(url)}, and {redacted(url)!r}."
+
+
+def test_urls_that_differ_in_a_value_stay_distinct():
+    assert len({redacted(f"https://h/get?key={number}") for number in range(1000)}) == 1000
 
 
 PIPELINES = {
@@ -188,7 +202,7 @@ async def test_a_url_that_is_not_made_again_is_refused_by_name(server):
     async with read(Dataset.range(2).map(signer(urls))).open() as it:
         await anext(it)
         state = await it.checkpoint()
-    with pytest.raises(aiodata.CheckpointError, match=r"f0\.txt\?id=0\. .* did not give"):
+    with pytest.raises(aiodata.CheckpointError, match=r"f0\.txt\?id=~\w+\. .* did not give"):
         async with read(Dataset.range(2).map(signer(urls[2:]))).open(resume=state) as it:
             [line async for line in it]
 
@@ -258,10 +272,10 @@ def everything_about(error):
 
 
 @pytest.mark.parametrize("fault", [403, 404, 503, "refused", "redirects", "damage", "garbage"])
-@pytest.mark.parametrize("place", ["query", "password", "header"])
+@pytest.mark.parametrize("place", ["token", "key", "password", "header"])
 async def test_errors_and_logs_have_none(server, caplog, fault, place):
     caplog.set_level(logging.DEBUG, "aiodata")
-    path = f"/a?token={SECRET}" if place == "query" else "/a"
+    path = f"/a?{place}={SECRET}" if place in ("token", "key") else "/a"
     server.files[path], url = b"{", server.url + path
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -276,7 +290,7 @@ async def test_errors_and_logs_have_none(server, caplog, fault, place):
             server.statuses += [fault] * 9
         if place == "password":
             url = url.replace("//", f"//me:{SECRET}@")
-        options = {"headers": {"Authorization": f"Bearer {SECRET}"}} if place == "header" else {}
+        options = {"headers": {"X-Tenant": SECRET}} if place == "header" else {}
         with pytest.raises(Exception, match="127.0.0.1") as caught:
             await aiodata.read_jsonl(url, storage_options={**QUICK, **options}).to_list()
     text = everything_about(caught.value) + caplog.text
@@ -285,3 +299,102 @@ async def test_errors_and_logs_have_none(server, caplog, fault, place):
 
 def test_a_plan_does_not_show_the_password_of_a_cache():
     assert SECRET not in Dataset.range(1).cache(f"ftp://me:{SECRET}@127.0.0.1/cache").explain()
+
+
+def served(server, query):
+    """Six files of three lines, at the addresses that `query` gives."""
+    paths = [f"/{query(i)}" for i in range(6)]
+    server.files = {path: b"%d a\n%d b\n%d c\n" % (i, i, i) for i, path in enumerate(paths)}
+    return [server.url + path for path in paths]
+
+
+SOURCES = {**PIPELINES, "made": MADE["shuffle"], "made inside": MADE["inside"]}
+
+
+@pytest.mark.parametrize("name", ["key", "page_token"])
+@pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
+async def test_urls_that_differ_only_in_a_secret_resume_as_themselves(server, make, name):
+    urls = served(server, lambda i: f"get?{name}={SECRET}{i}")
+    expected = await make(urls).to_list()
+    async with (ds := make(urls)).open() as it:
+        seen = [await anext(it) for _ in range(4)]
+        state = await it.checkpoint()
+        assert SECRET not in f"{ds.explain()} {ds!r} {it.stats()} {it.stats()!r}"
+    assert has_no_secret(state)
+    async with make(urls).open(resume=state) as it:
+        assert seen + [line async for line in it] == expected
+
+
+@pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
+async def test_a_fresh_token_for_the_same_address_resumes(server, make):
+    expected = await make(urls := served(server, lambda i: f"{i}?token={SECRET}")).to_list()
+    async with make(urls).open() as it:
+        seen = [await anext(it) for _ in range(4)]
+        state = await it.checkpoint()
+    async with make(served(server, lambda i: f"{i}?token=fresh")).open(resume=state) as it:
+        assert seen + [line async for line in it] == expected
+
+
+async def test_fresh_tokens_that_alone_name_the_files_are_not_guessed_at(server):
+    async with MADE["shuffle"](served(server, lambda i: f"get?token=a{i}")).open() as it:
+        await anext(it)
+        state = await it.checkpoint()
+    ds = MADE["shuffle"](served(server, lambda i: f"get?token=b{i}"))
+    with pytest.raises(aiodata.CheckpointError, match="did not give that URL again"):
+        async with ds.open(resume=state) as it:
+            [line async for line in it]
+
+
+async def test_a_listed_url_among_other_texts_is_not_stored():
+    ds = Dataset.from_sequence(["a", f"https://h/a?key={SECRET}", "b", "c"]).shuffle(9, seed=0)
+    async with ds.repeat(9).open() as it:
+        states = [(await anext(it), await it.checkpoint())[1] for _ in range(8)]
+    assert all(map(has_no_secret, states))
+
+
+@pytest.mark.parametrize("kind", ["lines", "jsonl", "csv", "tfrecord", "parquet", "webdataset"])
+@pytest.mark.parametrize("content", [None, b"\x1f\x8b\x08" + bytes(99)])
+def test_no_reader_shows_a_key_for_a_missing_or_damaged_file(server, kind, content):
+    server.files[f"/a?key={SECRET}"] = content
+    with pytest.raises(Exception, match=r"/a\?key=~") as caught:
+        list(getattr(aiodata, f"read_{kind}")(f"{server.url}/a?key={SECRET}"))
+    assert SECRET not in everything_about(caught.value)
+
+
+def failed_request():
+    url = URL(f"https://h/v1?key={SECRET}")
+    headers = CIMultiDictProxy(CIMultiDict({"X-Tenant": SECRET, "Other": f"it's {SECRET}"}))
+    return aiohttp.ClientResponseError(aiohttp.RequestInfo(url, "GET", headers), (), status=503)
+
+
+@dataclass
+class Refused(Exception):
+    password: str
+
+    def __str__(self):
+        return "503"
+
+
+ERRORS = {
+    "aiohttp": failed_request(),
+    "as an argument": RuntimeError("failed", failed_request()),
+    "as text": RuntimeError(f"failed: {failed_request()!r}"),
+    "in a group": ExceptionGroup("some", [ValueError(), failed_request()]),
+    "in a field": Refused(SECRET),
+    "path alone": OSError(f"Max retries exceeded with url: /v1?q=1&k={SECRET} (Caused by 503)"),
+    "dict": OSError(503, {"headers": {"a": "b", "X-Tenant": SECRET}}),
+    "bad header": ValueError(f"503: Invalid header value b'{SECRET}\\n'"),
+    "bearer": OSError(f"503 for Bearer {SECRET}"),
+}
+
+
+@pytest.mark.parametrize("error", ERRORS.values(), ids=ERRORS)
+def test_an_error_is_described_and_logged_without_what_its_request_held(error, caplog):
+    logger = logging.getLogger("aiodata")
+    logger.warning("%r, %s, %d times", error, error, 2)
+    logger.warning(error)
+    logger.warning("failed", exc_info=error)
+    for text in (describe(error), *(caplog.handler.format(each) for each in caplog.records[:2])):
+        assert "503" in text
+    assert SECRET not in describe(error) + caplog.text + repr([*map(vars, caplog.records)])
+    assert describe(error).startswith(type(error).__name__)

@@ -4,16 +4,16 @@ Names wait in buffers like any other element. A checkpoint has their places in t
 so a resume reads them under the signatures that it was given itself.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from aiodata.engine.stages.sources.file_list import listed_texts
 from aiodata.plan.node import Node
-from aiodata.urls import is_url, redacted
+from aiodata.urls import is_url, may_have_secrets
 
 
 def stand_ins(nodes: Mapping[int, Node]) -> dict[str, str]:
     """What a checkpoint has for each URL with a secret in it."""
-    return {url: name for name, url in listed_urls(nodes).items() if redacted(url) != url}
+    return {url: name for name, url in listed_urls(nodes).items() if may_have_secrets(url)}
 
 
 def listed_urls(nodes: Mapping[int, Node]) -> dict[str, str]:
@@ -21,10 +21,6 @@ def listed_urls(nodes: Mapping[int, Node]) -> dict[str, str]:
     return {
         f"aiodata signed URL {key}/{position}": url
         for key, node in nodes.items()
-        for position, url in enumerate(_urls(node))
+        for position, url in enumerate(node.files()[0] or listed_texts(node))
+        if is_url(url)
     }
-
-
-def _urls(node: Node) -> Sequence[str]:
-    names = node.files()[0] or listed_texts(node)
-    return names if names and (is_url(names[0]) or is_url(names[-1])) else ()

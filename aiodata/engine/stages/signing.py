@@ -4,6 +4,7 @@ A stage that reads files saves the names that it and the stages above it hold wi
 secrets. A resume runs the stages above once more, until they have given those names afresh.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
@@ -18,7 +19,7 @@ from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.tree import rewrite, walk
-from aiodata.urls import redacted
+from aiodata.urls import redacted, token_digest
 
 T = TypeVar("T")
 
@@ -51,7 +52,8 @@ def unsigned(reader: Stage, value: T, snapshot: Snapshot) -> T:
 
     def stand_in(name: str) -> str:
         if (public := redacted(name)) != name:
-            name = prefix + public
+            token = token_digest(name)
+            name = prefix + (f"{token} {public}" if token else public)
         if name.startswith(prefix):
             snapshot.mark_unsigned({reader.node.key})
         return name
@@ -93,7 +95,9 @@ class SigningStage(Stage):
         self._saved = context.saved.part({each.key for each in walk(context.nodes[node.key])})
         # What waits at the output is not this stage's to deliver.
         self._saved.waiting.pop(node.key, None)
-        self._missing: set[str] = set()
+        # By redacted URL: the stand-ins still to be found, each with the digest of its token.
+        self._missing: dict[str, dict[str, str]] = {}
+        self._other_tokens: dict[str, set[str]] = defaultdict(set)  # URLs that differ only in that
         self._found: dict[str, str] = {}
         self._failure: Exception | None = None
         self._running: Stage | None = None
@@ -107,6 +111,7 @@ class SigningStage(Stage):
         for plan in _searches(self.context.nodes[self.node.key].input):
             if self._missing:
                 await self._search(plan)
+                self._accept_fresh_tokens()
         if self._missing:
             raise CheckpointError(
                 f"{self.node.place} has still to read {min(self._missing)}. The checkpoint has no "
@@ -120,14 +125,28 @@ class SigningStage(Stage):
 
     def _want(self, name: str) -> str:
         if name.startswith(prefix := _prefix(self)):
-            self._missing.add(name.removeprefix(prefix))
+            token, url = "", name.removeprefix(prefix)
+            if url.startswith("~"):
+                token, _, url = url.partition(" ")
+            self._missing.setdefault(redacted(url), {})[name] = token
         return name
 
     def _look_at(self, name: str) -> str:
         if (public := redacted(name)) in self._missing and public != name:
-            self._missing.remove(public)
-            self._found[_prefix(self) + public] = name
+            self._other_tokens[public].add(name)
+            wanted, token = self._missing[public], token_digest(name)
+            for stand_in in [each for each in wanted if wanted[each] in ("", token)]:
+                self._found[stand_in] = name
+                del wanted[stand_in]
+            if not wanted:
+                del self._missing[public]
         return name
+
+    def _accept_fresh_tokens(self) -> None:
+        """If only one URL has the same address, its token gives access and names nothing."""
+        for public, urls in self._other_tokens.items():
+            if len(urls) == 1:
+                self._found.update(dict.fromkeys(self._missing.pop(public, ()), *urls))
 
     async def _pass_over(self, failure: Failure) -> bool:
         """The real stages report a failure when they come to it."""
@@ -138,7 +157,7 @@ class SigningStage(Stage):
         context = self.context.but(saved=None, reader=Meter(None), serving=True, gaps=False)
         context = context.but(handlers=(self._pass_over,), matcher=None, on_gaps=())
         self._running = stage = build(plan, context)
-        for _ in range(MOST_SEARCHED):
+        for _ in range(max(MOST_SEARCHED, plan.cardinality())):
             if not self._missing or not (chunk := await stage.take(1)):
                 break
             with_names(chunk, self._look_at)

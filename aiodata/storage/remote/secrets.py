@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from aiodata.urls import SECRET_WORDS, StorageOptions, redacted_text, secrets_of
+from aiodata.urls import SECRET_WORDS, StorageOptions, redacted, redacted_text, secrets_of
 
 _SECRET_OPTION = re.compile(
     rf"{SECRET_WORDS}|.*(authorization|cookie)|key|connection_string", re.IGNORECASE
@@ -13,11 +13,11 @@ _SECRET_OPTION = re.compile(
 _SHORTEST_SECRET = 6  # Shorter ones would match by chance.
 
 
-def _secret_options(options: Mapping[str, Any]) -> Iterator[str]:
+def _secret_options(options: Mapping[str, Any], *, every: bool = False) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
-            yield from _secret_options(value)
-        elif isinstance(value, str) and _SECRET_OPTION.fullmatch(str(name)):
+            yield from _secret_options(value, every=name in ("headers", "params", "cookies"))
+        elif isinstance(value, str) and (every or _SECRET_OPTION.fullmatch(str(name))):
             yield from (value, value.rpartition(" ")[2])  # as in "Bearer ..."
 
 
@@ -25,7 +25,8 @@ def without_secrets(error: Exception, url: str, options: StorageOptions) -> Exce
     """A library's error, with the secrets taken out of it and its causes."""
     found = secrets_of(url)
     found += [*map(unquote, found), *_secret_options(options or {})]
-    secrets = sorted((each for each in found if len(each) >= _SHORTEST_SECRET), key=len)
+    public = redacted(url)
+    secrets = sorted((s for s in found if len(s) >= _SHORTEST_SECRET and s not in public), key=len)
 
     def clean(value: Any) -> Any:
         if not isinstance(value, str):
