@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from aiodata import AiodataWarning, Dataset, ShardingError
-from aiodata.plan.sharding.launcher import detect_workers
+from aiodata import Dataset, ShardingError
+from aiodata.plan.sharding.launcher import detect_workers, local_ranks
 
 TORCHRUN = {"WORLD_SIZE": "4", "RANK": "3"}
 OPEN_MPI = {"OMPI_COMM_WORLD_SIZE": "5", "OMPI_COMM_WORLD_RANK": "2"}
@@ -16,6 +16,13 @@ SRUN = {**ALLOCATION, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "6"}
 MPICH = {"PMI_SIZE": "3", "PMI_RANK": "2", "MPI_LOCALRANKID": "2"}
 SRUN_SHELL = SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "40405"}
 LIGHTNING = {"WORLD_SIZE": "4", "NODE_RANK": "0", "LOCAL_RANK": "1"}
+HOROVOD = {"HOROVOD_SIZE": "4", "HOROVOD_RANK": "1"}
+SAGEMAKER = {"SM_HOSTS": '["algo-1","algo-2","algo-3"]', "SM_CURRENT_HOST": "algo-2"}
+
+
+def channels(**kinds):
+    config = {name: {"S3DistributionType": kind} for name, kind in kinds.items()}
+    return SAGEMAKER | {"SM_INPUT_DATA_CONFIG": json.dumps(config)}
 
 
 def tf_config(role, index, **cluster):
@@ -48,6 +55,15 @@ def tf_config(role, index, **cluster):
         (SRUN_SHELL | {"PMI_SIZE": "6", "PMI_RANK": "0"}, (1, 0)),
         (SRUN_SHELL | MPICH, (3, 2)),
         (SRUN_SHELL | {"SLURM_PROCID": "1"}, (6, 1)),
+        (HOROVOD | SRUN, (4, 1)),
+        (SAGEMAKER, (3, 1)),
+        (SAGEMAKER | TORCHRUN, (4, 3)),
+        (channels(train="FullyReplicated"), (3, 1)),
+        (channels(train="ShardedByS3Key"), (1, 0)),
+        ({"PMIX_RANK": "0"}, (1, 0)),
+        ({"LOCAL_RANK": "-1"}, (1, 0)),
+        ({"JOB_COMPLETION_INDEX": "2"} | TORCHRUN, (4, 3)),
+        ({"JOB_COMPLETION_INDEX": "2", "WORLD_SIZE": "1", "RANK": "0"}, (1, 0)),
     ],
 )
 def test_the_first_launcher_that_is_present_counts(environment, expected):
@@ -70,6 +86,11 @@ def test_the_first_launcher_that_is_present_counts(environment, expected):
         (tf_config("worker", 2), "TF_CONFIG"),
         (tf_config("ps", 0), "TF_CONFIG"),
         (tf_config("worker", 0, worker="host:1"), "TF_CONFIG"),
+        (SAGEMAKER | {"SM_HOSTS": "algo-1,algo-2"}, "SM_HOSTS must be JSON"),
+        (SAGEMAKER | {"SM_CURRENT_HOST": "other"}, "SM_CURRENT_HOST='other'"),
+        (SAGEMAKER | {"SM_IS_HETERO": "true"}, "instance groups"),
+        (SAGEMAKER | {"LOCAL_RANK": "1"}, "LOCAL_RANK=1"),
+        (channels(train="ShardedByS3Key", test="FullyReplicated"), "parts of the channel 'train'"),
     ],
 )
 def test_malformed_or_half_set_variables_are_named(environment, message):
@@ -122,20 +143,85 @@ def test_a_later_node_of_lightning_is_refused_until_it_knows_its_rank(monkeypatc
         list(ds)
 
 
-@pytest.mark.parametrize("name", ["LOCAL_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID"])
-def test_one_of_an_unknown_number_of_processes_says_that_it_reads_everything(monkeypatch, name):
+@pytest.mark.parametrize(
+    "name", ["LOCAL_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "JOB_COMPLETION_INDEX"]
+)
+def test_one_of_an_unknown_number_of_processes_is_refused_until_it_is_told(monkeypatch, name):
     monkeypatch.setenv(name, "1")
-    with pytest.warns(AiodataWarning, match=f"{name}=1 says that this process is one of several"):
-        assert list(Dataset.range(3).auto_shard()) == [0, 1, 2]
+    ds = Dataset.range(4).auto_shard()
+    with pytest.raises(ShardingError, match=f"{name}=1 says .* Set WORLD_SIZE and RANK"):
+        list(ds)
+    assert list(Dataset.range(4).auto_shard(1, 0)) == [0, 1, 2, 3]
+    launch(monkeypatch, {"WORLD_SIZE": "2", "RANK": "1"})
+    assert list(ds) == [1, 3]
+
+
+def test_files_that_sagemaker_has_divided_are_not_divided_among_all_ranks_again(monkeypatch):
+    launch(monkeypatch, channels(train="ShardedByS3Key") | TORCHRUN)
+    with pytest.raises(ShardingError, match="its own files of the channel 'train'"):
+        list(Dataset.range(4).auto_shard())
+
+
+TASKS = {"SLURM_STEP_TASKS_PER_NODE": "2(x2),1,3", "SLURM_NODEID": "3"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({}, 1),
+        ({"LOCAL_WORLD_SIZE": "8"} | SRUN | TASKS, 8),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 4),
+        ({"HOROVOD_LOCAL_SIZE": "2"}, 2),
+        ({"LOCAL_WORLD_SIZE": "many"}, 1),
+        (SRUN | TASKS, 3),
+        (SRUN | TASKS | {"SLURM_NODEID": "1"}, 2),
+        (SRUN_SHELL | TASKS, 1),
+        (LIGHTNING | {"MASTER_ADDR": "127.0.0.1"}, 4),
+        (LIGHTNING | {"MASTER_ADDR": "node-0"}, 1),
+    ],
+)
+def test_the_ranks_of_this_machine_are_counted(monkeypatch, environment, expected):
+    launch(monkeypatch, environment)
+    assert local_ranks() == expected
 
 
 @pytest.mark.heavy
 def test_the_ranks_of_mpich_share_the_elements(tmp_path):
     program = (
-        "import os, aiodata; own = list(aiodata.Dataset.range(7).auto_shard()); "
+        "import os, aiodata; from aiodata.plan.sharding.launcher import local_ranks; "
+        "own = [local_ranks(), list(aiodata.Dataset.range(7).auto_shard())]; "
         f"print(own, file=open('{tmp_path}/' + os.environ['PMI_RANK'], 'w'))"
     )
     mpiexec = ["mpiexec", "-launcher", "fork", "-hosts", "127.0.0.1", "-n", "3"]
     subprocess.run([*mpiexec, sys.executable, "-c", program], check=True, stdin=subprocess.DEVNULL)
     shares = [json.loads((tmp_path / str(rank)).read_text()) for rank in range(3)]
-    assert shares == [[0, 3, 6], [1, 4], [2, 5]]
+    assert shares == [[3, [0, 3, 6]], [3, [1, 4]], [3, [2, 5]]]
+
+
+RAY_TRAIN = """
+import json, pathlib, sys
+import ray, ray.train
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from aiodata import Dataset
+from aiodata.plan.sharding import launcher
+
+folder, ds = pathlib.Path(sys.argv[1]), Dataset.range(5).auto_shard()
+assert list(ds) == [0, 1, 2, 3, 4]
+
+def train():
+    own = folder / str(ray.train.get_context().get_world_rank())
+    own.write_text(json.dumps([list(ds), launcher.local_ranks()]))
+
+ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=100_000_000)
+scaling, run = ray.train.ScalingConfig(num_workers=2), ray.train.RunConfig(storage_path=str(folder))
+DataParallelTrainer(train, scaling_config=scaling, run_config=run).fit()
+ray.shutdown()
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(300)
+def test_the_workers_of_ray_train_share_the_elements_without_a_process_group(tmp_path):
+    subprocess.run([sys.executable, "-c", RAY_TRAIN, tmp_path], check=True)
+    shares = [json.loads((tmp_path / str(rank)).read_text()) for rank in range(2)]
+    assert shares == [[[0, 2, 4], 2], [[1, 3], 2]]
