@@ -91,6 +91,21 @@ class Source(_Recording, Generic[Out]):
     """When `ack` hears of a finished element: after all earlier ones, or at once. As a method that
     gives an element's key, such as its partition: after the earlier ones with that key."""
 
+    lag: int | None = None
+    """How many elements wait at the service. Keep it current, and `stats()` shows it."""
+
+    def shard(self, num_workers: int, index: int) -> None:
+        """Makes it read only this worker's share. `auto_shard` calls it, before `set_state`."""
+        raise NotImplementedError(f"{type(self).__name__} does not define shard()")
+
+    def partition(self, element: Out) -> Hashable:
+        """The ordered stream that an element belongs to, for windows by event time."""
+        return None
+
+    def partitions(self) -> Iterable[Hashable]:
+        """All that it is reading, also the quiet ones."""
+        return ()
+
     async def open(self) -> None:
         """Connects. It runs on the pipeline's loop, after `set_state` and before any `read`."""
 
@@ -112,7 +127,8 @@ class Source(_Recording, Generic[Out]):
     async def ack(self, elements: list[Out]) -> None:
         """Told of elements once all that was made from them is finished.
 
-        A source that defines this is live: it keeps its own position, and is not sharded.
+        A source that defines this is live: only this worker receives its elements. If it also
+        defines `get_state`, it is told once a checkpoint that was taken after them is committed.
         """
 
     async def aclose(self) -> None:

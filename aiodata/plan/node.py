@@ -37,7 +37,9 @@ class Trait(IntFlag):
     SELF_CONTAINED = auto()  # runs none of the user's code, and brings in none of their objects
     ONE_SHOT = auto()  # what is read and not delivered is gone
     LIVE = auto()  # only this worker receives these elements
-    ACKNOWLEDGES = auto()
+    ACKNOWLEDGES = auto()  # its source is told when each element is finished
+    COMMITS = auto()  # its source is told when a checkpoint past each element is committed
+    SHARDS_ITSELF = auto()  # a source that can read just one worker's share
     UNTRACKABLE = auto()  # cannot tell which inputs an output was made from
     CONCURRENT = auto()  # works ahead of its consumer, into a buffer of its own
     PACED = auto()  # when an element is delivered matters, so nothing may read it ahead

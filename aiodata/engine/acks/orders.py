@@ -18,8 +18,6 @@ from aiodata.plan.calls.functions import Function
 
 AckOrder = Literal["source", "any"] | Callable[[Any], Hashable]
 
-BAD_KEY = "raised by the source's ack_order function, or by its result"
-
 _is_open = attrgetter("open")
 _source = attrgetter("source")
 
@@ -39,9 +37,6 @@ class Order(Protocol):
 
     def oldest(self) -> Ticket:
         """A ticket that makes room once it is finished."""
-
-    def past_leftovers(self) -> list[Ticket]:
-        """Those that may still be acknowledged after a normal end has left others unfinished."""
 
     def clear(self) -> None: ...
 
@@ -79,9 +74,6 @@ class _Queue:
     def oldest(self) -> Ticket:
         return self.tickets[0]
 
-    def past_leftovers(self) -> list[Ticket]:
-        return [ticket for ticket in self.tickets if not ticket.open]
-
     def clear(self) -> None:
         self.tickets = []
 
@@ -117,9 +109,6 @@ class _AnyOrder:
 
     def oldest(self) -> Ticket:
         return next(iter(self._tickets))
-
-    def past_leftovers(self) -> list[Ticket]:
-        return []
 
     def clear(self) -> None:
         self._tickets.clear()
@@ -160,7 +149,7 @@ class _ByKey:
                 self._sort(keys, tickets)
         except Exception as error:
             del tickets[self._count - before :]
-            add_note(error, BAD_KEY)
+            add_note(error, "raised by the source's ack_order function, or by its result")
             raise
 
     def _sort(self, keys: list[Hashable], tickets: list[Ticket]) -> None:
@@ -194,9 +183,6 @@ class _ByKey:
 
     def oldest(self) -> Ticket:
         return next(iter(self._queues.values())).oldest()
-
-    def past_leftovers(self) -> list[Ticket]:
-        return []  # an offset committed past a leftover would lose it
 
     def clear(self) -> None:
         for queue in self._queues.values():

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any, Protocol
 
+from aiodata.codec import values as codec
 from aiodata.engine.tasks.atomic import atomic
 
 _MADE = object()  # stands for the source of a ticket that was made from others
@@ -20,7 +21,8 @@ class Ticket:
     `value`. In a branch of `route`, that element is a ticket of the pipeline before.
     """
 
-    __slots__ = ("open", "owners", "source", "value")
+    __slots__ = ("open", "owners", "partition", "source", "value")
+    partition: Any  # set only by a source that has partitions
 
     def __init__(self, value: Any, owners: Sequence["Owner | Ticket"]) -> None:
         self.value = value
@@ -94,3 +96,26 @@ def joined(value: Any, parts: Sequence[Ticket]) -> Ticket:
     for part in parts:
         part.value = None
     return Ticket(value, parts)
+
+
+def partition_of(ticket: Ticket) -> Any:
+    """That of the first element that it was made from; None if its source has no partitions."""
+    while (partition := getattr(ticket, "partition", None)) is None and (parts := ticket._parts()):
+        ticket = parts[0]
+    return partition
+
+
+def _standalone(value: Any, partition: Any) -> Ticket:
+    ticket = Ticket(value, ())
+    ticket.partition = partition
+    return ticket
+
+
+def copied(ticket: Ticket, value: Any) -> Ticket:
+    """For a checkpoint. No source waits for the copy, since a commit stands for all it holds."""
+    return _standalone(value, partition_of(ticket))
+
+
+codec.register(
+    Ticket, "ticket", lambda t: (t.value, partition_of(t)), lambda plain: _standalone(*plain)
+)

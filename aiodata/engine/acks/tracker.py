@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-from aiodata.engine.acks.cursor import Cursor
 from aiodata.engine.acks.orders import AckOrder, new_order
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.failures import blame
@@ -40,14 +39,12 @@ class AckTracker:
         self._limit = limit
         self._stalled = False  # the source waits for room
         self._tickets = new_order(order, self.changed)
-        self.cursor = Cursor(order, self._tickets, self.changed)  # its elements follow the tickets
         self._sending = 0  # how many the ack function has been given, and is not done with
         self._ending = False
         self._retired = False
-        self._past_leftovers = False
 
     def room(self) -> int:
-        return self._limit - len(self._tickets) - len(self.cursor.elements) - self._sending
+        return self._limit - len(self._tickets) - self._sending
 
     async def wait_for_room(self) -> None:
         """Also returns if only another element can get things moving."""
@@ -75,15 +72,14 @@ class AckTracker:
 
     def waits_for(self, held: Holdings) -> bool:
         """Whether the source cannot go on until one of these is finished."""
-        if not self._stalled or self.room() > 0 or self._sending or self._has_finished():
+        if not self._stalled or self.room() > 0 or self._sending or self._tickets.has_finished():
             return False
-        oldest = self._tickets.oldest() if self._tickets else self.cursor
+        oldest = self._tickets.oldest()
         return any(ticket.is_made_from(oldest) for ticket in held())
 
-    def end(self, *, past_leftovers: bool) -> None:
-        """No more will be finished. After a normal end, leftovers do not hold back the rest."""
+    def end(self) -> None:
+        """No more will be finished."""
         self._ending = True
-        self._past_leftovers = past_leftovers
         self.changed.notify()
 
     def retire(self) -> None:
@@ -92,26 +88,15 @@ class AckTracker:
         self.changed.notify()
 
     def _is_over(self) -> bool:
-        return self._ending or (self._retired and not (self._tickets or self.cursor.elements))
-
-    def _has_finished(self) -> bool:
-        return self.cursor.done > 0 or self._tickets.has_finished()
-
-    def _take_finished(self) -> list[Any]:
-        if not self._tickets:
-            return self.cursor.take()
-        self.cursor.split(0)  # its finished elements must not pass an open ticket
-        return [ticket.source for ticket in self._tickets.take_finished()]
+        return self._ending or (self._retired and not self._tickets)
 
     async def keep_acknowledging(self) -> None:
         try:
-            while not self._is_over() or self._has_finished():
-                await self.changed.wait(lambda: self._is_over() or self._has_finished())
-                await self._send(self._take_finished())
+            while not self._is_over() or self._tickets.has_finished():
+                await self.changed.wait(lambda: self._is_over() or self._tickets.has_finished())
+                await self._send([ticket.source for ticket in self._tickets.take_finished()])
                 self.freed.notify()
                 self._announce_stall()  # past the limit, it now waits for another element
-            if self._past_leftovers:
-                await self._send([ticket.source for ticket in self._tickets.past_leftovers()])
         finally:
             self.closed = True
             self._stalled = False

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from aiodata.elements.structure import IMMUTABLE, detach, field_names, is_tensor_type, kind_of
+from aiodata.engine.acks.tickets import Ticket, copied
 from aiodata.engine.checkpoint.snapshot import Snapshot
 
 # About 5 ms of the loop's time, in units of copying one small container.
@@ -63,6 +64,8 @@ class _Copier:
             self._spend(len(value) // _ITEMS_A_UNIT)
             return value.copy()
         self._spend(0)
+        if cls is Ticket:
+            return copied(value, self.copy(value.value))
         if kind_of(cls) == "dataclass":
             twin = copy.copy(value)
             for name in field_names(cls):

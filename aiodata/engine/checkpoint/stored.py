@@ -25,21 +25,6 @@ def read_checkpoint(data: Any, allow_pickle: bool) -> State:
     return state
 
 
-def read_outline(data: bytes, *, with_files: bool) -> State:
-    """A checkpoint without what makes it large: its snapshots are empty. It is not verified."""
-    from aiodata.codec.envelope import payload_of
-
-    left_out = {"epochs"} if with_files else {"epochs", "files"}
-    state: State = values.decode_without(payload_of(_KIND, _VERSION, data), left_out)
-    return {**state, "epochs": {epoch: {} for epoch in state["placements"]}}
-
-
-def verify_checkpoint(data: bytes) -> None:
-    from aiodata.codec.envelope import verify
-
-    verify(_KIND, _VERSION, data)
-
-
 def write_checkpoint(state: State, allow_pickle: bool) -> bytes:
     from aiodata.codec.envelope import seal
 

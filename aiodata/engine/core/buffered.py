@@ -1,7 +1,6 @@
 """Stages that work in tasks of their own and hand their output over through a channel."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from threading import get_ident
 from time import perf_counter
 from typing import Any
 
@@ -11,16 +10,15 @@ import anyio.lowlevel
 from aiodata.arguments import AUTOTUNE
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import LARGEST_CHUNK, Chunks, Stage
+from aiodata.engine.core.stage import LARGEST_CHUNK, Chunks, Stage, runs
 from aiodata.engine.failures import blame
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.column_channel import ColumnChannel
 from aiodata.engine.tuning.budget import TunedCapacity
-from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.node import Node, State
 from aiodata.plan.nodes.passing import Relay
-from aiodata.plan.tree import find
 
-_WARM_BYTES = 1 << 20
+_CPU_CACHE_BYTES = 1 << 20
 _WORTH_HALVING = 8  # a shorter queue would switch tasks too often
 
 
@@ -50,14 +48,6 @@ class BufferedStage(Stage):
 
     def capacity(self) -> int:
         return 0
-
-    def refill(self) -> bool:
-        """Called by a reader that found the channel empty. True if it no longer is."""
-        return False
-
-    def ask(self, count: int) -> None:
-        """Tells `produce` that the reader has found nothing, and needs `count` elements."""
-        self.channel.request(count)
 
     def begin(self) -> None:
         if not self._begun:
@@ -111,9 +101,8 @@ class BufferedStage(Stage):
             if channel.items:
                 yield channel.pop(self.want)
             elif not channel.is_spent():
-                self.ask(self.want)
-                if not channel.items:
-                    await channel.readable.wait(channel.is_ready)
+                channel.request(self.want)
+                await channel.readable.wait(channel.is_ready)
             elif channel.error is not None:
                 raise channel.error
             else:
@@ -124,6 +113,7 @@ class BufferedStage(Stage):
         return None
 
 
+@runs(Relay)
 class RelayStage(BufferedStage):
     def __init__(self, node: Relay, context: Context) -> None:
         super().__init__(node, context)
@@ -136,9 +126,7 @@ class RelayStage(BufferedStage):
                     2 * LARGEST_CHUNK, self.run.budget.elements(self.meter.element_bytes)
                 )
         self._half = node.size // 2 if node.size >= _WORTH_HALVING else -1
-        self._resting_on: int | None = None  # the loop's thread, while `produce` waits for room
         self.channel.on_demand = not node.size
-        self._reads_a_stream = not node.size and find(node, Trait.ONE_SHOT) is not None
         self.upstream.offer = self._accept
 
     def capacity(self) -> int:
@@ -154,7 +142,7 @@ class RelayStage(BufferedStage):
         misses = 0
         while not channel.closed:
             if (room := self.room()) <= 0:
-                await self.rest()
+                await self.blocked(channel.room.wait(lambda: self.room() > 0))
                 if channel.closed:
                     return
                 room = self.room()
@@ -162,7 +150,7 @@ class RelayStage(BufferedStage):
             if not (chunk := await self.pull(max(room, 1))):
                 return
             if self.tuned and channel.written + len(chunk) >= full_at:  # more room might have paid
-                if channel.misses > misses and not self._would_only_cool():
+                if channel.misses > misses and not self._outgrows_cpu_cache():
                     self.tuned.grow()
                 misses = channel.misses
             self.put(chunk)
@@ -171,48 +159,16 @@ class RelayStage(BufferedStage):
                 # A waiting reader makes room now. Filling the last of it takes ever shorter reads.
                 await anyio.lowlevel.checkpoint()
 
-    def _would_only_cool(self) -> bool:
+    def _outgrows_cpu_cache(self) -> bool:
         """Batches of columns are made as fast as memory is written, so a long queue of them leaves
         the processor's cache. That pays only if the reader is slow enough to let it fill."""
         meter = self.meter
-        is_long = self._capacity() * meter.element_bytes > _WARM_BYTES
+        is_long = self._capacity() * meter.element_bytes > _CPU_CACHE_BYTES
         stacks_columns = any(above.columnar for above in self.node.input.inputs)
         return stacks_columns and is_long and 4 * meter.blocked < meter.starved
 
     def _accept(self, item: Any) -> bool:
         self.put((item,))
-        return True
-
-    async def rest(self) -> None:
-        """Waits for room."""
-        self._resting_on = get_ident()
-        try:
-            await self.blocked(self.channel.room.wait(lambda: self.room() > 0))
-        finally:
-            self._resting_on = None
-
-    def refill(self) -> bool:
-        """Saves the two turns of the loop that it takes to wake `produce` and be woken by it."""
-        run, upstream = self.run, self.upstream
-        if self._resting_on != get_ident() or run.pauses or run.draining or self.channel.closed:
-            return False
-        if self._reads_a_stream:
-            return self.channel.fetch(1)
-        started, want = perf_counter(), self._capacity() or 1
-        try:
-            if not (chunk := upstream.at_hand(want)):
-                return False
-            if not upstream.counts_own_output:
-                upstream.measure(chunk, started)
-            self.put(chunk)
-        except Exception as error:
-            self.channel.close(blame(error, upstream.node))
-            return False
-        except BaseException:  # a decoder is dead now, which must not pass for its end
-            self.channel.close(upstream.interruption())
-            raise
-        if self.tuned and len(chunk) == want:
-            self.tuned.grow()
         return True
 
     async def release(self) -> None:

@@ -14,13 +14,14 @@ from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.run import Run
 from aiodata.engine.core.stage import Chunk, Stage
+from aiodata.engine.failures import Suspended
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.tree import find
 
 
 @contextmanager
-def passing_the_limit(run: Run, holdings: Holdings) -> Iterator[None]:
+def exceeding_max_unacked(run: Run, holdings: Holdings) -> Iterator[None]:
     """For a read by a stage that cannot let go of its tickets until it has more input.
 
     A source that waits for one of them at `max_unacked` goes on, one element at a time.
@@ -42,21 +43,21 @@ class HoldingStage(Stage):
     def __init__(
         self, node: Node, context: Context, *, timed: bool = False, can_flush: bool = True
     ) -> None:
-        pressed = context.run.tracking and find(node, Trait.ACKNOWLEDGES) is not None
-        gives_up = timed or (pressed and can_flush)
+        holds_tickets = context.run.tracking and find(node, Trait.ACKNOWLEDGES) is not None
+        gives_up = timed or (holds_tickets and can_flush)
         super().__init__(node, context, [relayed(node.input)] if gives_up else None)
-        self._pressed = pressed
+        self._holds_tickets, self._timed = holds_tickets, timed
         self._relay: BufferedStage | None = None
         if gives_up and isinstance(self.upstream, BufferedStage):
             self._relay = self.upstream
-            if pressed:
+            if holds_tickets:
                 self.run.stall_listeners.add(self._relay.channel.readable)
 
     def holdings(self) -> Iterable[Any]:
         raise NotImplementedError
 
     def _holds_up_a_source(self) -> bool:
-        return self._pressed and self.run.source_waits_for(self.holdings)
+        return self._holds_tickets and self.run.source_waits_for(self.holdings)
 
     async def more(self, want: int, deadline: float | None = None) -> Chunk | None:
         """Like `pull`, but None if the stage should flush instead."""
@@ -77,8 +78,11 @@ class HoldingStage(Stage):
                 self.meter.starved += perf_counter() - started
                 if not channel.is_ready():
                     return None
-        elif self._pressed:
-            with passing_the_limit(self.run, self.holdings):
+            if not channel.items and isinstance(channel.error, Suspended) and self._timed:
+                if any(True for _ in self.holdings()):
+                    return None
+        elif self._holds_tickets:
+            with exceeding_max_unacked(self.run, self.holdings):
                 return await self.pull(want)
         return await self.pull(want)
 
@@ -91,7 +95,10 @@ class HoldingStage(Stage):
             if channel.is_ready():
                 break
             await anyio.lowlevel.checkpoint()
-        return await self.pull(want) if channel.items else None  # a flush goes before an error
+        if channel.items:  # a flush goes before an error
+            return await self.pull(want)
+        channel.wanted = channel.written  # or the relay would go on to fill a whole batch
+        return None
 
     @cached_property
     def _turns_to_answer(self) -> int:

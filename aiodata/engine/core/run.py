@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from aiodata.engine.acks.cursor import Cursor
+from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.acks.tracker import AckTracker, Holdings
 from aiodata.engine.tasks.group import HostedTaskGroup
 from aiodata.engine.tasks.signal import Signal
@@ -48,6 +48,7 @@ class Run:
 
         self.stopping = False
         self.draining = False
+        self.suspends = False  # a drain leaves what the stages hold to a last checkpoint
         self.error: BaseException | None = None  # a fault that belongs to no place in the stream
         self.changed = Signal()  # wakes the host
 
@@ -57,7 +58,7 @@ class Run:
         self.call_ended = Signal()
 
         self.trackers: set[AckTracker] = set()
-        self.cursor: Cursor | None = None  # stands for all tickets, if the stages need none
+        self.uncommitted: list[Ticket] = []  # wait for a checkpoint, and its commit
         self.acknowledgers = HostedTaskGroup(self)
         self.stall_listeners: set[Signal] = set()
         self._followed: list[Run] = []  # the pipelines that `route` feeds this one from

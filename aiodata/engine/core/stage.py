@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 from aiodata.engine.acks.tickets import Ticket, joined, sources_of
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.short_cuts import ShortCuts
-from aiodata.engine.failures import Failure, blame
+from aiodata.engine.failures import Failure, Suspended, blame
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.errors import AiodataError
 from aiodata.plan.calls.functions import is_awaitable
@@ -23,7 +22,7 @@ LARGEST_CHUNK = 4096
 _EARLY_BYTES = 256 << 10
 
 
-class Stage(ShortCuts):
+class Stage:
     """An async generator of chunks, with its state beside it.
 
     `generate` yields non-empty lists of at most `self.want` elements: whatever is ready, never
@@ -41,7 +40,7 @@ class Stage(ShortCuts):
         self.run = context.run
         self.meter = context.reader.input(node, inner=bool(context.path))
         self.want = 1
-        self.offer = None
+        self.offer: Callable[[Any], bool] | None = None
         self.finished = False
         self.error: BaseException | None = None
         self.tasks: HostedTaskGroup | None = None
@@ -80,11 +79,25 @@ class Stage(ShortCuts):
         For a checkpoint, which cannot save that call by its input: the function may have used it.
         """
 
+    def partitions(self) -> Iterable[Any]:
+        """Those that its sources are reading."""
+        return [each for stage in self.children() for each in stage.partitions()]
+
     def drain(self) -> None:
         """Called on the loop when a drain begins. A source that may be waiting stops here."""
 
     async def release(self) -> None:
         """Frees what the stage holds besides tasks and children. May be called again."""
+
+    # What a reader may tell its input. A stage that ignores these loses only speed.
+    # A reader that sets `offer` takes single outputs without waking, until it returns False.
+
+    def feeds_batches(self, size: int, missing: int) -> None:
+        """The reader can do nothing until `missing` more outputs, and then each `size`."""
+
+    def give_ranges(self) -> bool:
+        """The reader only slices its chunks. True if they will be `range` objects of any length."""
+        return False
 
     # What a stage uses.
 
@@ -208,6 +221,9 @@ class Stage(ShortCuts):
             chunk = await self._chunks.__anext__()
         except StopAsyncIteration:
             meter.seconds += perf_counter() - started
+            if run.suspends and self.drained:
+                self.error = Suspended()
+                raise self.error from None
             self.finished = True
         except Exception as error:
             self.error = blame(error, self.node)

@@ -1,6 +1,7 @@
 """The node of a `Source`, and the one stage that drives any of them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import field
 from time import perf_counter
 from typing import Any
 
@@ -8,17 +9,21 @@ import anyio
 
 from aiodata.contract import Source, defines
 from aiodata.elements.structure import detach
-from aiodata.engine.acks.orders import AckOrder, checked_order
+from aiodata.engine.acks.orders import checked_order
+from aiodata.engine.checkpoint.resharding import REFUSAL, Resharder, reshards
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Chunk, runs
+from aiodata.engine.core.stage import PassStage, Stage, runs
 from aiodata.engine.failures import blame
-from aiodata.engine.stages.live.acknowledge import Acknowledge
+from aiodata.engine.stages.live.acknowledge import Acknowledge, Commit
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.group import HostedTaskGroup
 from aiodata.engine.tasks.signal import Signal
+from aiodata.errors import CheckpointError
+from aiodata.fields import NO_EFFECT
 from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.nodes.shard import SourceShard
 
 
 @plan_node
@@ -26,13 +31,17 @@ class FromSource(Node):
     kind = "from_source"
     make: Callable[[], Source[Any]]
     source_type: type[Source[Any]]
+    share: tuple[int, int] | None = field(default=None, metadata=NO_EFFECT)  # workers, and index
 
     @property
     def label(self) -> str:
         return self.name or f"{self.kind}({self.source_type.__name__})"
 
     def traits(self) -> Trait:
-        return Trait.STREAMS | Trait.LIVE if defines(self.source_type, "ack") else Trait.STREAMS
+        kind, traits = self.source_type, Trait.STREAMS
+        if defines(kind, "shard"):
+            traits |= Trait.SHARDS_ITSELF
+        return traits | Trait.LIVE if defines(kind, "ack") else traits
 
     def arguments(self) -> Mapping[str, Any]:
         return {"source": self.source_type.__name__}
@@ -50,7 +59,23 @@ def from_source(make: Callable[[], Source[Any]], name: str | None) -> Node:
         )
     checked_order(source.ack_order)
     node = FromSource(make=make, source_type=type(source), name=name)
-    return Acknowledge(inputs=(node,), internal=True) if node.has(Trait.LIVE) else node
+    if not node.has(Trait.LIVE):
+        return node
+    kind = Commit if defines(type(source), "get_state") else Acknowledge
+    return kind(inputs=(node,), internal=True)
+
+
+@runs(SourceShard)
+def _start_shard(node: SourceShard, context: Context) -> Stage:
+    return PassStage(node, context, [node.input.changed(share=(node.count, node.index))])
+
+
+@reshards(SourceShard)
+def _reshard(node: SourceShard, resharder: Resharder) -> None:
+    raise CheckpointError(
+        f"{REFUSAL}: each worker's state belongs to the partitions that {node.input.place} "
+        f"read for it. Keep the number of workers, or start a new job"
+    )
 
 
 @runs(FromSource)
@@ -60,12 +85,15 @@ class SourceStage(BufferedStage):
     def __init__(self, node: FromSource, context: Context) -> None:
         super().__init__(node, context)
         self.channel.on_demand = True
-        self._source = source = node.make()
+        self.source = source = node.make()
         source._events = self.meter.counts
+        self.meter.lag = lambda: source.lag
+        if node.share is not None:
+            source.shard(*node.share)
         if saved := context.state(node):
             source.set_state(saved["source"])
         self._is_live = node.has(Trait.LIVE)
-        self._has_position = not self._is_live and defines(type(source), "get_state")
+        self._has_position = defines(type(source), "get_state")
         # As of the last finished read, so that a checkpoint need not wait for a running one.
         self._position = self._present_position()
         self._is_open = self._is_reading = False
@@ -75,7 +103,7 @@ class SourceStage(BufferedStage):
         self._changed = Signal()
 
     def _present_position(self) -> Any:
-        return detach(self._source.get_state()) if self._has_position else None
+        return detach(self.source.get_state()) if self._has_position else None
 
     async def produce(self) -> None:
         if self.drained:
@@ -92,16 +120,11 @@ class SourceStage(BufferedStage):
                 await self.run.give_turn()
             del elements
 
-    def at_hand(self, want: int) -> Chunk:
-        """A `read` that need not wait is made at once, though in the source's own task."""
-        channel = self.channel
-        return channel.pop(want) if channel.items or channel.fetch(want) else []
-
     async def _read(self) -> Sequence[Any] | None:
         started = perf_counter()
         self._is_reading = True
         try:
-            elements = await self._source.read()
+            elements = await self.source.read()
         finally:
             self._is_reading = False
             self._changed.notify()
@@ -111,7 +134,7 @@ class SourceStage(BufferedStage):
                 self.meter.work(perf_counter() - started)
         if elements is not None and not isinstance(elements, list | tuple):
             raise TypeError(
-                f"{type(self._source).__name__}.read() must return a list of elements, or None "
+                f"{type(self.source).__name__}.read() must return a list of elements, or None "
                 f"at the end, but it returned a {type(elements).__name__}"
             )
         self._position = self._present_position()
@@ -121,7 +144,7 @@ class SourceStage(BufferedStage):
         # Entered first: a scope opened later would lie inside any that the source holds.
         with anyio.CancelScope() as scope:
             try:
-                await self._source.open()
+                await self.source.open()
             except Exception as error:
                 self.channel.close(blame(error, self.node))
                 return
@@ -136,15 +159,9 @@ class SourceStage(BufferedStage):
     async def _close_source(self) -> None:
         await self._changed.wait(lambda: not self._is_reading)  # a cancelled read ends first
         try:
-            await self._source.aclose()
+            await self.source.aclose()
         except Exception as error:
             raise blame(error, self.node)  # noqa: B904
-
-    async def acknowledge(self, elements: list[Any]) -> None:
-        await self._source.ack(elements)
-
-    def ack_order(self) -> AckOrder:
-        return self._source.ack_order
 
     def end_acks(self) -> None:
         self._connection.cancel()

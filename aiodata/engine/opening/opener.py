@@ -1,6 +1,5 @@
 """Opens a plan, and counts the epochs of the dataset that it belongs to."""
 
-import threading
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -21,18 +20,14 @@ from aiodata.engine.opening.resuming import (
     large_states,
     placed_as,
     read_states,
-    rehearse,
 )
 from aiodata.engine.random.draws import Seeded, fresh_entropy
 from aiodata.engine.running.checkpointer import Checkpointer
-from aiodata.engine.running.deferred import DeferredIterator
 from aiodata.engine.running.host import Host
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.running.pipeline import AckMode, OpenPipeline
 from aiodata.engine.stages.ordering.shard import GUESSED_EPOCH, out_of_step
-from aiodata.engine.stages.sources import single_reads  # noqa: F401
 from aiodata.engine.stats.meter import Meter
-from aiodata.engine.tasks.threads import start_call
 from aiodata.errors import AiodataError, CheckpointError
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.calls import Calls
@@ -50,42 +45,17 @@ class Opener:
     unfinished: bool = False  # the last counted opening did not reach its end
     entropy: dict[Any, int] = field(default_factory=dict)
     begun: Begun = field(default_factory=Begun)
-    _restored: "threading.Event | None" = None  # set when a thread's opening is counted here
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._await_restoring()
-        return self.__dict__
-
-    def _await_restoring(self) -> None:
-        if (restored := self._restored) is not None:
-            restored.wait()
-            self._restored = None
-
-    def _begin_opening(self, **settings: Any) -> None:
-        """Refuses bad settings at once, also where a thread will do the opening."""
-        self._await_restoring()
-        arguments.choice("ack", settings.get("ack", "auto"), ("auto", "manual"))
-        for name in ("background", "allow_pickle"):
-            arguments.flag(name, settings.get(name, False))
 
     def iterator(self, plan: Node, identify: Identify, **settings: Any) -> DatasetIterator[Any]:
         """Opens the plan on an event loop. A large checkpoint is restored on a thread."""
-        self._begin_opening(**settings)
-        given = large_states(settings["resume"])
-        epoch = rehearse(plan, given, identify) if given else None
-        if epoch is None or settings["epoch"] not in (None, epoch):
-            return DatasetIterator(self._open(plan, identify, **settings))
-        self._restored = restored = threading.Event()
-        restore = partial(self._open, plan, identify, **{**settings, "resume": given})
-        opening = start_call("resume", restore)
-        opening.add_done_callback(lambda _: restored.set())
-        return DeferredIterator(opening, epoch)
+        _check_settings(**settings)
+        if given := large_states(settings["resume"]):
+            return DatasetIterator(
+                partial(self.open, plan, identify, **{**settings, "resume": given})
+            )
+        return DatasetIterator(self.open(plan, identify, **settings))
 
-    def open(self, plan: Node, identify: Identify, **settings: Any) -> OpenPipeline:
-        self._begin_opening(**settings)
-        return self._open(plan, identify, **settings)
-
-    def _open(
+    def open(
         self,
         plan: Node,
         identify: Identify,
@@ -98,6 +68,7 @@ class Opener:
         columns: bool = False,
     ) -> OpenPipeline:
         """`columns`: the consumer reads whole chunks on this loop, and takes blocks of columns."""
+        _check_settings(ack=ack, background=background, allow_pickle=allow_pickle)
         epoch = arguments.optional_integer("epoch", epoch, 0)
         counted = epoch is None or resume is not None
         guessed = epoch is None and resume is None and self.unfinished
@@ -135,10 +106,6 @@ class Opener:
         last = _with_channel(preparer.plan, context)
         if columns and columnar_batching.RULE.is_on(placed.options.optimization):
             last = columnar_batching.giving_columns(last) or last
-        if run.tracking and not background:  # a cursor can be split only on the pipeline's loop
-            from aiodata.engine.stages.live.acknowledge import with_cursor
-
-            last = with_cursor(last)
         root = build(last, context)
         assert isinstance(root, BufferedStage)
 
@@ -169,6 +136,12 @@ class Opener:
         except Exception:
             self.__dict__.update(before.__dict__)  # a fresh start must not go on from the state
             raise
+
+
+def _check_settings(**settings: Any) -> None:
+    arguments.choice("ack", settings["ack"], ("auto", "manual"))
+    for name in ("background", "allow_pickle"):
+        arguments.flag(name, settings[name])
 
 
 def _reshuffle_feeding_a_shard(plan: Node) -> Node | None:
@@ -204,6 +177,15 @@ def _with_channel(plan: Node, context: Context) -> Node:
 
 def _tracks(plan: Node) -> bool:
     """Whether elements carry tickets. Refuses a plan that would need them and cannot have them."""
+    if source := find(plan, Trait.COMMITS):
+        for node in walk(plan):
+            if reason := node.cannot_resume() or (
+                node.has(Trait.UNTRACKABLE) and "it hides its inputs"
+            ):
+                raise AiodataError(
+                    f"{source.place} keeps its position in checkpoints, which cannot cover "
+                    f"{node.place}: {reason}"
+                )
     trackable = True
     for node in walk(plan):
         if node.has(Trait.UNTRACKABLE) and find(node, Trait.LIVE):

@@ -9,9 +9,7 @@ from aiodata.engine.checkpoint.moved_paths import with_moved_paths
 from aiodata.engine.checkpoint.resharding import REFUSAL, Passes, reshard_epochs
 from aiodata.engine.checkpoint.stored import (
     read_checkpoint,
-    read_outline,
     refuse_unresumable,
-    verify_checkpoint,
 )
 from aiodata.engine.opening.file_records import Identify
 from aiodata.engine.opening.manifest import Manifest
@@ -27,7 +25,6 @@ from aiodata.plan.numbering import numbered
 from aiodata.plan.tree import rewrite, walk
 
 _QUICK_TO_DECODE_BYTES = 1 << 20
-_QUICK_TO_VERIFY_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -62,20 +59,6 @@ def large_states(resume: Any) -> list[bytes] | None:
     if not all(isinstance(data, bytes | bytearray | memoryview) for data in given):
         return None
     return list(map(bytes, given)) if sum(map(len, given)) > _QUICK_TO_DECODE_BYTES else None
-
-
-def rehearse(plan: Node, given: list[bytes], identify: Identify) -> int | None:
-    """Makes the checks of a resume that are quick. Gives its epoch, or None if it would fail."""
-    try:
-        if sum(map(len, given)) <= _QUICK_TO_VERIFY_BYTES:
-            for data in given:
-                verify_checkpoint(data)
-        first = read_outline(given[0], with_files=True)
-        others = [read_outline(data, with_files=False) for data in given[1:]]
-        states = sorted([first, *others], key=lambda state: state["index"])
-        return Resumption(plan, [{**state, "checksum": ""} for state in states], identify).epoch
-    except Exception:  # unverified bytes can fail in any way; the real resume says why
-        return None
 
 
 def placed_as(plan: Node, placement: State | None) -> Placed:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from aiodata.codec import values
 from aiodata.codec.registry import UnsupportedValue
+from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.checkpoint.copying import quick_copy
 from aiodata.engine.checkpoint.moved_paths import with_moved_paths
 from aiodata.engine.checkpoint.resharding import Passes
@@ -26,10 +27,11 @@ class CheckpointRequest:
     allow_pickle: bool
     wait: bool  # for running calls; else those that can be made again are saved by their inputs
     withdrawn: bool = False  # its caller was cancelled or interrupted
+    covers: Ticket | None = None  # the last of `Run.uncommitted` that was read before it
 
 
 def refuse_if_draining(run: Run) -> None:
-    if run.draining:
+    if run.draining and not run.suspends:
         raise CheckpointError("a drained pipeline has no checkpoint; take it before drain()")
 
 
@@ -54,7 +56,8 @@ class Checkpointer:
         assert root is not None
 
         def is_calling() -> bool:
-            return run.calls > 0 or (request.wait and any(s.is_calling() for s in root.tree()))
+            waits = request.wait and not (run.draining and host.channel.closed)
+            return run.calls > 0 or (waits and any(stage.is_calling() for stage in root.tree()))
 
         if not self._knows_files:  # this reads from each, and calls need not pause for it
             await in_thread(self.header)
@@ -69,11 +72,14 @@ class Checkpointer:
         try:
             for stage in root.tree() if request.wait else ():
                 stage.finish_begun_call()
-            await run.call_ended.wait(lambda: request.withdrawn or run.draining or not is_calling())
+            await run.call_ended.wait(
+                lambda: request.withdrawn or (run.draining and not run.suspends) or not is_calling()
+            )
             if request.withdrawn:
                 raise CheckpointError("nobody waits for this checkpoint any more")
             refuse_if_draining(run)  # a stopped source would be saved as one that has ended
             snapshot.add(root)
+            request.covers = run.uncommitted[-1] if run.uncommitted else None
             if request.wait or (copied := quick_copy(snapshot)) is None:
                 return await in_thread(self._encode, snapshot)
         finally:

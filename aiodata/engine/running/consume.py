@@ -6,7 +6,6 @@ from typing import Any, Protocol, runtime_checkable
 import anyio
 
 from aiodata.engine.core.stage import LARGEST_CHUNK
-from aiodata.engine.running.deferred import DeferredIterator
 from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator
 from aiodata.engine.running.pipeline import OpenPipeline
 from aiodata.engine.stages.live.branch import BranchSource
@@ -27,10 +26,8 @@ Readable = Openable | DatasetIterator[Any]
 
 async def plan_of(source: Readable) -> Node:
     """Await it before `committing`: it waits for an iterator that is still being restored."""
-    if isinstance(source, DeferredIterator):
-        await source._opened()
     if isinstance(source, DatasetIterator):
-        return source._pipeline.plan
+        return (await source._restored()).plan
     if not isinstance(source, Openable):
         raise TypeError(
             f"the first argument must be a Dataset, or what its open() returns, got {source!r}"

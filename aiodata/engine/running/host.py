@@ -13,6 +13,7 @@ import anyio
 
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.run import Run
+from aiodata.engine.failures import Suspended
 from aiodata.engine.running.cut_off import count_cut_off
 from aiodata.engine.tasks import backend
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
@@ -37,7 +38,6 @@ class Host:
         self.checked = first_check is None  # no element is delivered before this is true
         self.done = False
         self.complete = False  # the consumer has received the whole stream
-        self.cut_short = False  # a drain ran out of time
         self.thread: threading.Thread | None = None
         self.changed = Signal()
         self.before_exit_checks: Callable[[], None] | None = None
@@ -85,12 +85,15 @@ class Host:
         if timeout is None:
             return
         await anyio.sleep(timeout)
+        if self.run.suspends:  # the last checkpoint has the inputs of the calls that still run
+            self.channel.close(Suspended())
+            self.run.call_ended.notify()
+            return
         for stage in list(self.root.tree()):
             # Cutting an inner dataset would make the element that it came from look finished.
             if isinstance(stage, BufferedStage) and not (
                 stage.context.path or stage.channel.closed
             ):
-                self.cut_short = True
                 count_cut_off(stage)
                 stage.cancel()
                 # Its reader would wait for this clean-up too, and spend its own time on that.
@@ -162,7 +165,7 @@ class Host:
     async def _last_acks(self) -> None:
         trackers = list(self.run.trackers)
         for tracker in trackers:
-            tracker.end(past_leftovers=self.complete and not self.cut_short)
+            tracker.end()
         for tracker in trackers:
             with anyio.move_on_after(_LAST_ACK_SECONDS):
                 await tracker.freed.wait(lambda: tracker.closed or self.run.acknowledgers.cancelled)  # noqa: B023

@@ -2,6 +2,10 @@
 
 import sys
 import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -9,8 +13,9 @@ import anyio
 
 from aiodata.engine.core.run import TURN_SECONDS
 from aiodata.engine.core.stage import LARGEST_CHUNK
-from aiodata.engine.running.pipeline import OpenPipeline
-from aiodata.engine.tasks.threads import in_thread
+from aiodata.engine.running.pipeline import CLOSED_UNREAD, OpenPipeline
+from aiodata.engine.tasks.threads import in_thread, result_of, settled, start_call
+from aiodata.errors import AiodataError
 
 if TYPE_CHECKING:
     from aiodata.engine.stats.statistics import Stats
@@ -26,17 +31,27 @@ class _Handle:
     # At exit a finalizer may run after the globals of the modules are gone, `sys` among them.
     _is_exiting = staticmethod(sys.is_finalizing)
 
-    def __init__(self, pipeline: OpenPipeline) -> None:
-        self._pipeline = pipeline
-        self._items = pipeline.channel.items
-        self._room = pipeline.channel.room
-        self._writers = self._room.waiters
-        self._tracked = pipeline.tracked
-        self._cursor = pipeline.cursor
-        self._acks_on_read = pipeline.acks_on_read
+    def __init__(self, pipeline: OpenPipeline | Callable[[], OpenPipeline]) -> None:
+        self._items: deque[Any] = deque()
         self._next_turn = self._clocked = 0.0
         self._quick = 0  # how often in a row the clock showed that hardly any time had passed
         self._unclocked = 0
+        self._opened: OpenPipeline | None = None
+        if callable(pipeline):
+            self._open = pipeline
+        else:
+            self._attach(pipeline)
+
+    def _attach(self, pipeline: OpenPipeline) -> OpenPipeline:
+        self._room = pipeline.channel.room
+        self._writers = self._room.waiters
+        self._tracked = pipeline.tracked
+        self._opened, self._items = pipeline, pipeline.channel.items
+        return pipeline
+
+    @property
+    def _pipeline(self) -> OpenPipeline:
+        return self._opened or self._attach(self._open())
 
     @property
     def epoch(self) -> int:
@@ -44,7 +59,10 @@ class _Handle:
         return self._pipeline.epoch
 
     def ack(self) -> None:
-        """With `open(ack="manual")`: finishes every element received so far."""
+        """With `open(ack="manual")`: finishes every element received so far.
+
+        A source whose position is in the checkpoint is told that the last one is committed.
+        """
         self._pipeline.ack()
 
     def drain(self, timeout: float | None = None) -> None:
@@ -81,6 +99,10 @@ async def _read(pipeline: OpenPipeline, most: int) -> list[Any]:
         pipeline.reading_since = None
 
 
+def _closed_unread() -> OpenPipeline:
+    raise AiodataError(CLOSED_UNREAD)
+
+
 async def _close(pipeline: OpenPipeline) -> None:
     pipeline.close()
     with anyio.CancelScope(shield=True):
@@ -93,6 +115,17 @@ async def _close(pipeline: OpenPipeline) -> None:
 class DatasetIterator(_Handle, Generic[T_co]):
     """An open pipeline: an async iterator and an async context manager. See `Dataset.open`."""
 
+    _restoring: Future[OpenPipeline] | None = None
+
+    async def _restored(self) -> OpenPipeline:
+        """A large checkpoint is decoded on a thread, on entering or at the first read."""
+        if self._opened is None:
+            if self._restoring is None:
+                self._restoring = start_call("resume", self._open)
+                self._open = partial(result_of, self._restoring)
+            await settled(self._restoring)
+        return self._pipeline
+
     def __aiter__(self) -> Self:
         return self
 
@@ -103,24 +136,14 @@ class DatasetIterator(_Handle, Generic[T_co]):
             if self._writers:
                 self._room.notify()
             if self._tracked:
-                received = self._pipeline.received
-                if (cursor := self._cursor) is None:
-                    if received and self._acks_on_read:
-                        received.pop().finish()  # each read leaves only one
-                    received.append(element)
-                    return element.value  # type: ignore[no-any-return]
-                if received and self._acks_on_read:
-                    cursor.done += 1  # the same, without the calls
-                    if cursor.done == 1:
-                        cursor.changed.notify()
-                else:
-                    received.append(cursor)
+                pipeline = self._pipeline
+                if pipeline.received and pipeline.acks_on_read:
+                    pipeline.received.pop().finish()  # each read leaves only one
+                pipeline.received.append(element)
+                return element.value  # type: ignore[no-any-return]
             return element  # type: ignore[no-any-return]
         try:
-            if perf_counter() < self._next_turn and (chunk := self._pipeline.pop_at_hand()):
-                self._clocked = perf_counter()
-                return chunk[0]  # type: ignore[no-any-return]
-            if not (chunk := await _read(self._pipeline, 1)):
+            if not (chunk := await _read(self._opened or await self._restored(), 1)):
                 raise StopAsyncIteration
         except BaseException:
             del self  # a kept traceback must not keep the pipeline running
@@ -139,7 +162,7 @@ class DatasetIterator(_Handle, Generic[T_co]):
         return self._unclocked > 0
 
     async def __aenter__(self) -> Self:
-        self._pipeline.start()
+        (await self._restored()).start()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -148,7 +171,10 @@ class DatasetIterator(_Handle, Generic[T_co]):
     async def aclose(self) -> None:
         """Ends every stage, and returns when they have cleaned up."""
         self._next_turn = self._unclocked = 0
-        await _close(self._pipeline)
+        if self._opened is None:
+            self._open = _closed_unread
+        else:
+            await _close(self._opened)
 
     async def checkpoint(self, *, allow_pickle: bool = False, wait: bool = True) -> bytes:
         """What remains after the elements received, for `Dataset.open(resume=...)`.
@@ -156,7 +182,7 @@ class DatasetIterator(_Handle, Generic[T_co]):
         It waits for the calls that are running. With `wait=False` it saves their inputs instead,
         and a resume makes them again, so the functions must not change their inputs.
         """
-        pipeline = self._pipeline
+        pipeline = await self._restored()
         with pipeline.checkpointing(allow_pickle, wait) as request:
             if request is not None:
                 await pipeline.host.changed.wait(lambda: request.done() or pipeline.is_done())
@@ -165,8 +191,8 @@ class DatasetIterator(_Handle, Generic[T_co]):
         return await in_thread(pipeline.checkpoint_result, request, allow_pickle)
 
     def __del__(self) -> None:
-        if not self._is_exiting():
-            self._pipeline.close(later=True)
+        if self._opened is not None and not self._is_exiting():
+            self._opened.close(later=True)
 
 
 class ChunkIterator(DatasetIterator[T_co]):

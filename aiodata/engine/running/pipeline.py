@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from aiodata import arguments
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.core.run import Run
+from aiodata.engine.failures import Suspended
 from aiodata.engine.running.checkpointer import Checkpointer, CheckpointRequest, refuse_if_draining
 from aiodata.engine.running.host import Host
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.atomic import atomic
 from aiodata.engine.tasks.threads import result_of
 from aiodata.errors import AiodataError, CheckpointError
-from aiodata.log import advise
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.numbering import last_node
 from aiodata.plan.tree import find
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from aiodata.engine.stats.statistics import Stats
 
 AckMode = Literal["auto", "manual"]
+
+CLOSED_UNREAD = "this iterator was closed before its first read. Read it inside its `with` block"
 
 
 def _fail_at_max_unacked(run: Run) -> None:
@@ -53,8 +55,7 @@ class OpenPipeline:
         self.host = host
         self.run = host.run
         self.channel = host.channel
-        self.cursor = host.run.cursor
-        self.tracked = host.root.tracked or self.cursor is not None
+        self.tracked = host.root.tracked
         self.acks_on_read = ack == "auto"
         self.received: list[Ticket] = []  # delivered and not yet finished
         #: Blocking readers take turns, or one could end the run while another has a ticket that
@@ -73,6 +74,13 @@ class OpenPipeline:
         self._reported = False
         self._was_read = False
         self.acknowledges = self.tracked and find(host.root.node, Trait.ACKNOWLEDGES) is not None
+        self.commits = find(host.root.node, Trait.COMMITS) is not None
+        self._checkpointed: Ticket | None = None  # `ack` commits the tickets up to this one
+        self._checkpoints = 0  # in progress
+        if self.commits:
+            self.run.suspends = True
+            self.on_stall = self._fail_unless_committing
+            self.run.stall_listeners.add(self.channel.readable)
         self._abandoned = False
         self._lends = False
         self.run.drainer = weakref.WeakMethod(self.drain)
@@ -98,7 +106,7 @@ class OpenPipeline:
 
     def before_read(self) -> None:
         if self.closed and not self._was_read:
-            advise("an iterator was closed before its first read, and so gives nothing")
+            raise AiodataError(CLOSED_UNREAD)
         self._was_read = True
         self.start()
         if self.received and self.acks_on_read and not self.closed:
@@ -113,20 +121,21 @@ class OpenPipeline:
         return lambda: self._is_readable() or channel.written != written
 
     def _is_readable(self) -> bool:
-        if self.on_stall is not None and self.run.source_waits_for(lambda: self.received):
+        if self.on_stall is not None and self.run.source_waits_for(self._unfinished):
             self.on_stall()
         return self.channel.is_ready() or self.closed
 
-    def pop_at_hand(self) -> list[Any]:
-        """One element, if the last stage can supply it without a turn of the loop."""
-        root, started = self.host.root, perf_counter()
-        if root is None or self.run.stopping or root.tracked or not root.refill():
-            return []
-        self.waited += perf_counter() - started
-        if self.tracked:
-            self.before_read()
-            return self.pop(1)
-        return [] if self.closed else self.channel.pop(1)
+    def _unfinished(self) -> list[Ticket]:
+        return self.received + self.run.uncommitted
+
+    def _fail_unless_committing(self) -> None:
+        if self._checkpointed is None and not self._checkpoints:
+            self.run.abort(
+                AiodataError(
+                    "the source has given Options.max_unacked elements since the last commit. "
+                    "Store a checkpoint() and call ack() more often, or use a writer, which does"
+                )
+            )
 
     def pop(self, most: int) -> list[Any]:
         if self.closed or self._failure is not None:
@@ -138,29 +147,29 @@ class OpenPipeline:
 
     @atomic
     def _receive(self, chunk: list[Any]) -> list[Any]:
-        if self.cursor is not None:
-            self.received += [self.cursor] * len(chunk)
-            return chunk
         values = [ticket.value for ticket in chunk]  # first: another reader may finish them
         self.received += chunk
         return values
 
     def put_back(self, element: Any) -> None:
         """Undoes the read that has just given `element`."""
-        ticket = self.received.pop() if self.tracked else None
-        self.channel.items.appendleft(element if ticket in (None, self.cursor) else ticket)
+        self.channel.items.appendleft(self.received.pop() if self.tracked else element)
 
     def reach_end(self) -> bool:
         """Notes that nothing more will come. True if the host is ending, and worth waiting for."""
         host = self.host
         self._ended_at = self._ended_at or perf_counter()
         if not self.closed and self._failure is None:
+            if isinstance(self.channel.error, Suspended) and not self.run.stopping:
+                return False  # the stages stay, for a last checkpoint
             self._failure = self.channel.error
             if self._failure is None and self.run.error is None and not host.complete:
                 host.complete = True
                 if not self.run.draining:
                     self._on_complete()
-            if (self._lends or (self.received and self.run.trackers)) and not self.run.stopping:
+            if (
+                self._lends or (self._unfinished() and self.run.trackers)
+            ) and not self.run.stopping:
                 return False  # the consumer may still call ack()
         host.stop()
         return True
@@ -202,15 +211,8 @@ class OpenPipeline:
         if not self.tracked:
             return []
         self._lends = True
-        if self.cursor is not None:
-            shared = self.received.count(self.cursor)
-            self.received[-shared:] = self.cursor.split(shared)
         lent = self.received[-len(elements) :]
         del self.received[-len(elements) :]
-        for ticket, element in zip(lent, elements, strict=True):
-            ticket.value = element
-        if self.acks_on_read:
-            self.finish_received()  # the iterator's quick read expects only the cursor there
         return lent
 
     def affordable(self) -> int:
@@ -225,6 +227,12 @@ class OpenPipeline:
                 "were not acknowledged"
             ) from self.run.error
         self.finish_received()
+        if (last := self._checkpointed) is not None:
+            self._checkpointed, tickets = None, self.run.uncommitted
+            count = tickets.index(last) + 1
+            for ticket in tickets[:count]:
+                ticket.finish()
+            del tickets[:count]
         if self.host.complete or self._failure is not None:
             self.host.stop()
 
@@ -250,8 +258,6 @@ class OpenPipeline:
     def after_close(self) -> None:
         """Raises a fault of the clean-up, such as a failed last ack, unless a read has."""
         self.channel.items.clear()
-        if self.cursor is not None:
-            self.cursor.elements.clear()
         if self.run.error is not None and not self._reported:
             self._reported = True
             raise self.run.error
@@ -270,12 +276,17 @@ class OpenPipeline:
         self._checkpointer.refuse_if_unresumable()
         refuse_if_draining(self.run)
         if self.host.complete:
+            self._checkpointed = self.run.uncommitted[-1] if self.run.uncommitted else None
             yield None
             return
         self.start()
+        self._checkpoints += 1
         try:
-            yield self.host.submit(lambda: self._checkpointer.take(self.host, request))
+            yield (future := self.host.submit(lambda: self._checkpointer.take(self.host, request)))
+            if future.done() and future.exception() is None and request.covers is not None:
+                self._checkpointed = request.covers if request.covers.open else None
         finally:
+            self._checkpoints -= 1
             request.withdrawn = True
             self.run.call_ended.notify()
 

@@ -42,8 +42,6 @@ class Router:
             finally:
                 source.run.stall_listeners.discard(junction.changed)
                 junction.close()
-                if any(branch.unfinished for branch in self._branches.values()):
-                    source.host.cut_short = True  # nothing is acknowledged past those
             if self._fatal is not None:
                 raise self._fatal
             # An error that was only read ahead, past a `take` in every branch, is nobody's.

@@ -11,7 +11,8 @@ from aiodata.engine.positions.fingerprint import fingerprint
 from aiodata.engine.stages.signing import SigningStage
 from aiodata.errors import CheckpointError
 from aiodata.log import warn
-from aiodata.plan.node import Node
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.tree import find
 
 _WORK = (Redo, Unfinished)  # these wait among the elements, and are not elements yet
 
@@ -33,6 +34,7 @@ class ReplayStage(Stage):
         elif node.key not in saved.ended:
             self.rest = (SigningStage if node.key in saved.unsigned else start)(node, context)
         super().__init__(node, context, inputs=())
+        self.tracked = self.run.tracking and find(node, Trait.LIVE) is not None
         self.waiting = deque(saved.waiting.get(node.key, ()))
         if node.is_parallel:
             self._hand_over_calls()
@@ -47,7 +49,7 @@ class ReplayStage(Stage):
             return
         from aiodata.engine.stages.calls.parallel import ParallelStage
 
-        if isinstance(self.rest, ParallelStage) and not self.rest.tracked:
+        if isinstance(self.rest, ParallelStage):
             waiting, first = list(self.waiting), kinds.index(Redo)
             if self.rest.adopt(waiting[first:]):
                 self.waiting = deque(waiting[:first])

@@ -1,5 +1,6 @@
 """The running figures of one stage. All passes and inner datasets of a stage share a meter."""
 
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -30,6 +31,7 @@ class Meter:
         self.fill_samples = 0
         self.settings: dict[str, Any] = {}
         self.counts: dict[str, int] = {}
+        self.lag: Callable[[], int | None] | None = None
         parts = len(node.parts()) if node else 1
         self.part_seconds = [0.0] * parts  # sampled: only their proportions count
         self.part_dropped = [0] * parts

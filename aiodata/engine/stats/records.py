@@ -27,6 +27,7 @@ class StageStats:
     settings: Mapping[str, Any]  #: What `AUTOTUNE` has chosen.
     counts: Mapping[str, int]  #: Events, such as "failed", "retried", "dropped" and "padded".
     is_bottleneck: bool = False  #: Tells the bottleneck from other stages of the same name.
+    lag: int | None = None  #: Messages that wait at the broker, if the source knows.
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,7 @@ class _Table:
                 queue_fill=fill if last else None,
                 settings=dict(meter.settings),
                 counts=dict(meter.counts) if last else {},
+                lag=meter.lag() if meter.lag else None,
             )
             inputs = (len(self.rows),)
             self.rows.append(row)

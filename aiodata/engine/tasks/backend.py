@@ -2,8 +2,7 @@
 
 import contextvars
 import sys
-import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine
 from importlib import import_module
 from threading import get_ident
 from typing import Any, Protocol
@@ -21,68 +20,21 @@ class Waiter(Protocol):
     def wake(self, later: bool) -> None:
         """Safe from any thread. With `later`, also from a finalizer or a signal handler."""
 
-    def run_now(self) -> bool:
-        """Runs the waiting task up to its next wait, without a turn of the loop, if it can.
-
-        False if the task was only woken, or if the caller must wait too, to be cancelled.
-        """
-        self.wake(False)
-        return False
-
 
 class TaskWaiter(Waiter, Protocol):
     def sleep(self) -> Awaitable[Any]: ...
 
-    def sleep_again(self) -> Awaitable[Any]:
-        """For a task that waits for every element, and so keeps its waiter."""
-
-
-@types.coroutine
-def _suspended_on(future: Any) -> Generator[Any, None, None]:
-    """Like `await future`, but the task may be resumed while the future stays pending."""
-    future._asyncio_future_blocking = True
-    yield future
-
 
 class _AsyncioWaiter:
-    __slots__ = ("_done", "_future", "_loop", "_thread")
+    __slots__ = ("_future", "_loop", "_thread")
 
     def __init__(self, loop: Any) -> None:
         self._loop = loop
         self._future = loop.create_future()
-        self._done: Any = None  # a finished future, once the waiter is used again and again
         self._thread = get_ident()
 
     def sleep(self) -> Any:
         return self._future
-
-    def sleep_again(self) -> Any:
-        if self._done is None:
-            self._done = self._loop.create_future()
-            self._done.set_result(None)
-        if self._future.done():
-            self._future = self._loop.create_future()
-        return _suspended_on(self._future)
-
-    def run_now(self) -> bool:
-        # This takes the task's own next step, as the loop would have, so `current_task`, context
-        # variables, timeouts and cancel scopes are all the task's. Eager tasks start the same way.
-        future, loop, asyncio = self._future, self._loop, sys.modules["asyncio"]
-        callbacks = future._callbacks
-        if not callbacks or get_ident() != self._thread or not (me := asyncio.current_task(loop)):
-            self.wake(False)
-            return False
-        step, context = callbacks[0]
-        future.remove_done_callback(step)
-        if (done := self._done) is None:
-            (done := future).set_result(None)
-        cancellations: int = me.cancelling()
-        asyncio._leave_task(loop, me)
-        try:
-            context.run(step, done)
-        finally:
-            asyncio._enter_task(loop, me)
-        return cancellations == me.cancelling()  # type: ignore[no-any-return]
 
     def _set(self) -> None:
         if not self._future.done():
@@ -109,10 +61,6 @@ class _TrioWaiter(Waiter):
     def sleep(self) -> Any:
         return self._event.wait()
 
-    def sleep_again(self) -> Any:
-        self._event = type(self._event)()
-        return self._event.wait()
-
     def wake(self, later: bool) -> None:
         try:
             if later or get_ident() != self._thread:
@@ -125,11 +73,13 @@ class _TrioWaiter(Waiter):
 
 def _asyncio_loop() -> Any:
     """The running asyncio loop, or None under trio (also when trio is a guest of asyncio)."""
-    asyncio = sys.modules.get("asyncio")
-    loop = asyncio._get_running_loop() if asyncio else None
-    if loop is not None and "trio" in sys.modules and asyncio and not asyncio.current_task(loop):
+    if (asyncio := sys.modules.get("asyncio")) is None:
         return None
-    return loop
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+    return None if "trio" in sys.modules and not asyncio.current_task(loop) else loop
 
 
 def task_waiter() -> TaskWaiter:

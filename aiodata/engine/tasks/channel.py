@@ -75,21 +75,6 @@ class Channel:
             self.room.notify()
         return chunk
 
-    def fetch(self, count: int = 1) -> bool:
-        """`request`, with the writer run at once. True if that has brought elements."""
-        written = self.written
-        if self.items:
-            return False
-        self.wanted = written + count
-        if len(waiters := self.room.waiters) != 1:
-            self.room.notify()
-            return False
-        try:
-            waiter = waiters.popleft()
-        except IndexError:  # another thread was faster
-            return False
-        return waiter.run_now() and len(self.items) > 0
-
     def request(self, count: int) -> None:
         """Tells the writer that the reader has found nothing, and needs `count` elements."""
         written = self.written

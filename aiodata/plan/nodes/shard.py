@@ -83,6 +83,15 @@ class Shard(Slicing):
         )
 
 
+class SourceShard(Shard):
+    """Its input is a source that reads only this share, so it passes everything on."""
+
+    passes_over_rows = is_slice = False
+
+    def cardinality(self) -> int:
+        return UNKNOWN
+
+
 def element_shards(plan: Node) -> list[Shard]:
     """Those of auto_shard that deal out elements, so that every worker runs all above them."""
     shards = (node for node in walk(plan) if isinstance(node, Shard))

@@ -11,7 +11,7 @@ from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node, tuning
 from aiodata.plan.nodes.blocks import PermutesBlocks
 from aiodata.plan.nodes.passing import Relay
-from aiodata.plan.nodes.shard import Even, Shard, element_shards
+from aiodata.plan.nodes.shard import Even, Shard, SourceShard, element_shards
 from aiodata.plan.nodes.virtual import VirtualShards
 from aiodata.plan.sharding.by_block import BlockPlacement
 from aiodata.plan.sharding.by_file import FilePlacement, opener_of_unlisted_files
@@ -104,6 +104,13 @@ class Sharder:
     def _by_policy(self, request: AutoShard, policy: Policy) -> tuple[Policy, Node]:
         if policy is Policy.OFF:
             return policy, request.input.noting("auto_shard: OFF")
+        if policy is not Policy.HINT and find(request, Trait.SHARDS_ITSELF):
+            shard = _shard(request, "auto_shard: the source reads its own share", of_files=True)
+            try:
+                return policy, _at_sources(request.input, SourceShard(**vars(shard)), request.even)
+            except ShardingError:
+                if find(request, Trait.LIVE):  # no other policy can divide it
+                    raise
         if policy is Policy.HINT:
             return policy, self._fill_hints(request, request.input)
         if policy in (Policy.FILE, Policy.BLOCK):
@@ -226,6 +233,20 @@ def _shard(request: AutoShard, note: str, **settings: Any) -> Shard:
         internal=alone,
         **settings,
     )
+
+
+def _at_sources(node: Node, shard: SourceShard, even: Even) -> Node:
+    if even or node.has(Trait.POSITIONAL):
+        cause = "even= needs equal counts" if even else f"{node.place} must see every element"
+        raise ShardingError(
+            f"each worker would read its own share of the source, but {cause}. "
+            "Put a plain auto_shard() straight after the source"
+        )
+    if node.has(Trait.SHARDS_ITSELF):
+        return shard.over(node)
+    if not node.inputs:
+        raise ShardingError(f"{node.place} cannot read one share. Shard each source by itself")
+    return node.over(*(_at_sources(each, shard, even) for each in node.inputs))
 
 
 def _without_hint(node: Node) -> Node | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from aiodata.engine.acks.tickets import Ticket, copied
 from aiodata.engine.core.stage import Stage
 from aiodata.engine.executors.slot import DONE, DROPPED, Slot, Step
 from aiodata.engine.executors.workers import WorkerSource
@@ -24,6 +25,11 @@ class CallingStage(Stage):
 
     def slot(self, item: Any) -> Slot:
         return Slot(item.value, item) if self.tracked else Slot(item)
+
+    @staticmethod
+    def saved(slot: Slot, value: Any) -> Any:
+        """What a checkpoint holds for a slot that has come as far as `value`."""
+        return copied(slot.ticket, value) if type(slot.ticket) is Ticket else value
 
     async def settle_failure(self, slot: Slot) -> None:
         """Raises the slot's error, unless it is ignored."""

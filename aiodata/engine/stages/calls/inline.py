@@ -195,9 +195,9 @@ class InlineStage(CallingStage):
 
     def state(self, snapshot: Snapshot) -> State | None:
         if (slot := self._stopped) is not None and slot.outcome == DONE:
-            snapshot.hold(self, [slot.value])
+            snapshot.hold(self, [self.saved(slot, slot.value)])
         elif slot is not None and slot.outcome != DROPPED:
-            snapshot.hold_at(self.parts[slot.step].input.key, [slot.value])
+            snapshot.hold_at(self.parts[slot.step].input.key, [self.saved(slot, slot.value)])
         unread = self._inputs[len(self._inputs) - length_hint(self._unread) - self._took_one :]
         snapshot.hold_at(self.upstream.node.key, unread)
         return None

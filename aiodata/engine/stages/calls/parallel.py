@@ -289,7 +289,8 @@ class ParallelStage(BufferedStage, CallingStage):
     def state(self, snapshot: Snapshot) -> None:
         steps = self.work.steps
         slots = (*self.slots, *self._uncollected)
-        held = [slot.progress(steps) for slot in slots if slot.outcome != DROPPED]
+        reached = ((slot, *slot.progress(steps)) for slot in slots if slot.outcome != DROPPED)
+        held = [(step, self.saved(slot, value)) for slot, step, value in reached]
         if not self.ordered:
             held.sort(key=lambda progress: -progress[0])
         unstarted: deque[Any] = deque()
@@ -310,10 +311,11 @@ class ParallelStage(BufferedStage, CallingStage):
         slots = []
         for item in waiting:
             if type(item) is not Redo:
-                slots.append(slot := Slot(item))
+                slots.append(slot := self.slot(item))
                 slot.outcome = DONE
             elif item.after in steps:
-                slots.append(Slot(item.value, step=steps[item.after]))
+                slots.append(slot := self.slot(item.value))
+                slot.step = steps[item.after]
             else:
                 return False
         self._enter(slots)

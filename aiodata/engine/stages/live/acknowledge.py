@@ -1,22 +1,19 @@
 """The stage after a source that acknowledges: it enters each element in a tracker."""
 
-from dataclasses import field
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
+from aiodata.contract import Source, defines
 from aiodata.engine.acks.orders import AckOrder
 from aiodata.engine.acks.tickets import unowned
 from aiodata.engine.acks.tracker import AckTracker
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
+from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.failures import blame
 from aiodata.errors import AiodataError
-from aiodata.fields import NO_EFFECT
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import Node, Trait, plan_node
-from aiodata.plan.nodes.calls import Calls
-from aiodata.plan.nodes.passing import Relay
 
 
 @runtime_checkable
@@ -28,9 +25,9 @@ class AcknowledgedSource(Protocol):
 
 @runtime_checkable
 class ConnectedSource(Protocol):
-    """A source's stage that stays connected until its last acknowledgement."""
+    """The stage of a `Source`, which stays connected until its last acknowledgement."""
 
-    def ack_order(self) -> AckOrder: ...
+    source: Source[Any]
 
     def end_acks(self) -> None: ...
 
@@ -41,8 +38,6 @@ class Acknowledge(Node):
     declares = Trait.ACKNOWLEDGES | Trait.LIVE
     ack: Function | None = None  # None: the source's stage is an `AcknowledgedSource`
     order: AckOrder = "source"
-    # A `Cursor` follows its elements, so they need no tickets.
-    counted: bool = field(default=False, metadata=NO_EFFECT)
 
     @property
     def label(self) -> str:
@@ -52,32 +47,33 @@ class Acknowledge(Node):
         return "its source keeps the position itself, and sends again what was not acknowledged"
 
 
-def with_cursor(plan: Node) -> Node:
-    """Spares the tickets if every element reaches the end of the plan, in the source's order."""
-    chain, node = [], plan
-    while isinstance(node, Relay | Calls) and node.has(Trait.ONE_TO_ONE) and not node.varies():
-        chain.append(node)
-        node = node.input
-    if not isinstance(node, Acknowledge):
-        return plan
-    node = node.changed(counted=True)
-    for later in reversed(chain):
-        node = later.over(node)
-    return node
+class Commit(Acknowledge):
+    """After a source whose position is in the checkpoint."""
+
+    declares = Trait.COMMITS | Trait.LIVE
+
+    def cannot_resume(self) -> None:  # type: ignore[override]
+        return None
 
 
 class _AcknowledgeStage(Stage):
     def __init__(self, node: Acknowledge, context: Context) -> None:
         super().__init__(node, context)
-        self.tracked = not node.counted
-        if (ack := node.ack) is None:
-            assert isinstance(self.upstream, AcknowledgedSource)
+        self.tracked = True
+        # A resume or a shard may stand between. There is none if the source had ended.
+        self._connected = next((s for s in self.tree() if isinstance(s, ConnectedSource)), None)
+        source = self._connected.source if self._connected else Source()
+        if isinstance(self.upstream, AcknowledgedSource):
             ack = Function.of("ack", self.upstream.acknowledge)
-        source, run = self.upstream, self.run
-        order = source.ack_order() if isinstance(source, ConnectedSource) else node.order
-        self.tracker = AckTracker(node, ack, run, order, run.options.max_unacked)
-        if node.counted:
-            run.cursor = self.tracker.cursor
+        else:
+            ack = node.ack or Function.of("ack", source.ack)
+        order = source.ack_order if self._connected else node.order
+        self.tracker = AckTracker(node, ack, self.run, order, self.run.options.max_unacked)
+        self._partition_of = source.partition if defines(type(source), "partition") else None
+        self._source = source
+
+    def partitions(self) -> list[Any]:
+        return [(self.node.key, each) for each in self._source.partitions()]
 
     async def generate(self) -> Chunks:
         run, tracker = self.run, self.tracker
@@ -88,27 +84,21 @@ class _AcknowledgeStage(Stage):
                 await tracker.wait_for_room()
             if not (chunk := await self.pull(max(1, min(self.want, tracker.room())))):
                 return
-            if chunk := self._entered(chunk):
-                yield chunk
+            try:
+                tracker.add(tickets := unowned(chunk))
+            except Exception as error:  # the elements before one with a bad key still pass
+                self.error = blame(error, self.node)
+            if self.node.has(Trait.COMMITS):  # a commit finishes these, whatever the stages do
+                run.uncommitted += tickets
+                tickets = unowned(chunk[: len(tickets)])
+            if self._partition_of is not None:
+                for ticket in tickets:
+                    ticket.partition = self.node.key, self._partition_of(ticket.source)
+            del chunk
+            if tickets:
+                yield tickets
             if self.error is not None:
                 raise self.error
-
-    def at_hand(self, want: int) -> Chunk:
-        if self.error is not None or (room := self.tracker.room()) <= 0:
-            return []
-        chunk = self.upstream.at_hand(min(want, room))
-        return chunk and self._entered(chunk)
-
-    def _entered(self, chunk: Chunk) -> Chunk:
-        """The elements before one with a bad key still pass. The next `take` raises."""
-        try:
-            if self.tracked:
-                self.tracker.add(chunk := unowned(chunk))
-            else:
-                self.tracker.cursor.add(chunk)
-        except Exception as error:
-            self.error = blame(error, self.node)
-        return chunk
 
     async def _keep_acknowledging(self, source: Stage) -> None:
         try:
@@ -117,8 +107,8 @@ class _AcknowledgeStage(Stage):
             read = source.channel.written if isinstance(source, BufferedStage) else 0
             if (left := read - self.tracker.acknowledged) > 0:
                 source.meter.count("unacknowledged", left)
-            if isinstance(source, ConnectedSource):
-                source.end_acks()
+            if self._connected is not None:
+                self._connected.end_acks()
 
     def drain(self) -> None:
         self.tracker.freed.notify()

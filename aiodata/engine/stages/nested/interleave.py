@@ -10,7 +10,7 @@ from aiodata.arguments import AUTOTUNE
 from aiodata.engine.checkpoint.resharding import Resharder, reshards
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.holding import passing_the_limit
+from aiodata.engine.core.holding import exceeding_max_unacked
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.stages.nested.inner import Inner, NestingStage
 from aiodata.engine.stages.nested.originals import Originals
@@ -54,7 +54,7 @@ class InterleaveStage(NestingStage):
 
     def _needing_input(self) -> AbstractContextManager[object]:
         if self.tracked and self.must_wait():  # the open inners cannot finish before it comes
-            return passing_the_limit(self.run, lambda: (inner.item for inner in self.inners()))
+            return exceeding_max_unacked(self.run, lambda: (inner.item for inner in self.inners()))
         return nullcontext()
 
     async def next_input(self) -> Chunk:

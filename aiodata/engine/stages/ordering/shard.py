@@ -10,7 +10,7 @@ from aiodata.engine.checkpoint.resharding import Resharder, reshard_inputs, resh
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.aligning import AligningStage
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.holding import passing_the_limit
+from aiodata.engine.core.holding import exceeding_max_unacked
 from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs
 from aiodata.errors import ShardingError
 from aiodata.log import warn
@@ -127,7 +127,7 @@ class _ShardStage(AligningStage):
 
     async def _read(self, level: int, want: int) -> Chunk:
         if level == 0 and self.tracked and self.withheld:
-            with passing_the_limit(self.run, lambda: self.withheld):
+            with exceeding_max_unacked(self.run, lambda: self.withheld):
                 return await self.pull(want)
         if level == 0:
             return await self.pull(want)

@@ -1,6 +1,5 @@
 """Runs a user's iterator: an async one in a task, a plain one on a thread."""
 
-import math
 import threading
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sequence
 from time import perf_counter
@@ -15,7 +14,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Stage, runs
 from aiodata.engine.failures import blame
 from aiodata.engine.stages.sources.streams import Generated
-from aiodata.engine.tasks.backend import GRACE_SECONDS, task_waiter
+from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.closing import aclose, close
 from aiodata.engine.tasks.threads import ThreadReader
 from aiodata.errors import CheckpointError
@@ -74,10 +73,6 @@ class StreamStage(BufferedStage):
     def has_room(self) -> bool:
         return self.room() > 0
 
-    def ask(self, count: int) -> None:
-        # Answered at once, a parallel map would top its window up in ever smaller reads.
-        (self.channel.fetch if count == 1 else self.channel.request)(count)
-
     def deliver(self, element: Any) -> None:
         if self._skipped < self._to_skip:
             self._skipped += 1
@@ -134,34 +129,20 @@ class StreamStage(BufferedStage):
                 return
 
     async def _read_burst(self, iterator: AsyncIterator[Any]) -> bool:
-        """Reads and rests without the other checks, until one of them is due. False at the end."""
+        """Reads what was asked for without the other checks, until one is due. False at the end."""
         run, channel, meter = self.run, self.channel, self.meter
-        items, readers, resting = channel.items, channel.readable.waiters, channel.room.waiters
-        until, waiter = min(run.next_turn, meter.next_sample), task_waiter()
-        room = self.room()
-        now = started = meter.waiting_since = perf_counter()
+        items, readers = channel.items, channel.readable.waiters
+        until = min(run.next_turn, meter.next_sample)
+        started = meter.waiting_since = perf_counter()
         try:
-            while now < until and not (run.draining or run.stopping or self._cancelled):
-                if room > 0:
-                    items.append(await iterator.__anext__())
-                    room -= 1
-                    channel.written += 1
-                    meter.elements += 1
-                    if readers:
-                        channel.readable.notify()
-                    now = perf_counter()
-                    continue
-                if channel.wanted > channel.written:
+            for _ in range(self.room()):
+                if perf_counter() > until or run.draining or run.stopping or self._cancelled:
                     break
-                meter.working += now - started  # type: ignore[operator]
-                meter.waiting_since, started = None, math.inf
-                resting.append(waiter)
-                await waiter.sleep_again()
-                meter.waiting_since = started = perf_counter()
-                meter.blocked += started - now
-                now, room = started, channel.wanted - channel.written
-                if room > 1:
-                    room = self.room()
+                items.append(await iterator.__anext__())
+                channel.written += 1
+                meter.elements += 1
+                if readers:
+                    channel.readable.notify()
         except StopAsyncIteration:
             return False
         finally:
