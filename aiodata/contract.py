@@ -1,12 +1,20 @@
 """Operator and Source: what to write for a stage or a source of your own."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Sequence
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, cast
 
 In = TypeVar("In")
 Out = TypeVar("Out")
 
 Outputs = Iterable[Out] | AsyncIterator[Out] | Awaitable[Iterable[Out] | None] | None
+
+
+class MadeFrom(NamedTuple):
+    """An output on its way to the engine, with the inputs that it names."""
+
+    output: Any
+    inputs: list[Any]
+    keep: bool
 
 
 class _Recording:
@@ -41,7 +49,24 @@ class Operator(_Recording, Generic[In, Out]):
     positional: ClassVar[bool] = True
     """Whether it must see the whole sequence. If not, each worker may run it on its own share."""
 
+    names_inputs: ClassVar[bool] = False
+    """Whether it says with `made_from` and `let_go` what became of each input, in place of `held`.
+
+    An input stays unfinished until then. This costs the same however many it holds.
+    """
+
+    flushes_early = False
+    """Whether `flush` may also be called midway, when a source waits for what it holds."""
+
+    was_drained = False
+    """Set before `flush`: whether a drain ended the input."""
+
+    # What the engine reads and sets.
     _stopped = False
+    _timer: float | None = None  # seconds, until the engine has taken them up
+    _let_go: list[Any] | None = None  # None unless a source waits to hear of the inputs
+    _partition: Callable[[], Hashable] | None = None
+    _partitions: Callable[[], Iterable[Hashable]] | None = None
 
     def process(self, element: In) -> Outputs[Out]:
         """Takes one element, and gives any number of outputs. A call that raises gives none."""
@@ -65,6 +90,57 @@ class Operator(_Recording, Generic[In, Out]):
     def set_state(self, state: Any) -> None:
         """Makes a new operator go on from what `get_state` returned."""
         raise NotImplementedError(f"{type(self).__name__} must define set_state()")
+
+    # Optional, for speed and for time.
+
+    def inputs_needed(self, outputs: int) -> int | None:
+        """How many inputs it surely needs for so many outputs. 0 ends the stream; None guesses."""
+        return None
+
+    def process_many(self, elements: Sequence[In]) -> Sequence[Out] | None:
+        """What `process` would give for each in turn; or None, having changed nothing."""
+        return None
+
+    def on_ignored(self) -> bool:
+        """Stands for `process` where an earlier stage failed, and positions must not shift.
+
+        Returns whether that element would have had an output.
+        """
+        return True
+
+    def held_as_input(self) -> Iterable[In]:
+        """Inputs that a resume gives to `process` again, so that `get_state` can leave them out.
+
+        Unlike a state, they can be shared among other workers one by one.
+        """
+        return ()
+
+    def on_timer(self) -> Outputs[Out]:
+        """Gives outputs when the time of `set_timer` has come, also while the input is quiet."""
+        return None
+
+    # For its methods to call.
+
+    def set_timer(self, seconds: float | None) -> None:
+        """Has `on_timer` called once, after so long. It replaces the last timer; None cancels."""
+        self._timer = float("inf") if seconds is None else seconds
+
+    def made_from(self, output: Out, inputs: Iterable[In], *, keep: bool = False) -> Out:
+        """Give the result in place of `output`. With `keep`, later outputs need the inputs too."""
+        return output if self._let_go is None else cast("Out", MadeFrom(output, [*inputs], keep))
+
+    def let_go(self, inputs: Iterable[In]) -> None:
+        """Says that no more outputs will be made from these."""
+        if self._let_go is not None:
+            self._let_go += inputs
+
+    def input_partition(self) -> Hashable:
+        """In `process`: the partition that the element came from; None if its source has none."""
+        return self._partition and self._partition()
+
+    def source_partitions(self) -> list[Hashable]:
+        """All partitions that the sources are reading, named as `input_partition` names them."""
+        return list(self._partitions()) if self._partitions else []
 
     def stop(self) -> None:
         """Call this in `process` to take no more input. `flush` follows, and the stream ends."""
@@ -135,6 +211,7 @@ class Source(_Recording, Generic[Out]):
         """Disconnects, after the last `ack`. It runs in the same task as `open` did."""
 
 
-def defines(kind: type[Operator[Any, Any] | Source[Any]], method: str) -> bool:
+def defines(kind: type, method: str) -> bool:
     """Whether a subclass has written this optional method."""
-    return any(method in vars(each) for each in kind.__mro__ if each not in (Operator, Source))
+    own = (each for each in kind.__mro__ if each not in (Operator, Source))
+    return any(callable(vars(each).get(method)) for each in own)

@@ -969,7 +969,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.range(5).take(2))
         [0, 1]
         """
-        from aiodata.operators.take import Take
+        from aiodata.operators.positions import Take
 
         if check.integer("count", count) >= 0:
             warn_of_leakage(self._node, "take")
@@ -981,7 +981,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.range(5).skip(3))
         [3, 4]
         """
-        from aiodata.operators.skip import Skip
+        from aiodata.operators.positions import Skip
 
         if check.integer("count", count) > 0:
             warn_of_leakage(self._node, "skip")
@@ -995,7 +995,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> Dataset.range(6).filter(lambda x: x % 2).assert_cardinality(3).cardinality()
         3
         """
-        from aiodata.operators.assert_cardinality import AssertCardinality
+        from aiodata.operators.positions import AssertCardinality
 
         count = check.integer("expected_cardinality", expected_cardinality, INFINITE)
         return self._then(AssertCardinality, count=count, name=name)
@@ -1008,7 +1008,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.counter().take_while(lambda n: n < 3))
         [0, 1, 2]
         """
-        from aiodata.operators.take_while import TakeWhile
+        from aiodata.operators.positions import TakeWhile
 
         return self._then(TakeWhile, predicate=Function.of("predicate", predicate), name=name)
 
@@ -1018,7 +1018,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable("ab").enumerate(1))
         [(1, 'a'), (2, 'b')]
         """
-        from aiodata.operators.enumerate import Enumerate
+        from aiodata.operators.positions import Enumerate
 
         return self._then(Enumerate, first=check.integer("start", start), name=name)
 
@@ -1364,8 +1364,10 @@ class Dataset(HasPlan, Generic[T_co]):
         settings = {"resume": resume, "epoch": epoch, "ack": ack, "allow_pickle": allow_pickle}
         return SyncDatasetIterator(self._pipeline(background=True, **settings))
 
-    def __aiter__(self) -> DatasetIterator[T_co]:
-        return self.open()
+    def __aiter__(self) -> AsyncIterator[T_co]:
+        from aiodata.engine.running.direct import direct_iterator
+
+        return direct_iterator(self._node) or self.open()
 
     def __iter__(self) -> SyncDatasetIterator[T_co]:
         return self.open_sync()

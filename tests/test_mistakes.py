@@ -83,14 +83,15 @@ def test_a_generator_that_is_returned_again_is_logged(make, caplog):
     assert "has already ended" in caplog.text
 
 
-def test_an_iterator_that_is_first_read_after_closing_is_logged(caplog):
+def test_an_iterator_that_is_first_read_after_closing_is_an_error():
     with numbers().open_sync() as it:
         it.checkpoint()  # by now the first elements are waiting
         next(it)
-    assert list(it) == [] and not caplog.text
+    assert list(it) == []
     with numbers().open_sync() as it:
         pass
-    assert list(it) == [] and "closed before its first read" in caplog.text
+    with pytest.raises(aiodata.AiodataError, match="closed before its first read"):
+        list(it)
 
 
 def test_a_lock_from_an_earlier_pass_explains_the_new_loop():

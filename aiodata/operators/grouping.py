@@ -1,19 +1,18 @@
 """Grouping by key: the first half of group_by_window and of bucket_by_sequence_length."""
 
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from aiodata import arguments
 from aiodata.codec import values
+from aiodata.contract import Operator
 from aiodata.elements.keys import ascending
-from aiodata.engine.core.context import Context
-from aiodata.engine.driver.builtin import Builtin, OperatorNode
 from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.node import Node, Pass, Trait, plan_node
 from aiodata.plan.nodes.interleave import FlatMap
+from aiodata.plan.nodes.operator import OperatorNode
 
 
 @plan_node
@@ -35,7 +34,7 @@ class Group(OperatorNode):
     def arguments(self) -> Mapping[str, Any]:
         return {"sizes": self.sizes, "drop_remainder": self.drop_remainder or None}
 
-    def operator(self, context: Context) -> Builtin:
+    def operator(self, context: Pass) -> Operator[Any, Any]:
         return _Grouping(self)
 
 
@@ -49,13 +48,15 @@ class _WithKey(NamedTuple):
 values.register(_WithKey, "with_key", tuple, lambda plain: _WithKey(*plain))
 
 
-class _Grouping(Builtin):
+class _Grouping(Operator[Any, Any]):
+    names_inputs = True
+
     def __init__(self, node: Group) -> None:
         self.node = node
         self.flushes_early = not node.drop_remainder
         self.groups: dict[Any, tuple[int, list[Any]]] = {}  # by key: the size, and the members
 
-    def wanted(self, outputs: int) -> int:
+    def inputs_needed(self, outputs: int) -> int:
         groups = self.groups.values() if len(self.groups) <= 16 else ()
         return min((size - len(members) for size, members in groups), default=1)
 
@@ -77,22 +78,20 @@ class _Grouping(Builtin):
     def add(self, key: Any, element: Any) -> list[Any]:
         size, members = self.groups[key]
         members.append(element)
-        return [(key, self.groups.pop(key)[1])] if len(members) == size else []
+        return [self.close(key)] if len(members) == size else []
 
     def flush(self) -> list[Any]:
         keys = [] if self.node.drop_remainder else ascending(self.groups)
-        return [(key, self.groups.pop(key)[1]) for key in keys]
+        return [self.close(key) for key in keys]
 
-    def held(self) -> Iterable[Any]:
-        return chain.from_iterable(members for _, members in self.groups.values())
+    def close(self, key: Any) -> Any:
+        members = self.groups.pop(key)[1]
+        return self.made_from((key, members), members)
 
-    def as_input(self) -> Iterable[Any]:
+    def held_as_input(self) -> Iterable[Any]:
         for key, (_, members) in self.groups.items():
             can_be_stored = values.foreign_type(key) is None
             yield from (_WithKey(key, each) if can_be_stored else each for each in members)
-
-    def parts(self, output: tuple[Any, list[Any]]) -> list[Any]:
-        return output[1]
 
 
 class _ReduceWindows(FlatMap):

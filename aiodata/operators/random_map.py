@@ -1,19 +1,17 @@
 """random_map: a stage gives each element a seed, and an ordinary map turns it into a generator."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from aiodata.engine.checkpoint.resharding import Resharder, reshards
-from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Chunk
-from aiodata.engine.driver.builtin import ByPosition, OperatorNode
-from aiodata.engine.random.draws import Seeded
-from aiodata.engine.random.seeded_input import WithSeed
+from aiodata.operators.positions import Counting
 from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import Node, Pass, State, Trait
 from aiodata.plan.nodes.calls import Map
+from aiodata.plan.nodes.operator import OperatorNode
 from aiodata.plan.nodes.shard import shard_identity
+from aiodata.plan.seeds import Seeded, WithSeed
 
 
 class _GiveSeeds(Seeded, OperatorNode):
@@ -23,16 +21,22 @@ class _GiveSeeds(Seeded, OperatorNode):
     def traits(self) -> Trait:
         return self.declares  # the values change with the epoch, but not their positions
 
-    def operator(self, context: Context) -> ByPosition:
+    def epoch_in(self, context: Pass) -> int:
+        return context.epoch + context.held_back  # new noise changes no member of a split
+
+    def on_other_workers(self, states: list[State]) -> State:
+        return {"position": max((state["position"] for state in states), default=0)}
+
+    def operator(self, context: Pass) -> Counting:
         return _Seeding(self.seed_words(context), (*shard_identity(self), *context.path))
 
 
-class _Seeding(ByPosition):
+class _Seeding(Counting):
     def __init__(self, words: list[int], place: tuple[int, ...]) -> None:
         self.words = words
         self.common = (*words, *place)
 
-    def at(self, position: int, chunk: Chunk) -> Chunk:
+    def at(self, position: int, chunk: Sequence[Any]) -> list[Any]:
         return [WithSeed(x, (n, *self.common)) for n, x in enumerate(chunk, position)]
 
     def get_state(self) -> Any:
@@ -61,10 +65,3 @@ def seeded_call(
     """The input and the function for a `RandomMap`."""
     seeds = _GiveSeeds(inputs=(plan,), seed=seed, name=name, internal=True)
     return seeds, Function(fn.given, _WithGenerator(fn), fn.name, fn.is_async, fn.stateless)
-
-
-@reshards(_GiveSeeds)
-def _reshard_give_seeds(node: _GiveSeeds, resharder: Resharder) -> None:
-    reached = max(state.get("position", 0) if state else 0 for state in resharder.states(node))
-    resharder.new.states[node.key] = {"position": reached}
-    resharder.visit(node.input)

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiodata import arguments
-from aiodata.engine.core.context import Context
-from aiodata.engine.driver.builtin import Builtin, OperatorNode
-from aiodata.engine.random.draws import Draws, Seeded
+from aiodata.contract import Operator
 from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import Node, plan_node
+from aiodata.plan.node import Node, Pass, plan_node
 from aiodata.plan.nodes.calls import Map
+from aiodata.plan.nodes.operator import OperatorNode
+from aiodata.plan.seeds import Draws, Seeded
 
 
 class _Classify(Map):
@@ -27,15 +27,18 @@ class _Reject(Seeded, OperatorNode):
     def arguments(self) -> Mapping[str, Any]:
         return {"target_dist": self.target, "initial_dist": self.initial, "seed": self.seed}
 
-    def operator(self, context: Context) -> Builtin:
+    def operator(self, context: Pass) -> Operator[Any, Any]:
         return _Rejecting(self, Draws(self, context))
 
 
-class _Rejecting(Builtin):
+class _Rejecting(Operator[Any, Any]):
     def __init__(self, node: _Reject, draws: Draws) -> None:
         self.node = node
         self.draws = draws
         self.counts = [10] * len(node.target)  # without initial_dist, counted from an even start
+
+    def inputs_needed(self, outputs: int) -> int:
+        return outputs
 
     def process(self, element: tuple[int, Any]) -> list[Any]:
         label = element[0]

@@ -1,17 +1,17 @@
 """split: disjoint parts whose members depend only on a seed, and on a position or a key."""
 
+from collections.abc import Sequence
 from itertools import accumulate, compress, pairwise
 from typing import Any
 
 import numpy as np
 
-from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Chunk
-from aiodata.engine.driver.builtin import ByPosition, OperatorNode
-from aiodata.engine.random.permutation import Permutation, mix
+from aiodata.operators.positions import Counting
 from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import UNKNOWN, Node, Trait, argument, plan_node
+from aiodata.plan.node import UNKNOWN, Node, Pass, Trait, argument, plan_node
 from aiodata.plan.nodes.calls import Filter
+from aiodata.plan.nodes.operator import OperatorNode
+from aiodata.plan.permutation import Permutation, mix
 from aiodata.plan.tree import first_varying, past_transparent
 
 _SCALE = 2**64
@@ -50,7 +50,8 @@ class _SplitByPosition(OperatorNode):
     """With a known length the parts have exact sizes; else each position is hashed."""
 
     kind = "split"
-    declares = Trait.POSITIONAL | Trait.SELECTS
+    declares = Trait.POSITIONAL | Trait.SELECTS | Trait.COUNTS_FAILURES
+    reads_epoch_zero = True  # another order would mean other members
     share: tuple[float, float] = argument()
     seed: int = argument()
 
@@ -62,21 +63,18 @@ class _SplitByPosition(OperatorNode):
         size = self.input.cardinality()
         return len(self.bounds(size)) if size >= 0 else UNKNOWN
 
-    def input_context(self, context: Context) -> Context:
-        return context.counting_failures().but(epoch=0)  # another order would mean other members
-
-    def operator(self, context: Context) -> ByPosition:
+    def operator(self, context: Pass) -> Counting:
         _check_steady(self.input)  # again, since options may have given up the order
         return _Splitting(self)
 
 
-class _Splitting(ByPosition):
+class _Splitting(Counting):
     def __init__(self, node: _SplitByPosition) -> None:
         size, self.salt = node.input.cardinality(), _hash(node.seed, "position")
         self.permutation = Permutation(size, [self.salt]) if 0 <= size < 2**62 else None
         self.own = node.bounds(_SCALE if self.permutation is None else size)
 
-    def at(self, position: int, chunk: Chunk) -> Chunk:
+    def at(self, position: int, chunk: Sequence[Any]) -> list[Any]:
         places, permutation = range(position, position + len(chunk)), self.permutation
         ranks = permutation.of(places) if permutation else [mix(p ^ self.salt) for p in places]
         return list(compress(chunk, map(self.own.__contains__, ranks)))

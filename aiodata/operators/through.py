@@ -4,17 +4,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiodata.contract import Operator, defines
-from aiodata.engine.checkpoint.resharding import reshards
-from aiodata.engine.core.context import Context
-from aiodata.engine.driver.builtin import OperatorNode, hand_over_states
 from aiodata.errors import AiodataError
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.node import Node, Pass, Trait, plan_node
+from aiodata.plan.nodes.operator import WholeStates
 from aiodata.plan.tree import find
 
 
 @plan_node
-class Through(OperatorNode):
+class Through(WholeStates):
     kind = "through"
+    gives_users_objects = True
     make: Callable[[], Operator[Any, Any]]
     operator_type: type[Operator[Any, Any]]
 
@@ -29,12 +28,16 @@ class Through(OperatorNode):
     def arguments(self) -> Mapping[str, Any]:
         return {"operator": self.operator_type.__name__}
 
+    def varies(self) -> str | None:
+        timed = defines(self.operator_type, "on_timer")
+        return "has a timer, which differs between workers; shard before it" if timed else None
+
     def cannot_resume(self) -> str | None:
         if defines(self.operator_type, "get_state"):
             return None
         return f"{self.operator_type.__name__} does not define get_state() and set_state()"
 
-    def operator(self, context: Context) -> Operator[Any, Any]:
+    def operator(self, context: Pass) -> Operator[Any, Any]:
         return self.make()
 
 
@@ -47,15 +50,14 @@ def through(plan: Node, make: Callable[[], Operator[Any, Any]], name: str | None
     kind = type(operator)
     if make() is operator:
         raise ValueError(f"make_operator must make a new {kind.__name__} at each call")
-    if kind.one_to_one and (defines(kind, "flush") or defines(kind, "held")):
+    gives_later = defines(kind, "flush") or defines(kind, "on_timer")
+    holds = kind.names_inputs or defines(kind, "held")
+    if kind.one_to_one and (gives_later or holds):
         raise TypeError(f"{kind.__name__} is one_to_one, so it cannot define flush() or held()")
     source = find(plan, Trait.ACKNOWLEDGES)
-    if source and defines(kind, "flush") and not defines(kind, "held"):
+    if source and gives_later and not holds:
         raise AiodataError(
-            f"{kind.__name__} defines flush() but not held(), so {source.place} would acknowledge "
-            "elements that it still holds. Return them from held()"
+            f"{kind.__name__} gives outputs later but does not define held(), so {source.place} "
+            "would acknowledge elements that it still holds. Return them from held()"
         )
     return Through(inputs=(plan,), make=make, operator_type=kind, name=name)
-
-
-reshards(Through)(hand_over_states)

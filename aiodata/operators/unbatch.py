@@ -2,13 +2,10 @@
 
 from typing import Any
 
+from aiodata.contract import Operator
 from aiodata.elements.batches import rows_of
-from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Stage, runs
-from aiodata.engine.driver.builtin import Builtin, OperatorNode
-from aiodata.engine.driver.operator_stage import OperatorStage
-from aiodata.engine.stages.batches.slices import SlicingStage
-from aiodata.plan.node import UNKNOWN, Trait
+from aiodata.plan.node import UNKNOWN, Pass, Trait
+from aiodata.plan.nodes.operator import OperatorNode
 
 
 class Unbatch(OperatorNode):
@@ -25,21 +22,16 @@ class Unbatch(OperatorNode):
             return UNKNOWN
         return size if size < 0 else size * rows
 
-    def operator(self, context: Context) -> Builtin:
+    def operator(self, context: Pass) -> Operator[Any, Any]:
         return _Unbatching(keep_arrow=self.internal)
 
 
-class _Unbatching(Builtin):
+class _Unbatching(Operator[Any, Any]):
     def __init__(self, keep_arrow: bool) -> None:
         self._keep_arrow = keep_arrow
 
-    def wanted(self, outputs: int) -> int:
+    def inputs_needed(self, outputs: int) -> int:
         return 1
 
     def process(self, element: Any) -> list[Any]:
         return list(rows_of(element, keep_arrow=self._keep_arrow))
-
-
-@runs(Unbatch)
-def _start(node: Unbatch, context: Context) -> Stage:
-    return (SlicingStage if node.columnar else OperatorStage)(node, context)

@@ -8,11 +8,11 @@ from typing import Any
 
 import anyio
 
+from aiodata.contract import Operator
 from aiodata.elements.keys import as_key
-from aiodata.engine.core.context import Context
-from aiodata.engine.driver.builtin import Builtin, OperatorNode
 from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import Trait, plan_node
+from aiodata.plan.node import Pass, Trait, plan_node
+from aiodata.plan.nodes.operator import OperatorNode
 
 
 @plan_node
@@ -31,12 +31,12 @@ class Unique(OperatorNode):
             return None
         return "forgets by time, which differs between workers; use limit=, or shard before it"
 
-    def operator(self, context: Context) -> Builtin:
+    def operator(self, context: Pass) -> Operator[Any, Any]:
         bounded = self.limit is not None or self.ttl is not None
         return _Forgetting(self) if bounded else _Deduplicating(self)
 
 
-class _Deduplicating(Builtin):
+class _Deduplicating(Operator[Any, Any]):
     def __init__(self, node: Unique) -> None:
         self.key_of = node.key_of
         self.seen: set[Hashable] = set()

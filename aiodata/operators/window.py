@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from aiodata.contract import Operator
 from aiodata.elements.structure import transpose
-from aiodata.engine.core.context import Context
-from aiodata.engine.driver.builtin import Builtin, OperatorNode
-from aiodata.plan.node import Trait, argument, plan_node
+from aiodata.plan.node import Pass, Trait, argument, plan_node
+from aiodata.plan.nodes.operator import OperatorNode
 
 
 @plan_node
 class Window(OperatorNode):
     kind = "window"
-    declares = Trait.POSITIONAL | Trait.UNTRACKABLE
+    declares = Trait.POSITIONAL
     size: int = argument()
     shift: int = argument()
     stride: int = argument()
@@ -31,23 +31,26 @@ class Window(OperatorNode):
             return max(0, (size - self.span) // self.shift + 1)
         return -(-size // self.shift)
 
-    def operator(self, context: Context) -> Builtin:
+    def operator(self, context: Pass) -> Operator[Any, Any]:
         return _Windowing(self)
 
 
-class _Windowing(Builtin):
+class _Windowing(Operator[Any, Any]):
+    names_inputs = True
+
     def __init__(self, node: Window) -> None:
         self.node = node
         self.span = node.span
         self.elements: list[Any] = []
         self.to_skip = 0
 
-    def wanted(self, outputs: int) -> int:
+    def inputs_needed(self, outputs: int) -> int:
         return self.to_skip + self.span - len(self.elements)
 
     def process(self, element: Any) -> list[Any]:
         if self.to_skip:
             self.to_skip -= 1
+            self.let_go([element])
             return []
         self.elements.append(element)
         return [self.next_window()] if len(self.elements) == self.span else []
@@ -60,10 +63,11 @@ class _Windowing(Builtin):
         node = self.node
         members = self.elements[:: node.stride]
         self.to_skip = max(0, node.shift - len(self.elements))
+        self.let_go(self.elements[: node.shift])
         del self.elements[: node.shift]
-        return transpose(members, node.as_dataset)
+        return self.made_from(transpose(members, node.as_dataset), members, keep=True)
 
-    def held(self) -> list[Any]:
+    def held_as_input(self) -> list[Any]:
         return self.elements
 
     def get_state(self) -> Any:

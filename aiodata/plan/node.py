@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import MISSING, FrozenInstanceError, dataclass, field
 from enum import IntFlag, auto
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform
 
 from aiodata.fields import NO_EFFECT
 from aiodata.log import user_line
@@ -31,6 +31,7 @@ class Trait(IntFlag):
     SHUFFLES = auto()  # changes only the order
     PER_EPOCH = auto()  # the sequence changes with the epoch
     KEEPS_GAPS = auto()  # leaves the place of an ignored failure open for a later stage
+    COUNTS_FAILURES = auto()  # an ignored failure above it uses up a position
     LISTS_FILES = auto()
     READS_FILES = auto()
     STREAMS = auto()  # runs a user's iterator, which may be quiet or endless
@@ -156,6 +157,11 @@ class Node:
         """The length of the longest chain of nodes that ends here, as the user wrote it."""
         return 1 + max([node.depth for node in self.inputs], default=0)
 
+    @property
+    def may_grow(self) -> bool:
+        """Whether a resume may give it more input, also after it has ended."""
+        return any(node.may_grow for node in self.inputs)
+
     def configured(self, options: Options) -> "Node":
         """This node with the settings that it leaves to the options filled in."""
         return self
@@ -215,6 +221,26 @@ class Node:
 
     def noting(self, note: str) -> Self:
         return self if note in self.notes else self.changed(notes=(*self.notes, note))
+
+
+class Pass(Protocol):
+    """What a node may know of the pass that runs it."""
+
+    epoch: int
+    held_back: int  # how many epochs a later split has taken off that, to keep its members
+    path: tuple[int, ...]  # which inner dataset this is; empty at the top
+    nodes: dict[int, Node]  # the user's plan by key, before the optimizer
+
+    @property
+    def entropy(self) -> dict[Any, int]:
+        """The seeds of unseeded stages."""
+
+    @property
+    def tracking(self) -> bool:
+        """Whether a source waits to hear that its elements are finished."""
+
+    def state(self, node: Node) -> State:
+        """The node's own saved state; empty on a fresh start."""
 
 
 def total_cardinality(nodes: Iterable[Node]) -> int:

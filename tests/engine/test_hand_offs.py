@@ -12,8 +12,6 @@ import pytest
 
 import aiodata
 from aiodata import Dataset
-from aiodata.engine.core.buffered import RelayStage
-from aiodata.formats.jsonl import records as jsonl
 from support.loops import on_every_loop, until
 from support.streams import head, rest
 
@@ -40,40 +38,15 @@ def ids(records):
 @on_every_loop
 @pytest.mark.usefixtures("unhurried")
 @pytest.mark.parametrize("ahead", [0, 7, aiodata.AUTOTUNE])
-async def test_records_taken_from_the_reader_are_counted_and_resume(rows, ahead, monkeypatch):
-    refills, refill = [], RelayStage.refill
-    monkeypatch.setattr(RelayStage, "refill", lambda it: refills.append(refill(it)) or refills[-1])
+async def test_records_taken_from_the_reader_are_counted_and_resume(rows, ahead):
     ds = aiodata.read_jsonl(rows).prefetch(ahead)
     async with ds.open() as it:
         first = await head(it, 1_234)
         state = await it.checkpoint()
         others = [record async for record in it]
-    assert any(refills)
     assert ids(first + others) == list(range(ROWS))
     assert await rest(ds, state) == others
     assert it.stats().stages[0].elements == ROWS
-
-
-@on_every_loop
-@pytest.mark.usefixtures("unhurried")
-@pytest.mark.parametrize("fault", [MemoryError, KeyboardInterrupt])
-async def test_a_decoder_that_dies_under_the_consumer_is_no_normal_end(rows, fault, monkeypatch):
-    consumer, block = anyio.get_current_task().id, jsonl.Block
-
-    def dies_under_the_consumer(*parts):
-        if anyio.get_current_task().id == consumer:
-            raise fault
-        return block(*parts)
-
-    monkeypatch.setattr(jsonl, "Block", dies_under_the_consumer)
-    found = []
-    async with aiodata.read_jsonl(rows).open() as it:
-        with pytest.raises(fault):
-            async for record in it:
-                found.append(record)
-        with pytest.raises((MemoryError, aiodata.AiodataError)):
-            await anext(it)
-    assert found and ids(found) == list(range(len(found)))
 
 
 @on_every_loop

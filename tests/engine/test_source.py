@@ -40,7 +40,9 @@ class Quiet(Pages):
         await anyio.sleep_forever()
 
 
-class Queue(Quiet):
+class Queue(Source):
+    __init__, read, at_the_end = Pages.__init__, Pages.read, Quiet.at_the_end
+
     async def open(self):
         self.heartbeats = await anyio.create_task_group().__aenter__()
 
@@ -49,7 +51,7 @@ class Queue(Quiet):
 
     async def aclose(self):
         await self.heartbeats.__aexit__(None, None, None)
-        await super().aclose()
+        await Pages.aclose(self)
 
 
 @on_every_loop

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 import aiodata.testing
-from aiodata import AiodataError, AiodataWarning, CheckpointError, Dataset, Operator, Options
+from aiodata import AiodataError, CheckpointError, Dataset, Operator, Options
 from support.loops import on_every_loop, until
 
 
@@ -185,7 +185,7 @@ async def test_mistakes_in_the_contract_are_named():
         await Dataset.range(1).through(Twice).to_list()
     with pytest.raises(AiodataError, match="the very objects"):
         await anext(aiter(queue(range(9), []).through(Copies)))
-    with pytest.raises(AiodataError, match=r"defines flush\(\) but not held"):
+    with pytest.raises(AiodataError, match="does not define held"):
         queue([], []).through(Silent)
     with pytest.raises(TypeError, match="must be an Operator class"):
         Dataset.range(1).through(Gather())
@@ -196,17 +196,6 @@ async def test_mistakes_in_the_contract_are_named():
             await it.checkpoint()
 
 
-@pytest.mark.parametrize("empty", [[], (), ""], ids=["list", "tuple", "text"])
-async def test_a_scan_that_gathers_acknowledging_messages_warns(empty):
-    def gather(state, message):
-        state = state + (str(message) if empty == "" else type(empty)([message]))
-        return (empty, state) if len(state) >= 10 else (state, None)
-
-    with pytest.warns(AiodataWarning, match="Use batch, or an Operator"):
-        [x async for x in queue(range(17), [], ends=True).scan(empty, gather)]
-
-
-async def test_a_scan_that_counts_acknowledging_messages_does_not_warn(caplog):
-    ds = queue(range(3), [], ends=True).scan((0, {}), lambda s, x: ((s[0] + x, {x: 1}), s[0]))
-    assert [x async for x in ds] == [0, 0, 1]
-    assert not caplog.records
+def test_a_scan_over_an_acknowledging_source_is_refused():
+    with pytest.raises(AiodataError, match='position="checkpoint"'):
+        queue(range(3), []).map(abs).scan(0, lambda total, x: (total + x, total))

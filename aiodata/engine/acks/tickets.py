@@ -21,7 +21,8 @@ class Ticket:
     `value`. In a branch of `route`, that element is a ticket of the pipeline before.
     """
 
-    __slots__ = ("open", "owners", "partition", "source", "value")
+    __slots__ = ("named", "open", "owners", "partition", "source", "value")
+    named: list["Ticket"]  # set if it waits on more inputs than it was made from
     partition: Any  # set only by a source that has partitions
 
     def __init__(self, value: Any, owners: Sequence["Owner | Ticket"]) -> None:
@@ -74,7 +75,7 @@ def sources_of(tickets: Iterable[Ticket]) -> tuple[Any, ...]:
     while unseen:
         if (ticket := unseen.pop()) not in seen:
             seen.add(ticket)
-            if parts := ticket._parts():
+            if parts := getattr(ticket, "named", None) or ticket._parts():
                 unseen += reversed(parts)
             elif ticket.source is not _MADE:
                 found.append(ticket.source)

@@ -29,6 +29,15 @@ class Context:
     outer: Ticket | None = None  # of the element that this inner dataset was made from
     serving: bool = False  # feeds the elements of a stream, so it goes on during a drain
     inner_check: Callable[[Node], None] | None = None  # a later shard vets each inner dataset
+    held_back: int = 0  # how many epochs a later split has taken off `epoch`
+
+    @property
+    def entropy(self) -> dict[Any, int]:
+        return self.run.entropy
+
+    @property
+    def tracking(self) -> bool:
+        return self.run.tracking
 
     def but(self, **fields: Any) -> "Context":
         copy = object.__new__(Context)
@@ -38,10 +47,6 @@ class Context:
     def state(self, node: Node) -> State:
         """The node's own saved state; empty on a fresh start."""
         return {} if self.saved is None else self.saved.states.get(node.key, {})
-
-    def counting_failures(self) -> "Context":
-        """For a reader that goes by position: an ignored failure must use one up."""
-        return self.but(gaps=bool(self.handlers))
 
     def resuming(self, plain: State | None) -> "Context":
         return self.but(saved=None if plain is None else Snapshot(plain))

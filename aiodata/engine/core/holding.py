@@ -46,7 +46,7 @@ class HoldingStage(Stage):
         holds_tickets = context.run.tracking and find(node, Trait.ACKNOWLEDGES) is not None
         gives_up = timed or (holds_tickets and can_flush)
         super().__init__(node, context, [relayed(node.input)] if gives_up else None)
-        self._holds_tickets, self._timed = holds_tickets, timed
+        self._holds_tickets, self._can_flush = holds_tickets, can_flush
         self._relay: BufferedStage | None = None
         if gives_up and isinstance(self.upstream, BufferedStage):
             self._relay = self.upstream
@@ -56,35 +56,37 @@ class HoldingStage(Stage):
     def holdings(self) -> Iterable[Any]:
         raise NotImplementedError
 
-    def _holds_up_a_source(self) -> bool:
-        return self._holds_tickets and self.run.source_waits_for(self.holdings)
-
     async def more(self, want: int, deadline: float | None = None) -> Chunk | None:
         """Like `pull`, but None if the stage should flush instead."""
-        if self._relay is not None:
-            self._relay.begin()
-            channel = self._relay.channel
-            if not channel.is_ready():
-                started = perf_counter()
-                channel.request(want)
-                wait = channel.readable.wait(
-                    lambda: channel.is_ready() or self._holds_up_a_source()
-                )
-                if deadline is None:
-                    await wait
-                else:
-                    with anyio.CancelScope(deadline=deadline):
-                        await wait
-                self.meter.starved += perf_counter() - started
-                if not channel.is_ready():
-                    return None
-            if not channel.items and isinstance(channel.error, Suspended) and self._timed:
-                if any(True for _ in self.holdings()):
-                    return None
-        elif self._holds_tickets:
+        if self._holds_tickets and not self._can_flush:
             with exceeding_max_unacked(self.run, self.holdings):
-                return await self.pull(want)
-        return await self.pull(want)
+                return await self.pull(want) if await self._arrives(want, deadline) else None
+        if self._relay is None or await self._arrives(want, deadline):
+            return await self.pull(want)
+        return None
+
+    async def _arrives(self, want: int, deadline: float | None) -> bool:
+        if self._relay is None:
+            return True
+        self._relay.begin()
+        channel, gives_way = self._relay.channel, self._holds_tickets and self._can_flush
+        if not channel.is_ready():
+            started = perf_counter()
+            channel.request(want)
+            wait = channel.readable.wait(
+                lambda: (
+                    channel.is_ready() or (gives_way and self.run.source_waits_for(self.holdings))
+                )
+            )
+            if deadline is None:
+                await wait
+            else:
+                with anyio.CancelScope(deadline=deadline):
+                    await wait
+            self.meter.starved += perf_counter() - started
+        if deadline is not None and self._can_flush and isinstance(channel.error, Suspended):
+            return bool(channel.items) or not any(True for _ in self.holdings())
+        return channel.is_ready()
 
     async def more_if_ready(self, want: int) -> Chunk | None:
         """Like `more`, but None unless the stages above can answer without waiting."""

@@ -1,33 +1,41 @@
 """The one stage that drives any operator."""
 
 import inspect
+import math
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from time import perf_counter
 from types import GeneratorType, NoneType
-from typing import Any
+from typing import Any, cast
+
+import anyio
 
 from aiodata.contract import defines
 from aiodata.elements.columns.block import as_rows
-from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.acks.tickets import Ticket, partition_of
+from aiodata.engine.checkpoint.resharding import Resharder, reshard_inputs, reshards
+from aiodata.engine.checkpoint.snapshot import Snapshot, Unfinished
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs
-from aiodata.engine.driver.builtin import Builtin, ByPosition, OperatorNode, Vectorized
 from aiodata.engine.driver.tickets import OperatorTickets
 from aiodata.engine.failures import GAP
+from aiodata.engine.stages.batches.slices import SlicingStage
 from aiodata.plan.calls.functions import is_awaitable
-from aiodata.plan.node import Trait
+from aiodata.plan.node import State, Trait
+from aiodata.plan.nodes.operator import OperatorNode, WholeStates
+from aiodata.plan.nodes.slicing import Slicing
 from aiodata.plan.tree import find
 
 _READY_RESULTS = frozenset({list, tuple, GeneratorType, NoneType})
 _LONGEST_SECONDS = 0.003  # after this long, the outputs that are ready go on
 _MOST_GUESSED_INPUTS = 256
-_FEWEST_AT_ONCE = 8
 
 
 @runs(OperatorNode)
 def _start(node: OperatorNode, context: Context) -> Stage:
+    if node.columnar and node.has(Trait.MAKES_COLUMNS):
+        return SlicingStage(node, context)
     return (PassStage if node.has(Trait.NOOP) else OperatorStage)(node, context)
 
 
@@ -38,36 +46,42 @@ class OperatorStage(HoldingStage):
 
     def __init__(self, node: OperatorNode, context: Context) -> None:
         self.operator = operator = node.operator(context)
-        flushes_early = isinstance(operator, Builtin) and operator.flushes_early
-        super().__init__(node, context, can_flush=flushes_early)
+        kind = type(operator)
+        self._timed = defines(kind, "on_timer")
+        super().__init__(node, context, timed=self._timed, can_flush=operator.flushes_early)
+        self.gives_users_objects = node.gives_users_objects
         operator._events = self.meter.counts
+        if self.tracked:
+            self._tickets = OperatorTickets(operator, resumed=context.saved is not None)
+            operator._partition = lambda: partition_of(self._given)
+            operator._partitions = self.partitions
         if saved := context.state(node):
-            operator.set_state(saved if isinstance(operator, Builtin) else saved["operator"])
-        self._holds = defines(type(operator), "held")
+            operator.set_state(node.restored(saved))
+        self._holds = operator.names_inputs or defines(kind, "held")
+        self._takes_chunks = defines(kind, "process_many")
+        self._takes_ranges = isinstance(node, Slicing) and self.upstream.give_ranges()
         self._one_to_one = node.has(Trait.ONE_TO_ONE)
-        self._tickets = OperatorTickets(operator)
+        self._loses_unread = find(node, Trait.ONE_SHOT) is not None
         self._unread: deque[Any] = deque()
+        self._given: Any = None  # the input of the latest call
         self._ready: Chunk = []
         self._delivered = 0  # of those that are ready
         self._unfinished: tuple[Any, Any] | None = None  # an input, and its error or awaitable
         self._is_finishing = self._awaits_aside = False  # who is dealing with `_unfinished`
         self._flushed = False
+        self._deadline = math.inf
         self._inputs_read = self._outputs_made = 0
-        self._loses_unread = find(node, Trait.ONE_SHOT) is not None
-        self._takes_ranges = (
-            isinstance(operator, ByPosition)
-            and operator.only_slices
-            and self.upstream.give_ranges()
-        )
-        self.gives_users_objects = not isinstance(operator, Builtin) or (
-            self._one_to_one and not isinstance(operator, ByPosition)
-        )
 
     def input_context(self) -> Context:
-        return self.node.input_context(super().input_context())
+        context = super().input_context()
+        if self.node.has(Trait.COUNTS_FAILURES):
+            context.gaps = bool(context.handlers)
+        if self.node.reads_epoch_zero:
+            context.epoch, context.held_back = 0, context.held_back + context.epoch
+        return context
 
     def holdings(self) -> Iterable[Any]:
-        return self._tickets.held()
+        return self._tickets.held() if self.tracked else ()
 
     async def generate(self) -> Chunks:
         operator = self.operator
@@ -86,63 +100,68 @@ class OperatorStage(HoldingStage):
             elif self._unread and not operator._stopped:
                 await self.run.before_calls()
                 self._process_unread()
-            elif not (chunk := [] if operator._stopped else await self._read()):
-                await self._flush()
+            elif self._timed and self._is_due():
+                self._deadline = math.inf
+                await self._call_without_input(operator.on_timer)
+            elif chunk := [] if operator._stopped else await self._read():
+                self._accept(chunk)
+                del chunk
+            elif chunk is not None or not self._is_due():
+                operator.was_drained = self.run.draining
+                if defines(type(operator), "flush"):
+                    await self._call_without_input(operator.flush)
                 self._flushed = chunk is not None
-            elif isinstance(operator, ByPosition) and self._is_plain(chunk):
-                if outputs := operator.process_chunk(chunk):
-                    yield outputs if self.node.columnar else as_rows(outputs)
-                del chunk, outputs
-            elif self._process_at_once(chunk):
-                del chunk
-            else:
-                self._unread += chunk
-                del chunk
+
+    def _is_due(self) -> bool:
+        now, operator = anyio.current_time(), self.operator
+        if operator._timer is not None:
+            self._deadline, operator._timer = now + operator._timer, None
+        return self._deadline <= now + 1e-9
 
     def _next_ready(self) -> Chunk:
         start, self._delivered = self._delivered, self._delivered + self.want
-        chunk = self._ready[start : self._delivered]
-        if self._delivered >= len(self._ready):
+        chunk = self._ready
+        if self._delivered >= len(chunk):
             self._ready, self._delivered = [], 0
+        if start or self._ready:
+            chunk = chunk[start : start + self.want]
         self._outputs_made += len(chunk)
         return chunk
 
     async def _read(self) -> Chunk | None:
-        """Empty at the end, and None if the operator should flush and then go on."""
+        """Empty at the end. None if the timer is due, or the operator should flush and go on."""
         if not (wanted := self._wanted()):
             return []
-        chunk = await (self.more(wanted) if self._holds else self.pull(wanted))
+        chunk = await (
+            self.more(wanted, self._deadline) if self._holds or self._timed else self.pull(wanted)
+        )
         self._inputs_read += len(chunk or ())
         return chunk
 
     def _wanted(self) -> int:
-        operator, meter = self.operator, self.upstream.meter
-        if isinstance(operator, Builtin):
-            wanted = operator.wanted(self.want)
-        elif self._one_to_one:
+        meter, wanted = self.upstream.meter, self.operator.inputs_needed(self.want)
+        if wanted is None and (self._one_to_one or self.node.has(Trait.SELECTS)):
             wanted = self.want
-        else:
+        elif wanted is None:
             # Half of what it has needed so far: what is read and not needed is wasted work.
             usual = self.want * self._inputs_read // (2 * self._outputs_made + 2)
             wanted = 1 if self._loses_unread else min(usual or 1, _MOST_GUESSED_INPUTS)
-        if meter.foreign_type and not isinstance(operator, ByPosition):
+        if meter.foreign_type and (self._holds or not self._takes_chunks):
             return min(wanted, 1)  # keeps objects that need pickle out of checkpoints
         if self._takes_ranges or wanted <= self.want:
             return wanted
         return min(wanted, self.run.budget.elements(meter.element_bytes))
 
-    def _is_plain(self, chunk: Chunk) -> bool:
-        if self.tracked:
-            return False
-        may_have_gaps = self.upstream.context.gaps and isinstance(chunk, list)
-        return not may_have_gaps or not any(element is GAP for element in chunk)
-
-    def _process_at_once(self, chunk: Chunk) -> bool:
-        if len(chunk) < _FEWEST_AT_ONCE or not isinstance(self.operator, Vectorized):
-            return False
-        outputs = self.operator.process_all(chunk) if self._is_plain(chunk) else None
-        self._ready = outputs or []
-        return outputs is not None
+    def _accept(self, chunk: Chunk) -> None:
+        outputs = None
+        if self._takes_chunks and not self.tracked:
+            may_have_gaps = self.upstream.context.gaps and isinstance(chunk, list)
+            if not may_have_gaps or not any(element is GAP for element in chunk):
+                outputs = self.operator.process_many(chunk)
+        if outputs is None:
+            self._unread += chunk
+        elif outputs:
+            self._ready = cast("Chunk", outputs) if self.node.columnar else as_rows(outputs)
 
     def _process_unread(self) -> None:
         """Stops at a call that fails or has to be awaited, so that earlier outputs go first."""
@@ -150,15 +169,23 @@ class OperatorStage(HoldingStage):
         tracked, one_to_one, want = self.tracked, self._one_to_one, self.want
         started = perf_counter()
         while unread and len(ready) < want and not operator._stopped:
-            item, count = unread.popleft(), len(ready)
-            element = item.value if tracked else item
+            element = item = unread.popleft()
+            count = len(ready)
+            if tracked:
+                self._given, element = item, item.value
+            if element is GAP:  # an ignored failure keeps its position, unseen by `process`
+                if operator.on_ignored() and self.context.gaps:
+                    ready.append(item)
+                else:
+                    self.discard([item])
+                continue
             try:
-                result: Any = self._past_gap() if element is GAP else operator.process(element)
+                result: Any = operator.process(element)
                 if type(result) not in _READY_RESULTS:
                     self._unfinished = (item, result)
                     break
                 ready += result or ()
-                if one_to_one and len(ready) != count + 1 and element is not GAP:
+                if one_to_one and len(ready) != count + 1:
                     raise self._miscounted(len(ready) - count)
             except Exception as error:
                 del ready[count:]
@@ -169,11 +196,6 @@ class OperatorStage(HoldingStage):
             if (seconds := perf_counter() - started) > _LONGEST_SECONDS:
                 self.meter.longest_block = max(self.meter.longest_block, seconds)
                 break
-
-    def _past_gap(self) -> Chunk:
-        """An ignored failure keeps its position, and no function of the user's sees it."""
-        count = len(self.operator.process(GAP)) if isinstance(self.operator, ByPosition) else 1
-        return [GAP] * count if self.context.gaps else []
 
     def _miscounted(self, count: int) -> ValueError:
         name = type(self.operator).__name__
@@ -190,9 +212,7 @@ class OperatorStage(HoldingStage):
         try:
             if isinstance(result, Exception):
                 raise result
-            outputs = await self.call(self._outputs_of, result)
-            if self._one_to_one and len(outputs) != 1:
-                raise self._miscounted(len(outputs))
+            await self.call(self._complete, item, result)
         except Exception as error:
             leaves_gap = self.context.gaps and self._one_to_one
             await self.report(self.value(item), error, leaves_gap=leaves_gap, items=[item])
@@ -200,8 +220,13 @@ class OperatorStage(HoldingStage):
                 self._ready = self.replaced([item], [GAP])
             elif self.tracked:
                 self._tickets.after_failure(item)
-        else:
-            self._ready = self._with_tickets(item, outputs)
+            self._unfinished = None
+
+    async def _complete(self, item: Any, result: Any) -> None:
+        outputs = await self._outputs_of(result)
+        if self._one_to_one and len(outputs) != 1:
+            raise self._miscounted(len(outputs))
+        self._ready += self._with_tickets(item, outputs)
         self._unfinished = None
 
     def finish_begun_call(self) -> None:
@@ -214,14 +239,9 @@ class OperatorStage(HoldingStage):
 
     async def _await_aside(self, item: Any, result: Any) -> None:
         try:
-            outputs = await self._outputs_of(result)
-            if self._one_to_one and len(outputs) != 1:
-                raise self._miscounted(len(outputs))
+            await self._complete(item, result)
         except Exception as error:
             self._unfinished = (item, error)
-        else:
-            self._ready += outputs
-            self._unfinished = None
         finally:
             self._awaits_aside = False
             self.run.call_ended.notify()
@@ -229,13 +249,11 @@ class OperatorStage(HoldingStage):
     def is_calling(self) -> bool:
         return self._awaits_aside and not (self.tasks and self.tasks.cancelled)
 
-    async def _flush(self) -> None:
-        if not defines(type(self.operator), "flush"):
-            return
+    async def _call_without_input(self, method: Callable[[], Any]) -> None:
         await self.run.before_calls()
-        held = list(self.operator.held())
+        held = [] if self._timed else list(self.operator.held())
         try:
-            outputs = await self.run.calling(self._outputs_of(self.operator.flush()))
+            outputs = await self.run.calling(self._outputs_of(method()))
         except Exception as error:
             await self.report(held, error, items=self.holdings())
             outputs = []
@@ -259,20 +277,19 @@ class OperatorStage(HoldingStage):
             snapshot.check(self.upstream)
         elif not node.has(Trait.ONE_TO_ONE | Trait.SELECTS):
             snapshot.check(self)
-        ready = self._ready[self._delivered :]
+        ready = list(self._ready[self._delivered :])
         if ready and not self.tracked and (smaller := node.state_that_flushes(ready)) is not None:
-            snapshot.hold_shared(node.key, [node.flushing({"operator": smaller})])
+            snapshot.hold_shared(node.key, [_flushing(node, node.stored(smaller))])
         else:
             snapshot.hold_at(node.key, ready)
-        if self._flushed:
+        # What a flush leaves in a user's operator might be given a second time.
+        if self._flushed and (node.gives_users_objects or not node.may_grow):
             snapshot.ended.append(node.key)
             return
-        if not isinstance(operator, Builtin):
-            snapshot.states[node.key] = {"operator": snapshot.kept(operator.get_state())}
-        else:
-            snapshot.hold_at(node.input.key, operator.as_input())
-            if (state := operator.get_state()) is not None:
-                snapshot.states[node.key] = snapshot.kept(state)
+        held = operator.held_as_input()
+        snapshot.hold_at(node.input.key, [Ticket(x, ()) for x in held] if self.tracked else held)
+        if defines(type(operator), "get_state"):
+            snapshot.states[node.key] = node.stored(snapshot.kept(operator.get_state()))
         if operator._stopped:
             snapshot.ended.append(node.input.key)
             return
@@ -284,5 +301,28 @@ class OperatorStage(HoldingStage):
         if self._unfinished is not None and inspect.iscoroutine(call := self._unfinished[1]):
             call.close()
         self._unread.clear()
-        self._ready, self._unfinished = [], None
+        self._ready, self._unfinished, self._given = [], None, None
+        self.operator._partition = self.operator._partitions = None
         await super().release()
+
+
+def _flushing(node: OperatorNode, state: State | None) -> Unfinished:
+    """Stands in a checkpoint for the outputs that are left in this state of the node."""
+    return Unfinished({"states": {node.key: state}, "waiting": {}, "ended": [node.input.key]})
+
+
+@reshards(OperatorNode)
+def _reshard(node: OperatorNode, resharder: Resharder) -> None:
+    if (state := node.on_other_workers([*filter(None, resharder.states(node))])) is not None:
+        resharder.new.states[node.key] = state
+    reshard_inputs(node, resharder)
+
+
+@reshards(WholeStates)
+def hand_over_states(node: WholeStates, resharder: Resharder) -> None:
+    """Each old state goes whole to one new worker, which goes on from one and flushes any more."""
+    states = resharder.share_held(node, lambda state: [state])
+    if states:
+        resharder.new.states[node.key] = states[0]
+    resharder.new.hold_at(node.key, [_flushing(node, state) for state in states[1:]])
+    reshard_inputs(node, resharder)

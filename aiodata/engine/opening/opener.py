@@ -21,7 +21,6 @@ from aiodata.engine.opening.resuming import (
     placed_as,
     read_states,
 )
-from aiodata.engine.random.draws import Seeded, fresh_entropy
 from aiodata.engine.running.checkpointer import Checkpointer
 from aiodata.engine.running.host import Host
 from aiodata.engine.running.iterator import DatasetIterator
@@ -34,6 +33,7 @@ from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.nodes.shard import Shard, shard_identity
 from aiodata.plan.optimizer import columnar_batching
+from aiodata.plan.seeds import Seeded, fresh_entropy
 from aiodata.plan.tree import find, walk
 
 

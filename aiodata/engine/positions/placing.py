@@ -2,7 +2,6 @@
 
 from aiodata.engine.positions.marks import Marks
 from aiodata.engine.positions.working_ahead import AsOfReader, Copying, LastBuffer
-from aiodata.engine.random.draws import Seeded
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.blocks import PermutesBlocks
 from aiodata.plan.nodes.calls import Calls
@@ -10,6 +9,7 @@ from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.mix import Mix
 from aiodata.plan.nodes.passing import Prefetch, Relay
 from aiodata.plan.nodes.virtual import VirtualShards
+from aiodata.plan.seeds import Seeded
 from aiodata.plan.tree import rewrite, walk
 
 

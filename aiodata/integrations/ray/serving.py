@@ -13,10 +13,10 @@ from aiodata.elements.sizes import nbytes
 from aiodata.engine.executors.remote.chunks import RemoteError
 from aiodata.engine.executors.remote.payload import Payload, pickled
 from aiodata.engine.opening.preparing import place
-from aiodata.engine.random.draws import fresh_entropy
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.errors import AiodataWarning, CheckpointError, WorkerError
 from aiodata.integrations.ray.shares import is_replayable, share_of
+from aiodata.plan.seeds import fresh_entropy
 
 _REPLY_EVERY_SECONDS = 0.1  # a reply costs each side a millisecond or two
 _SWEEP_SECONDS = 0.002  # a reply that is overdue still takes what is ready

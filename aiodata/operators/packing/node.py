@@ -7,7 +7,6 @@ import numpy as np
 
 from aiodata import arguments
 from aiodata.engine.checkpoint.resharding import reshards
-from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk
 from aiodata.engine.driver.builtin import OperatorNode, hand_over_states
 from aiodata.operators.packing.packers import BestFitting, Concatenating, Packer, state_of
@@ -40,7 +39,7 @@ class Pack(OperatorNode):
             "padding_values": self.padding_values or None,
         }
 
-    def operator(self, context: Context) -> Packer:
+    def operator(self, context: Any) -> Packer:
         settings, tracks = (self.length, self.overlong, self.padding_values), context.run.tracking
         if self.bins is None:
             return Concatenating(*settings, tracks=tracks)

@@ -26,6 +26,10 @@ class Mix(Node):
         by_value = Trait.NONE if self.cost is None else Trait.READS_VALUES
         return by_value | Trait.POSITIONAL if self.stops else by_value
 
+    @property
+    def may_grow(self) -> bool:
+        return True
+
     def cardinality(self) -> int:
         if all(node.cardinality() == INFINITE for node in self.inputs):
             return INFINITE

@@ -132,10 +132,11 @@ async def test_what_a_stage_drops_on_purpose_is_acknowledged(build):
     assert broker.acked == list(range(20))
 
 
-async def test_leftovers_do_not_hold_back_finished_elements_at_a_normal_end():
+async def test_nothing_is_acknowledged_past_a_leftover():
     broker = Broker(20)
     taken = await rest(broker.dataset().shuffle(20, seed=1, reshuffle_each_iteration=False).take(5))
-    assert broker.acked == sorted(taken)
+    assert broker.acked == list(range(min(set(range(20)) - set(taken))))
+    assert len(broker.acked) < len(taken)
 
 
 async def test_merged_sources_each_get_their_own_elements():
@@ -230,7 +231,7 @@ async def passing(elements):
 
 @pytest.mark.parametrize(
     "build",
-    [lambda ds: ds.window(2), lambda ds: ds.cache(), lambda ds: ds.transform(passing)],
+    [lambda ds: ds.cache(), lambda ds: ds.transform(passing)],
 )
 async def test_a_stage_that_cannot_be_tracked_is_refused_at_open(build):
     broker = Broker(4)

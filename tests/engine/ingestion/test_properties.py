@@ -243,7 +243,6 @@ STAGES = {
     "shuffle": lambda w, ds, n: ds.shuffle(2 * n, seed=n, reshuffle_each_iteration=False),
     "prefetch": lambda w, ds, n: ds.prefetch(n),
     "rate_limit": lambda w, ds, n: ds.rate_limit(n),
-    "scan": lambda w, ds, n: ds.scan(0, lambda count, x: (count + 1, w.see(x))),
     "enumerate": lambda w, ds, n: ds.enumerate().map(lambda _, x: x),
     "zip": lambda w, ds, n: Dataset.zip(Dataset.counter(), ds).map(lambda _, x: x),
     "merge": lambda w, ds, n: Dataset.merge(ds, w.source(2 * n, False)),

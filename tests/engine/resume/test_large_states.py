@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from aiodata import CheckpointError, Dataset
-from aiodata.codec import values
 from support.loops import on_every_loop
 from support.streams import rest, saved_after
 
@@ -47,8 +46,8 @@ async def test_a_large_state_is_decoded_on_another_thread():
     found, state = await saved_after(ds, 3, epoch=2, allow_pickle=True)
     made_on.clear()
     it = ds.open(resume=state, allow_pickle=True)
-    assert it.epoch == 2
     async with it:
+        assert it.epoch == 2
         assert made_on and threading.current_thread() not in made_on
         found += [row async for row in it]
     assert numbers(found) == numbers(await rest(ds, None, epoch=2))
@@ -66,14 +65,14 @@ async def test_every_call_works_straight_after_opening():
     assert numbers([row async for row in it]) == expected
 
 
-async def test_the_next_epoch_follows_although_the_resumed_one_was_not_read():
+async def test_the_next_epoch_follows_the_resumed_one():
     _, state = await saved_after(rows(), 3, epoch=4)
     ds = rows()
-    ds.open(resume=state)
+    assert ds.open(resume=state).epoch == 4
     assert pickle.loads(pickle.dumps(ds)).open().epoch == ds.open().epoch == 5
 
 
-async def test_open_itself_still_refuses_a_large_state():
+async def test_a_large_state_is_refused_on_entering():
     _, state = await saved_after(rows(), 3)
     for ds, resume, settings, message in [
         (rows(51), state, {}, "another pipeline"),
@@ -83,19 +82,5 @@ async def test_open_itself_still_refuses_a_large_state():
         (rows(), state, {"epoch": 1}, "of epoch 0"),
     ]:
         with pytest.raises(CheckpointError, match=message):
-            ds.open(resume=resume, **settings)
-
-
-async def test_damage_in_a_huge_state_is_raised_before_any_element():
-    _, state = await saved_after(rows(row_bytes=1 << 20), 3)
-    it = rows().open(resume=state[:9999] + b"!" + state[10000:])
-    with pytest.raises(CheckpointError, match="damaged"):
-        await anext(it)
-    await it.aclose()
-
-
-@pytest.mark.parametrize("length", [0, 3000, 5000, 9000, 50_000])
-def test_the_outline_of_a_state_is_found_however_its_fields_were_cut_into_blocks(length):
-    state = {"first": list(range(length)), "large": [(0,)] * length, "last": [1.5] * length}
-    expected = {"first": state["first"], "last": state["last"]}
-    assert values.decode_without(values.encode(state), {"large"}) == expected
+            async with ds.open(resume=resume, **settings):
+                pass

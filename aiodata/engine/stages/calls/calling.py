@@ -8,9 +8,9 @@ from aiodata.engine.core.stage import Stage
 from aiodata.engine.executors.slot import DONE, DROPPED, Slot, Step
 from aiodata.engine.executors.workers import WorkerSource
 from aiodata.engine.failures import GAP
-from aiodata.engine.random.seeded_input import WithSeed
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.calls import Calls
+from aiodata.plan.seeds import WithSeed
 
 if TYPE_CHECKING:
     from aiodata.engine.executors.attempts import Attempts

@@ -8,12 +8,12 @@ from aiodata.engine.checkpoint.resharding import Resharder, reshard_inputs, resh
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, runs
-from aiodata.engine.random.draws import raw_numbers
-from aiodata.engine.random.permutation import mix as scramble
 from aiodata.engine.stages.joins.joining import JoiningStage
 from aiodata.plan.node import State
 from aiodata.plan.nodes.mix import Mix, checked_weights
 from aiodata.plan.nodes.shard import shard_identity
+from aiodata.plan.permutation import mix as scramble
+from aiodata.plan.seeds import raw_numbers
 
 
 @runs(Mix)

@@ -8,9 +8,9 @@ from typing import Any
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, runs
-from aiodata.engine.random.draws import Draws, Seeded
 from aiodata.engine.stages.joins.joining import JoiningStage
 from aiodata.plan.node import UNKNOWN, State, Trait, plan_node, total_cardinality
+from aiodata.plan.seeds import Draws, Seeded
 
 
 @plan_node

@@ -73,7 +73,8 @@ class _AcknowledgeStage(Stage):
         self._source = source
 
     def partitions(self) -> list[Any]:
-        return [(self.node.key, each) for each in self._source.partitions()]
+        found = self._source.partitions() if self._partition_of else ()
+        return [(self.node.key, each) for each in found]
 
     async def generate(self) -> Chunks:
         run, tracker = self.run, self.tracker

@@ -9,10 +9,10 @@ from aiodata.engine.checkpoint.snapshot import Rewind, Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.stage import Chunk, Chunks, runs
-from aiodata.engine.random.draws import Draws, Seeded
 from aiodata.engine.tasks.signal import Signal
 from aiodata.plan.node import State, Trait, plan_node, tuning
 from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.seeds import Draws, Seeded
 from aiodata.plan.tree import walk
 
 _MOST_SAVED_NAMES = 64

@@ -6,12 +6,12 @@ from aiodata.elements.columns.block import as_array, as_positions
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import runs
-from aiodata.engine.random.draws import Seeded
-from aiodata.engine.random.permutation import Permutation
 from aiodata.engine.stages.sources.lookup import LOOKS_UP, GatherStage, positions
 from aiodata.engine.stages.sources.numbers import Range, length
 from aiodata.plan.node import INFINITE, Node, State, Trait, plan_node
 from aiodata.plan.nodes.slicing import Slicing
+from aiodata.plan.permutation import Permutation
+from aiodata.plan.seeds import Seeded
 
 
 @plan_node

@@ -6,8 +6,8 @@ from typing import Any, cast
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.engine.random.draws import Draws, Seeded
 from aiodata.plan.node import INFINITE, Node, State, Trait, plan_node
+from aiodata.plan.seeds import Draws, Seeded
 
 
 def length(numbers: range) -> int:

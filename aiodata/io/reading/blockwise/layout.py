@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from aiodata.engine.random.draws import raw_numbers
 from aiodata.io.reading.blockwise.splitting import FileBlocks, WholeFile
+from aiodata.plan.seeds import raw_numbers
 
 LINE = 1 << 62
 ALL_ROWS = 1 << 32

@@ -1,12 +1,11 @@
-"""A one-shot stream is handed over directly. Nothing but the speed may show that."""
+"""A one-shot stream, which is never read ahead."""
 
 import contextvars
-import weakref
 
 import anyio
 import pytest
 
-from aiodata import Dataset
+from aiodata import AiodataError, Dataset
 from support.loops import on_every_loop
 from support.streams import head, until_error
 
@@ -103,8 +102,33 @@ async def test_other_tasks_get_their_turns_and_a_drain_ends_the_stream():
         assert {x async for x in it} <= {1}
 
 
-async def test_a_delivered_element_is_not_kept_alive():
-    ds = Dataset.from_iterable(numbers()).map(lambda _: anyio.Event())
-    async with ds.open() as it:
-        await head(it, 50)
-        assert [weakref.ref(await anext(it))() for _ in range(50)].count(None) > 25
+@on_every_loop
+async def test_a_bare_loop_reads_no_further_than_it_must_and_closes_the_generator():
+    read, closed = [], anyio.Event()
+
+    async def source():
+        try:
+            for number in range(SIZE):
+                read.append(number)
+                yield number
+        finally:
+            closed.set()
+
+    ds = Dataset.from_iterable(source()).map(waits_at_times).filter(lambda n: n % 2)
+    async for number in ds:
+        if number == 99:
+            break
+    await closed.wait()
+    assert read == list(range(100))
+
+
+@on_every_loop
+async def test_a_bare_loop_raises_the_stages_error_and_never_passes_a_cancelled_read_for_the_end():
+    with pytest.raises(ZeroDivisionError, match="invert"):
+        [x async for x in Dataset.from_iterable(numbers()).map(lambda n: 1 / n, name="invert")]
+    it = aiter(Dataset.from_iterable(numbers()).map(lambda _: anyio.sleep_forever()))
+    with anyio.move_on_after(0.001):
+        await anext(it)
+    with pytest.raises(AiodataError, match=r"open\(\)"):
+        await anext(it)
+    await it.aclose()

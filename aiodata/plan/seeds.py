@@ -4,13 +4,13 @@ import os
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiodata.engine.core.context import Context
+from aiodata.codec import values
 from aiodata.fields import NO_EFFECT
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.node import Node, Pass, Trait, plan_node
 
 _BLOCK = 512
 
@@ -41,17 +41,20 @@ class Seeded(Node):
             else None
         )
 
-    def seed_words(self, context: Context) -> list[int]:
+    def epoch_in(self, context: Pass) -> int:
+        return context.epoch
+
+    def seed_words(self, context: Pass) -> list[int]:
         """Everything that this pass's random numbers follow from."""
         if saved := context.state(self).get("seed"):
             return list(saved)
-        words = [zlib.crc32(self.kind.encode()), context.epoch if self.reshuffle else 0]
+        words = [zlib.crc32(self.kind.encode()), self.epoch_in(context) if self.reshuffle else 0]
         if self.seed is not None:
             return [*words, self.seed % 2**64]
         # A stage that occurs twice in a plan draws the same numbers in both places.
         seeded = (node for node in context.nodes.values() if isinstance(node, Seeded))
         first = min(node.key for node in seeded if node.token == self.token)
-        entropy = context.run.entropy
+        entropy = context.entropy
         if self.reshuffle:
             return [*words, entropy["all"], first, *context.path]
         return [*words, self.token if context.path else entropy.setdefault(first, self.token)]
@@ -65,7 +68,7 @@ def raw_numbers(words: Sequence[int], count: int) -> "np.ndarray[Any, np.dtype[n
 class Draws:
     """A stream of 64-bit numbers. Its whole state is how many were drawn."""
 
-    def __init__(self, node: Seeded, context: Context) -> None:
+    def __init__(self, node: Seeded, context: Pass) -> None:
         self.words = node.seed_words(context)
         self.count: int = context.state(node).get("draws", 0)
         self._block = -1
@@ -88,3 +91,13 @@ class Draws:
 
     def state(self) -> dict[str, Any]:
         return {"seed": self.words, "draws": self.count}
+
+
+class WithSeed(NamedTuple):
+    """An element on its way to a random_map's function."""
+
+    seeded_element: Any
+    words: tuple[int, ...]
+
+
+values.register(WithSeed, "with_seed", tuple, lambda plain: WithSeed(*plain))

@@ -71,7 +71,7 @@ async def test_a_cancelled_read_finishes_nothing_twice():
 
 @pytest.mark.parametrize(
     ("order", "expected"),
-    [("source", range(2, 100)), ("any", range(2, 100)), (lambda n: n % 3, range(2, 100, 3))],
+    [("source", []), ("any", range(2, 100)), (lambda n: n % 3, range(2, 100, 3))],
 )
 async def test_a_route_does_not_finish_what_the_consumer_still_holds(order, expected):
     acked = []

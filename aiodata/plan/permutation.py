@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiodata.engine.random.draws import raw_numbers
+from aiodata.plan.seeds import raw_numbers
 
 _LARGEST_TABLE = 4096  # a Feistel network over few bits mixes badly
 _ROUNDS = 6

@@ -1,1 +1,0 @@
-"""Random numbers and permutations that are the same in every release."""

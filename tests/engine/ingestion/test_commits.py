@@ -1,0 +1,204 @@
+"""A source with both a position and `ack`, and operators with timers or named inputs."""
+
+import asyncio
+import random
+from collections import Counter
+
+import anyio
+import pytest
+
+from aiodata import AiodataError, CheckpointError, Dataset, Operator, Options, ShardingError, Source
+from support.virtual_time import run_in_virtual_time
+
+
+class Log(Source):
+    """Numbers in four partitions, and then quiet."""
+
+    def __init__(self, size, acked):
+        self.size, self.acked, self.next, self.own = size, acked, 0, range(4)
+
+    def shard(self, num_workers, index):
+        self.own = range(index, 4, num_workers)
+
+    def partition(self, element):
+        return element % 4
+
+    def partitions(self):
+        return self.own
+
+    async def read(self):
+        if self.next >= self.size:
+            await anyio.sleep_forever()
+        page = range(self.next, min(self.next + 5, self.size))
+        self.next, self.lag = page.stop, self.size - page.stop
+        return [number for number in page if number % 4 in self.own]
+
+    def get_state(self):
+        return self.next
+
+    def set_state(self, state):
+        self.next = state
+
+    async def ack(self, elements):
+        self.acked += elements
+
+
+def log(size, acked):
+    return Dataset.from_source(lambda: Log(size, acked))
+
+
+async def slow(number):
+    await asyncio.sleep(number * 7 % 5 / 10)
+    return number
+
+
+class ByPartition(Operator):
+    def process(self, element):
+        yield element, self.input_partition()[1], len(self.source_partitions())
+
+    def get_state(self):
+        return None
+
+    def set_state(self, state):
+        pass
+
+
+async def test_the_source_is_told_only_of_what_a_committed_checkpoint_covers():
+    acked = []
+    async with log(10, acked).prefetch(0).open() as it:
+        assert [await anext(it) for _ in range(3)] == [0, 1, 2]
+        it.ack()
+        await it.checkpoint()
+        assert [await anext(it) for _ in range(4)] == [3, 4, 5, 6]
+        assert acked == []
+        it.ack()
+    assert acked == [0, 1, 2]
+    assert it.stats().stages[0].lag == 0
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_totals_groups_and_partitions_survive_kills_and_drains(seed):
+    draw = random.Random(seed)
+
+    def pipeline():
+        rows = log(60, []).map(slow, 4).flat_map(lambda n: iter([n])).shuffle(3, seed=0)
+        rows = rows.through(ByPartition).scan(0, lambda count, row: (count + 1, (count, *row)))
+        groups = rows.group_by_window(lambda row: row[1] % 2, lambda _, group: group, 2)
+        return groups.batch(3, timeout=0.3, collate=list)
+
+    async def main():
+        found, state = [], None
+        for last in [False] * 4 + [True]:
+            async with pipeline().open(resume=state) as it:
+                with anyio.move_on_after(100 if last else draw.random()):
+                    async for batch in it:
+                        found += batch
+                if draw.random() < 0.5:
+                    it.drain(draw.choice([None, 0.05]))
+                    found += [row async for batch in it for row in batch]
+                state = await it.checkpoint(wait=draw.random() < 0.5)
+        return found
+
+    found = run_in_virtual_time(main())
+    assert 56 <= len(found) <= 58  # the rest waits in the shuffle and the groups
+    for column in (0, 1):
+        assert max(Counter(row[column] for row in found).values()) == 1
+    assert all(row[2:] == (row[1] % 4, 4) for row in found)
+
+
+async def test_a_drain_leaves_an_open_group_to_the_checkpoint():
+    def pairs(size):
+        return log(size, []).batch(2, collate=list)
+
+    async with pairs(3).open() as it:
+        assert await anext(it) == [0, 1]
+        it.drain()
+        assert [batch async for batch in it] == []
+        state = await it.checkpoint()
+    async with pairs(4).open(resume=state) as it:
+        assert await anext(it) == [2, 3]
+
+
+async def test_a_consumer_that_never_commits_is_told_so_at_the_limit():
+    with pytest.raises(AiodataError, match="since the last commit"):
+        async for _ in log(100, []).with_options(Options(max_unacked=10)):
+            pass
+
+
+async def test_auto_shard_deals_the_partitions_and_keeps_the_number_of_workers():
+    states = []
+    for index in range(2):
+        async with log(8, []).map(abs).auto_shard(2, index).open() as it:
+            assert [await anext(it) for _ in range(4)] == list(range(index, 8, 2))
+            states.append(await it.checkpoint())
+    with pytest.raises(CheckpointError, match="belongs to the partitions"):
+        log(8, []).map(abs).auto_shard(4, 0).open(resume=states)
+    with pytest.raises(ShardingError, match="straight after the source"):
+        log(8, []).enumerate().auto_shard(2, 0).open()
+
+
+class Sessions(Operator):
+    """Gives the elements of a key once there are three, and the rest after a quiet second."""
+
+    names_inputs = True
+
+    def __init__(self):
+        self.open = {}
+
+    def process(self, element):
+        self.set_timer(1)
+        members = self.open.setdefault(element[0], [])
+        members.append(element)
+        if len(members) == 3:
+            yield self.made_from(self.open.pop(element[0]), members)
+
+    def on_timer(self):
+        sessions, self.open = self.open.values(), {}
+        return [self.made_from(members, members) for members in sessions]
+
+
+class HeldSessions(Sessions):
+    names_inputs = False
+
+    def held(self):
+        return [element for members in self.open.values() for element in members]
+
+
+def messages(acked):
+    async def generate():
+        for message in zip("abacbab", range(7), strict=True):
+            yield message
+        await anyio.sleep_forever()
+
+    return Dataset.from_generator(generate, ack=acked.extend, ack_order="any")
+
+
+def test_an_output_finishes_the_inputs_that_it_names_and_a_timer_fires_on_a_quiet_source():
+    async def main():
+        acked, started = [], anyio.current_time()
+        async with messages(acked).through(Sessions).prefetch(0).open(ack="manual") as it:
+            first = await anext(it)
+            it.ack()
+            await anext(it)
+            assert await anext(it) == [("c", 3)]
+            assert anyio.current_time() - started == pytest.approx(1)
+            assert acked == first == [("a", 0), ("a", 2), ("a", 5)]
+
+    run_in_virtual_time(main())
+
+
+@pytest.mark.parametrize("operator", [Sessions, HeldSessions])
+async def test_a_failure_after_a_keyed_operator_names_its_own_messages(operator):
+    failures = []
+    checked = messages([]).through(operator).map(lambda session: 1 / (session[0][0] != "a"))
+    async with checked.ignore_errors(on_error=failures.append).open() as it:
+        await anext(it)
+    assert failures[0].sources == (("a", 0), ("a", 2), ("a", 5))
+
+
+async def test_a_window_keeps_its_elements_unacknowledged_until_their_last_window_is_finished():
+    acked = []
+    async with messages(acked).window(2, 1).prefetch(0).open(ack="manual") as it:
+        await anext(it), await anext(it)
+        it.ack()
+    assert acked == [("a", 0), ("b", 1)]
