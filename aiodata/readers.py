@@ -9,13 +9,15 @@ import numpy as np
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
-from aiodata.engine.stages.sources.file_list import file_list
 from aiodata.formats.base.blocks import MAX_RECORD_BYTES
 from aiodata.formats.base.compression import check_compression
 from aiodata.formats.base.format import Format
+from aiodata.io.reading.names import reader_input
 from aiodata.io.reading.stage import Read
-from aiodata.plan.node import Node
-from aiodata.storage.listing.paths import Files, list_paths
+from aiodata.io.tables.footers import Survey
+from aiodata.storage.listing.paths import Files
+
+Partitioning = Literal["infer", "hive"] | Mapping[str, type] | None
 
 # Each reader imports its own format, so that nobody pays for the libraries of the others.
 
@@ -34,8 +36,8 @@ def read_lines(
     """Read text line by line, without the line ends.
 
     `files` is a path, URL, glob, list, `basename@N` or dataset of names, as for every reader. The
-    text is UTF-8 unless a byte-order mark or `encoding` says otherwise. LF, CRLF and CR all end a
-    line, unless `newline` names one of them; the others are then part of the text.
+    text is UTF-8 unless a byte-order mark or `encoding` says otherwise. LF and CRLF end a line, and
+    CR does in a file that has neither. `newline` names the only line end, or is "any" for all.
 
     >>> import aiodata, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -55,6 +57,7 @@ def read_jsonl(
     *,
     encoding: str | None = None,
     json_array: bool | None = None,
+    partitioning: Partitioning = "infer",
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -63,7 +66,8 @@ def read_jsonl(
 ) -> Dataset[Any]:
     """Read one JSON value from each line that is not blank.
 
-    `json_array=True` reads the items of a file that is one JSON array instead.
+    `json_array=True` reads the items of a file that is one JSON array instead. Objects get the
+    columns of `key=value` folders, as in `read_parquet`.
 
     >>> import aiodata, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -74,8 +78,8 @@ def read_jsonl(
     """
     from aiodata.formats.jsonl.records import Jsonl
 
-    file_format = Jsonl(encoding, json_array, max_record_bytes)
-    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+    table = Jsonl(encoding, json_array, max_record_bytes)
+    return _read(files, table, compression, num_parallel_reads, storage_options, name, partitioning)
 
 
 def read_csv(
@@ -86,12 +90,14 @@ def read_csv(
     decimal: str | None = None,
     null_values: Sequence[str] | None = None,
     column_names: Sequence[str] | None = None,
-    header: bool = True,
+    header: bool | None = None,
     skip_rows: int | None = None,
     allow_ragged: bool = False,
     keep_empty_rows: bool | None = None,
     quoting: bool = True,
     escapechar: str | None = None,
+    comment: str | None = None,
+    partitioning: Partitioning = "infer",
     encoding: str | None = None,
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
@@ -107,12 +113,16 @@ def read_csv(
       empty cell of such a column is None. Other cells are text.
     - `null_values`: cells that are None in any column, such as "NA".
     - `delimiter`, `decimal`, `skip_rows`: take the place of what would be found.
+    - `header`: whether the first row names the columns. Unset, it does, unless it looks like the
+      rows below it, which is an error.
     - `column_names`: replaces the header, or stands in for it with `header=False`.
     - `allow_ragged`: fills short rows with None, and trims long ones.
-    - `keep_empty_rows`: whether to keep rows of only empty cells. Unset, they are skipped with a
-      warning.
+    - `keep_empty_rows`: whether to keep rows of only empty cells. Unset, those at the end are
+      skipped, and others are an error.
     - `quoting`: False makes the double quote an ordinary character.
     - `escapechar`: what stands before a quote that is text, such as a backslash in Spark's files.
+    - `comment`: what starts a line that is no row, such as "#".
+    - `partitioning`: as in `read_parquet`.
 
     >>> import aiodata, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -125,13 +135,13 @@ def read_csv(
 
     if not isinstance(types, Mapping | None):
         raise TypeError(f"types must map column names to types or functions, got {types!r}")
-    file_format = Csv(
+    table = Csv(
         tuple((types or {}).items()),
         delimiter,
         decimal,
         arguments.names("null_values", null_values or None) or (),
         arguments.names("column_names", column_names),
-        header,
+        arguments.optional_flag("header", header) is not False,
         skip_rows,
         allow_ragged,
         quoting,
@@ -139,8 +149,10 @@ def read_csv(
         max_record_bytes,
         keep_empty_rows,
         escapechar,
+        comment,
+        checks_header=header is None,
     )
-    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+    return _read(files, table, compression, num_parallel_reads, storage_options, name, partitioning)
 
 
 def read_parquet(
@@ -149,7 +161,7 @@ def read_parquet(
     *,
     values: Literal["python", "numpy"] = "python",
     fill_null: Any = None,
-    partitioning: Literal["infer", "hive"] | None = "infer",
+    partitioning: Partitioning = "infer",
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -160,8 +172,10 @@ def read_parquet(
 
     With `values="numpy"`, numbers, times and lists of numbers keep their stored dtypes, and a null
     is NaN in a float column and an error in another number column. `fill_null` replaces nulls: one
-    value for all columns of its kind, or a dict by column. In a folder, `key=value` folders become
-    columns; `partitioning="hive"` does that for any path, and None for none.
+    value for all columns of its kind, or a dict by column. A column that a file lacks is null.
+
+    In a folder, `key=value` folders become columns. `partitioning="hive"` does that for any path,
+    None for none, and a dict such as `{"zip": str}` gives keys their types.
 
     >>> import aiodata, asyncio, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -171,13 +185,11 @@ def read_parquet(
     [{'y': 'a'}]
     """
     from aiodata.formats.parquet.reader import Parquet
-    from aiodata.io.tables.files import table_input
 
     table = Parquet(
         arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null)
     )
-    names, file_format = table_input(_plan_or_paths(files), table, partitioning, storage_options)
-    return _read(names, file_format, compression, num_parallel_reads, storage_options, name)
+    return _read(files, table, compression, num_parallel_reads, storage_options, name, partitioning)
 
 
 def read_arrow(
@@ -186,7 +198,7 @@ def read_arrow(
     *,
     values: Literal["python", "numpy"] = "python",
     fill_null: Any = None,
-    partitioning: Literal["infer", "hive"] | None = "infer",
+    partitioning: Partitioning = "infer",
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -206,11 +218,9 @@ def read_arrow(
     [{'x': np.int8(1)}]
     """
     from aiodata.formats.arrow.reader import Arrow
-    from aiodata.io.tables.files import table_input
 
     table = Arrow(arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null))
-    names, file_format = table_input(_plan_or_paths(files), table, partitioning, storage_options)
-    return _read(names, file_format, compression, num_parallel_reads, storage_options, name)
+    return _read(files, table, compression, num_parallel_reads, storage_options, name, partitioning)
 
 
 def read_tfrecord(
@@ -303,24 +313,20 @@ def _fills(fill_null: Any) -> Any:
     return fill_null
 
 
-def _plan_or_paths(files: Files | Dataset[Any] | Node) -> Files | Node:
-    return files._node if isinstance(files, Dataset) else files
-
-
 def _read(
-    files: Files | Dataset[Any] | Node,
+    files: Files | Dataset[Any],
     file_format: Format,
     compression: str | None,
     num_parallel_reads: int | None,
     storage_options: Mapping[str, Any] | None,
     name: str | None,
+    partitioning: Partitioning = None,
 ) -> Dataset[Any]:
     arguments.integer("max_record_bytes", file_format.max_record_bytes, 1)
     compression = check_compression(compression)
     reads = arguments.parallelism(num_parallel_reads, "num_parallel_reads")
-    if not isinstance(names := _plan_or_paths(files), Node):
-        paths = list_paths(names, storage_options)
-        names = file_list(paths, storage_options).changed(internal=True)
+    given = files._node if isinstance(files, Dataset) else files
+    names, file_format = reader_input(given, file_format, partitioning, storage_options)
     return Dataset(
         Read(
             inputs=(names,),
@@ -328,6 +334,8 @@ def _read(
             compression=compression,
             reads=reads,
             storage_options=storage_options,
+            partitioning=partitioning,
+            survey=Survey.of(names, file_format),
             name=name,
         )
     )

@@ -103,20 +103,22 @@ async def write_csv(
     roll: Roll | None = None,
     columns: Sequence[str] | None = None,
     delimiter: str | None = None,
-    escape_formulas: bool = False,
+    escape_formulas: bool = True,
+    bom: bool = False,
 ) -> list[str]:
     """Write each dict of `ds` as a row, under a header in every file, and return the paths.
 
     The columns are the first row's keys, or `columns`, in which case a row may lack some. The
-    delimiter is a comma, or a tab for the suffix ".tsv". `escape_formulas` puts an apostrophe
-    before text that a spreadsheet would run, and a byte-order mark before the header.
+    delimiter is a comma, or a tab for the suffix ".tsv". Text that a spreadsheet would run as a
+    formula gets an apostrophe in front, and a warning counts those cells; `escape_formulas=False`
+    writes the exact text. `bom` adds the byte-order mark by which Excel recognizes UTF-8.
 
     >>> import aiodata, asyncio, os, tempfile
-    >>> ds = aiodata.Dataset.from_sequence([{"text": "=1+1", "n": -2}])
+    >>> ds = aiodata.Dataset.from_sequence([{"text": "tea", "n": -2}])
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     paths = asyncio.run(aiodata.write_csv(ds, f"{folder}/a", escape_formulas=True))
+    ...     paths = asyncio.run(aiodata.write_csv(ds, f"{folder}/a"))
     ...     list(aiodata.read_csv(paths))
-    [{'text': "'=1+1", 'n': '-2'}]
+    [{'text': 'tea', 'n': '-2'}]
     """
     from aiodata.formats.csv.options import check_delimiter, delimiter_of_name
     from aiodata.formats.csv.writer import CsvEncoder
@@ -124,7 +126,10 @@ async def write_csv(
     check_delimiter(delimiter)
     delimiter = delimiter or delimiter_of_name(f"{basename}{suffix}") or ","
     encoder = CsvEncoder(
-        arguments.names("columns", columns), delimiter, for_spreadsheet=escape_formulas
+        arguments.names("columns", columns),
+        delimiter,
+        escape_formulas=arguments.flag("escape_formulas", escape_formulas),
+        bom=arguments.flag("bom", bom),
     )
     target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
     return await _write(ds, "csv", encoder, target, roll)

@@ -17,7 +17,7 @@ from aiodata.extras import import_extra
 from aiodata.formats.base.compression import codec_of_name
 from aiodata.plan.text import printable
 
-_ONLY_FOR = {"output_delimiter": "csv", "escape_formulas": "csv", "schema": "parquet"}
+_ONLY_FOR = {"output_delimiter": "csv", "escape_formulas": "csv", "bom": "csv", "schema": "parquet"}
 _COUNTED_ROWS = 256
 
 
@@ -71,7 +71,7 @@ def _run_tidily(writing: Coroutine[Any, Any, list[str]]) -> list[str]:
 
 def _settings(args: Namespace, target: str) -> dict[str, Any]:
     for name, owner in _ONLY_FOR.items():
-        if getattr(args, name) and target != owner:
+        if getattr(args, name) is not None and target != owner:
             raise UsageError(f"--{name.replace('_', '-')} does not apply to {target} output")
     settings = {
         "overwrite": args.overwrite,
@@ -85,7 +85,8 @@ def _settings(args: Namespace, target: str) -> dict[str, Any]:
     if target == "csv":
         settings["columns"] = args.columns
         settings["delimiter"] = args.output_delimiter
-        settings["escape_formulas"] = args.escape_formulas
+        settings["escape_formulas"] = args.escape_formulas is not False
+        settings["bom"] = bool(args.bom)
     if args.schema:
         settings["schema"] = _schema(args.schema)
     return settings

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiodata import readers
-from aiodata.cli.formats import READABLE, TABLES, format_of, split_name
+from aiodata.cli.formats import READABLE, format_of, split_name
 from aiodata.cli.terminal import UsageError, error_line, say
 from aiodata.dataset import Dataset
-from aiodata.io.tables.files import data_files
+from aiodata.io.reading.names import is_data
 from aiodata.storage.listing.paths import list_paths
+
+# Files of a later format stand beside those of an earlier one, to describe them.
+_LIKELIEST_FIRST = ("webdataset", "tfrecord", "arrow", "parquet", "csv", "jsonl")
 
 
 class Inputs:
@@ -20,12 +23,10 @@ class Inputs:
         self._args = args
         patterns = ["/dev/stdin" if name == "-" else name for name in args.files]
         self._patterns = patterns
-        self.paths = list_paths(patterns, args.storage_options)
-        if args.format in TABLES or (
-            not args.format and any(split_name(path)[2] in TABLES for path in self.paths)
-        ):
-            self.paths = data_files(patterns, self.paths)
         given = args.format or ("fixed-length" if args.record_bytes else None)
+        self.paths = list_paths(
+            patterns, args.storage_options, choose=lambda _, paths: _data_files(paths, given)
+        )
         self._formats = {p: given or format_of(p, args.storage_options) for p in self.paths}
         present = sorted(set(self._formats.values()))
         known = {name for kind in present for name in self._given(kind)}.union(used_elsewhere)
@@ -55,11 +56,11 @@ class Inputs:
         args = self._args
         kind = self.one_format() if path is None else self._formats[path]
         settings = self._given(kind)
-        if args.compression == "none":
-            settings["compression"] = None
-        names: Any = Dataset.from_sequence(self.paths if path is None else [path])  # expanded
-        if kind in TABLES and path is None:
-            names = self._patterns  # Only the names as given tell which folders are partitions.
+        for name in ("compression", "partitioning"):
+            if settings.get(name) == "none":
+                settings[name] = None
+        # Only the names as given tell which folders are partitions.
+        names = self._patterns if path is None else Dataset.from_sequence([path])
         try:
             records: Dataset[Any] = _reader(kind)(names, **settings)
         except (ValueError, TypeError, LookupError) as error:
@@ -67,6 +68,17 @@ class Inputs:
         if not getattr(args, "skip_damaged", False):
             return records
         return records.ignore_errors(on_error=lambda f: say(f"skipped: {error_line(f.error)}"))
+
+
+def _data_files(paths: list[str], kind: str | None) -> list[str]:
+    """Those of a folder's files that the reader of `kind`, or of the likeliest kind, would take."""
+    if kind is None:
+        named = {split_name(path)[2] for path in paths}
+        kind = next((each for each in _LIKELIEST_FIRST if each in named), None)
+    if kind not in _LIKELIEST_FIRST:
+        return paths
+    file_format = _reader(kind)(Dataset.from_sequence([]))._node.file_format
+    return [path for path in paths if is_data(path, file_format)]
 
 
 def _reader(kind: str) -> Any:

@@ -88,7 +88,8 @@ def _add_input(parser: argparse.ArgumentParser, *, can_skip: bool = True) -> Non
     add("--null-values", type=_names, metavar="CELL,...", help="cells that mean null")
     add("--skip-rows", type=_whole(0), metavar="N", help="lines above the header; default: found")
     add("--column-names", type=_names, metavar="NAME,...", help="instead of the header's")
-    add("--no-header", dest="header", action="store_const", const=False, help="it starts with data")
+    add("--header", action=argparse.BooleanOptionalAction, help="the first row names the columns")
+    add("--comment", metavar="TEXT", help="starts a line that is no row, such as #")
     add("--allow-ragged", action="store_const", const=True, help="fill short rows, trim long ones")
     add("--no-quoting", dest="quoting", action="store_const", const=False, help='" is plain text')
     add("--escapechar", metavar="CHAR", help="stands before a quote that is text; Spark's is \\")
@@ -99,8 +100,9 @@ def _add_input(parser: argparse.ArgumentParser, *, can_skip: bool = True) -> Non
         "--newline",
         type=_newline,
         metavar="END",
-        help="the only line end: '\\n', '\\r\\n' or '\\r'",
+        help="the only line end: '\\n', '\\r\\n' or '\\r'; or any",
     )
+    add("--partitioning", choices=("infer", "hive", "none"), help="key=value folders as columns")
     add("--json-array", action=argparse.BooleanOptionalAction, help="the file is one JSON array")
     add(
         "--columns",
@@ -129,7 +131,9 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
     _flag(group, "--overwrite", about="replace a finished file or set")
     add("--output-compression", metavar="CODEC", help="default: told from the name")
     add("--output-delimiter", type=_delimiter, metavar="CHAR", help="of CSV")
-    _flag(group, "--escape-formulas", about="keep CSV cells from running in a spreadsheet")
+    about = "keep CSV cells from running in a spreadsheet; the default"
+    add("--escape-formulas", action=argparse.BooleanOptionalAction, help=about)
+    add("--bom", action="store_const", const=True, help="mark CSV as UTF-8, for Excel")
     add("--schema", type=_pairs, metavar="COLUMN:TYPE,...", help="of Parquet, as in id:int64")
 
 

@@ -13,7 +13,7 @@ from aiodata.urls import redacted_text
 _ARGUMENT = re.compile(
     r"(?<= )(allow_ragged|column_names|columns|compression|decimal|delimiter|encoding|footer_bytes"
     r"|header|header_bytes|json_array|max_record_bytes|null_values|overwrite|quoting|record_bytes"
-    r"|escapechar|keep_empty_rows|newline|schema|skip_rows|types)"
+    r"|comment|escapechar|escape_formulas|keep_empty_rows|newline|partitioning|schema|skip_rows|types)"
     r"=(True|False|None|'[^']*'|\d+|(?=[\s,.;]|$))"
 )
 

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block, brief
 from aiodata.formats.base.content import Content
 from aiodata.formats.base.encoder import RecordEncoder
 from aiodata.formats.base.line_ranges import LineFormat
 from aiodata.formats.base.text import (
+    LF_OR_CRLF,
     LINE_END,
     LONE_CR,
     Overflow,
@@ -17,7 +18,14 @@ from aiodata.formats.base.text import (
     check_encoding,
     unmistakable,
 )
-from aiodata.log import advise
+
+_NAMED = {"any": LINE_END} | {end: re.compile(end.encode()) for end in ("\n", "\r\n", "\r")}
+_HEAD_BYTES = (512, 8 << 10, 128 << 10, 2 << 20)  # More is looked at only while there is no LF.
+_FEWEST_COUNTED_BYTES = 8 << 10
+_MIXED = (
+    r"some lines end in LF and others in CR; if a CR is part of the text, pass newline='\n' or "
+    r"newline='\r\n', and if it ends a line, newline='any'"
+)
 
 
 @dataclass(frozen=True)
@@ -26,61 +34,64 @@ class Lines(LineFormat):
     encoding: str | None = None
     max_record_bytes: int = MAX_RECORD_BYTES
     newline: str | None = None
+    _found: ClassVar[re.Pattern[bytes] | None] = None
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
-        if self.newline not in (None, "\n", "\r\n", "\r"):
-            raise ValueError(rf"newline must be None, '\n', '\r\n' or '\r', got {self.newline!r}")
+        if self.newline not in (None, *_NAMED):
+            raise ValueError(f"newline must be None or one of {[*_NAMED]}, got {self.newline!r}")
 
-    def line_end(self) -> re.Pattern[bytes]:
-        return re.compile(self.newline.encode()) if self.newline else LINE_END
+    def line_end(self, content: Content) -> re.Pattern[bytes]:
+        """Scraped text has CRs inside its lines. Splitting there would shift a parallel corpus."""
+        if known := self._found or _NAMED.get(self.newline or ""):
+            return known
+        for size in _HEAD_BYTES:
+            head = content.peek(size)
+            if (first := head.find(b"\n")) >= 0 and b"\r" not in head[: max(first - 1, 0)]:
+                return LF_OR_CRLF
+            if first >= 0 and size >= _FEWEST_COUNTED_BYTES:
+                if len(LONE_CR.findall(head)) >= head.count(b"\n"):
+                    raise ValueError(f"{content.path}: {_MIXED}")
+                return LF_OR_CRLF
+        is_whole = len(head) < size and not content.live  # Else an LF may follow the last byte.
+        return _NAMED["\r"] if b"\r" in (head if is_whole else head[:-1]) else LF_OR_CRLF
+
+    def ending_lines_at(self, line_end: re.Pattern[bytes]) -> Self:
+        vars(told := replace(self))["_found"] = line_end
+        return told
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
-        text = Text(content, self.encoding, self.max_record_bytes, start, self.newline)
+        text = Text(content, self.encoding, self.max_record_bytes, start, self.line_end)
 
         def parse(line: bytes, records: list[str]) -> None:
-            records += self._split(line.decode(text.encoding))
+            records += _split(line.decode(text.encoding), text.line_end)
 
-        runs = text.runs()
-        for run in runs if self.newline else _watching_line_ends(text, runs):
+        for run in text.runs():
             if isinstance(run, Overflow):
                 yield from text.step_over(run)
                 continue
+            if self.newline is None and text.line_end is not LF_OR_CRLF and b"\n" in run:
+                raise ValueError(f"{text.path}, from line {text.line}: {_MIXED}")
             try:
-                lines = self._split(run.decode(text.encoding))
+                lines = _split(run.decode(text.encoding), text.line_end)
             except UnicodeError:
                 yield from text.one_by_one(run, parse)
                 continue
             text.advance(len(run), len(lines))
             yield Block(lines, text.position())
 
-    def _split(self, run: str) -> list[str]:
-        if self.newline is None and "\r" in run:
-            run = run.replace("\r\n", "\n").replace("\r", "\n")
-        # splitlines would also split at a form feed or U+2028.
-        lines = run.split(self.newline or "\n")
-        if not lines[-1]:
-            lines.pop()
-        return lines
 
-
-def _watching_line_ends(text: Text, runs: Iterator[bytes | Overflow]) -> Iterator[bytes | Overflow]:
-    """Pass `runs` on, and warn once if a file with LFs also has a lone CR, which may be text."""
-    has_lf, lone_cr_line = False, 0
-    for run in runs:
-        if isinstance(run, bytes):
-            has_lf = has_lf or b"\n" in run
-            if not lone_cr_line and b"\r" in run and (found := LONE_CR.search(run)):
-                lone_cr_line = text.line + run.count(b"\n", 0, found.start())
-            if has_lf and lone_cr_line:
-                advise(
-                    f"{text.path}, line {lone_cr_line}: a lone CR ends this line, but other lines "
-                    r"end in LF; if the CR is part of the text, pass newline='\n' or newline='\r\n'"
-                )
-                yield run
-                break
-        yield run
-    yield from runs
+def _split(run: str, line_end: re.Pattern[bytes]) -> list[str]:
+    only = "\n"
+    if line_end is not LF_OR_CRLF and line_end is not LINE_END:
+        only = line_end.pattern.decode()
+    elif "\r" in run:
+        run = run.replace("\r\n", "\n")
+        run = run.replace("\r", "\n") if line_end is LINE_END else run
+    lines = run.split(only)  # splitlines would also split at a form feed or U+2028.
+    if not lines[-1]:
+        lines.pop()
+    return lines
 
 
 class LinesEncoder(RecordEncoder):

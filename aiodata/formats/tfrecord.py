@@ -1,5 +1,6 @@
 """TFRecord framing: a length, its checksum, the payload and its checksum."""
 
+import re
 import struct
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -19,8 +20,7 @@ from aiodata.formats.base.blocks import (
 )
 from aiodata.formats.base.content import Content
 from aiodata.formats.base.encoder import RecordEncoder
-from aiodata.formats.base.format import FramedFormat, Framer
-from aiodata.log import advise
+from aiodata.formats.base.format import DESCRIPTIONS, FramedFormat, Framer
 
 _HEADER = struct.Struct("<QI")
 _FRAMING_BYTES = 16
@@ -58,6 +58,7 @@ def _length(header: bytes) -> int | None:
 @dataclass(frozen=True)
 class TFRecord(FramedFormat):
     name: ClassVar[str] = "tfrecord"
+    others = re.compile(rf"{DESCRIPTIONS.pattern}|.*\.(labels\.txt|pbtxt|idx|index|tfindex)")
     max_record_bytes: int = MAX_RECORD_BYTES
 
     def recognizes(self, head: bytes) -> bool:
@@ -211,8 +212,6 @@ def _sort_out(
 
 
 class TFRecordEncoder(RecordEncoder):
-    _warned = False
-
     def encode(self, records: list[Any], *, starts_file: bool) -> bytes:
         parts: list[bytes] = []
         for record in records:
@@ -230,14 +229,5 @@ class TFRecordEncoder(RecordEncoder):
                 f"write_tfrecord takes bytes, or dicts for Examples, got {brief(record)}"
             )
         from aiodata.formats.example.messages import encode_example
-        from aiodata.formats.example.values import is_rounded
 
-        payload = encode_example(record)
-        for name, value in record.items():
-            if not self._warned and is_rounded(value):
-                self._warned = True
-                advise(
-                    f"feature {name!r} holds {brief(value)}, which is rounded to float32, the only "
-                    "float that an Example has; convert such values to np.float32 to accept that"
-                )
-        return payload
+        return encode_example(record)

@@ -97,9 +97,26 @@ def test_bytes_are_never_changed_without_a_word(cli):
 def test_csv_output_takes_columns_a_delimiter_and_formula_escaping(cli):
     Path("a.jsonl").write_text('{"x": "=1"}\n{"y": 2}\n')
     assert "pass --columns" in cli("convert", "a.jsonl", "a.csv", status=1).err
-    options = "--columns", "x,y", "--output-delimiter", ";", "--escape-formulas"
-    cli("convert", "a.jsonl", "a.csv", *options)
-    assert Path("a.csv").read_text("utf-8-sig").splitlines() == ["x;y", "'=1;", ";2"]
+    options = "--columns", "x,y", "--output-delimiter", ";"
+    with warnings.catch_warnings(action="always"):
+        assert "in front: 1; " in (err := cli("convert", "a.jsonl", "a.csv", *options).err)
+    assert "--no-escape-formulas" in err
+    assert Path("a.csv").read_bytes() == b"x;y\r\n'=1;\r\n;2\r\n"
+    cli("convert", "a.jsonl", "b.csv", *options, "--no-escape-formulas", "--bom")
+    assert Path("b.csv").read_bytes() == b"\xef\xbb\xbfx;y\r\n=1;\r\n;2\r\n"
+
+
+def test_a_folder_is_converted_as_its_reader_reads_it(cli):
+    for name, text in {
+        "README.md": "# Data",
+        "day=1/a.csv": "x\na",
+        "day=2/a.csv": "x,y\nb,c",
+    }.items():
+        (path := Path("in", name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    assert values(cli, "in") == [{"x": "a", "y": None, "day": 1}, {"x": "b", "y": "c", "day": 2}]
+    assert "day" not in values(cli, "in", "--partitioning", "none")[0]
+    assert cli("count", "in").lines == ["2"]
 
 
 def test_parquet_takes_a_schema_and_gives_chosen_columns(cli):
@@ -141,10 +158,9 @@ def test_squeeze_makes_a_feature_without_values_a_null(cli, name):
 def test_the_text_options_are_named_by_the_messages_that_call_for_them(cli):
     Path("a.txt").write_bytes(b"a\rb\n")
     Path("a.csv").write_text('x,y\n,\n"\\"a",2\n')
-    with warnings.catch_warnings(action="always"):
-        assert "--newline '\\n'" in cli("count", "a.txt").err
-        err = cli("count", "a.csv", status=1).err
-    assert "--keep-empty-rows" in err and "--escapechar '\\'" in err
+    assert "--newline '\\n'" in cli("count", "a.txt", status=1).err
+    assert "--escapechar '\\'" in cli("count", "a.csv", status=1).err
+    assert "--keep-empty-rows" in cli("count", "a.csv", "--escapechar", "\\", status=1).err
     assert cli("count", "a.txt", "--newline", "\\n").lines == ["1"]
     rows = values(cli, "a.csv", "--keep-empty-rows", "--escapechar", "\\")
     assert rows == [{"x": "", "y": ""}, {"x": '"a', "y": "2"}]

@@ -3,10 +3,12 @@ import datetime
 import io
 from collections import UserDict
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import aiodata
 from aiodata import AiodataWarning
 from aiodata.formats.csv.reader import Csv
 from aiodata.formats.csv.writer import CsvEncoder
@@ -41,7 +43,8 @@ def rows_of(tmp_path):
         CLEAN.replace(",", "|"),
         CLEAN.replace(",", ", "),
         CLEAN.replace("\n", ",,\n"),
-        "\n,,\n" + CLEAN.replace("\n", "\n\n,,\n \n"),
+        "\n,,\n" + CLEAN.replace("\n", "\n\n \n") + ",,\n,,\n",
+        "# made by a tool, today\n" + CLEAN,
         "Stock list\n" + CLEAN,
         "Stock list,,\n# by nobody,,\n,,\n" + CLEAN,
         "Stock list, 2024\n\n" + CLEAN,
@@ -122,9 +125,9 @@ def test_an_open_quote_cannot_swallow_more_than_the_limit(rows_of):
     [
         ("\na,b,a\n1,2,3\n", {}, r"line 2: .*duplicate.*'a'.*column_names="),
         ("a,b;c\n1,2;3\n", {}, r"line 1: .*delimiter=',' or delimiter=';'"),
-        ("name\nSmith, Al\nDoe, Jo\n", {}, "line 1: .*skip_rows=1 .* skip_rows=0"),
+        ("name\nSmith, Al\nDoe, Jo\n", {}, "line 1: .*skip_rows=1.* skip_rows=0"),
         ("tags\nred\nblue;green\nx;y\nz\n", {}, "line 1: .*skip_rows=2"),
-        ("tags\nred|blue\ncat|dog\n", {}, "line 1: .*skip_rows=1 .* skip_rows=0"),
+        ("tags\nred|blue\ncat|dog\n", {}, "line 1: .*skip_rows=1.* skip_rows=0"),
         ("a,b\n1,2\n", {"types": (("c", int),)}, r"types names \['c'\]"),
         (b"caf\xe9,b\n1,2\n", {}, "line 1: .*encoding="),
         (b"PK\x03\x04....", {}, "Excel"),
@@ -177,31 +180,96 @@ def test_a_function_converts_a_column(rows_of):
 
 def test_numpy_values_are_written_plainly(tmp_path):
     row = {"a": np.float32(0.1), "b": np.int64(3), "c": np.arange(2), "d": None, "e": np.array(1)}
-    write(tmp_path / "a", CsvEncoder(None, ",", for_spreadsheet=False), [row])
+    write(tmp_path / "a", CsvEncoder(None, ",", escape_formulas=False), [row])
     assert (tmp_path / "a").read_bytes() == b'a,b,c,d,e\r\n0.1,3,"[0,1]",,1\r\n'
 
 
-def test_formulas_stay_text_for_a_spreadsheet_and_numbers_stay_numbers(tmp_path):
-    row = {"=a": "=1+1", "b": " @x", "c": -3, "d": "a=b"}
-    write(tmp_path / "a", CsvEncoder(None, ",", for_spreadsheet=True), [row])
-    assert (tmp_path / "a").read_bytes() == b"\xef\xbb\xbf'=a,b,c,d\r\n'=1+1,' @x,-3,a=b\r\n"
+async def test_formulas_stay_text_for_a_spreadsheet_and_are_counted(tmp_path):
+    formulas = ["=1+1", " @x", "-1+cmd", "\t=1", "＝1", b"+A1", Path("=x")]
+    harmless = [-3, "-3", "+1.5e3", "-1 234", Decimal(-1), "-", "a=b"]
+    rows = aiodata.Dataset.from_sequence([{"=a": cell} for cell in formulas + harmless])
+
+    async def cells(name, **settings):
+        (path,) = await aiodata.write_csv(rows, tmp_path / name, **settings)
+        return [cell for (cell,) in csv.reader(io.StringIO(Path(path).read_bytes().decode()))]
+
+    exact = ["=a", *(c.decode() if isinstance(c, bytes) else str(c) for c in formulas + harmless)]
+    assert await cells("a", escape_formulas=False) == exact
+    with pytest.warns(AiodataWarning, match="in front: 8; .*escape_formulas=False"):
+        assert await cells("b") == ["'" + cell for cell in exact[:8]] + exact[8:]
+    assert (await cells("c", escape_formulas=False, bom=True))[0].startswith("\ufeff")
 
 
 def test_a_row_with_other_keys_is_refused_unless_the_columns_allow_it(tmp_path):
     rows = [{"a": 1}, {"b": 2}]
     with pytest.raises(ValueError, match="columns="):
-        write(tmp_path / "a", CsvEncoder(None, ",", for_spreadsheet=False), rows)
-    write(tmp_path / "a", CsvEncoder(("a", "b"), ",", for_spreadsheet=False), rows)
+        write(tmp_path / "a", CsvEncoder(None, ",", escape_formulas=False), rows)
+    write(tmp_path / "a", CsvEncoder(("a", "b"), ",", escape_formulas=False), rows)
     assert (tmp_path / "a").read_bytes() == b"a,b\r\n1,\r\n,2\r\n"
 
 
-def test_a_title_that_nothing_confirms_is_skipped_with_a_warning(rows_of, caplog):
-    data = "Our staff\nname|city\nAl|Rome\n"
-    assert rows_of(data, delimiter="|") == [{"name": "Al", "city": "Rome"}]
-    assert rows_of("staff\nname|age\nAl|30\n") == [{"name": "Al", "age": "30"}]
+@pytest.fixture
+def public(tmp_path):
+    def public(text, **arguments):
+        (tmp_path / "a.csv").write_text(text)
+        return list(aiodata.read_csv(tmp_path / "a.csv", **arguments))
+
+    return public
+
+
+@pytest.mark.parametrize(
+    "top", ["Our staff\n", "Our staff,\n", "Staff\n\n", "Staff,\n,\n", "# staff\n", "\n"]
+)
+def test_a_plain_title_above_a_table_of_text_is_skipped(public, top, caplog):
+    assert public(top + "name,city\nAl,Rome\n") == [{"name": "Al", "city": "Rome"}]
     assert not caplog.records
-    with pytest.warns(AiodataWarning, match="line 1: taken for a title.*skip_rows=0"):
-        assert rows_of(data) == [{"name": "Al", "city": "Rome"}]
+
+
+@pytest.mark.parametrize("top", ["staff\n", "||\n", "Staff||\n"])
+def test_a_header_that_stands_out_settles_what_is_above_it(public, top):
+    assert public(top + "name|age|x\nAl|30|y\n") == [{"name": "Al", "age": "30", "x": "y"}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Tags\nred;blue\ngreen;black\n",
+        "Product tags\nred|blue\ngreen|black\n",
+        "Name\nSmith,Al\nDoe,Jo\n",
+        ",,\nOslo,NO,7\nBern,CH,3\n",
+        ",\nOslo,NO\nBern,CH\n",
+        "city,,\nOslo,NO,7\nBern,CH,3\n",
+    ],
+)
+def test_a_line_that_may_be_the_header_is_not_taken_for_a_title(public, text):
+    with pytest.raises(ValueError, match=r"line 1: .*skip_rows=1.*skip_rows=0.*header=False"):
+        public(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["1,2,tea\n2,1,rice\n", "1,1,tea\n2,1,rice\n", "2024-01-01,a,b\n2024-01-02,c,d\n"]
+)
+def test_a_first_row_that_looks_like_data_is_not_taken_for_a_header(public, text):
+    for arguments in ({}, {"column_names": ["a", "b", "c"]}):
+        with pytest.raises(ValueError, match="header=False.*header=True"):
+            public(text, **arguments)
+    assert len(public(text, header=False, column_names=["a", "b", "c"])) == 2
+    assert len(public(text, header=True, column_names=["a", "b", "c"])) == 1
+
+
+@pytest.mark.parametrize(
+    "header", ["0,1,2", ",0,1", "id,2020,2021", "2020,2021,2022", "1st,2nd,3rd"]
+)
+def test_a_header_may_hold_figures(public, header):
+    assert len(public(header + "\n5,1.5,7\n6,2.5,8\n")) == 2
+
+
+def test_remarks_are_skipped_on_request_but_not_inside_a_cell(rows_of, public):
+    text = '# a "quote, b\nx,y\n#\n1,"a\n# b"\n# it\'s "open\n2,#c\n# end'
+    assert rows_of(text, comment="#") == [{"x": "1", "y": "a\n# b"}, {"x": "2", "y": "#c"}]
+    assert public("x\n1\n// b\n2\n", comment="//") == [{"x": "1"}, {"x": "2"}]
+    with pytest.raises(ValueError, match="line 3: .*comment='#'"):
+        public("x,y\n1,2\n# later\n3,4\n")
 
 
 def test_a_single_column_may_hold_delimiters(rows_of):
@@ -224,12 +292,16 @@ def test_rows_of_empty_cells_can_be_kept(rows_of, data, arguments, rows):
     assert [tuple(row.values()) for row in found] == rows
 
 
-def test_rows_of_empty_cells_are_not_skipped_silently(tmp_path, caplog):
-    (tmp_path / "a").write_text("x,y\n\n1,2\n,\n,\n")
-    assert len(read(tmp_path / "a", Csv(keep_empty_rows=False))) == 1
-    assert not caplog.records
+@pytest.mark.parametrize("text", ["x,y\n1,2\n,\n3,4\n", "x\n1\n\n3\n"])
+def test_a_row_of_empty_cells_among_others_is_not_guessed_at(public, text):
+    with pytest.raises(ValueError, match="line 3: .*keep_empty_rows=True.*keep_empty_rows=False"):
+        public(text)
+    assert [len(public(text, keep_empty_rows=keep)) for keep in (False, True)] == [2, 3]
+
+
+def test_rows_of_empty_cells_at_the_end_are_skipped_with_a_word(public):
     with pytest.warns(AiodataWarning, match="line 4: .*keep_empty_rows=True") as caught:
-        assert len(read(tmp_path / "a", Csv())) == 1
+        assert len(public("x,y\n\n1,2\n,\n,\n")) == 1
     assert len(caught) == 1
 
 
@@ -256,13 +328,13 @@ def test_a_space_inside_a_quoted_name_does_not_strip_the_cells(rows_of):
 
 
 def test_a_name_that_starts_with_a_space_does_not_strip_the_cells(tmp_path):
-    write(tmp_path / "a", CsvEncoder(None, ",", for_spreadsheet=False), [{"x": "a", " y": " b"}])
+    write(tmp_path / "a", CsvEncoder(None, ",", escape_formulas=False), [{"x": "a", " y": " b"}])
     assert read(tmp_path / "a", Csv()) == [{"x": "a", "y": " b"}]
 
 
 def test_a_cell_holds_the_value_and_not_its_repr(tmp_path):
     row = {"a": bytearray(b"x"), "b": UserDict(k=1), "c": np.array(b"y"), "d": np.ma.masked}
-    write(tmp_path / "a", CsvEncoder(None, ",", for_spreadsheet=False), [row])
+    write(tmp_path / "a", CsvEncoder(None, ",", escape_formulas=False), [row])
     assert read(tmp_path / "a", Csv()) == [{"a": "x", "b": '{"k":1}', "c": "y", "d": ""}]
     with pytest.raises(TypeError, match="no text of its own"):
-        write(tmp_path / "b", CsvEncoder(None, ",", for_spreadsheet=False), [{"a": iter([1])}])
+        write(tmp_path / "b", CsvEncoder(None, ",", escape_formulas=False), [{"a": iter([1])}])

@@ -75,6 +75,7 @@ def random_file(draw):
         max_record_bytes=draw.choice([1 << 20] * 4 + [200]),
         keep_empty_rows=draw.choice([None, True, False]),
         escapechar=draw.choice([None] * 4 + ["\\"]),
+        comment=draw.choice([None] * 4 + ["a", "17"]),
     )
     errors = "surrogateescape" if encoding == "utf-8" else "replace"
     return text.encode(encoding, errors), file_format
@@ -87,7 +88,11 @@ def described(blocks):
 
 def blocks_and_warnings(path, file_format, *, with_arrow, **settings):
     with arrow(with_arrow), warnings.catch_warnings(record=True, action="always") as caught:
-        blocks = list(read_blocks(str(path), file_format, **settings))
+        blocks = []
+        try:
+            blocks.extend(read_blocks(str(path), file_format, **settings))
+        except ValueError as refusal:
+            warnings.warn(str(refusal), stacklevel=1)
     return blocks, [str(warning.message) for warning in caught]
 
 
@@ -106,6 +111,8 @@ def test_the_two_paths_agree_on_random_files(tmp_path):
         assert fast_warnings == plain_warnings, seed
         in_columns = [not isinstance(b.records, list) for b in fast for _ in b.records]
         rows_in_columns += sum(in_columns[99:])
+        if any("only sets other rows apart" in message for message in plain_warnings):
+            continue
         for blocks, with_arrow in (fast, False), (plain, True):
             done = draw.randrange(len(blocks)) + 1
             start = blocks[done - 1].end

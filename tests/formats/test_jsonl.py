@@ -6,7 +6,6 @@ import random
 import numpy as np
 import pytest
 
-from aiodata import AiodataWarning
 from aiodata.formats.jsonl.records import MAX_DEPTH, Jsonl
 from aiodata.formats.jsonl.writer import JsonlEncoder
 from support.files import read, read_every_way, write
@@ -128,12 +127,11 @@ def test_a_missing_time_is_written_as_null(path):
 
 
 @pytest.mark.parametrize("key", [1, 0.5, True, None])
-def test_a_key_that_is_not_text_never_changes_silently(path, key):
+def test_a_key_that_is_not_text_becomes_text_unless_that_loses_one(path, key):
     with pytest.raises(ValueError, match="would be one key"):
         write(path, JsonlEncoder(), [[{json.dumps(key): "a", key: "b"}]])
-    with pytest.warns(AiodataWarning, match="will read back as") as caught:
-        write(path, JsonlEncoder(), [{"a": {key: 1}}] * 20)
-    assert len(caught) == 1
+    write(path, JsonlEncoder(), [{"a": {key: 1}}])
+    assert read(path, Jsonl()) == [{"a": {json.dumps(key): 1}}]
 
 
 @pytest.mark.parametrize(

@@ -117,12 +117,26 @@ def test_faults_cost_one_line_under_a_named_line_end(path, newline, other):
     assert "line 2" in str(long) and "line 3" in str(bad)
 
 
-def test_a_lone_cr_among_line_feeds_is_warned_of_once(path):
-    path.write_bytes(b"one\ntwo\rhalves\nthree\rmore\n")
-    with pytest.warns(aiodata.AiodataWarning, match=r"line 2: .*newline='\\n'") as caught:
-        assert len(list(aiodata.read_lines(path))) == 5
-    assert len(caught) == 1
-    assert list(aiodata.read_lines(path, newline="\n")) == ["one", "two\rhalves", "three\rmore"]
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("before", [0, 3000])
+def test_a_cr_inside_a_line_is_text(path, end, before):
+    lines = ["line"] * before + ["two\rhalves", "b", "c"]
+    path.write_bytes(end.join([*lines, ""]).encode())
+    assert read_every_way(path, Lines(), sizes=[7, 64]) == lines
+    assert len(list(aiodata.read_lines(path, newline="any"))) == len(lines) + 1
+
+
+def test_a_range_that_starts_among_crs_takes_them_for_text(path):
+    lines = ["plain"] * 3000 + ["a\r" * 500 + "z"] * 1200
+    path.write_bytes("\n".join(lines).encode())
+    assert sorted(aiodata.read_lines(path).block_shuffle(0)) == sorted(lines)
+
+
+@pytest.mark.parametrize("data", [b"a\rb\rc\n", b"line\r" * 500_000 + b"\n"], ids=["short", "long"])
+def test_a_file_that_mostly_has_crs_and_also_lfs_is_refused(path, data):
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match=r"newline='\\n'.*newline='any'"):
+        list(aiodata.read_lines(path).ignore_errors())
 
 
 @pytest.mark.parametrize("data", [b"a\rb\r", b"a\r\nb\n"])

@@ -112,8 +112,18 @@ def test_a_folder_of_parts_reads_in_order_without_its_markers(tmp_path, tool, ki
     (tmp_path / "_SUCCESS").touch()
     for part in range(3):
         (folder := tmp_path / f"day={part}").mkdir()
-        expected += tool(rows[30 * part : 30 * part + 30], folder / f"part-0.{kind}", kind)
+        found = tool(rows[30 * part : 30 * part + 30], folder / f"part-0.{kind}", kind)
+        expected += [{**row, "day": part} for row in found]
     assert_same(ours(tmp_path, kind), expected)
+
+
+def test_duckdbs_partitioned_folder_reads_as_duckdb_reads_it(tmp_path):
+    import duckdb
+
+    by_duckdb(make_rows(60), tmp_path / "out", "csv", ", PARTITION_BY (n)")
+    result = duckdb.sql(f"FROM read_csv('{tmp_path}/out/**/*.csv') ORDER BY id")
+    expected = [dict(zip(result.columns, row, strict=True)) for row in result.fetchall()]
+    assert_same(sorted(ours(tmp_path / "out", "csv"), key=lambda row: row["id"]), expected)
 
 
 @each_kind

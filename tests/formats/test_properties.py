@@ -52,7 +52,7 @@ CASES = {
     "jsonl": (Jsonl(json_array=False), JsonlEncoder, few(json_values)),
     "csv": (
         Csv(),
-        lambda: CsvEncoder(None, ",", for_spreadsheet=False),
+        lambda: CsvEncoder(None, ",", escape_formulas=False),
         names.flatmap(
             lambda columns: few(st.tuples(*[text] * len(columns))).map(
                 lambda rows: [dict(zip(columns, row, strict=True)) for row in rows]

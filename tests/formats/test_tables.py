@@ -387,3 +387,32 @@ async def test_a_damaged_file_does_not_cost_the_others_their_schema(saved, tmp_p
     (tmp_path / "0").write_bytes(b"PAR1")
     rows = aiodata.read_parquet([tmp_path / "0", saved({"x": pa.array([1], pa.int8())})])
     assert (await written(rows.ignore_errors().filter(bool), tmp_path)).schema.types == [pa.int8()]
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 1, 3)])
+@pytest.mark.parametrize("kind", ["python", "numpy"])
+async def test_a_tensor_column_keeps_its_shape(saved, tmp_path, axes, kind):
+    images = np.arange(48, dtype="f4").reshape(2, 2, 3, 4).transpose(axes)
+    path = saved({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(images)})
+    rows = aiodata.read_parquet(path, values=kind)
+    assert np.array_equal(await column(path, values=kind), images)
+    assert np.array_equal((await rows.batch(2).get_single_element())["x"], images)
+    assert await written(rows.filter(bool), tmp_path) == pq.read_table(path)
+
+
+async def test_keys_of_the_footer_are_kept_unless_they_describe_other_columns(tmp_path):
+    table, spark = pa.table({"x": [1], "y": [2]}), b"org.apache.spark.sql.parquet.row.metadata"
+    with pq.ParquetWriter(tmp_path / "a", table.schema) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({"origin": "survey", spark: "{}"})
+    for columns, keys in [(None, {b"origin", spark}), (["x"], {b"origin"})]:
+        copy = await written(aiodata.read_parquet(tmp_path / "a", columns), tmp_path)
+        assert set(copy.schema.metadata) == keys
+
+
+async def test_naive_times_do_not_join_zoned_ones_in_a_written_file(saved, tmp_path):
+    naive, zoned = pa.table({"t": [NOON]}), pa.table({"t": [NOON.replace(tzinfo=dt.UTC)]})
+    files = [aiodata.read_parquet(saved(table, str(n))) for n, table in enumerate([naive, zoned])]
+    for rows in (files[0].concatenate(files[1]), Dataset.from_sequence([zoned, naive])):
+        with pytest.raises(ValueError, match="do not share their types"):
+            await written(rows, tmp_path)

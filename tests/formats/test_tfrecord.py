@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aiodata.errors import AiodataWarning, DataLossError
+from aiodata.errors import DataLossError
 from aiodata.formats.tfrecord import TFRecord, TFRecordEncoder, _checksum
 from support.files import read, read_every_way, write
 
@@ -84,10 +84,15 @@ def test_damage_among_records_of_one_length_is_found_in_its_place(tmp_path, plac
     assert items == records[:600] + (records[601:] if place >= 12 else [])
 
 
-def test_a_float_that_float32_changes_is_warned_of_once(tmp_path, caplog):
-    exact = {"a": 0.5, "b": np.float32(0.1), "c": [float("nan"), 2], "d": [b"x"], "e": []}
-    write(tmp_path / "a", TFRecordEncoder(), [exact])
-    assert not caplog.records
-    with pytest.warns(AiodataWarning, match=r"'time' holds \[1700000000.5\]") as caught:
-        write(tmp_path / "b", TFRecordEncoder(), [exact, *[{"time": [1700000000.5]}] * 9])
-    assert len(caught) == 1
+@pytest.mark.parametrize(
+    "value", [1_700_000_001.0, [0.5, 1_700_000_000.5], np.array([[-(2.0**24) - 1]])]
+)
+def test_a_float_that_would_lose_whole_units_is_refused(tmp_path, value):
+    with pytest.raises(ValueError, match=r"'time' holds .* as float32.*np\.float32"):
+        write(tmp_path / "a", TFRecordEncoder(), [{"time": value}])
+
+
+def test_other_floats_are_rounded_without_a_word(tmp_path, caplog):
+    row = {"a": 0.1, "b": np.float32(1_700_000_001), "c": [float("nan"), -np.inf, 2.0**40]}
+    write(tmp_path / "a", TFRecordEncoder(), [row])
+    assert len(read(tmp_path / "a", TFRecord())) == 1 and not caplog.records

@@ -5,7 +5,8 @@ import tarfile
 import numpy as np
 import pytest
 
-from aiodata.errors import AiodataWarning, DataLossError
+import aiodata
+from aiodata.errors import DataLossError
 from aiodata.formats.webdataset.samples import WebDataset
 from aiodata.formats.webdataset.writer import WebDatasetEncoder
 from support.files import outline, read, read_every_way, write
@@ -66,7 +67,7 @@ def test_a_damaged_header_costs_its_own_sample(path, member):
     assert items == SAMPLES[: member // 2] + SAMPLES[member // 2 + 1 :]
 
 
-@pytest.mark.parametrize("size", [512, 1024, 2048])
+@pytest.mark.parametrize("size", [512, 1536, 2048])
 @pytest.mark.parametrize("member", [2, 3])
 def test_a_zeroed_stretch_is_damage_and_gives_no_partial_sample(path, member, size):
     write(path, WebDatasetEncoder(), SAMPLES)
@@ -120,11 +121,20 @@ def test_samples_that_would_not_read_back_are_refused(path, samples):
 
 
 @pytest.mark.parametrize("names", ["0.jpg 1.cls 0.cls 1.jpg", "0.cls 1.cls 0.jpg 1.jpg"])
-def test_samples_whose_files_lie_apart_are_warned_of_once(path, names):
+def test_samples_whose_files_lie_apart_are_refused_and_not_skipped(path, names):
     path.write_bytes(archive([(name, b"x") for name in names.split()]))
-    with pytest.warns(AiodataWarning, match="'0' are not next to .* --sort=name") as caught:
-        read(path, WebDataset())
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match="'0' are not next to .* --sort=name"):
+        next(iter(aiodata.read_webdataset(path).ignore_errors()))
+
+
+@pytest.mark.parametrize(
+    "padded", [(False, False, False), (False, True, True), (True, False, True)]
+)
+def test_archives_may_be_joined_without_padding(path, padded):
+    whole = [archive([(f"{n}.cls", b"1"), (f"{n}.jpg", b"2")]) for n in range(3)]
+    path.write_bytes(b"".join(t if pad else t[:3072] for t, pad in zip(whole, padded, strict=True)))
+    samples = [{"__key__": str(n), "cls": b"1", "jpg": b"2"} for n in range(3)]
+    assert read_every_way(path, WebDataset(), SIZES) == samples
 
 
 def test_whole_samples_may_share_a_key(path, caplog):
@@ -157,7 +167,8 @@ def test_the_quick_way_through_plain_files_changes_nothing(path, seed, monkeypat
     style = draw.choice([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
     with tarfile.open(path, "w", format=style) as tar:
         for i in range(40):
-            folder = draw.choice(["", "", "", "", "", "é/", "__x__/", "d" * 99 + "/"])
+            if i % 3 == 0:
+                folder = draw.choice(["", "", "", "", "", "é/", "__x__/", "d" * 99 + "/"])
             info = tarfile.TarInfo(f"{folder}{i // 3}{draw.choice(['.a', '.B', '.c.d', '.e', ''])}")
             info.size, info.mtime = draw.choice([0, 1, 512, 700]), draw.choice([1, 1.7e9 + i / 7])
             tar.addfile(info, io.BytesIO(draw.randbytes(info.size)))

@@ -1,6 +1,7 @@
 """What pandas, polars, DuckDB and Hugging Face datasets write reads as it does in those tools."""
 
 import datetime as dt
+import re
 from decimal import Decimal
 
 import numpy as np
@@ -176,9 +177,66 @@ async def test_hugging_face_saved_datasets_and_parquet(tmp_path, datasets):
     assert (batch["image"].shape, batch["image"].dtype) == ((12, 2, 2), np.uint8)
 
 
-def test_a_folder_of_several_splits_is_not_mixed_without_a_word(tmp_path, datasets):
-    split = datasets.Dataset.from_dict({"x": [1]})
-    datasets.DatasetDict(train=split, test=split).save_to_disk(tmp_path / "saved")
-    assert list(aiodata.read_arrow(tmp_path / "saved/train")) == [{"x": 1}]
-    with pytest.warns(aiodata.AiodataWarning, match="several splits"):
+def test_hugging_face_splits_are_refused_and_stale_shards_left_out(tmp_path, datasets):
+    split = datasets.Dataset.from_dict({"x": [1, 2, 3]})
+    for shards in (3, 2):
+        both = datasets.DatasetDict(a=split, b=split)
+        both.save_to_disk(tmp_path / "saved", num_shards={"a": shards, "b": 1})
+    assert list(aiodata.read_arrow(tmp_path / "saved/a")) == list(split)
+    with pytest.raises(ValueError, match=r"splits \['a', 'b'\].*saved/a'"):
         aiodata.read_arrow(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("kind", ["parquet", "feather"])
+async def test_a_named_range_index_of_pandas_stays_with_its_rows(tmp_path, kind):
+    import pandas as pd
+
+    frame = pd.DataFrame({"copy": range(500, 560, 3)}, pd.RangeIndex(500, 560, 3, name="order"))
+    if kind == "parquet":
+        frame.to_parquet(tmp_path / "a", row_group_size=7)
+    else:
+        frame.to_feather(tmp_path / "a", chunksize=7)
+    rows = (aiodata.read_parquet if kind == "parquet" else aiodata.read_arrow)(tmp_path / "a")
+    assert await rows.to_list() == [{"copy": n, "order": n} for n in frame.index]
+    (path,) = await aiodata.write_parquet(rows.shuffle(20, seed=0), tmp_path / "b")
+    pd.testing.assert_frame_equal(pd.read_parquet(path).sort_index(), frame, check_index_type=False)
+
+
+async def test_a_range_index_without_a_name_labels_no_other_rows(tmp_path):
+    import pandas as pd
+    import pyarrow as pa
+
+    frame = pd.DataFrame({"copy": range(30)})[10:]
+    frame.to_parquet(tmp_path / "a")
+    tables = aiodata.Dataset.from_tensors(pa.Table.from_pandas(frame))
+    for name, rows in {"b": aiodata.read_parquet(tmp_path / "a"), "c": tables.unbatch()}.items():
+        (path,) = await aiodata.write_parquet(rows.shuffle(20, seed=0), tmp_path / name)
+        assert list(pd.read_parquet(path).index) == list(range(20))
+
+
+def test_partitions_that_pandas_and_duckdb_write_keep_their_types(tmp_path):
+    import duckdb
+    import pandas as pd
+
+    frame = pd.DataFrame({"id": [1, 2], "_day": [7, 8], "spam": [False, True]})
+    frame.to_parquet(tmp_path / "a", partition_cols=["_day", "spam"])
+    duckdb.sql(f"COPY frame TO '{tmp_path}/b' (FORMAT parquet, PARTITION_BY (_day, spam))")
+    for name in "ab":
+        assert list(aiodata.read_parquet(tmp_path / name)) == frame.to_dict("records")
+
+
+def test_a_delta_table_is_refused_with_a_way_that_works(tmp_path):
+    deltalake = pytest.importorskip("deltalake")
+    import pyarrow
+
+    path = str(tmp_path)
+    table = pyarrow.table({"id": [1, 2, 3], "day": [1, 1, 2]})
+    deltalake.write_deltalake(path, table, partition_by=["day"])
+    deltalake.DeltaTable(path).delete("id = 2")
+    for files in (path, f"{path}/day=1", f"{path}/*/*.parquet"):
+        with pytest.raises(ValueError, match="is a Delta table") as caught:
+            aiodata.read_parquet(files)
+    way = re.search(r"as in (.*), or pass", str(caught.value))[1]
+    advised = eval(way, {"Dataset": aiodata.Dataset, **locals()})
+    listed = aiodata.read_parquet(deltalake.DeltaTable(path).file_uris(), partitioning="hive")
+    assert by_id(advised) == by_id(listed) == [{"id": 1, "day": 1}, {"id": 3, "day": 2}]

@@ -57,8 +57,11 @@ def _built(values: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
 
 def _stored(value: Any, kind: pa.DataType) -> Any:
     """What an extension type stores of a value that it gave."""
-    if isinstance(value, np.ndarray) and isinstance(kind, pa.FixedShapeTensorType):
-        return value.reshape(-1)
+    if isinstance(value, np.ndarray | list) and isinstance(kind, pa.FixedShapeTensorType):
+        array = value if isinstance(value, np.ndarray) else np.array(value, object)
+        if kind.permutation and array.ndim > 1:
+            array = array.transpose(np.argsort(kind.permutation))
+        return array.reshape(-1)
     return value.bytes if kind.extension_name == "arrow.uuid" and hasattr(value, "bytes") else value
 
 

@@ -9,7 +9,15 @@ import pyarrow as pa
 
 from aiodata.elements.arrow.building import built, converted, from_numpy, rebuilt_lists
 from aiodata.elements.arrow.columns import ArrowColumns
-from aiodata.elements.arrow.types import common_fields, empty_batch, is_list, is_text, nested_types
+from aiodata.elements.arrow.types import (
+    common_fields,
+    common_type,
+    empty_batch,
+    is_list,
+    is_text,
+    nested_types,
+    without_range_index,
+)
 from aiodata.elements.arrow.values import list_parts, values_of
 from aiodata.elements.columns.block import Columns
 
@@ -45,7 +53,10 @@ class TableBuilder:
         """Takes the template from the first Arrow data that is met, if there is none yet."""
         if self.template is None:
             batches = table.to_batches() if isinstance(table, pa.Table) else [table]
-            self.template = batches[0].slice(0, 0) if batches else empty_batch(table.schema)
+            first = batches[0].slice(0, 0) if batches else empty_batch(table.schema)
+            self.template = first.replace_schema_metadata(
+                without_range_index(first.schema).metadata
+            )
 
     def _known(self) -> pa.Schema:
         if self._schema is not None:
@@ -101,6 +112,8 @@ class TableBuilder:
         if _is_text(values) not in (None, is_text(_decoded(field.type))):
             return None  # A cast would parse or print them.
         try:
+            if isinstance(values, pa.Array):  # A cast would also take a naive time for UTC.
+                common_type(_decoded(values.type), _decoded(field.type))
             if isinstance(field.type, pa.DictionaryType):
                 plain = _array(values, field.type.value_type)
                 return _in_categories(plain, self.template.column(field.name))

@@ -1,6 +1,8 @@
 """Questions about Arrow types."""
 
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -114,6 +116,60 @@ def common_fields(first: Sequence[pa.Field], second: Sequence[pa.Field]) -> list
             raise ValueError(f"{field.name!r}: {error}") from None
         fields.append(field.with_type(kind).with_nullable(field.nullable or other.nullable))
     return fields + [field.with_nullable(True) for field in others.values()]
+
+
+def column_types(schema: pa.Schema, columns: Sequence[str] | None) -> dict[str, pa.DataType]:
+    """The types of a file's columns. One that is not among `columns` has none."""
+    kinds = dict(zip(schema.names, schema.types, strict=True))
+    if index := named_range_index(schema):
+        kinds[index[0]] = pa.int64()
+    return kinds | dict.fromkeys(kinds.keys() - (columns or kinds), pa.null())
+
+
+def column_type(name: str, known: pa.DataType, kind: pa.DataType, path: str) -> pa.DataType:
+    """That of a column of several files, the last of which is `path`.
+
+    Each file's values keep their own type, so only a mixture that would pass unnoticed is refused.
+    """
+    zoned = [
+        {bool(each.tz) for each in nested_types(whole) if pa.types.is_timestamp(each)}
+        for whole in (known, kind)
+    ]
+    with suppress(ValueError):
+        return common_type(known, kind)
+    if all(zoned) and zoned[0] != zoned[1]:
+        raise ValueError(
+            f"{path}: column {name!r} is {kind}, but {known} in other files, and naive times "
+            "cannot be compared with those in a zone. Read the two kinds apart and give the naive "
+            "times their zone, or leave the column out with columns="
+        )
+    return known
+
+
+def _range_indexes(schema: pa.Schema) -> list[dict[str, Any]]:
+    """What pandas stores in place of an index of evenly spaced numbers."""
+    if b'"range"' not in (schema.metadata or {}).get(b"pandas", b""):
+        return []
+    return [each for each in schema.pandas_metadata["index_columns"] if isinstance(each, dict)]
+
+
+def named_range_index(schema: pa.Schema) -> tuple[str, range] | None:
+    """One with a name was a column before `set_index`, and is data."""
+    for index in _range_indexes(schema):
+        if isinstance(index["name"], str) and index["name"] not in schema.names:
+            return index["name"], range(index["start"], index["stop"], index["step"])
+    return None
+
+
+def without_range_index(schema: pa.Schema, stored_as: str | None = None) -> pa.Schema:
+    """pandas would lay that range over any rows of the same number, also shuffled ones."""
+    if not _range_indexes(schema):
+        return schema
+    frame = schema.pandas_metadata | {"index_columns": [stored_as] if stored_as else []}
+    if stored_as:
+        kinds = {"pandas_type": "int64", "numpy_type": "int64", "metadata": None}
+        frame["columns"].append({"name": stored_as, "field_name": stored_as, **kinds})
+    return schema.with_metadata({**schema.metadata, b"pandas": json.dumps(frame)})
 
 
 def empty_batch(schema: pa.Schema) -> pa.RecordBatch:

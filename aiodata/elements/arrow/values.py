@@ -35,9 +35,8 @@ def values_of(array: pa.Array, numpy: bool, *, take_over: bool = False) -> list[
     if isinstance(kind, pa.StructType):
         fields = [values_of(array.field(index), numpy) for index in range(kind.num_fields)]
         return _with_nulls(dicts([field.name for field in kind], fields, len(array)), array)
-    if numpy and isinstance(kind, pa.FixedShapeTensorType) and not kind.permutation:
-        rows = values_of(array.storage, numpy)
-        return [row.reshape(kind.shape) if isinstance(row, np.ndarray) else row for row in rows]
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return [_tensor(row, kind) for row in values_of(array.storage, numpy)]
     if numpy and isinstance(kind, pa.BaseExtensionType) and is_list(kind.storage_type):
         return values_of(array.storage, numpy)  # Such as Hugging Face's Array2D.
     if isinstance(kind, pa.DictionaryType) and numpy and has_dtype(kind.value_type):
@@ -45,6 +44,16 @@ def values_of(array: pa.Array, numpy: bool, *, take_over: bool = False) -> list[
     if any(time_dtype(each) is not None for each in nested_types(kind)):
         return list(map(_value, array))
     return array.to_pylist()  # type: ignore[no-any-return]
+
+
+def _tensor(flat: Any, kind: pa.FixedShapeTensorType) -> Any:
+    """The stored values in their shape, as an array or as lists in lists."""
+    if flat is None:
+        return None
+    is_array = isinstance(flat, np.ndarray)
+    stored = (flat if is_array else np.fromiter(flat, object, len(flat))).reshape(kind.shape)
+    shaped = stored.transpose(kind.permutation) if kind.permutation else stored
+    return shaped if is_array else shaped.tolist()
 
 
 def dicts(names: Sequence[str], columns: Sequence[Sequence[Any]], count: int) -> list[Any]:

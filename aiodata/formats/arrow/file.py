@@ -24,8 +24,10 @@ class ArrowInput(ABC):
         self.table, self.content, self.source = table, content, source
 
     @abstractmethod
-    def open(self) -> Shaper:
-        """Reads the schema."""
+    def schema(self) -> pa.Schema: ...
+
+    @abstractmethod
+    def open(self) -> Shaper: ...
 
     @abstractmethod
     def batches(self, start: list[int]) -> Iterator[tuple[list[int], pa.RecordBatch | Exception]]:
@@ -82,16 +84,21 @@ class ArrowFile(ArrowInput):
 
     source: SeekingSource
 
-    def open(self, most_columns: int | None = None) -> Shaper:
+    def schema(self) -> pa.Schema:
         with self.reading("not a whole Arrow file", self.source.size):
-            schema = pa.ipc.open_file(self.source).schema
-        shaper = Shaper(self.table, schema, self.content.path)
-        fields = sorted(map(schema.get_field_index, shaper.stored))[:most_columns] or [0]
+            return pa.ipc.open_file(self.source).schema
+
+    def open(self) -> Shaper:
+        schema = self.schema()
+        shaper = Shaper(self.table, schema, self.content.path, self.parts)
+        self._choose(schema, sorted(map(schema.get_field_index, shaper.stored)) or [0])
+        return shaper
+
+    def _choose(self, schema: pa.Schema, fields: list[int]) -> None:
         options = pa.ipc.IpcReadOptions(
             use_threads=False, included_fields=fields if len(fields) < len(schema) else None
         )
         self._reader = pa.ipc.open_file(self.source, options=options)
-        return shaper
 
     def batches(self, start: list[int]) -> Iterator[tuple[list[int], pa.RecordBatch | Exception]]:
         for number in range(start[0], self._reader.num_record_batches):
@@ -103,7 +110,9 @@ class ArrowFile(ArrowInput):
             yield [number, 0], batch
 
     def parts(self) -> list[Part]:
-        self.open(most_columns=1)
+        schema = self.schema()
+        wanted = [at for at, name in enumerate(schema.names) if name in (self.table.columns or ())]
+        self._choose(schema, wanted[:1] or [0])
         parts = []
         for start, batch in self.batches([0, 0]):
             if isinstance(batch, Exception):
@@ -113,11 +122,14 @@ class ArrowFile(ArrowInput):
 
 
 class ArrowStream(ArrowInput):
-    def open(self) -> Shaper:
+    def schema(self) -> pa.Schema:
         with self.reading("not an Arrow file or stream", 0):
             options = pa.ipc.IpcReadOptions(use_threads=False)
             self._reader = pa.ipc.open_stream(self.source, options=options)
-        return Shaper(self.table, self._reader.schema, self.content.path)
+        return self._reader.schema
+
+    def open(self) -> Shaper:
+        return Shaper(self.table, self.schema(), self.content.path)
 
     def batches(self, start: list[int]) -> Iterator[tuple[list[int], pa.RecordBatch | Exception]]:
         content, number = self.content, 0
@@ -142,7 +154,7 @@ class ArrowStream(ArrowInput):
 
     def parts(self) -> list[Part]:
         """Steps from header to header: pyarrow would read each body too."""
-        self.open()
+        self.schema()
         content = self.content
         parts: list[Part] = []
         while True:

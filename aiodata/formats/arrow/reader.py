@@ -1,5 +1,6 @@
 """The Arrow format."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import ClassVar
 
 from aiodata.extras import import_extra
 from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import DESCRIPTIONS
 from aiodata.formats.tables.format import TableFile, TableFormat
 from aiodata.formats.tables.source import ForwardSource, seeking
 
@@ -18,6 +20,8 @@ class Arrow(TableFormat):
     """A position is a record batch, a row in it and, in a stream, the batch's offset."""
 
     name: ClassVar[str] = "arrow"
+    # Hugging Face's datasets keeps the results of `map` beside its input.
+    others = re.compile(rf"{DESCRIPTIONS.pattern}|cache-[0-9a-f]{{16}}(_\d+_of_\d+)?\.arrow")
 
     def recognizes(self, head: bytes) -> bool:
         return head.startswith((_FILE_MARK, _STREAM_MARK))

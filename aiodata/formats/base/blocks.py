@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,8 @@ class Block:
     damage: Exception | None = None
     #: Whether the damage cost exactly one record.
     lost_one: bool = False
+    #: Keys of the records that `block_shuffle` must not weigh: it would change a seed's order.
+    unweighed: Collection[str] = ()
 
 
 #: Decodes bytes that are already read. Each must be run to its end, in turn, on any one thread.

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from aiodata.formats.base.blocks import Block, Deferred
 from aiodata.formats.base.content import Content
+
+#: What tools put beside the data: descriptions, a README, Hadoop's checksums.
+DESCRIPTIONS = re.compile(r"(?i:.*\.(json|md|ya?ml|crc))|(README|LICENSE)(\.txt)?")
 
 
 class Format(ABC):
@@ -19,6 +23,8 @@ class Format(ABC):
     random_access: ClassVar[bool] = False
     #: Whether the `records` of its blocks may be `ArrowColumns`, as well as lists.
     columnar: ClassVar[bool] = False
+    #: The names of the files in a folder that are not its data.
+    others: ClassVar[re.Pattern[str] | None] = None
 
     @abstractmethod
     def decode(self, content: Content, start: Any) -> Iterator[Block | Deferred]:

@@ -4,7 +4,7 @@ import os
 import re
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from aiodata.errors import DataLossError
 from aiodata.formats.base.blocks import Block, all_blocks
@@ -23,27 +23,34 @@ class LineFormat(Format):
     encoding: str | None
 
     @abstractmethod
-    def line_end(self) -> re.Pattern[bytes] | None:
-        """What ends each record; None if these settings read something other than lines."""
+    def line_end(self, content: Content) -> re.Pattern[bytes] | None:
+        """What ends this file's records; None if these settings read something other than lines."""
 
-    def has_ranges(self, content: Content) -> bool:
-        """Raises what the start of the file shows to be wrong with all of it."""
-        if self.line_end() is None:
-            return False
+    def ending_lines_at(self, line_end: re.Pattern[bytes]) -> Self:
+        """The format for a range, which cannot see the start of its file."""
+        return self
+
+    def range_line_end(self, content: Content) -> re.Pattern[bytes] | None:
+        """None if the file has no ranges. Raises what its start shows to be wrong with it."""
         if Text(content, self.encoding, self.max_record_bytes, None).content is not content:
-            return False  # It is recoded, so offsets in the file say nothing.
-        content.stream.seek(0)
-        again = Content(content.stream, content.path, block_bytes=content.block_bytes)
-        next(all_blocks(self.decode(again, None)), None)
-        return True
+            return None  # It is recoded, so offsets in the file say nothing.
+        if (line_end := self.line_end(content)) is not None:
+            content.stream.seek(0)
+            again = Content(content.stream, content.path, block_bytes=content.block_bytes)
+            next(all_blocks(self.decode(again, None)), None)
+        return line_end
 
 
 def read_range(
-    file_format: LineFormat, stream: Stream, path: str, span: Span, start: Any
+    file_format: LineFormat,
+    line_end: re.Pattern[bytes],
+    stream: Stream,
+    path: str,
+    span: Span,
+    start: Any,
 ) -> Iterator[Block]:
     """`start` is None, or the `end` of an earlier block of this range."""
-    line_end, (first, last) = file_format.line_end(), span
-    assert line_end is not None
+    first, last = span
     if isinstance(stream, Fetching):
         begin = start[0] if start else first
         stream.expect([(0, _HEAD_BYTES), (max(begin - 1, 0), last + _MARGIN_BYTES)])
@@ -52,7 +59,7 @@ def read_range(
             return
         start = [offset, 1, False]
     content = Content(_Excerpt(stream, _next_line(stream, line_end, last)), path)
-    for block in all_blocks(file_format.decode(content, start)):
+    for block in all_blocks(file_format.ending_lines_at(line_end).decode(content, start)):
         if first and isinstance(damage := block.damage, DataLossError):
             # The lines before the range were not counted.
             line = re.escape(path) + r", line \d+"

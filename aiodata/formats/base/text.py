@@ -22,6 +22,7 @@ _MARKS = {
 # Valid as UTF-8, so no decoder would object, but no text starts so.
 _BINARY = re.compile(rb"PK\x03\x04|[^\0]\0[^\0]\0|\0[^\0]\0[^\0]")
 LINE_END = re.compile(rb"\r\n?|\n")
+LF_OR_CRLF = re.compile(rb"\r?\n")
 LONE_CR = re.compile(rb"\r(?!\n)")
 _ASCII = bytes(range(128))
 # Splitting holds the GIL, for a time that grows with the number of lines.
@@ -68,12 +69,9 @@ class Text:
         encoding: str | None,
         max_record_bytes: int,
         start: Any,
-        newline: str | None = None,
+        find_line_end: Callable[[Content], re.Pattern[bytes]] | None = None,
     ) -> None:
         self.path = content.path
-        #: The only line end, or None if LF, CRLF and CR all are.
-        self.newline = newline.encode() if newline else None
-        self._line_end = re.compile(self.newline) if self.newline else LINE_END
         self.limit = max_record_bytes
         #: About how long the next run will be.
         self.run_bytes = RUN_BYTES
@@ -88,6 +86,7 @@ class Text:
             )
             self.encoding = "utf-8"
         self.content = content
+        self.line_end = find_line_end(content) if find_line_end else LINE_END
         self.first_byte = content.peek(1)
         self.offset: int = content.offset
         self.line: int = 1
@@ -129,7 +128,7 @@ class Text:
             while piece:
                 if skipping:
                     may_end = b"\n" in piece or b"\r" in piece  # Far faster than the search.
-                    match = self._line_end.search(piece) if may_end else None
+                    match = self.line_end.search(piece) if may_end else None
                     size, skipping = match.end() if match else len(piece), not match
                     yield Overflow(size, ends_line=not skipping)
                     piece = piece[size:]
@@ -158,7 +157,7 @@ class Text:
     def one_by_one(self, run: bytes, parse: Callable[[bytes, list[Any]], None]) -> Iterator[Block]:
         """Parse a run that has faults. `parse` appends a line's record or raises `ValueError`."""
         records: list[Any] = []
-        ends = [match.end() for match in self._line_end.finditer(run)]
+        ends = [match.end() for match in self.line_end.finditer(run)]
         for start, end in pairwise(dict.fromkeys([0, *ends, len(run)])):
             line, error = run[start:end], None
             try:
@@ -174,7 +173,7 @@ class Text:
 
     def _pieces(self) -> Iterator[bytes]:
         """Yield the content in pieces that never part a CR from its LF."""
-        held, pairs = b"", self.newline in (None, b"\r\n")
+        held, pairs = b"", self.line_end.fullmatch(b"\r\n")
         while block := self.content.read():
             end = 0
             while (start := end) < len(block):
@@ -187,9 +186,12 @@ class Text:
     def _whole_lines(self, piece: bytes, before: int) -> int:
         """The length of the lines that end in `piece`, as far as they are surely short enough."""
         room = self.limit - before + 1
-        if self.newline:
-            last = piece.rfind(self.newline, 0, room + len(self.newline) - 1)
-            return last + len(self.newline) if last >= 0 else 0
+        if self.line_end is LF_OR_CRLF:
+            return piece.rfind(b"\n", 0, room + piece.startswith(b"\r", room - 1)) + 1
+        if self.line_end is not LINE_END:
+            only = self.line_end.pattern
+            last = piece.rfind(only, 0, room + len(only) - 1)
+            return last + len(only) if last >= 0 else 0
         last = max(piece.rfind(b"\n", 0, room), 0)
         match = LINE_END.match(piece, max(last, piece.rfind(b"\r", last, room)))
         return match.end() if match else 0

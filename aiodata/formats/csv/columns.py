@@ -5,14 +5,14 @@ which they could differ is declined, so every error, warning and odd spelling is
 """
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
 from aiodata.elements.allocator import keep_freed_memory
-from aiodata.elements.arrow.decoded import DecodedColumns
+from aiodata.elements.arrow.columns import DecodedColumns
 from aiodata.formats.base.text import LONE_CR
 from aiodata.formats.csv.options import CsvOptions, Table
 from aiodata.formats.csv.types import TRUTH
@@ -35,7 +35,9 @@ class ColumnParser:
     """Parses the rows of one file. Use `for_table`."""
 
     @classmethod
-    def for_table(cls, options: CsvOptions, table: Table, encoding: str) -> "ColumnParser | None":
+    def for_table(
+        cls, options: CsvOptions, table: Table, encoding: str, added: dict[str, Any]
+    ) -> "ColumnParser | None":
         """None if pyarrow can read no run of such a file."""
         kinds = [kind for _, kind in options.types]
         if (
@@ -45,12 +47,16 @@ class ColumnParser:
             or (float in kinds and (options.decimal or table.usual_mark) is None)
         ):
             return None
-        return cls(options, table, encoding)
+        return cls(options, table, encoding, added)
 
-    def __init__(self, options: CsvOptions, table: Table, encoding: str) -> None:
+    def __init__(
+        self, options: CsvOptions, table: Table, encoding: str, added: dict[str, Any]
+    ) -> None:
         self._options, self._encoding, self._names = options, encoding, table.names
+        self._added = {name: pa.scalar(value) for name, value in added.items()}
         keep_freed_memory(_KEPT_BYTES)
-        kinds = dict.fromkeys(table.names, str) | dict(options.types)
+        types = dict(options.types)
+        kinds = {name: types.get(name, str) for name in table.names}
         self._has_ints = int in kinds.values()
         self._typed = [name for name in kinds if kinds[name] is not str]
         self._floats = [name for name in kinds if kinds[name] is float]
@@ -105,13 +111,16 @@ class ColumnParser:
         if batch is None or self._may_have_empty_rows(batch, data) or self._has_infinity(batch):
             return None
         lines = data.count(b"\n") + (not data.endswith(b"\n")) if quoted else batch.num_rows
+        for name, value in self._added.items():
+            batch = batch.append_column(name, pa.repeat(value, batch.num_rows))
         return Parsed(DecodedColumns(batch), size, lines)
 
     def _could_differ(self, data: bytes) -> bool:
-        escape = self._options.escapechar
+        escape, comment = self._options.escapechar, self._options.comment
         return bool(
             data.startswith(b"\xef\xbb\xbf")  # pyarrow would drop it as a byte-order mark.
             or (escape and escape.encode() in data)
+            or (comment and (data.startswith(mark := comment.encode()) or b"\n" + mark in data))
             or (b"\r" in data and LONE_CR.search(data))
             or (self._has_ints and (b"x" in data or b"X" in data) and _HEXADECIMAL.search(data))
             or (self._floats and b"(" in data and _NAN_WITH_PAYLOAD.search(data))

@@ -2,14 +2,17 @@
 
 import csv
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from aiodata.formats.base.blocks import brief
 from aiodata.formats.csv.types import readings
 
 DELIMITERS = ",;\t|"
 
 _MAX_TITLE_ROWS = 10
+_COMPARED_ROWS = 20
+_YEAR = re.compile(r"(19|20)[0-9]{2}")
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?[\r\n]*', re.IGNORECASE)
 
 
@@ -21,12 +24,8 @@ class Layout(NamedTuple):
     title_lines: int
     #: The header and the rows below it, as far as they were looked at.
     rows: list[list[str]]
-    #: False if the title may as well be the top of a single column.
-    sure: bool = True
-    #: Whether the title is a single cell with nothing between it and the header.
-    bare_title: bool = False
-    #: What to tell the user if it is only likely that the title is one.
-    doubt: str | None = None
+    #: Whether what stands above the header could as well be the header.
+    in_doubt: bool = False
 
 
 def find_layout(
@@ -34,19 +33,22 @@ def find_layout(
     delimiter: str | None,
     *,
     find_title: bool,
+    checks_header: bool,
     known_names: Collection[str],
     preferred: str | None,
 ) -> Layout:
     """Choose the delimiter under which most rows are as wide as the header.
 
-    Raises `ValueError` if two fit equally well and neither is `preferred`.
+    Raises `ValueError` if two fit equally well and neither is `preferred`, and wherever a guess at
+    the title or the header could cost a row.
     """
     above = 0
     if find_title and lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
         delimiter, lines, above = delimiter or hint[1], lines[1:], 1
     scored = []
     for candidate in delimiter or DELIMITERS:
-        layout = _layout(lines, candidate, find_title, known_names)
+        is_likely = bool(delimiter) or candidate in (preferred or ",\t")
+        layout = _layout(lines, candidate, find_title, known_names, is_likely)
         width = len(layout.rows[0]) if layout.rows else 0
         fitting = sum(len(row) == width for row in layout.rows)
         misfits = len(layout.rows) - fitting
@@ -57,25 +59,32 @@ def find_layout(
     if best and len(tied) > 1:
         choices = " or ".join(f"delimiter={candidate!r}" for candidate in tied)
         raise ValueError(f"more than one delimiter fits the rows; pass {choices}")
-    choice = (
-        "this may be a title above a table or the header of a single column; pass "
-        f"skip_rows={layout.title_lines + above} for the first, or skip_rows=0 and a "
-        "delimiter= that does not occur for the second"
-    )
-    if not layout.sure:
-        raise ValueError(choice)
-    if layout.bare_title and not (delimiter or known_names or _header_stands_out(layout.rows)):
-        # A name such as "tags" above cells such as "red|blue" is no likelier to be a title.
-        top = next(line for line in lines if line.strip()).strip('"\r\n ')
-        if top.isidentifier() and top.islower() and layout.delimiter in ";|":
-            raise ValueError(choice)
-        layout = layout._replace(doubt=f"taken for a title and skipped, but {choice}")
     if not best and preferred and not delimiter:
-        layout = _layout(lines, preferred, find_title, known_names)
+        layout = _layout(lines, preferred, find_title, known_names, True)
+    if layout.rows and not _has_names(layout.rows[0], known_names):
+        _check_header(layout, above, checks_header)
     return layout._replace(title_lines=layout.title_lines + above)
 
 
-def _layout(lines: list[str], delimiter: str, find_title: bool, names: Collection[str]) -> Layout:
+def _check_header(layout: Layout, above: int, checks_header: bool) -> None:
+    is_data = checks_header and _looks_like_data(layout.rows)
+    if layout.in_doubt or (is_data and layout.title_lines):
+        raise ValueError(
+            "this may be a title above the table, or its header. For a title, pass "
+            f"skip_rows={layout.title_lines + above}. For the header of a single column, pass "
+            "skip_rows=0 and a delimiter= that does not occur. For one that lacks names, pass "
+            f"skip_rows={above + 1}, header=False and column_names="
+        )
+    if is_data:
+        raise ValueError(
+            f"the first row, {brief(layout.rows[0])}, looks like the rows below it; if it is data, "
+            "pass header=False and column_names=, and if it names the columns, header=True"
+        )
+
+
+def _layout(
+    lines: list[str], delimiter: str, find_title: bool, names: Collection[str], is_likely: bool
+) -> Layout:
     rows = _rows(lines, delimiter, spaced=True)
     header = _header_index(rows, names) if find_title else 0
     if not rows:
@@ -87,24 +96,50 @@ def _layout(lines: list[str], delimiter: str, find_title: bool, names: Collectio
         as_written = _rows(lines[line : line + 1], delimiter, spaced=False)[0][1]
         spaced = all(cell.startswith(" ") for cell in as_written[1:])
     table = [row for _, row, _ in _rows(lines[line:], delimiter, spaced)]
-    # Cells such as "Smith, John" or "red;blue" look like a table too, but not such a tidy one.
-    tidy = not spaced and sum(len(row) == gaps + 1 for row in table) >= 0.9 * len(table)
-    set_apart = rows[header][2] or len(rows[0][1]) > 1
-    bare = header > 0 and not set_apart
-    return Layout(delimiter, spaced, line, table, not bare or tidy or bool(names), bare)
+    in_doubt = False
+    if find_title and not header:  # A line of only delimiters may be a header without names.
+        in_doubt = line == 1 and lines[0].count(delimiter) == gaps > 0 and not _stands_out(table)
+    elif header and not rows[header][2] and not (title := rows[0][1][0].strip()).startswith("#"):
+        # Cells such as "Smith, John" or "red;blue" look like a table too, but not such a tidy one.
+        is_bare = len(rows[0][1]) == 1
+        is_tidy = not spaced and sum(len(row) == gaps + 1 for row in table) >= 0.9 * len(table)
+        reads_as_title = len(title.split()) > 1 and (is_likely or not is_bare)
+        in_doubt = (is_bare and not is_tidy) or not (reads_as_title or _stands_out(table))
+    return Layout(delimiter, spaced, line, table, in_doubt)
 
 
-def _header_stands_out(rows: list[list[str]]) -> bool:
-    """Whether some column has a name at its top, and only numbers or dates below it."""
-    for top, *below in zip(*(row for row in rows if len(row) == len(rows[0])), strict=True):
-        cells = [cell for cell in below if cell.strip()]
-        if cells and all(map(_is_figure, cells)) and not _is_figure(top):
-            return True
-    return False
+def _has_names(row: list[str], names: Collection[str]) -> bool:
+    return not {cell.strip().casefold() for cell in row}.isdisjoint(map(str.casefold, names))
 
 
-def _is_figure(cell: str) -> bool:
-    return cell.strip()[:1].isdigit() or bool(readings(cell))
+def _kind(cell: str) -> str:
+    """Text, or one of the kinds of figure."""
+    if _YEAR.fullmatch(cell):
+        return "year"
+    return "number" if readings(cell) else "date or code" if cell[0].isdigit() else "text"
+
+
+def _figure_columns(rows: list[list[str]]) -> Iterator[bool]:
+    """For each column of figures, whether its first cell is of their kind."""
+    for column in zip(*(row for row in rows if len(row) == len(rows[0])), strict=True):
+        top, *below = map(str.strip, column)
+        kinds = set(map(_kind, [*filter(None, below)][:_COMPARED_ROWS]))
+        if top and kinds and "text" not in kinds:
+            yield _kind(top) in kinds
+
+
+def _stands_out(rows: list[list[str]]) -> bool:
+    """Whether the first row is surely a header."""
+    return not all(_figure_columns(rows))
+
+
+def _looks_like_data(rows: list[list[str]]) -> bool:
+    names = [cell.strip() for cell in rows[0] if cell.strip()]
+    if names == list(map(str, range(len(names)))):  # pandas' names for columns without any
+        return False
+    if all(_kind(name) == "text" for name in names):
+        return False
+    return not _stands_out(rows) and any(_figure_columns(rows))
 
 
 def _rows(lines: list[str], delimiter: str, spaced: bool) -> list[tuple[int, list[str], bool]]:
@@ -136,6 +171,8 @@ def _header_index(rows: list[tuple[int, list[str], bool]], names: Collection[str
         # A title is one cell at the left, or narrow rows that a blank one sets off from the table.
         above = [cells for _, cells, _ in rows[:index]]
         one_cell = all(filled[i] == 1 and above[i][0].strip() for i in range(index))
+        if all(cells[0].startswith("#") for cells in above) and not row[0].startswith("#"):
+            one_cell = one_cell or _stands_out([cells for _, cells, _ in rows[index:]])
         set_off = after_blank and max(filled[:index]) < filled[index]
         below = [len(cells) for _, cells, _ in rows[index + 1 :]]
         if (one_cell or set_off) and _is_header(row) and 2 * below.count(len(row)) >= len(below):

@@ -3,11 +3,13 @@
 import csv
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiodata import arguments
+from aiodata.fields import NO_EFFECT
 from aiodata.formats.base.blocks import MAX_RECORD_BYTES
+from aiodata.formats.base.rows import Partitions
 from aiodata.formats.base.text import check_encoding
 from aiodata.formats.csv.types import Converter
 
@@ -52,6 +54,10 @@ class CsvOptions:
     max_record_bytes: int = MAX_RECORD_BYTES
     keep_empty_rows: bool | None = None
     escapechar: str | None = None
+    comment: str | None = None
+    partitions: Partitions = ()
+    #: Whether a first row that looks like data is refused. It changes no row that is given.
+    checks_header: bool = field(default=False, metadata=NO_EFFECT)
 
     def __post_init__(self) -> None:
         for column, kind in self.types:
@@ -63,6 +69,10 @@ class CsvOptions:
         check_delimiter(self.escapechar, "escapechar")
         if self.escapechar is not None and self.escapechar == self.delimiter:
             raise ValueError(f"escapechar and delimiter must differ, got {self.delimiter!r}")
+        if self.comment is not None and not (
+            isinstance(self.comment, str) and self.comment.strip()
+        ):
+            raise ValueError(f"comment must be the text that starts a remark, got {self.comment!r}")
         arguments.optional_flag("keep_empty_rows", self.keep_empty_rows)
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.', ',' or None, got {self.decimal!r}")

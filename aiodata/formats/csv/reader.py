@@ -4,47 +4,77 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, ClassVar
 
 from aiodata.formats.base.blocks import Block, brief, too_large
 from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.rows import RowFormat
 from aiodata.formats.base.text import Overflow, Text
 from aiodata.formats.csv.layout import find_layout
 from aiodata.formats.csv.options import CsvOptions, Table, delimiter_of_name
 from aiodata.formats.csv.rows import Rows, bad_quotes
-from aiodata.formats.csv.types import readings
-from aiodata.log import advise
+from aiodata.formats.csv.types import converter, readings
 
 _SAMPLE_LINES = 100
 _SAMPLE_BYTES = 1 << 20
+_HEAD_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
-class Csv(CsvOptions, Format):
+class Csv(CsvOptions, RowFormat):
     name: ClassVar[str] = "csv"
     columnar = True
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
-        # The csv module has one limit for the whole process, of 128 KiB. It is only ever raised.
-        csv.field_size_limit(max(csv.field_size_limit(), min(self.max_record_bytes, 2**31 - 1)))
         text = Text(content, self.encoding, self.max_record_bytes, start and start[:-1])
         runs = text.runs()
-        if start is not None:
-            table = Table(*start[-1])
-        else:
-            lines, gaps = _first_lines(text, runs, self.skip_rows or 0, self._starts_with_rows)
-            if gaps and not lines:
-                raise ValueError(f"{text.path}, line {text.line}: {too_large(text.limit)}")
-            found = self._find_table(text, lines)
-            if found is None:
-                return
-            table, used = found
-            runs = itertools.chain([b"".join(lines[used:])], gaps, runs)
-        yield from Rows(self, table, text).blocks(runs)
+        # The csv module has one limit for the whole process, of 128 KiB. It is only ever raised.
+        csv.field_size_limit(max(csv.field_size_limit(), min(self.max_record_bytes, 2**31 - 1)))
+        table, runs = self._read_top(text, runs) if start is None else (Table(*start[-1]), runs)
+        if table is not None:
+            unweighed = [name for name in self.common if name not in table.names]
+            for block in Rows(self, table, text, self._added(table, text)).blocks(runs):
+                block.unweighed = unweighed
+                yield block
+
+    def has_header(self) -> bool:
+        return self.column_names is None
+
+    def header_of(self, content: Content) -> dict[str, None]:
+        content.block_bytes = _HEAD_BYTES
+        text = Text(content, self.encoding, self.max_record_bytes, None)
+        table, _ = self._read_top(text, text.runs())
+        return dict.fromkeys(table.names if table else ())
+
+    def named_columns(self) -> Collection[str]:
+        return dict(self.types)
+
+    def _added(self, table: Table, text: Text) -> dict[str, Any]:
+        """The columns that the file lacks: None for other files', and its folders' values."""
+        added, types = dict.fromkeys(self.common), dict(self.types)
+        for key, (value, _) in self.partition_columns(text.path).items():
+            is_typed = key in types and value is not None
+            added[key] = converter(types[key], ".", None)(str(value)) if is_typed else value
+        if missing := [name for name in types if name not in table.names and name not in added]:
+            raise ValueError(
+                f"{text.path}: types names {missing}, but the columns are {brief(table.names)}; "
+                "check types=, delimiter= and skip_rows="
+            )
+        return {name: value for name, value in added.items() if name not in table.names}
+
+    def _read_top(
+        self, text: Text, runs: Iterator[bytes | Overflow]
+    ) -> tuple[Table | None, Iterator[bytes | Overflow]]:
+        """What the header says, if the file has one, and the runs below it."""
+        comment = self.comment and self.comment.encode(text.encoding)
+        lines, gaps = _first_lines(text, runs, self.skip_rows or 0, self._starts_with_rows, comment)
+        if gaps and not lines:
+            raise ValueError(f"{text.path}, line {text.line}: {too_large(text.limit)}")
+        table, used = self._find_table(text, lines) or (None, 0)
+        return table, itertools.chain([b"".join(lines[used:])], gaps, runs)
 
     @property
     def _starts_with_rows(self) -> bool:
@@ -56,6 +86,8 @@ class Csv(CsvOptions, Format):
         sizes = itertools.accumulate(map(len, lines[:_SAMPLE_LINES]), initial=0)
         count = sum(size < _SAMPLE_BYTES for size in sizes)
         sample = [line.decode(text.encoding, "replace") for line in lines[:count][:_SAMPLE_LINES]]
+        if self.comment:
+            sample = ["\n" if line.startswith(self.comment) else line for line in sample]
         if self.escapechar:
             sample = [re.sub(f"{re.escape(self.escapechar)}.", "_", line) for line in sample]
         try:
@@ -63,15 +95,14 @@ class Csv(CsvOptions, Format):
                 sample if self.quoting else [line.replace('"', "'") for line in sample],
                 self.delimiter,
                 find_title=self.skip_rows is None and self.header,
-                known_names=() if self.column_names else [column for column, _ in self.types],
+                checks_header=self.checks_header,
+                known_names=() if self.column_names else self._typed_names(text.path),
                 preferred=delimiter_of_name(text.path),
             )
         except ValueError as error:
             raise ValueError(f"{text.path}, line {text.line}: {error}") from None
         if not (layout.rows or self._starts_with_rows):
             return None
-        if layout.doubt:
-            advise(f"{text.path}, line {text.line}: {layout.doubt}")
         used = 0 if self._starts_with_rows else layout.title_lines
         text.advance(sum(map(len, lines[:used])), used)
         table = Table(list(self.column_names or ()), layout.delimiter, layout.spaced, None)
@@ -92,20 +123,22 @@ class Csv(CsvOptions, Format):
         for column, _ in self.types:
             if column not in table.names and folded.count(column.casefold()) == 1:
                 table.names[folded.index(column.casefold())] = column
-        if missing := [column for column, _ in self.types if column not in table.names]:
-            raise ValueError(
-                f"{where}: types names {missing}, but the columns are {brief(table.names)}; "
-                "check types=, delimiter= and skip_rows="
-            )
-        if len(table.names) == 1 and self.types and self.delimiter is None:
+        if len(table.names) == 1 and table.names[0] in dict(self.types) and self.delimiter is None:
             table.delimiter = "\t"  # The commas in a lone column of numbers are theirs.
             layout.rows[:] = [[line.strip('"\r\n')] for line in sample[layout.title_lines :]]
         table.usual_mark = self._usual_mark(table, layout.rows[self.header :])
         return table, used
 
+    def _typed_names(self, path: str) -> list[str]:
+        partitions = self.partition_columns(path)
+        return [name for name, _ in self.types if name not in partitions]
+
     def _usual_mark(self, table: Table, rows: list[list[str]]) -> str | None:
         """The decimal mark that the typed cells show; "?" for a point by default only."""
-        columns = [table.names.index(n) for n, kind in self.types if kind in (int, float, Decimal)]
+        types = dict(self.types)
+        columns = [
+            i for i, name in enumerate(table.names) if types.get(name) in (int, float, Decimal)
+        ]
         cells = {row[i] for row in rows for i in columns if i < len(row)}
         found = [readings(cell) for cell in cells if not cell.isdecimal()]
         marks = {mark for cell in found if len(cell) == 1 for mark in cell}
@@ -115,16 +148,17 @@ class Csv(CsvOptions, Format):
 
 
 def _first_lines(
-    text: Text, runs: Iterator[bytes | Overflow], skip: int, keep_blank: bool
+    text: Text, runs: Iterator[bytes | Overflow], skip: int, keep_blank: bool, comment: Any
 ) -> tuple[list[bytes], list[Overflow]]:
-    """Drop `skip` lines and blank ones, then return enough lines to judge the layout by."""
+    """Drop `skip` lines, blank ones and remarks, then return enough to judge the layout by."""
     lines: list[bytes] = []
     size = 0
     for run in runs:
         if isinstance(run, Overflow):
             return lines, [run]
         for line in run.splitlines(keepends=True):
-            if skip or not (lines or keep_blank or line.strip()):
+            is_remark = not lines and comment and line.startswith(comment)
+            if skip or is_remark or not (lines or keep_blank or line.strip()):
                 text.advance(len(line), 1)
                 skip = max(skip - 1, 0)
             else:
@@ -142,6 +176,7 @@ def _names(cells: list[str], where: str) -> list[str]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(
             f"{where}: the header has duplicate names, {brief(repeated)}; pass column_names= to "
-            "name the columns yourself, or skip_rows= if the header is further down"
+            "name the columns yourself, with header=False if this line is data, or skip_rows= if "
+            "the header is further down"
         )
     return names

@@ -39,19 +39,23 @@ def _is_unfinished(error: csv.Error) -> bool:
 class Rows:
     """Turns the lines below the header into dicts."""
 
-    def __init__(self, file_format: CsvOptions, table: Table, text: Text) -> None:
-        self._format, self._table, self._text = file_format, table, text
+    def __init__(
+        self, file_format: CsvOptions, table: Table, text: Text, added: dict[str, Any]
+    ) -> None:
+        """`added` are the columns that the file lacks, with their values."""
+        self._format, self._table, self._text, self._added = file_format, table, text, added
         self._saved_table = list(dataclasses.astuple(table))
         self._converters = [
             (column, converter(kind, file_format.decimal, table.usual_mark))
             for column, kind in file_format.types
-            if kind is not str
+            if kind is not str and column not in added
         ]
         #: Lines that wait for the end of a quoted field.
         self._waiting: list[bytes] = []
         # A batch that spans two blocks of columns is copied, so long blocks save time.
         self._long_run = 2 * text.content.block_bytes
-        self._warns = file_format.keep_empty_rows is None
+        #: The line of the first row of empty cells, if the user has not said what those are.
+        self._empty_line = 0
 
     def blocks(self, runs: Iterator[bytes | Overflow]) -> Iterator[Block]:
         text = self._text
@@ -83,12 +87,17 @@ class Rows:
                 held = sum(map(len, self._waiting))
                 retry_at = min(2 * held, text.limit + 1)
         yield from self._parse(last=not text.content.damage)
+        if self._empty_line and len(self._table.names) > 1:
+            advise(
+                f"{text.path}, line {self._empty_line}: the rows of only empty cells at the end "
+                "are skipped; pass keep_empty_rows=True to keep them, or False to skip them quietly"
+            )
 
     def _as_columns(self, run: bytes) -> Block | None:
         """The waiting lines and `run` as a block of columns, if pyarrow can read them."""
         text = self._text
         fewest = _FEWEST_ARROW_BYTES if "pyarrow" in sys.modules else _FEWEST_IMPORTING_BYTES
-        if len(run) < fewest or text.content.live or self._column_parser is None:
+        if len(run) < fewest or text.content.live or self._empty_line or not self._column_parser:
             return None
         run = b"".join([*self._waiting, run])
         parsed = self._column_parser.parse(run)
@@ -106,7 +115,7 @@ class Rows:
             from aiodata.formats.csv.columns import ColumnParser
         except ImportError:
             return None
-        return ColumnParser.for_table(self._format, self._table, self._text.encoding)
+        return ColumnParser.for_table(self._format, self._table, self._text.encoding, self._added)
 
     def _position(self) -> list[Any]:
         return [*self._text.position(), self._saved_table]
@@ -123,7 +132,8 @@ class Rows:
         ends = [0, *itertools.accumulate(map(len, lines))]
         width = len(names)
         checked = bool(undecodable) or ends[-1] > text.limit
-        typed = bool(self._converters or self._format.null_values)
+        typed = bool(self._converters or self._format.null_values or self._added)
+        comment = self._format.comment
         records: list[Any] = []
         first = 0  # Where the next row starts.
         settled = 0  # The line that the position stands at.
@@ -135,12 +145,24 @@ class Rows:
             text.advance(ends[line] - ends[settled], line - settled)
             settled = line
 
+        def without_remarks(line: int) -> str:
+            """The reader asks for a line when it needs it, so `first` tells if a row starts."""
+            if line == first and decoded[line].startswith(comment or ()):
+                remarks.add(line)
+                return "\n"
+            return decoded[line]
+
+        remarks: set[int] = set()
+        line_at = without_remarks if comment else decoded.__getitem__
         while first < len(lines):
             base = first
             stop = base + 1 if base + 1 < doomed else len(lines)
-            reader = self._format.split(self._table, map(decoded.__getitem__, range(base, stop)))
+            reader = self._format.split(self._table, map(line_at, range(base, stop)))
             try:
                 for row in reader:
+                    if not row and first in remarks:
+                        first += 1
+                        continue
                     if checked:
                         after = base + reader.line_num
                         if after > first + 1 and ends[after] - ends[first] > text.limit:
@@ -148,17 +170,15 @@ class Rows:
                         for line in filter(undecodable.__contains__, range(first, after)):
                             raise ValueError(text.undecodable(undecodable[line]))
                     if (len(row) == width and row[0].strip()) or self._fit(row, decoded[first]):
+                        if self._empty_line:
+                            break
                         record = dict(zip(names, row, strict=False))
                         records.append(self._convert(record) if typed else record)
-                    elif self._warns and self._has_cells(row):
-                        self._warns = False
-                        advise(
-                            f"{text.path}, line {text.line + first - settled}: rows of only empty "
-                            "cells are skipped; pass keep_empty_rows=True to keep them, or "
-                            "keep_empty_rows=False to skip them quietly"
-                        )
+                    elif self._format.keep_empty_rows is None and self._has_cells(row):
+                        self._empty_line = self._empty_line or text.line + first - settled
                     first = base + reader.line_num
-                continue
+                else:
+                    continue
             except csv.Error as error:
                 settle(first)
                 after = base + reader.line_num
@@ -177,6 +197,14 @@ class Rows:
                 settle(first)
                 damage, first = text.error(str(error)), base + reader.line_num
                 damage.__cause__ = error.__cause__
+            else:
+                settle(first)
+                yield Block(records, self._position())
+                raise ValueError(
+                    f"{text.path}, line {self._empty_line}: this row has only empty cells; pass "
+                    "keep_empty_rows=True if it is a row of nulls, or keep_empty_rows=False if it "
+                    "only sets other rows apart"
+                )
             settle(first)
             yield Block(records, self._position(), damage, lost_one=True)
             records = []
@@ -196,8 +224,10 @@ class Rows:
             row += [""] * (len(self._table.names) - len(row))
         width = len(self._table.names)
         if not self._format.allow_ragged and (len(row) < width or "".join(row[width:]).strip()):
+            mark = next((mark for mark in ("#", "//") if line.startswith(mark)), None)
+            remark = f"if it is a remark, pass comment={mark!r}, or else " if mark else ""
             raise ValueError(
-                f"the row has {len(row)} fields, but there are {width} columns; check "
+                f"the row has {len(row)} fields, but there are {width} columns; {remark}check "
                 f"delimiter= ({self._table.delimiter!r} was used) and skip_rows=, or pass "
                 "allow_ragged=True to fill short rows with None and trim long ones"
             )
@@ -215,6 +245,7 @@ class Rows:
                 own = not isinstance(error, ValueError)
                 reason = f"{brief(cell)} gave {error!r}" if own else error
                 raise ValueError(f"column {column!r}: {reason}") from (error if own else None)
+        record.update(self._added)
         return record
 
 

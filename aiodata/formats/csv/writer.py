@@ -3,26 +3,35 @@
 import codecs
 import csv
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from aiodata.formats.base.blocks import brief
 from aiodata.formats.base.encoder import RecordEncoder, Sink, as_row, as_scalar
 from aiodata.formats.base.text import unmistakable
 from aiodata.formats.csv.layout import DELIMITERS
+from aiodata.formats.csv.types import readings
 from aiodata.formats.jsonl.writer import to_json
+from aiodata.log import advise, logger
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", *"\uff1d\uff0b\uff0d\uff20")
 
 
 class CsvEncoder(RecordEncoder):
     def __init__(
-        self, columns: tuple[str, ...] | None, delimiter: str, *, for_spreadsheet: bool
+        self,
+        columns: tuple[str, ...] | None,
+        delimiter: str,
+        *,
+        escape_formulas: bool = True,
+        bom: bool = False,
     ) -> None:
         self._columns = columns
         self._chosen = columns is not None
         self._delimiter = delimiter
-        self._for_spreadsheet = for_spreadsheet
+        self._escapes, self._bom = escape_formulas, bom
+        self._escaped = 0
+        self._tell: Callable[[str], None] = advise
 
     def begin_part(self, carried: Mapping[str, Any]) -> None:
         super().begin_part(carried)
@@ -33,11 +42,16 @@ class CsvEncoder(RecordEncoder):
                 raise ValueError(f"the earlier parts have {name}={carried[name]!r}, not {value!r}")
 
     def carry(self) -> dict[str, Any]:
-        return {
-            "columns": list(self._columns or ()),
-            "delimiter": self._delimiter,
-            "escape_formulas": self._for_spreadsheet,
-        }
+        return {"columns": list(self._columns or ()), "delimiter": self._delimiter}
+
+    def finish(self, sinks: Sequence[Sink]) -> None:
+        super().finish(sinks)
+        if self._escaped:
+            self._tell(
+                f"cells that a spreadsheet would run as formulas got an apostrophe in front: "
+                f"{self._escaped:,}; for the exact text, pass escape_formulas=False"
+            )
+            self._escaped, self._tell = 0, logger.info  # A rolling writer has many parts.
 
     def write(self, records: list[Any], sinks: Sequence[Sink]) -> None:
         rows = [as_row(record, "write_csv") for record in records]
@@ -67,7 +81,7 @@ class CsvEncoder(RecordEncoder):
         data = output.getvalue().encode()
         if not starts_file:
             return data
-        return codecs.BOM_UTF8 + data if self._for_spreadsheet else unmistakable(data)
+        return codecs.BOM_UTF8 + data if self._bom else unmistakable(data)
 
     def trailer(self, *, empty_file: bool) -> bytes:
         return self.encode([], starts_file=True) if empty_file and self._columns else b""
@@ -83,6 +97,14 @@ class CsvEncoder(RecordEncoder):
     def _cell(self, value: Any) -> str:
         if type(value) in (int, float):
             return str(value)
+        text = value if type(value) is str else self._text(value)
+        could_run = self._escapes and text.lstrip(" ").startswith(_FORMULA_STARTS)
+        if could_run and len(text.strip()) > 1 and not readings(text):
+            self._escaped += 1
+            return "'" + text
+        return text
+
+    def _text(self, value: Any) -> str:
         if not isinstance(value, str):
             value = as_scalar(value)
         if isinstance(value, bytes | bytearray | memoryview):
@@ -91,8 +113,6 @@ class CsvEncoder(RecordEncoder):
             except UnicodeError:
                 raise ValueError(f"CSV cannot hold the binary value {brief(value)}") from None
         if isinstance(value, str):
-            if self._for_spreadsheet and value.lstrip(" ").startswith(_FORMULA_STARTS):
-                return "'" + value
             return value
         if value is None:
             return ""

@@ -15,6 +15,7 @@ from aiodata.formats.example.values import (
     NO_KIND,
     Column,
     as_feature_values,
+    check_whole_units,
 )
 
 _LIST_FIELDS = {BYTES: "bytes_list", FLOAT: "float_list", INT64: "int64_list"}
@@ -137,7 +138,8 @@ def encode_example(features: Mapping[str, Any]) -> bytes:
 
     Integers and booleans become int64, and text UTF-8. Floats are rounded to float32, the only
     float that an Example has. Arrays are flattened; `FixedLenFeature` gives their shape back.
-    A value that would change in any other way is refused. Equal dicts give equal bytes.
+    A value that would change in whole units, or in any other way, is refused.
+    Equal dicts give equal bytes.
 
     >>> import aiodata
     >>> aiodata.parse_single_example(encode_example({"x": np.eye(2)}))
@@ -147,6 +149,8 @@ def encode_example(features: Mapping[str, Any]) -> bytes:
     for name, value in named_items(features):
         target = message.features.feature[name]
         kind, values = as_feature_values(value, f"feature {name!r}")
+        if kind == FLOAT:
+            check_whole_units(value, values, f"feature {name!r}")
         if kind != NO_KIND:
             holder = getattr(target, _LIST_FIELDS[kind])
             holder.SetInParent()

@@ -84,14 +84,17 @@ def _as_float32(flat: NDArray[Any], what: str) -> NDArray[Any]:
         raise ValueError(f"{what} holds a number too large for float32") from None
 
 
-def is_rounded(value: Any) -> bool:
-    """Whether float32 changes a value that `as_feature_values` has taken."""
-    if isinstance(value, bytes | str | int):
-        return False
-    array = np.asarray(value)
-    if array.dtype.kind != "f" or array.itemsize <= 4:
-        return False
-    return not np.array_equal(_as_float32(array, "the value"), array, equal_nan=True)
+def check_whole_units(value: Any, rounded: NDArray[Any], what: str) -> None:
+    """Above 2**24, float32 skips whole numbers: a time in seconds would be off by a minute."""
+    if not (large := np.abs(rounded) >= 2**24).any():
+        return
+    exact = np.asarray(value, np.float64).reshape(-1)[large]
+    if len(changed := exact[exact != rounded[large]]):
+        raise ValueError(
+            f"{what} holds {changed[0]}, which would become {float(np.float32(changed[0]))} as "
+            "float32, the only float that an Example has. Store it as an integer, such as "
+            "milliseconds for a time, or convert it to np.float32 to accept that"
+        )
 
 
 def _as_bytes(value: Any, what: str) -> bytes:

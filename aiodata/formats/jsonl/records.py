@@ -20,11 +20,14 @@ from aiodata.formats.base.blocks import (
     MAX_RECORD_BYTES,
     Block,
     Deferred,
+    blocks_of,
     brief,
     too_large,
 )
 from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import DESCRIPTIONS
 from aiodata.formats.base.line_ranges import LineFormat
+from aiodata.formats.base.rows import Partitions, RowFormat
 from aiodata.formats.base.text import LINE_END, Overflow, Text, check_encoding
 from aiodata.formats.jsonl.array import array_blocks
 
@@ -45,20 +48,31 @@ _decode = _decoder.decode
 
 
 @dataclass(frozen=True)
-class Jsonl(LineFormat):
+class Jsonl(LineFormat, RowFormat):
     name: ClassVar[str] = "jsonl"
+    others = re.compile(
+        rf"dataset_(infos?|dict)\.json|(?!.*\.(?i:json)$)(?:{DESCRIPTIONS.pattern})"
+    )
     encoding: str | None = None
     json_array: bool | None = None
     max_record_bytes: int = MAX_RECORD_BYTES
+    partitions: Partitions = ()
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
         arguments.optional_flag("json_array", self.json_array)
 
-    def line_end(self) -> re.Pattern[bytes] | None:
+    def line_end(self, content: Content) -> re.Pattern[bytes] | None:
         return None if self.json_array else LINE_END
 
     def decode(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
+        steps = self._values(content, start)
+        if not (columns := self.partition_columns(content.path)):
+            return steps
+        added = {key: value for key, (value, _) in columns.items()}
+        return (_with_columns(blocks_of(step), added) for step in steps)
+
+    def _values(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
         if self.json_array:
             text = Text(content, self.encoding, self.max_record_bytes, start and start[:-1])
             return array_blocks(text, lambda item: _parse(item, text.encoding), start and start[-1])
@@ -70,6 +84,15 @@ class Jsonl(LineFormat):
         return (
             text.step_over(run) if isinstance(run, Overflow) else _blocks(text, run) for run in runs
         )
+
+
+def _with_columns(blocks: Iterator[Block], added: dict[str, Any]) -> Iterator[Block]:
+    for block in blocks:
+        for key, value in added.items():
+            for record in block.records:
+                if type(record) is dict:
+                    record.setdefault(key, value)
+        yield block
 
 
 def _blocks(text: Text, whole: bytes) -> Iterator[Block]:

@@ -14,7 +14,6 @@ import numpy as np
 
 from aiodata.formats.base.blocks import brief
 from aiodata.formats.base.encoder import RecordEncoder
-from aiodata.log import advise
 
 # A key that may have been a number, a bool or None.
 _CONVERTED_KEY = re.compile(r'"(?:[-\d][-+.\de]*+|true|false|null)":')
@@ -53,8 +52,6 @@ to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_p
 
 
 class JsonlEncoder(RecordEncoder):
-    _warned = False
-
     def encode(self, records: list[Any], *, starts_file: bool) -> bytes:
         text = "\n".join([*map(to_json, records), ""])
         if _CONVERTED_KEY.search(text):
@@ -62,16 +59,13 @@ class JsonlEncoder(RecordEncoder):
         return text.encode("utf-8", "backslashreplace")  # JSON's own escape, \udc80.
 
     def _check_keys(self, container: Any) -> None:
-        """JSON's keys are text. Others change their type, and two may become one."""
+        """JSON's keys are text. Others become text, and so two may become one."""
         items = container
         if isinstance(container, dict):
             items = container.values()
             for key in (key for key in container if not isinstance(key, str)):
                 if (text := to_json(key)) in container:
                     raise ValueError(f"the keys {key!r} and {text!r} would be one key in JSON")
-                if not self._warned:
-                    self._warned = True
-                    advise(f"the key {key!r} will read back as {text!r}, as JSON's keys are text")
         for item in items:
             if isinstance(item, dict | list | tuple):
                 self._check_keys(item)

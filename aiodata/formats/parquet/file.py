@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import pyarrow as pa
@@ -12,9 +13,8 @@ from aiodata.elements.arrow.types import has_dtype
 from aiodata.elements.arrow.validation import validate
 from aiodata.errors import DataLossError
 from aiodata.formats.base.blocks import Block, RecordError, too_large
-from aiodata.formats.base.content import Content, Fetching, Stream
+from aiodata.formats.base.content import Content, Fetching, Span, Stream
 from aiodata.formats.parquet.int96 import Int96Times, int96_columns
-from aiodata.formats.parquet.ranges import ColumnRanges
 from aiodata.formats.tables.format import Part, TableFormat, block_rows
 from aiodata.formats.tables.shaping import Shaper
 from aiodata.formats.tables.source import SeekingSource
@@ -40,8 +40,8 @@ class ParquetFile:
         try:
             file = _reader(source, _BUFFER_BYTES, "us", None)
             self._readers.append(file)
-            schema = file.schema_arrow
-            int96 = int96_columns(file)
+            self._schema = file.schema_arrow
+            self._int96_names = int96_columns(file)
         except Exception as error:
             source.raise_unless_damage(error, content.path)
             if content.damage is None and _is_encrypted(source):
@@ -50,13 +50,22 @@ class ParquetFile:
             raise content.damage or content.error(problem, source.size) from None
         self._metadata = file.metadata
         self.row_groups: int = file.num_row_groups
-        self._shaper = Shaper(table, schema, content.path)
+
+    def schema(self) -> pa.Schema:
+        """With the keys that were added to the footer after the schema was stored."""
+        keys = {**(self._metadata.metadata or {}), **(self._schema.metadata or {})}
+        keys.pop(b"ARROW:schema", None)
+        return self._schema.with_metadata(keys) if keys else self._schema
+
+    def _choose_columns(self) -> None:
+        schema, source, content = self.schema(), self._source, self._content
+        self._shaper = Shaper(self._table, schema, content.path, self.parts)
         fields = list(map(schema.field, self._shaper.stored))
         self._varying = [f.name for f in fields if not has_dtype(f.type)]
         self._fixed_bytes = sum(f.type.bit_width for f in fields if has_dtype(f.type)) / 8
         self._has_dictionaries = any(pa.types.is_dictionary(field.type) for field in fields)
         self._int96: Int96Times | None = None
-        if chosen := [name for name in self._shaper.stored if name in int96]:
+        if chosen := [name for name in self._shaper.stored if name in self._int96_names]:
             self._readers.append(_reader(source, _BUFFER_BYTES, "ns", self._metadata))
             self._int96 = Int96Times(chosen, content.path)
             self._int96.choose_units(self._first_batches())
@@ -74,9 +83,11 @@ class ParquetFile:
         return [Part([group, 0], self.rows(group)) for group in range(self.row_groups)]
 
     def decode(self, start: list[int], stop: int | None) -> Iterator[Block]:
+        self._choose_columns()
         return self.read(range(start[0], self.row_groups if stop is None else stop), start[1])
 
     def template(self) -> pa.RecordBatch:
+        self._choose_columns()
         if (self._int96 or self._has_dictionaries) and (first := self._first_batches()):
             return self._shaper.template(self._int96.exact(*first) if self._int96 else first[0])
         return self._shaper.template()
@@ -221,3 +232,66 @@ def _own_bytes(array: pa.Array) -> int:
 def _is_encrypted(source: SeekingSource) -> bool:
     source.seek(0)
     return source.read(4) == b"PARE"
+
+
+_PLANNED_GROUPS = 256
+_PLANNED_BYTES = 512 << 20
+
+
+class _Recorder(SeekingSource):
+    """Answers every read with zeros, which take no memory until they are touched."""
+
+    def __init__(self, source: SeekingSource) -> None:
+        super().__init__(source.stream)
+        self.spans: list[Span] = []
+
+    def read(self, size: int = -1, /) -> bytes:
+        start = self.tell()
+        size = max(min(size, self.size - start), 0)
+        self.spans.append((start, self.seek(start + size)))
+        return bytes(size)
+
+
+class ColumnRanges:
+    """Finds the ranges by a dry run: pyarrow asks for every column chunk before it decodes one.
+
+    `RowGroupMetaData.column` would give them too, but on a damaged index it aborts the process.
+    """
+
+    def __init__(
+        self,
+        stream: Fetching,
+        source: SeekingSource,
+        metadata: pq.FileMetaData,
+        columns: Sequence[str],
+        groups: range,
+    ) -> None:
+        self._stream = stream
+        self._recorder = _Recorder(source)
+        self._file = pq.ParquetFile(self._recorder, metadata=metadata, pre_buffer=False)
+        self._columns = list(columns)
+        self._unplanned = iter(groups)
+        self._planned: deque[tuple[int, list[Span]]] = deque()
+        self._bytes = 0
+
+    def reach(self, group: int) -> None:
+        """Has this row group and the next ones fetched, and the earlier ones freed."""
+        planned = self._planned
+        while planned and planned[0][0] < group:
+            self._bytes -= _total(planned.popleft()[1])
+        while len(planned) < _PLANNED_GROUPS and self._bytes < _PLANNED_BYTES:
+            if (later := next(self._unplanned, None)) is None:
+                break
+            planned.append((later, self._spans(later)))
+            self._bytes += _total(planned[-1][1])
+        self._stream.expect([span for _, spans in planned for span in spans])
+
+    def _spans(self, group: int) -> list[Span]:
+        self._recorder.spans = []
+        with suppress(pa.ArrowException, OSError, MemoryError):  # Zeros are no page.
+            next(self._file.iter_batches(1, [group], self._columns, use_threads=False), None)
+        return self._recorder.spans
+
+
+def _total(spans: list[Span]) -> int:
+    return sum(end - start for start, end in spans)

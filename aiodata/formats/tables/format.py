@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from aiodata.errors import DataLossError
 from aiodata.formats.base.blocks import END, MAX_RECORD_BYTES, Block
 from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.rows import Partitions, RowFormat
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -39,17 +39,19 @@ class TableFile(Protocol):
 
     def template(self) -> pa.RecordBatch: ...
 
+    def schema(self) -> pa.Schema:
+        """As it is stored."""
+
 
 @dataclass(frozen=True)
-class TableFormat(Format):
+class TableFormat(RowFormat):
     columnar = True
     columns: tuple[str, ...] | None = None
     max_record_bytes: int = MAX_RECORD_BYTES
     values: str = "python"
     #: One value, or pairs of a column and its value.
     fill_null: Any = None
-    #: The columns that folders give, with their types. "hive": any that a path has, as text.
-    partitions: tuple[tuple[str, str], ...] | str = ()
+    partitions: Partitions = ()
 
     def __post_init__(self) -> None:
         if self.values not in ("python", "numpy"):
@@ -58,6 +60,23 @@ class TableFormat(Format):
     @abstractmethod
     def _opened(self, content: Content) -> AbstractContextManager[TableFile]:
         """Imports pyarrow. Raises `DataLossError` for a damaged index."""
+
+    def has_header(self) -> bool:
+        return True
+
+    def header_of(self, content: Content) -> dict[str, pa.DataType]:
+        with self._opened(content) as file:
+            from aiodata.elements.arrow.types import column_types
+
+            return column_types(file.schema(), self.columns)
+
+    def named_columns(self) -> Collection[str]:
+        return self.columns or (dict(self.fill_null) if isinstance(self.fill_null, tuple) else ())
+
+    def common_kind(self, name: str, known: Any, kind: Any, path: str) -> Any:
+        from aiodata.elements.arrow.types import column_type
+
+        return column_type(name, known, kind, path)
 
     def decode(self, content: Content, start: Any, stop: int | None = None) -> Iterator[Block]:
         """Also ends before the part with the number `stop`, so that one part can be read alone."""

@@ -1,44 +1,71 @@
 """Turns the record batches of a file into the blocks that the reader's arguments ask for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 
-from aiodata.elements.arrow.decoded import DecodedColumns
-from aiodata.elements.arrow.types import empty_batch, repeated_names
+from aiodata.elements.arrow.columns import DecodedColumns
+from aiodata.elements.arrow.types import (
+    column_type,
+    column_types,
+    empty_batch,
+    named_range_index,
+    repeated_names,
+    without_range_index,
+)
 from aiodata.formats.base.blocks import Block, brief
-from aiodata.formats.tables.format import TableFormat
-from aiodata.formats.tables.partitions import partition_texts, partition_value
+from aiodata.formats.tables.format import Part, TableFormat
 
 if TYPE_CHECKING:
     from aiodata.elements.arrow.nulls import Filler
 
+# Their readers trust these keys over the file's own schema, so they must not outlast the columns.
+_FOREIGN_SCHEMAS = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.schema")
+
 
 class Shaper:
-    """Chooses the columns, adds those of the folders, and fills or refuses nulls."""
+    """Chooses the columns, adds those that the file does not store, and fills or refuses nulls."""
 
-    def __init__(self, table: TableFormat, schema: pa.Schema, path: str) -> None:
+    def __init__(
+        self,
+        table: TableFormat,
+        schema: pa.Schema,
+        path: str,
+        parts: Callable[[], list[Part]] | None = None,
+    ) -> None:
         self._path = path
         self._numpy = table.values == "numpy"
         stored: list[str] = schema.names
-        texts = partition_texts(path) if table.partitions else {}
-        kinds = (
-            dict.fromkeys(texts, "string")
-            if isinstance(table.partitions, str)
-            else dict(table.partitions)
-        )
-        self._constants = {
-            key: pa.scalar(partition_value(texts.get(key), kind), pa.type_for_alias(kind))
-            for key, kind in kinds.items()
-            if key not in stored  # polars also stores them in the file, with their real types.
-        }
-        present = [*stored, *self._constants]
+        #: Makes a column from the number of its part, that of its first row there, and its length.
+        self._made: dict[str, Callable[[int, int, int], pa.Array]] = {}
+        if parts is not None and (index := named_range_index(schema)):
+            self._number_rows(*index, parts())
+        index_name = next(iter(self._made), None)
+        partitions = table.partition_columns(path)
+        own = column_types(schema, table.columns) if table.common else {}
+        for name, kind in table.common.items() if own != table.common else ():
+            is_absent = name not in stored and name not in partitions and name != index_name
+            if is_absent or (own.get(name) == pa.null() != kind):
+                self._made[name] = lambda _, __, rows, kind=kind: pa.nulls(rows, kind)  # type: ignore[misc]
+            elif own.get(name, kind) != kind:
+                column_type(name, kind, own[name], path)
+        present = dict.fromkeys([*(table.common if self._made else ()), *stored, *self._made])
+        unweighed = [name for name in self._made if name not in stored]
+        for key, (value, kind) in partitions.items():
+            if key not in stored:  # polars also stores them in the file, with their real types.
+                one = present[key] = pa.scalar(value, pa.type_for_alias(kind))
+                self._made[key] = lambda _, __, rows, one=one: pa.repeat(one, rows)  # type: ignore[misc]
         self._names = list(table.columns or present)
+        self._unweighed = [name for name in unweighed if name in self._names]
         if missing := [name for name in self._names if name not in present]:
-            raise ValueError(f"{path}: columns names {missing}, but the file has {brief(present)}")
+            raise ValueError(
+                f"{path}: columns names {missing}, but the file has {brief([*present])}"
+            )
         #: The columns to read from the file.
-        self.stored = [name for name in self._names if name not in self._constants]
+        self.stored = [name for name in self._names if name not in self._made]
         if len(set(stored)) < len(stored) and (
             repeated := sorted({name for name in self.stored if stored.count(name) > 1})
         ):
@@ -51,19 +78,18 @@ class Shaper:
                     f"{path}: in column {field.name!r}, several fields are called {repeated}; "
                     "pass columns= to read the others"
                 )
-        self._schema = pa.schema(
-            [
-                (name, self._constants[name].type)
-                if name in self._constants
-                else schema.field(name)
-                for name in self._names
-            ],
-            schema.metadata,
-        )
+        metadata = without_range_index(schema, stored_as=index_name).metadata
+        if metadata and self._names != stored:
+            metadata = {key: text for key, text in metadata.items() if key not in _FOREIGN_SCHEMAS}
+        fields = [
+            (name, self._made[name](0, 0, 0).type) if name in self._made else schema.field(name)
+            for name in self._names
+        ]
+        self._schema = pa.schema(fields, metadata)
         each = dict(table.fill_null) if isinstance(table.fill_null, tuple) else None
         if unknown := [name for name in each or () if name not in present]:
             raise ValueError(
-                f"{path}: fill_null names {unknown}, but the file has {brief(present)}"
+                f"{path}: fill_null names {unknown}, but the file has {brief([*present])}"
             )
         self._fillers: list[Filler] = []
         if self._numpy or table.fill_null is not None:
@@ -72,13 +98,28 @@ class Shaper:
             values = [table.fill_null if each is None else each.get(name) for name in self._names]
             self._fillers = [nulls.Filler(value, self._numpy, each is not None) for value in values]
 
+    def _number_rows(self, name: str, labels: range, parts: list[Part]) -> None:
+        """pandas stores an index of evenly spaced numbers only as their range."""
+        firsts = [0, *accumulate(part.rows for part in parts)]
+
+        def numbers(part: int, row: int, rows: int) -> pa.Array:
+            own = labels[firsts[part] + row :][:rows]
+            return pa.array(np.arange(own.start, own.stop, own.step, dtype=np.int64))
+
+        if firsts[-1] == len(labels):  # Else it is that of a frame which this file is a part of.
+            self._made[name] = numbers
+
     def template(self, batch: pa.RecordBatch | None = None) -> pa.RecordBatch:
         """No rows, with the dictionaries of `batch`."""
-        return empty_batch(self._schema) if batch is None else self._arranged(batch.slice(0, 0))
+        return (
+            empty_batch(self._schema)
+            if batch is None
+            else self._arranged(batch.slice(0, 0), [0, 0])
+        )
 
     def blocks(self, batch: pa.RecordBatch, end: list[int]) -> Iterator[Block]:
         """The block that ends at `end`, a part's number and row. Raises at a refused null."""
-        batch = self._arranged(batch)
+        batch = self._arranged(batch, end)
         try:
             filled = self._filled(batch)
         except ValueError as error:
@@ -90,15 +131,15 @@ class Shaper:
             yield from self.blocks(batch.slice(0, half), middle)
             yield from self.blocks(batch.slice(half), end)
         else:
-            yield Block(DecodedColumns(filled, numpy=self._numpy, typed=True), end)
+            rows = DecodedColumns(filled, numpy=self._numpy, typed=True)
+            yield Block(rows, end, unweighed=self._unweighed)
 
-    def _arranged(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        if batch.schema.names == self._names:
-            return batch
+    def _arranged(self, batch: pa.RecordBatch, end: list[int]) -> pa.RecordBatch:
+        if not self._made and batch.schema.names == self._names:
+            return batch.replace_schema_metadata(self._schema.metadata)
+        rows = batch.num_rows
         arrays = [
-            pa.repeat(self._constants[name], batch.num_rows)
-            if name in self._constants
-            else batch.column(name)
+            self._made[name](end[0], end[1] - rows, rows) if name in self._made else batch[name]
             for name in self._names
         ]
         return _with_arrays(self._schema, arrays)

@@ -1,5 +1,6 @@
 """WebDataset: a tar archive in which neighbouring files with one stem make a sample."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,9 +13,8 @@ from aiodata.formats.base.blocks import (
     too_large,
 )
 from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.format import DESCRIPTIONS, Format
 from aiodata.formats.webdataset import tar
-from aiodata.log import advise
 
 _FILE_KINDS = (b"0", b"\0", b"7")
 _UNREADABLE_KINDS = {
@@ -49,33 +49,41 @@ def split_name(name: str) -> tuple[str, str] | None:
 @dataclass(frozen=True)
 class WebDataset(Format):
     name: ClassVar[str] = "webdataset"
+    others = re.compile(rf"{DESCRIPTIONS.pattern}|.*\.(parquet|idx)")  # img2dataset's, and indexes
     max_record_bytes: int = MAX_RECORD_BYTES
 
     def recognizes(self, head: bytes) -> bool:
         return tar.is_header(head)
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
-        return _Samples(content, self.max_record_bytes).blocks(*start or (0, None, False))
+        offset, dropping, may_end, *began = start or (0, None, False)
+        samples = _Samples(content, self.max_record_bytes, *began)
+        for block in samples.blocks(offset, dropping, may_end):
+            if samples.began % tar.RECORD and block.end != END:
+                block.end = [*block.end, samples.began]
+            yield block
 
 
 class _Samples:
-    """A position is an offset, the key whose members are being dropped, and whether the archive
-    may end there."""
+    """A position is an offset, the key whose members are being dropped, whether the archive
+    may end there, and maybe where it began."""
 
-    def __init__(self, content: Content, limit: int) -> None:
+    def __init__(self, content: Content, limit: int, began: int = 0) -> None:
+        self.began = began  # Archives may be joined with cat.
         self._content = content
         self._limit = limit
         self._ready: list[Any] = []
         self._ready_end: Any = None
         self._sample: dict[str, Any] = {}
         self._sample_bytes = 0
-        #: The extensions of the first samples by key, until one was found in two parts.
-        self._earlier: dict[str, tuple[str, ...]] | None = {}
+        #: The extensions of the first samples by key.
+        self._earlier: dict[str, tuple[str, ...]] = {}
 
     def blocks(self, offset: int, dropping: str | None, may_end: bool) -> Iterator[Block]:
         content = self._content
         entry: tar.Member | tar.Marker | tar.BadHeader | tar.Cut | None = None
         flushed = offset
+        zeros = offset - 2 * tar.BLOCK  # where the zeros began, if the archive may end
         while True:
             is_usual = entry is None and dropping is None and not may_end
             if is_usual and not self._would_read(offset) and content.skip_to(offset):
@@ -105,19 +113,21 @@ class _Samples:
                 may_end = False
                 continue
             if isinstance(entry, tar.Marker):
+                zeros = zeros if may_end else entry.offset
                 offset, dropping, may_end, entry = content.offset, None, True, None
                 if content.live:  # Elsewhere, first see whether the zeros are a hole.
                     self._close_sample([offset, None, True])
                 continue
             member, entry = entry, None
             parts = split_name(member.name)
-            if may_end and member.offset % tar.RECORD:
+            if may_end and not self._starts_archive(member, zeros):
                 error = content.error(
                     "zeros stand in place of the tar members before this one", member.offset
                 )
                 self._sample, dropping = {}, parts[0] if parts else None
                 yield Block(self._take_ready(), [member.offset, dropping, False], error)
-            elif may_end:  # Archives joined with cat.
+            elif may_end:
+                self.began = member.offset
                 self._close_sample([member.offset, None, False])
             offset, may_end = member.end, False
             if parts is None or member.kind not in (*_FILE_KINDS, *_UNREADABLE_KINDS):
@@ -138,6 +148,14 @@ class _Samples:
                 flushed = offset
             self._sample[extension] = content.take(member.size)
             self._sample_bytes += member.size
+
+    def _starts_archive(self, member: tar.Member, zeros: int) -> bool:
+        """Whether the zeros before it end an archive. tar pads them, and other writers do not."""
+        if not (member.offset - self.began) % tar.RECORD:
+            return True
+        key, extension = split_name(member.name) or ("", "")
+        goes_on = key == self._sample.get("__key__") and extension not in self._sample
+        return member.offset - zeros == 2 * tar.BLOCK and not goes_on
 
     def _take_plain_files(self) -> int:
         """Add the regular files that are already read, and return the offset after them."""
@@ -176,18 +194,15 @@ class _Samples:
             self._ready_end, self._sample = end, {}
 
     def _check_together(self, sample: dict[str, Any]) -> None:
-        """Warn once if a key comes again with other files: the two are halves of one sample."""
-        if (earlier := self._earlier) is None:
-            return
-        key = sample["__key__"]
+        """A key that comes again with other files shows two halves of one sample."""
+        earlier, key = self._earlier, sample["__key__"]
         if key not in earlier:
             if len(earlier) < _REMEMBERED_SAMPLES:
                 earlier[key] = tuple(sample)[1:]
         elif sample.keys().isdisjoint(earlier[key]):
-            self._earlier = None
-            advise(
+            raise ValueError(
                 f"{self._content.path}: the files of {key!r} are not next to each other, so they "
-                "come as separate, partial samples; pack the archive with tar --sort=name"
+                "would be separate, partial samples; pack the archive with tar --sort=name"
             )
 
     def _refusal(self, member: tar.Member, extension: str) -> Exception | None:

@@ -7,6 +7,8 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+import anyio
+
 from aiodata.elements.allocator import keep_freed_memory
 from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks.channel import Channel
@@ -47,6 +49,12 @@ class Reading:
         self.changed = Signal()  # a file has something new
         self.has_decoded = False
         self._run = stage.run
+
+    async def reconcile(self, read: Any) -> None:
+        """Learns the columns of the reader's files. Copies of one reader ask only once."""
+        if read.survey is not None:
+            async with self._run.shared.setdefault(read.survey, anyio.Lock()):
+                self.file_format = await read.survey(read)
 
     @property
     def fetcher(self) -> Fetcher:

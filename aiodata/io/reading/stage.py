@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import field
 from functools import partial
 from itertools import islice
@@ -29,7 +29,7 @@ from aiodata.engine.tasks.threads import in_thread
 from aiodata.fields import NO_EFFECT
 from aiodata.formats.base.format import Format
 from aiodata.io.reading.blockwise import stage as _runs_blocks  # noqa: F401
-from aiodata.io.reading.names import GivenNames, as_path
+from aiodata.io.reading.names import GivenNames, Partitioning, as_path, files_in
 from aiodata.io.reading.open_file import OpenFile, Reading
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.calls import shown
@@ -50,6 +50,9 @@ class Read(Node):
     compression: str | None
     reads: int | None = field(metadata=NO_EFFECT)
     storage_options: Mapping[str, Any] | None = field(metadata=NO_EFFECT)
+    partitioning: Partitioning = field(default=None, metadata=NO_EFFECT)  # as it was given
+    # Gives the format that knows the columns of all the files, if they may differ.
+    survey: Callable[["Read"], Awaitable[Format]] | None = field(default=None, metadata=NO_EFFECT)
 
     def traits(self) -> Trait:
         return self.declares | Trait.MAKES_COLUMNS if self.file_format.columnar else self.declares
@@ -99,6 +102,7 @@ class _ReadStage(Stage):
             self._relay.readable = self.reading.changed
 
     async def generate(self) -> Chunks:
+        await self.reading.reconcile(self.node)
         while not self._is_stopped() and (self.files or await self._add_file()):
             file = self.files[0]
             if chunk := file.take(self.want):
@@ -202,11 +206,10 @@ class _ReadStage(Stage):
 
     async def _open_folder(self, folder: OpenFile) -> bool:
         """Puts the files of a folder in its place. A dataset of names may give one."""
-        from aiodata.storage.listing.patterns import expand_folder
-
         if folder.start is not None or folder.skip:
             return False
-        if not (paths := await in_thread(expand_folder, folder.path, self.node.storage_options)):
+        settings = self.node.file_format, self.node.storage_options, self.node.partitioning
+        if not (paths := await in_thread(files_in, folder.path, *settings)):
             return False
         items = folder.item.expand(paths) if self.tracked else paths
         self.files.popleft().cancel()

@@ -1,1 +1,1 @@
-"""What is done only for Parquet and Arrow: their folders, counts and schemas."""
+"""What is learnt from the files of a table without reading their rows: columns and counts."""

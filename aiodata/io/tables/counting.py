@@ -3,8 +3,8 @@
 from aiodata.engine.opening.preparing import place
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.formats.tables.format import TableFormat
+from aiodata.io.reading.names import given_names
 from aiodata.io.reading.stage import Read
-from aiodata.io.tables.files import given_names
 from aiodata.io.tables.footers import ask_each, can_be_read_twice, elements_of
 from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
 from aiodata.plan.nodes.passing import DeclaredLength

@@ -1,9 +1,10 @@
-"""What Parquet and Arrow files say of themselves: their parts, and the types of their columns."""
+"""What files of rows say of themselves in their headers and footers: columns, types and parts."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -16,9 +17,10 @@ from aiodata.errors import DataLossError
 from aiodata.formats.base.blocks import END, Block
 from aiodata.formats.base.content import Content
 from aiodata.formats.base.format import Format
+from aiodata.formats.base.rows import RowFormat
 from aiodata.formats.tables.format import TableFormat
+from aiodata.io.reading.names import given_names
 from aiodata.io.reading.stage import Read
-from aiodata.io.tables.files import given_names
 from aiodata.operators.unbatch import Unbatch
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.batch import Batch, ColumnCollate, Rebatch
@@ -31,10 +33,12 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 T = TypeVar("T")
-Question = Callable[[TableFormat, Content], T]
+Question = Callable[[Any, Content], T]  # of a reader's format, and one of its files
 
 _AT_ONCE = 16
 _MOST_SAMPLED_FILES = 64
+# So many headers are compared before the first row, and more only if those differ.
+_COMPARED_LOCAL, _COMPARED_REMOTE, _COMPARED_DIFFERING = 32, 8, 256
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,12 @@ class _Asking(Format):
 
     name: ClassVar[str] = "footers"
     random_access: ClassVar[bool] = True
-    table: TableFormat
+    table: Format
     ask: Question[Any]
+
+    @property
+    def others(self) -> re.Pattern[str] | None:  # type: ignore[override]
+        return self.table.others
 
     def recognizes(self, head: bytes) -> bool:
         return self.table.recognizes(head)
@@ -63,13 +71,12 @@ async def elements_of(plan: Node) -> list[Any]:
 
 
 async def ask_each(read: Read, paths: Sequence[str], ask: Question[T]) -> list[T]:
-    """The answer for each of these files of a Parquet or Arrow reader."""
-    assert isinstance(read.file_format, TableFormat)
+    """The answer for each of these files of a reader."""
     if not paths:
         return []
     asking = Read(
         inputs=(file_list(tuple(paths), read.storage_options),),
-        file_format=_Asking(read.file_format, ask),
+        file_format=_Asking(await read.survey(read) if read.survey else read.file_format, ask),
         compression=read.compression,
         reads=_AT_ONCE,
         storage_options=read.storage_options,
@@ -84,6 +91,52 @@ def can_be_read_twice(paths: Sequence[str]) -> bool:
     return all(is_url(path) or os.path.isfile(path) or os.path.isdir(path) for path in paths)
 
 
+class Survey:
+    """Finds the columns of a reader's files, once. Every worker looks at the same files."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = paths
+        self._fitted: Format | None = None
+
+    @classmethod
+    def of(cls, names: Node, file_format: Format) -> Survey | None:
+        if not isinstance(file_format, RowFormat) or not file_format.has_header():
+            return None
+        paths = given_names(names, unless=Trait.READS_VALUES) or []
+        return cls(paths) if len(paths) > 1 else None
+
+    async def __call__(self, read: Read) -> Format:
+        if self._fitted is None:
+            self._fitted = await self._fit(read.changed(survey=None))
+        return self._fitted or read.file_format
+
+    async def _fit(self, read: Read) -> Format | None:
+        table = read.file_format
+        assert isinstance(table, RowFormat)
+        count = _COMPARED_REMOTE if is_url(self._paths[0]) else _COMPARED_LOCAL
+        headers = await self._headers(read, count)
+        if headers and count < len(self._paths) and any(h != headers[0][1] for _, h in headers):
+            headers = await self._headers(read, count := _COMPARED_DIFFERING)
+        if headers and count < len(self._paths):
+            known = set(table.partition_columns(headers[0][0])).union(*(h for _, h in headers))
+            if not known.issuperset(table.named_columns()):
+                headers = await self._headers(read, len(self._paths))
+        return await in_thread(table.for_files, headers) if headers else None
+
+    async def _headers(self, read: Read, count: int) -> list[tuple[str, Mapping[str, Any]]]:
+        paths = _sample(self._paths, count)
+        with suppress(Exception):  # Reading the rows meets the same fault, in its turn.
+            if await in_thread(can_be_read_twice, paths):
+                return [each for each in await ask_each(read, paths, _header) if each[1]]
+        return []
+
+
+def _header(table: RowFormat, content: Content) -> tuple[str, Mapping[str, Any]]:
+    with suppress(ValueError, DataLossError):
+        return content.path, table.header_of(content)
+    return content.path, {}
+
+
 async def template_of(plan: Node) -> pa.RecordBatch | None:
     """The columns of the plan's rows, if they come unchanged from Parquet or Arrow files.
 
@@ -93,7 +146,7 @@ async def template_of(plan: Node) -> pa.RecordBatch | None:
     for read in _sources(plan):
         if not isinstance(read, Read) or not isinstance(read.file_format, TableFormat):
             return None
-        paths = _sample(given_names(read.input) or [])
+        paths = _sample(given_names(read.input) or [], _MOST_SAMPLED_FILES)
         if not paths or not await in_thread(can_be_read_twice, paths):
             return None
         with suppress(Exception):  # Reading the rows meets the same fault, in its turn.
@@ -124,9 +177,9 @@ def _makes_arrow(node: Node) -> bool:
     return collate is not None and isinstance(collate.given, ColumnCollate)
 
 
-def _sample(paths: list[str]) -> list[str]:
+def _sample(paths: list[str], count: int) -> list[str]:
     """Evenly spread, with the first and the last: a schema changes over the life of a table."""
-    if len(paths) <= _MOST_SAMPLED_FILES:
+    if len(paths) <= count:
         return paths
-    steps = _MOST_SAMPLED_FILES - 1
+    steps = count - 1
     return [paths[step * (len(paths) - 1) // steps] for step in range(steps + 1)]

@@ -4,10 +4,10 @@ import asyncio
 import glob
 import os
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from aiodata.storage.calls import on_storage_loop, run_blocking
 from aiodata.storage.remote.access import Remote
@@ -23,16 +23,29 @@ _HTTP_WILDCARD = re.compile(r"[*\[]")
 _LISTINGS_AT_ONCE = 32
 
 
-def _is_data(name: str) -> bool:
-    return not name.startswith(("_", ".")) and not name.endswith("$folder$")
+class Listing(NamedTuple):
+    """What a folder holds, at any depth."""
+
+    files: list[str]
+    #: The files and folders that tools keep beside the data, without what is inside them.
+    hidden: list[str]
+
+
+def _is_hidden(name: str, *, is_folder: bool) -> bool:
+    if name.startswith("_"):
+        return not (is_folder and "=" in name)  # `_day=7` is a partition.
+    return name.startswith(".") or name.endswith("$folder$") or name == "lost+found"
 
 
 class LocalFinder:
     #: Whether `glob` sees every file. A web server need not list its folders.
     can_list = True
+    options: StorageOptions = None
 
     def exists(self, path: str) -> bool:
         return os.path.exists(path)
+
+    shows = exists
 
     def glob(self, pattern: str) -> list[str]:
         # glob passes over a folder that it cannot list, so open each one that it has to.
@@ -45,17 +58,25 @@ class LocalFinder:
             parent, name = os.path.split(parent) if _WILDCARD.search(parent) else ("", "")
         return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
 
-    def data_files(self, path: str) -> list[str] | None:
-        """The files at any depth, without markers and hidden ones. None if it is no folder."""
-        return list(self._below(path, ())) if os.path.isdir(path) else None
+    def below(self, path: str) -> Listing | None:
+        """None if it is no folder."""
+        if not os.path.isdir(path):
+            return None
+        self._add(path, (), listing := Listing([], []))
+        return listing
 
-    def _below(self, folder: str, parents: tuple[str, ...]) -> Iterator[str]:
+    def _add(self, folder: str, parents: tuple[str, ...], listing: Listing) -> None:
         if (real := os.path.realpath(folder)) in parents:  # a link back up
             return
-        with os.scandir(folder) as listing:
-            entries = [e for e in listing if _is_data(e.name) and e.name != "lost+found"]
+        with os.scandir(folder) as scan:
+            entries = list(scan)
         for entry in entries:
-            yield from self._below(entry.path, (*parents, real)) if entry.is_dir() else [entry.path]
+            if _is_hidden(entry.name, is_folder=entry.is_dir()):
+                listing.hidden.append(entry.path)
+            elif entry.is_dir():
+                self._add(entry.path, (*parents, real), listing)
+            else:
+                listing.files.append(entry.path)
 
 
 class RemoteFinder:
@@ -64,6 +85,7 @@ class RemoteFinder:
     def __init__(self, url: str, options: StorageOptions) -> None:
         self.can_list = not is_http(url)
         self._wildcard = _WILDCARD if self.can_list else _HTTP_WILDCARD
+        self.options = options
         self._remote = Remote(options)
         self._kinds: dict[str, Kind | None] = {}
         self._permits = asyncio.Semaphore(_LISTINGS_AT_ONCE)
@@ -71,14 +93,28 @@ class RemoteFinder:
     def exists(self, path: str) -> bool:
         return self._wait(self._kind, path) is not None
 
+    def shows(self, path: str) -> bool:
+        """`exists`, for a guess. A server that may not list answers 403 for a missing name."""
+        try:
+            return self.exists(path)
+        except Exception as error:
+            if may_pass(error):
+                raise
+            return False
+
     def glob(self, pattern: str) -> list[str]:
         head, path, tail = split_chain(pattern)
         found = self._wait(self._matches, head, path.split("/"), tail)
         hidden_too = path.rpartition("/")[2].startswith(".")
         return [url + tail for url in found if hidden_too or url.rpartition("/")[2][:1] != "."]
 
-    def data_files(self, path: str) -> list[str] | None:
-        return self._wait(self._data_files, path) if self.can_list else None
+    def below(self, path: str) -> Listing | None:
+        if not self.can_list:
+            return None
+        is_folder = split_chain(path)[1].endswith("/") or (
+            self.shows(path) and self._kinds[path] == "folder"
+        )
+        return self._wait(self._listing, path) if is_folder else None
 
     def _wait(self, call: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
         try:
@@ -86,19 +122,19 @@ class RemoteFinder:
         finally:
             self._remote.close()
 
-    async def _data_files(self, url: str) -> list[str] | None:
+    async def _listing(self, url: str) -> Listing:
         head, path, tail = split_chain(url)
-        if not path.endswith("/"):
-            try:
-                if await self._kind(url) != "folder":
-                    return None
-            except Exception as error:
-                if may_pass(error):
-                    raise
-                return None  # Reading it will say what is wrong.
         folder = f"{head}{path.rstrip('/')}/" if path else head
-        names = await self._files_below(folder, tail, _is_data)
-        return [folder + name + tail for name in names if all(map(_is_data, name.split("/")))]
+        files, hidden = [], set()
+        for name in await self._files_below(folder, tail, hidden_too=False):
+            parts = name.split("/")
+            for depth, part in enumerate(parts, 1):
+                if _is_hidden(part, is_folder=depth < len(parts)):
+                    hidden.add(folder + "/".join(parts[:depth]) + tail)
+                    break
+            else:
+                files.append(folder + name + tail)
+        return Listing(files, sorted(hidden))
 
     async def _ask(self, url: str, request: Callable[[Store], Awaitable[T]]) -> T | None:
         async with self._permits:
@@ -114,23 +150,26 @@ class RemoteFinder:
     async def _list(self, url: str, prefix: str = "") -> list[Entry]:
         return await self._ask(url, lambda store: store.list(url, prefix)) or []
 
-    async def _files_below(self, folder: str, tail: str, enter: Callable[[str], bool]) -> list[str]:
+    async def _files_below(self, folder: str, tail: str, *, hidden_too: bool) -> list[str]:
+        """Without `hidden_too`, a hidden folder may stand for its files, as `name/`."""
         url = folder + tail
         if (await self._remote.connected(url)).lists_flat:
             return [e.name for e in await self._ask(url, lambda store: store.list_all(url)) or []]
 
         async def below(name: str) -> list[str]:
-            found = await self._files_below(f"{folder}{name}/", tail, enter)
+            if not hidden_too and _is_hidden(name, is_folder=True):
+                return [f"{name}/"]
+            found = await self._files_below(f"{folder}{name}/", tail, hidden_too=hidden_too)
             return [f"{name}/{each}" for each in found]
 
         entries = await self._list(url)
-        deeper = await _all(below(e.name) for e in entries if e.kind == "folder" and enter(e.name))
+        deeper = await _all(below(e.name) for e in entries if e.kind == "folder")
         return [entry.name for entry in entries if entry.kind == "file"] + deeper
 
     async def _matches(self, folder: str, patterns: list[str], tail: str) -> list[str]:
         pattern, *rest = patterns
         if pattern == "**":
-            names = await self._files_below(folder, tail, bool)
+            names = await self._files_below(folder, tail, hidden_too=True)
             return [folder + name for name in names if self._fits(name.split("/"), patterns)]
         if not self._wildcard.search(pattern):
             if rest:

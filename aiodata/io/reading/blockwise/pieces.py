@@ -94,7 +94,9 @@ class LaneReader:
             self._block, first, size = block, self._skip, len(block.records)
             if first < size:
                 while weighed < used + size - first and room > 0:
-                    weight = _RECORD_BYTES + _weigh(block.records[first + weighed - used])
+                    record = block.records[first + weighed - used]
+                    added = [record[key] for key in block.unweighed]
+                    weight = _RECORD_BYTES + _weigh(record) - sum(map(_weigh, added))
                     count = min(_SAMPLED_BYTES // weight, _MOST_UNWEIGHED, weighed) or 1
                     weighed, room = weighed + count, room - count * weight
                 count = min(weighed - used, size - first)

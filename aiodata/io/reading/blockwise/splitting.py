@@ -1,5 +1,6 @@
 """Finds the blocks of one file, and decodes some of them. Everything here blocks."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -56,8 +57,11 @@ class WholeFile(FileBlocks):
 class _LineRanges(FileBlocks):
     file_format: LineFormat
 
-    def __init__(self, path: str, file_format: LineFormat, size: int) -> None:
+    def __init__(
+        self, path: str, file_format: LineFormat, size: int, line_end: re.Pattern[bytes]
+    ) -> None:
         super().__init__(path, file_format)
+        self._line_end = line_end
         self._size, self._count = size, min(-(-size // _RANGE_BYTES), _MOST_RANGES)
         self.sizes = [b - a for a, b in pairwise(map(self._offset, range(self._count + 1)))]
 
@@ -66,7 +70,9 @@ class _LineRanges(FileBlocks):
 
     def decode(self, stream: File, blocks: range, start: Any) -> Iterator[Block]:
         span = self._offset(blocks.start), self._offset(blocks.stop)
-        return read_range(self.file_format, stream, redacted(self.path), span, start)
+        return read_range(
+            self.file_format, self._line_end, stream, redacted(self.path), span, start
+        )
 
 
 class _TableParts(FileBlocks):
@@ -107,6 +113,7 @@ def split(path: str, stream: File, file_format: Format, compression: str | None)
     elif isinstance(file_format, LineFormat) and size > _RANGE_BYTES:
         if isinstance(stream, Fetching):
             stream.expect([(0, _HEAD_BYTES)])
-        if decompressed(raw, compression, file_format) is raw and file_format.has_ranges(raw):
-            return _LineRanges(path, file_format, size)
+        is_plain = decompressed(raw, compression, file_format) is raw
+        if is_plain and (line_end := file_format.range_line_end(raw)):
+            return _LineRanges(path, file_format, size, line_end)
     return WholeFile(path, file_format, compression, size)

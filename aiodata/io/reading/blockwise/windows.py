@@ -20,9 +20,9 @@ from aiodata.io.reading.blockwise.layout import Lane, Layout, permutation
 from aiodata.io.reading.blockwise.pieces import Damage, LaneReader, Piece
 from aiodata.io.reading.blockwise.progress import Progress
 from aiodata.io.reading.blockwise.splitting import FileBlocks, WholeFile, split
+from aiodata.io.reading.names import Partitioning, files_in
 from aiodata.io.reading.open_file import Reading
 from aiodata.storage.files import File, open_stream
-from aiodata.storage.listing.patterns import expand_folder
 from aiodata.storage.remote.download import Download
 from aiodata.urls import StorageOptions, is_url
 
@@ -43,6 +43,7 @@ class Reader(Protocol):
     compression: str | None
     reads: int | None
     storage_options: StorageOptions
+    partitioning: Partitioning
 
 
 class Window(NamedTuple):
@@ -92,6 +93,7 @@ class Windows:
 
     async def layout(self) -> Layout:
         shared, wanted = self._shared, (self._paths, self._words)
+        await self._reading.reconcile(self._reader)
         async with shared.listing:
             if shared.layout is None or shared.layout[0] != wanted:
                 new = [path for path in dict.fromkeys(self._paths) if path not in shared.files]
@@ -105,7 +107,9 @@ class Windows:
         try:
             return [self._split(path)]
         except (FileNotFoundError, IsADirectoryError):  # A dataset of names may give a folder.
-            if not (members := expand_folder(path, self._reader.storage_options)):
+            read = self._reader
+            members = files_in(path, read.file_format, read.storage_options, read.partitioning)
+            if not members:
                 raise
             return list(map(self._split, members))
 
@@ -113,7 +117,7 @@ class Windows:
         if not is_url(path) and stat.S_IFMT(os.stat(path).st_mode) not in _FILE_OR_FOLDER:
             raise ValueError(f"{path} is a pipe or a device, which has no blocks; use shuffle()")
         with closing(self._stream(path)) as stream:
-            return split(path, stream, self._reader.file_format, self._reader.compression)
+            return split(path, stream, self._reading.file_format, self._reader.compression)
 
     def _stream(self, path: str, *, whole: bool = False) -> File:
         if self._fetcher is None or not is_url(path):
