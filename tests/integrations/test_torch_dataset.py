@@ -4,6 +4,8 @@ import multiprocessing
 import threading
 import warnings
 from collections.abc import Sized
+from itertools import islice
+from pathlib import Path
 
 import pytest
 
@@ -99,6 +101,58 @@ def test_set_epoch_reaches_the_workers(workers, start, persistent):
         assert list(loader) == list(shuffled().open_sync(epoch=epoch))
 
 
+def epochs(count, ds=None):
+    return [
+        list((shuffled() if ds is None else ds).open_sync(epoch=epoch)) for epoch in range(count)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("workers", "start", "persistent"),
+    [(0, None, False), (3, "fork", False), (3, "fork", True), (2, "spawn", True)],
+)
+def test_each_pass_is_the_next_epoch(workers, start, persistent):
+    dataset = TorchDataset(shuffled())
+    loader = load(dataset, workers, start=start, persistent_workers=persistent)
+    passes = []
+    for _ in range(3):
+        torch.manual_seed(0)  # so that the workers' seeds cannot tell the passes apart
+        passes.append(list(loader))
+    assert [*passes, list(load(dataset, 2)), list(dataset)] == epochs(5)
+
+
+def test_passes_are_counted_where_another_dataset_wraps_this_one():
+    loader = load(torch.utils.data.ChainDataset([TorchDataset(shuffled())]), 2)
+    assert [list(loader), list(loader)] == epochs(2)
+
+
+@pytest.mark.parametrize("settings", [{}, {"persistent_workers": True}])
+@pytest.mark.parametrize("steps", [5, None])
+def test_counting_goes_on_from_a_resumed_epoch(steps, settings):
+    first, second = (
+        load(TorchDataset(shuffled()), 2, StatefulDataLoader, **settings) for _ in range(2)
+    )
+    found = [*first, *islice(first, steps)]
+    second.load_state_dict(first.state_dict())
+    found += [n for _ in range(3 if steps else 2) for n in second]
+    assert found == [n for epoch in epochs(4) for n in epoch]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_pass_after_an_unfinished_one_needs_set_epoch_only_where_ranks_could_disagree(workers):
+    numbers = Dataset.range(999)
+    for ds in (numbers.shuffle(9, seed=0), numbers.auto_shard(2, 0).shuffle(9, seed=0)):
+        loader = load(TorchDataset(ds), workers)
+        assert list(islice(loader, 6)) != list(islice(loader, 6))
+    loader = load(dataset := TorchDataset(shuffled(999), num_ranks=2, rank=0), workers)
+    assert list(loader) != list(loader)
+    next(iter(loader))
+    with pytest.raises(ShardingError, match="Call set_epoch"):
+        first_of(loader) if workers else iter(loader)
+    dataset.set_epoch(0)
+    assert list(loader) == epochs(1, shuffled(999))[0][::2]
+
+
 def test_a_copy_has_an_epoch_of_its_own():
     original = TorchDataset(shuffled())
     twin = copy.deepcopy(original)
@@ -106,7 +160,7 @@ def test_a_copy_has_an_epoch_of_its_own():
     assert list(loader) == list(original)
     twin.set_epoch(2)
     assert list(loader) == list(shuffled().open_sync(epoch=2))
-    assert list(original) == list(shuffled().open_sync(epoch=0))
+    assert list(original) == list(shuffled().open_sync(epoch=1))
 
 
 def test_a_rank_that_inherits_the_dataset_has_an_epoch_of_its_own():
@@ -190,10 +244,39 @@ def test_a_stored_state_of_version_1_is_read():
     dataset = TorchDataset(shuffled())
     dataset.load_state_dict({"version": 1, "epoch": 3, "checkpoint": None})
     assert list(dataset) == list(shuffled().open_sync(epoch=3))
-    with pytest.raises(CheckpointError, match="has version 2"):
-        dataset.load_state_dict({"version": 2})
+    with pytest.raises(CheckpointError, match="has version 3"):
+        dataset.load_state_dict({"version": 3})
     with pytest.raises(CheckpointError, match="has the keys"):
         dataset.load_state_dict({"_num_yielded": 3})
+
+
+def lines(folder, *lengths):
+    for number, length in enumerate(lengths):
+        (folder / f"{number}.txt").write_text("".join(f"{number}-{n}\n" for n in range(length)))
+    return aiodata.read_lines(f"{folder}/*.txt")
+
+
+def divided_otherwise_in_version_1(folder):
+    return {
+        "few files": lines(folder, 9, 6, 7),
+        "blocks": lines(folder, 9, 6, 7).block_shuffle(seed=0),
+        "a part": Dataset.range(60).shard(3, 1).shuffle(4, seed=0),
+    }
+
+
+@pytest.mark.filterwarnings("ignore::aiodata.AiodataWarning")
+@pytest.mark.parametrize("kind", ["few files", "blocks", "a part"])
+def test_a_pass_that_was_saved_in_version_1_ends_as_it_began(tmp_path, kind):
+    state, rest = torch.load(Path(__file__).with_name("torch_states_1.pt"))[kind]
+
+    def resumed(state):
+        dataset = TorchDataset(divided_otherwise_in_version_1(tmp_path)[kind], num_ranks=2, rank=1)
+        loader = load(dataset, 2, StatefulDataLoader)
+        loader.load_state_dict(state)
+        return loader
+
+    first = next(iter(loader := resumed(state)))
+    assert [first, *resumed(loader.state_dict())] == rest
 
 
 def test_a_plain_loader_with_workers_refuses_to_save_or_resume():
@@ -227,7 +310,11 @@ def test_an_acknowledging_source_is_refused():
         (lambda: Dataset.range(9).shuffle(9), "give it a seed"),
         (lambda: aiodata.Inbox(1).dataset(), "would receive nothing"),
         (lambda: Dataset.range(9).apply(to_torch("cuda")), "cannot deliver to cuda"),
-        (lambda: Dataset.range(9).auto_shard().concatenate(Dataset.range(2)), "would repeat"),
+        (lambda: Dataset.range(9).auto_shard(2, 0).concatenate(Dataset.range(2)), "would repeat"),
+        (
+            lambda: Dataset.range(9).auto_shard().shuffle(9).enumerate(),
+            "'enumerate'.* give it a seed",
+        ),
     ],
 )
 def test_workers_refuse_what_they_cannot_share(make, message):
@@ -240,9 +327,70 @@ def test_auto_shards_that_disagree_are_refused():
         TorchDataset(Dataset.zip(*(Dataset.range(4).auto_shard(2, rank) for rank in range(2))))
 
 
-def test_take_after_auto_shard_warns_that_it_applies_to_each_worker():
-    with pytest.raises(AiodataWarning, match="each of the DataLoader's 2 workers"):
-        first_of(load(TorchDataset(Dataset.range(9).auto_shard().take(2)), 2))
+AFTER_THE_SHARD = {
+    "skip": lambda ds: ds.skip(5),
+    "take": lambda ds: ds.take(7).batch(2, collate=list).unbatch(),
+    "enumerate": lambda ds: ds.enumerate().map(aiodata.stateless(lambda n, x: f"{n} {x}")),
+    "a declared length": lambda ds: ds.assert_cardinality(13),
+    "a shard": lambda ds: ds.shard(3, 1),
+    "a shuffle and split": lambda ds: ds.shuffle(9, 0, False).split([0.5, 0.5], seed=0)[0],
+}
+
+
+@pytest.mark.parametrize("kind", AFTER_THE_SHARD)
+def test_a_stage_that_depends_on_position_applies_to_the_rank_as_a_whole(tmp_path, kind):
+    ds = AFTER_THE_SHARD[kind](lines(tmp_path, 3, 1, 10, 2).auto_shard(2, 0))
+    found = list(load(TorchDataset(ds), 2))
+    assert sorted(found) == sorted(ds.open_sync(epoch=0)) != []
+
+
+def test_workers_share_the_work_of_an_endless_pipeline_that_take_ends():
+    def worker(_):
+        return torch.utils.data.get_worker_info().id
+
+    ds = Dataset.range(9).auto_shard().shuffle(4).repeat().map(worker).take(7)
+    loader = load(TorchDataset(ds), 3)
+    assert (len(loader), list(loader)) == (7, [0, 1, 2, 0, 1, 2, 0])
+
+
+def test_a_map_that_every_worker_repeats_before_skip_gives_advice(caplog):
+    dataset = TorchDataset(Dataset.range(6).auto_shard().map(abs).skip(1))
+    loader = load(dataset, 2, collate_fn=lambda n: (n, caplog.text))
+    found, logs = zip(*loader, strict=True)
+    assert found == (1, 2, 3, 4, 5) and "only after stage 'skip'" in logs[0]
+
+
+@pytest.mark.parametrize("workers", [(1, 2), (3, 0)])
+@pytest.mark.parametrize("kind", ["files", "few files", "blocks", "batches"])
+def test_ranks_may_have_different_numbers_of_workers(tmp_path, kind, workers):
+    ds = lines(tmp_path, *[5, 7, 4, 6, 3, 8][: 6 if kind == "files" else 3])
+    whole = list(ds)
+    if kind == "blocks":
+        ds = ds.block_shuffle(seed=0)
+    elif kind == "batches":
+        ds = Dataset.from_sequence(whole).batch(3, collate=list)
+    ranks = [load(TorchDataset(ds, num_ranks=2, rank=r), n) for r, n in enumerate(workers)]
+    found = [each for rank in ranks for each in rank]
+    assert sorted(sum(found, []) if kind == "batches" else found) == whole  # noqa: RUF017
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "after", [lambda ds: ds.shuffle(4, seed=0), lambda ds: ds.global_shuffle(0), Dataset.cache]
+)
+def test_a_rank_s_own_shard_is_its_share(monkeypatch, after, workers):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        loader = load(TorchDataset(after(Dataset.range(25).shard(2, rank))), workers)
+        assert sorted(loader) == list(range(rank, 25, 2))
+        assert len(loader) == 13 - rank
+
+
+@pytest.mark.parametrize(("ranks", "rank"), [(2, 1), (4, 0)])
+def test_a_shard_that_may_or_may_not_be_the_rank_s_own_is_refused(ranks, rank):
+    with pytest.raises(ShardingError, match="num_ranks=2 and rank=0"):
+        iter(TorchDataset(Dataset.range(9).shard(2, 0), num_ranks=ranks, rank=rank))
 
 
 @pytest.mark.parametrize(
@@ -296,21 +444,6 @@ def warnings_of(passes):
         warnings.simplefilter("always")
         passes()
     return [str(each.message) for each in caught if each.category is AiodataWarning]
-
-
-def test_a_second_pass_without_set_epoch_warns_once_that_the_order_repeats():
-    dataset = TorchDataset(Dataset.range(9).global_shuffle(seed=0))
-    assert warnings_of(lambda: list(dataset)) == []
-    (message,) = warnings_of(lambda: [list(dataset) for _ in range(3)])
-    assert "set_epoch has not been called, so stage 'global_shuffle'" in message
-
-
-def test_repeated_passes_are_quiet_where_one_order_is_meant_or_none_repeats():
-    numbers = Dataset.range(9)
-    fixed = numbers.shuffle(9, seed=0, reshuffle_each_iteration=False)
-    datasets = [TorchDataset(ds) for ds in (shuffled(), numbers, fixed, numbers.shuffle(9))]
-    datasets[0].set_epoch(0)
-    assert warnings_of(lambda: [list(dataset) for dataset in datasets * 2]) == []
 
 
 def test_a_map_that_every_rank_repeats_warns_and_each_fix_ends_that():

@@ -91,7 +91,7 @@ async def of_each_kind(ds, **settings):
 
 @scenario
 async def drop(rank):
-    return await of_each_kind(own(rank))
+    return await of_each_kind(own(rank), even="drop")
 
 
 def test_drop_ends_with_the_shortest_rank_and_counts_all_that_is_dropped(reports):
@@ -139,7 +139,7 @@ def test_a_rank_without_elements_borrows_its_filler(reports):
 
 @scenario
 async def endless(rank):
-    steps = lockstep(own(rank).repeat(None if rank else 1).open())
+    steps = lockstep(own(rank).repeat(None if rank else 1).open(), even="drop")
     return len(await listed(steps)), steps.dropped
 
 
@@ -186,7 +186,7 @@ def test_a_checkpoint_after_stop_has_the_element_that_was_fetched_in_vain(report
 async def cancelled_read(rank):
     ds = own(rank, (3, 3, 3))
     async with ds.open() as it:
-        steps, rest = lockstep(it), None
+        steps, rest = lockstep(it, even="stop"), None
         if rank == 0:  # the others vote only after the barrier, so this read must wait
             for _ in range(3):
                 with contextlib.suppress(TimeoutError):
@@ -258,9 +258,27 @@ def test_loader_workers_learn_their_rank_from_the_process_group(reports):
     assert reports["loader"] == [[0, 3, 6, 9], [1, 4, 7], [2, 5, 8]]
 
 
+@scenario
+async def unequal_workers(rank):
+    dataset = TorchDataset(Dataset.range(12).auto_shard(virtual_shards=6))
+    found = None
+    for turn in range(3):
+        if turn == rank:
+            batches = torch.utils.data.DataLoader(dataset, None, num_workers=(0, 1, 2)[rank])
+            found = await outcome(listed(batches))
+        dist.barrier()
+    return found
+
+
+def test_virtual_shards_refuse_a_rank_with_another_number_of_workers(reports):
+    *alike, other = reports["unequal_workers"]
+    assert alike == [[0, 3, 6, 9], [1, 4, 7, 10]]
+    assert "virtual_shards= " in other and "this rank has 2 and another has 1" in other
+
+
 async def test_one_process_needs_no_process_group():
     async with Dataset.range(3).open() as it:
-        assert await listed(lockstep(it)) == [0, 1, 2]
+        assert await listed(lockstep(it, even="stop")) == [0, 1, 2]
         assert len(await gather_checkpoints(it)) == 1
 
 
@@ -268,22 +286,23 @@ def test_ranks_without_a_process_group_are_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
     with pytest.raises(AiodataError, match="init_process_group"):
-        lockstep([1])
+        lockstep([1], even="stop")
 
 
 def test_drop_refuses_a_live_source():
     with pytest.raises(AiodataError, match='Use even="pad" or "stop"'):
-        lockstep(Inbox(1).dataset().open_sync())
+        lockstep(Inbox(1).dataset().open_sync(), even="drop")
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: lockstep(Dataset.range(1)), r"pass ds.open\(\)"),
-        (lambda: lockstep(3), "must be a sync or async iterable"),
+        (lambda: lockstep(Dataset.range(1), even="stop"), r"pass ds.open\(\)"),
+        (lambda: lockstep(3, even="stop"), "must be a sync or async iterable"),
         (lambda: lockstep([], even="fill"), "even must be"),
-        (lambda: lockstep([], filler=0), 'filler needs even="pad"'),
-        (lambda: gather_checkpoints(lockstep([])), r"what open\(\) or open_sync\(\) returned"),
+        (lambda: lockstep([]), 'even must be "pad", to go on'),
+        (lambda: lockstep([], even="stop", filler=0), 'filler needs even="pad"'),
+        (lambda: gather_checkpoints(iter([])), r"what open\(\) or open_sync\(\) returned"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

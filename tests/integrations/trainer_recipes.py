@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from aiodata import AiodataWarning, Dataset
-from aiodata.integrations.torch import TorchDataset
+from aiodata import AiodataError, AiodataWarning, Dataset
+from aiodata.integrations.torch import TorchDataset, gather_checkpoints
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "fine-tuning.md").read_text()
 FOLDER = Path(sys.argv[1])
@@ -45,11 +45,15 @@ def observe(name, play, killed_after=None):
     global last_step
     steps.clear()
     last_step = killed_after
+    refusal = None
     with warnings.catch_warnings(record=True) as caught, contextlib.suppress(Killed):
         warnings.simplefilter("always", AiodataWarning)
-        play()
+        try:
+            play()
+        except AiodataError as error:
+            refusal = str(error)
     advice = [str(each.message) for each in caught if each.category is AiodataWarning]
-    report[name] = {"steps": steps.copy(), "warnings": advice}
+    report[name] = {"steps": steps.copy(), "warnings": advice, "refusal": refusal}
 
 
 def follow(name, code, make_names, kills=(14, 6), save_every=4):
@@ -111,36 +115,11 @@ def play_lightning():
         )
         trainer.fit(Module(dataset if sets_epoch else None), DataLoader(dataset, 4))
 
-    def resumed_alone(ds):
-        from torchdata.stateful_dataloader import StatefulDataLoader
-
-        file = FOLDER / f"alone-{dist.get_rank()}.ckpt"
-        for max_steps, resume in ((2, None), (4, file)):
-            dataset = TorchDataset(ds.map(as_arrays), num_ranks=1, rank=0)
-            trainer = lightning.Trainer(
-                devices=1,
-                max_steps=max_steps,
-                logger=False,
-                callbacks=[SaveAt(2, file)],
-                enable_checkpointing=False,
-            )
-            trainer.fit(Module(), StatefulDataLoader(dataset, 4), ckpt_path=resume)
-
-    class SaveAt(lightning.Callback):
-        def __init__(self, step, file):
-            self.step, self.file = step, file
-
-        def on_train_batch_end(self, trainer, *others):
-            if trainer.global_step == self.step:
-                trainer.save_checkpoint(self.file)
-
     # The first run builds its pipeline before Lightning has started the second rank.
     code = code_under("Lightning") + "trainer.save_checkpoint(folder / 'final.ckpt')"
     follow("Lightning", code, lambda: {"model": Module()})
     observe("Lightning with set_epoch", lambda: with_loader(True))
     observe("Lightning without set_epoch", lambda: with_loader(False))
-    observe("Lightning, stateful", lambda: resumed_alone(samples))
-    observe("Lightning, stateful, no length", lambda: resumed_alone(samples.filter(bool)))
     return dist.get_rank()
 
 
@@ -209,6 +188,33 @@ def play_accelerate(rank, port):
         "prepared, other ranks", lambda: prepared(TorchDataset(numbers, num_ranks=4, rank=0), True)
     )
     observe("prepared, repeated map", lambda: prepared(TorchDataset(numbers.map(abs)), False))
+    observe("prepared, own shard", lambda: prepared(TorchDataset(numbers.shard(2, rank)), True))
+    unseeded = Dataset.range(64).shuffle(64)
+    observe("prepared, unseeded", lambda: prepared(TorchDataset(unseeded), False))
+
+
+def play_one_replica(name):
+    """Both ranks hold parts of one model. On CPUs, an Accelerator builds no mesh by itself."""
+    from accelerate import Accelerator, DataLoaderConfiguration
+    from torch.distributed.device_mesh import init_device_mesh
+
+    def prepared(dispatch):
+        settings = DataLoaderConfiguration(dispatch_batches=dispatch)
+        loader = Accelerator(dataloader_config=settings).prepare(DataLoader(TorchDataset(ds), 2))
+        steps.extend(batch.tolist() for batch in loader)
+
+    def resumed():
+        with ds.auto_shard().batch(2, collate=list).open_sync() as it:
+            steps.append(next(it))
+            states = gather_checkpoints(it)
+        steps.extend(ds.auto_shard().batch(2, collate=list).open_sync(resume=states))
+
+    ds, state = Dataset.range(6), Accelerator().state
+    state.device_mesh = init_device_mesh("cpu", (2,), mesh_dim_names=(name,))
+    observe(f"{name}, dispatched", lambda: prepared(True))
+    observe(f"{name}, prepared", lambda: prepared(False))
+    observe(f"{name}, pipeline", resumed)
+    state.device_mesh = None
 
 
 def play_trainer():
@@ -219,7 +225,10 @@ def play_trainer():
     by_steps = code.replace("num_train_epochs=epochs", "max_steps=24")
     unknown = samples.filter(lambda row: True)
     follow("endless", by_steps, lambda: torch_names() | {"samples": unknown.repeat()})
-    follow("unknown", by_steps, lambda: torch_names() | {"samples": unknown})
+    follow("unknown", by_steps, lambda: torch_names() | {"samples": unknown}, kills=(6, 10))
+    settings = {"epochs": 3, "batch_size": 4, "save_every": 4, "folder": FOLDER / "unknown"}
+    declared = {"samples": unknown.assert_cardinality(64), **settings, **torch_names()}
+    observe("unknown, declared", lambda: exec(by_steps, declared))
 
 
 if __name__ == "__main__":
@@ -232,6 +241,8 @@ if __name__ == "__main__":
         play_jax(own_rank, ports[0])
         play_process_group(own_rank, ports[1])
         play_accelerate(own_rank, ports[2])
+        play_one_replica("tp")
+        play_one_replica("cp")
         play_trainer()
     (FOLDER / f"{own_rank}.json").write_text(json.dumps(report))
     dist.barrier()

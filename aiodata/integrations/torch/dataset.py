@@ -3,6 +3,8 @@
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -11,47 +13,73 @@ from aiodata import arguments as check
 from aiodata.dataset import Dataset
 from aiodata.engine.running.iterator import SyncDatasetIterator
 from aiodata.errors import AiodataError, CheckpointError, ShardingError
-from aiodata.integrations.torch.callers import Callers, find_callers
-from aiodata.integrations.torch.shared_counters import SharedCounters
-from aiodata.integrations.torch.states import Handover, checked, dataset_state
-from aiodata.integrations.torch.worker_plan import (
-    check_after_shard,
-    check_repeated_work,
-    check_runs_in_worker,
-    last_map,
-    requested_ranks,
-    worker_plan,
+from aiodata.integrations.torch import worker_plan as plans
+from aiodata.integrations.torch.callers import (
+    Callers,
+    find_callers,
+    lightning_trainer,
+    loader_iterator,
 )
+from aiodata.integrations.torch.passes import Passes, State, checked, dataset_state, joined
+from aiodata.integrations.torch.ranks import other_number_of_workers
 from aiodata.log import advise, user_line
-from aiodata.plan.node import UNKNOWN, Trait
-from aiodata.plan.sharding.launcher import ALONE, Share, current_workers, torch_ranks
-from aiodata.plan.tree import find, first_varying
+from aiodata.plan.node import INFINITE, UNKNOWN, Trait
+from aiodata.plan.sharding.launcher import (
+    ALONE,
+    Share,
+    current_workers,
+    ranks_per_replica,
+    torch_ranks,
+)
+from aiodata.plan.tree import find
 
 T_co = TypeVar("T_co", covariant=True)
+
+_all_datasets: "weakref.WeakSet[TorchDataset[Any]]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """What only a rank can find out. It does so for its workers too, before they start."""
+
+    callers: Callers
+    ds: Dataset[Any]
+    ranks: Share
 
 
 class _Pass(Generic[T_co]):
     """Only the consumer keeps an unfinished pass alive, so that `break` closes it."""
 
-    def __init__(self, iterator: SyncDatasetIterator[T_co], epoch: int) -> None:
-        self.epoch = epoch
+    def __init__(self, iterator: SyncDatasetIterator[T_co], state: State) -> None:
+        self.state: State = {**state, "checkpoint": None}
         self.iterator: weakref.ref[SyncDatasetIterator[T_co]] = weakref.ref(iterator)
         self._finished: SyncDatasetIterator[T_co] | None = None
 
-    def elements(self, iterator: SyncDatasetIterator[T_co]) -> Iterator[T_co]:
+    def elements(
+        self, iterator: SyncDatasetIterator[T_co], passes: Passes, callers: Callers, skip: int
+    ) -> Iterator[T_co]:
         with iterator:
+            if callers.steps(sum(1 for _ in islice(iterator, skip * callers.batch_size))) < skip:
+                raise CheckpointError(
+                    "cannot find the checkpoint's place in the epoch, as the data of this worker "
+                    "ends before it. Resume from the end of an epoch. For a new run, use "
+                    "torchdata's StatefulDataLoader"
+                )
             yield from iterator
         self._finished = iterator
+        passes.finish(self.state["epoch"])
 
 
 class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
     """An `IterableDataset` that gives each element to one DataLoader worker of one rank.
 
-    The ranks are `num_ranks` and `rank`; else those given to an `auto_shard` in `ds`; else those
-    of torch.distributed; else the launcher's. A loader that accelerate has prepared shares the
-    elements among the ranks by itself, and so gets all of them.
+    The ranks are `num_ranks` and `rank`; else those given to an `auto_shard` in `ds`; else the
+    data-parallel ranks of Lightning, accelerate or torch.distributed; else the launcher's. A
+    `shard(world_size, rank)` in `ds` is taken for this rank's share. A loader that accelerate has
+    prepared shares the elements among the ranks by itself, and so gets all of them.
 
-    If the cardinality of `ds` is known or declared, `len` is this rank's number of elements.
+    Each pass is the next epoch. If the cardinality of `ds` is known or declared, `len` is this
+    rank's number of elements; a subclass has to define its own.
 
     >>> from torch.utils.data import DataLoader
     >>> list(DataLoader(TorchDataset(Dataset.range(4).batch(2)), batch_size=None))
@@ -77,25 +105,25 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
             )
         if (num_ranks is None) != (rank is None):
             raise ValueError(f"give both num_ranks and rank, or neither; got {num_ranks}, {rank}")
-        self._ranks, self._launched = requested_ranks(ds._node)
+        self._ranks, self._launched = plans.requested_ranks(ds._node)
         if num_ranks is not None:
             self._ranks = check.shard_index("num_ranks", num_ranks, rank, "rank")
         self._ds = ds
         self._origin = user_line()
         self._allow_pickle = check.flag("allow_pickle", allow_pickle)
-        # A spawned worker is in no process group, and has a stack of its own.
-        self._parent_ranks: Share | None = None
-        self._parent_callers = Callers()
         self._prepared = False  # accelerate has been seen to shard it
-        self._loaded: Mapping[str, Any] | None = None
+        self._for_workers: _Setting | AiodataError | None = None
+        self._starting: weakref.ref[Any] | None = None  # the iterator whose workers those are
+        self._loaded: State | None = None
         self._loaded_by = 0
-        self._handover: Handover | None = None
+        self._handover: State | None = None  # the states of all old ranks
         self._pass: _Pass[T_co] | None = None
-        self._counters = SharedCounters()
+        self._passes = Passes()
         self._cardinality = self._whole_cardinality()
         # Programs ask hasattr or Sized before they call len, so only some instances may have one.
         if type(self) is TorchDataset and self._cardinality >= 0:
             self.__class__ = _SizedTorchDataset
+        _all_datasets.add(self)
 
     if TYPE_CHECKING:
 
@@ -103,154 +131,220 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
 
     def _whole_cardinality(self) -> int:
         try:
-            return self._share(ALONE, ALONE).cardinality()
+            return self._share(_Setting(Callers(), self._ds, ALONE), ALONE).cardinality()
         except ShardingError:  # A pass raises it.
             return UNKNOWN
 
-    def _share(self, ranks: Share, workers: Share) -> Dataset[T_co]:
-        return Dataset(worker_plan(self._ds._node, ranks, workers, self._origin))
+    def _share(self, setting: _Setting, workers: Share, *, by_rank: bool = True) -> Dataset[T_co]:
+        plan, ranks, origin = setting.ds._node, setting.ranks, self._origin
+        if not by_rank:
+            return Dataset(plans.version_1_plan(plan, ranks, workers, origin))
+        return Dataset(plans.worker_plan(plans.rank_plan(plan, ranks, origin), workers, origin))
 
-    def _own_ranks(self, *, prepared: bool) -> Share:
-        if self._ranks and not prepared:
-            return self._ranks
-        inherited = self._parent_ranks if get_worker_info() else None
-        launched = torch_ranks() or inherited or current_workers(self._launched)
-        if prepared and self._ranks in (None, launched):
-            return ALONE
-        return self._ranks or launched
+    def _setting(self, callers: Callers) -> _Setting:
+        if self._ranks and not callers.prepared:
+            return _Setting(callers, self._ds, self._ranks)
+        ranks = ALONE if torch_ranks() == ALONE else current_workers(self._launched)
+        if not callers.prepared:
+            return _Setting(callers, self._ds, callers.ranks or ranks)
+        if self._ranks not in (None, ALONE, ranks, torch_ranks()):
+            raise ShardingError(
+                f"accelerate shares this TorchDataset among the ranks, but it was told that it is "
+                f"itself only one of {self._ranks[0]} parts, so the others would go unread. Leave "
+                "out the ranks that you gave it or its auto_shard, or do not prepare its loader"
+            )
+        return _Setting(callers, Dataset(plans.without_own_shards(self._ds._node, ranks)), ALONE)
+
+    def _checked_setting(self) -> _Setting:
+        callers = find_callers(self, self._cardinality)
+        setting = self._setting(callers)
+        if callers.cannot_share:
+            raise ShardingError(callers.cannot_share)
+        if callers.cannot_resume:
+            raise CheckpointError(callers.cannot_resume)
+        if reason := plans.varying_order(setting.ds._node):
+            if callers.reads_on_all_ranks or (ranks_per_replica() > 1 and not callers.prepared):
+                raise ShardingError(f"several ranks must read the same sequence, but {reason}")
+            if self._cardinality == INFINITE or find(setting.ds._node, Trait.LIVE):
+                callers.steps_to_skip = 0  # it would not give the same again
+            elif callers.replays:
+                raise CheckpointError(
+                    f"this resume reads the epoch's earlier batches again, but {reason}"
+                )
+        compares = callers.has_loader and setting.ranks != ALONE
+        if compares and (cause := plans.needs_equal_workers(self._share(setting, ALONE)._node)):
+            own = max(callers.workers, 1)
+            if other := other_number_of_workers(self._origin, own):
+                raise ShardingError(
+                    f"{cause} needs the same num_workers in every rank's DataLoader, but this "
+                    f"rank has {own} and another has {other}"
+                )
+        return setting
+
+    def _before_worker_starts(self) -> None:
+        """Called whenever the dataset is about to be copied, which a DataLoader does for each."""
+        self._passes.claim()
+        if get_worker_info() is not None or (starting := loader_iterator()) is None:
+            return
+        if self._starting is None or self._starting() is not starting:
+            self._starting, self._for_workers = weakref.ref(starting), None
+            self._passes.before_workers_start()
+            try:
+                self._for_workers = self._checked_setting()
+            except AiodataError as error:
+                self._for_workers = error
 
     def set_epoch(self, epoch: int) -> None:
-        """The epoch of the passes that start from now on, in persistent workers too. At first 0."""
-        self._counters.set_epoch(check.integer("epoch", epoch, 0))
-        if self._cardinality == UNKNOWN and find_callers(self).trainer_skips:
-            advise(
-                "Trainer cannot tell which epoch it stopped in, as the dataset's length is not "
-                "known. Unless that was the first, it now trains on batches again. Declare the "
-                "length with assert_cardinality, or end the pipeline with repeat()"
-            )
+        """Stops counting: all passes from now on are this epoch, in persistent workers too."""
+        self._passes.choose_epoch(check.integer("epoch", epoch, 0))
 
     def __iter__(self) -> Iterator[T_co]:
+        try:
+            return self._open_pass()
+        except AiodataError as error:
+            if lightning_trainer() is None:
+                raise
+            return _raising(error)  # after an error from iter, its teardown fails and hides that
+
+    def _open_pass(self) -> Iterator[T_co]:
         info = get_worker_info()
-        if self._handover is not None and self._loaded is None:
-            self._loaded, self._loaded_by = self._handover.take(info.id if info else 0), os.getpid()
         if info is not None and self._loaded is not None and self._loaded_by != os.getpid():
             raise CheckpointError(
                 "a state that was loaded into the TorchDataset itself cannot resume in DataLoader "
                 "workers. Use torchdata's StatefulDataLoader, or num_workers=0"
             )
-        self._counters.mark_pass()
-        callers = find_callers(self)
-        self._prepared = callers.shards or (info is not None and self._parent_callers.shards)
-        ranks = self._own_ranks(prepared=self._prepared)
-        workers = (info.num_workers, info.id) if info else ALONE
-        own = self._share(ranks, workers)
+        setting = (self._for_workers if info else None) or self._checked_setting()
+        if isinstance(setting, AiodataError):
+            raise setting
+        callers = setting.callers
+        self._prepared = callers.prepared
+        saved = None if callers.state_is_spent else self._saved_state()
+        state = saved or self._fresh_state(setting)
+        # A loader asks its first worker first, so that one stands in for the one whose turn it is.
+        skipped, count = 0 if saved else callers.steps_to_skip, info.num_workers if info else 1
+        index = (info.id + skipped) % count if info else 0
+        own = self._share(setting, (count, index), by_rank=state["by_rank"])
         if info is not None:
-            check_runs_in_worker(own._node)
-        if divided := ranks[0] * workers[0] > 1:
-            check_after_shard(own._node, workers[0])
-        if workers[1] == 0:
-            if divided:
-                check_repeated_work(own._node)
-            self._check_epoch()
-            self._check_prepared(callers, ranks)
-        state = self._loaded or self._unstarted_state()
+            plans.check_runs_in_worker(own._node)
+        if index == 0:
+            self._advise_on_speed(setting, own, count)
         iterator = own.open_sync(
             resume=state["checkpoint"], epoch=state["epoch"], allow_pickle=self._allow_pickle
         )
-        self._loaded, self._pass = None, _Pass(iterator, state["epoch"])
-        return self._pass.elements(iterator)
+        self._passes.update(
+            next_epoch=state["epoch"] + 1,
+            unfinished=saved is None,
+            hands_over=False,
+            in_workers=info is not None,
+        )
+        if info is not None:  # a persistent worker goes on from here without the trainer's word
+            later = replace(callers, steps_to_skip=0, state_is_spent=False)
+            later.epoch = None if callers.epoch is None else state["epoch"] + 1
+            self._for_workers = replace(setting, callers=later)
+        self._loaded, self._pass = None, _Pass(iterator, state)
+        skip = len(range(index, skipped, count))
+        return self._pass.elements(iterator, self._passes, callers, skip)
 
-    def _check_epoch(self) -> None:
-        if self._loaded is not None or self._counters.count_unnumbered_pass() != 2:
-            return
-        plan = self._ds._node
-        if (node := find(plan, Trait.PER_EPOCH)) and not first_varying(plan):
-            advise(
-                f"set_epoch has not been called, so {node.place} gives this pass the same order "
-                "as the last. Call the TorchDataset's set_epoch before each epoch (Lightning does "
-                "not), or set_epoch(0) once if one order is meant"
-            )
+    def _saved_state(self) -> State | None:
+        return self._loaded or (self._handover if self._passes.count.hands_over else None)
 
-    def _check_prepared(self, callers: Callers, ranks: Share) -> None:
-        if self._prepared and ranks != ALONE:
-            advise(
-                f"accelerate shares this TorchDataset among the ranks, but it is itself only part "
-                f"{ranks[1]} of {ranks[0]}, so the other parts may go unread. Leave out the ranks "
-                "that you gave it or its auto_shard, or do not prepare its loader"
-            )
-        if callers.reads_on_all_ranks and (node := last_map(self._ds._node)):
+    def _fresh_state(self, setting: _Setting) -> State:
+        for epoch in (self._passes.chosen_epoch, setting.callers.epoch):
+            if epoch is not None:
+                return dataset_state(epoch)
+        if self._passes.count.unfinished and setting.ranks != ALONE:
+            # A Dataset refuses such a second opening, where the epoch decides what a shard gets.
+            share = self._share(setting, ALONE)
+            share.open_sync().close()
+            try:
+                share.open_sync().close()
+            except ShardingError:
+                raise ShardingError(
+                    "the last pass over this TorchDataset was not finished, and a shuffle decides "
+                    "each rank's share. If another rank has made more or fewer passes, they now "
+                    "draw differently. Call set_epoch before each epoch, on all ranks"
+                ) from None
+        return dataset_state(self._passes.count.next_epoch)
+
+    def _advise_on_speed(self, setting: _Setting, own: Dataset[T_co], workers: int) -> None:
+        if setting.ranks[0] * workers > 1:
+            plans.check_repeated_work(own._node)
+        if setting.callers.keeps_a_part and (node := plans.last_map(setting.ds._node)):
             advise(
                 f"with dispatch_batches=False, accelerate has each rank run {node.place} on all "
                 "elements. To share that work, use a DataLoader that accelerate has not prepared"
             )
 
-    def _unstarted_state(self) -> dict[str, Any]:
-        return dataset_state(self._counters.epoch, None)
-
     def state_dict(self) -> dict[str, Any]:
         """What is left of this process's latest pass. StatefulDataLoader asks each worker."""
-        if get_worker_info() is None and self._counters.ran_in_workers:
+        if get_worker_info() is None and self._passes.count.in_workers:
             raise CheckpointError(
                 "the last pass ran in DataLoader workers, and its state is there. Use the "
                 "state_dict of torchdata's StatefulDataLoader, or num_workers=0"
             )
-        if self._handover is not None and self._pass is None:
-            return dict(self._handover.state)
-        if self._loaded is not None or self._pass is None:
-            return dict(self._loaded or self._unstarted_state())
+        if saved := self._saved_state():
+            return dict(saved)
+        if self._pass is None:
+            chosen = self._passes.chosen_epoch
+            return dataset_state(self._passes.count.next_epoch if chosen is None else chosen)
         if (iterator := self._pass.iterator()) is None:
             raise CheckpointError(
                 "the last pass was left unfinished, and its state is gone. "
                 "Call state_dict inside the loop"
             )
         checkpoint = iterator.checkpoint(allow_pickle=self._allow_pickle)
-        return dataset_state(self._pass.epoch, checkpoint)
+        return {**self._pass.state, "checkpoint": checkpoint}
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Makes the next pass finish the saved one, in its own epoch.
+        """Makes the next pass finish the saved one, in its own epoch. Counting goes on from there.
 
         A list has the state of each old rank: its dataset's, or its StatefulDataLoader's. With
         `virtual_shards`, any number of ranks and DataLoader workers can go on from that.
         """
         if isinstance(state_dict, list | tuple):
-            self._handover, self._loaded, self._pass = Handover(state_dict), None, None
-            self._counters.mark_pass()
-            return
-        state_dict = checked(state_dict)
-        if (
-            self._cardinality < 0
-            and state_dict["checkpoint"]
-            and find_callers(self).lightning_fetches
-        ):
-            advise(
-                "Lightning reads one batch ahead of a dataset without a length, so a resume in the "
-                "middle of an epoch leaves that batch out. Give the pipeline a length, with "
-                "assert_cardinality or take"
-            )
-        self._loaded, self._loaded_by, self._handover = state_dict, os.getpid(), None
-        self._counters.mark_pass()
+            self._handover, self._loaded = joined(state_dict), None
+        else:
+            self._handover, self._loaded, self._loaded_by = None, checked(state_dict), os.getpid()
+        in_workers = get_worker_info() is not None
+        self._passes.update(hands_over=self._handover is not None, in_workers=in_workers)
 
     def __getstate__(self) -> dict[str, Any]:
-        parent = {"_parent_ranks": torch_ranks(), "_parent_callers": find_callers(self)}
-        return {**self.__dict__, "_pass": None, **parent}
+        self._before_worker_starts()
+        return {**self.__dict__, "_pass": None, "_starting": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        _all_datasets.add(self)
 
 
 class _SizedTorchDataset(TorchDataset[T_co]):
     def __len__(self) -> int:
-        callers = find_callers(self)
+        callers = find_callers(self, self._cardinality)
         # Trainer asks again, past the prepared loader, for the number of examples.
-        self._prepared |= callers.shards
-        ranks = self._own_ranks(prepared=self._prepared)
-        count = max(callers.workers, 1)
-        lengths = [self._share(ranks, (count, index)).cardinality() for index in range(count)]
+        callers.prepared = self._prepared = self._prepared or callers.prepared
+        setting, count = self._setting(callers), max(callers.workers, 1)
+        lengths = [self._share(setting, (count, index)).cardinality() for index in range(count)]
         if min(lengths) < 0:
             raise TypeError("the length of this rank's share of the dataset is not known")
         if count == 1:
             return lengths[0]
         # A loader divides this by its batch size, but each worker ends with a short batch of its
         # own. Trainers stop after len(loader) steps, and would leave those out.
-        size = callers.batch_size
-        return size * sum(n // size if callers.drops_last else -(-n // size) for n in lengths)
+        return callers.batch_size * sum(map(callers.steps, lengths))
 
     def __bool__(self) -> bool:
         return True
+
+
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error
+
+
+def _before_fork() -> None:
+    for dataset in list(_all_datasets):
+        dataset._before_worker_starts()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)

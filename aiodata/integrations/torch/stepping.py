@@ -1,20 +1,25 @@
 """lockstep: all ranks take the same number of steps."""
 
+import io
+from collections import deque
 from collections.abc import AsyncIterable, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Generic, Literal, Self, TypeVar, overload
 
 import anyio.lowlevel
+import torch
+import torch.distributed as dist
 
 from aiodata.dataset import Dataset
 from aiodata.engine.running.iterator import DatasetIterator, SyncDatasetIterator
 from aiodata.engine.running.pipeline import OpenPipeline
 from aiodata.engine.tasks.threads import settled, start_call
 from aiodata.errors import AiodataError, WorkerError
-from aiodata.integrations.torch.ranks import is_alone
-from aiodata.integrations.torch.voting import Tally, Vote, hold_vote
+from aiodata.integrations.torch.ranks import is_alone, talking_group
 from aiodata.plan.node import INFINITE, Trait
-from aiodata.plan.numbering import last_node
+from aiodata.plan.tree import find
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -22,6 +27,65 @@ T_co = TypeVar("T_co", covariant=True)
 Even = Literal["drop", "pad", "stop"]
 
 _NOTHING: Any = object()
+
+# If gloo's thread is the last to hold a tensor, it needs the GIL to free it. torch 2.5 holds the
+# GIL while it waits for that thread, so a destroy_process_group after the last vote would hang.
+_recent_ballots: deque[torch.Tensor] = deque(maxlen=8)
+
+
+class Vote(IntEnum):
+    READY = 0
+    ENDED = 1
+    NEEDS_FILLER = 2  # has ended without an element to repeat
+    FAILED = 3
+
+
+@dataclass(frozen=True)
+class Tally:
+    votes: list[int]  # by rank
+    lent: bytes | None = None  # an element for the ranks that need filler
+
+    def borrowed(self) -> Any:
+        """Call it on the trainer's thread, whose current device gets the lender's GPU tensors."""
+
+        def on_own_device(storage: Any, location: str) -> Any:
+            kind = location.partition(":")[0]
+            return storage if kind == "cpu" else storage.to(device=torch.device(kind))
+
+        assert self.lent is not None
+        return torch.load(io.BytesIO(self.lent), on_own_device, weights_only=False)
+
+
+def hold_vote(own: Vote, element: Any, group: Any) -> Tally:
+    """Blocks until every rank has voted."""
+    group = talking_group(group)
+    rank = dist.get_rank(group)
+    ballots = torch.zeros(dist.get_world_size(group), dtype=torch.uint8, device="cpu")
+    ballots[rank] = int(own)
+    _recent_ballots.append(ballots)
+    dist.all_reduce(ballots, group=group)
+    votes = ballots.tolist()
+    if Vote.NEEDS_FILLER not in votes or Vote.READY not in votes or Vote.FAILED in votes:
+        return Tally(votes)
+    lender = votes.index(Vote.READY)
+    message: list[Any] = [_packed(element) if rank == lender else None]
+    dist.broadcast_object_list(message, dist.get_global_rank(group, lender), group)
+    if isinstance(message[0], str):
+        raise WorkerError(
+            f"rank {votes.index(Vote.NEEDS_FILLER)} has no element to pad with, and that of rank "
+            f"{lender} cannot be sent to it: {message[0]}. Give lockstep a filler="
+        )
+    return Tally(votes, message[0])
+
+
+def _packed(element: Any) -> bytes | str:
+    """The element's bytes, or why it has none: the other ranks are waiting for either."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(element, buffer)
+    except Exception as error:
+        return str(error)
+    return buffer.getvalue()
 
 
 class _Steps:
@@ -46,9 +110,8 @@ class _Steps:
         self._stopped = False
         self._endless = False
         if self._pipeline is not None and even == "drop":
-            nodes = self._pipeline._checkpointer.nodes
-            self._endless = last_node(nodes).cardinality() == INFINITE
-            if live := next((node for node in nodes.values() if node.has(Trait.LIVE)), None):
+            self._endless = self._pipeline.plan.cardinality() == INFINITE
+            if live := find(self._pipeline.plan, Trait.LIVE):
                 raise AiodataError(
                     f'lockstep(even="drop") would throw away what only this rank has received '
                     f'from {live.place}. Use even="pad" or "stop"'
@@ -194,7 +257,7 @@ class SyncLockstep(_Steps, Generic[T_co]):
 
 @overload
 def lockstep(
-    iterator: AsyncIterable[T], *, even: Literal["drop", "stop"] = ..., group: Any = ...
+    iterator: AsyncIterable[T], *, even: Literal["drop", "stop"], group: Any = ...
 ) -> Lockstep[T]: ...
 @overload
 def lockstep(
@@ -202,26 +265,37 @@ def lockstep(
 ) -> Lockstep[tuple[T, bool]]: ...
 @overload
 def lockstep(
-    iterator: Iterable[T], *, even: Literal["drop", "stop"] = ..., group: Any = ...
+    iterator: Iterable[T], *, even: Literal["drop", "stop"], group: Any = ...
 ) -> SyncLockstep[T]: ...
 @overload
 def lockstep(
     iterator: Iterable[T], *, even: Literal["pad"], filler: T | None = ..., group: Any = ...
 ) -> SyncLockstep[tuple[T, bool]]: ...
-def lockstep(iterator: Any, *, even: Even = "drop", filler: Any = None, group: Any = None) -> Any:
+def lockstep(
+    iterator: Any, *, even: Even | None = None, filler: Any = None, group: Any = None
+) -> Any:
     """Gives every rank the same number of steps, however long its own async or sync iterator is.
 
-    "drop" ends with the shortest rank, and reads the others' rest to count it. "stop" ends there
-    too, and leaves the rest unread. "pad" goes on to the end of the longest, in pairs of
-    `(element, is_filler)`; the filler is a repeated element, unless one is given. If one rank's
-    iterator fails, all ranks raise.
+    `even` is required. "pad" goes on to the end of the longest rank, in pairs of
+    `(element, is_filler)`. The filler is `filler`, or else the rank's last element; a rank that has
+    had none borrows one, as a pickle. "stop" ends with the shortest rank, and leaves the others'
+    rest unread. "drop" reads that rest, to count it. So it refuses a live source, and for a
+    pipeline that is known to be endless it sets `dropped` to `INFINITE`.
+
+    The ranks vote before each step, over a gloo group that is made on first use, so no vote waits
+    for a GPU. For some of the ranks, or a timeout, pass `group=new_group(..., backend="gloo")`. A
+    pipeline keeps the fetched element until all agree, so its checkpoints and acknowledgements
+    cover exactly the steps taken. If one rank's iterator fails, all ranks raise.
 
     >>> steps = lockstep(iter("ab"), even="pad")
     >>> list(steps), steps.padded
     ([('a', False), ('b', False)], 0)
     """
     if even not in ("drop", "pad", "stop"):
-        raise ValueError(f'even must be "drop", "pad" or "stop", got {even!r}')
+        raise ValueError(
+            'even must be "pad", to go on with filler until the longest rank ends, or "stop" or '
+            f'"drop", to end with the shortest and leave out the rest of the others; got {even!r}'
+        )
     if filler is not None and even != "pad":
         raise ValueError(f'filler needs even="pad", got even={even!r}')
     if isinstance(iterator, Dataset):

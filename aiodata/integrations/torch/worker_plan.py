@@ -1,17 +1,26 @@
-"""The plan that one DataLoader worker of one rank runs."""
+"""The plan that one DataLoader worker of one rank runs.
 
-from aiodata.engine.opening.preparing import place
+The ranks divide the data first, and then each rank's workers divide its share. So that share does
+not depend on how many workers this rank, or any other, has.
+"""
+
+from collections.abc import Callable, Sequence
+
+from aiodata.engine.opening.preparing import options_of, place
 from aiodata.errors import AiodataError, ShardingError
 from aiodata.integrations.torch.device import ToDevice
-from aiodata.log import advise, warn
+from aiodata.log import advise
 from aiodata.options import AutoShardPolicy
 from aiodata.plan.node import INFINITE, Node, Trait
+from aiodata.plan.nodes.blocks import BlockShard
 from aiodata.plan.nodes.calls import Map
-from aiodata.plan.nodes.shard import element_shards
+from aiodata.plan.nodes.shard import Shard, element_shards
 from aiodata.plan.sharding.launcher import ALONE, Share
 from aiodata.plan.sharding.policies import AutoShard
-from aiodata.plan.sharding.requests import after_requests, requests, unsharded_inputs, with_requests
-from aiodata.plan.tree import find, walk
+from aiodata.plan.sharding.requests import requests, with_requests
+from aiodata.plan.tree import find, first_varying, rewrite, walk
+
+_AMONG_WORKERS = "shard among the DataLoader's workers"
 
 
 def requested_ranks(plan: Node) -> tuple[Share | None, Share]:
@@ -27,30 +36,159 @@ def requested_ranks(plan: Node) -> tuple[Share | None, Share]:
     return (share, ALONE) if was_given else (None, share)
 
 
-def worker_plan(plan: Node, ranks: Share, workers: Share, origin: str) -> Node:
-    # Numbered so, a rank has the same positions however many workers it has.
-    count, index = ranks[0] * workers[0], workers[1] * ranks[0] + ranks[1]
-    if any(node.virtual_shards for node in requests(plan)):
-        # A loader's workers take turns, so each turn must cover the same shards on any ranks.
-        index = ranks[1] * workers[0] + workers[1]
-    if not requests(plan):
-        return AutoShard(inputs=(plan,), workers=count, index=index, origin=origin)
-    return with_requests(plan, lambda node: node.changed(workers=count, index=index))
+def rank_plan(plan: Node, ranks: Share, origin: str) -> Node:
+    if not requests(plan) and not _own_shards(plan, ranks):
+        plan = AutoShard(inputs=(plan,), workers=1, index=0, origin=origin)
+    plan = with_requests(plan, lambda node: node.changed(workers=ranks[0], index=ranks[1]))
+    if ranks != ALONE:
+        _check_branches(plan, requests(plan) or _own_shards(plan, ranks))
+    return plan
 
 
-def check_after_shard(plan: Node, per_rank: int) -> None:
-    for node in after_requests(plan):
-        for branch in unsharded_inputs(node):
-            if branch.cardinality() != INFINITE:
-                raise ShardingError(
-                    f"every worker would repeat the elements of {branch.place}, as only another "
-                    f"input of {node.place} has auto_shard. Put auto_shard after it"
-                )
-        if per_rank > 1 and node.has(Trait.POSITIONAL):
-            warn(
-                f"{node.place} comes after auto_shard, so it applies to each of the DataLoader's "
-                f"{per_rank} workers, not to the rank as a whole"
+def without_own_shards(plan: Node, ranks: Share) -> Node:
+    """For a loader that shares the elements among the ranks by itself."""
+    own = [] if requests(plan) or ranks == ALONE else _own_shards(plan, ranks)
+    if folded := next((node for node in own if not isinstance(node, Shard)), None):
+        raise ShardingError(
+            f"accelerate shares this TorchDataset among the ranks, so leave out the shard before "
+            f"{folded.place}"
+        )
+    return rewrite(plan, lambda n: n.input if _share_of(n) == ranks else None) if own else plan
+
+
+def _share_of(node: Node) -> Share | None:
+    if isinstance(node, Shard):
+        return (node.count, node.index) if node.count > 1 else None
+    # global_shuffle folds the shard before it into the range that it permutes.
+    numbers = vars(node).get("numbers") if node.kind == "global_shuffle" else None
+    return (numbers.step, numbers.start % numbers.step) if numbers and numbers.step > 1 else None
+
+
+def _own_shards(plan: Node, ranks: Share) -> list[Node]:
+    """The user's shards that already leave this rank its share."""
+    shards = {node: share for node in walk(plan) if (share := _share_of(node))}
+    if ranks == ALONE:
+        return [node for node in shards if isinstance(node, Shard)]
+    if own := [node for node, share in shards.items() if share == ranks]:
+        return own
+    for node, (count, index) in shards.items():
+        if ranks[0] % count == 0:
+            raise ShardingError(
+                f"cannot tell whether {node.place} is the share of rank {ranks[1]} of {ranks[0]}. "
+                f"If so, give TorchDataset num_ranks={count} and rank={index}. If every rank has "
+                "that same part, put auto_shard() after it"
             )
+    return []
+
+
+def _check_branches(node: Node, shards: Sequence[Node]) -> None:
+    for branch in () if node in shards else node.inputs:
+        if any(each in shards for each in walk(branch)):
+            _check_branches(branch, shards)
+        elif branch.cardinality() != INFINITE:
+            raise ShardingError(
+                f"every rank would repeat the elements of {branch.place}, as only another input "
+                f"of {node.place} is sharded. Shard after it"
+            )
+
+
+def worker_plan(plan: Node, workers: Share, origin: str) -> Node:
+    """One worker's part of what `rank_plan` gave."""
+    if workers == ALONE:
+        return plan
+    count, index = workers
+
+    def by_element(node: Node) -> Node:
+        if reason := first_varying(node):
+            raise ShardingError(
+                f"each DataLoader worker must run all up to {node.place}, and keep its part. But "
+                f"{reason}. Or use num_workers=0"
+            )
+        return Shard(inputs=(node,), count=count, index=index, name=_AMONG_WORKERS, origin=origin)
+
+    widened = with_requests(plan, lambda node: _widened(node, workers))
+    if options_of(plan).distribute.auto_shard_policy is AutoShardPolicy.OFF:
+        return widened
+    if all(node.workers == 1 for node in requests(plan)):
+        return _divided(plan, workers, lambda node: _widened(node, workers), by_element)
+    placed = place(plan)
+    if placed.placement["policies"] != place(widened).placement["policies"]:
+        # There are files for all ranks, but not for all their workers.
+        return _divided(plan, workers, by_element, by_element)
+    runs = _kinds_of_shard(placed.plan) == {BlockShard}  # a rank's blocks are one run
+    return _divided(plan, workers, lambda node: _widened(node, workers, runs=runs), by_element)
+
+
+def _widened(node: AutoShard, workers: Share, *, runs: bool = False) -> AutoShard:
+    count, index = workers
+    # A loader's workers take turns, so each turn must cover the same virtual shards on any ranks.
+    adjacent = runs or node.virtual_shards
+    index = node.index * count + index if adjacent else index * node.workers + node.index
+    return node.changed(workers=node.workers * count, index=index)
+
+
+def _divided(
+    plan: Node,
+    workers: Share,
+    at_request: Callable[[AutoShard], Node],
+    by_element: Callable[[Node], Node],
+) -> Node:
+    """Divides at the rank's shard, or after the last stage that needs the rank's whole share."""
+    count, index = workers
+
+    def divide(node: Node) -> Node:
+        if isinstance(node, AutoShard):
+            return at_request(node)
+        if _share_of(node):
+            if not isinstance(node, Shard):
+                return by_element(node)
+            return node.changed(count=node.count * count, index=index * node.count + node.index)
+        if not any(isinstance(each, AutoShard) or _share_of(each) for each in walk(node)):
+            return node if node.cardinality() == INFINITE else by_element(node)
+        if node.kind == "take" and _is_endless(node.input):  # no worker runs short of its part
+            whole = node.arguments()["count"]
+            node = node if whole < 0 else node.changed(count=len(range(index, whole, count)))
+        elif node.has(Trait.POSITIONAL):
+            return by_element(node)
+        return node.over(*map(divide, node.inputs))
+
+    return divide(plan)
+
+
+def _is_endless(plan: Node) -> bool:
+    whole = rewrite(plan, lambda node: node.input if isinstance(node, AutoShard) else None)
+    return whole.cardinality() == INFINITE
+
+
+def _kinds_of_shard(placed: Node) -> set[type]:
+    return {type(node) for node in walk(placed) if node.has(Trait.WORKER_SHARD)}
+
+
+def needs_equal_workers(plan: Node) -> str | None:
+    """What makes the share of a rank depend on its number of workers after all."""
+    for node in requests(plan):
+        if node.virtual_shards or node.even:
+            return f"{'virtual_shards' if node.virtual_shards else 'even'}= in {node.place}"
+    mixed = len(_kinds_of_shard(place(plan).plan)) > 1
+    return "sharding some sources by block and others not" if mixed else None
+
+
+def version_1_plan(plan: Node, ranks: Share, workers: Share, origin: str) -> Node:
+    """In a state of version 1, one auto_shard divides the data among the workers of all ranks."""
+    if not requests(plan):
+        plan = AutoShard(inputs=(plan,), workers=1, index=0, origin=origin)
+    return with_requests(
+        plan, lambda node: _widened(node.changed(workers=ranks[0], index=ranks[1]), workers)
+    )
+
+
+def varying_order(plan: Node) -> str | None:
+    """Why two runs would give other elements at the same place. Their noise may differ."""
+    for node in walk(plan):
+        is_noise = node.kind == "random_map" and node.has(Trait.ONE_TO_ONE)
+        if not is_noise and (reason := node.varies()):
+            return f"{node.place} {reason}"
+    return None
 
 
 def last_map(plan: Node) -> Map | None:
@@ -62,6 +200,13 @@ def last_map(plan: Node) -> Map | None:
 def check_repeated_work(plan: Node) -> None:
     """Opening warns only of parallel maps, but here the user may not know where the shard is."""
     placed = place(plan)
+    for shard in walk(placed.plan):
+        if shard.name == _AMONG_WORKERS and (node := last_map(shard)):
+            advise(
+                f"each of the DataLoader's workers runs {node.place} on all of the rank's "
+                f"elements, as they are divided only after {shard.input.place}. Put the map after "
+                "that stage, and after auto_shard()"
+            )
     if placed.warnings or AutoShardPolicy.DATA not in placed.placement["policies"]:
         return
     for shard in element_shards(placed.plan):
