@@ -1,4 +1,4 @@
-"""Codecs for NumPy values and torch tensors."""
+"""Codecs for NumPy values, torch tensors, and pyarrow's record batches and tables."""
 
 import functools
 import math
@@ -81,7 +81,7 @@ def _array_to_plain(array: NDArray[Any]) -> list[Any]:
 
 def _array_from_plain(plain: Any) -> NDArray[Any]:
     description, content, *shape = plain
-    dtype = _dtype(description)
+    dtype = np.dtype(description) if type(description) is str else _dtype(description)
     if not dtype.hasobject:
         if len(content) != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"{len(content)} bytes are no {dtype} array of shape {shape}")
@@ -125,6 +125,39 @@ def _tensor_from_plain(plain: Any) -> Any:
     return tensor.to(device).requires_grad_(requires_grad)
 
 
+def _table_to_plain(table: Any) -> list[Any]:
+    def content() -> Any:
+        import pyarrow as pa
+
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write(table)
+        return np.frombuffer(sink.getvalue(), np.uint8)
+
+    return [Raw(content)]
+
+
+def _read_batches(plain: Any) -> tuple[list[Any], Any]:
+    try:
+        import pyarrow as pa
+    except ImportError:
+        raise ValueError("the data holds Arrow batches: pip install pyarrow") from None
+    from aiodata.elements.arrow.validation import validated
+
+    try:
+        reader = pa.ipc.open_stream(bytes(plain[0]))
+        return list(map(validated, reader)), reader.schema
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"an Arrow batch is damaged: {error}") from None
+
+
+def _table_from_plain(plain: Any) -> Any:
+    batches, schema = _read_batches(plain)
+    import pyarrow as pa
+
+    return pa.Table.from_batches(batches, schema)
+
+
 ARRAY = Codec("ndarray", _array_to_plain, _array_from_plain)
 SCALAR = Codec(
     "numpy scalar",
@@ -137,6 +170,10 @@ NUMBER = Codec(
     lambda plain: np.frombuffer(plain[1], str(plain[0]))[0],
 )
 TENSOR = Codec("tensor", _tensor_to_plain, _tensor_from_plain)
+ARROW = {  # by the names of the classes
+    "RecordBatch": Codec("arrow batch", _table_to_plain, lambda plain: _read_batches(plain)[0][0]),
+    "Table": Codec("arrow table", _table_to_plain, _table_from_plain),
+}
 
 CODECS: dict[type, Codec] = {
     np.ndarray: ARRAY,

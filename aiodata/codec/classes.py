@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from types import MemberDescriptorType
 from typing import Any
 
-from aiodata.codec.moved import is_ours, present_module
 from aiodata.codec.registry import Codec, type_name
 from aiodata.elements.structure import field_names, is_pure_python, kind_of, kind_with_mappings
+from aiodata.migrations.moved import is_ours, present_module
 
 TAG_PREFIX = "class "
 

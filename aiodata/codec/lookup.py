@@ -4,12 +4,12 @@ import sys
 
 import numpy as np
 
-from aiodata.codec import arrays, classes, standard, tables
+from aiodata.codec import arrays, classes, standard
 from aiodata.codec.registry import BY_CLASS, BY_TAG, Codec
 from aiodata.elements.structure import is_arrow_batch
 
 _BUILT_IN = standard.CODECS | arrays.CODECS
-_OPTIONAL = arrays.TENSOR, classes.ENCODING, *tables.CODECS.values()
+_OPTIONAL = arrays.TENSOR, classes.ENCODING, *arrays.ARROW.values()
 _BUILT_IN_BY_TAG = {codec.tag: codec for codec in (*_BUILT_IN.values(), *_OPTIONAL)}
 
 
@@ -20,7 +20,7 @@ def codec_for(cls: type) -> Codec | None:
     if cls is getattr(sys.modules.get("torch"), "Tensor", None):
         return arrays.TENSOR
     if is_arrow_batch(cls):
-        return tables.CODECS[cls.__name__]
+        return arrays.ARROW[cls.__name__]
     if cls is getattr(sys.modules.get("tokenizers"), "Encoding", None):
         return classes.ENCODING
     if cls.__module__ == "ml_dtypes" and issubclass(cls, np.generic):

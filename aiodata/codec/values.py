@@ -26,6 +26,16 @@ def encode(value: Any, *, allow_pickle: bool = False) -> bytes:
     return Writer(allow_pickle).write(value)
 
 
+def encode_each(values: list[Any], *, allow_pickle: bool = False) -> list[bytes]:
+    """A piece for each value. Any of them, in any order, can be joined to an encoded list.
+
+    >>> from aiodata.codec.wire import joined
+    >>> decode(joined(encode_each([1, "a", (2, {3})])[::-2]))
+    [(2, {3}), 1]
+    """
+    return Writer(allow_pickle).write_each(values)
+
+
 def decode(data: bytes | memoryview, *, allow_pickle: bool = False) -> Any:
     """The value that `encode` was given, or a `ValueError` that says why it cannot be made."""
     return Reader(data, allow_pickle).read()

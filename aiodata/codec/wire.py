@@ -6,8 +6,12 @@ loop run beside it.
 
 import io
 import struct
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
+from operator import length_hint
 from typing import Any
+
+import numpy as np
 
 from aiodata.codec.registry import Codec, Items, Raw, UnsupportedValue, type_name
 
@@ -17,18 +21,105 @@ _MAGIC = b"AV"
 _VERSION = 1
 _ROOT_LENGTH = struct.Struct("<Q")
 # MessagePack extension codes.
-_TUPLE, _TAGGED, _DICT, _INTEGER, _TEXT, _BYTES, _BLOCK, _LONG_LIST, _PICKLE = range(1, 10)
+_TUPLE, _TAGGED, _DICT, _INTEGER, _TEXT, _BYTES, _BLOCK, _LONG_LIST, _PICKLE, _VALUE = range(1, 11)
+_HEADER = _MAGIC + bytes([_VERSION])
 
 _INLINE_BYTES = 1 << 14
 _PIECE_BYTES = 1 << 20
 _ITEM_WEIGHT = 64  # An item takes about as long to pack as this many bytes take to copy.
 _BLOCK_WEIGHT = 1 << 19
 
+_NUMBERS = frozenset({type(None), bool, int, float})
+_LEAVES = _NUMBERS | {str, bytes, np.ndarray}
+_PLAIN = _LEAVES | {dict, list}
+_ROWS = frozenset({dict, list, tuple, np.ndarray})
+_PLAIN_DEPTH = 16
+_FEWEST_ROWS = 8
+_MOST_ROWS = 1024
+_MOST_WEIGHT = 4 << 20  # of one run
+
+
+class PlainPacker:
+    """Packs many values at the speed of C, if they are plain: numbers, text, bytes and numeric
+    arrays, in lists and in dicts with text keys. A value itself may also be a tuple of such."""
+
+    def __init__(self) -> None:
+        from msgspec import msgpack
+
+        self._pack = msgpack.Encoder(enc_hook=self._array).encode
+        self._extension = msgpack.Ext
+        self._weight = 0
+
+    def runs(self, values: list[Any]) -> Iterator[tuple[list[Any], list[bytes] | None]]:
+        """Successive parts of the list, each with its packed values or, failing that, None."""
+        start, count = 0, _FEWEST_ROWS
+        while run := values[start : start + count]:
+            start += count
+            packed = self.packed(run)
+            fitting = _BLOCK_WEIGHT * count // max(self._weight, 1)
+            count = max(1, min(fitting, 8 * count, _MOST_ROWS))
+            yield run, packed
+
+    def packed(self, values: list[Any]) -> list[bytes] | None:
+        self._weight = 0
+        are_tuples = type(values[0]) is tuple and set(map(type, values)) == {tuple}
+        if not self._are_plain(list(chain.from_iterable(values)) if are_tuples else values):
+            return None
+        try:
+            packed = list(map(self._pack, values))
+        except (OverflowError, UnicodeEncodeError, UnsupportedValue):
+            return None  # a huge integer, a lone surrogate, or another kind of array
+        return [self._pack(self._extension(_TUPLE, p)) for p in packed] if are_tuples else packed
+
+    def _are_plain(self, level: list[Any]) -> bool:
+        """msgspec takes other types too, but would not give them back as they were."""
+        for _ in range(_PLAIN_DEPTH):
+            kinds = set(map(type, level))
+            if not kinds <= _PLAIN:
+                return False
+            self._weight += _ITEM_WEIGHT * len(level)
+            if kinds <= _NUMBERS:
+                return self._weight <= _MOST_WEIGHT
+            self._weight += (lengths := sum(map(length_hint, level)))
+            if self._weight > _MOST_WEIGHT or not lengths or kinds <= _LEAVES:
+                return self._weight <= _MOST_WEIGHT
+            dicts, lists = _only(dict, level, kinds), _only(list, level, kinds)
+            if not set(map(type, chain.from_iterable(dicts))) <= {str}:
+                return False
+            level = list(chain.from_iterable(chain(map(dict.values, dicts), lists)))
+        return False
+
+    def _array(self, array: Any) -> Any:
+        dtype = array.dtype
+        self._weight += array.nbytes
+        if dtype.kind not in "biuf" or dtype.isbuiltin == 2 or self._weight > _MOST_WEIGHT:
+            raise UnsupportedValue("numpy.ndarray")
+        plain = (dtype.str, array.tobytes(), *array.shape)
+        return self._extension(_TAGGED, self._pack(("ndarray", plain)))
+
+
+def _only(cls: type, values: list[Any], kinds: set[type]) -> list[Any]:
+    if cls not in kinds:
+        return []
+    return values if len(kinds) == 1 else [value for value in values if type(value) is cls]
+
+
+def joined(packed: list[bytes]) -> bytes:
+    """The encoded list of these packed values."""
+    lists = b"\x91\xdd" + len(packed).to_bytes(4, "big")  # the root, and the list in it
+    length = len(lists) + sum(map(len, packed))
+    return b"".join((_HEADER, lists, *packed, _ROOT_LENGTH.pack(length)))
+
+
+class _Packed(list[bytes]):
+    """Among the values of a list: several that are packed already."""
+
 
 class Writer:
     """Encodes one value."""
 
     def __init__(self, allow_pickle: bool) -> None:
+        import msgspec
         from msgspec import msgpack
 
         from aiodata.codec.lookup import codec_for
@@ -37,15 +128,39 @@ class Writer:
         self._allow_pickle = allow_pickle
         self._pack = msgpack.Encoder().encode
         self._extension = msgpack.Ext
+        self._verbatim = msgspec.Raw
         self._output = io.BytesIO()
         self._weight = 0  # Of what has been converted but not yet written.
 
     def write(self, value: Any) -> bytes:
-        self._output.write(_MAGIC + bytes([_VERSION]))
-        root = self._pack(self._items([value], 0))
-        self._output.write(root)
-        self._output.write(_ROOT_LENGTH.pack(len(root)))
+        return self._finish(self._begin(value))
+
+    def write_each(self, values: list[Any]) -> list[bytes]:
+        """Each as one MessagePack value that refers to nothing outside itself."""
+        packer, found = PlainPacker(), []
+        for run, packed in packer.runs(values):
+            # A value's bytes must not depend on its neighbours, which follow from the timing.
+            found += packed or [(packer.packed([each]) or self._alone(each))[0] for each in run]
+        return found
+
+    def _alone(self, value: Any) -> list[bytes]:
+        root = self._begin(value)
+        if self._output.tell() == len(_HEADER):
+            return [self._pack(root[0])]
+        return [self._pack(self._extension(_VALUE, self._finish(root)))]
+
+    def _begin(self, value: Any) -> Any:
+        self._output = io.BytesIO()
+        self._output.write(_HEADER)
+        return self._items([value], 0)
+
+    def _finish(self, root: Any) -> bytes:
+        self._output.write(_ROOT_LENGTH.pack(self._output.write(self._pack(root))))
         return self._output.getvalue()
+
+    def _in_runs(self, rows: list[Any]) -> Iterator[Any]:
+        for run, packed in PlainPacker().runs(rows):
+            yield from run if packed is None else [_Packed(packed)]
 
     def _items(self, values: Iterable[Any], depth: int) -> Any:
         """A list of packable values, or a reference to the blocks that hold a long one."""
@@ -57,6 +172,10 @@ class Writer:
             cls = type(value)
             if (cls is int and -(2**63) <= value < 2**64) or cls is float or value is None:
                 weight += _ITEM_WEIGHT
+            elif cls is _Packed:
+                weight += sum(map(len, value)) + _ITEM_WEIGHT * len(value)
+                items += map(self._verbatim, value)
+                value = items.pop()
             elif (cls is bytes or (cls is str and value.isascii())) and len(value) < _INLINE_BYTES:
                 weight += _ITEM_WEIGHT + len(value)
             else:
@@ -105,7 +224,9 @@ class Writer:
             raise UnsupportedValue(type_name(cls), reason)
         depth += 1
         if cls is list:
-            return self._items(value, depth)
+            has_rows = len(value) >= _FEWEST_ROWS and type(value[0]) in _ROWS
+            is_shallow = depth + _PLAIN_DEPTH < MAX_DEPTH
+            return self._items(self._in_runs(value) if has_rows and is_shallow else value, depth)
         if cls is tuple:
             return self._wrap(_TUPLE, self._items(value, depth))
         if cls is dict:
@@ -209,6 +330,8 @@ class Reader:
         return {key: self._unpack(encode(fields[key])) for key in fields if key not in left_out}
 
     def _extension(self, code: int, payload: memoryview) -> Any:
+        if code == _VALUE:
+            return Reader(payload, self._allow_pickle).read()
         content = self._unpack(payload)
         if code == _TAGGED:
             tag, plain = content

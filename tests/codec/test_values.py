@@ -16,7 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiodata.codec.registry import UnsupportedValue
-from aiodata.codec.values import decode, encode, foreign_type, register
+from aiodata.codec.values import decode, encode, encode_each, foreign_type, register
+from aiodata.codec.wire import joined
 
 Pair = namedtuple("Pair", "left right")
 
@@ -261,3 +262,28 @@ def test_tensors_come_back():
         assert (again.dtype, again.requires_grad) == (tensor.dtype, tensor.requires_grad)
         assert torch.equal(again, tensor)
     assert foreign_type([torch.ones(1).to_sparse()]) == "torch.Tensor"
+
+
+@pytest.mark.parametrize("make", [lambda x: {"x": [x]}, lambda x: (1, x), lambda x: [{"a": 1}, x]])
+def test_one_value_among_plain_rows_keeps_its_type(make):
+    arrays = [np.eye(2, dtype=">f4").T, np.array(3), np.array(["a"]), np.zeros((0, 2), bool)]
+    odd = [{Color.RED: 1}, {1: 2}, 2**64, "\ud800", np.float64(1), (1,), {1}, bytearray(1)]
+    for value in [*odd, *arrays, Frozen(1), dt.date.min, "x" * (5 << 20)]:
+        rows = [make(n) for n in range(20)]
+        rows[13] = make(value)
+        assert repr(decode(encode(rows))) == repr(decode(joined(encode_each(rows)))) == repr(rows)
+    for value in (Text("a"), {Text("a"): 1}):
+        with pytest.raises(UnsupportedValue, match="Text"):
+            encode([make(1)] * 9 + [make(value)])
+
+
+def test_a_values_piece_does_not_depend_on_its_neighbours():
+    rows = [{"a": bytes(20_000)}, (1, "b"), {"c": {1}}, 7, [np.arange(5000)]] * 3
+    assert encode_each(rows) == [encode_each([row])[0] for row in rows]
+
+
+def test_rows_that_contain_themselves_are_refused():
+    rows = []
+    rows += [rows] * 9
+    with pytest.raises(UnsupportedValue, match="contains itself"):
+        encode(rows)

@@ -1,8 +1,10 @@
 """A cache that was filled past failures, or out of order, serves only passes that allow that."""
 
 import asyncio
+import io
 
 import pytest
+from PIL import Image
 
 import aiodata
 from aiodata import Dataset
@@ -46,7 +48,6 @@ async def test_a_failure_on_one_worker_loses_only_its_own_element():
     assert pooled([await share(index).to_list() for index in range(2)]) == [0, 1, *range(3, 10)]
 
 
-@pytest.mark.filterwarnings("ignore:.*a later ignore_errors is gone:aiodata.AiodataWarning")
 async def test_a_cache_hides_no_failure_that_this_pass_would_raise(cached):
     ds = cached(parsed())
     assert await ds.ignore_errors(ValueError).to_list() == [0, 1, 3, 4]
@@ -78,6 +79,46 @@ async def test_a_cache_filled_from_another_knows_of_its_failures(cached, tmp_pat
     for outer in (inner.cache(), inner.cache(tmp_path / "outer")):
         assert len(await outer.enumerate().ignore_errors().to_list()) == 4
         assert await outer.ignore_errors().to_list() == [0, 1, 3, 4]
+
+
+def ignoring_after(ds, cached):
+    return cached(ds).ignore_errors()
+
+
+def ignoring_before(ds, cached):
+    return cached(ds.ignore_errors())
+
+
+@pytest.mark.parametrize("ignoring", [ignoring_after, ignoring_before])
+@pytest.mark.parametrize(
+    ("error", "options"),
+    [(ConnectionError, {}), (OSError, {}), (RuntimeError, {}), (KeyError, {"timeout": 60})],
+)
+async def test_a_passing_failure_is_not_kept(cached, ignoring, error, options, caplog):
+    outages = [1]
+
+    def fetch(x):
+        if x in outages:
+            outages.remove(x)
+            raise error("busy")
+        return x
+
+    ds = ignoring(Dataset.range(3).map(fetch, **options), cached)
+    assert await ds.to_list() == [0, 2]
+    assert f"does not keep this pass, as the {error.__name__}" in caplog.text
+    assert await ds.to_list() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("ignoring", [ignoring_after, ignoring_before])
+async def test_a_pass_that_skipped_damaged_images_is_kept(cached, ignoring):
+    Image.effect_noise((64, 64), 50).save(whole := io.BytesIO(), "png")
+    files = [whole.getvalue(), whole.getvalue()[:-200], b"no image"]
+    sizes = Dataset.from_sequence(files).map(lambda f: len(Image.open(io.BytesIO(f)).tobytes()))
+    ds = ignoring(sizes, cached)
+    await ds.to_list()
+    async with ds.open() as it:
+        assert [x async for x in it] == [64 * 64]
+    assert not any(stage.elements for stage in it.stats().stages if stage.kind == "map")
 
 
 async def last_first(x):

@@ -1,11 +1,11 @@
-"""A cache gives the pipeline's elements, or says that it cannot tell, or follows `version`."""
+"""A cache gives the pipeline's elements, or follows `version`."""
 
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
-from aiodata import AiodataWarning, Dataset, read_lines
+from aiodata import Dataset, read_lines
 
 may_refill = pytest.mark.filterwarnings("ignore:.*fills .* again")
 
@@ -60,12 +60,11 @@ async def test_a_setting_counts_also_where_the_function_changes_what_holds_it(st
     assert await stored(Dataset.range(3).map(multiply)) == [0, 3, 6]
 
 
-async def test_what_changed_only_during_the_fill_is_read_with_a_warning(stored):
+async def test_what_a_function_notes_as_it_runs_is_no_change(stored):
     calls = []
     ds = Dataset.range(3).map(lambda x: calls.append(x) or x)
     await stored(ds)
-    with pytest.warns(AiodataWarning, match="cannot tell whether it is up to date.*version="):
-        assert await stored(ds) == [0, 1, 2]
+    assert await stored(ds) == [0, 1, 2]
     assert calls == [0, 1, 2]
 
 

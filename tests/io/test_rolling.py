@@ -3,6 +3,7 @@
 import os
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -16,7 +17,7 @@ from aiodata import AiodataWarning, CheckpointError, DataLossError, Dataset, Rol
 from aiodata.codec.envelope import seal
 from aiodata.storage.local.folder import LocalFolder
 
-SAMPLE = Path(__file__).parents[1] / "data" / "parts-v1"
+SAMPLES = Path(__file__).parents[1] / "data"
 FORMATS = [
     ("lines", ".txt.gz", str),
     ("jsonl", ".jsonl", lambda i: {"i": i}),
@@ -81,7 +82,7 @@ async def test_a_finished_job_returns_its_paths_and_does_nothing(tmp_path, count
     paths = await write(Dataset.range(count).map(abs), tmp_path)
     assert len(paths) == -(-count // 4)
     times = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
-    assert await write(Dataset.range(count).map(lambda _: 1 / 0), tmp_path) == paths
+    assert await write(Dataset.range(count).map(abs), tmp_path) == paths
     assert {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()} == times
 
 
@@ -200,10 +201,23 @@ async def test_a_column_that_starts_null_needs_a_schema(tmp_path, caplog):
         await write(ds, tmp_path, writer=aiodata.write_parquet)
     assert pq.read_table(tmp_path).num_rows == 4
     options = {"writer": aiodata.write_parquet, "schema": pa.schema({"note": pa.string()})}
-    with pytest.raises(ValueError, match=r"schema= differs .*note: null"):
-        await write(ds, tmp_path, **options)
-    await write(ds, tmp_path, overwrite=True, **options)
-    assert pq.read_table(tmp_path).to_pylist() == await ds.to_list()
+    paths = await write(ds, tmp_path, **options)
+    assert await aiodata.read_parquet(paths).to_list() == await ds.to_list()
+
+
+@pytest.mark.parametrize(
+    ("later", "fields"),
+    [({"x": 0.5}, {"x": pa.float64()}), ({"x": 1, "y": "a"}, {"x": pa.int64(), "y": pa.string()})],
+)
+async def test_a_job_goes_on_with_a_wider_schema_but_not_with_another(tmp_path, later, fields):
+    ds = Dataset.range(10).map(lambda i: {"x": i} if i < 4 else later)
+    job = partial(write, ds, tmp_path, writer=aiodata.write_parquet)
+    with pytest.raises(ValueError, match="schema="):
+        await job()
+    with pytest.raises(ValueError, match=r"schema= differs .*x: int64"):
+        await job(schema=pa.schema({"x": pa.string()}))
+    paths = await job(schema=pa.schema(fields))
+    assert [row for path in paths for row in pq.read_table(path).to_pylist()] == await ds.to_list()
 
 
 async def test_csv_parts_share_their_columns(tmp_path):
@@ -319,9 +333,10 @@ async def test_of_two_writers_one_is_refused(tmp_path, remote):
         fsspec.filesystem("memory").rm(folder, recursive=True)
 
 
-async def test_the_stored_sample_goes_on(tmp_path):
+@pytest.mark.parametrize("sample", ["parts-v1", "parts-v2"])
+async def test_the_stored_sample_goes_on(tmp_path, sample):
     """It was killed between the second part's manifest and its rename."""
-    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(SAMPLES / sample, tmp_path, dirs_exist_ok=True)
     ds = Dataset.range(10).map(lambda i: 1 / 0)  # Its checkpoint holds the last rows.
     paths = await write(ds, tmp_path, writer=aiodata.write_csv, suffix=".csv")
     rows = await aiodata.read_csv(paths).to_list()

@@ -40,8 +40,9 @@ async def test_elements_load_in_their_order(tmp_path, compression, count, shards
     assert len(os.listdir(folder)) == shards
 
 
-async def test_the_stored_sample_still_loads():
-    loaded = await Dataset.load(Path(__file__).parents[1] / "data/saved_v1").to_list()
+@pytest.mark.parametrize("sample", ["saved_v1", "saved_v2", "saved_v2_gzip"])
+async def test_the_stored_sample_still_loads(sample):
+    loaded = await Dataset.load(Path(__file__).parents[1] / "data" / sample).to_list()
     assert repr(loaded) == repr([(i, "x" * i, np.arange(i, dtype="<i2")) for i in range(5)])
 
 
@@ -139,7 +140,7 @@ async def test_a_missing_shard_is_named(tmp_path):
         Dataset.load(tmp_path)
 
 
-async def test_damage_costs_only_its_block(tmp_path):
+async def test_damage_costs_only_its_elements(tmp_path):
     await Dataset.range(21).save(tmp_path)
     (path,) = tmp_path.iterdir()
     path.write_bytes(path.read_bytes().replace(bytes([7, 8, 9]), bytes(3)))
@@ -149,7 +150,50 @@ async def test_damage_costs_only_its_block(tmp_path):
             seen.append(x)
     assert (seen, caught.value.path) == (list(range(7)), str(path))
     kept = await Dataset.load(tmp_path).enumerate().ignore_errors().to_list()
-    assert kept == [(i, i) for i in [*range(7), *range(14, 21)]]
+    assert kept == [(i, i) for i in [*range(7), *range(10, 21)]]
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+async def test_a_full_shuffle_gives_the_same_elements_and_meets_the_same_damage(
+    tmp_path, monkeypatch, shards
+):
+    monkeypatch.setattr(stored_file, "BLOCK_BYTES", 1 << 19)
+    rows = [{"id": n, "ids": np.arange(n % 90), "text": f"row {n}."} for n in range(9000)]
+    rows[5] = {"id": 5, "large": (Row(5), bytes(20_000))}
+    await Dataset.from_sequence(rows).save(tmp_path, num_shards=shards)
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes().replace(b"row 7.", b"row 8."))
+    loaded = await Dataset.load(tmp_path).global_shuffle(seed=0).ignore_errors().to_list()
+    order = await Dataset.range(9000).global_shuffle(seed=0).to_list()
+    assert [row["id"] for row in loaded] == [n for n in order if n != 7]
+    for row in loaded:
+        if "ids" in (saved := rows[row["id"]]):
+            assert (row["text"], row["ids"].tobytes()) == (saved["text"], saved["ids"].tobytes())
+        else:
+            assert row == saved
+
+
+async def test_a_file_that_is_cut_while_it_is_shuffled_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored_file, "BLOCK_BYTES", 1 << 18)
+    await Dataset.range(100_000).save(tmp_path)
+    (path,) = tmp_path.iterdir()
+    async with Dataset.load(tmp_path).global_shuffle(seed=0).prefetch(0).open() as it:
+        await anext(it)
+        os.truncate(path, 100)
+        with pytest.raises(DataLossError, match="cut short"):
+            async for _ in it:
+                pass
+
+
+async def test_a_compressed_block_is_damaged_as_a_whole(tmp_path):
+    await Dataset.range(600).save(tmp_path, compression="gzip")
+    (path,) = tmp_path.iterdir()
+    data = bytearray(path.read_bytes())
+    data[100] ^= 1
+    path.write_bytes(data)
+    kept = await Dataset.load(tmp_path).ignore_errors().to_list()
+    assert 0 < kept[0] < 599
+    assert kept == list(range(kept[0], 600))
 
 
 async def test_no_changed_or_missing_byte_goes_unnoticed(tmp_path):
@@ -164,7 +208,7 @@ async def test_no_changed_or_missing_byte_goes_unnoticed(tmp_path):
 
 
 def test_a_newer_version_is_refused(tmp_path):
-    (tmp_path / "data-00000-of-00001.aiodata").write_bytes(seal(b"dataset", 2, b"") + bytes(99))
+    (tmp_path / "data-00000-of-00001.aiodata").write_bytes(seal(b"dataset", 99, b"") + bytes(99))
     with pytest.raises(AiodataError, match="newer version"):
         Dataset.load(tmp_path)
 

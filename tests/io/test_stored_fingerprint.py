@@ -8,7 +8,7 @@ import pytest
 
 from aiodata import Dataset, read_lines
 from aiodata.fields import NO_EFFECT
-from aiodata.io.stored.fingerprint import PlanDigest
+from aiodata.io.provenance.recipe import Recipe
 from aiodata.plan.node import plan_node
 
 PRELUDE = """
@@ -21,7 +21,7 @@ base = Dataset.range(4)
 
 
 def fingerprint(ds):
-    return PlanDigest(ds._node, ignores_errors=False).with_files()
+    return Recipe(ds._node).begin()[0]
 
 
 def built(source, setting):

@@ -130,7 +130,7 @@ class ListedFiles:
     ) -> None:
         def look(group: range) -> None:
             paths = [self._given[position] for position in group]
-            stamp = _digest(list(map(_stamp, paths)))
+            stamp = _digest(list(map(stamp_of, paths)))
             if earlier and stamp == earlier[group][1] != _UNKNOWN:
                 self._known[group] = earlier[group]
             else:
@@ -172,7 +172,7 @@ def _changes(old: Sequence[str], new: Sequence[str]) -> str:
     return ", ".join(changes[:5])
 
 
-def _stamp(path: str) -> str | None:
+def stamp_of(path: str) -> str | None:
     """What changes whenever a local file is written or replaced; None if that is not certain."""
     try:
         found = os.stat(path)

@@ -2,50 +2,28 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import field
-from itertools import takewhile
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
 
-from aiodata.codec.values import foreign_type
-from aiodata.elements.sizes import nbytes
-from aiodata.elements.structure import detach
 from aiodata.engine.checkpoint.resharding import Resharder, reshards
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Chunk, Chunks, runs
-from aiodata.engine.stages.caching.filling import FillingStage, treatment_of_failures
+from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, runs
+from aiodata.engine.stages.caching.filling import FillingStage
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError, CheckpointError, DataLossError
-from aiodata.fields import NO_EFFECT
-from aiodata.io.stored import lookalikes
-from aiodata.io.stored.digest import Digester
-from aiodata.io.stored.file import (
-    BLOCK_BYTES,
-    SUFFIX,
-    BlockEncoder,
-    BlockReader,
-    Index,
-    needs_pickle,
-    read_index,
-)
-from aiodata.io.stored.fingerprint import (
-    FillConditions,
-    Fingerprint,
-    PlanDigest,
-    first_difference,
-    short_name,
-)
-from aiodata.io.stored.released_digest import ReleasedDigester
+from aiodata.io.provenance.files import note_opened, watching
+from aiodata.io.stored.file import BLOCK_BYTES, BlockEncoder, BlockReader, Index, read_index
+from aiodata.io.stored.finding import CacheFinder, DiskCache
 from aiodata.io.writing.files import Target
 from aiodata.io.writing.shard_set import ShardSet
 from aiodata.log import advise
-from aiodata.plan.node import Node, Trait, plan_node
-from aiodata.plan.nodes.shard import shard_identity
-from aiodata.plan.tree import find, walk
+from aiodata.plan.node import Trait
+from aiodata.plan.tree import find
 
 _BYTES_A_WRITE = 4 * BLOCK_BYTES
+_MOST_PACKED = 512  # elements in one go, on the loop
 _CLEAN_UP_SECONDS = 2  # On hung storage the rest is left to the thread, or to the next writer.
 
 
@@ -55,36 +33,6 @@ class _Part(NamedTuple):
     name: str
     digest: bytes
     positions: range
-
-
-@plan_node
-class DiskCache(Node):
-    kind = "cache"
-    declares = Trait.SELECTS | Trait.UNTRACKABLE | Trait.KEEPS_GAPS
-    keeps_versions: ClassVar[bool] = False
-    prefix: str = field(metadata=NO_EFFECT)
-    allow_pickle: bool = field(metadata=NO_EFFECT)
-    version: str | int | None = None  # stands for the user's code before the cache
-    # Taken at the first pass, since a function may go on to change the objects that it uses.
-    digests: dict[Any, PlanDigest] = field(default_factory=dict, metadata=NO_EFFECT)
-
-    def cardinality(self) -> int:
-        return self.input.cardinality()
-
-    def tuning(self) -> Mapping[str, Any]:
-        return {"path": self.prefix}
-
-    def file_name(self, shards: tuple[int, ...], fingerprint: Fingerprint) -> str:
-        pairs = zip(shards[::2], shards[1::2], strict=True)
-        return "".join(f".worker-{index}-of-{count}" for count, index in pairs) + SUFFIX
-
-
-class SnapshotCache(DiskCache):
-    kind = "snapshot"
-    keeps_versions = True
-
-    def file_name(self, shards: tuple[int, ...], fingerprint: Fingerprint) -> str:
-        return short_name(fingerprint) + SUFFIX
 
 
 @runs(DiskCache)
@@ -106,7 +54,7 @@ class _DiskCacheStage(FillingStage):
         # Here rather than on a thread, so that a resume fails before any element.
         self._indexes = {part.name: self._resumed_index(part) for part in self.parts}
         self._reader: BlockReader | None = None
-        self._writer: ShardSet | None = None
+        self._fill: _Fill | None = None
 
     def _resumed_index(self, part: _Part) -> Index:
         path = self.node.prefix + part.name
@@ -123,153 +71,76 @@ class _DiskCacheStage(FillingStage):
         if self.drained:
             return
         if not self.begun:
-            await self._begin()
+            with watching(None):  # A later cache is not made from this one's own files.
+                opened = await self._begin()
+            for path, options in opened.items():
+                note_opened(path, options)
         while self.parts:
             name, digest, positions = self.parts[0]
             paths = [self.node.prefix + name]
             self._reader = BlockReader(paths, self._indexes[name], self.node.allow_pickle)
-            found: dict[int, Any] = {}
+            found: Chunk = []
             while positions:
                 if self.drained:
                     return
-                if positions[0] not in found:
-                    found = await self._read(self._reader, positions)
-                ready = takewhile(found.__contains__, positions[: self.want])
-                chunk = [found.pop(position) for position in ready]
+                found = found or await self._read(self._reader, positions[:LARGEST_CHUNK])
+                chunk = found[: self.want]
+                del found[: len(chunk)]
                 positions = positions[len(chunk) :]
                 self.parts[0] = _Part(name, digest, positions)
                 yield chunk
             self._reader.close()
             del self.parts[0]
-        if self._writer is None:
+        if (fill := self._fill) is None:
             while self.passes_on and (chunk := await self.pull(self.want)):
                 yield chunk
             return
 
-        pending: Chunk = []
-        pending_bytes = 0
-        while chunk := await self.pull(self.want):
+        while chunk := await self._pull_for(fill):
             self.held = chunk
-            pending += map(detach, chunk)  # A later stage may change its input in place.
-            pending_bytes += nbytes(chunk)
-            if self._has_foreign(chunk, first=len(pending) == len(chunk)):
-                pending_bytes = _BYTES_A_WRITE
-            if pending_bytes >= _BYTES_A_WRITE:
-                await self._writer.write(pending)
-                pending, pending_bytes = [], 0
+            if self.may_keep:
+                await fill.add(chunk)  # Now, since a later stage may change its input in place.
             self.held = []
             yield chunk
-        if not self.run.draining:
-            await self._writer.write(pending)
-            used = self._conditions.used(met_failures=self.met_failures)
-            fingerprint, self._encoder.plan = self._encoder.plan, [*self._encoder.plan, *used]
-            await self._writer.commit()
-            if self.node.version is None:
-                after = await in_thread(self._digest)
-                lookalikes.note_fill(self.node.prefix, fingerprint, after.stages)
+        if not self.may_keep:
+            self.say_why_not_kept()
+        elif not self.run.draining:
+            with watching(None):
+                await fill.commit(self.met_failures)
 
-    def _has_foreign(self, chunk: Chunk, *, first: bool) -> bool:
-        """Whether the chunk has objects that were not copied, and so must be written at once."""
-        if self.node.allow_pickle:
-            return any(map(foreign_type, chunk))
-        if first and (type_name := foreign_type(chunk[0])):
-            raise needs_pickle(type_name)
-        return False
+    async def _pull_for(self, fill: "_Fill") -> Chunk:
+        with watching(fill.watch):
+            return await self.pull(min(self.want, _MOST_PACKED))
 
-    async def _read(self, reader: BlockReader, positions: range) -> dict[int, Any]:
+    async def _read(self, reader: BlockReader, positions: range) -> Chunk:
         try:
-            return await in_thread(reader.read, positions)
+            with watching(None):
+                return await in_thread(reader.read, positions)
         except DataLossError as error:
             error.add_note("aiodata: delete that file, and the next pass fills the cache again")
             raise
 
-    async def _begin(self) -> None:
+    async def _begin(self) -> Mapping[str, Any]:
+        """Finds the file, or starts to fill it. Gives what was opened for a file that it finds."""
         node = self.node
-        fingerprint = await in_thread(self._fingerprint)
-        treatment = treatment_of_failures(self.context)
-        conditions = self._conditions = FillConditions(self._plan, treatment)
-        name, index, problem = await in_thread(self._find, fingerprint)
-        unsure = index is None and node.version is None and (problem or node.keeps_versions)
-        if unsure and (found := await in_thread(self._find_lookalike, fingerprint)):
-            name, index = found
-            advise(
-                f"{node.place} reads {node.prefix}{name}, but cannot tell whether it is up to "
-                "date, since its functions change variables that they use. If those affect "
-                "the elements, delete the file. Pass version= to decide this yourself"
-            )
+        # The user's stages before the cache, whatever the optimizer made of them.
+        plan = self.context.nodes[node.key].input
+        finder = await in_thread(CacheFinder, node, plan, self.context)
+        name, index, problem = await in_thread(finder.find)
         if index is not None:
             self._indexes[name] = index
             self.parts = [_Part(name, index.digest, range(index.count))]
             self.begun, self.passes_on = True, False
-            if conditions.met_failures(index.plan):
+            if finder.met_failures:
                 self.serves_past_failures()
-            return
+            return finder.opened
         if problem:
             advise(f"{node.place} {problem}")
-        self._encoder = encoder = BlockEncoder(None, node.allow_pickle, fingerprint)
-        target = Target(node.prefix + name, None, "", None, True, None, infers=False)
-        self._writer = ShardSet(target, encoder)
-        try:
-            await self._writer.open()
-        except FileExistsError as error:
-            if not os.fspath(error.filename).endswith("-lock"):
-                raise
-            self._writer = None  # Another pass is filling it.
+        self._fill = _Fill(node, name, finder)
+        if not await self._fill.open():
+            await self.release()
         self.begun = True
-
-    def _find(self, fingerprint: Fingerprint) -> tuple[str, Index | None, str | None]:
-        """The name of the file, its index if it can be read, and else what is wrong with it."""
-        usual = self.node.file_name(shard_identity(self._plan), fingerprint)
-        # A file that is right for other passes stays theirs: they may have checkpoints in it.
-        second = f"{usual.removesuffix(SUFFIX)}.{self._conditions.short_name()}{SUFFIX}"
-        for name in (usual, second):
-            path = self.node.prefix + name
-            try:
-                index = read_index(path)
-            except FileNotFoundError:
-                break
-            except DataLossError as error:
-                return name, None, f"fills its cache again: {error}"
-            if difference := first_difference(index.plan, fingerprint):
-                return name, None, f"fills {path} again, since {difference}"
-            if self._conditions.allow(index.plan):
-                return name, index, None
-        return name, None, None
-
-    def _find_lookalike(self, fingerprint: Fingerprint) -> tuple[str, Index] | None:
-        released = self._digest(ReleasedDigester).stages
-        for other in (
-            lookalikes.before_earlier_fills(self.node.prefix, fingerprint),
-            released + fingerprint[len(released) :],
-        ):
-            if other != fingerprint:
-                name, index, _ = self._find(other)
-                if index is not None:
-                    return name, index
-        return None
-
-    @property
-    def _plan(self) -> Node:
-        """The user's stages before the cache, whatever the optimizer made of them."""
-        return self.context.nodes[self.node.key].input
-
-    def _digest(self, kind: type[Digester] = Digester) -> PlanDigest:
-        # A pass that ignored errors may lack elements, so it is not shown to one that does not.
-        ignores = bool(self.context.handlers)
-        return PlanDigest(self._plan, ignores_errors=ignores, version=self.node.version, kind=kind)
-
-    def _fingerprint(self) -> Fingerprint:
-        kinds = [node.kind for node in walk(self._plan)]
-        identity = (shard_identity(self._plan), bool(self.context.handlers), *kinds)
-        if identity not in self.node.digests:
-            self.node.digests[identity] = self._digest()
-        digest = self.node.digests[identity]
-        if self.context.path:  # There may be any number of inner datasets.
-            return digest.with_files()
-        if digest not in self.run.shared:  # Files are looked at once for all passes of a repeat.
-            self.run.shared[digest] = digest.with_files()
-        fingerprint: Fingerprint = self.run.shared[digest]
-        return fingerprint
+        return {}
 
     def save(self, snapshot: Snapshot) -> None:
         if not self.begun:
@@ -285,10 +156,59 @@ class _DiskCacheStage(FillingStage):
     async def release(self) -> None:
         if self._reader is not None:
             self._reader.close()
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
-                await writer.close()
+        fill, self._fill = self._fill, None
+        if fill is not None:
+            with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True), watching(None):
+                await fill.writer.close()
+
+
+class _PackedEncoder(BlockEncoder):
+    def write(self, records: list[Any], sinks: Any) -> None:
+        self.write_packed(records, sinks)
+
+
+class _Fill:
+    """Writes one pass, and keeps it unless what it was made from changed on the way."""
+
+    def __init__(self, node: DiskCache, name: str, finder: CacheFinder) -> None:
+        self._node = node
+        self._finder = finder
+        self._encoder = _PackedEncoder(None, node.allow_pickle)
+        target = Target(node.prefix + name, None, "", None, True, None, infers=False)
+        self.writer = ShardSet(target, self._encoder)
+        self._pending: list[bytes] = []
+        self._pending_bytes = 0
+
+    async def open(self) -> bool:
+        """False if another pass is filling the file."""
+        try:
+            await self.writer.open()
+        except FileExistsError as error:
+            if not os.fspath(error.filename).endswith("-lock"):
+                raise
+            return False
+        self._begun, self.watch = await in_thread(self._finder.recipe.begin)
+        return True
+
+    async def add(self, chunk: Chunk) -> None:
+        self._pending += (packed := self._encoder.pack(chunk))
+        self._pending_bytes += sum(map(len, packed))
+        if self._pending_bytes >= _BYTES_A_WRITE:
+            pending, self._pending, self._pending_bytes = self._pending, [], 0
+            with watching(None):
+                await self.writer.write(pending)
+
+    async def commit(self, met_failures: bool) -> None:
+        made_from = await in_thread(self._finder.recipe.finish, self._begun, self.watch)
+        if made_from.doubt:
+            advise(
+                f"{self._node.place} does not keep this pass, since {made_from.doubt}: something "
+                "that it uses, such as a model's weights. If that does not matter, pass version="
+            )
+            return
+        self._encoder.plan = self._finder.record(made_from, met_failures=met_failures)
+        await self.writer.write(self._pending)
+        await self.writer.commit()
 
 
 @reshards(DiskCache)

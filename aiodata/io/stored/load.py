@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import field
-from itertools import takewhile
 from typing import Any
 
 from aiodata.engine.checkpoint.snapshot import Snapshot
@@ -15,6 +14,8 @@ from aiodata.errors import DataLossError
 from aiodata.fields import NO_EFFECT
 from aiodata.io.stored.file import BlockReader, Index
 from aiodata.plan.node import Node, plan_node
+
+_POSITIONS_A_READ = 512  # A trip to a thread costs as much as reading fifty rows.
 
 
 @plan_node
@@ -40,24 +41,21 @@ class _LoadStage(Stage):
         self._reader = BlockReader(node.paths, node.index, node.allow_pickle)
 
     async def generate(self) -> Chunks:
-        found: dict[int, Any] = {}
+        found: list[Any] = []  # the elements at the first of the wanted positions
         while True:
-            self.wanted = self.wanted or list(await self.pull(self.want))
+            self.wanted = self.wanted or list(await self.pull(max(self.want, _POSITIONS_A_READ)))
             if not self.wanted:
                 return
-            if self.wanted[0] not in found:
-                found.clear()
-                try:
-                    found = await in_thread(self._reader.read, self.wanted)
-                except DataLossError as error:
-                    await self.report(self.wanted[0], error, leaves_gap=self.context.gaps)
-                    del self.wanted[0]
-                    if self.context.gaps:
-                        yield [GAP]
-                    continue
-            ready = takewhile(found.__contains__, self.wanted[: self.want])
-            chunk = [found.pop(position) for position in ready]
-            self.wanted = self.wanted[len(chunk) :]
+            try:
+                found = found or await in_thread(self._reader.read, self.wanted)
+            except DataLossError as error:
+                await self.report(self.wanted[0], error, leaves_gap=self.context.gaps)
+                del self.wanted[0]
+                if self.context.gaps:
+                    yield [GAP]
+                continue
+            chunk = found[: self.want]
+            del found[: len(chunk)], self.wanted[: len(chunk)]
             yield chunk
 
     def state(self, snapshot: Snapshot) -> None:

@@ -7,15 +7,16 @@ from typing import Any
 from aiodata import arguments
 from aiodata.engine.stages.sources.lookup import positions
 from aiodata.formats.base.compression import Compressor, check_compression
-from aiodata.io.stored.cache import DiskCache, SnapshotCache
+from aiodata.io.provenance.recipe import checked_version
+from aiodata.io.stored import cache  # noqa: F401  (its stage)
 from aiodata.io.stored.file import SUFFIX, BlockEncoder, read_index
+from aiodata.io.stored.finding import DiskCache, SnapshotCache, names_in_folder
 from aiodata.io.stored.load import Load
 from aiodata.io.writing.consuming import write_set
 from aiodata.io.writing.files import Target
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import find
 from aiodata.storage.files import not_found
-from aiodata.storage.listing.paths import list_paths
 from aiodata.storage.shard_names import sharded_filename
 from aiodata.urls import is_url, redacted
 
@@ -41,8 +42,7 @@ def disk_cache_node(
     """The node of `cache(path)`, or of `snapshot(path)`."""
     prefix = _location("path" if snapshot else "filename", path)
     arguments.flag("allow_pickle", allow_pickle)
-    if isinstance(version, bool) or not isinstance(version, str | int | None):
-        raise TypeError(f"version must be a string or an integer, got {version!r}")
+    checked_version(version)
     if live := find(input, Trait.LIVE):
         raise ValueError(
             f"cannot cache {live.place} on disk: it gives other elements in each run, which a "
@@ -99,11 +99,7 @@ def load_node(path: str | os.PathLike[str], *, allow_pickle: bool, name: str | N
 
 def _first_shard(folder: str) -> str:
     """It is the last file to appear, so it shows that the set was finished."""
-    try:
-        entries = list_paths(f"{folder}/*") if is_url(folder) else os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        entries = []
-    names = sorted(filter(_FIRST_SHARD.fullmatch, map(os.path.basename, entries)))
+    names = sorted(filter(_FIRST_SHARD.fullmatch, names_in_folder(folder)))
     if not names:
         raise not_found(folder, "No finished dataset was saved in this folder")
     if len(names) > 1:

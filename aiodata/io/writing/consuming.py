@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from aiodata.engine.running.consume import (
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError, CheckpointError, add_note
 from aiodata.formats.base.encoder import Encoder
+from aiodata.io.provenance.files import watching
 from aiodata.io.writing.files import Target
 from aiodata.io.writing.job import Job
 from aiodata.io.writing.roll import Roll
@@ -60,7 +61,8 @@ async def write(
     try:
         stored = await sink.open()  # First, so that a refusal takes nothing from the source.
         keeps_state = sink.keeps_state and _commits(sink)
-        job = Job(plan, is_open=is_open(ds)) if keeps_state else None
+        version = roll.version if roll else None
+        job = Job(plan, version, is_open=is_open(ds)) if keeps_state else None
         return await _Writer(sink, job, roll).run(ds, stored)
     finally:
         with anyio.move_on_after(_CLOSE_SECONDS, shield=True):
@@ -106,12 +108,21 @@ class _Writer:
                 it = await in_thread(partial(opening, **settings))
             else:
                 it = opening()
-            async with it:
+            async with aclosing(it):
+                if job:
+                    await in_thread(job.begin)
+                with self._watching():
+                    await it.__aenter__()
                 while await self._write_until_due(it):
                     await self._commit(it)
                 if not (job and job.was_finished):
                     await self._commit(it, at_end=True)
         return self._written
+
+    def _watching(self) -> AbstractContextManager[None]:
+        """The files that the pipeline opens count as its inputs, and the sink's own do not."""
+        watch = self._job.watch if self._job else None
+        return nullcontext() if watch is None else watching(watch)
 
     @contextmanager
     def _explaining_refusals(self) -> Iterator[None]:
@@ -150,7 +161,8 @@ class _Writer:
 
     async def _read(self, it: CommittingIterator, deadline: float) -> list[Any] | None:
         try:
-            chunk = await it.chunk_by(self._gauge.wanted(), deadline)
+            with self._watching():
+                chunk = await it.chunk_by(self._gauge.wanted(), deadline)
         except Exception:
             resumes = self._job is not None and not self._job.unresumable
             if self._gauge.elements and not (resumes or it.acknowledges):
@@ -180,7 +192,7 @@ class _Writer:
         started, state = anyio.current_time(), None
         if (job := self._job) is not None:
             checkpoint = await self._checkpoint(it, job)
-            state = job.state(checkpoint, at_end=at_end and not it.is_drained)
+            state = await job.state(checkpoint, at_end=at_end and not it.is_drained)
         if _commits(self._sink):
             await self._sink.commit(state)
             self._commit_seconds = anyio.current_time() - started

@@ -110,6 +110,8 @@ class PartSet(FileSet, Sink[Any]):
         unstored_manifest = rf"\.{re.escape(self._manifest_name)}\.\w{{12}}\.tmp"
         for name in filter(re.compile(f"{hidden_part}|{unstored_manifest}").fullmatch, names):
             await self._folder.remove(name)
+        if _widens(self._encoder, self.manifest.carried):
+            self.manifest = replace(self.manifest, carried={})
         self._encoder.begin_part(self.manifest.carried)
 
     async def _remove_earlier_run(self, numbers: set[int]) -> None:
@@ -193,6 +195,22 @@ class PartSet(FileSet, Sink[Any]):
             await self._folder.rename(file.name, self._name(manifest.parts - 1))
             await self._folder.sync()
             self.paths.append(self._path(manifest.parts - 1))
+
+
+def _widens(encoder: Any, carried: dict[str, Any]) -> bool:
+    """Whether a Parquet writer was given a `schema=` that also holds the earlier parts' rows."""
+    if "schema" not in carried:
+        return False
+    import pyarrow as pa
+
+    earlier = pa.ipc.read_schema(pa.py_buffer(carried["schema"]))
+    if encoder.builder.template is not None or not (given := encoder.builder.batch([]).schema):
+        return False
+    try:
+        both = pa.unify_schemas([given, earlier], promote_options="permissive")
+    except pa.ArrowException:
+        return False
+    return bool(both == given != earlier)
 
 
 def _located(path: str) -> str:

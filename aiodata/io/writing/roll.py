@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from aiodata import arguments
+from aiodata.io.provenance.recipe import checked_version
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,9 @@ class Roll:
     `bytes` counts before compression, and `seconds` from the part's first row. The source's
     elements are acknowledged after each part. If the dataset can be checkpointed, the same call
     after a kill goes on where the last part ended. `allow_pickle` is for those checkpoints.
+
+    A finished job is refused if its data, functions or files have changed since. As in `cache`,
+    `version` stands for your own code and for the files that it opens.
 
     >>> import aiodata, asyncio, os, tempfile
     >>> ds = aiodata.Dataset.range(5)
@@ -26,11 +30,13 @@ class Roll:
     seconds: float | None = None
     _: KW_ONLY
     allow_pickle: bool = False
+    version: str | int | None = None
 
     def __post_init__(self) -> None:
         for name in ("rows", "bytes"):
             vars(self)[name] = arguments.optional_integer(name, getattr(self, name), 1)
         vars(self)["seconds"] = arguments.optional_seconds("seconds", self.seconds)
         arguments.flag("allow_pickle", self.allow_pickle)
+        checked_version(self.version)
         if self.rows is None and self.bytes is None and self.seconds is None:
             raise ValueError("Roll needs at least one of rows, bytes and seconds, got none")

@@ -53,7 +53,7 @@ async def test_a_long_shuffled_list_resumes_in_another_folder_and_on_other_worke
 
 async def test_a_worker_looks_only_at_its_own_files(tmp_path, monkeypatch):
     pattern, looked_at = corpus(tmp_path / "a", 100), set()
-    monkeypatch.setattr(file_records, "_stamp", looked_at.add)
+    monkeypatch.setattr(file_records, "stamp_of", looked_at.add)
     cuts = [await after(aiodata.read_lines(pattern).auto_shard(4, n), 1) for n in (0, 2, 3)]
     looked_at.clear()
     cuts.append(await after(aiodata.read_lines(pattern).auto_shard(4, 1), 1))

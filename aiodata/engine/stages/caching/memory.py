@@ -12,7 +12,7 @@ from aiodata.engine.stages.caching.filling import FillingStage, treatment_of_fai
 from aiodata.fields import NO_EFFECT
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.shard import Shard, shard_identity
-from aiodata.plan.tree import walk
+from aiodata.plan.tree import find, walk
 
 
 @plan_node
@@ -48,6 +48,7 @@ class _CacheStage(FillingStage):
         self.whole: bool = state.get("whole", stored is not None)
         self.keeps: bool = state.get("keeps", True)  # a pass that was dealt anew is not a share
         super().__init__(node, context, inputs=() if self.whole else None)
+        self._reads_once = find(node, Trait.ONE_SHOT) is not None  # no pass could do better
         if self.is_stored and flawless is None:
             self.serves_past_failures()
 
@@ -57,7 +58,9 @@ class _CacheStage(FillingStage):
                 self.items += map(detach, chunk)
                 self.position = len(self.items)
             yield chunk
-        if self.keeps and not self.run.draining and not self.is_stored:
+        if self.keeps and not (self.may_keep or self._reads_once):
+            self.say_why_not_kept()
+        elif self.keeps and not self.run.draining and not self.is_stored:
             treatment = self.treatment if self.met_failures else None
             self.node.passes[self.identity, treatment] = self.items
         while not self.drained and (chunk := self.items[self.position : self.position + self.want]):
@@ -68,8 +71,13 @@ class _CacheStage(FillingStage):
         snapshot.check(self)
         if self.whole:
             snapshot.ended.append(self.node.input.key)
-        names = ("position", "whole", "keeps")
-        return {"items": list(self.items), **{name: getattr(self, name) for name in names}}
+        keeps = self.keeps and self.may_keep
+        return {
+            "items": list(self.items),
+            "position": self.position,
+            "whole": self.whole,
+            "keeps": keeps,
+        }
 
 
 @reshards(Cache)

@@ -7,11 +7,13 @@ import gc
 import hashlib
 import inspect
 import io
+import json
 import os
 import random
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
+from importlib.resources import files
 from types import (
     AsyncGeneratorType,
     BuiltinMethodType,
@@ -28,10 +30,17 @@ import numpy as np
 from aiodata.codec import values
 from aiodata.codec.code_names import names_in
 from aiodata.codec.lazy_imports import import_for
-from aiodata.codec.moved import is_ours
+from aiodata.codec.wire import PlainPacker
 from aiodata.elements.structure import IMMUTABLE, is_tensor_type
-from aiodata.io.stored import released
+from aiodata.migrations.moved import is_ours
 from aiodata.plan.calls.functions import Function
+
+# A constant of the stored format, so that our own code may move. tests/compat shows when a change
+# needs an edit there, such as the new name of a closure.
+# - digests: the digest of each class and function that a pipeline can hold, by qualified name.
+# - closures: the `module:name` that stands for each closure, by its present qualified name.
+# - fields: the fields that always count, by the kind of a node or the name of a dataclass.
+_OWN = json.loads(files(__package__).joinpath("own_names.json").read_bytes())
 
 _MAX_DEPTH = 100
 _PIECE_BYTES = 16 << 20
@@ -49,11 +58,11 @@ _RUNTIME_PACKAGES = frozenset(
 
 
 @functools.cache
-def _installed_folders() -> tuple[str, ...]:
+def installed_folders() -> tuple[str, ...]:
     return tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib"))
 
 
-def _is_users(module_name: str | None) -> bool:
+def is_users(module_name: str | None) -> bool:
     """Whether a module is the user's own, as opposed to installed or part of Python."""
     package = (module_name or "").partition(".")[0]
     if package == "__main__":
@@ -61,7 +70,7 @@ def _is_users(module_name: str | None) -> bool:
     if package == "aiodata" or package in sys.builtin_module_names:
         return False
     file = str(getattr(sys.modules.get(module_name or ""), "__file__", ""))
-    return not (file.startswith(_installed_folders()) or f"-packages{os.sep}" in file)
+    return not (file.startswith(installed_folders()) or f"-packages{os.sep}" in file)
 
 
 class Digester:
@@ -70,35 +79,50 @@ class Digester:
     `stand_in` may give another value to digest in place of an object, or None.
     """
 
-    # Since Python 3.14 a class with annotations has this function, which holds the class's whole
-    # namespace: its line number, and whatever pickle and others have noted there so far.
-    _skipped_members: tuple[str, ...] = ("__annotate_func__",)
+    fewest_rows = 64  # A list of so many is packed in runs, where it is plain data.
+    unpacked_runs = 0
 
-    def __init__(self, stand_in: Callable[[Any], Any]) -> None:
+    def __init__(self, stand_in: Callable[[Any], Any], *, without_code: bool = False) -> None:
+        """`without_code` leaves out the user's code and all that it holds."""
         self._stand_in = stand_in
+        self._without_code = without_code
         self._seen: dict[Any, tuple[Any, bytes]] = {}  # Holds each value, so that ids stay unique.
         self._depth = 0
 
     def digest(self, value: Any, without: frozenset[str] = _NOTHING) -> bytes:
         """`without` names attributes of the value to leave out."""
         if type(value) in IMMUTABLE:
-            return _hash([values.encode(value)])
+            return hash_of([values.encode(value)])
+        if self._without_code and _is_users_code(value):
+            return b"code"
         if (name := _own_name(value)) is not None:
-            return released.DIGESTS.get(name) or _hash([f"aiodata.{name}".encode()])
+            return bytes.fromhex(_OWN["digests"].get(name, "")) or hash_of(
+                [f"aiodata.{name}".encode()]
+            )
         key = (id(value), without)
         if key not in self._seen:
             self._seen[key] = (value, b"cycle")
             self._depth += 1
             parts = self._parts(value, without) if self._depth < _MAX_DEPTH else [b"deep"]
-            self._seen[key] = (value, _hash(parts))
+            self._seen[key] = (value, hash_of(parts))
             self._depth -= 1
         return self._seen[key][1]
 
     def _all(self, items: Iterable[Any]) -> bytes:
         items = list(items)
         if IMMUTABLE.issuperset(map(type, items)):
-            return _hash([values.encode(items)])
-        return _hash([self.digest(item) for item in items])
+            return hash_of([values.encode(items)])
+        return self._rows(items) if len(items) >= self.fewest_rows else self._each(items)
+
+    def _rows(self, items: list[Any]) -> bytes:
+        parts = []
+        for run, packed in PlainPacker().runs(items):
+            self.unpacked_runs += packed is None
+            parts.append(hash_of([b"".join(packed)]) if packed else self._each(run))
+        return hash_of(parts)
+
+    def _each(self, items: list[Any]) -> bytes:
+        return hash_of([self.digest(item) for item in items])
 
     def _parts(self, value: Any, without: frozenset[str]) -> Iterable[Any]:
         cls = type(value)
@@ -160,9 +184,10 @@ class Digester:
     def _function(self, function: Any) -> Iterator[bytes]:
         module, qualified_name = function.__globals__.get("__name__") or "", function.__qualname__
         if own := is_ours(module):
-            module, qualified_name = released.closure_name(qualified_name)
+            pinned = _OWN["closures"].get(qualified_name, f"aiodata:{qualified_name}")
+            module, qualified_name = pinned.split(":")
         yield self.digest(qualified_name if own else function.__code__)
-        yield self._all([function.__defaults__, function.__kwdefaults__])
+        yield self._all(self._defaults(function))
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
@@ -170,13 +195,16 @@ class Digester:
             except ValueError:
                 continue
             yield self._variable(name, content, code)
-        if not _is_users(module):
+        if not is_users(module):
             yield f"{module}.{qualified_name}".encode()
             return
         import_for(code, function.__globals__)
         for name in names_in(code).read:
             if name in function.__globals__:
                 yield self._variable(name, function.__globals__[name], code)
+
+    def _defaults(self, function: Any) -> list[Any]:
+        return [function.__defaults__, function.__kwdefaults__]
 
     def _variable(self, name: str, value: Any, code: CodeType) -> bytes:
         if isinstance(value, ModuleType):
@@ -188,13 +216,13 @@ class Digester:
     def _module(self, module: ModuleType, code: CodeType, visited: set[str]) -> bytes:
         """The module's name and, if it is the user's, the members that the code may take."""
         parts = [module.__name__.encode()]
-        for name in names_in(code).attributes if _is_users(module.__name__) else ():
+        for name in names_in(code).attributes if is_users(module.__name__) else ():
             member = vars(module).get(name)
             if not isinstance(member, ModuleType):
                 parts.append(self._member(name, member, code))
             elif member.__name__ not in visited:
                 parts.append(self._module(member, code, visited | {member.__name__}))
-        return _hash(parts)
+        return hash_of(parts)
 
     def _member(self, name: str, value: Any, code: CodeType) -> bytes:
         return self.digest(value)
@@ -208,7 +236,7 @@ class Digester:
         return self.digest(method.__self__)
 
     def _class(self, cls: type) -> Iterator[bytes]:
-        if not _is_users(cls.__module__):
+        if not is_users(cls.__module__):
             yield f"{cls.__module__}.{cls.__qualname__}".encode()
             return
         yield self._all([cls.__name__, *cls.__bases__])
@@ -220,10 +248,14 @@ class Digester:
             elif isinstance(member, functools.cached_property):
                 member = member.func
             private = name.startswith(("__", "_abc_")) or name.endswith("_")
-            if name not in self._skipped_members and (
-                isinstance(member, FunctionType) or not private
-            ):
-                yield self._all([name, member])
+            if isinstance(member, FunctionType) or not private:
+                yield from self._class_member(name, member)
+
+    def _class_member(self, name: str, member: Any) -> Iterator[bytes]:
+        # Since Python 3.14 a class with annotations has this function, which holds the class's
+        # whole namespace: its line number, and whatever pickle and others have noted there so far.
+        if name != "__annotate_func__":
+            yield self._all([name, member])
 
     def _state(self, value: Any, without: frozenset[str]) -> bytes:
         """What pickle would keep of an object; nothing, for a connection or the like."""
@@ -231,12 +263,12 @@ class Digester:
         if wrapped := inspect.getattr_static(value, "__wrapped__", None):
             return self.digest(wrapped)
         if isinstance(value, memoryview):
-            return _hash([value.tobytes()])
+            return hash_of([value.tobytes()])
         if inspect.isgenerator(value) or inspect.isasyncgen(value):
             return self._generator(value)
         if isinstance(value, io.IOBase) and not isinstance(value, (io.BytesIO, io.StringIO)):
             return self.digest(_file_read_by(value))
-        if not _is_users(cls.__module__) and _is_resource(value):
+        if not is_users(cls.__module__) and _is_resource(value):
             return b"resource"
         try:
             reducer: Any = copyreg.dispatch_table.get(cls)
@@ -248,7 +280,7 @@ class Digester:
             return self.digest(reduced)
         _, arguments, state, items, pairs = (list(reduced) + [None] * 3)[:5]
         if is_ours(cls.__module__) and dataclasses.is_dataclass(value):
-            fields = released.deciding_fields(cls.__qualname__, value)
+            fields = deciding_fields(cls.__qualname__, value)
             state = list(fields.values()) if isinstance(state, list) else fields
         elif isinstance(state, dict):
             state = {
@@ -267,14 +299,7 @@ class Digester:
         names = {name: frame.f_globals.get(name) for name in names_in(code).read}
         names.update(frame.f_locals)
         held = [self._variable(name, value, code) for name, value in names.items()]
-        return _hash([self.digest(code), *held])
-
-
-class DigesterWithoutCode(Digester):
-    """Leaves out the user's code and all that it holds: a cache's `version` stands for it."""
-
-    def digest(self, value: Any, without: frozenset[str] = _NOTHING) -> bytes:
-        return b"code" if _is_users_code(value) else super().digest(value, without)
+        return hash_of([self.digest(code), *held])
 
 
 def _is_users_code(value: Any) -> bool:
@@ -283,12 +308,29 @@ def _is_users_code(value: Any) -> bool:
     if isinstance(value, functools.partial):
         return _is_users_code(value.func)
     if isinstance(value, type):
-        return _is_users(value.__module__)
+        return is_users(value.__module__)
     if callable(value):
         return not is_ours(getattr(value, "__module__", None))
     cls = type(value)
     runs = any(isinstance(getattr(cls, name, None), FunctionType) for name in ENTRY_POINTS)
-    return cls in (GeneratorType, AsyncGeneratorType) or (runs and _is_users(cls.__module__))
+    return cls in (GeneratorType, AsyncGeneratorType) or (runs and is_users(cls.__module__))
+
+
+def deciding_fields(owner: str, instance: Any) -> dict[str, Any]:
+    """The fields of a dataclass that affect results. A newer one counts once it is set."""
+    fields = {
+        field.name: field
+        for field in dataclasses.fields(instance)
+        if field.metadata.get("affects_results", True)
+    }
+    pinned = [name for name in _OWN["fields"].get(owner, "").split() if name in fields]
+    found = {name: getattr(instance, name) for name in pinned}
+    for name in sorted(fields.keys() - found.keys()):
+        value, make_default = getattr(instance, name), fields[name].default_factory
+        default = fields[name].default if make_default is dataclasses.MISSING else make_default()
+        if type(value) is not type(default) or value != default:
+            found[name] = (name, value)  # A class with slots is digested without the keys.
+    return found
 
 
 def _own_name(value: Any) -> str | None:
@@ -322,7 +364,7 @@ def _is_resource(value: Any) -> bool:
     )
 
 
-def _hash(parts: Iterable[Any]) -> bytes:
+def hash_of(parts: Iterable[Any]) -> bytes:
     digest = hashlib.blake2b(digest_size=16)
     for part in parts:
         digest.update(len(part).to_bytes(8, "little"))
