@@ -1,21 +1,21 @@
 """The node of pack, and the checks of its arguments."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from aiodata import arguments
-from aiodata.engine.checkpoint.resharding import reshards
-from aiodata.engine.core.stage import Chunk
-from aiodata.engine.driver.builtin import OperatorNode, hand_over_states
-from aiodata.operators.packing.packers import BestFitting, Concatenating, Packer, state_of
-from aiodata.operators.packing.rows import contents_of
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node
+from aiodata.operators.packing.documents import Fields
+from aiodata.operators.packing.packers import BestFitting, Concatenating, Packer
+from aiodata.operators.packing.rows import PackState
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Pass, State, Trait, plan_node
+from aiodata.plan.nodes.operator import WholeStates
 
 
 @plan_node
-class Pack(OperatorNode):
+class Pack(WholeStates):
     kind = "pack"
     declares = Trait.READS_VALUES | Trait.SELF_CONTAINED
     length: int
@@ -37,30 +37,51 @@ class Pack(OperatorNode):
             "bins": self.bins,
             "overlong": self.overlong,
             "padding_values": self.padding_values or None,
+            "eos": self.end_token(),
         }
 
-    def operator(self, context: Any) -> Packer:
-        settings, tracks = (self.length, self.overlong, self.padding_values), context.run.tracking
+    def end_token(self) -> int | None:
+        return None
+
+    def operator(self, context: Pass) -> Packer:
+        settings = self.length, self.overlong, Fields(self.padding_values, self.end_token())
         if self.bins is None:
-            return Concatenating(*settings, tracks=tracks)
-        return BestFitting(*settings, tracks=tracks, bins=self.bins)
+            return Concatenating(*settings, tracks=context.tracking)
+        return BestFitting(*settings, tracks=context.tracking, bins=self.bins)
 
-    def state_that_flushes(self, outputs: Chunk) -> Any:
-        dtypes = {name: array.dtype for name, array in list(outputs[0].items())[:-2]}
-        return state_of(dtypes, list(map(contents_of, outputs)))
+    def stored(self, state: PackState) -> State:
+        return super().stored(state.plain())
+
+    def state_that_flushes(self, outputs: list[Any]) -> PackState:
+        return PackState.of_finished(outputs)
 
 
-reshards(Pack)(hand_over_states)
+@plan_node
+class _PackWithEos(Pack):
+    """A class of its own, since a new field in `Pack` would change the digests of its caches."""
+
+    eos: int
+
+    def end_token(self) -> int:
+        return self.eos
 
 
 def pack(
-    plan: Node, length: Any, method: Any, bins: Any, overlong: Any, padding: Any, name: str | None
+    plan: Node,
+    length: Any,
+    method: Any,
+    bins: Any,
+    overlong: Any,
+    padding: Any,
+    name: str | None,
+    eos: Any = None,
 ) -> Pack:
     arguments.choice("method", method, ("concat", "best_fit"))
     arguments.choice("overlong", overlong, ("error", "split", "truncate", "drop"))
     bins = arguments.integer("bins", bins, 1)
     is_dict = isinstance(padding, Mapping)
-    return Pack(
+    kind = Pack if eos is None else partial(_PackWithEos, eos=arguments.integer("eos", eos, 0))
+    return kind(
         inputs=(plan,),
         length=arguments.integer("length", length, 1),
         bins=bins if method == "best_fit" else None,

@@ -1,38 +1,75 @@
 """The operators of pack's two methods."""
 
+import copy
 from bisect import bisect_left, insort
-from operator import attrgetter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import attrgetter, length_hint
 from typing import Any
 
 import numpy as np
 
 from aiodata.contract import Operator
 from aiodata.elements.stacking import end_to_end
-from aiodata.engine.driver.builtin import Vectorized
 from aiodata.operators.packing.documents import ADDED, Array, Fields
-from aiodata.operators.packing.rows import Contents, Row, SavedRows
+from aiodata.operators.packing.rows import Packed, PackState, Row, contents
 
-Packed = dict[Any, Array]
+Placed = list[Packed | Callable[[], Packed]]  # rows, and calls that make one
 
+_FEWEST_AT_ONCE = 8
+_MOST_TOKENS_AT_ONCE = 1 << 20  # of one document
 _room = attrgetter("room")
+
+
+class _RowsOnDemand(Sequence[Packed]):
+    """All rows of a long document at once would take several times its memory."""
+
+    def __init__(self, rows: Placed) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = self._rows[index]
+        return list(map(_made, rows)) if isinstance(index, slice) else _made(rows)
+
+
+def _made(row: Any) -> Any:
+    return row if type(row) is dict else row()
 
 
 class Packer(Operator[Any, Packed]):
     positional = False
 
-    def __init__(self, length: int, overlong: str, padding_values: Any, *, tracks: bool) -> None:
+    def __init__(self, length: int, overlong: str, fields: Fields, *, tracks: bool) -> None:
         self.length = length
         self.open: list[Row] = []
-        self.fields = Fields(padding_values)
+        self.fields = fields
         self.tracks = tracks
         self._overlong = overlong
         self._ramp = np.arange(length, dtype=np.int32)
 
-    def place(self, arrays: list[Array], size: int, document: Any) -> list[Packed]:
+    def place(self, arrays: list[Array], size: int, values: Any, document: Any) -> Placed:
         """Puts a document into the open rows, and gives those that this finishes."""
         raise NotImplementedError
 
     def process(self, element: Any) -> list[Packed]:
+        rows = self._take(element)
+        return rows and list(map(_made, rows))  # type: ignore[return-value]
+
+    def process_many(self, elements: Sequence[Any]) -> Sequence[Packed] | None:
+        if self._overlong != "split" or max(map(_size_hint, elements)) <= _MOST_TOKENS_AT_ONCE:
+            return None
+        trial = copy.copy(self.fields)
+        try:
+            for element in elements:
+                trial.arrays_of(element)
+        except (TypeError, ValueError):
+            return None
+        return _RowsOnDemand([row for element in elements for row in self._take(element)])
+
+    def _take(self, element: Any) -> Placed:
         fields = self.fields
         dtypes, arrays = fields.dtypes, fields.arrays_of(element)
         if fields.dtypes is not dtypes:
@@ -49,7 +86,20 @@ class Packer(Operator[Any, Packed]):
             self.record("truncated" if kept else "dropped")
             self.record("cut tokens", size - kept)
             arrays, size = [array[:kept] for array in arrays], kept
-        return self.place(arrays, size, element) if size else []
+        values = fields.per_document and tuple([element[name] for name in fields.per_document])
+        return self.place(arrays, size, values, element) if size else []
+
+    def whole_rows(self, arrays: list[Array], values: Any) -> tuple[Placed, list[Array]]:
+        """The rows that a document fills alone, and its rest."""
+        length, fields = self.length, copy.copy(self.fields)
+
+        def whole_row(start: int) -> Packed:
+            row = Row(length, fields)
+            row.add([array[start : start + length] for array in arrays], length, values)
+            return row.finished(fields, self._ramp)
+
+        end = len(arrays[0]) // length * length
+        return [partial(whole_row, at) for at in range(0, end, length)], [a[end:] for a in arrays]
 
     def finish(self, row: Row) -> Packed:
         if row.room:
@@ -63,32 +113,39 @@ class Packer(Operator[Any, Packed]):
     def held(self) -> list[Any]:
         return [document for row in self.open for document in row.documents]
 
-    def get_state(self) -> Any:
-        return state_of(self.fields.dtypes, [(row.arrays, row.lengths[:]) for row in self.open])
+    def get_state(self) -> PackState:
+        fields = self.fields
+        return PackState(fields.dtypes, fields.per_document, list(map(contents, self.open)))
 
     def set_state(self, state: Any) -> None:
-        self.fields.dtypes = {name: np.dtype(dtype) for name, dtype in state["dtypes"]}
-        self.open = [Row(self.length, self.fields, contents) for contents in state["rows"].rows]
+        """Takes a state's `plain` form."""
+        self.fields.restore(state["dtypes"], state.get("per_document", ()))
+        self.open = [Row(self.length, self.fields, begun) for begun in state["rows"].rows]
 
 
-def state_of(dtypes: dict[Any, np.dtype[Any]], rows: list[Contents]) -> Any:
-    return {"dtypes": [(n, dtype.str) for n, dtype in dtypes.items()], "rows": SavedRows(rows)}
+def _size_hint(document: Any) -> int:
+    if type(document) is np.ndarray or not isinstance(document, dict | Mapping):
+        return length_hint(document)
+    return max(map(length_hint, document.values()), default=0)
 
 
-class Concatenating(Packer, Vectorized):
+class Concatenating(Packer):
     """Has at most one open row."""
 
-    def place(self, arrays: list[Array], size: int, document: Any) -> list[Packed]:
+    def place(self, arrays: list[Array], size: int, values: Any, document: Any) -> Placed:
         row = self.open.pop() if self.open else Row(self.length, self.fields)
-        finished = []
-        if size > row.room:
+        finished: Placed = []
+        if size > (room := row.room):
             self.record("split")
-        while size > (room := row.room):
-            row.add([array[:room] for array in arrays], room)
-            finished.append(self.finish(row))
+            row.add([array[:room] for array in arrays], room, values)
+            finished, arrays = [self.finish(row)], [array[room:] for array in arrays]
+            if size - room >= self.length:
+                whole, arrays = self.whole_rows(arrays, values)
+                finished += whole
+            if not (size := len(arrays[0])):
+                return finished
             row = Row(self.length, self.fields)
-            arrays, size = [array[room:] for array in arrays], size - room
-        row.add(arrays, size)
+        row.add(arrays, size, values)
         if not row.room:
             return [*finished, self.finish(row)]
         self.open.append(row)
@@ -96,9 +153,11 @@ class Concatenating(Packer, Vectorized):
             row.documents.append(document)
         return finished
 
-    def process_all(self, elements: list[Any]) -> list[Packed] | None:
-        if self._overlong != "split" or (found := self.fields.columns_of(elements)) is None:
-            return None
+    def process_many(self, elements: Sequence[Any]) -> Sequence[Packed] | None:
+        at_once = self._overlong == "split" and len(elements) >= _FEWEST_AT_ONCE
+        found = self.fields.columns_of(list(elements)) if at_once else None
+        if found is None or max(found[1]) > _MOST_TOKENS_AT_ONCE:
+            return super().process_many(elements)
         (columns, lengths), length = found, self.length
         row = self.open[0] if self.open else Row(length, self.fields)
         sizes = np.array(row.lengths + [size for size in lengths if size], np.intp)
@@ -118,8 +177,8 @@ class Concatenating(Packer, Vectorized):
         starts, sizes = cuts[:-1][sizes > 0], sizes[sizes > 0]
         packed = int(ends[-1]) // length * length
         count = int(starts.searchsorted(packed))
-        rest = [stream[packed:] for stream in streams], sizes[count:].tolist()
-        self.open = [Row(length, self.fields, rest)] if rest[1] else []
+        rest, left = [stream[packed:] for stream in streams], sizes[count:].tolist()
+        self.open = [Row(length, self.fields, (rest, left, [], len(left)))] if left else []
 
         starts, sizes, ramp = starts[:count], sizes[:count], self._ramp.data
         ids = np.arange(1, count + 1) - starts.searchsorted(starts - starts % length)
@@ -134,20 +193,21 @@ class BestFitting(Packer):
     """The open rows are sorted by their room. The fullest makes way when a new one is needed."""
 
     def __init__(
-        self, length: int, overlong: str, padding_values: Any, *, tracks: bool, bins: int
+        self, length: int, overlong: str, fields: Fields, *, tracks: bool, bins: int
     ) -> None:
-        super().__init__(length, overlong, padding_values, tracks=tracks)
+        super().__init__(length, overlong, fields, tracks=tracks)
         self._bins = bins
 
-    def place(self, arrays: list[Array], size: int, document: Any) -> list[Packed]:
+    def place(self, arrays: list[Array], size: int, values: Any, document: Any) -> Placed:
         rows, length = self.open, self.length
         if size > length:
             self.record("split")
-            parts = ([array[at : at + length] for array in arrays] for at in range(0, size, length))
-            return [row for part in parts for row in self.place(part, len(part[0]), document)]
+            whole, arrays = self.whole_rows(arrays, values)
+            size = len(arrays[0])
+            return whole + self.place(arrays, size, values, document) if size else whole
         tightest = bisect_left(rows, size, key=_room)
         row = rows.pop(tightest) if tightest < len(rows) else Row(length, self.fields)
-        row.add(arrays, size)
+        row.add(arrays, size, values)
         if self.tracks:
             row.documents.append(document)
         insort(rows, row, key=_room)

@@ -1,46 +1,63 @@
 """A row that is being filled, and how a checkpoint stores such rows."""
 
 import zlib
-from typing import Any
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, Self
 
 import numpy as np
 
-from aiodata.codec import values
-from aiodata.operators.packing.documents import Array, Fields
+from aiodata.codec.values import register
+from aiodata.elements.structure import detach
+from aiodata.operators.packing.documents import ADDED, Array, Fields
 
-Contents = tuple[list[Array], list[int]]  # an array for each field, and the segments' lengths
+Packed = dict[Any, Any]
+#: An array for each field, each segment's length and per-document values, and how many segments.
+Contents = tuple[list[Array], list[int], list[tuple[Any, ...]], int]
+
+contents: Callable[["Row"], Contents] = attrgetter("arrays", "lengths", "values", "count")
+
+
+class PerDocument(list[Any]):
+    """A value for each segment of a row. Rows differ in their number, so `batch` stacks none."""
+
+    __slots__ = ()
 
 
 class Row:
-    """What is written to its arrays never changes, so a state can share them."""
+    """It only grows, and what is written to it never changes. So a state can share its parts."""
 
-    __slots__ = ("arrays", "documents", "lengths", "room")
+    __slots__ = ("arrays", "count", "documents", "lengths", "room", "values")
 
-    def __init__(self, length: int, fields: Fields, contents: Contents | None = None) -> None:
+    def __init__(self, length: int, fields: Fields, begun: Contents | None = None) -> None:
         self.arrays = [np.empty(length, dtype) for dtype in fields.dtypes.values()]
         self.lengths: list[int] = []
-        self.room = length
+        self.values: list[tuple[Any, ...]] = []  # empty without per-document fields
+        self.room, self.count = length, 0
         self.documents: list[Any] = []  # kept only for a source that acknowledges
-        if contents is not None:
-            arrays, lengths = contents
-            self.add([array[: sum(lengths)] for array in arrays], sum(lengths))
-            self.lengths = list(lengths)
+        if begun is not None:
+            arrays, lengths, values, _ = _used(begun)
+            self.add(arrays, sum(lengths), ())
+            self.lengths, self.values, self.count = lengths, values, len(lengths)
 
-    def add(self, arrays: list[Array], size: int) -> None:
+    def add(self, arrays: list[Array], size: int, values: tuple[Any, ...]) -> None:
         start = -self.room
         self.room -= size
         stop = -self.room or None
         for number, target in enumerate(self.arrays):
             target[start:stop] = arrays[number]
         self.lengths.append(size)
+        self.count += 1
+        if values:
+            self.values.append(detach(values))
 
     def widen(self, fields: Fields) -> None:
         with np.errstate(invalid="ignore"):  # The unused part may hold anything.
             self.arrays = list(map(np.ndarray.astype, self.arrays, fields.dtypes.values()))
 
-    def finished(self, fields: Fields, ramp: Array) -> dict[Any, Array]:
+    def finished(self, fields: Fields, ramp: Array) -> Packed:
         """`ramp` is 0, 1, 2 and so on, as long as a row."""
-        row = dict(zip(fields.dtypes, map(np.ndarray.copy, self.arrays), strict=True))
+        row: Packed = dict(zip(fields.dtypes, map(np.ndarray.copy, self.arrays), strict=True))
         ids, positions = np.empty_like(ramp), ramp.copy()
         stop = 0
         for number, size in enumerate(self.lengths, 1):
@@ -52,14 +69,17 @@ class Row:
             ids[stop:] = positions[stop:] = 0
             for name, array in row.items():
                 array[stop:] = fields.padding(name)
+        for number, name in enumerate(fields.per_document):
+            row[name] = PerDocument([detach(values[number]) for values in self.values])
         row["segment_ids"], row["positions"] = ids, positions
         return row
 
 
-def contents_of(row: dict[Any, Array]) -> Contents:
-    """A copy of what a finished row was made from."""
-    *arrays, ids, _ = row.values()
-    return [array.copy() for array in arrays], np.bincount(ids)[1:].tolist()
+def _used(row: Contents) -> Contents:
+    """Without what the row has gained since."""
+    arrays, lengths, values, count = row
+    size = sum(lengths[:count])
+    return [array[:size] for array in arrays], lengths[:count], values[:count], count
 
 
 class SavedRows:
@@ -71,11 +91,47 @@ class SavedRows:
         self.rows = rows
 
 
+class PackState:
+    """It never changes, so a snapshot may share it. One is taken for each element at times."""
+
+    __slots__ = ("dtypes", "per_document", "rows")
+
+    def __init__(
+        self, dtypes: dict[Any, np.dtype[Any]], per_document: tuple[Any, ...], rows: list[Contents]
+    ) -> None:
+        self.dtypes, self.per_document, self.rows = dtypes, per_document, rows
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def plain(self) -> dict[str, Any]:
+        dtypes = [(name, dtype.str) for name, dtype in self.dtypes.items()]
+        more = {"per_document": list(self.per_document)} if self.per_document else {}
+        return {"dtypes": dtypes, "rows": SavedRows(self.rows), **more}
+
+    @classmethod
+    def of_finished(cls, rows: list[Packed]) -> Self:
+        """With copies of what these rows were made from."""
+        names = [name for name in rows[0] if name not in ADDED]
+        per_document = tuple(name for name in names if isinstance(rows[0][name], list))
+        dtypes = {name: rows[0][name].dtype for name in names if name not in per_document}
+
+        def made_from(row: Packed) -> Contents:
+            lengths = np.bincount(row["segment_ids"])[1:].tolist()
+            values = list(zip(*[detach(row[name]) for name in per_document], strict=True))
+            return [row[name].copy() for name in dtypes], lengths, values, len(lengths)
+
+        return cls(dtypes, per_document, list(map(made_from, rows)))
+
+
 def _stored(saved: SavedRows) -> Any:
-    used = [[array[: sum(lengths)] for array in arrays] for arrays, lengths in saved.rows]
-    columns = [_narrowed(np.concatenate(parts)) for parts in zip(*used, strict=True)]
+    rows = list(map(_used, saved.rows))
+    columns = [
+        _narrowed(np.concatenate(parts)) for parts in zip(*[r[0] for r in rows], strict=True)
+    ]
     packed = [(column.dtype.str, zlib.compress(column.tobytes(), 1)) for column in columns]
-    return [lengths for _, lengths in saved.rows], packed
+    values = [row[2] for row in rows]
+    return [row[1] for row in rows], packed, *([values] if any(values) else [])
 
 
 def _narrowed(array: Array) -> Array:
@@ -87,11 +143,13 @@ def _narrowed(array: Array) -> Array:
 
 
 def _loaded(plain: Any) -> SavedRows:
-    lengths, packed = plain
+    lengths, packed, *more = plain
     columns = [np.frombuffer(zlib.decompress(data), dtype) for dtype, data in packed]
     ends = np.cumsum(list(map(sum, lengths)))[:-1]
-    rows = zip(*[np.split(column, ends) for column in columns], strict=True)
-    return SavedRows([(list(arrays), each) for arrays, each in zip(rows, lengths, strict=True)])
+    arrays = map(list, zip(*[np.split(column, ends) for column in columns], strict=True))
+    values = more[0] if more else [[] for _ in lengths]
+    return SavedRows(list(zip(arrays, lengths, values, map(len, lengths), strict=True)))
 
 
-values.register(SavedRows, "packed_rows", _stored, _loaded)
+register(SavedRows, "packed_rows", _stored, _loaded)
+register(PerDocument, "per_document", list, PerDocument)
