@@ -743,13 +743,20 @@ class Dataset(HasPlan, Generic[T_co]):
         bins: int = 64,
         overlong: Literal["error", "split", "truncate", "drop"] = "error",
         padding_values: float | Mapping[Any, float] = 0,
+        eos: int | None = None,
         name: str | None = None,
-    ) -> Dataset[dict[str, np.ndarray[Any, Any]]]:
+    ) -> Dataset[dict[str, Any]]:
         """Packs 1-D sequences, or dicts of equally long ones, into rows of `length`.
 
         "concat" cuts the joined stream. "best_fit" keeps sequences whole in `bins` open rows, and
         `overlong` says what to do with one that no row can hold. A row is a dict of the same
-        fields ("tokens" for a bare sequence), `segment_ids` (0 is padding) and `positions`.
+        fields ("tokens" for a bare sequence), `segment_ids` (0 is padding) and `positions`. A field
+        that is one value for a document, such as an id, becomes a list with one for each segment.
+
+        `padding_values` is a number, or a dict by field. `labels` are padded with -100, unless the
+        dict names them or the number is negative. `eos` is added to the tokens of each document,
+        before it is cut, and to its `labels` unless the last is negative; other fields repeat their
+        last value. Arrays keep their dtype until a wider one is needed, and lists become int64.
 
         >>> [row] = Dataset.from_sequence([[7, 8], [9]]).pack(4)
         >>> {name: array.tolist() for name, array in row.items()}
@@ -757,7 +764,7 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         from aiodata.operators.packing.node import pack
 
-        return Dataset(pack(self._node, length, method, bins, overlong, padding_values, name))
+        return Dataset(pack(self._node, length, method, bins, overlong, padding_values, name, eos))
 
     def unbatch(self, *, name: str | None = None) -> Dataset[Any]:
         """Splits each batch into its rows, along the first axis of every field.
