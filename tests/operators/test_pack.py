@@ -17,7 +17,7 @@ def documents(lengths):
 
 def packed(inputs, *args, **settings):
     rows = Dataset.from_sequence(inputs).pack(*args, **settings)
-    return [{name: array.tolist() for name, array in row.items()} for row in rows]
+    return [{name: np.asarray(value).tolist() for name, value in row.items()} for row in rows]
 
 
 def tokens_in(rows):
@@ -32,14 +32,16 @@ def test_concat_cuts_the_joined_stream_and_pads_only_the_last_row():
     ]
 
 
+@pytest.mark.parametrize("eos", [None, 0])
 @pytest.mark.parametrize("length", [1, 7, 64, 5000])
-async def test_many_arrays_at_once_give_the_rows_and_counts_of_one_at_a_time(length):
+async def test_many_arrays_at_once_give_the_rows_and_counts_of_one_at_a_time(length, eos):
     arrays = documents(np.random.default_rng(length).integers(0, 30, 300).tolist())
     arrays[200] = arrays[200][::-1]
     results = []
     for form in (np.asarray, np.ndarray.tolist):
         inputs = [{"a": form(array), "b": form(-array)} for array in arrays]
-        async with Dataset.from_sequence(inputs).pack(length).batch(200).open() as it:
+        inputs = inputs if eos is None else [each["a"] for each in inputs]
+        async with Dataset.from_sequence(inputs).pack(length, eos=eos).batch(200).open() as it:
             batches = [{k: (v.dtype, v.tolist()) for k, v in batch.items()} async for batch in it]
             results.append((batches, [stage.counts for stage in it.stats().stages]))
     assert results[0] == results[1]
@@ -55,6 +57,80 @@ def test_the_fields_of_any_mapping_stay_aligned(method):
     inputs = [UserDict(ids=[1, 2], labels=[5, 6]), {"labels": (7,), "ids": np.array([3])}]
     (row,) = packed(inputs, 4, method, padding_values={"labels": -100})
     assert (row["ids"], row["labels"]) == ([1, 2, 3, 0], [5, 6, 7, -100])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint16])
+@pytest.mark.parametrize(
+    ("padding", "expected"),
+    [(0, -100), (9, -100), ({"ids": 9}, -100), (-1, -1), ({"labels": 0}, 0)],
+)
+def test_padded_labels_count_in_no_loss_unless_they_are_named(padding, expected, dtype):
+    inputs = [{"ids": [1], "labels": np.array([40_000], dtype)}]
+    if (padding, dtype) == (-1, np.uint16):
+        with pytest.raises(ValueError, match="-1 does not fit 'labels'"):
+            packed(inputs, 2, padding_values=padding)
+    else:
+        assert packed(inputs, 2, padding_values=padding)[0]["labels"] == [40_000, expected]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_eos_ends_each_document_and_its_labels_and_masks_follow(method):
+    inputs = [
+        {"input_ids": [1, 2], "labels": [-100, 2], "loss_mask": [0, 1]},
+        {"input_ids": [3], "labels": [-100], "loss_mask": [0]},
+        {"input_ids": [], "labels": [], "loss_mask": []},
+    ]
+    (row,) = packed(inputs, 7, method, eos=9)
+    assert row["input_ids"] == [1, 2, 9, 3, 9, 9, 0]
+    assert row["labels"] == [-100, 2, 9, -100, -100, -100, -100]
+    assert row["loss_mask"] == [0, 1, 1, 0, 0, 0, 0]
+    assert row["segment_ids"] == [1, 1, 1, 2, 2, 3, 0]
+
+
+@pytest.mark.parametrize(("eos", "dtype"), [(0, np.uint8), (256, np.uint16)])
+def test_eos_widens_a_dtype_only_if_it_must(eos, dtype):
+    (row,) = Dataset.from_sequence([b"a", b"b"]).pack(4, eos=eos)
+    assert (row["tokens"].tolist(), row["tokens"].dtype) == ([97, eos, 98, eos], dtype)
+
+
+def with_ids(lengths):
+    return Dataset.from_sequence(
+        [{"id": n, "tokens": [n] * size, "url": f"u{n}"} for n, size in enumerate(lengths)]
+    )
+
+
+@pytest.mark.parametrize("method", METHODS)
+async def test_a_value_for_a_document_becomes_a_list_with_one_for_each_segment(method):
+    def make():
+        return with_ids([3, 20, 0, 1, 5, 6, 2, 1, 1, 4]).pack(6, method, bins=3, overlong="split")
+
+    rows = await make().to_list()
+    for row in rows:
+        firsts = row["tokens"][(row["positions"] == 0) & (row["segment_ids"] > 0)].tolist()
+        assert (row["id"], row["url"]) == (firsts, [f"u{n}" for n in firsts])
+    (batch,) = await make().batch(99).to_list()
+    assert batch["id"] == [row["id"] for row in rows]
+    await assert_contract(lambda: make().batch(2))
+
+
+def test_a_field_is_either_one_value_or_a_sequence():
+    with pytest.raises(TypeError, match="'b' was one value"):
+        packed([{"a": [1], "b": None}, {"a": [1], "b": [1]}], 4)
+    with pytest.raises(TypeError, match=r"'text' is a str\. Tokenize it"):
+        packed([{"text": "hi"}], 4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_huge_document_among_others_is_cut_and_resumed_like_any(method):
+    inputs = documents([5, 2**20 + 7, 3])
+    ds = Dataset.from_sequence([inputs[0], "bad", *inputs[1:]]).pack(
+        2**16, method, overlong="split"
+    )
+    with ds.ignore_errors(TypeError).open_sync() as it:
+        rows = [next(it) for _ in range(3)]
+        rows += ds.ignore_errors(TypeError).open_sync(resume=it.checkpoint())
+    found = np.concatenate([row["tokens"][row["segment_ids"] > 0] for row in rows])
+    assert np.array_equal(np.sort(found), np.concatenate(inputs)) and len(rows) == 17
 
 
 def test_a_dtype_is_kept_until_a_wider_one_comes():
@@ -113,6 +189,8 @@ def test_a_bad_document_is_named_and_can_be_ignored_without_loss(bad, message):
         ([{"positions": [1]}], {}, "adds the field 'positions'"),
         ([np.ones(1, np.uint16)], {"padding_values": -100}, "-100 does not fit 'tokens'"),
         ([[1]], {"padding_values": {"label": 1}}, "names 'label'"),
+        ([{"a": [1], "b": [2]}], {"eos": 0}, "which of .'a', 'b'. has the tokens"),
+        ([[1]], {"eos": -1}, "eos must be"),
         ([[1]], {"method": "first_fit"}, "method must be"),
         ([[1]], {"overlong": "cut"}, "overlong must be"),
     ],
