@@ -9,13 +9,15 @@ TORCH ?= torch==2.13.0
 ARGS ?=
 
 LIGHT_EXTRAS := fsspec,otel,parquet,redis,zstd
-ALL_EXTRAS := $(LIGHT_EXTRAS),kafka,nats,ray,s3,torch
+ALL_EXTRAS := $(LIGHT_EXTRAS),azure,gcs,kafka,nats,ray,s3,torch
 LIGHT_TESTS := -m "not heavy" --ignore=tests/compat --numprocesses=auto --maxprocesses=4
-BOUND_TESTS := tests/integrations/test_torch*.py tests/integrations/test_ray*.py tests/storage/remote/test_s3.py
+BOUND_TESTS := tests/integrations/test_torch*.py tests/integrations/test_ray*.py
 INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python
 FROM_CONDA_FORGE = @command -v micromamba >/dev/null || { echo "Install micromamba: it fetches $@." >&2; exit 1; }; \
 	micromamba create --yes --quiet --channel conda-forge
 WITH_TOOLS := PATH="$(abspath $(VENV_ALL))/bin:$(CURDIR)/.tools/bin:$$PATH"
+HEAVY_ON_BOUNDS := PATH="$(CURDIR)/.venv-bounds/bin:$(CURDIR)/.tools/bin:$$PATH" \
+	.ci/loopback-only python -m pytest -m heavy --timeout=600
 
 # uv installs no bytecode, so with this set every process would compile its imports afresh.
 unexport PYTHONDONTWRITEBYTECODE
@@ -27,7 +29,7 @@ help:
 	@echo "make test      the tests that need no heavy extra or server"
 	@echo "make test-3.15 the same on that Python, from conda-forge; 3.14t is free-threaded"
 	@echo "make compat    the release's programs still run, and what it stored still opens"
-	@echo "make test-all  every test: torch, Ray, TensorFlow, S3 and the brokers too (Debian)"
+	@echo "make test-all  every test: torch, Ray, TensorFlow, the stores and the brokers too (Debian)"
 	@echo "make test-bounds  the tests of torch, Ray and S3, on their oldest supported versions"
 	@echo "make docs      build the manual into build/docs; a warning fails it"
 	@echo "make lint      ruff, mypy --strict and the direction of imports"
@@ -49,13 +51,13 @@ compat: $(VENV)/.has-test
 	git cat-file -e 1188178
 	$(VENV)/bin/python -m pytest -m "not heavy" tests/compat $(ARGS)
 
-test-all: $(VENV_ALL)/.has-all .tools/bin/weed .tools/bin/mpiexec system-packages
+test-all: $(VENV_ALL)/.has-all .tools/bin/weed .tools/bin/mpiexec .tools/bin/azurite-blob system-packages
 	$(WITH_TOOLS) python -m pytest $(LIGHT_TESTS) $(ARGS)
 	$(WITH_TOOLS) .ci/loopback-only python -m pytest -m heavy --timeout=600 $(ARGS)
 
 test-bounds: .venv-bounds/.has-test .tools/bin/weed system-packages
-	PATH="$(CURDIR)/.venv-bounds/bin:$(CURDIR)/.tools/bin:$$PATH" .ci/loopback-only \
-		python -m pytest -m heavy --timeout=600 $(BOUND_TESTS) $(ARGS)
+	$(HEAVY_ON_BOUNDS) $(BOUND_TESTS) $(ARGS)
+	$(HEAVY_ON_BOUNDS) tests/storage/remote -k s3 $(ARGS)
 
 docs: $(VENV)/.has-docs
 	$(VENV)/bin/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
@@ -113,6 +115,11 @@ $(VENV_ALL)/.has-all: pyproject.toml | $(VENV_ALL)/bin/uv
 
 .tools/bin/weed .tools/bin/mpiexec &:
 	$(FROM_CONDA_FORGE) --prefix "$(CURDIR)/.tools" seaweedfs mpich
+
+# After micromamba, which wants to make .tools itself.
+.tools/bin/azurite-blob: | .tools/bin/weed
+	@command -v npm >/dev/null || { echo "Install Node.js 20 or later: npm fetches $@." >&2; exit 1; }
+	npm install --silent --global --prefix "$(CURDIR)/.tools" azurite@3.35.0
 
 # python_abi tells the two builds of a version apart: cp314 has the GIL, and cp314t does not.
 .PRECIOUS: .pythons/%/bin/python

@@ -1,5 +1,6 @@
 """The exceptions and the warning that aiodata raises, and what it says of other exceptions."""
 
+import errno
 import re
 
 from aiodata.urls import redacted, redacted_text
@@ -47,6 +48,15 @@ class AiodataWarning(UserWarning):
 
     Where warnings are errors, advice on what may be intended goes to the `aiodata` logger instead.
     """
+
+
+def not_found(path: str, problem: str = "No such file") -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, problem, redacted(path))
+
+
+def another_writer(lock: str) -> FileExistsError:
+    problem = "Another writer is writing this set of files; give each writer a name of its own"
+    return FileExistsError(errno.EEXIST, problem, redacted(lock))
 
 
 def add_note(error: BaseException, text: str) -> None:

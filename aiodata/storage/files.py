@@ -1,13 +1,13 @@
 """Opens and fingerprints files, local or remote."""
 
-import errno
 import os
 import stat
 from contextlib import closing
 from typing import Protocol
 
+from aiodata.errors import not_found as not_found
 from aiodata.formats.base.content import Fetching, Stream, read_at
-from aiodata.urls import StorageOptions, is_url, redacted
+from aiodata.urls import StorageOptions, is_url
 
 _WHOLE_FILE_BYTES = 1 << 20
 _SAMPLES = 8
@@ -17,10 +17,6 @@ _READ_AHEAD_BYTES = 32 << 20  # for a file that is read outside a reader's stage
 
 class File(Stream, Protocol):
     def close(self) -> None: ...
-
-
-def not_found(path: str, problem: str = "No such file") -> FileNotFoundError:
-    return FileNotFoundError(errno.ENOENT, problem, redacted(path))
 
 
 def open_stream(path: str, storage_options: StorageOptions = None) -> File:

@@ -15,8 +15,16 @@ class Folder(Protocol):
     Await one at a time, on any loop or under `run_blocking`. Call `close` whatever happened.
     """
 
-    async def open(self, lock_name: str) -> None:
-        """Make the folder, and keep other writers of the same set out where that can be done."""
+    async def open(self, lock_name: str, *, lock_remote: bool = False) -> None:
+        """Make the folder, and keep other writers of the same set out until `close`.
+
+        Raises `FileExistsError` if there is one. A folder on a server is locked only on request.
+        A writer that stalls there can lose its lock, and its `rename`, `put` and `swap` then
+        raise that error too.
+        """
+
+    async def keep_permissions(self, names: Sequence[str]) -> None:
+        """Give the files that are made from now on the permissions that these have in common."""
 
     async def names(self) -> set[str]:
         """With the hidden files that a killed writer left unfinished."""
@@ -35,7 +43,14 @@ class Folder(Protocol):
         """Make the renames so far durable."""
 
     async def put(self, name: str, data: bytes) -> None:
-        """Replace a file durably, in one step. It needs no `open`."""
+        """Replace a file durably, in one step, with its permissions. It needs no `open`."""
+
+    async def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
+        """`put` a small file, if it still holds `old`; None means that there is no such file.
+
+        False if it holds something else. On S3, GCS and Azure this is one conditional write.
+        Elsewhere it relies on the lock of `open`.
+        """
 
     async def get(self, name: str) -> bytes | None:
         """A whole file, or None if there is none. It needs no `open`."""
@@ -50,6 +65,7 @@ def folder_of(
 
     A local folder makes its calls on `thread`, after any that the caller has given to that.
     """
+    path = path.removeprefix("file://")
     if not is_url(path):
         folder, name = os.path.split(os.path.abspath(path))
         return LocalFolder(folder, thread or DaemonThread()), name

@@ -1,6 +1,8 @@
 """The writers inside a pipeline."""
 
 import os
+import stat
+import sys
 
 import anyio
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 import aiodata
 from aiodata import Dataset
+from support.loops import until
 
 pytestmark = pytest.mark.anyio
 
@@ -105,3 +108,40 @@ async def test_a_source_is_acknowledged_only_after_the_commit(tmp_path):
         bad = Dataset.from_generator(lambda: iter([3, object()]), ack=ack)
         await aiodata.write_jsonl(bad, tmp_path / "u")
     assert acknowledged == [(1, True), (2, True)]
+
+
+def mode_of(path):
+    return stat.S_IMODE(os.stat(path).st_mode)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs modes")
+@pytest.mark.parametrize("mode", [0o600, 0o440, 0o666])
+@pytest.mark.parametrize(("scheme", "shards"), [("", None), ("", 3), ("file://", 2)])
+async def test_a_set_that_is_replaced_keeps_its_mode_and_is_private_until_then(
+    tmp_path, mode, scheme, shards
+):
+    async def source():
+        for _ in range(shards or 1):
+            yield "x" * (1 << 21)
+        await until(lambda: list(tmp_path.glob(".*.tmp")))
+        assert {mode_of(path) for path in tmp_path.glob(".*.tmp")} == {0o600}
+
+    basename = f"{scheme}{tmp_path}/t"
+    await aiodata.write_jsonl(Dataset.range(2), basename, shards and 2)
+    for path in tmp_path.iterdir():
+        path.chmod(mode)
+    await aiodata.write_jsonl(Dataset.from_generator(source), basename, shards, overwrite=True)
+    assert [mode_of(path) for path in tmp_path.iterdir()] == [mode] * (shards or 1)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs modes")
+def test_a_checkpoint_keeps_its_mode_and_owner(tmp_path):
+    aiodata.save_checkpoint(path := tmp_path / "state", b"first")
+    (tmp_path / "usual").touch()
+    assert mode_of(path) == mode_of(tmp_path / "usual")
+    path.chmod(0o640)
+    if os.geteuid() == 0:
+        os.chown(path, 1234, 5678)
+    before = path.stat().st_uid, path.stat().st_gid
+    aiodata.save_checkpoint(path, b"second")
+    assert (mode_of(path), path.stat().st_uid, path.stat().st_gid) == (0o640, *before)

@@ -12,7 +12,9 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         server.requests.append((self.path, asked and int(asked[1])))
-        server.on_request(self)
+        if isinstance(answer := server.on_request(self), tuple):
+            self.reply(answer[0], {**answer[1], "Content-Length": 0})
+            return
         data = server.files.get(self.path)
         if data is None or server.statuses:
             self.reply(server.statuses.pop(0) if server.statuses else 404, {"Content-Length": 0})
@@ -27,6 +29,8 @@ class Handler(BaseHTTPRequestHandler):
         server.sent.append((self.path, start, end))
         try:
             self.reply(206 if is_range else 200, {**headers, "Content-Length": end - start})
+            if self.command == "HEAD":
+                return
             if server.drops:
                 self.wfile.write(data[start : server.drops.pop(0)])
                 server.may_drop.acquire(timeout=30)
@@ -34,6 +38,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.wfile.write(memoryview(data)[start:end])
         except ConnectionError:
             pass  # The client had read all that it wanted.
+
+    do_HEAD = do_GET  # noqa: N815
 
     def reply(self, status, headers):
         self.send_response(status)
@@ -52,7 +58,8 @@ class Server(ThreadingHTTPServer):
 @contextmanager
 def web_server(*, ranges=True):
     """Serve `.files`. Each request uses up one of `.statuses`, or else stops at one of `.drops`,
-    where it hangs up as soon as `.may_drop` is released. `.headers` go with every reply."""
+    where it hangs up as soon as `.may_drop` is released. `.headers` go with every reply.
+    `.on_request(handler)` may give a status and headers to answer with."""
     with Server(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.ranges, server.may_drop = ranges, threading.Semaphore(0)

@@ -39,14 +39,15 @@ class ShardSet(FileSet):
         self._token = os.urandom(4).hex()
 
     async def open(self) -> None:
-        await self._folder.open(f"{self._hidden}lock")
+        await self._folder.open(f"{self._hidden}lock", lock_remote=True)
         names = await self._folder.names()
         await self._sweep(names, "tmp")
         try:
-            self._earlier_files(names)
+            earlier = self._earlier_files(names)
         except FileExistsError:
             await self._sweep(names, "old")
             raise
+        await self._folder.keep_permissions(earlier)
         size = _ALL_BUFFERS_BYTES // len(self._names)
         size = min(max(size, _BUFFER_BYTES.start), _BUFFER_BYTES.stop)
         self._growing = [

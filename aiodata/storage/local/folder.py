@@ -1,13 +1,17 @@
 """A folder on a disk."""
 
-import errno
 import os
 import re
+import stat
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import reduce
+from operator import and_
+from typing import NamedTuple
 
+from aiodata.errors import another_writer
 from aiodata.storage.calls import DaemonThread
 from aiodata.storage.local.file import open_local
 from aiodata.storage.shard_names import temporary_name
@@ -15,13 +19,20 @@ from aiodata.storage.shard_names import temporary_name
 _ABANDONED_SECONDS = 600
 
 
+class _Permissions(NamedTuple):
+    mode: int
+    user: int
+    group: int
+
+
 class LocalFolder:
     def __init__(self, path: str, thread: DaemonThread) -> None:
         self._path = path
         self._thread = thread
         self._lock: tuple[int, str] | None = None
+        self._permissions: _Permissions | None = None  # of new files, if not the usual ones
 
-    async def open(self, lock_name: str) -> None:
+    async def open(self, lock_name: str, *, lock_remote: bool = False) -> None:
         await self._thread.call(self._open, self._at(lock_name))
 
     def _open(self, path: str) -> None:
@@ -37,8 +48,7 @@ class LocalFolder:
                 try:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    message = "Another writer is writing this set of files"
-                    raise FileExistsError(errno.EEXIST, message, path) from None
+                    raise another_writer(path) from None
                 except OSError:
                     pass  # Some network file systems have no locks.
                 with suppress(FileNotFoundError):  # Its last holder may just have removed it.
@@ -49,15 +59,20 @@ class LocalFolder:
     async def names(self) -> set[str]:
         return set(await self._thread.call(lambda: os.listdir(self._path)))
 
+    async def keep_permissions(self, names: Sequence[str]) -> None:
+        self._permissions = await self._thread.call(_permissions, [*map(self._at, names)])
+
     async def append(self, name: str, data: bytes, *, first: bool) -> None:
         # Opened for each piece, since a set may have more shards than a process may open files.
         # Only the first piece creates it: a file that was removed must not start again midway.
-        async with open_local(self._at(name), "xb" if first else "r+b", self._thread) as file:
+        if first:
+            await self._thread.call(_create, self._at(name), self._permissions)
+        async with open_local(self._at(name), "r+b", self._thread) as file:
             await file.write(data)
 
     async def store(self, names: Sequence[str]) -> None:
         for name in names:
-            await self._thread.call(_sync_file, self._at(name))
+            await self._thread.call(_finish, self._at(name), self._permissions)
 
     async def rename(self, old: str, new: str) -> None:
         await self._thread.call(os.replace, self._at(old), self._at(new))
@@ -70,8 +85,9 @@ class LocalFolder:
 
     async def put(self, name: str, data: bytes) -> None:
         await self._thread.call(self._prepare_put, name)
-        temporary = temporary_name(name)
+        temporary, usual = temporary_name(name), self._permissions
         try:
+            self._permissions = await self._thread.call(_permissions, [self._at(name)]) or usual
             await self.append(temporary, data, first=True)
             await self.store([temporary])
             await self.rename(temporary, name)
@@ -79,7 +95,14 @@ class LocalFolder:
             with suppress(OSError):
                 self._thread.soon(_remove, self._at(temporary))
             raise
+        finally:
+            self._permissions = usual
         await self.sync()
+
+    async def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
+        if is_unchanged := await self.get(name) == old:
+            await self.put(name, new)
+        return is_unchanged
 
     def _prepare_put(self, name: str) -> None:
         """Makes the folder, and removes what a process that was killed in `put` left behind."""
@@ -118,9 +141,40 @@ def _remove(path: str) -> None:
         os.remove(path)
 
 
-def _sync_file(path: str) -> None:
+def _permissions(paths: Sequence[str]) -> _Permissions | None:
+    found = []
+    for path in paths:
+        with suppress(FileNotFoundError):
+            found.append(os.stat(path))
+    if not found or sys.platform == "win32":
+        return None
+    mode = reduce(and_, (each.st_mode for each in found), 0o777)
+    return _Permissions(mode, found[0].st_uid, found[0].st_gid)
+
+
+def _create(path: str, permissions: _Permissions | None) -> None:
+    """A file that will get other permissions is private until then."""
+    mode = 0o666 if permissions is None else 0o600
+    os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
+
+
+def _finish(path: str, permissions: _Permissions | None) -> None:
     with open(path, "r+b") as file:
+        if permissions is not None:
+            _grant(file.fileno(), permissions)
         os.fsync(file.fileno())
+
+
+def _grant(descriptor: int, permissions: _Permissions) -> None:
+    mode, user, group = permissions
+    for owner in (user, -1):  # Only root may give a file away.
+        with suppress(OSError):
+            os.fchown(descriptor, owner, group)
+            break
+    if os.fstat(descriptor).st_gid != group:  # Our own group gets no more than anyone did.
+        mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    with suppress(OSError):  # Some file systems have no modes.
+        os.fchmod(descriptor, mode)
 
 
 def _sync_folder(path: str) -> None:

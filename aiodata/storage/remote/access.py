@@ -4,11 +4,12 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from importlib import import_module
 from typing import Any, TypeVar
 
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.extras import import_extra
-from aiodata.storage.calls import storage_loop
+from aiodata.storage.remote import stores
 from aiodata.storage.remote.retrying import Attempts, split_options
 from aiodata.storage.remote.stores.base import Reader, Store
 from aiodata.urls import StorageOptions, is_http, redacted
@@ -16,30 +17,35 @@ from aiodata.urls import StorageOptions, is_http, redacted
 T = TypeVar("T")
 
 _HOST = re.compile(r".*?://[^/]*")
+# By the package of the file system. Another one for the same protocol has other calls.
+_STORES = {
+    "s3fs": "s3.S3Store",
+    "gcsfs": "gcs.GcsStore",
+    "adlfs": "azure.AzureStore",
+    "huggingface_hub": "hub.HubStore",
+}
 
 
-def _connect(url: str, options: dict[str, Any]) -> Store:
+def _connect(url: str, storage_options: StorageOptions) -> Store:
     """Blocks: it imports the file system's package, which may then log in."""
-    purpose = f"the URL {redacted(url)}"
+    purpose, options = f"the URL {redacted(url)}", split_options(storage_options)[1]
     fsspec = import_extra("fsspec", purpose)
     if is_http(url):
         import_extra("aiohttp", purpose)
-        from aiodata.storage.remote.stores.http import HttpStore, new_session
+        from aiodata.storage.remote.stores.http import http_store
 
         protocol = url.partition(":")[0].lower()
-        options = {"get_client": new_session, **options.pop(protocol, {}), **options}
-        if "connector" not in options.get("client_kwargs", {}):  # One is tied to another loop.
-            return HttpStore(fsspec.filesystem(protocol, **{**options, "loop": storage_loop()}))
-    from aiodata.storage.remote.stores.generic import BlockingStore, FsspecStore, protocols
-    from aiodata.storage.remote.stores.hub import HubStore
-    from aiodata.storage.remote.stores.s3 import S3Store
-
+        options = {**options.pop(protocol, {}), **options}
+        if store := http_store(protocol, options):
+            return store
     fs, _ = fsspec.core.url_to_fs(url, **options)
-    if "::" in url:
-        return BlockingStore(fs, options)
-    if not fs.async_impl:
-        return (HubStore if "hf" in protocols(fs) else BlockingStore)(fs, options)
-    return (S3Store if "s3" in protocols(fs) else FsspecStore)(fs, options)
+    kind = "generic.FsspecStore" if fs.async_impl and "::" not in url else "generic.BlockingStore"
+    if "::" not in url:
+        packages = {cls.__module__.partition(".")[0] for cls in type(fs).__mro__}
+        kind = next((_STORES[name] for name in _STORES if name in packages), kind)
+    module, _, name = kind.partition(".")
+    make: type[Store] = getattr(import_module(f"{stores.__name__}.{module}"), name)
+    return make(fs, storage_options)
 
 
 class Remote:
@@ -58,8 +64,7 @@ class Remote:
         if key not in self._stores:
             async with self._connecting:
                 if key not in self._stores:
-                    options = split_options(self.options)[1]
-                    self._stores[key] = await in_thread(_connect, url, options)
+                    self._stores[key] = await in_thread(_connect, url, self.options)
         return self._stores[key]
 
     async def connected(self, url: str) -> Store:
@@ -92,6 +97,10 @@ class RemoteFile:
     def size(self) -> int | None:
         """Known once a range has begun to arrive, or from some servers only at the end."""
         return None if self._reader is None else self._reader.size
+
+    @property
+    def version(self) -> Any:
+        return None if self._reader is None else self._reader.version
 
     @property
     def parallel(self) -> bool:

@@ -1,14 +1,17 @@
 """A folder behind a URL. Its files are uploaded in parts as they grow."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 from aiodata.storage.calls import DaemonThread, on_storage_loop
 from aiodata.storage.remote.access import Remote, RemoteFile
 from aiodata.storage.remote.chains import split_chain
+from aiodata.storage.remote.lock import RemoteLock
 from aiodata.storage.remote.spool import Spool
 from aiodata.storage.remote.stores.base import Upload, WritableStore
 from aiodata.storage.shard_names import temporary_name
@@ -19,6 +22,8 @@ T = TypeVar("T")
 
 _UPLOADS_AT_ONCE = 8
 _RANGE_BYTES = 64 << 20
+
+_swapping: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
 
 
 def _on_storage_loop(
@@ -45,20 +50,43 @@ class RemoteFolder:
         self._uploads: dict[str, Upload[Any]] = {}
         self._left_over: set[str] = set()  # the names of uploads that the server still holds
         self._sending: dict[asyncio.Task[None], str] = {}
+        self._lock: RemoteLock | None = None
+        self._lock_name = ""
 
     @_on_storage_loop
-    async def open(self, lock_name: str) -> None:
-        """There is no lock, but this shows now, not after all the work, that writing works."""
+    async def open(self, lock_name: str, *, lock_remote: bool = False) -> None:
+        """This also shows now, not after all the work, that writing and renaming work."""
         await self._ask(self._url, lambda store, url: store.make_folder(url))
-        trial = f"{lock_name}-trial"
-        await self._ask(self._at(trial), lambda store, url: store.put(url, b"aiodata"))
+        trial, renamed = f"{lock_name}-trial", f"{lock_name}-renamed"
         try:
-            await self.rename(trial, lock_name)
-        except NotImplementedError:
-            await self.remove(trial)
+            if lock_remote:
+                get, swap = partial(self._get, lock_name), partial(self._swap, lock_name)
+                self._lock, self._lock_name = RemoteLock(self._at(lock_name), get, swap), lock_name
+                await self._lock.acquire()
+            await self._ask(self._at(trial), lambda store, url: store.put(url, b"aiodata"))
+            await self._rename(trial, renamed)
+            await self.remove(renamed)
+        except BaseException as error:
+            with suppress(Exception):  # The fault that brought us here matters more.
+                if isinstance(error, NotImplementedError):
+                    await self.remove(trial)
+                await self._unlock()
+            if not isinstance(error, NotImplementedError):
+                raise
             problem = "its file system can neither rename nor copy a file"
             raise ValueError(f"cannot write to {redacted(self._url)}: {problem}") from None
-        await self.remove(lock_name)
+
+    async def _confirm_lock(self) -> None:
+        if self._lock is not None:
+            await self._lock.confirm()
+
+    async def _unlock(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None and await lock.release():
+            await self.remove(self._lock_name)
+
+    async def keep_permissions(self, names: Sequence[str]) -> None:
+        """The server decides who may read a file."""
 
     @_on_storage_loop
     async def names(self) -> set[str]:
@@ -71,7 +99,7 @@ class RemoteFolder:
     @_on_storage_loop
     async def append(self, name: str, data: bytes, *, first: bool) -> None:
         if name not in self._uploads:
-            self._uploads[name] = (await self._store()).upload(self._at(name), self._remote.options)
+            self._uploads[name] = (await self._store()).upload(self._at(name))
         upload, view = self._uploads[name], memoryview(data)
         while view:
             room = upload.part_bytes - self._spool.sizes[name]
@@ -106,7 +134,11 @@ class RemoteFolder:
 
     @_on_storage_loop
     async def rename(self, old: str, new: str) -> None:
-        await self._ask(self._at(old), lambda store, url: store.copy_or_move(url, self._at(new)))
+        await self._confirm_lock()
+        await self._rename(old, new)
+
+    async def _rename(self, old: str, new: str) -> None:
+        await (await self._store()).copy_or_move(self._at(old), self._at(new))
         await self.remove(old)
 
     @_on_storage_loop
@@ -136,6 +168,7 @@ class RemoteFolder:
 
     @_on_storage_loop
     async def put(self, name: str, data: bytes) -> None:
+        await self._confirm_lock()
         await self._ask(self._url, lambda store, url: store.make_folder(url))
         target = name if (await self._store()).puts_atomically else temporary_name(name)
         try:
@@ -149,23 +182,70 @@ class RemoteFolder:
             raise
 
     @_on_storage_loop
+    async def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
+        await self._confirm_lock()
+        return await self._swap(name, old, new)
+
+    async def _swap(self, name: str, old: bytes | None, new: bytes) -> bool:
+        url, refused = self._at(name), None
+        # Without a conditional write, at least this process's writers take turns.
+        async with _swapping.setdefault((os.getpid(), url), asyncio.Lock()):
+            while True:
+                held, version = await self._read(name)
+                if held != old:
+                    return held == new  # It is, if only the reply to our write was lost.
+                # Some servers tell no version, and some refuse even the one that they tell.
+                if held is not None and version in (None, refused):
+                    break
+                try:
+                    if await self._ask(url, lambda store, url: store.put_if(url, new, version)):  # noqa: B023
+                        return True
+                except NotImplementedError:
+                    break
+                refused = version
+            await self._put_at_once(name, new)
+        return True
+
+    async def _put_at_once(self, name: str, data: bytes) -> None:
+        """Unlike `put`, this may run while a file is being appended to."""
+        target = name if (await self._store()).puts_atomically else temporary_name(name)
+        await self._ask(self._at(target), lambda store, url: store.put(url, data))
+        if target != name:
+            try:
+                await self._rename(target, name)
+            except BaseException:
+                await self.remove(target)
+                raise
+
+    @_on_storage_loop
     async def get(self, name: str) -> bytes | None:
+        if (data := await self._get(name)) is None:
+            await self._remote.ask(url := self._at(name), lambda store: store.check_bucket(url))
+        return data
+
+    async def _get(self, name: str) -> bytes | None:
+        return (await self._read(name))[0]
+
+    async def _read(self, name: str) -> tuple[bytes | None, Any]:
+        """A whole file and its version."""
         file = RemoteFile(self._at(name), self._remote)
         chunks: list[bytes] = []
         try:
             while (start := sum(map(len, chunks))) != file.size:
                 await file.fetch(start, start + _RANGE_BYTES, chunks.append)
-        except FileNotFoundError as error:
-            if chunks or "NoSuchBucket" in str(error.__cause__):
+        except FileNotFoundError:
+            if chunks:
                 raise
-            return None
+            return None, None
         finally:
             file.close()
-        return b"".join(chunks)
+        return b"".join(chunks), file.version
 
     @_on_storage_loop
     async def close(self) -> None:
         await self._cancel(list(self._sending))
+        with suppress(Exception):  # The next writer takes over a lock that stays.
+            await self._unlock()
         self._thread.soon(self._spool.close)
         self._thread.shutdown()
         self._remote.close()

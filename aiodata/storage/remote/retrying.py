@@ -1,8 +1,9 @@
 """Which faults of a server may pass, and how long to wait for that."""
 
 import errno
+import re
 from asyncio import sleep
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 from aiodata.errors import add_note
@@ -15,6 +16,10 @@ T = TypeVar("T")
 
 DEFAULT_RETRY = Retry(7, backoff=0.1)
 
+# No requests remain, and the count starts again in t seconds.
+_RATE_LIMIT = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})")
+_LONGEST_WINDOW = 300
+_GAVE_UP = "gave up on"
 _LASTING_TYPES = (ValueError, TypeError, LookupError, ImportError, AttributeError, RuntimeError)
 _LASTING_FILE_TYPES = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError)
 _LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EINVAL, errno.ENOTDIR)
@@ -47,14 +52,18 @@ class Attempts:
         """Waits until the next attempt is due, or raises. Call it outside the `except` block,
         which would chain an error that holds secrets to the one that is raised."""
         retry = split_options(self._options)[0]
-        status, _ = response_of(error)
+        if any(_GAVE_UP in note for note in getattr(error, "__notes__", ())):
+            raise error  # A request within this one has used up its attempts.
+        status, headers = response_of(error)
         again = applies_to(retry, error) and may_pass(error)
         wait = delays(retry, error, self.failures + 1)[0] if again else 0.0
+        if retry.wait is None:
+            wait = max(wait, _until_next_window(headers))
         error, name = without_secrets(error, self._url, self._options), redacted(self._url)
         self.failures += 1
         if not again or self.failures > retry.retries:
             if again:
-                add_note(error, f"gave up on {name} after {self.failures} attempts")
+                add_note(error, f"{_GAVE_UP} {name} after {self.failures} attempts")
             elif name not in str(error):
                 add_note(error, f"the URL is {name}")
             raise error
@@ -63,6 +72,13 @@ class Attempts:
             *(name, self.failures, retry.retries, wait, status or type(error).__name__),
         )
         await sleep(wait)
+
+
+def _until_next_window(headers: Mapping[str, str]) -> float:
+    """The Hugging Face Hub sends this header in place of Retry-After. It counts whole seconds."""
+    limit = next((value for name, value in headers.items() if name.lower() == "ratelimit"), "")
+    match = _RATE_LIMIT.search(limit)
+    return min(int(match[1]), _LONGEST_WINDOW) + 1 if match else 0
 
 
 def may_pass(error: Exception) -> bool:
@@ -75,7 +91,6 @@ def may_pass(error: Exception) -> bool:
     return not (
         isinstance(error, _LASTING_TYPES + _LASTING_FILE_TYPES)
         or (isinstance(error, OSError) and error.errno in _LASTING_ERRNOS)
-        or type(error).__name__ in ("error_perm", "AuthenticationException")  # FTP, SFTP
-        or "Credentials" in type(error).__name__
+        or re.search("error_perm|Authentication|Credentials", type(error).__name__)
         or str(error).startswith("Forbidden")  # gcsfs's 403 is a bare OSError.
     )

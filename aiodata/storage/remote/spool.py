@@ -3,6 +3,8 @@
 import tempfile
 from collections import defaultdict
 from contextlib import suppress
+from functools import cached_property
+from typing import IO
 
 _PAGE_BYTES = 64 << 10
 _MEMORY_BYTES = 64 << 20
@@ -14,10 +16,13 @@ class Spool:
 
     def __init__(self) -> None:
         self.sizes: dict[str, int] = defaultdict(int)
-        self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115
         self._pages: dict[str, list[int]] = defaultdict(list)
         self._free: list[int] = []
         self._end = 0
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        return tempfile.SpooledTemporaryFile(_MEMORY_BYTES)
 
     def append(self, name: str, data: memoryview) -> None:
         while data:

@@ -1,10 +1,12 @@
 """fsspec's FTP client against a real server, and the Hub's client against a stand-in."""
 
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
+from urllib.parse import unquote
 
 import pytest
 
@@ -53,15 +55,16 @@ async def test_ftp_which_cannot_copy_is_written_replaced_and_read(ftp, monkeypat
 
 @pytest.fixture
 def hub():
-    """Knows the few calls that listing and reading make."""
-    contents = {"data/a.bin": os.urandom(3 << 20), "data/sub/b.bin": bytes(1024), "data/empty": b""}
+    """Knows the few calls that listing and reading make. It redirects to `.cdn` for a large file,
+    with a signature that holds until `.epoch` changes, and only for the range that was named."""
+    contents = {"data/a.bin": os.urandom(9 << 20), "data/sub/b.bin": bytes(1024), "data/empty": b""}
     files = [{"type": "file", "path": p, "size": len(d), "oid": "0"} for p, d in contents.items()]
     tree = [*files, *({"type": "directory", "path": p, "oid": "0"} for p in ("data", "data/sub"))]
 
     def on_request(handler):
         assert handler.headers["Authorization"] == "Bearer hf_dummy"
         path, _, query = handler.path.replace("%2F", "/").partition("?")
-        if path.startswith("/api/"):
+        if path.startswith("/api/datasets/me/set"):
             answer = {"id": "me/set"}
             if "/tree/main" in path:
                 folder = f"{path.partition('/tree/main')[2]}/".lstrip("/")
@@ -69,25 +72,72 @@ def hub():
                 if "recursive=true" not in query.lower():
                     answer = [entry for entry in answer if "/" not in entry["path"][len(folder) :]]
             server.files[handler.path] = json.dumps(answer).encode()
+        elif path.startswith("/api/"):
+            return 404, {"X-Error-Code": "RepoNotFound"}
+        elif server.refusals:
+            server.refusals -= 1
+            return 429, {"RateLimit": '"resolvers";r=0;t=240'}
+        elif path.endswith("a.bin"):
+            signed = f"/a?Signature={server.epoch}-{handler.headers.get('Range', 'any')}"
+            return 302, {"Location": cdn.url + signed}
+        return None
 
-    with web_server() as server:
+    def on_download(handler):
+        server.tokens_at_cdn += "Authorization" in handler.headers
+        epoch, _, span = unquote(handler.path).partition("=")[2].partition("-")
+        cdn.files[handler.path] = contents["data/a.bin"]
+        is_valid = int(epoch) == server.epoch and span in ("any", handler.headers["Range"])
+        return None if is_valid else (403, {})
+
+    with web_server() as server, web_server() as cdn:
         server.files.update({f"/datasets/me/set/resolve/main/{p}": d for p, d in contents.items()})
-        server.on_request = on_request
-        yield server, contents
+        server.on_request, cdn.on_request = on_request, on_download
+        server.cdn, server.contents = cdn, contents
+        server.epoch = server.refusals = server.tokens_at_cdn = 0
+        server.options = {"storage_options": {"endpoint": server.url, "token": "hf_dummy"}}
+        yield server
 
 
-def test_the_hub_is_listed_and_read_by_ranges_of_one_version(hub):
-    server, contents = hub
-    options = {"endpoint": server.url, "token": "hf_dummy"}
-    ds = aiodata.read_fixed_length("hf://datasets/me/set/data", 1024, storage_options=options)
-    assert b"".join(ds) == contents["data/a.bin"] + contents["data/sub/b.bin"]
-    path, answer_api = "/datasets/me/set/resolve/main/data/a.bin", server.on_request
+def read_hub(hub, path="data/a.bin"):
+    return aiodata.read_fixed_length(f"hf://datasets/me/set/{path}", 1024, **hub.options)
 
-    def replace(handler):
-        answer_api(handler)
-        if server.requests[-1][1]:
-            server.files[path] = bytes(3 << 20)
 
-    server.on_request = replace
+def from_the_range(hub, number, action):
+    """Calls `action` once, when the server of large files gets its request of that number."""
+    answer, numbers = hub.cdn.on_request, itertools.count(1)
+    hub.cdn.on_request = lambda handler: (next(numbers) == number and action(), answer(handler))[1]
+
+
+def test_the_hub_is_listed_and_read(hub):
+    data = hub.contents["data/a.bin"] + hub.contents["data/sub/b.bin"]
+    assert b"".join(read_hub(hub, "data")) == data
+
+
+def test_a_file_of_the_hub_is_read_in_one_version(hub):
+    from_the_range(hub, 3, lambda: hub.contents.update({"data/a.bin": bytes(9 << 20)}))
     with pytest.raises(RuntimeError, match="replaced"):
-        list(ds)
+        list(read_hub(hub))
+
+
+def test_the_ranges_of_a_large_file_do_not_count_against_the_rate_limit(hub):
+    assert b"".join(read_hub(hub)) == hub.contents["data/a.bin"]
+    assert len(hub.cdn.requests) > 8 and hub.tokens_at_cdn == 0
+    assert sum("/resolve/" in path for path, _ in hub.requests) == 2
+    assert sum("/api/" in path for path, _ in hub.requests) == 1
+
+
+def test_an_address_that_has_expired_is_asked_for_again(hub):
+    from_the_range(hub, 4, lambda: setattr(hub, "epoch", 1))
+    assert b"".join(read_hub(hub)) == hub.contents["data/a.bin"]
+
+
+def test_the_hub_is_waited_for_as_long_as_it_says(hub, waits):
+    hub.refusals = 1
+    assert b"".join(read_hub(hub, "data/sub/b.bin")) == bytes(1024)
+    assert waits == [241]
+
+
+def test_a_mistyped_repository_is_not_taken_for_a_missing_checkpoint(hub):
+    assert aiodata.load_checkpoint("hf://datasets/me/set/state", **hub.options) is None
+    with pytest.raises(FileNotFoundError, match="repository not found"):
+        aiodata.load_checkpoint("hf://datasets/me/mistyped/state", **hub.options)

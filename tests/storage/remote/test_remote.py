@@ -115,6 +115,7 @@ class Flaky(MemoryFileSystem):
                 return super().read(size)
 
         if "r" in mode:
+            self.info(path)  # It raises for a missing file.
             return File(self.store[path].getvalue())
         maybe_fail()
         return super()._open(path, mode, **options)

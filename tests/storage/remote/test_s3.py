@@ -1,4 +1,4 @@
-"""Reading, listing and writing against SeaweedFS, a real S3 server, on loopback."""
+"""What is particular to S3, against SeaweedFS, a real server, on loopback."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import time
+import zlib
 from collections import Counter
 from contextlib import suppress
 
@@ -16,16 +17,20 @@ import aiodata
 from aiodata import Dataset
 from aiodata.storage.remote import retrying
 from aiodata.storage.remote.stores import base
-from support.faulty_proxy import faulty_proxy
-from support.s3_server import SECRET, options_for, s3_server
+from support.faulty_proxy import BUSY, Reply, faulty_proxy
+from support.s3_server import SECRET, options_for
 
 pytestmark = pytest.mark.heavy
 
 
-@pytest.fixture(scope="module")
-def port(tmp_path_factory):
-    with s3_server(tmp_path_factory.mktemp("seaweed")) as number:
-        yield number
+@pytest.fixture
+def scheme():
+    return "s3"
+
+
+@pytest.fixture
+def port(port_of):
+    return port_of("s3")
 
 
 @pytest.fixture
@@ -36,55 +41,6 @@ def s3(port):
 def listing(s3, folder):
     fs = fsspec.filesystem("s3", **s3["storage_options"])
     return sorted(f"s3://{name}" for name in fs.ls(folder, refresh=True))
-
-
-@pytest.mark.parametrize(
-    ("kind", "suffix", "make"),
-    [
-        ("lines", ".txt.gz", str),
-        ("jsonl", ".jsonl.zst", lambda i: {"i": i}),
-        ("csv", ".csv", lambda i: {"i": str(i), "b": "é"}),
-        ("parquet", ".parquet", lambda i: {"i": i}),
-        ("tfrecord", "", lambda i: b"%d" % i),
-        ("webdataset", ".tar", lambda i: {"__key__": str(i), "txt": b"x"}),
-    ],
-)
-async def test_every_format_is_written_listed_and_read(s3, kind, suffix, make):
-    folder = f"s3://bucket/{kind} [1]"
-    write, read = getattr(aiodata, f"write_{kind}"), getattr(aiodata, f"read_{kind}")
-    paths = await write(Dataset.range(30).map(make), f"{folder}/t", 3, suffix=suffix, **s3)
-    assert listing(s3, folder) == paths
-    expected = [make(i) for shard in range(3) for i in range(shard, 30, 3)]
-    for files in (f"{folder}/t@3", f"{folder}/*", paths):
-        assert await read(files, **s3).to_list() == expected
-
-
-async def test_a_large_file_is_uploaded_in_parts_and_resumed_from_an_offset(s3):
-    records = [os.urandom(1 << 20) for _ in range(60)]
-    paths = await aiodata.write_tfrecord(Dataset.from_sequence(records), "s3://bucket/big/t", **s3)
-    ds = aiodata.read_tfrecord(paths, **s3)
-    async with ds.open() as it:
-        seen = [await anext(it) for _ in range(40)]
-        state = await it.checkpoint()
-    async with ds.open(resume=state) as it:
-        assert seen + [record async for record in it] == records
-
-
-async def test_a_set_is_replaced_whole_or_not_at_all(s3):
-    base = "s3://bucket/replace/t"
-    old = await aiodata.write_jsonl(Dataset.range(3), base, 3, **s3)
-    with pytest.raises(FileExistsError, match="overwrite=True"):
-        await aiodata.write_jsonl(Dataset.range(9), base, 3, **s3)
-    with pytest.raises(ZeroDivisionError):
-        failing = Dataset.range(-2, 2).map(lambda i: 1 / i)
-        await aiodata.write_jsonl(failing, base, 3, overwrite=True, **s3)
-    assert listing(s3, "bucket/replace") == old
-    new = await aiodata.write_jsonl(Dataset.range(5, 7), base, 2, overwrite=True, **s3)
-    assert listing(s3, "bucket/replace") == new
-    assert await aiodata.read_jsonl(f"{base}@2", **s3).to_list() == [5, 6]
-    fsspec.filesystem("s3", **s3["storage_options"]).rm_file(new[1])
-    with pytest.raises(FileNotFoundError, match="t-00001-of-00002"):
-        await aiodata.read_jsonl(f"{base}*", **s3).to_list()
 
 
 async def test_lasting_faults_are_raised_as_themselves_even_under_ignore_errors(
@@ -175,13 +131,56 @@ def test_a_folder_of_more_than_one_page_and_an_empty_object(s3):
     assert list(aiodata.read_lines(expected[0], **s3)) == []
 
 
-def test_a_checkpoint_in_a_bucket(s3):
-    assert aiodata.load_checkpoint("s3://bucket/run/state", **s3) is None
-    for state in (os.urandom(9 << 20), b"small"):
-        aiodata.save_checkpoint("s3://bucket/run/state", state, **s3)
-        assert aiodata.load_checkpoint("s3://bucket/run/state", **s3) == state
-    with pytest.raises(FileNotFoundError):
-        aiodata.load_checkpoint("s3://mistyped/run/state", **s3)
+def busy(times, is_chosen):
+    """For a proxy: answers 503 to that many of the chosen requests."""
+    left = iter(range(times))
+    return lambda request: (
+        Reply(503, {}, BUSY) if is_chosen(request) and next(left, None) is not None else None
+    )
+
+
+@pytest.mark.parametrize("faults", [1, 1000])
+async def test_a_rename_in_parts_is_retried_by_the_part_and_leaves_no_upload(bucket, s3, faults):
+    bucket.proxy.answer = busy(
+        faults, lambda request: request.headers.get("x-amz-copy-source-range", "")[6:7] > "0"
+    )
+    ds = Dataset.range(152).map(lambda number: bytes([number]) * 2**20)
+    writing = aiodata.write_tfrecord(ds, f"{bucket.url}/t", **bucket.proxied)
+    if faults == 1:
+        sums = aiodata.read_tfrecord(await writing, **s3).map(zlib.crc32)
+        assert await sums.to_list() == await ds.map(zlib.crc32).to_list()
+    else:
+        with pytest.raises(OSError, match="reduce your request rate"):
+            await writing
+    assert unfinished_uploads(s3, f"{bucket.path.partition('/')[2]}/") == []
+
+
+async def test_s3_express_is_asked_only_for_whole_folders(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_S3_DISABLE_EXPRESS_SESSION_AUTH", "true")
+    fs = fsspec.filesystem("s3", **bucket.direct["storage_options"], skip_instance_cache=True)
+    fs.call_s3("create_bucket", Bucket=(name := "data--usw2-az1--x-s3"))
+    fs.call_s3("create_multipart_upload", Bucket=name, Key="d/.t@.aiodata-0123abcd-0.tmp")
+    refusal = Reply(400, {}, b"<Error><Code>InvalidRequest</Code></Error>")
+    bucket.proxy.answer = lambda request: (
+        None if request.query.get("prefix", "")[-1:] in ("", "/") else refusal
+    )
+    paths = await aiodata.write_jsonl(Dataset.range(2), f"s3://{name}/d/t", 2, **bucket.proxied)
+    await aiodata.write_jsonl(Dataset.range(2), f"s3://{name}/d/u", 2, **bucket.proxied)
+    for pattern in ("d/t@2", "d/t-*", "d*/t*"):
+        assert (
+            await Dataset.list_files(f"s3://{name}/{pattern}", **bucket.proxied).to_list() == paths
+        )
+    assert not fs.call_s3("list_multipart_uploads", Bucket=name).get("Uploads")
+
+
+@pytest.mark.parametrize(("status", "times"), [(501, 1000), (409, 1)])
+async def test_a_server_that_cannot_make_a_conditional_write_is_written_to(bucket, status, times):
+    left = iter(range(times))
+    bucket.proxy.answer = lambda request: (
+        Reply(status, {}) if request.headers["If-None-Match"] and next(left, -1) >= 0 else None
+    )
+    await aiodata.write_jsonl(Dataset.range(2), f"{bucket.url}/t", **bucket.proxied)
+    assert bucket.names() == ["t-00000-of-00001"]
 
 
 async def test_an_object_replaced_while_it_is_read_is_an_error(s3):

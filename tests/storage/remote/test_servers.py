@@ -15,11 +15,11 @@ import anyio
 import fsspec
 import pytest
 from fsspec.asyn import AsyncFileSystem
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 import aiodata
 from aiodata import Dataset, Retry
-from aiodata.storage.remote import retrying
 from aiodata.storage.remote.stores import base
 from support.loops import assert_nothing_left, on_every_loop, running, until
 from support.web_server import web_server
@@ -32,17 +32,6 @@ def server():
     with web_server() as server:
         server.files["/a"] = b"one\ntwo\n"
         yield server
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    asked = []
-
-    async def sleep(seconds):
-        asked.append(seconds)
-
-    monkeypatch.setattr(retrying, "sleep", sleep)
-    return asked
 
 
 @pytest.mark.parametrize("as_date", [False, True])
@@ -87,6 +76,31 @@ def test_an_empty_file_and_one_with_a_content_encoding(ranges):
         assert b"".join(aiodata.read_fixed_length(f"{server.url}/z", 1 << 20)) == data
 
 
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("layers", [1, 2], ids=["labelled", "compressed again"])
+@pytest.mark.parametrize("count", [0, 60_000])
+def test_a_gz_name_that_is_served_with_a_gzip_content_encoding(ranges, layers, count):
+    lines = [os.urandom(20).hex() for _ in range(count)]
+    data = "".join(f"{line}\n" for line in lines).encode()
+    for _ in range(layers):
+        data = gzip.compress(data, 1)
+    with web_server(ranges=ranges) as server:
+        server.files["/a.txt.gz"], server.headers["Content-Encoding"] = data, "gzip"
+        ds = aiodata.read_lines(f"{server.url}/a.txt.gz")
+        with ds.open_sync() as it:
+            seen = [next(it) for _ in range(count // 2)]
+            state = it.checkpoint()
+        assert seen + list(ds.open_sync(resume=state)) == lines
+
+
+@pytest.mark.parametrize(("remaining", "least", "most"), [(0, 200, 201), (5, 0, 1)])
+def test_a_rate_limit_that_is_used_up_is_waited_out(server, waits, remaining, least, most):
+    server.statuses += [429]
+    server.headers["RateLimit"] = f'"resolvers";r={remaining};t=200'
+    assert list(aiodata.read_lines(f"{server.url}/a")) == ["one", "two"]
+    assert len(waits) == 1 and least < waits[0] <= most
+
+
 def test_a_file_replaced_by_one_of_the_same_size_is_not_spliced(server):
     server.files["/a"] = bytes(3 << 20)
 
@@ -105,7 +119,7 @@ def test_a_pattern_follows_the_links_of_an_index_page(server):
 
 
 class Cloud(AsyncFileSystem):
-    """Has only what gcsfs and adlfs have in common, and names objects as adlfs does."""
+    """An async file system that aiodata has no store for, with an account in its URLs."""
 
     protocol = "cloud"
     objects, generations, faults = {}, {}, {}
@@ -228,6 +242,19 @@ async def test_a_file_system_that_cannot_rename_is_refused_before_any_work(tmp_p
     assert Rigid().ls(tmp_path.name) == []
 
 
+class Disk(LocalFileSystem):
+    """Takes the way of any remote file system, and shows its files as they grow."""
+
+    protocol = "disk"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("disk://"))
+
+
+fsspec.register_implementation("disk", Disk, clobber=True)
+
+
 async def test_a_writer_uploads_as_it_goes(tmp_path, monkeypatch):
     monkeypatch.setattr(base, "PART_BYTES", 100_000)
     records = [os.urandom(1 << 16) for _ in range(100)]
@@ -238,7 +265,7 @@ async def test_a_writer_uploads_as_it_goes(tmp_path, monkeypatch):
         await until(lambda: sum(path.stat().st_size for path in tmp_path.iterdir()) > 3 << 20)
 
     ds = Dataset.from_generator(source)
-    paths = await aiodata.write_tfrecord(ds, (tmp_path / "t").as_uri(), 2)
+    paths = await aiodata.write_tfrecord(ds, f"disk://{tmp_path}/t", 2)
     assert await aiodata.read_tfrecord(paths).to_list() == records[::2] + records[1::2]
     assert len(os.listdir(tmp_path)) == 2
 
@@ -285,7 +312,7 @@ def test_a_forked_process_reads_too_and_a_hung_request_does_not_block_exit(serve
 async def test_a_cancelled_writer_leaves_no_part_task_or_thread(tmp_path, monkeypatch, remote):
     monkeypatch.setattr(base, "PART_BYTES", 100_000)
     ds, before = Dataset.counter().map(lambda i: bytes(1 << 14)), running()
-    basename = (tmp_path / "t").as_uri() if remote else tmp_path / "t"
+    basename = f"disk://{tmp_path}/t" if remote else tmp_path / "t"
     async with anyio.create_task_group() as group:
         group.start_soon(aiodata.write_tfrecord, ds, basename)
         await until(lambda: any(path.stat().st_size for path in tmp_path.glob("*.tmp")))

@@ -15,7 +15,7 @@ Kind = Literal["file", "folder"]
 
 PART_BYTES = 8 << 20
 
-_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)--?\d+|\*)/(\d+|\*)")
 
 
 class Entry(NamedTuple):
@@ -32,7 +32,7 @@ class Reader(ABC, Generic[S]):
     def __init__(self, url: str, store: S) -> None:
         self.url, self._store = url, store
         self.size: int | None = None
-        self._version: object = None
+        self.version: Any = None
 
     @abstractmethod
     def read(self, start: int, end: int) -> AsyncGenerator[bytes, None]:
@@ -43,11 +43,11 @@ class Reader(ABC, Generic[S]):
 
     def saw(self, size: int | None, version: object) -> None:
         """Takes note of what a reply says of the whole file."""
-        for old, new in ((self.size, size), (self._version, version)):
+        for old, new in ((self.size, size), (self.version, version)):
             if old is not None and new is not None and old != new:
                 raise RuntimeError(f"{redacted(self.url)} was replaced while it was being read")
         self.size = self.size if size is None else size
-        self._version = self._version if version is None else version
+        self.version = self.version if version is None else version
 
     def saw_range(self, content_range: str | None, start: int, version: object) -> None:
         """`saw`, for a reply to an HTTP request for the bytes from `start`."""
@@ -66,8 +66,11 @@ class Store(ABC):
     #: Whether `list_all` is one paged listing. If not, folders are listed one by one.
     lists_flat = False
 
-    def __init__(self, fs: Any) -> None:
-        self.fs = fs
+    def __init__(self, fs: Any, options: StorageOptions = None) -> None:
+        self.fs, self.options = fs, options
+
+    async def retrying(self, url: str, action: Callable[[], Awaitable[T]]) -> T:
+        return await Attempts(url, self.options).run(action)
 
     @abstractmethod
     def reader(self, url: str) -> Reader[Any]: ...
@@ -84,6 +87,9 @@ class Store(ABC):
         """The files at any depth."""
         raise NotImplementedError
 
+    async def check_bucket(self, url: str) -> None:  # noqa: B027
+        """Raises `FileNotFoundError` if the bucket or repository that `url` is in is missing."""
+
     def close(self) -> None:  # noqa: B027
         """Ends its threads. It may still be used, and then starts others."""
 
@@ -91,8 +97,8 @@ class Store(ABC):
 class Upload(ABC, Generic[W]):
     """Sends one file in parts. It makes its own retries, since only it knows which are safe."""
 
-    def __init__(self, url: str, options: StorageOptions, store: W) -> None:
-        self.url, self.options, self._store = url, options, store
+    def __init__(self, url: str, store: W) -> None:
+        self.url, self._store = url, store
         self.parts = 0
 
     @property
@@ -122,7 +128,7 @@ class Upload(ABC, Generic[W]):
         """Frees what it holds in this process."""
 
     async def retrying(self, action: Callable[[], Awaitable[T]]) -> T:
-        return await Attempts(self.url, self.options).run(action)
+        return await self._store.retrying(self.url, action)
 
 
 class WritableStore(Store):
@@ -137,11 +143,17 @@ class WritableStore(Store):
     @abstractmethod
     async def put(self, url: str, data: bytes) -> None: ...
 
-    @abstractmethod
-    def upload(self, url: str, options: StorageOptions) -> Upload[Any]: ...
+    async def put_if(self, url: str, data: bytes, version: Any) -> bool:
+        """`put`, if the file still has a reader's `version`; None means that there is no file.
+        Raises `NotImplementedError` if the server has no conditional write."""
+        raise NotImplementedError
 
     @abstractmethod
-    async def copy_or_move(self, url: str, new: str) -> None: ...
+    def upload(self, url: str) -> Upload[Any]: ...
+
+    @abstractmethod
+    async def copy_or_move(self, url: str, new: str) -> None:
+        """It makes its own retries, since it may take many requests."""
 
     @abstractmethod
     async def remove(self, url: str) -> None: ...

@@ -2,16 +2,18 @@
 
 import asyncio
 import errno
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from fsspec import AbstractFileSystem
-from fsspec.core import url_to_fs
+from fsspec.core import strip_protocol, url_to_fs
 from fsspec.spec import AbstractBufferedFile
 
-from aiodata.errors import add_note
+from aiodata.errors import add_note, not_found
 from aiodata.storage.calls import DaemonThread
+from aiodata.storage.remote.retrying import may_pass, split_options
 from aiodata.storage.remote.secrets import without_secrets
 from aiodata.storage.remote.stores.base import (
     PART_BYTES,
@@ -24,33 +26,25 @@ from aiodata.storage.remote.stores.base import (
 )
 from aiodata.urls import StorageOptions
 
-# What changes when a file is replaced, best first: on GCS, on Azure and S3, on the Hub, elsewhere.
+# What changes when a file is replaced, best first.
 _VERSION_KEYS = ("generation", "etag", "ETag", "blob_id", "mtime", "last_modified", "modify")
-# Their `find` is a listing of their own. fsspec's leaves out a folder that it could not list.
-_FLAT_PROTOCOLS = {"gs", "gcs", "abfs", "hf"}
 
 
 def _version(details: Mapping[str, Any]) -> object:
     return next((details[key] for key in _VERSION_KEYS if details.get(key)), None)
 
 
-def protocols(fs: Any) -> set[str]:
-    return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
-
-
 class FsspecStore(WritableStore):
-    def __init__(self, fs: Any, options: Mapping[str, Any]) -> None:
-        super().__init__(fs)
-        self.options = options
+    def __init__(self, fs: Any, options: StorageOptions) -> None:
+        super().__init__(fs, options)
         self.thread = DaemonThread()
-        self.lists_flat = not _FLAT_PROTOCOLS.isdisjoint(protocols(fs))
-
-    def path(self, url: str) -> str:
-        """The file system's own name for `url`."""
-        return str(self.fs._strip_protocol(url))
 
     async def call(self, method: str, url: str, *args: Any, **arguments: Any) -> Any:
-        call = getattr(self.fs, f"_{method}")(self.path(url), *args, **arguments)
+        call = getattr(self.fs, f"_{method}")(strip_protocol(url), *args, **arguments)
+        return await self.on_own_loop(call)
+
+    async def on_own_loop(self, call: Coroutine[Any, Any, Any]) -> Any:
+        """The file system's connections belong to the loop that it was made with."""
         if self.fs.loop in (None, asyncio.get_running_loop()):
             return await call
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self.fs.loop))
@@ -75,19 +69,13 @@ class FsspecStore(WritableStore):
                 entries.append(Entry(path.rpartition("/")[2], "folder" if is_folder else "file"))
         return entries
 
-    async def list_all(self, folder: str) -> Entries:
-        found: Iterable[str] = await self.fresh("find", folder)
-        # By depth, since the Hub may spell the folder's revision in another way than it was given.
-        depth = (await self._path_of(folder)).strip("/").count("/") + 1
-        parts = (path.lstrip("/").split("/", depth) for path in found if not path.endswith("/"))
-        return [Entry(each[depth], "file") for each in parts if len(each) > depth]
-
     async def _path_of(self, url: str) -> str:
-        return self.path(url)
+        """The file system's own name for `url`."""
+        return str(strip_protocol(url))
 
     def locate(self, url: str) -> Any:
         """This thread's file system, and its name for `url`."""
-        return url_to_fs(url, **self.options)
+        return url_to_fs(url, **split_options(self.options)[1])
 
     async def make_folder(self, url: str) -> None:
         # On object storage this would create a mistyped bucket.
@@ -97,10 +85,13 @@ class FsspecStore(WritableStore):
     async def put(self, url: str, data: bytes) -> None:
         await self.call("pipe_file", url, data)
 
-    def upload(self, url: str, options: StorageOptions) -> Upload[Any]:
-        return _StreamedUpload(url, options, self)
+    def upload(self, url: str) -> Upload[Any]:
+        return _StreamedUpload(url, self)
 
     async def copy_or_move(self, url: str, new: str) -> None:
+        await self.retrying(url, lambda: self._copy_or_move(url, new))
+
+    async def _copy_or_move(self, url: str, new: str) -> None:
         # Not fsspec's own mv, which reads brackets in a name as a pattern.
         await self.fresh("cp_file", url, await self._path_of(new))
 
@@ -109,6 +100,47 @@ class FsspecStore(WritableStore):
 
     def close(self) -> None:
         self.thread.shutdown()
+
+
+class ObjectStore(FsspecStore):
+    """A bucket of keys, which lists by their start. Folders are only the slashes in them."""
+
+    lists_flat = True
+
+    @abstractmethod
+    async def list_keys(
+        self, bucket: str, base: str, prefix: str, *, flat: bool, most: int | None = None
+    ) -> Entries:
+        """What starts with `prefix` in the folder `base`, which is empty or ends in a slash."""
+
+    async def list(self, folder: str, prefix: str = "") -> Entries:
+        return await self.list_keys(*self._bucket_and_base(folder), prefix, flat=False)
+
+    async def list_all(self, folder: str) -> Entries:
+        return await self.list_keys(*self._bucket_and_base(folder), "", flat=True)
+
+    def _bucket_and_base(self, folder: str) -> tuple[str, str]:
+        if folder.endswith("://"):
+            raise ValueError("a pattern must name its bucket")
+        bucket, key, _ = self.fs.split_path(folder.rstrip("/"))
+        return bucket, f"{key}/" if key else ""
+
+    async def check_bucket(self, url: str) -> None:
+        bucket, base = self._bucket_and_base(url)
+        try:  # Not everyone who may list a folder may ask about its bucket.
+            await self.list_keys(bucket, base, "", flat=False, most=1)
+        except FileNotFoundError:
+            raise not_found(url, f"There is no bucket or container {bucket!r}") from None
+        except Exception as error:
+            if may_pass(error):
+                raise
+
+
+def entries_below(base: str, keys: Iterable[str], folders: Iterable[str]) -> Entries:
+    """A key that ends in a slash is the marker of a folder, not a file."""
+    names = {folder[len(base) :].removesuffix("/") for folder in folders}
+    files = [Entry(key[len(base) :], "file") for key in keys if not key.endswith("/")]
+    return files + [Entry(name, "folder") for name in sorted(names) if name]
 
 
 class _StreamedUpload(Upload[FsspecStore]):
@@ -127,7 +159,7 @@ class _StreamedUpload(Upload[FsspecStore]):
         try:
             await self._store.thread.call(fn, *args)
         except Exception as error:
-            failure = without_secrets(error, self.url, self.options)
+            failure = without_secrets(error, self.url, self._store.options)
         else:
             return
         add_note(failure, "this file system cannot go on with an upload after a fault")
@@ -189,7 +221,7 @@ class BlockingStore(FsspecStore):
     puts_atomically = False
 
     async def _path_of(self, url: str) -> str:
-        return str((await self.thread.call(self.locate, url))[1]) if "::" in url else self.path(url)
+        return str((await self.thread.call(self.locate, url))[1])
 
     async def call(self, method: str, url: str, *args: Any, **arguments: Any) -> Any:
         def call() -> Any:
@@ -199,9 +231,9 @@ class BlockingStore(FsspecStore):
 
         return await self.thread.call(call)
 
-    async def copy_or_move(self, url: str, new: str) -> None:
+    async def _copy_or_move(self, url: str, new: str) -> None:
         if type(self.fs).mv is AbstractFileSystem.mv:
-            await super().copy_or_move(url, new)
+            await super()._copy_or_move(url, new)
             return
         try:  # FTP, SFTP and SMB cannot copy.
             await self.call("mv", url, await self._path_of(new))
@@ -212,7 +244,7 @@ class BlockingStore(FsspecStore):
             elif await self._exists(url):
                 raise
             elif not await self._exists(new):  # Else only the reply was lost.
-                raise FileNotFoundError(errno.ENOENT, "No such file", url) from error
+                raise not_found(url) from error
 
     async def remove(self, url: str) -> None:
         try:

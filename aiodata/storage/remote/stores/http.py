@@ -1,7 +1,6 @@
 """HTTP and HTTPS, through aiohttp with the options of fsspec's HTTP file system."""
 
 import asyncio
-import errno
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -10,19 +9,33 @@ from typing import Any
 from urllib.parse import quote
 
 import aiohttp
+import fsspec
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from aiodata.errors import not_found
+from aiodata.formats.base.compression import codec_of_name
+from aiodata.storage.calls import storage_loop
 from aiodata.storage.remote.stores.base import Entries, Entry, Kind, Reader, Store
 from aiodata.urls import redacted
 
 _STALL_SECONDS = 60
 _ADDRESS = re.compile(r"([^/]*//[^/?#]*)([^#]*)")
 _STRAY_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
+_SECRET_HEADER = re.compile("cookie|location|token|key", re.IGNORECASE)  # of a reply
+_GZIP_START = b"\x1f\x8b"
 _BUFFER_BYTES = 256 << 10
 
 
-async def new_session(**options: Any) -> aiohttp.ClientSession:
+def http_store(protocol: str, options: dict[str, Any]) -> "HttpStore | None":
+    """None if the options have a connector, which is tied to another loop."""
+    if "connector" in options.get("client_kwargs", {}):
+        return None
+    options = {"get_client": _new_session, **options, "loop": storage_loop()}
+    return HttpStore(fsspec.filesystem(protocol, **options))
+
+
+async def _new_session(**options: Any) -> aiohttp.ClientSession:
     """For fsspec's `get_client`."""
     # A server without ranges holds a connection for each open file, so a limit could hang.
     if "connector" not in options:
@@ -50,15 +63,14 @@ def _public(error: aiohttp.ClientResponseError, url: str) -> aiohttp.ClientRespo
     """aiohttp's error shows the request's headers and the whole URL."""
     address = URL(redacted(url))
     request = aiohttp.RequestInfo(address, "GET", CIMultiDictProxy(CIMultiDict()), address)
-    kept = CIMultiDict(
-        (k, v) for k, v in (error.headers or {}).items() if "cookie" not in k.lower()
-    )
+    headers = (error.headers or {}).items()
+    kept = CIMultiDict((k, v) for k, v in headers if not _SECRET_HEADER.search(k))
     return type(error)(request, (), status=error.status, message=error.message, headers=kept)
 
 
 class HttpStore(Store):
     def reader(self, url: str) -> Reader[Any]:
-        return _HttpReader(url, self)
+        return HttpReader(url, self)
 
     async def kind(self, url: str) -> Kind:
         # Not HEAD, for which a signature made for GET does not hold.
@@ -85,13 +97,16 @@ class HttpStore(Store):
         ]
 
 
-class _HttpReader(Reader[HttpStore]):
+class HttpReader(Reader[HttpStore]):
+    """Undoes a Content-Encoding, unless that only says what a name such as "a.gz" says too."""
+
     def __init__(self, url: str, store: HttpStore) -> None:
         super().__init__(url, store)
         # A server without ranges sends the whole file, so its reply is kept for the next range.
         self._whole: aiohttp.ClientResponse | None = None
         self._offset = 0
         self._turn = asyncio.Lock()
+        self._keeps_encoding: bool | None = None  # is found out at the first encoded reply
 
     async def read(self, start: int, end: int) -> AsyncGenerator[bytes, None]:
         if self.parallel and (reply := await self._get_range(start, end)):
@@ -108,7 +123,7 @@ class _HttpReader(Reader[HttpStore]):
         async with self._turn:
             try:
                 if self._whole is None or start < self._offset:
-                    self._keep(await self._get({}))
+                    self._keep(await self._get({}, decoded=not self._keeps_encoding))
                 while self._whole is not None and self._offset < end:
                     skip = start - self._offset
                     data = await self._whole.content.read(skip if skip > 0 else end - self._offset)
@@ -124,37 +139,57 @@ class _HttpReader(Reader[HttpStore]):
 
     async def _get_range(self, start: int, end: int) -> aiohttp.ClientResponse | None:
         """None if the file can only be had from its start."""
-        reply = await self._get({"Range": f"bytes={start}-{end - 1}"})
-        if reply.status == 416 or (reply.status == 206 and not _is_encoded(reply)):
+        reply = await self._get({"Range": f"bytes={start}-{end - 1}"}, decoded=False)
+        if reply.status != 416 and _encoding(reply) and not self._keeps_encoding:
+            reply.close()  # A piece of it cannot be decoded.
+            if self._keeps_encoding is None:
+                self._keeps_encoding = await self._is_encoded_once(_encoding(reply))
+            if self._keeps_encoding:
+                return await self._get_range(start, end)
+        elif reply.status in (206, 416):
             return reply
-        self.parallel = False
-        if reply.status == 206 or self._turn.locked():  # A piece of gzip cannot be decoded.
+        elif self._turn.locked():
             reply.close()
         else:
             self._keep(reply)
+        self.parallel = False
         return None
 
-    async def _get(self, headers: dict[str, str]) -> aiohttp.ClientResponse:
-        options = self._store.fs.kwargs
-        headers = {**options.get("headers", {}), "Accept-Encoding": "identity", **headers}
+    async def _is_encoded_once(self, encoding: str) -> bool:
+        """Whether this is a gzip file that is labelled as such, not one compressed once more."""
+        if not encoding == codec_of_name(self.url) == "gzip":
+            return False
+        async with await self._get({}, decoded=True) as reply:
+            try:
+                return await reply.content.readexactly(len(_GZIP_START)) != _GZIP_START
+            except asyncio.IncompleteReadError:
+                return True
+
+    async def send(
+        self, url: str, headers: dict[str, str], **options: Any
+    ) -> aiohttp.ClientResponse:
+        given = self._store.fs.kwargs
+        headers = {**given.get("headers", {}), **headers}
         session: aiohttp.ClientSession = await self._store.fs.set_session()
+        return await session.get(_as_given(url), **{**given, **options, "headers": headers})
+
+    async def _get(self, headers: dict[str, str], *, decoded: bool) -> aiohttp.ClientResponse:
+        headers = {"Accept-Encoding": "identity", **headers}
         try:
-            reply = await session.get(_as_given(self.url), **{**options, "headers": headers})
+            reply = await self.send(self.url, headers, auto_decompress=decoded)
             if reply.status != 416 or "Range" not in headers:
                 reply.raise_for_status()
         except aiohttp.ClientResponseError as error:
             failure = _public(error, self.url)
         else:
             return reply
-        if failure.status == 404:
-            raise FileNotFoundError(errno.ENOENT, "No such file", redacted(self.url))
-        raise failure
+        raise not_found(self.url) if failure.status == 404 else failure
 
     def _keep(self, reply: aiohttp.ClientResponse) -> None:
         self.close()
         self._whole, self._offset = reply, 0
-        # The length of an encoded reply counts bytes that aiohttp has already decompressed.
-        self.saw(None if _is_encoded(reply) else reply.content_length, _tag(reply))
+        is_decoded = _encoding(reply) and not self._keeps_encoding
+        self.saw(None if is_decoded else reply.content_length, _tag(reply))
 
     def close(self) -> None:
         reply, self._whole = self._whole, None
@@ -162,9 +197,12 @@ class _HttpReader(Reader[HttpStore]):
             reply.release()
 
 
-def _is_encoded(reply: aiohttp.ClientResponse) -> bool:
-    return reply.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate", "br", "zstd")
+def _encoding(reply: aiohttp.ClientResponse) -> str:
+    encoding = reply.headers.get("Content-Encoding", "").lower()
+    return encoding if encoding in ("gzip", "deflate", "br", "zstd") else ""
 
 
 def _tag(reply: aiohttp.ClientResponse) -> str | None:
-    return reply.headers.get("ETag", "").removeprefix("W/") or reply.headers.get("Last-Modified")
+    """What changes when the file is replaced. On GCS a change of metadata changes the ETag too."""
+    tags = map(reply.headers.get, ("x-goog-generation", "ETag", "Last-Modified"))
+    return next((tag.removeprefix("W/") for tag in tags if tag), None)
