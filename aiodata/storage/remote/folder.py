@@ -52,9 +52,16 @@ class RemoteFolder:
         self._sending: dict[asyncio.Task[None], str] = {}
         self._lock: RemoteLock | None = None
         self._lock_name = ""
+        self._opening: asyncio.Task[None] | None = None
 
     @_on_storage_loop
     async def open(self, lock_name: str, *, lock_remote: bool = False) -> None:
+        # Stopped half way, it could leave a file that `close` does not see yet.
+        self._opening = asyncio.create_task(self._open(lock_name, lock_remote))
+        await asyncio.wait([self._opening])
+        self._opening.result()
+
+    async def _open(self, lock_name: str, lock_remote: bool) -> None:
         """This also shows now, not after all the work, that writing and renaming work."""
         await self._ask(self._url, lambda store, url: store.make_folder(url))
         trial, renamed = f"{lock_name}-trial", f"{lock_name}-renamed"
@@ -65,25 +72,15 @@ class RemoteFolder:
                 await self._lock.acquire()
             await self._ask(self._at(trial), lambda store, url: store.put(url, b"aiodata"))
             await self._rename(trial, renamed)
-            await self.remove(renamed)
-        except BaseException as error:
-            with suppress(Exception):  # The fault that brought us here matters more.
-                if isinstance(error, NotImplementedError):
-                    await self.remove(trial)
-                await self._unlock()
-            if not isinstance(error, NotImplementedError):
-                raise
+        except NotImplementedError:
+            await self.remove(trial)
             problem = "its file system can neither rename nor copy a file"
             raise ValueError(f"cannot write to {redacted(self._url)}: {problem}") from None
+        await self.remove(renamed)
 
     async def _confirm_lock(self) -> None:
         if self._lock is not None:
             await self._lock.confirm()
-
-    async def _unlock(self) -> None:
-        lock, self._lock = self._lock, None
-        if lock is not None and await lock.release():
-            await self.remove(self._lock_name)
 
     async def keep_permissions(self, names: Sequence[str]) -> None:
         """The server decides who may read a file."""
@@ -213,7 +210,7 @@ class RemoteFolder:
         if target != name:
             try:
                 await self._rename(target, name)
-            except BaseException:
+            except Exception:
                 await self.remove(target)
                 raise
 
@@ -244,8 +241,14 @@ class RemoteFolder:
     @_on_storage_loop
     async def close(self) -> None:
         await self._cancel(list(self._sending))
+        if self._lock is not None:
+            self._lock.is_wanted = False
+        if self._opening is not None:
+            await asyncio.gather(self._opening, return_exceptions=True)
+        lock, self._lock = self._lock, None
         with suppress(Exception):  # The next writer takes over a lock that stays.
-            await self._unlock()
+            if lock is not None and await lock.release():
+                await self.remove(self._lock_name)
         self._thread.soon(self._spool.close)
         self._thread.shutdown()
         self._remote.close()

@@ -29,12 +29,21 @@ class RemoteLock:
         get: Callable[[], Awaitable[bytes | None]],
         swap: Callable[[bytes | None, bytes], Awaitable[bool]],
     ) -> None:
+        self.is_wanted = True  # Else a wait for the holder's answer ends.
         self._url, self._get, self._swap = url, get, swap
         self._claim = f"{_machine()} {os.getpid()} {os.urandom(8).hex()}".encode()
         self._answering: asyncio.Task[None] | None = None
 
     async def acquire(self) -> None:
         _claims.add(self._claim)
+        try:
+            await self._acquire()
+        except FileExistsError:
+            _claims.discard(self._claim)
+            raise
+        self._answering = asyncio.create_task(self._answer())
+
+    async def _acquire(self) -> None:
         seen = await self._get()
         if seen is not None:
             is_alive = _is_alive(_holder(seen))
@@ -44,7 +53,6 @@ class RemoteLock:
                 raise another_writer(self._url)
         if not await self._swap(seen, self._claim):
             raise another_writer(self._url)
-        self._answering = asyncio.create_task(self._answer())
 
     async def _ask_holder(self, seen: bytes) -> bytes:
         """Returns the content of the file if its holder does not answer."""
@@ -53,7 +61,7 @@ class RemoteLock:
             raise another_writer(self._url)
         for _ in range(_LOOKS):
             await asyncio.sleep(ANSWER_SECONDS / _LOOKS)
-            if await self._get() != question:
+            if not self.is_wanted or await self._get() != question:
                 raise another_writer(self._url)
         return question
 

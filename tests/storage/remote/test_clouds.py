@@ -95,7 +95,7 @@ async def test_a_set_is_replaced_whole_or_not_at_all(bucket):
     new = await aiodata.write_jsonl(Dataset.range(5, 7), base, 2, overwrite=True, **options)
     assert bucket.names() == list(map(os.path.basename, new))
     assert await aiodata.read_jsonl(f"{base}@2", **options).to_list() == [5, 6]
-    bucket.fs.rm_file(new[1])
+    bucket.fs.rm(new[1])
     with pytest.raises(FileNotFoundError, match="t-00001-of-00002"):
         await aiodata.read_jsonl(f"{base}*", **options).to_list()
 

@@ -57,7 +57,7 @@ def test_an_object_that_gcs_would_decompress_as_it_serves_it(bucket, name, compr
 def test_a_listing_has_every_page_and_no_marker_of_a_folder(bucket, pattern):
     for number in range(3):
         bucket.fs.pipe_file(f"{bucket.path}/{number}.txt", b"")
-    marker = {"name": f"{bucket.path.partition('/')[2]}/", "size": "0"}
+    marker = {"name": f"{bucket.path.partition('/')[2]}/", "size": "0", "kind": "storage#object"}
 
     def one_on_each_page(request):
         if not request.path.partition("?")[0].endswith("/o"):

@@ -1,8 +1,10 @@
 """Two writers of one remote set. tests/storage/remote/test_clouds.py has the real servers."""
 
 import asyncio
+import itertools
 import subprocess
 import sys
+import threading
 
 import fsspec
 import pytest
@@ -113,3 +115,26 @@ async def test_a_file_is_swapped_only_while_it_holds_what_was_seen(folder, tmp_p
         assert await files.get(name) == b"b"
     finally:
         await files.close()
+
+
+@pytest.mark.parametrize("step", range(4))
+async def test_a_writer_that_is_cancelled_as_it_opens_leaves_nothing(folder, monkeypatch, step):
+    steps, has_come, may_go = itertools.count(), threading.Event(), threading.Event()
+
+    def held_up(method):
+        def call(*args, **options):
+            if next(steps) == step:
+                has_come.set()
+                may_go.wait()
+            return method(*args, **options)
+
+        return call
+
+    for name in ("pipe_file", "cp_file"):
+        monkeypatch.setattr(type(memory), name, held_up(getattr(type(memory), name)))
+    writer = asyncio.create_task(aiodata.write_jsonl(Dataset.counter(), f"{folder}/t"))
+    await until(has_come.is_set)
+    writer.cancel()
+    asyncio.get_running_loop().call_soon(may_go.set)
+    await asyncio.wait([writer])
+    assert memory.find(folder) == []

@@ -18,7 +18,7 @@ from aiodata import Dataset
 from aiodata.storage.remote import retrying
 from aiodata.storage.remote.stores import base
 from support.faulty_proxy import BUSY, Reply, faulty_proxy
-from support.s3_server import SECRET, options_for
+from support.s3_server import KEY, SECRET, options_for
 
 pytestmark = pytest.mark.heavy
 
@@ -155,15 +155,24 @@ async def test_a_rename_in_parts_is_retried_by_the_part_and_leaves_no_upload(buc
     assert unfinished_uploads(s3, f"{bucket.path.partition('/')[2]}/") == []
 
 
-async def test_s3_express_is_asked_only_for_whole_folders(bucket, monkeypatch):
-    monkeypatch.setenv("AWS_S3_DISABLE_EXPRESS_SESSION_AUTH", "true")
-    fs = fsspec.filesystem("s3", **bucket.direct["storage_options"], skip_instance_cache=True)
+SESSION = f"""<CreateSessionResult><Credentials><AccessKeyId>{KEY}</AccessKeyId>
+<SecretAccessKey>{SECRET}</SecretAccessKey><SessionToken>dummy</SessionToken>
+<Expiration>2999-01-01T00:00:00Z</Expiration></Credentials></CreateSessionResult>"""
+
+
+def as_s3_express(request):
+    if "session" in request.query:
+        return Reply(200, {}, SESSION.encode())
+    if request.query.get("prefix", "")[-1:] not in ("", "/"):
+        return Reply(400, {}, b"<Error><Code>InvalidRequest</Code></Error>")
+    return None
+
+
+async def test_s3_express_is_asked_only_for_whole_folders(bucket):
+    bucket.proxy.answer = as_s3_express
+    fs = fsspec.filesystem("s3", **options_for(bucket.proxy.server_port))
     fs.call_s3("create_bucket", Bucket=(name := "data--usw2-az1--x-s3"))
     fs.call_s3("create_multipart_upload", Bucket=name, Key="d/.t@.aiodata-0123abcd-0.tmp")
-    refusal = Reply(400, {}, b"<Error><Code>InvalidRequest</Code></Error>")
-    bucket.proxy.answer = lambda request: (
-        None if request.query.get("prefix", "")[-1:] in ("", "/") else refusal
-    )
     paths = await aiodata.write_jsonl(Dataset.range(2), f"s3://{name}/d/t", 2, **bucket.proxied)
     await aiodata.write_jsonl(Dataset.range(2), f"s3://{name}/d/u", 2, **bucket.proxied)
     for pattern in ("d/t@2", "d/t-*", "d*/t*"):

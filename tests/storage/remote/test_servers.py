@@ -315,7 +315,7 @@ async def test_a_cancelled_writer_leaves_no_part_task_or_thread(tmp_path, monkey
     basename = f"disk://{tmp_path}/t" if remote else tmp_path / "t"
     async with anyio.create_task_group() as group:
         group.start_soon(aiodata.write_tfrecord, ds, basename)
-        await until(lambda: any(path.stat().st_size for path in tmp_path.glob("*.tmp")))
+        await until(lambda: any(path.stat().st_size for path in tmp_path.glob("*-0.tmp")))
         group.cancel_scope.cancel()
     assert os.listdir(tmp_path) == []
     await assert_nothing_left(before)

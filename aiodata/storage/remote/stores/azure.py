@@ -10,6 +10,7 @@ from typing import Any
 
 from azure.core import MatchConditions
 from azure.core.exceptions import HttpResponseError, ResourceNotFoundError
+from azure.storage.blob import __version__ as client_version
 
 from aiodata.errors import not_found
 from aiodata.storage.remote.stores.base import Entries, Reader, Upload
@@ -17,6 +18,8 @@ from aiodata.storage.remote.stores.generic import ObjectStore, entries_below
 from aiodata.urls import StorageOptions
 
 _TIMEOUTS = ("timeout", "connection_timeout", "read_timeout")
+# An older client, which adlfs may have brought, has no such option.
+_AS_STORED = {"decompress": False} if [*map(int, client_version.split(".")[:2])] >= [12, 28] else {}
 _FIRST_LOOK_SECONDS = 0.1  # at a copy that is pending
 _LONGEST_LOOK_SECONDS = 5.0
 
@@ -152,7 +155,7 @@ class _BlobReader(Reader[AzureStore]):
 
         async def download(**settings: Any) -> tuple[Any, bytes]:
             blob = store.blob(self.url)
-            reply = await blob.download_blob(start, end - start, decompress=False, **settings)
+            reply = await blob.download_blob(start, end - start, **_AS_STORED, **settings)
             return reply.properties, await reply.readall()
 
         try:

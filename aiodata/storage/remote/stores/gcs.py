@@ -1,13 +1,13 @@
 """Google Cloud Storage, with gcsfs's login. Its own ranges do not say which version they are of,
 and describing an object makes it list the bucket. So ranges are plain HTTP requests."""
 
-import inspect
 from functools import cached_property
 from typing import Any
 
 import aiohttp
 
 from aiodata.engine.tasks.threads import in_thread
+from aiodata.plan.calls.retry import response_of
 from aiodata.storage.remote.stores.base import Entries, Reader
 from aiodata.storage.remote.stores.generic import ObjectStore, entries_below
 from aiodata.storage.remote.stores.http import HttpReader, HttpStore, http_store
@@ -41,15 +41,18 @@ class GcsStore(ObjectStore):
     async def put_if(self, url: str, data: bytes, version: str | None) -> bool:
         if version is not None and not str(version).isdecimal():
             raise NotImplementedError  # An emulator may not tell the generation.
-        condition = {"if_generation_match": int(version)} if version else {"mode": "create"}
-        if not condition.keys() <= inspect.signature(self.fs._pipe_file).parameters.keys():
-            raise NotImplementedError  # An older gcsfs would ignore it.
+        bucket, key, _ = self.fs.split_path(url)
+        address = self.fs.base.removesuffix("storage/v1/") + "upload/storage/v1/b/{}/o"
+        query = {"uploadType": "media", "name": key, "ifGenerationMatch": version or "0"}
         try:
-            await self.call("pipe_file", url, data, **condition)
-        except OSError as error:
-            if not isinstance(error.__cause__ or error, FileExistsError):
-                raise
-            return False
+            await self.on_own_loop(self.fs._call("POST", address, bucket, data=data, **query))
+        except Exception as error:
+            status, _ = response_of(error)
+            if isinstance(error, FileExistsError) or status == 412:
+                return False
+            if isinstance(error, ValueError) or status == 400:  # A zonal bucket takes only gRPC.
+                raise NotImplementedError from error
+            raise
         return True
 
 

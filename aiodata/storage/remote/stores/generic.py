@@ -58,7 +58,8 @@ class FsspecStore(WritableStore):
         return _AsyncReader(url, self)
 
     async def kind(self, url: str) -> Kind:
-        return "folder" if (await self.fresh("info", url))["type"] == "directory" else "file"
+        details = await self.fresh("info", url)  # Some take the marker of a folder for a file.
+        return "folder" if details["type"] == "directory" or details["name"][-1:] == "/" else "file"
 
     async def list(self, folder: str, prefix: str = "") -> Entries:
         entries = []
