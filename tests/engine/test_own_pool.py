@@ -5,42 +5,43 @@ import sys
 
 import pytest
 
-PROGRAM = """
-import multiprocessing, sys
-from concurrent.futures import ProcessPoolExecutor
-from aiodata import Dataset
-
-model, scale, parts = None, 1, {}
+MODULE = """
+model = None
 
 def load():
     global model
-    model = "loaded"
-    parts["head"] = "ready"
+    model = "of the initializer"
 
 def predict(x):
-    return model, parts.get("head"), scale * x
+    return model
+"""
+
+PROGRAM = """
+import contextlib, multiprocessing, sys
+from concurrent.futures import ProcessPoolExecutor
+from aiodata import Dataset
+import models
+
+def load():
+    return contextlib.nullcontext("of the resource")
+
+def predict(x, model):
+    return model, models.predict(x), scale * x
 
 if __name__ == "__main__":
     context = multiprocessing.get_context(sys.argv[1])
-    with ProcessPoolExecutor(1, context, load) as pool:
+    with ProcessPoolExecutor(1, context, models.load) as pool:
         for scale in (2, 3):
-            for fn in (predict, lambda x: predict(x)):
-                print(list(Dataset.range(1, 2).map(fn, executor=pool)))
+            print(*Dataset.range(1, 2).map(predict, executor=pool, resource=load))
 """
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
-def test_functions_see_what_the_initializer_set_and_the_parents_other_globals(method, tmp_path):
+def test_a_function_sees_its_resource_the_workers_modules_and_the_scripts_globals(method, tmp_path):
+    (tmp_path / "models.py").write_text(MODULE)
     (program := tmp_path / "program.py").write_text(PROGRAM)
     command = [sys.executable, program, method]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert printed.splitlines() == [str([("loaded", "ready", scale)]) for scale in (2, 2, 3, 3)]
-
-
-def test_an_object_that_the_initializer_only_reads_comes_from_the_parent(tmp_path):
-    source = PROGRAM.replace('parts["head"] = "ready"', "len(parts)")
-    source = source.replace("    context =", '    parts["head"] = "later"\n    context =')
-    (program := tmp_path / "program.py").write_text(source)
-    command = [sys.executable, program, "spawn"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert printed.count("'later'") == 4
+    assert printed.splitlines() == [
+        str(("of the resource", "of the initializer", scale)) for scale in (2, 3)
+    ]

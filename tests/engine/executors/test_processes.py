@@ -89,7 +89,7 @@ def test_results_pass_through_no_file_that_a_kill_could_leave():
         while not done.wait(0.0005):
             names.update(Path("/dev/shm").glob(f"*-{os.getpid()}-*"))
 
-    (watcher := threading.Thread(target=watch)).start()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
     ds = Dataset.range(30).map(lambda x: __import__("numpy").full(1 << 19, x), executor="process")
     ends = [(array[0], array[-1]) for array in ds]
     done.set()

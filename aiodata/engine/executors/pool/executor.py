@@ -5,7 +5,7 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Any
 
-from aiodata.engine.executors.workers import Worker, WorkerSource
+from aiodata.engine.executors.workers import Lease, WorkerSource
 
 
 @dataclass(frozen=True)
@@ -16,14 +16,14 @@ class ExecutorSource(WorkerSource):
 
     executor: Executor
 
-    def lease(self, workers: int) -> Worker:
-        return _ExecutorWorker(self.executor)
+    def lease(self, steps: object, workers: int) -> Lease:
+        return _ExecutorLease(self.executor)
 
     def __str__(self) -> str:
         return type(self.executor).__name__
 
 
-class _ExecutorWorker(Worker):
+class _ExecutorLease(Lease):
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._last: Future[Any] | None = None

@@ -11,15 +11,13 @@ import anyio
 from aiodata.elements.unstacking import unstack
 from aiodata.engine.executors.attempts import Attempts
 from aiodata.engine.executors.lanes import Lanes, Work
-from aiodata.engine.executors.pool.executor import ExecutorSource
-from aiodata.engine.executors.pool.lane_workers import (
+from aiodata.engine.executors.pool.supervisor import (
     MOST_DEATHS,
-    LaneWorker,
     StageFault,
+    Supervisor,
     leave_everywhere,
 )
-from aiodata.engine.executors.remote import chunks
-from aiodata.engine.executors.remote.payload import Payload, pickled
+from aiodata.engine.executors.remote.payload import Payload, StepsPayload
 from aiodata.engine.executors.remote.resources import LEAVING_SECONDS, WorkerCall
 from aiodata.engine.executors.slot import DONE, FAILED, PENDING, Slot
 from aiodata.engine.executors.workers import WorkerSource
@@ -28,6 +26,8 @@ from aiodata.engine.tasks.channel import pop_many
 from aiodata.engine.tasks.threads import in_thread, start_thread
 from aiodata.errors import WorkerError, add_note
 from aiodata.log import logger
+from aiodata.workers.errors import CarriedError
+from aiodata.workers.shipment import Shipment
 
 _TRIP_SECONDS = 0.025  # a round trip costs about a millisecond
 _LARGEST_TRIP = 1024
@@ -47,19 +47,16 @@ class PoolLanes(Lanes):
         self._attempts = attempts
         self._stacks = stacks
         self._had_failed_trip = False
-        self._lanes: list[LaneWorker] = []
-        self._steps = Payload(work.steps)
+        self._workers: list[Supervisor] = []
+        self._steps: Shipment | Payload = StepsPayload(work.steps)
         first = work.steps[0][0]
         self._token = first.token if isinstance(first, WorkerCall) else None
 
     async def prepare(self) -> None:
-        if isinstance(self._source, ExecutorSource):
-            from aiodata.engine.executors.remote.initialized import with_initialized_globals
-
-            self._steps = with_initialized_globals(self.work.steps, self._source.executor)
+        if not self._source.dedicated:
             return
         try:
-            self._steps = await in_thread(pickled, self.work.steps)
+            self._steps = await in_thread(Shipment, self.work.steps)
         except Exception as error:
             raise WorkerError(
                 f"the function cannot be sent to another process: {error}. Make what it "
@@ -67,20 +64,20 @@ class PoolLanes(Lanes):
             ) from error
 
     def start_lane(self) -> None:
-        lane = LaneWorker(self._source, self._steps, self.limit + self.other_workers, self._token)
-        self._lanes.append(lane)
-        self.work.spawn(lambda: self._serve(lane))
+        worker = Supervisor(self._source, self._steps, self.limit + self.other_workers, self._token)
+        self._workers.append(worker)
+        self.work.spawn(lambda: self._serve(worker))
 
-    async def _serve(self, lane: LaneWorker) -> None:
+    async def _serve(self, worker: Supervisor) -> None:
         work = self.work
         try:
             # Connected first, so that no element waits for a worker that may never come.
-            await lane.connect()
+            await worker.connect()
             while await self.next_turn():
                 slots = self._next_chunk()
                 self.busy += 1
                 try:
-                    await self._see_through(lane, slots)
+                    await self._see_through(worker, slots)
                 finally:
                     self.busy -= 1
                     ended = [slot for slot in slots if slot.outcome != PENDING]
@@ -90,8 +87,8 @@ class PoolLanes(Lanes):
                     self.available.notify(len(work.todo))
                     self.call_ended()
                 del slots, ended
-                await lane.connect()
-            await in_thread(lane.release)
+                await worker.connect()
+            await in_thread(worker.release)
         except StageFault as fault:
             work.fault = fault.error
             work.changed.notify()
@@ -104,8 +101,8 @@ class PoolLanes(Lanes):
             size = len([*takewhile(lambda slot: slot.deaths < 0, islice(todo, size))]) or 1
         return pop_many(todo, size)
 
-    async def _see_through(self, lane: LaneWorker, slots: list[Slot]) -> None:
-        await self._trip(lane, slots)
+    async def _see_through(self, worker: Supervisor, slots: list[Slot]) -> None:
+        await self._trip(worker, slots)
         if self._attempts is None:
             return
         # All are judged at once, so that a wait which one of them asks for begins now.
@@ -117,7 +114,7 @@ class PoolLanes(Lanes):
             while delay is not None:
                 failures += 1
                 slot.outcome, slot.detail = PENDING, None
-                await self._trip(lane, [slot], delay)  # after a death it is any lane's again
+                await self._trip(worker, [slot], delay)  # after a death it is any lane's again
                 delay = self._next_delay(slot, failures)
 
     def _next_delay(self, slot: Slot, failures: int) -> float | None:
@@ -131,9 +128,11 @@ class PoolLanes(Lanes):
             slot.fail(error)
             return None
 
-    async def _trip(self, lane: LaneWorker, slots: list[Slot], delay: float | None = None) -> None:
+    async def _trip(
+        self, worker: Supervisor, slots: list[Slot], delay: float | None = None
+    ) -> None:
         """Slots that got no outcome stay PENDING, and are sent again."""
-        await lane.connect()
+        await worker.connect()
         if self._attempts is not None:
             try:
                 await self._attempts.wait_for_turn(slots[0].value, delay)  # with limits it is alone
@@ -142,11 +141,11 @@ class PoolLanes(Lanes):
                 slots[0].fail(error)
                 return
         slots[0].started = perf_counter()
-        inputs = Payload([slot.value for slot in slots])
-        call = lane.run_chunk(inputs, 2 * _TRIP_SECONDS, self._stacks)
+        call = worker.run_chunk([slot.value for slot in slots], 2 * _TRIP_SECONDS, self._stacks)
         try:
-            payload = await (self._attempts.within_timeout(call) if self._attempts else call)
-            result = await in_thread(payload.open) if payload.is_large else payload.open()
+            result = await (self._attempts.within_timeout(call) if self._attempts else call)
+            if isinstance(result, Payload):
+                result = await in_thread(result.open) if result.is_large else result.open()
         except BrokenExecutor as error:
             if not self._source.dedicated:
                 raise StageFault(f"the executor is broken: {error}", error) from None
@@ -161,8 +160,8 @@ class PoolLanes(Lanes):
             self._had_failed_trip = True
             for slot in slots:
                 slot.deaths = max(slot.deaths, 0)
-            if lane.call is not None:
-                await in_thread(lane.release)
+            if worker.call is not None:
+                await in_thread(worker.release)
         else:
             self._fill(slots, *result)
 
@@ -185,7 +184,7 @@ class PoolLanes(Lanes):
         slots: list[Slot],
         outputs: Any,
         stacked: bool,
-        unusual: dict[int, tuple[int, int, chunks.RemoteError | None]],
+        unusual: dict[int, tuple[int, int, CarriedError | None]],
         seconds: float,
         step_seconds: list[float] | None,
     ) -> None:
@@ -211,14 +210,16 @@ class PoolLanes(Lanes):
 
     async def stop(self) -> None:
         """Raises what a resource's exit has raised."""
-        lanes, self._lanes = self._lanes, []
-        threads = [start_thread("release", lane.finish) for lane in lanes]
+        workers, self._workers = self._workers, []
+        threads = [start_thread("release", worker.finish) for worker in workers]
         patience = GRACE_SECONDS + (2 * LEAVING_SECONDS if self._token else 0.0)
         with anyio.CancelScope(shield=True):
             for thread in threads:
                 await in_thread(thread.join, patience)
-            if self._token and (entries := {name for lane in lanes for name in lane.entries}):
+            if self._token and (entries := {name for worker in workers for name in worker.entries}):
                 await in_thread(leave_everywhere, self._source, self._token, entries)
-        for lane in lanes:
-            if lane.failure is not None:
-                raise lane.failure
+        if isinstance(self._steps, Shipment):
+            self._steps.close()
+        for worker in workers:
+            if worker.failure is not None:
+                raise worker.failure

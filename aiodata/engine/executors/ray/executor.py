@@ -1,4 +1,4 @@
-"""RayExecutor: each lane of a parallel map is an actor."""
+"""RayExecutor: each worker of a parallel map is an actor."""
 
 import weakref
 from collections.abc import Callable, Mapping
@@ -8,7 +8,8 @@ from typing import Any
 from aiodata import arguments
 from aiodata.engine.executors.ray.actors import Actor, connected_ray, demand, require_ray
 from aiodata.engine.executors.remote import chunks
-from aiodata.engine.executors.workers import Worker, WorkerSource
+from aiodata.engine.executors.workers import Lease, WorkerSource
+from aiodata.workers.shipment import Shipment, new_number
 
 # These have an argument of their own, or would let an actor outlive or repeat its work.
 _RESERVED_OPTIONS = frozenset(
@@ -61,8 +62,9 @@ class RayExecutor(WorkerSource):
     def _actor(self, kind: type) -> Actor:
         return Actor(kind, self._options, self._start_timeout)
 
-    def lease(self, workers: int) -> Worker:
-        return _ActorWorker(self._actor(_Caller))
+    def lease(self, steps: Shipment | None, workers: int) -> Lease:
+        assert steps is not None
+        return _ActorLease(self._actor(_Caller), steps)
 
     def most_workers(self) -> int:
         needs = demand(self._options) or {"CPU": 1.0}
@@ -99,17 +101,18 @@ class _Caller:
 _teams: weakref.WeakKeyDictionary[object, set[Actor]] = weakref.WeakKeyDictionary()
 
 
-class _ActorWorker(Worker):
-    def __init__(self, actor: Actor) -> None:
-        self._actor = actor
-        self._team: set[Actor] = set()
-        actor.start(lambda: any(other.is_running for other in list(self._team)))
+class _ActorLease(Lease):
+    def __init__(self, actor: Actor, steps: Shipment) -> None:
+        self._actor, self._steps = actor, steps
+        self._team = team = _teams.setdefault(steps, set())
+        team.add(actor)
+        actor.start(lambda: any(other.is_running for other in list(team)))
 
     def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
-        if fn is chunks.install:
-            self._team = _teams.setdefault(args[0], self._team)
-            self._team.add(self._actor)
         return self._actor.call("run", fn, *args)
+
+    def install(self) -> Future[Any]:
+        return self.submit(chunks.install, self._steps, new_number())
 
     def release(self, *, busy: bool) -> None:
         # An idle actor is not kept either: it would hold resources that other jobs wait for.

@@ -1,25 +1,30 @@
 """What runs inside a worker: one chunk of elements through a stage's functions."""
 
-import contextlib
-import copyreg
 import sys
-import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from time import perf_counter
-from types import FunctionType
 from typing import Any
 
 from aiodata.engine.executors.loop import inline_loop
-from aiodata.engine.executors.remote.payload import Payload, pickled
+from aiodata.engine.executors.remote.payload import Payload
 from aiodata.engine.executors.slot import DONE, FAILED, Slot, Step
-from aiodata.errors import WorkerError, add_note
+from aiodata.workers import generators
+from aiodata.workers.connection import Connection
+from aiodata.workers.errors import CarriedError
+from aiodata.workers.shipment import Shipment
+
+RemoteError = CarriedError
 
 _installed: Sequence[Step] = ()  # a dedicated worker serves one stage at a time
+_allocate: Callable[[int], Any] | None = None  # a process's shared memory
 
 
-def install(steps: Payload) -> None:
+def install(steps: Shipment, number: int) -> None:
     global _installed
-    _installed = steps.open()
+    _installed = steps.open(number)
+    if generators.find_imported():
+        generators.reseed_imported(number)
 
 
 def steps_in(sent: Payload | None) -> Sequence[Step]:
@@ -27,50 +32,23 @@ def steps_in(sent: Payload | None) -> Sequence[Step]:
     return _installed if sent is None else sent.open()
 
 
-class RemoteError:
-    """An exception that arrives with its traceback, even if it cannot be pickled."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        error = self.error
-        _let_headers_cross()
-        # Pickle calls the class with `args`, which suits few __init__ methods that users write.
-        forms = [error, (type(error), error.args, error.__dict__)]
-        if type(error).__reduce__ is BaseException.__reduce__ and _has_own_init(error):
-            forms.reverse()
-        payloads = []
-        for form in forms:
-            with contextlib.suppress(Exception):
-                payloads.append(pickled(form))
-        return _arrived, (payloads, "".join(traceback.format_exception(error)).rstrip())
-
-
-def _let_headers_cross() -> None:
-    """aiohttp's errors hold their headers in a read-only view that refuses to be pickled."""
-    if (multidict := sys.modules.get("multidict")) is not None:
-        copyreg.pickle(multidict.CIMultiDictProxy, lambda view: (type(view), (view.copy(),)))
-
-
-def _has_own_init(error: Exception) -> bool:
-    return isinstance(type(error).__init__, FunctionType)
-
-
-def _arrived(payloads: list[Payload], remote_traceback: str) -> RemoteError:
-    for payload in payloads:
-        with contextlib.suppress(Exception):
-            error = payload.open()
-            if isinstance(error, tuple):
-                kind, args, attributes = error
-                error = kind.__new__(kind, *args)
-                BaseException.__init__(error, *args)
-                error.__dict__.update(attributes)
-            add_note(error, f"in the worker process:\n{remote_traceback}")
-            return RemoteError(error)
-    return RemoteError(
-        WorkerError(f"a worker raised an exception that cannot be pickled:\n{remote_traceback}")
-    )
+def answer_calls(connection: Connection, steps: Shipment) -> None:
+    """The function of a worker process. A call without a function is `install`."""
+    global _installed, _allocate
+    _allocate = connection.allocate
+    try:
+        while True:
+            try:
+                fn, args = connection.receive_blocking()
+                connection.post(((fn or partial(install, steps))(*args), None))
+            except Exception as error:
+                if connection.has_ended:
+                    return
+                connection.post((None, CarriedError(error)))
+            args = None
+            connection.flush_blocking()
+    finally:
+        _installed, _allocate = (), None
 
 
 def _slots(
@@ -87,7 +65,7 @@ def _slots(
         yield Slot.stopped_at(*stop)
 
 
-def run_chunk(steps: Payload | None, inputs: Payload, seconds: float, stacks: bool) -> Payload:
+def run_chunk(steps: Payload | None, values: list[Any], seconds: float, stacks: bool) -> Any:
     """Stops early after `seconds`, so that a slow call does not hold back finished ones.
 
     Gives (outputs, whether they are stacked, the slots that are not DONE, time, time per step).
@@ -96,12 +74,11 @@ def run_chunk(steps: Payload | None, inputs: Payload, seconds: float, stacks: bo
     step_seconds = [0.0] * len(functions) if len(functions) > 1 else None
     outputs: Any = []
     unusual = {}
-    values = inputs.open()
     started = perf_counter()
     for slot in _slots(functions, values, outputs, started + seconds):
         slot.complete_blocking(functions, step_seconds)
         if slot.outcome != DONE:
-            error = RemoteError(slot.detail) if slot.outcome == FAILED else None
+            error = CarriedError(slot.detail) if slot.outcome == FAILED else None
             unusual[len(outputs)] = (slot.outcome, slot.step, error)
             if not (error and slot.step):
                 slot.value = None  # the stage still has the first step's input
@@ -110,9 +87,15 @@ def run_chunk(steps: Payload | None, inputs: Payload, seconds: float, stacks: bo
             break
     elapsed = perf_counter() - started
     packed = None
-    if stacks and len(outputs) > 1 and not unusual:
+    if stacks and len(outputs) > 1 and not unusual and "numpy" in sys.modules:
+        from aiodata.elements.allocator import allocating_with
         from aiodata.elements.stacking import pack_rows
 
-        packed = pack_rows(outputs)
+        with allocating_with(_allocate):
+            packed = pack_rows(outputs)
     result = outputs if packed is None else packed
-    return Payload((result, packed is not None, unusual, elapsed, step_seconds))
+    return result, packed is not None, unusual, elapsed, step_seconds
+
+
+def run_in_payloads(steps: Payload | None, inputs: Payload, *settings: Any) -> Payload:
+    return Payload(run_chunk(steps, inputs.open(), *settings))

@@ -1,23 +1,13 @@
-"""A value that may cross to another process."""
+"""A value that crosses to another process through Ray or a user's executor, or may stay here."""
 
-import pickle
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Sequence
 from typing import Any
 
-_INLINE_BYTES = 8192  # a smaller array costs less to copy than to send apart
+from aiodata.workers import messages
+from aiodata.workers.shipment import Shipment, new_number
+
 _LARGE_BYTES = 1 << 20
-
-
-def dumps_apart(dumps: Callable[..., bytes], value: Any) -> tuple[bytes, list[memoryview]]:
-    """The pickled value without its large arrays, and views of those."""
-    views: list[memoryview] = []
-
-    def stays_inline(buffer: pickle.PickleBuffer) -> bool:
-        if (view := buffer.raw()).nbytes > _INLINE_BYTES:
-            views.append(view)
-        return view.nbytes <= _INLINE_BYTES
-
-    return dumps(value, protocol=5, buffer_callback=stays_inline), views
 
 
 class Payload:
@@ -57,19 +47,32 @@ class _Pickled(Payload):
     def open(self) -> Any:
         # Ray's own arrays are read-only, and each would pin the whole reply in its object store.
         arrays = [array if array.flags.writeable else array.copy() for array in self._arrays]
-        return pickle.loads(self._data, buffers=arrays)
+        return messages.loads(self._data, arrays)
 
 
 def pickled(value: Any) -> Payload:
-    """A payload that is pickled now, once.
+    """A payload that is pickled now, once. Its large arrays stay apart, for Ray to move."""
+    packed = messages.Pickler().pack(value)
+    return _Pickled(b"".join(packed.pieces), messages.as_arrays(packed.buffers))
 
-    Its large arrays stay apart, so that Ray or a worker's shared memory moves them uncopied.
-    """
-    from aiodata.codec.pickling import dumps
 
-    data, views = dumps_apart(dumps, value)
-    if not views:
-        return _Pickled(data, ())
-    import numpy as np  # a worker starts sooner without it
+class StepsPayload(Payload):
+    """Functions for a user's executor. Each copy's random generators draw other numbers."""
 
-    return _Pickled(data, [np.frombuffer(view, np.uint8) for view in views])
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._shipment: Shipment | None = None
+        self._packing = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._packing:
+            self._shipment = self._shipment or Shipment(self._value)
+        return _Shipped, (self._shipment, new_number())
+
+
+class _Shipped(Payload):
+    def __init__(self, shipment: Shipment, number: int) -> None:
+        self._shipment, self._number = shipment, number
+
+    def open(self) -> Any:
+        return self._shipment.open(self._number)

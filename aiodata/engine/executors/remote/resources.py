@@ -11,9 +11,10 @@ from contextlib import (
 )
 from typing import Any
 
-from aiodata.engine.executors.remote.chunks import RemoteError, run_chunk, steps_in
+from aiodata.engine.executors.remote.chunks import run_in_payloads, steps_in
 from aiodata.engine.executors.remote.payload import Payload
 from aiodata.plan.calls.functions import Function, is_awaitable
+from aiodata.workers.errors import CarriedError
 
 LEAVING_SECONDS = 10.0  # how long a resource's exit may take
 
@@ -114,7 +115,7 @@ async def _awaited(result: Any) -> Any:
 _held: dict[bytes, _Held] = {}
 _entering: dict[bytes, threading.Lock] = {}  # a thread pool's threads share one resource
 
-Entry = tuple[bytes | None, RemoteError | None]  # the name of this process's resource, or why not
+Entry = tuple[bytes | None, CarriedError | None]  # the name of this process's resource, or why not
 
 
 def enter(steps: Payload | None = None) -> Entry:
@@ -125,7 +126,7 @@ def enter(steps: Payload | None = None) -> Entry:
             if sent.token not in _held:
                 _held[sent.token] = _Held(sent)
         except Exception as error:
-            return None, RemoteError(error)
+            return None, CarriedError(error)
         return _held[sent.token].name, None
 
 
@@ -138,7 +139,7 @@ def leave(token: bytes, linger: float = 0.0) -> Entry:
         try:
             held.leave()
         except Exception as error:
-            failure = RemoteError(error)
+            failure = CarriedError(error)
     threading.Event().wait(linger)
     return name, failure
 
@@ -146,4 +147,4 @@ def leave(token: bytes, linger: float = 0.0) -> Entry:
 def enter_and_run(token: bytes, steps: Payload, *chunk: Any) -> tuple[Entry, Payload | None]:
     """For a user's executor, where any worker may get any chunk."""
     entry = (_held[token].name, None) if token in _held else enter(steps)
-    return entry, run_chunk(steps, *chunk) if entry[1] is None else None
+    return entry, run_in_payloads(steps, *chunk) if entry[1] is None else None

@@ -1,4 +1,4 @@
-"""The worker of one pool lane: leasing it, giving it the function, and letting it go."""
+"""Looks after one worker of a map: leases it, gives it the function, and lets it go."""
 
 import threading
 import time
@@ -10,11 +10,12 @@ from typing import Any
 from aiodata.engine.executors.remote import chunks, resources
 from aiodata.engine.executors.remote.payload import Payload
 from aiodata.engine.executors.remote.resources import LEAVING_SECONDS
-from aiodata.engine.executors.workers import Worker, WorkerSource
+from aiodata.engine.executors.workers import Lease, WorkerSource
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.threads import in_thread, result_of, settled, start_call
 from aiodata.errors import WorkerError
 from aiodata.log import logger
+from aiodata.workers.shipment import Shipment
 
 MOST_DEATHS = 3
 _LINGER_SECONDS = 0.02
@@ -29,11 +30,11 @@ class StageFault(Exception):
             self.error.__cause__ = cause
 
 
-class LaneWorker:
-    """One worker, which is replaced when it is lost. `token` names the stage's resource."""
+class Supervisor:
+    """Has one worker, and replaces it when it is lost. `token` names the stage's resource."""
 
     def __init__(
-        self, source: WorkerSource, steps: Payload, workers: int, token: bytes | None
+        self, source: WorkerSource, steps: Shipment | Payload, workers: int, token: bytes | None
     ) -> None:
         self.call: Future[Any] | None = None  # one that is running, or that broke the worker
         self.entries: set[bytes] = set()  # a user's executor: where the resource was entered
@@ -42,19 +43,24 @@ class LaneWorker:
         self._steps = steps
         self._workers = workers
         self._token = token
-        self._leasing: Future[Worker] | None = None
-        self._worker: Worker | None = None
+        self._leasing: Future[Lease] | None = None
+        self._worker: Lease | None = None
         self._releasing = threading.Lock()
 
     async def _ask(self, fn: Callable[..., Any], *args: Any) -> Any:
         assert self._worker is not None
         try:
-            self.call = call = self._worker.submit(fn, *args)
+            call = self._worker.submit(fn, *args)
         except RuntimeError as error:  # it was shut down, which is no fault of this element's
             raise BrokenExecutor(error) from error
         if fn is resources.enter_and_run:
             call.add_done_callback(self._note_entry)  # also if nobody waits for it any more
-        await settled(call)
+        return await self._answer_to(call)
+
+    async def _answer_to(self, call: Future[Any]) -> Any:
+        assert self._worker is not None
+        self.call = call
+        await self._worker.wait(call)
         if call.cancelled():
             self.call = None
             raise BrokenExecutor("it cancelled a call")
@@ -66,12 +72,14 @@ class LaneWorker:
         if not call.cancelled() and call.exception() is None and (name := call.result()[0][0]):
             self.entries.add(name)
 
-    async def run_chunk(self, *chunk: Any) -> Any:
-        if self._source.dedicated:
-            return await self._ask(chunks.run_chunk, None, *chunk)
-        if self._token is None:
-            return await self._ask(chunks.run_chunk, self._steps, *chunk)
-        entry, payload = await self._ask(resources.enter_and_run, self._token, self._steps, *chunk)
+    async def run_chunk(self, values: list[Any], *settings: Any) -> Any:
+        """What `chunks.run_chunk` gives, or a `Payload` of that."""
+        if not self._source.needs_payloads:
+            return await self._ask(chunks.run_chunk, None, values, *settings)
+        chunk = (None if self._source.dedicated else self._steps, Payload(values), *settings)
+        if self._source.dedicated or self._token is None:
+            return await self._ask(chunks.run_in_payloads, *chunk)
+        entry, payload = await self._ask(resources.enter_and_run, self._token, *chunk)
         _check(entry)
         return payload
 
@@ -83,7 +91,7 @@ class LaneWorker:
             try:
                 self._worker = await self._lease()
                 if self._source.dedicated:
-                    await self._ask(chunks.install, self._steps)
+                    await self._answer_to(self._worker.install())
                     if self._token is not None:
                         _check(await self._ask(resources.enter))
             except Exception as error:
@@ -95,18 +103,19 @@ class LaneWorker:
                     message = f"a worker could not be given the function: {error!r}"
                     raise StageFault(message, error) from None
 
-    async def _lease(self) -> Worker:
-        leasing = self._leasing = start_call("lease", self._source.lease, self._workers)
+    async def _lease(self) -> Lease:
+        steps = self._steps if isinstance(self._steps, Shipment) else None
+        leasing = self._leasing = start_call("lease", self._source.lease, steps, self._workers)
         await settled(leasing)
         self._leasing = None
         return leasing.result()
 
     def finish(self) -> None:
         """Lets the running call end, so that the resource can be left, and releases. May block."""
-        call = self.call
-        if self._token is not None and call is not None:
-            if self._source.dedicated or not call.cancel():
-                futures.wait([call], GRACE_SECONDS)
+        worker, call = self._worker, self.call
+        if self._token is not None and worker is not None and call is not None:
+            if not call.done() and (self._source.dedicated or not call.cancel()):
+                worker.wait_blocking(call, GRACE_SECONDS)
             if not self._source.dedicated and call.done():
                 self._note_entry(call)
         self.release()
@@ -127,9 +136,11 @@ class LaneWorker:
                 busy = not self._leave(worker)
             worker.release(busy=busy)
 
-    def _leave(self, worker: Worker) -> bool:
+    def _leave(self, worker: Lease) -> bool:
         try:
-            _, failure = worker.submit(resources.leave, self._token).result(LEAVING_SECONDS)
+            call = worker.submit(resources.leave, self._token)
+            worker.wait_blocking(call, LEAVING_SECONDS)
+            _, failure = call.result(0)
         except TimeoutError:
             self.failure = WorkerError(f"a resource did not exit within {LEAVING_SECONDS:g} s")
         except (BrokenExecutor, WorkerError):  # the resource has gone with its process
@@ -147,7 +158,7 @@ def _check(entry: resources.Entry) -> None:
 
 def leave_everywhere(source: WorkerSource, token: bytes, entries: set[bytes]) -> None:
     """An executor cannot address one worker, so all are asked until each has answered. Blocks."""
-    worker, failure, linger = source.lease(1), None, 0.0
+    worker, failure, linger = source.lease(None, 1), None, 0.0
     deadline = time.monotonic() + LEAVING_SECONDS
     try:
         while entries and (left := deadline - time.monotonic()) > 0:

@@ -1,0 +1,202 @@
+"""The user's code, with all that it captured, on its way to workers."""
+
+import contextvars
+import itertools
+import mmap
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from aiodata.workers import generators, memory, messages
+
+_ALIGNMENT = 64
+_numbers = itertools.count(1)
+_numbering = threading.Lock()
+
+
+def new_number() -> int:
+    """For `Shipment.open`: one that this process has not given before."""
+    with _numbering:
+        return next(_numbers)
+
+
+class Shipment:
+    """A value that is pickled once for any number of workers.
+
+    Its large arrays are written once to memory that the workers share. A worker that changes one
+    gets its own copy of those pages. `imports` names modules that the workers will need besides
+    those that the value mentions, so that these are also imported only once.
+    """
+
+    def __init__(self, value: Any, imports: Iterable[str] = ()) -> None:
+        """Raises what pickling raises. May block."""
+        pickler = _Pickler()
+        # The two lists are filled while the value is pickled, and are pickled after it.
+        pickler.pack((value, _Later(pickler.generators), _Later(pickler.definitions)))
+        self.modules = list(dict.fromkeys([*imports, *pickler.modules]))
+        # A connection sends these by number, so a reply does not bring new copies of them.
+        self.definitions = messages.Definitions(pickler.definitions)
+        self.file: int | None = None
+        self._parts: list[Any] = [b"".join(pickler.pieces), *pickler.buffers]
+        self._places: list[memory.Place] = []
+        self._sharing = threading.Lock()
+
+    def open(self, number: int | None = None) -> Any:
+        """A new copy of the value, in a worker.
+
+        With a `number`, each random generator in it draws a sequence of that number's. Without
+        one, they are exact copies, and every worker draws the same.
+        """
+        data, *buffers = self._private_parts()
+        value, captured, definitions = messages.loads(data, buffers)
+        self.definitions.use(definitions)
+        if number is not None:
+            generators.reseed(captured, number)
+        if vars(main := sys.modules["__main__"]).get("__worker__"):
+            # Pickle, type hints and dataclasses look for a script's classes in its module.
+            for each in definitions:
+                if getattr(each, "__module__", None) == "__main__":
+                    setattr(main, each.__qualname__, each)
+        return value
+
+    def _private_parts(self) -> list[Any]:
+        if not self._parts:
+            assert self.file is not None
+            with open(self.file, "rb", closefd=False) as file:
+                whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            return [whole[offset : offset + size] for offset, size in self._places]
+        return [self._parts[0], *map(bytearray, self._parts[1:])]
+
+    def share(self) -> tuple[Any, ...]:
+        """The arguments of `arrived`. The worker also needs `file`, if there is one. May block."""
+        with self._sharing:
+            is_large = sum(map(len, self._parts)) > messages.SMALL_BYTES
+            if is_large and self.file is None and (file := memory.new_file()) is not None:
+                self._keep(file)
+                self._write(file)
+        return (self.modules, [], self._places) if self._places else self.__reduce__()[1]
+
+    def _write(self, file: int) -> None:
+        places = []
+        with open(file, "wb", closefd=False) as writer:
+            for part in self._parts:
+                places.append((writer.seek(-writer.tell() % _ALIGNMENT, os.SEEK_CUR), len(part)))
+                writer.write(part)
+        self._places = places
+
+    def _keep(self, file: int) -> None:
+        self.file = file
+        self._close_file: Callable[[], object] = weakref.finalize(self, os.close, file)
+
+    def close(self) -> None:
+        """Frees this process's hold on the shared memory. Workers that have started keep theirs."""
+        with self._sharing:
+            if self.file is not None:
+                self.file, self._places = None, []
+                self._close_file()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For Ray and other pools."""
+        data, *buffers = self._parts
+        return arrived, (self.modules, [data, *messages.as_arrays(buffers)], [])
+
+
+def arrived(
+    modules: list[str], parts: list[Any], places: list[memory.Place], file: int | None = None
+) -> Shipment:
+    shipment = Shipment.__new__(Shipment)
+    shipment.modules, shipment._parts, shipment._places = modules, parts, places
+    shipment.definitions = messages.Definitions()
+    shipment.file, shipment._sharing = None, threading.Lock()
+    if file is not None:
+        shipment._keep(file)
+    return shipment
+
+
+class _Later:
+    def __init__(self, items: list[Any]) -> None:
+        self._items = items
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (tuple(self._items),)
+
+
+class _Pickler(messages.Pickler):
+    """Notes what the value is made of, and gives a worker what a fork of this process would."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules: list[str] = []
+        self.generators: list[Any] = []
+        self.definitions: list[Any] = []
+        self._generator_types = generators.generator_types()
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, self._generator_types):
+            if library := generators.library_of(value):  # as in `from random import choice`
+                return generators.global_generator, (library,)
+            self.generators.append(value)
+        elif kind is contextvars.ContextVar:
+            return _context_variable, (value.name, *contextvars.Context().run(_default_of, value))
+        elif kind is threading.local:
+            return kind, ()
+        elif self._ndarray and issubclass(kind, self._ndarray) and (mapped := _in_a_file(value)):
+            return mapped
+        reduced = super().reducer_override(value)
+        is_named = issubclass(kind, type | FunctionType | BuiltinFunctionType)
+        if kind is object or (is_named and reduced is not NotImplemented):
+            self.definitions.append(value)
+        elif is_named:
+            self._needs(value.__module__)
+        elif issubclass(kind, ModuleType):
+            self._needs(value.__name__)
+        elif kind is CodeType:  # it may import them when it is called
+            self._needs(*value.co_names)
+        return reduced
+
+    def _needs(self, *names: Any) -> None:
+        self.modules += [name for name in names if name in sys.modules and name != "__main__"]
+
+
+def _default_of(variable: contextvars.ContextVar[Any]) -> list[Any]:
+    try:
+        return [variable.get()]
+    except LookupError:
+        return []
+
+
+def _context_variable(name: str, *default: Any) -> contextvars.ContextVar[Any]:
+    settings = {"default": default[0]} if default else {}
+    return contextvars.ContextVar(name, **settings)
+
+
+def _in_a_file(array: Any) -> tuple[Any, ...] | None:
+    """An array over a `np.memmap` may be larger than the memory. Workers map its file too."""
+    whole = array
+    while hasattr(whole.base, "base"):
+        whole = whole.base
+    np = sys.modules["numpy"]
+    if type(array) not in (np.ndarray, np.memmap) or not isinstance(whole, np.memmap):
+        return None
+    if whole.mode == "c" or not whole.filename or not os.path.isfile(whole.filename):
+        return None
+    mode = "r" if whole.mode == "r" else "r+"
+    file = (os.fspath(whole.filename), np.uint8, mode, whole.offset, whole.nbytes)
+    start = array.ctypes.data - whole.ctypes.data
+    return _mapped, (type(array), file, (array.shape, array.dtype, start, array.strides))
+
+
+def _mapped(kind: type, file: tuple[Any, ...], layout: tuple[Any, ...]) -> Any:
+    import numpy as np
+
+    whole = np.memmap(*file)
+    shape, dtype, start, strides = layout
+    array: Any = np.ndarray(shape, dtype, whole, start, strides).view(kind)
+    if kind is np.memmap:  # so that it has `filename`, and `flush` works
+        vars(array).update(vars(whole))
+    return array

@@ -1,0 +1,144 @@
+"""A function that runs in another process, with a connection to it."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any, Self
+
+import anyio
+
+from aiodata.workers import main, memory, messages
+from aiodata.workers.connection import Connection, Hangup
+from aiodata.workers.cores import environment_with
+from aiodata.workers.errors import WorkerDied
+from aiodata.workers.processes import Process, process_for, socket_pair
+from aiodata.workers.shipment import Shipment, new_number
+
+_PATIENCE_SECONDS = 2.0
+_DYING_SECONDS = 0.5
+
+
+class Worker:
+    """Calls `fn(connection, shipment, *args)` in a process, on uvloop if it is async.
+
+    `async with` starts and stops it. `connection.receive` reports how it ends: by returning, by
+    raising, or by dying. Its libraries use at most `threads` threads. It sees the environment,
+    folder and `sys.path` of the moment that it starts, ignores Ctrl-C, and ends with this process.
+    Random generators that its modules hold draw other numbers than in any other worker.
+    """
+
+    connection: Connection  # once it has started
+
+    def __init__(
+        self, fn: Callable[..., Any], shipment: Shipment, *args: Any, threads: int | None = None
+    ) -> None:
+        self._call = fn, args
+        self._shipment = shipment
+        self._threads = threads
+        self._process: Process | None = None
+        self._is_stopped = False
+        self._lifetime = threading.Lock()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await anyio.to_thread.run_sync(self.start)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(self.stop)
+
+    @property
+    def pid(self) -> int | None:
+        """None until the process exists, and after `stop`."""
+        return process.pid if (process := self._process) else None
+
+    def start(self) -> None:
+        """Does not wait until the function runs: messages can be sent at once. May block."""
+        with self._lifetime, contextlib.ExitStack() as handed_over:
+            if self._is_stopped:
+                return
+            call, shipment = messages.dumps(self._call), self._shipment
+            shared = shipment.share()
+            modules = [self._call[0].__module__, *shipment.modules]
+            modules = [name for name in modules if name != "__main__"]
+            surroundings = main.Surroundings.here(environment_with(self._threads), modules)
+            ours, theirs = socket_pair()
+            handed_over.enter_context(theirs)
+            files = {"requests": memory.new_file(), "replies": memory.new_file()}
+            self.connection = connection = _Connection(
+                ours, files["requests"], files["replies"], shipment.definitions
+            )
+            try:
+                self._process = connection.process = process = process_for(surroundings)
+            except BaseException:
+                connection.close()
+                raise
+            process.on_end = connection.hang_up  # its own children may keep the socket open
+            files |= {"socket": theirs.fileno(), "shipment": shipment.file, **_output_files()}
+            named = {name: file for name, file in files.items() if file is not None}
+            with contextlib.suppress(ConnectionError):  # it has died, which `receive` reports
+                shared_socket = None
+                if sys.platform == "win32":
+                    named, shared_socket = {}, theirs.share(process.pid)
+                job = main.Job(surroundings, new_number(), call, shared, [*named], shared_socket)
+                main.send_order(process.control, job, [*named.values()])
+
+    def kill(self) -> None:
+        """Does not wait. Any thread may call it at any time. `stop` must follow."""
+        if (process := self._process) is not None:
+            process.kill()
+
+    def stop(self, patience: float = _PATIENCE_SECONDS) -> None:
+        """Ends the connection, and frees its memory. No task may be waiting on it. May block.
+
+        The function's next `receive` raises `ConnectionClosed`. If it returns within `patience`
+        seconds, its process is kept for another worker. If not, that is killed.
+        """
+        with self._lifetime:
+            process, self._process, self._is_stopped = self._process, None, True
+            if process is None:
+                return
+            if not patience or process.pid is None or process.is_doomed:
+                process.end()
+            else:
+                self.connection.hang_up()
+                process.retire(patience)
+            self.connection.close()
+
+
+def _output_files() -> dict[str, int]:
+    """They may have been redirected since the process was started."""
+    streams = {"stdout": sys.__stdout__, "stderr": sys.__stderr__}
+    files = {}
+    for name, stream in streams.items():
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # it is missing or closed
+            os.fstat(stream.fileno())  # type: ignore[union-attr]
+            files[name] = stream.fileno()  # type: ignore[union-attr]
+    return files
+
+
+class _Connection(Connection):
+    """At this end, a hang-up means that the process is dying."""
+
+    process: Process
+
+    async def _explained(self, ending: Exception) -> Exception:
+        if not isinstance(ending, Hangup):
+            return ending
+        return await anyio.to_thread.run_sync(self._explained_blocking, ending)
+
+    def _explained_blocking(self, ending: Exception) -> Exception:
+        if not isinstance(ending, Hangup):
+            return ending
+        futures.wait([self.process.ended], _DYING_SECONDS)  # for its own status
+        self.process.end()
+        status = self.process.ended.result() if self.process.ended.done() else "unknown"
+        self._ending = WorkerDied(f"the process ended with status {status}")
+        return self._ending
