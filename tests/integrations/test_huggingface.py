@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 
-from aiodata import CheckpointError, Dataset, ShardingError
+from aiodata import CheckpointError, Dataset, ShardingError, stateless
 from aiodata.testing import assert_contract, assert_partition
 
 pytestmark = [
@@ -17,10 +17,10 @@ OPENED = []
 
 @pytest.fixture(autouse=True)
 def _imports():
-    global datasets, from_dataset
+    global datasets, from_dataset, to_causal_lm
     import datasets
 
-    from aiodata.integrations.huggingface import from_dataset
+    from aiodata.integrations.huggingface import from_dataset, to_causal_lm
 
 
 def table(count=24):
@@ -168,6 +168,14 @@ STREAMS = {
     "skip": lambda: stream().skip(9),
     "with_indices": lambda: stream().map(lambda row, n: {"n": n}, with_indices=True),
     "interleaved": lambda: datasets.interleave_datasets([stream(), stream().skip(15)]),
+    "last batch dropped": lambda: stream().map(
+        stateless(dict), batched=True, batch_size=8, drop_last_batch=True
+    ),
+    "by batch": lambda: table().to_iterable_dataset(4).map(longest, batched=True, batch_size=5),
+    "filtered by batch": lambda: stream().filter(
+        lambda batch: [n > min(batch["id"]) for n in batch["id"]], batched=True, batch_size=4
+    ),
+    "batches": lambda: stream().batch(4),
     "held out": lambda: stream().shuffle(seed=0, buffer_size=5).take(9),
 }
 
@@ -180,6 +188,20 @@ async def test_a_stream_gives_its_own_rows_on_any_number_of_workers(kind):
         await assert_partition(from_dataset(ds), num_workers=workers)
 
 
+def test_a_batched_function_that_is_marked_stateless_leaves_each_worker_its_own_shards():
+    keeps = stateless(lambda batch: [n % 2 == 0 for n in batch["id"]])
+    marked = stream().map(stateless(lambda batch: batch), batched=True).filter(keeps, batched=True)
+    assert ids(from_dataset(marked).auto_shard(2, 1)) == [6, 8, 10, 18, 20, 22]
+    assert OPENED == [1, 3]
+
+
+def test_the_rows_that_a_stream_holds_out_are_the_same_in_each_epoch():
+    shuffled = stream().shuffle(seed=0, buffer_size=5)
+    for part in (shuffled.skip(9).shuffle(seed=1), stream().skip(9).shuffle(seed=1)):
+        source = from_dataset(part)
+        assert all(sorted(ids(source)) == sorted(ids(part)) for _ in range(3))
+
+
 def test_a_stream_of_tables_gives_a_table_for_each_row():
     rows = list(from_dataset(table(4).to_iterable_dataset(2).with_format("arrow")))
     assert [row["id"].to_pylist() for row in rows] == [[0], [1], [2], [3]]
@@ -189,6 +211,8 @@ SHUFFLED = {
     "table": lambda: from_dataset(table()).global_shuffle(seed=0),
     "stream": lambda: from_dataset(stream()).shuffle(5, seed=0),
     "shuffled stream": lambda: from_dataset(stream().shuffle(seed=0, buffer_size=4)),
+    "shuffled whole": lambda: from_dataset(stream().take(24).shuffle(seed=0, buffer_size=4)),
+    "shuffled, batched": lambda: from_dataset(stream().shuffle(seed=0).map(dict, batched=True)),
     "shuffled arrow": lambda: from_dataset(table().to_iterable_dataset(4).shuffle(seed=0)),
 }
 
@@ -271,3 +295,74 @@ def test_bad_arguments_are_named():
         from_dataset(datasets.DatasetDict(train=table()))
     with pytest.raises(TypeError, match="must be a datasets"):
         from_dataset([1])
+
+
+def tiny_model(architecture, attention):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
+    sizes |= {"intermediate_size": 32, "num_key_value_heads": 2, "initializer_range": 0.3}
+    config = transformers.AutoConfig.for_model(
+        architecture, **sizes, bos_token_id=0, eos_token_id=0
+    )
+    return transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=attention
+    ).eval()
+
+
+def chats(masked_by):
+    """Documents, and the labels that each should have."""
+    rng = np.random.default_rng(0)
+    for number, length in enumerate([5, 9, 2, 14, 3, 7, 1, 11]):
+        tokens, counts = rng.integers(1, 50, length), np.arange(length) >= length // 2
+        labels = tokens if masked_by is None else np.where(counts, tokens, -100)
+        row = {"id": number, "input_ids": tokens, "attention_mask": [1] * length}
+        if masked_by is not None:
+            row[masked_by] = labels if masked_by == "labels" else counts
+        yield row, labels
+
+
+@pytest.mark.parametrize("masked_by", [None, "labels", "assistant_masks"])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_the_packed_loss_is_that_of_the_documents_one_by_one(architecture, attention, masked_by):
+    import torch
+
+    model, examples = tiny_model(architecture, attention), list(chats(masked_by))
+    total = count = 0
+    for row, labels in examples:
+        scores = model(input_ids=torch.tensor(row["input_ids"])[None]).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(
+            scores, torch.tensor(labels[1:]), reduction="sum"
+        )
+        count += (labels[1:] != -100).sum()
+    rows = Dataset.from_sequence([row for row, _ in examples]).pack(16, "best_fit")
+    (batch,) = rows.batch(8).apply(to_causal_lm())
+    assert len(batch["input_ids"]) > 1
+    assert model(**batch).loss.item() == pytest.approx(total.item() / count, rel=1e-5)
+
+
+def test_flash_attention_is_told_where_the_segments_of_all_rows_are():
+    rows = Dataset.from_sequence([[1] * 9, [2]]).pack(4, padding_values=-1)
+    (batch,) = rows.batch(3).apply(to_causal_lm())
+    assert batch["cu_seq_lens_q"].tolist() == [0, 4, 8, 9, 10, 12]
+    assert (batch["max_length_k"], batch["input_ids"].min()) == (4, 0)
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ({"ids": [1, 2]}, "needs the field 'input_ids'"),
+        ({"input_ids": [1, 2], "mask": [0, 1]}, "Name a mask 'loss_mask'"),
+        ({"input_ids": [1, 2], "loss_mask": [0.5, 1]}, "only 0 and 1"),
+        ({"input_ids": [1, 0], "attention_mask": [1, 0]}, "tokenize without padding"),
+    ],
+)
+def test_what_would_give_another_loss_is_refused(document, message):
+    rows = Dataset.from_sequence([document]).pack(4)
+    with pytest.raises(ValueError, match=message):
+        list(rows.batch(1).apply(to_causal_lm()))
+    with pytest.raises(TypeError, match="after pack and batch"):
+        list(rows.apply(to_causal_lm()))

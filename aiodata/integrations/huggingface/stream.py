@@ -13,9 +13,14 @@ import datasets
 import numpy as np
 
 from aiodata.dataset import Dataset
-from aiodata.engine.stages.sources.lookup import LOOKS_UP, Items, positions
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.stage import Stage, runs
+from aiodata.engine.stages.sources.lookup import LOOKS_UP, GatherStage, Items, positions
 from aiodata.integrations.huggingface.table import is_plain
+from aiodata.log import advise
+from aiodata.plan.calls.functions import stateless
 from aiodata.plan.node import Trait, plan_node
+from aiodata.plan.sharding.launcher import ALONE, workers_so_far
 
 # The library has no public way to list a stream's steps, so they go by their classes' names.
 _SHUFFLE = "BufferShuffledExamplesIterable"
@@ -29,6 +34,7 @@ _SHARD_STEPS = _ARROW_STEPS | {
     "ExamplesIterable", "FormattedExamplesIterable", "MappedExamplesIterable",
     "FilteredExamplesIterable",
 }  # fmt: skip
+_SLICES = ("TakeExamplesIterable", "SkipExamplesIterable", "StepExamplesIterable")
 _ARROW_ROWS_AT_ONCE = 256
 
 
@@ -47,11 +53,29 @@ class _Shards(Items):
         return self.why_varies
 
 
+class _Epoch(_Shards):
+    """Stands for the one shard of a shuffled stream that cannot be split, and gives the epoch."""
+
+    declares = _Shards.declares | Trait.PER_EPOCH
+
+
+@runs(_Epoch)
+def _start_epoch(node: _Epoch, context: Context) -> Stage:
+    return GatherStage(node, context, lambda wanted: [context.epoch] * len(wanted))
+
+
 def stream_rows(ds: datasets.IterableDataset, name: str | None) -> Dataset[Any]:
     steps = list(_steps(ds._ex_iterable))
     splits = ds._distributed is None and all(map(_works_by_shard, steps))
+    if splits and any(map(_batches_cross_shards, steps)):
+        splits = False
+        if ds.num_shards > 1 and workers_so_far() != ALONE:
+            advise(
+                "every worker reads all of this stream, as its batches may span shards. If a "
+                "batched function treats each row by itself, wrap it in aiodata.stateless"
+            )
     count = ds.num_shards if splits else 1
-    numbers = _Shards(
+    numbers = (_Epoch if not splits and _may_reshuffle(steps) else _Shards)(
         inputs=positions(count), data=range(count), why_varies=_why_varies(ds, steps), name=name
     )
     shards: Dataset[Any] = Dataset(numbers)
@@ -77,6 +101,22 @@ def _works_by_shard(step: Any) -> bool:
     return type(step).__name__ in _SHARD_STEPS and not vars(step).get("with_indices")
 
 
+def _batches_cross_shards(step: Any) -> bool:
+    """Whether its rows may depend on where a batch ends. Only the user can say that they do not."""
+    fields = vars(step)
+    if not fields.get("batched") or fields["batch_size"] == 1:
+        return False
+    function = fields.get("mask_function", fields["function"])
+    return bool(fields["drop_last_batch"]) or stateless(function) is not function
+
+
+def _may_reshuffle(steps: list[Any]) -> bool:
+    """Whether it is shuffled, and a new order leaves every take and skip the same rows."""
+    sliced = (above for step in steps if type(step).__name__ in _SLICES for above in _steps(step))
+    is_shuffled = any(type(step).__name__ == _SHUFFLE for step in steps)
+    return is_shuffled and not any("generator" in vars(step) for step in sliced)
+
+
 def _seed_of(step: Any) -> int:
     entropy = step.generator.bit_generator.seed_seq.entropy
     return entropy if isinstance(entropy, int) else int(entropy[0])
@@ -96,8 +136,12 @@ def _with_epoch(number: int, rng: np.random.Generator) -> tuple[int, int]:
     return number, int(rng.integers(1, 2**31))
 
 
-def _open_whole(ds: datasets.IterableDataset, _number: int) -> Dataset[Any]:
-    return _replayable(copy.copy(ds))
+def _open_whole(ds: datasets.IterableDataset, epoch: int) -> Dataset[Any]:
+    if not epoch:
+        return _replayable(copy.copy(ds))
+    whole = ds.shard(1, 0)  # a copy would share its epoch with the user's object
+    whole.set_epoch(ds.epoch + epoch)
+    return _replayable(whole)
 
 
 def _open_shard(ds: datasets.IterableDataset, number: int) -> Dataset[Any]:
