@@ -1,39 +1,49 @@
-"""NATS JetStream: an acknowledging source on a pull consumer, and a writer. Both run on nats-py."""
+"""NATS JetStream: a source on a pull consumer, and a writer. Both run on nats-py."""
 
 import asyncio
 import contextlib
-import copy
+import dataclasses
 import math
 import uuid
+from collections import deque
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import Any
 
-import anyio
-
-from aiodata import AiodataError, Dataset, Source, arguments
-from aiodata.integrations.publishing import Readable, check_readable, checked_name, publish
+from aiodata import AiodataError, Dataset, arguments, write
+from aiodata.integrations import brokers
+from aiodata.integrations.brokers import BrokerSink, BrokerSource, Position, Readable, checked_name
 from aiodata.log import logger
 
 try:
     from nats import errors
     from nats.aio.msg import Msg
     from nats.js import JetStreamContext
-    from nats.js.api import AckPolicy, ConsumerConfig
-    from nats.js.errors import NoStreamResponseError, NotFoundError, ServiceUnavailableError
+    from nats.js.api import AckPolicy, ConsumerConfig, ConsumerInfo, DeliverPolicy, RetentionPolicy
+    from nats.js.errors import (
+        APIError,
+        NoStreamResponseError,
+        NotFoundError,
+        ServiceUnavailableError,
+    )
 except ImportError as error:
     raise ImportError("NATS needs nats-py: pip install nats-py") from error
 
 __all__ = ["read_stream", "write_stream"]
 
-
-_QUIET_SECONDS = 5.0  # how long one request waits for a message
-_BACKLOG_SECONDS = 0.25  # the same when messages were waiting, which others may have taken
+_BACKLOG_SECONDS = 0.25  # how long a fetch waits for messages that others may have taken
+_SHORTEST_WAIT_SECONDS = 0.001  # the least max_expires that a server allows
+_PROBE_SECONDS = 5.0  # how often a fetch tries to ask for more again
 _ANSWER_SECONDS = 2.0
 _BACKOFF_SECONDS = 0.1
+_YEAR_SECONDS = 365 * 24 * 3600
 _MESSAGE_ID = "Nats-Msg-Id"
+_OURS = "aiodata keeps this consumer's position in a checkpoint"
+_NOT_READY, _TOO_BUSY = 10008, 429  # the server's codes for a refusal that passes
 # While the client reconnects, or the server starts. The client itself decides when to give up.
 _PASSING = (TimeoutError, errors.NoRespondersError, errors.OutboundBufferLimitError)
+_UNAVAILABLE = (*_PASSING, ServiceUnavailableError)
 
 
 def read_stream(
@@ -41,15 +51,21 @@ def read_stream(
     stream: str,
     consumer: str,
     *,
+    position: Position = "broker",
     config: ConsumerConfig | None = None,
     count: int = 256,
+    skip_deleted: bool = False,
     name: str | None = None,
 ) -> Dataset[Msg]:
     """nats-py's messages from the durable pull `consumer` of `stream`, without end.
 
     Each is acknowledged as soon as it is finished, and until then its lease is extended. Readers
-    of the same consumer share its messages. A missing consumer is created with `config`. Up to
-    `count` messages are fetched at a time.
+    of the same consumer share its messages. A missing consumer is created with `config`, whose
+    `max_ack_pending` is unlimited by default. Up to `count` messages are fetched at a time.
+
+    With `position="checkpoint"` there is one reader, which makes `consumer` anew at the position
+    in the checkpoint. Its messages have no connection, so that a checkpoint can hold them. Those
+    that the stream has dropped unread are an error, unless `skip_deleted` is set.
 
     >>> async def show(js):
     ...     async for message in read_stream(js, "ORDERS", "billing"):
@@ -58,12 +74,13 @@ def read_stream(
     if config is not None and not isinstance(config, ConsumerConfig):
         raise TypeError(f"config must be a nats.js.api.ConsumerConfig, got {config!r}")
     make = partial(
-        _Stream,
+        NatsPosition if brokers.in_checkpoint(position) else NatsMember,
         _checked_context(js),
         checked_name("stream", stream),
         checked_name("consumer", consumer),
         config or ConsumerConfig(),
         arguments.integer("count", count, 1),
+        arguments.flag("skip_deleted", skip_deleted),
     )
     return Dataset.from_source(make, name=name or "read_stream")
 
@@ -87,7 +104,6 @@ async def write_stream(
     >>> async def copy(js):
     ...     await write_stream(read_stream(js, "IN", "copy"), js, "out.copied")
     """
-    check_readable(ds)
     _checked_context(js)
     if not callable(subject):
         checked_name("subject", subject)
@@ -95,13 +111,12 @@ async def write_stream(
         raise TypeError(f"message_id must be a function of the element, got {message_id!r}")
     batch_size = arguments.integer("batch_size", batch_size, 1)
     patience = arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True)
-    writer = _Writer(js, subject, message_id, math.inf if patience is None else patience)
-    return await publish(ds, writer.send, batch_size)
+    return await write(ds, partial(_Writer, js, subject, message_id, patience, batch_size))
 
 
 def _checked_context(js: Any) -> JetStreamContext:
     if not isinstance(js, JetStreamContext):
-        raise TypeError(f"js must be what client.jetstream() returns, got a {type(js).__name__}")
+        raise brokers.wrong_type("js", "what client.jetstream() returns", js)
     return js
 
 
@@ -109,57 +124,136 @@ def _number(message: Msg) -> int:
     return int(message.metadata.sequence.stream)
 
 
-class _Stream(Source[Msg]):
-    ack_order = "any"
+class _Consumer(BrokerSource[Msg]):
+    """Fetches within the consumer's max_batch and max_expires.
+
+    nats-py shows neither limit, and makes a refused fetch look like an empty one. So a fetch that
+    gets nothing while messages wait halves what the next asks for. Now and then that is doubled.
+    """
 
     def __init__(
-        self, js: JetStreamContext, stream: str, consumer: str, config: ConsumerConfig, count: int
+        self,
+        js: JetStreamContext,
+        stream: str,
+        consumer: str,
+        config: ConsumerConfig,
+        count: int,
+        skip_deleted: bool,
     ) -> None:
+        super().__init__(skip_deleted)
         self._js = js
         self._stream = stream
         self._consumer = consumer
         self._config = config
-        self._count = count
-        self._in_work: dict[int, Msg] = {}  # by number in the stream
+        self._count = self._max_batch = count
+        self._max_wait = brokers.QUIET_SECONDS
+        self._probe_at = 0.0
         self._backlog = 0  # as the last message told it
-        self._most_in_work = math.inf  # past this the server sends no more
 
-    async def open(self) -> None:
-        config = copy.copy(self._config)  # the client writes to it
-        if config.max_ack_pending is None:
-            config.max_ack_pending = -1  # Options.max_unacked is the limit, and batches know of it
+    async def _subscribe(self, **changes: Any) -> ConsumerInfo:
+        config = dataclasses.replace(self._config, **changes)
         self._subscription = await self._js.pull_subscribe(
             config.filter_subject or "", self._consumer, self._stream, config
         )
         try:
-            found = (await self._subscription.consumer_info()).config
-            if found.ack_policy != AckPolicy.EXPLICIT or found.deliver_subject:
-                raise AiodataError(
-                    f"the consumer {self._consumer!r} must be a pull consumer with the ack policy "
-                    "'explicit', since its messages are acknowledged one by one"
-                )
+            info = await self._info()
+            self._check(info.config)
         except BaseException:
             await self._subscription.unsubscribe()
             raise
-        if found.max_ack_pending and found.max_ack_pending > 0:
-            self._most_in_work = found.max_ack_pending
-        lease = min([found.ack_wait or 30.0, *(found.backoff or ())])
-        self._renewer = asyncio.create_task(self._keep_leases(lease / 4))
+        return info
 
-    async def read(self) -> list[Msg]:
+    def _check(self, config: ConsumerConfig) -> None:
+        raise NotImplementedError
+
+    async def _info(self) -> ConsumerInfo:
+        info = await self._js.consumer_info(self._stream, self._consumer)
+        self.lag = info.num_pending
+        return info
+
+    async def _look_at_lag(self) -> None:
+        with contextlib.suppress(errors.Error, TimeoutError):  # reads meet it too, if it lasts
+            await self._info()
+
+    async def _fetch(self) -> list[Msg]:
         # The client holds messages back until it has as many as were asked for.
-        wanted = min(self._count, self._backlog)
+        wanted = max(1, min(self._max_batch, self._backlog))
+        wait = self._max_wait if wanted == 1 else min(self._max_wait, _BACKLOG_SECONDS)
+        with contextlib.suppress(*_UNAVAILABLE):
+            if fetched := await self._subscription.fetch(wanted, wait):
+                self.lag = self._backlog = fetched[-1].metadata.num_pending
+                self._ask_for_more()
+                return list(fetched)
+        self._backlog = 0
         try:
-            fetched = await self._subscription.fetch(
-                wanted or 1, _BACKLOG_SECONDS if wanted else _QUIET_SECONDS
+            info = await self._info()  # a deleted consumer looks like a quiet one, until this
+            is_full = 0 < (info.config.max_ack_pending or 0) <= info.num_ack_pending
+            if info.num_pending >= wanted and not is_full:
+                await self._ask_for_less(wanted)
+            await self._found_nothing(info)
+        except _UNAVAILABLE:
+            await asyncio.sleep(_BACKOFF_SECONDS)
+        return []
+
+    def _ask_for_more(self) -> None:
+        if monotonic() > self._probe_at:
+            self._probe_at = monotonic() + _PROBE_SECONDS
+            self._max_batch = min(self._count, 2 * self._max_batch)
+            self._max_wait = min(brokers.QUIET_SECONDS, 2 * self._max_wait)
+
+    async def _ask_for_less(self, wanted: int) -> None:
+        self._probe_at = monotonic() + _PROBE_SECONDS
+        if wanted > 1:
+            self._max_batch = wanted // 2
+        elif self._max_wait > _SHORTEST_WAIT_SECONDS:
+            self._max_wait /= 2
+        else:
+            await asyncio.sleep(_BACKOFF_SECONDS)  # no limit is the cause: it may be paused
+
+    async def _found_nothing(self, info: ConsumerInfo) -> None:
+        raise NotImplementedError
+
+    async def _confirm(self, messages: list[Msg]) -> None:
+        """Acknowledges them. The answer to the last stands for all, since they go in order."""
+        try:
+            for message in messages[:-1]:
+                await message.ack()
+            if messages:
+                await messages[-1].ack_sync(_ANSWER_SECONDS)
+        except _PASSING as error:
+            self.record("ack_failed")
+            logger.warning("nats: an ack for %r failed: %r", self._consumer, error)
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        with contextlib.suppress(errors.Error):
+            await self._subscription.unsubscribe()
+
+
+class NatsMember(_Consumer):
+    """A reader of a consumer that keeps the position, and may have other readers."""
+
+    ack_order = "any"
+
+    async def _open(self) -> None:
+        self._in_work: dict[int, Msg] = {}  # by number in the stream
+        self._old: list[Msg] = []
+        self._is_stalled = False
+        # Options.max_unacked is the limit by default, since batches know of it.
+        info = await self._subscribe(max_ack_pending=self._config.max_ack_pending or -1)
+        lease = min([info.config.ack_wait or 30.0, *(info.config.backoff or ())])
+        self._every(lease / 4, self._renew_leases)
+        self._every(brokers.LAG_SECONDS, self._look_at_lag)
+
+    def _check(self, config: ConsumerConfig) -> None:
+        if config.ack_policy != AckPolicy.EXPLICIT or config.deliver_subject:
+            raise AiodataError(
+                f"the consumer {self._consumer!r} must be a pull consumer with the ack policy "
+                "'explicit', since its messages are acknowledged one by one"
             )
-        except (*_PASSING, ServiceUnavailableError):
-            self._backlog = 0
-            if not wanted:
-                await self._look_for_cause()
-            return []
-        self._backlog = fetched[-1].metadata.num_pending
-        return [message for message in fetched if self._admit(message)]
+
+    async def _read(self) -> list[Msg]:
+        return [message for message in await self._fetch() if self._admit(message)]
 
     def _admit(self, message: Msg) -> bool:
         number = _number(message)
@@ -171,127 +265,237 @@ class _Stream(Source[Msg]):
         self._in_work[number] = message
         return True
 
-    async def _look_for_cause(self) -> None:
-        """A consumer that was deleted, or is at its limit, looks like a quiet one."""
-        if len(self._in_work) >= self._most_in_work:
+    async def _found_nothing(self, info: ConsumerInfo) -> None:
+        if 0 < (info.config.max_ack_pending or 0) <= len(self._in_work) and not self._is_stalled:
+            self._is_stalled = True
             logger.warning(
                 "nats: %d messages are in work, which is the max_ack_pending of consumer %r, so "
                 "no more come. Raise it, or set Options.max_unacked to it",
                 *(len(self._in_work), self._consumer),
             )
-        try:
-            await self._subscription.consumer_info()
-        except (*_PASSING, ServiceUnavailableError):
-            await anyio.sleep(_BACKOFF_SECONDS)
 
-    async def _keep_leases(self, interval: float) -> None:
-        old: list[Msg] = []
-        while True:
-            await anyio.sleep(interval)
-            with contextlib.suppress(errors.Error):  # `read` and `ack` meet it too, if it lasts
-                for message in old:
-                    if not message.is_acked:
-                        await message.in_progress()
-            old = list(self._in_work.values())
+    async def _renew_leases(self) -> None:
+        with contextlib.suppress(errors.Error):  # `read` and `ack` meet it too, if it lasts
+            for message in self._old:
+                if not message.is_acked:
+                    await message.in_progress()
+        self._old = list(self._in_work.values())
 
     async def ack(self, elements: list[Msg]) -> None:
         # The user's own ack(), nak() or term() stands.
-        *others, last = [message for message in elements if not message.is_acked] or [None]
-        try:
-            for message in filter(None, others):
-                await message.ack()
-            if last is not None:
-                await last.ack_sync(_ANSWER_SECONDS)
-        except _PASSING as error:
-            self.record("ack_failed")
-            logger.warning("nats: messages may come again, as an ack failed: %r", error)
+        await self._confirm([message for message in elements if not message.is_acked])
         for message in elements:
             if self._in_work.get(number := _number(message)) is message:
                 del self._in_work[number]
 
     async def aclose(self) -> None:
-        self._renewer.cancel()
-        await asyncio.wait([self._renewer])
+        await super().aclose()
         with contextlib.suppress(errors.Error):  # the leases run out by themselves
-            await self._subscription.unsubscribe()
             if self._in_work:
                 # This makes the server drop our last request. It would spend a message on that.
-                await self._subscription.consumer_info()
+                await self._info()
             for message in self._in_work.values():
                 if not message.is_acked:
                     await message.nak()  # so that another reader gets it at once
 
 
+class NatsPosition(_Consumer):
+    """The one reader of a consumer, which it makes anew wherever deliveries went missing."""
+
+    def __init__(self, *others: Any) -> None:
+        super().__init__(*others)
+        self._position: int | None = None  # the last number in the stream that it has passed
+        self._newest = 0  # the stream's last number, when a fetch last found nothing
+        self._unconfirmed: deque[Msg] = deque()  # the last message of each read
+        self._is_new = True
+
+    def _name(self) -> str:
+        return f"the NATS stream {self._stream!r}"
+
+    def get_state(self) -> dict[str, Any]:
+        return brokers.new_state(self._name(), sequence=self._position)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        brokers.check_state(state, self._name())
+        self._position = state["sequence"]
+
+    async def _open(self) -> None:
+        retention = (await self._js.stream_info(self._stream)).config.retention
+        if retention != RetentionPolicy.LIMITS:
+            raise AiodataError(
+                f"{self._name()} drops messages by its consumers' acks, so it cannot go back to "
+                'a checkpoint. Give it the retention "limits", or use position="broker"'
+            )
+        await self._start_over()
+        self._every(brokers.LAG_SECONDS, self._look_at_lag)
+
+    def _check(self, config: ConsumerConfig) -> None:
+        if config.description != _OURS:
+            raise AiodataError(
+                f'position="checkpoint" makes its consumer anew, but {self._consumer!r} was made '
+                "by something else. Name a consumer that does not exist"
+            )
+
+    async def _start_over(self) -> None:
+        if self._position is not None:
+            self._position, _ = await self._going_on_from(self._position)
+        with contextlib.suppress(NotFoundError):
+            self._check((await self._info()).config)
+            await self._js.delete_consumer(self._stream, self._consumer)
+        start: dict[str, Any] = {}
+        if self._position is not None:
+            start = {"deliver_policy": DeliverPolicy.BY_START_SEQUENCE, "opt_start_time": None}
+            start["opt_start_seq"] = self._position + 1
+        leases = {"ack_wait": _YEAR_SECONDS, "backoff": None, "max_ack_pending": -1}
+        info = await self._subscribe(description=_OURS, ack_policy=AckPolicy.ALL, **leases, **start)
+        if self._position is None and self._config.deliver_policy != DeliverPolicy.ALL:
+            self._position = info.delivered.stream_seq
+        self._delivered, self._is_broken, self._newest = 0, False, 0
+        self._unconfirmed.clear()
+
+    async def _going_on_from(self, position: int) -> tuple[int, int]:
+        """The position, checked against what the stream still has, and the stream's last number."""
+        state = (await self._js.stream_info(self._stream)).state
+        if state.first_seq - 1 <= position <= state.last_seq:
+            return position, state.last_seq
+        self._report_deleted(
+            max(0, state.first_seq - 1 - position),
+            f"{self._name()} does not have the message {position + 1}, where reading should go "
+            f"on. Its oldest is {state.first_seq}, and its newest {state.last_seq}",
+        )
+        return max(0, state.first_seq - 1), state.last_seq
+
+    async def _read(self) -> list[Msg]:
+        if self._is_new:  # so that a checkpoint of a quiet stream has the first position
+            self._is_new = False
+            return []
+        try:
+            if self._is_broken:
+                with contextlib.suppress(errors.BadSubscriptionError):
+                    await self._subscription.unsubscribe()
+                await self._start_over()
+            return await self._read_in_order()
+        except _UNAVAILABLE as error:
+            self._is_broken = True
+            logger.warning("nats: making the consumer %r again after %r", self._consumer, error)
+            await asyncio.sleep(_BACKOFF_SECONDS)
+            return []
+
+    async def _read_in_order(self) -> list[Msg]:
+        messages: list[Msg] = []
+        for message in await self._fetch():
+            numbers = message.metadata.sequence
+            if numbers.consumer != self._delivered + 1 or message.metadata.num_delivered > 1:
+                self._is_broken = True
+                break
+            self._delivered += 1
+            messages.append(message)
+        if not messages:
+            return []
+        before = self._position
+        for number in map(_number, messages):
+            if before is not None and number > before + 1:
+                await self._going_on_from(before)  # later gaps are further from the stream's start
+                break
+            before = number
+        self._position = _number(messages[-1])
+        self._unconfirmed.append(messages[-1])
+        return [Msg(None, each.subject, each.reply, each.data, each.headers) for each in messages]
+
+    async def _found_nothing(self, info: ConsumerInfo) -> None:
+        if info.delivered.consumer_seq != self._delivered:
+            self._is_broken = True
+        elif self._position is None:
+            self._position = info.delivered.stream_seq
+        elif not info.num_pending:
+            # It passes other subjects' messages, so that their expiry is not taken for a loss.
+            position, newest = await self._going_on_from(self._position)
+            self._position, self._newest = max(position, self._newest), newest
+
+    async def ack(self, elements: list[Msg]) -> None:
+        finished, last = _number(elements[-1]), []
+        while self._unconfirmed and _number(self._unconfirmed[0]) <= finished:
+            last = [self._unconfirmed.popleft()]
+        await self._confirm(last)
+
+
 _Outgoing = tuple[str, bytes, dict[str, str]]  # subject, data and headers
 
 
-class _Writer:
+class _Writer(BrokerSink):
     def __init__(
         self,
         js: JetStreamContext,
         subject: str | Callable[[Any], str],
         message_id: Callable[[Any], str] | None,
-        patience: float,
+        patience: float | None,
+        batch_size: int,
     ) -> None:
         self._js = js
         self._subject = subject
         self._message_id = message_id
-        self._patience = patience
+        self._patience = math.inf if patience is None else patience
+        self.batch_size = batch_size
         self._own_id = uuid.uuid4().hex
 
-    def _outgoing(self, element: Any, number: int) -> _Outgoing:
+    def _outgoing(self, number: int, element: Any) -> _Outgoing:
         data, headers = element, {}
         if isinstance(element, Msg):  # the server's own headers speak of the other stream
             data = element.data
             headers = {k: v for k, v in (element.headers or {}).items() if k[:5] != "Nats-"}
         if not isinstance(data, str | bytes | bytearray | memoryview):
             raise TypeError(f"element {number} must be bytes, text or a message, got {element!r}")
-        own_id = f"{self._own_id}-{number}"
-        headers[_MESSAGE_ID] = str(self._message_id(element)) if self._message_id else own_id
+        headers[_MESSAGE_ID] = self._id_of(element, number)
         subject = self._subject(element) if callable(self._subject) else self._subject
-        checked_name(f"the subject of element {number}", subject)
+        if checked_name(f"the subject of element {number}", subject).split() != [subject]:
+            raise ValueError(f"the subject of element {number} has white space: {subject!r}")
         return subject, data.encode() if isinstance(data, str) else bytes(data), headers
 
-    async def send(self, batch: list[Any], first: int) -> None:
-        unsent = [self._outgoing(element, number) for number, element in enumerate(batch, first)]
+    def _id_of(self, element: Any, number: int) -> str:
+        if self._message_id is None:
+            return f"{self._own_id}-{number}"
+        text = str(given := self._message_id(element))
+        # Ids that a header would change may collide, and the server would drop them as repeats.
+        if given is None or text.strip().splitlines() != [text]:
+            raise ValueError(
+                f"the message_id of element {number} must be one line of text, with no white "
+                f"space around it, got {given!r}"
+            )
+        return text
+
+    async def write(self, elements: list[Any]) -> None:
+        unsent = [self._outgoing(*each) for each in self._numbered(elements)]
         give_up_at = None
-        while True:
+        while failed := await self._try(unsent):
+            unsent = [message for message, _ in failed]
+            give_up_at = give_up_at or monotonic() + self._patience
+            # One error of each kind is enough to judge by, and a refusal counts before a timeout.
+            for (subject, _, _), error in {type(pair[1]): pair for pair in failed[::-1]}.values():
+                if not await self._may_pass(error, subject) or monotonic() >= give_up_at:
+                    error.add_note(f"aiodata: no stream took the subject {subject!r}")
+                    raise error
+            logger.warning("nats: sending %d messages again after %r", len(unsent), failed[0][1])
+            await asyncio.sleep(_BACKOFF_SECONDS)
+
+    async def _try(self, unsent: list[_Outgoing]) -> list[tuple[_Outgoing, BaseException]]:
+        """Gives those that were not stored. `publish_async` would never report a refusal."""
+        sends = [
+            self._js.publish(subject, data, _ANSWER_SECONDS, headers=headers)
+            for subject, data, headers in unsent
+        ]
+        answers = zip(unsent, await asyncio.gather(*sends, return_exceptions=True), strict=True)
+        return [(message, each) for message, each in answers if isinstance(each, BaseException)]
+
+    async def _may_pass(self, error: BaseException, subject: str) -> bool:
+        if isinstance(error, APIError):
+            return bool(error.err_code == _NOT_READY or error.code == _TOO_BUSY)
+        if isinstance(error, NoStreamResponseError):
+            # A server that is starting gives the same answer as one with no such stream.
             try:
-                await self._try(unsent)
-                return
-            except (*_PASSING, NoStreamResponseError) as error:
-                if isinstance(error, NoStreamResponseError):
-                    error.add_note(f"aiodata: no stream took the subject {unsent[0][0]!r}")
-                    await self._raise_unless_starting(error, unsent[0][0])
-                give_up_at = give_up_at or anyio.current_time() + self._patience
-                if anyio.current_time() >= give_up_at:
-                    raise
-                logger.warning("nats: sending %d messages again after %r", len(unsent), error)
-            await anyio.sleep(_BACKOFF_SECONDS)
-
-    async def _raise_unless_starting(self, error: Exception, subject: str) -> None:
-        """A server that is starting gives the same answer as one with no such stream."""
-        try:
-            await self._js.find_stream_name_by_subject(subject)
-        except NotFoundError:
-            raise error from None
-        except (*_PASSING, ServiceUnavailableError):
-            pass
-
-    async def _try(self, unsent: list[_Outgoing]) -> None:
-        """Removes from the list all up to the first that was not stored."""
-        answers: list[asyncio.Future[Any]] = []
-        stored = 0
-        try:
-            for subject, data, headers in unsent:
-                answers.append(await self._js.publish_async(subject, data, headers=headers))
-            for answer in answers:
-                if not answer.done():
-                    await asyncio.wait_for(answer, _ANSWER_SECONDS)
-                answer.result()
-                stored += 1
-        finally:
-            del unsent[:stored]
-            for answer in answers[stored:]:
-                if not answer.cancel() and not answer.cancelled():
-                    answer.exception()  # or asyncio would log it as never retrieved
+                await self._js.find_stream_name_by_subject(subject)
+            except NotFoundError:
+                return False
+            except _UNAVAILABLE:
+                pass
+            return True
+        return isinstance(error, _PASSING)

@@ -1,24 +1,18 @@
-"""Redis streams: an acknowledging source on a consumer group, and a batched writer."""
+"""Redis streams: a source on a consumer group, and a writer. Both run on redis-py."""
 
+import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-import anyio
-
-from aiodata import arguments
-from aiodata.dataset import Dataset
-from aiodata.engine.core.buffered import BufferedStage
-from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import runs
-from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator
-from aiodata.engine.stages.live.acknowledge import Acknowledge
-from aiodata.integrations.publishing import check_readable, checked_name
+from aiodata import AiodataError, Dataset, arguments, write
+from aiodata.integrations import brokers
+from aiodata.integrations.brokers import BrokerSink, BrokerSource, Position, Readable, checked_name
 from aiodata.log import logger
-from aiodata.plan.node import Node, Trait, plan_node
-from aiodata.plan.optimizer.rule import loses_read_ahead
 
 try:
     from redis import VERSION, exceptions
@@ -30,9 +24,10 @@ __all__ = ["Entry", "read_stream", "write_stream"]
 
 T = TypeVar("T")
 
-_LONGEST_BLOCK_SECONDS = 2.0  # below the client's default socket timeout
 _FIRST_BACKOFF_SECONDS = 0.05
 _LONGEST_BACKOFF_SECONDS = 1.0
+_LEASE_SECONDS = 60.0
+_IDS_AT_ONCE = 1000
 _CONNECTION_ARGUMENTS = ("XREADGROUP",) if VERSION[:2] < (5, 3) else ()
 _PASSING = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
 _LASTING = (exceptions.AuthenticationError, exceptions.AuthorizationError)
@@ -51,39 +46,48 @@ def read_stream(
     client: Redis,
     stream: str,
     group: str,
-    consumer: str,
+    consumer: str | None = None,
     *,
+    position: Position = "broker",
     count: int = 256,
-    claim_after: float | None = 60.0,
+    claim_after: float | None = _LEASE_SECONDS,
     reconnect_for: float | None = 60.0,
+    skip_deleted: bool = False,
     name: str | None = None,
 ) -> Dataset[Entry]:
     """The entries of `stream`, without end. Each is acknowledged once it is finished.
 
     A missing group is created at the start of the stream. The entries that `consumer` left
-    pending come first. Those that any consumer has left pending for `claim_after` seconds are
-    taken over. `count` entries are fetched at a time. A lost connection is tried again for
-    `reconnect_for` seconds; None means for ever.
+    pending come first. Those of a consumer that has been gone for `claim_after` seconds are taken
+    over; None takes none. With `position="checkpoint"` there is one reader, which needs no
+    `consumer`: its position is part of the checkpoint, and `group` only hears of it.
+
+    `count` entries are fetched at a time. A lost connection is tried again for `reconnect_for`
+    seconds; None means for ever. Entries that were trimmed or deleted before they were finished
+    are an error, unless `skip_deleted` is set.
 
     >>> async def show(client):
     ...     async for entry in read_stream(client, "orders", "billing", "worker-1"):
     ...         print(entry.id, entry.fields)
     """
-    source = _ReadStream(
-        client=_checked_client(client),
-        stream=checked_name("stream", stream),
-        group=checked_name("group", group),
-        consumer=checked_name("consumer", consumer),
-        count=arguments.integer("count", count, 1),
-        claim_after=arguments.optional_seconds("claim_after", claim_after),
-        reconnect_for=arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True),
-        name=name,
+    claim_after = arguments.optional_seconds("claim_after", claim_after)
+    kind: Callable[..., _Stream] = RedisPosition
+    if not brokers.in_checkpoint(position):
+        kind = partial(RedisMember, checked_name("consumer", consumer), claim_after)
+    make = partial(
+        kind,
+        _checked_client(client),
+        checked_name("stream", stream),
+        checked_name("group", group),
+        arguments.integer("count", count, 1),
+        arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True),
+        arguments.flag("skip_deleted", skip_deleted),
     )
-    return Dataset(Acknowledge(inputs=(source,), internal=True))
+    return Dataset.from_source(make, name=name or "read_stream")
 
 
 async def write_stream(
-    ds: Dataset[Any] | DatasetIterator[Any],
+    ds: Readable,
     client: Redis,
     stream: str,
     *,
@@ -100,74 +104,36 @@ async def write_stream(
     >>> async def copy(client):
     ...     await write_stream(read_stream(client, "in", "copy", "one"), client, "out")
     """
-    _checked_client(client)
-    checked_name("stream", stream)
-    batch_size = arguments.integer("batch_size", batch_size, 1)
-    maxlen = arguments.optional_integer("maxlen", maxlen, 0)
-    patience = arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True)
-    check_readable(ds)
-    if isinstance(ds, Dataset):  # the next batch gathers during a round trip
-        ds = (ds if loses_read_ahead(ds._node) else ds.prefetch(batch_size)).open(ack="manual")
-
-    async def send(batch: list[Any]) -> None:
-        async with client.pipeline(transaction=False) as commands:
-            for fields in batch:
-                commands.xadd(stream, fields, maxlen=maxlen)
-            await commands.execute()
-
-    written = 0
-    async with ChunkIterator[Any](ds._pipeline) as it:
-        while chunk := await it.next_chunk():
-            rows = [_fields(element, number) for number, element in enumerate(chunk, written)]
-            for start in range(0, len(rows), batch_size):
-                await _reconnecting(partial(send, rows[start : start + batch_size]), patience)
-            written += len(rows)
-            it.ack()
-    return written
+    make = partial(
+        _Writer,
+        _checked_client(client),
+        checked_name("stream", stream),
+        arguments.integer("batch_size", batch_size, 1),
+        arguments.optional_integer("maxlen", maxlen, 0),
+        arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True),
+    )
+    return await write(ds, make)
 
 
 def _checked_client(client: Any) -> Redis:
     if not isinstance(client, Redis):
-        kind = f"{type(client).__module__}.{type(client).__name__}"  # its repr may hold a password
-        raise TypeError(f"client must be a redis.asyncio.Redis, got a {kind}")
+        raise brokers.wrong_type("client", "a redis.asyncio.Redis", client)
     return client
 
 
-def _fields(element: Any, number: int) -> dict[Any, Any]:
-    fields = element.fields if isinstance(element, Entry) else element
-    if not isinstance(fields, Mapping) or not fields:
-        raise TypeError(f"element {number} must be a dict with at least one field, got {element!r}")
-    return {key: _plain(value, key, number) for key, value in fields.items()}
-
-
-def _plain(value: Any, key: Any, number: int) -> Any:
-    # The client writes a number's repr, which for NumPy's float is "np.float64(1.5)".
-    plain = value.item() if type(value).__module__ == "numpy" and not value.shape else value
-    if isinstance(plain, bytes | bytearray | memoryview | str) or type(plain) in (int, float):
-        return plain
-    raise TypeError(
-        f"field {key!r} of element {number} must be bytes, text or a number, got {value!r}"
-    )
-
-
-async def _reconnecting(
-    command: Callable[[], Awaitable[T]],
-    patience: float | None,
-    pause: Callable[[float], Awaitable[None]] = anyio.sleep,
-) -> T:
+async def _reconnecting(command: Callable[[], Awaitable[T]], patience: float | None) -> T:
     give_up_at, backoff = None, _FIRST_BACKOFF_SECONDS
     while True:
         try:
             return await command()
         except _PASSING as error:
-            now = anyio.current_time()
             if give_up_at is None:
-                give_up_at = math.inf if patience is None else now + patience
-            if isinstance(error, _LASTING) or now >= give_up_at:
+                give_up_at = math.inf if patience is None else monotonic() + patience
+            if isinstance(error, _LASTING) or monotonic() >= give_up_at:
                 raise
             kind = type(error).__name__  # its repr leaves out the message
             logger.warning("redis: trying again in %.2f s after %s: %s", backoff, kind, error)
-        await pause(backoff)
+        await asyncio.sleep(backoff)
         backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
 
 
@@ -197,165 +163,342 @@ def _rows(reply: Any) -> list[Any]:
     return rows[0] if rows and isinstance(rows[0], list) else rows
 
 
-@plan_node
-class _ReadStream(Node):
-    kind = "read_stream"
-    declares = Trait.STREAMS | Trait.LIVE
-    client: Redis
-    stream: str
-    group: str
-    consumer: str
-    count: int
-    claim_after: float | None
-    reconnect_for: float | None
-
-    def queue(self) -> Hashable:
-        return id(self.client), self.stream, self.group
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"stream": self.stream, "group": self.group, "consumer": self.consumer}
+def _order(entry_id: bytes | str) -> tuple[int, ...]:
+    return tuple(map(int, _text(entry_id).split("-")))
 
 
-class _Drained(Exception):
-    """A drain began while the stage was fetching, and it has nothing more to deliver."""
+def _removed(stream: dict[str, Any]) -> int | None:
+    """How many entries a stream has lost in all, from XINFO. Redis counts since version 7."""
+    return stream["entries-added"] - stream["length"] if "entries-added" in stream else None
 
 
-@runs(_ReadStream)
-class _ReadStreamStage(BufferedStage):
-    """A command that takes entries never blocks, so a drain can wait for its answer.
+def _starts_after(stream: dict[str, Any], entry_id: bytes | str) -> bool:
+    """Whether the stream has had later entries, and has none left up to this one."""
+    first = stream["first-entry"][0] if stream["length"] else stream["last-generated-id"]
+    return _order(first) > _order(entry_id)
 
-    The stage waits for news with a plain XREAD, which takes nothing and is safe to cancel.
-    """
 
-    node: _ReadStream
+class _Stream(BrokerSource[Entry]):
+    def __init__(
+        self,
+        client: Any,
+        stream: str,
+        group: str,
+        count: int,
+        patience: float | None,
+        skip_deleted: bool,
+    ) -> None:
+        super().__init__(skip_deleted)
+        self._client = client
+        self._stream = stream
+        self._group = group
+        self._count = count
+        self._patience = patience
 
-    def __init__(self, node: _ReadStream, context: Context) -> None:
-        super().__init__(node, context)
-        self._client: Any = node.client
-        self._found_group = False
-        self._replayed_to: str | None = "0"  # None once its own pending entries are through
-        self._claimed_to = "0-0"
-        self._next_claim = -math.inf if node.claim_after else math.inf
-        self._in_flight: set[str] = set()
-        self._acknowledged: list[str] = []
-        self._idle = False
-        self._scope: anyio.CancelScope | None = None
+    async def _open(self) -> None:
+        await _reconnecting(self._prepare, self._patience)
+        self._every(brokers.LAG_SECONDS, partial(self._if_possible, self._look_at_lag))
 
-    async def produce(self) -> None:
-        with contextlib.suppress(_Drained), anyio.CancelScope() as self._scope:
-            while not self.drained:
-                await self._idly(self.wait_until_asked)
-                if entries := await _reconnecting(self._fetch, self.node.reconnect_for, self._nap):
-                    self._in_flight.update(entry.id for entry in entries)
-                    self.put(entries)
+    async def _read(self) -> list[Entry]:
+        try:
+            return await _reconnecting(self._fetch, self._patience)
+        except exceptions.ResponseError as error:
+            if "NOGROUP" not in str(error) and "no such key" not in str(error):
+                raise
+            raise AiodataError(
+                f"the stream {self._stream!r} or its group {self._group!r} was deleted while it "
+                "was read, and with it the record of what is finished. If the server restarted, "
+                "turn on its appendonly setting"
+            ) from error
 
-    async def _idly(self, wait: Callable[[], Awaitable[Any]]) -> None:
-        """A wait that a drain may cancel."""
-        if not self.drained:
-            self._idle = True
-            try:
-                await wait()
-            finally:
-                self._idle = False
-        if self.drained:
-            raise _Drained
-
-    async def _nap(self, seconds: float) -> None:
-        await self._idly(partial(anyio.sleep, seconds))
-
-    def drain(self) -> None:
-        if self._idle:
-            self.cancel()
-            self.channel.close()
-
-    def cancel(self) -> None:
-        super().cancel()
-        # The client may swallow a cancellation that arrives just as it has sent a command.
-        if self._scope is not None:
-            self._scope.deadline = min(self._scope.deadline, anyio.current_time() + 0.05)
+    async def _prepare(self) -> None:
+        raise NotImplementedError
 
     async def _fetch(self) -> list[Entry]:
+        raise NotImplementedError
+
+    async def _look_at_lag(self) -> None:
+        raise NotImplementedError
+
+    async def _if_possible(self, chore: Callable[[], Awaitable[None]]) -> None:
+        with contextlib.suppress(exceptions.RedisError):  # reads meet it too, if it lasts
+            await chore()
+
+    def _own_group(self, groups: list[dict[str, Any]]) -> dict[str, Any] | None:
+        return next((each for each in groups if _text(each["name"]) == self._group), None)
+
+    async def _find_group(self) -> dict[str, Any]:
+        """Creates it only if it is missing: a server that is out of memory refuses even to try."""
+        while True:
+            groups = await self._client.exists(self._stream) and await self._groups()
+            if group := self._own_group(groups or []):
+                return group
+            try:
+                await self._client.xgroup_create(self._stream, self._group, "0", mkstream=True)
+            except exceptions.ResponseError as error:
+                if "BUSYGROUP" not in str(error):
+                    raise
+
+    async def _groups(self) -> list[dict[str, Any]]:
+        return list(await self._client.xinfo_groups(self._stream))
+
+    async def _wait_for_news(self, after: bytes | str, seconds: float = math.inf) -> None:
+        """A plain XREAD takes nothing, so it is safe to cancel."""
+        timeout = self._client.get_connection_kwargs().get("socket_timeout") or math.inf
+        seconds = max(min(seconds, brokers.QUIET_SECONDS, timeout / 2), 0.001)
+        await self._client.xread({self._stream: after}, 1, math.ceil(1000 * seconds))
+
+
+class RedisMember(_Stream):
+    """A consumer of a group. A command that takes entries never blocks, so a drain can await it."""
+
+    def __init__(self, consumer: str, claim_after: float | None, *others: Any) -> None:
+        super().__init__(*others)
+        self._consumer = consumer
+        self._claim_after = claim_after
+        self._replayed_to: str | None = "0"  # None once its own pending entries are through
+        self._claimed_to = "0-0"
+        self._next_claim = -math.inf if claim_after else math.inf
+        self._quiet_after: bytes | str | None = None  # the newest id, if there was nothing to take
+        self._in_work: set[str] = set()
+        self._old: set[str] = set()  # in work at the last renewal
+        self._acknowledged: list[str] = []
+        self._skipped = 0
+
+    async def _open(self) -> None:
+        await super()._open()
+        lease = min(self._claim_after or math.inf, _LEASE_SECONDS)
+        self._every(lease / 4, partial(self._if_possible, self._renew_leases))
+
+    async def _prepare(self) -> None:
+        await self._find_group()
+        self._check_unread(await self._client.xinfo_stream(self._stream), await self._groups())
+
+    def _check_unread(self, stream: dict[str, Any], groups: list[dict[str, Any]]) -> None:
+        """Redis passes over trimmed entries without a word. `stream` must be the older answer."""
+        group, removed = self._own_group(groups) or {}, _removed(stream)
+        if removed is None or (read := group.get("entries-read")) is None:
+            return
+        if _starts_after(stream, group["last-delivered-id"]) and removed - read > self._skipped:
+            lost = removed - read - self._skipped
+            self._report_deleted(
+                lost,
+                f"{lost} entries were trimmed from {self._stream!r} before the group "
+                f"{self._group!r} had read them",
+            )
+            self._skipped += lost
+
+    def _count_lag(self, stream: dict[str, Any], groups: list[Any], taken: int = 0) -> None:
+        lag = (self._own_group(groups) or {}).get("lag")
+        self.lag = None if lag is None else max(0, min(lag, stream["length"]) - taken)
+
+    async def _look_at_lag(self) -> None:
+        self._count_lag(await self._client.xinfo_stream(self._stream), await self._groups())
+
+    async def _renew_leases(self) -> None:
+        """Claiming its own entries makes them young again, so that nobody else claims them."""
+        held = self._in_work.difference(self._acknowledged)
+        ids, self._old = list(self._old & held), held
+        claim = partial(self._client.xclaim, self._stream, self._group, self._consumer, 0)
+        for start in range(0, len(ids), _IDS_AT_ONCE):
+            await claim(ids[start : start + _IDS_AT_ONCE], justid=True)
+
+    async def _fetch(self) -> list[Entry]:
+        if (after := self._quiet_after) is not None:
+            self._quiet_after = None
+            await self._wait_for_news(after, self._next_claim - monotonic())
+        # Redis counts what is taken as delivered, so a drain should get it.
+        return await brokers.finishing(self._take())
+
+    async def _take(self) -> list[Entry]:
         # Forgotten only between commands: an answer may still name an entry as pending.
-        self._in_flight.difference_update(self._acknowledged)
+        self._in_work.difference_update(self._acknowledged)
         self._acknowledged.clear()
         try:
             if self._replayed_to is not None:
                 rows = await self._replay()
-            elif anyio.current_time() >= self._next_claim:
+            elif monotonic() >= self._next_claim:
                 rows = await self._claim()
             else:
                 rows = await self._read_new()
-            self._found_group = True
-            return await self._usable(rows)
-        except exceptions.RedisError as error:
+            entries = [Entry(_text(key), fields) for key, fields in rows]
+            entries = [entry for entry in entries if entry.id not in self._in_work]
+            if deleted := [entry.id for entry in entries if not entry.fields]:
+                self._report_deleted(
+                    len(deleted),
+                    f"{len(deleted)} pending entries were deleted from {self._stream!r} "
+                    f"unfinished, the first of them {deleted[0]}",
+                )
+                await self._client.xack(self._stream, self._group, *deleted)
+                entries = [entry for entry in entries if entry.fields]
+        except exceptions.RedisError:
             self._replayed_to = "0"  # the entries of an answer that was lost are pending
-            if "NOGROUP" not in str(error) and "UNBLOCKED" not in str(error):
-                raise
-        await self._create_group()
-        return []
-
-    async def _create_group(self) -> None:
-        """Only once it is missed: a server that is out of memory refuses even to try."""
-        node = self.node
-        if self._found_group:
-            logger.warning("redis: the group %r is gone, and is created again", node.group)
-        try:
-            await self._client.xgroup_create(node.stream, node.group, id="0", mkstream=True)
-        except exceptions.ResponseError as error:
-            if "BUSYGROUP" not in str(error):
-                raise
+            raise
+        self._in_work.update(entry.id for entry in entries)
+        return entries
 
     async def _replay(self) -> list[Any]:
-        node = self.node
-        after = {node.stream: self._replayed_to}
-        rows = _rows(await self._client.xreadgroup(node.group, node.consumer, after, node.count))
+        after = {self._stream: self._replayed_to}
+        rows = _rows(await self._client.xreadgroup(self._group, self._consumer, after, self._count))
         self._replayed_to = _text(rows[-1][0]) if rows else None
         return rows
 
     async def _claim(self) -> list[Any]:
-        node = self.node
-        assert node.claim_after is not None
-        idle_ms = math.ceil(1000 * node.claim_after)
+        assert self._claim_after is not None
+        idle_ms = math.ceil(1000 * self._claim_after)
         commands = self._client.pipeline(transaction=False).xautoclaim(
-            node.stream, node.group, node.consumer, idle_ms, self._claimed_to, node.count
+            self._stream, self._group, self._consumer, idle_ms, self._claimed_to, self._count
         )
         (reply,) = await _execute_once(self._client, commands)
         self._claimed_to = _text(reply[0])
         if self._claimed_to == "0-0":
-            self._next_claim = anyio.current_time() + node.claim_after / 2
+            self._next_claim = monotonic() + self._claim_after / 2
         deleted = [(key, None) for keys in reply[2:] for key in keys]  # since Redis 7
         return [row for row in reply[1] if row[0] is not None] + deleted
 
     async def _read_new(self) -> list[Any]:
-        node = self.node
         commands = self._client.pipeline(transaction=False)
-        commands.xrevrange(node.stream, count=1)
-        commands.xreadgroup(node.group, node.consumer, {node.stream: ">"}, node.count)
-        newest, reply = await _execute_once(self._client, commands)
-        if not (rows := _rows(reply)):
-            after = {node.stream: newest[0][0] if newest else "0"}
-            await self._idly(partial(self._client.xread, after, 1, self._block_ms()))
+        commands.xinfo_stream(self._stream).xinfo_groups(self._stream)
+        commands.xreadgroup(self._group, self._consumer, {self._stream: ">"}, self._count)
+        stream, groups, reply = await _execute_once(self._client, commands)
+        self._check_unread(stream, groups)
+        if len(rows := _rows(reply)) < self._count:
+            self._quiet_after = rows[-1][0] if rows else stream["last-generated-id"]
+        self._count_lag(stream, groups, len(rows))
         return rows
 
-    def _block_ms(self) -> int:
-        timeout = self._client.get_connection_kwargs().get("socket_timeout") or math.inf
-        until_claim = self._next_claim - anyio.current_time()
-        return math.ceil(1000 * max(min(_LONGEST_BLOCK_SECONDS, timeout / 2, until_claim), 0.001))
-
-    async def _usable(self, rows: list[Any]) -> list[Entry]:
-        node = self.node
-        rows = [row for row in rows if _text(row[0]) not in self._in_flight]
-        if deleted := [key for key, fields in rows if not fields]:
-            await self._client.xack(node.stream, node.group, *deleted)
-            self.meter.count("deleted", len(deleted))
-            logger.warning(
-                "redis: %d pending entries were deleted from %r unfinished",
-                *(len(deleted), node.stream),
-            )
-        return [Entry(_text(key), fields) for key, fields in rows if fields]
-
-    async def acknowledge(self, elements: list[Entry]) -> None:
-        node, ids = self.node, [entry.id for entry in elements]
-        xack = partial(self._client.xack, node.stream, node.group, *ids)
-        await _reconnecting(xack, node.reconnect_for)
+    async def ack(self, elements: list[Entry]) -> None:
+        ids = [entry.id for entry in elements]
+        xack = partial(self._client.xack, self._stream, self._group, *ids)
+        await _reconnecting(xack, self._patience)
         self._acknowledged += ids
+
+
+class RedisPosition(_Stream):
+    """The one reader of a stream, with its position in the checkpoint."""
+
+    def __init__(self, *others: Any) -> None:
+        super().__init__(*others)
+        self._position = "0-0"  # the id of the last entry that it has passed
+        self._passed: int | None = None  # how many entries the stream has had up to there
+        self._unconfirmed: deque[tuple[str, int | None]] = deque()  # those two, after each read
+        self._is_quiet = False
+
+    def _name(self) -> str:
+        return f"the Redis stream {self._stream!r}"
+
+    def get_state(self) -> dict[str, Any]:
+        return brokers.new_state(self._name(), id=self._position, passed=self._passed)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        brokers.check_state(state, self._name())
+        self._position, self._passed = state["id"], state["passed"]
+
+    async def _prepare(self) -> None:
+        if (await self._find_group())["consumers"]:
+            raise AiodataError(
+                f'position="checkpoint" sets the position of its group, but {self._group!r} has '
+                "consumers of its own. Name another group"
+            )
+        if self._position != "0-0":
+            self._check_position(await self._client.xinfo_stream(self._stream))
+            await self._tell_group(self._position, self._passed)
+
+    def _check_position(self, stream: dict[str, Any]) -> None:
+        removed = _removed(stream)
+        if self._position == "0-0" and self._passed is None:  # a new job starts with what there is
+            self._passed = removed
+            return
+        is_ahead = _order(self._position) > _order(stream["last-generated-id"])
+        may_have_gap = removed is None or removed != self._passed
+        if is_ahead or (may_have_gap and _starts_after(stream, self._position)):
+            self._report_deleted(
+                max(0, (removed or 0) - (self._passed or 0)),
+                f"{self._name()} does not have the entries after {self._position}, where reading "
+                "should go on",
+            )
+            self._position, self._passed = "0-0" if is_ahead else self._position, removed
+
+    def _count_lag(self, stream: dict[str, Any]) -> None:
+        if self._passed is not None and "entries-added" in stream:
+            self.lag = max(0, min(stream["entries-added"] - self._passed, stream["length"]))
+
+    async def _look_at_lag(self) -> None:
+        self._count_lag(await self._client.xinfo_stream(self._stream))
+
+    async def _fetch(self) -> list[Entry]:
+        if self._is_quiet:
+            await self._wait_for_news(self._position)
+        commands = self._client.pipeline(transaction=False).xinfo_stream(self._stream)
+        commands.xread({self._stream: self._position}, self._count)
+        stream, reply = await _execute_once(self._client, commands)
+        asked_after = self._position
+        self._check_position(stream)
+        if self._position != asked_after:
+            return []
+        entries = [Entry(_text(key), fields) for key, fields in _rows(reply)]
+        self._is_quiet = len(entries) < self._count
+        if entries:
+            self._position = entries[-1].id
+            self._passed = None if self._passed is None else self._passed + len(entries)
+        newest = _text(stream["last-generated-id"])
+        if self._is_quiet and _order(self._position) <= _order(newest):
+            # Entries that XDEL took were not counted as they went by.
+            self._position, self._passed = newest, stream.get("entries-added")
+        if entries:
+            self._unconfirmed.append((entries[-1].id, self._passed))
+        self._count_lag(stream)
+        return entries
+
+    async def ack(self, elements: list[Entry]) -> None:
+        finished, reached = _order(elements[-1].id), None
+        while self._unconfirmed and _order(self._unconfirmed[0][0]) <= finished:
+            reached = self._unconfirmed.popleft()
+        if reached is not None:
+            await _reconnecting(partial(self._tell_group, *reached), self._patience)
+
+    async def _tell_group(self, position: str, passed: int | None) -> None:
+        await self._client.xgroup_setid(self._stream, self._group, position, passed)
+
+
+class _Writer(BrokerSink):
+    def __init__(
+        self,
+        client: Redis,
+        stream: str,
+        batch_size: int,
+        maxlen: int | None,
+        patience: float | None,
+    ) -> None:
+        self._client = client
+        self._stream = stream
+        self.batch_size = batch_size
+        self._maxlen = maxlen
+        self._patience = patience
+
+    async def write(self, elements: list[Any]) -> None:
+        rows = [_fields(*each) for each in self._numbered(elements)]
+        await _reconnecting(partial(self._add, rows), self._patience)
+
+    async def _add(self, rows: list[dict[Any, Any]]) -> None:
+        async with self._client.pipeline(transaction=False) as commands:
+            for fields in rows:
+                commands.xadd(self._stream, fields, maxlen=self._maxlen)
+            await commands.execute()
+
+
+def _fields(number: int, element: Any) -> dict[Any, Any]:
+    fields = element.fields if isinstance(element, Entry) else element
+    if not isinstance(fields, Mapping) or not fields:
+        raise TypeError(f"element {number} must be a dict with at least one field, got {element!r}")
+    return {key: _plain(value, key, number) for key, value in fields.items()}
+
+
+def _plain(value: Any, key: Any, number: int) -> Any:
+    # The client writes a number's repr, which for NumPy's float is "np.float64(1.5)".
+    plain = value.item() if type(value).__module__ == "numpy" and not value.shape else value
+    if isinstance(plain, bytes | bytearray | memoryview | str) or type(plain) in (int, float):
+        return plain
+    raise TypeError(
+        f"field {key!r} of element {number} must be bytes, text or a number, got {value!r}"
+    )

@@ -3,16 +3,28 @@
 import asyncio
 import contextlib
 import json
-import struct
+import os
+import time
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import pairwise
+from unittest import mock
 
 import pytest
 
-from aiodata import Dataset
-from support.brokers import free_port, kafka_cluster, quick_rebalances
+from aiodata import AiodataError, CheckpointError, DataLossError, Dataset
+from support.brokers import (
+    check_totals_outlive_crashes,
+    eventually,
+    free_port,
+    kafka_cluster,
+    opened,
+    quick_rebalances,
+    read_at_least,
+    source_of,
+)
 from support.consumers import MESSAGES, Group, key_of
-from support.ingestion import Broker
+from support.ingestion import Broker, rest
 from support.loops import until
 
 pytestmark = pytest.mark.heavy
@@ -52,9 +64,20 @@ class Topic:
         return sum(await self.committed()) == total
 
     async def until_committed(self, total):
-        async with asyncio.timeout(30):
-            while not await self.is_committed(total):
-                await asyncio.sleep(0.05)
+        await eventually(lambda: self.is_committed(total))
+
+    def source(self, state=None, shard=None, **settings):
+        source = source_of(self.read, **{"position": "checkpoint", **settings})
+        if shard is not None:
+            source.shard(*shard)
+        return opened(source, state)
+
+    async def overflow(self):
+        """Makes the mock drop the first records of partition 0: it keeps 5 MB of each."""
+        if os.environ.get("AIODATA_KAFKA"):
+            pytest.skip("needs the mock's retention")
+        large = Dataset.range(16).map(lambda _: b"0".ljust(500_000))
+        await self.write(large, partitioner=lambda *_: 0)
 
 
 @pytest.fixture
@@ -97,65 +120,6 @@ async def test_records_are_copied_with_their_keys_and_committed_after_a_drain(to
     assert sorted(copied, key=lambda pair: pair[0]) == [
         (f"é{key}", {"n": n}) for key in range(7) for n in range(key, 100, 7)
     ]
-
-
-@pytest.mark.parametrize("settings", [{}, {"value_deserializer": repr}])
-async def test_records_are_those_that_aiokafka_gives(topic, servers, settings):
-    from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
-
-    for compression in (None, "gzip"):
-        async with AIOKafkaProducer(
-            bootstrap_servers=servers, compression_type=compression, linger_ms=50
-        ) as producer:
-            for value, key in [(b"a", None), (None, b"key"), (b"", b""), (b"long" * 99, b"k")] * 5:
-                await producer.send(topic.name, value, key, 1, headers=[("h", key)])
-    async with AIOKafkaConsumer(
-        topic.name, bootstrap_servers=servers, auto_offset_reset="earliest", **settings
-    ) as consumer:
-        expected = [await consumer.getone() for _ in range(40)]
-    assert [record async for record in topic.read(count=3, **settings).take(40)] == expected
-
-
-def stored_batch(base, count, *, span=None, control=False):
-    """The bytes of a batch as a broker keeps it. `span` counts what compaction has removed too."""
-    from aiokafka.record.default_records import DefaultRecordBatchBuilder
-    from aiokafka.record.util import calc_crc32c
-
-    builder = DefaultRecordBatchBuilder(2, 0, False, -1, -1, -1, 1 << 16)
-    for number in range(count):
-        builder.append(number, 1, None, b"value", [])
-    batch = bytearray(builder.build())
-    struct.pack_into(">q", batch, 0, base)
-    struct.pack_into(">hi", batch, 21, 0x20 * control, (span or count) - 1)
-    struct.pack_into(">I", batch, 17, calc_crc32c(bytes(batch[21:])))
-    return bytes(batch)
-
-
-def unpacking(stored, offset):
-    from aiokafka import TopicPartition
-    from aiokafka.consumer.fetcher import READ_UNCOMMITTED, PartitionRecords
-    from aiokafka.record.memory_records import MemoryRecords
-
-    from aiodata.integrations.kafka.unpacking import _Records
-
-    place, batches = TopicPartition("topic", 0), MemoryRecords(stored)
-    unread = PartitionRecords(place, batches, [], offset, None, None, True, READ_UNCOMMITTED)
-    return _Records(place, unread)
-
-
-def test_unpacking_skips_markers_and_earlier_records_and_passes_compacted_ones():
-    stored = stored_batch(0, 4) + stored_batch(4, 1, control=True) + stored_batch(5, 2, span=9)
-    records = unpacking(stored, 2)
-    seen = [(record.offset, records.next_fetch_offset) for record in records]
-    assert seen == [(2, 3), (3, 4), (5, 6), (6, 7)]
-    assert records.next_fetch_offset == 14
-
-
-def test_unpacking_refuses_a_damaged_batch():
-    from aiokafka.errors import CorruptRecordException
-
-    with pytest.raises(CorruptRecordException):
-        list(unpacking(stored_batch(0, 2).replace(b"value", b"valve"), 0))
 
 
 async def test_a_slow_record_holds_back_only_its_own_partition(topic, no_leaks):
@@ -267,3 +231,203 @@ async def test_a_cluster_that_is_down_is_an_error(no_leaks):
 def test_bad_settings_are_refused_at_once(topic, settings, message):
     with pytest.raises(TypeError, match=message):
         topic.read(**settings)
+
+
+async def test_calls_that_outlast_max_poll_interval_never_share_a_key_with_another_consumer(topic):
+    await topic.fill(range(2000))
+    calls, hurry = defaultdict(list), []
+
+    def consumer(name):
+        async def work(record):
+            started = time.monotonic()
+            await asyncio.sleep(0 if hurry else 0.6)
+            calls[record.key].append((started, time.monotonic(), name, int(record.value)))
+
+        records = topic.read(max_poll_interval_ms=400, session_timeout_ms=6000)
+        # On a loop of its own, since the leader blocks its loop while it waits for the other.
+        return records.map(work, 16, key=lambda record: record.key).open(background=True)
+
+    def done_by(*names):
+        every = [call for each in list(calls.values()) for call in each]
+        return {number for _, _, name, number in every if name in names}
+
+    async with consumer("a") as a:
+        reading = [asyncio.ensure_future(rest(a))]
+        await until(lambda: len(done_by("a")) > 50)
+        assert "rebalanced" not in a.stats().stages[0].counts  # it has stayed in its group
+        async with consumer("b") as b:
+            reading.append(asyncio.ensure_future(rest(b)))
+            await until(lambda: len(done_by("b")) > 50)
+            hurry.append(True)
+            await until(lambda: len(done_by("a", "b")) == 2000)
+            await topic.until_committed(2000)
+            a.drain()
+            b.drain()
+            await asyncio.gather(*reading)
+    for of_key in calls.values():
+        in_time = sorted(of_key)
+        assert all(earlier[1] <= later[0] for earlier, later in pairwise(in_time))
+        for name in "ab":
+            own = [number for _, _, by, number in in_time if by == name]
+            assert own == sorted(set(own))
+
+
+async def test_a_rebalance_waits_for_a_call_that_takes_many_seconds(topic, caplog):
+    caplog.set_level("INFO", "aiokafka")
+    await topic.fill(range(1))
+    records = topic.read(session_timeout_ms=12_000)
+    async with records.open(ack="manual") as first:
+        await anext(first)
+        async with records.open(background=True) as second:
+            reading = asyncio.gather(rest(first), rest(second))
+            await until(lambda: "1 records still in work" in caplog.text)
+            with pytest.raises(TimeoutError):  # aiokafka logs when it goes on to join
+                await asyncio.wait_for(
+                    until(lambda: "joining" in caplog.text.split("in work")[1]), 1
+                )
+            first.ack()
+            await topic.until_committed(1)
+            first.drain()
+            second.drain()
+            own, others = await reading
+    assert own == []
+    assert len(others) <= 1  # the mock refuses commits during a rebalance
+
+
+async def test_a_consumer_whose_records_went_to_another_stops_and_says_why(topic):
+    await topic.fill(range(400))
+    async with topic.read(rebalance_timeout_ms=1000).open(ack="manual") as first:
+        for _ in range(400):
+            await anext(first)
+        async with topic.read().open(background=True) as second:
+            await anext(second)
+            with pytest.raises(AiodataError, match=r"went to another consumer.*handover="):
+                await asyncio.wait_for(anext(first), 10)
+
+
+async def test_records_that_expired_unread_are_an_error_until_they_are_skipped(topic):
+    await topic.write(Dataset.range(2).map(str), partitioner=lambda *_: 0)
+    assert len(await rest(topic.read().take(1))) == 1
+    await topic.overflow()
+    with pytest.raises(DataLossError, match=r"partition 0 .* the offset 1,.*skip_deleted=True"):
+        await rest(topic.read().ignore_errors().take(1))
+    async with topic.read(skip_deleted=True).take(1).open() as it:
+        (record,) = await rest(it)
+    assert it.stats().stages[0].counts["deleted"] == record.offset - 1 > 0
+
+
+async def test_a_group_that_starts_at_the_latest_misses_nothing_while_it_is_down(topic):
+    await topic.fill(range(10))
+    async with consuming(topic.read(auto_offset_reset="latest")) as (_, received):
+        await topic.until_committed(10)
+    await topic.fill([77])
+    (record,) = await rest(topic.read(auto_offset_reset="latest").take(1))
+    assert (received, record.value) == ([], b"77")
+
+
+async def test_it_asks_for_committed_transactions_only(topic, monkeypatch):
+    """The mock keeps no record of aborted ones."""
+    from aiokafka import AIOKafkaConsumer
+
+    made = mock.Mock(wraps=AIOKafkaConsumer)
+    await topic.fill(range(1))
+    ds = topic.read()
+    monkeypatch.setattr(topic.kafka, "AIOKafkaConsumer", made)
+    await rest(ds.take(1))
+    assert made.call_args.kwargs["isolation_level"] == "read_committed"
+
+
+async def test_a_password_is_in_no_log_error_plan_or_state(topic, caplog):
+    caplog.set_level("DEBUG")
+    await topic.fill(range(1))
+    ds = topic.read(sasl_plain_password="hunter2")
+    async with topic.source(sasl_plain_password="hunter2") as source:
+        await read_at_least(source, 1)
+    shown = [repr(ds), ds.explain(), source.get_state(), caplog.text]
+    for servers in ("me:hunter2@127.0.0.1:9", {"sasl_plain_password": "hunter2"}):
+        with pytest.raises((TypeError, ValueError), match="servers must be") as refusal:
+            topic.kafka.read_topic(servers, "topic", "group")
+        shown.append(refusal.value)
+    assert "hunter2" not in str(shown)
+
+
+@pytest.mark.parametrize("position", ["broker", "checkpoint"])
+async def test_the_lag_grows_while_nothing_is_read(topic, position):
+    await topic.fill(range(100))
+    async with topic.source(position=position) as source:
+        taken = len(await read_at_least(source, 10))
+        await until(lambda: source.lag == 100 - taken)
+        await topic.fill(range(20))
+        await until(lambda: source.lag == 120 - taken)
+
+
+def places(records):
+    return sorted((record.partition, record.offset) for record in records)
+
+
+async def test_the_checkpoint_has_the_offsets_and_the_group_hears_of_them(topic):
+    await topic.fill(range(100))
+    async with topic.source(count=7) as source:
+        first = await read_at_least(source, 30)
+        state = source.get_state()
+        later = await read_at_least(source, 100 - len(first))
+        await source.ack(first)
+        await topic.until_committed(len(first))
+        await source.ack(later)
+    assert await topic.is_committed(100)
+    async with topic.source(state) as source:
+        await topic.until_committed(len(first))
+        assert places(await read_at_least(source, len(later))) == places(later)
+
+
+@pytest.mark.parametrize("workers", [3, 5])
+async def test_workers_are_dealt_the_partitions(topic, workers):
+    await topic.write(Dataset.range(40).map(str), key=str, partitioner=lambda k, *_: int(k) % 4)
+    for index in range(workers):
+        async with topic.source(shard=(workers, index)) as source:
+            own = list(range(index, 4, workers))
+            records = await read_at_least(source, 10 * len(own))
+            assert places(records) == [(p, offset) for p in own for offset in range(10)]
+            assert source.partitions() == own == sorted(set(map(source.partition, records)))
+            assert await source.read() == []
+    with pytest.raises(CheckpointError, match=f"of {workers}, but this reads .* worker 0 of 2"):
+        async with topic.source(source.get_state(), shard=(2, 0)):
+            pass
+
+
+async def test_a_job_that_starts_at_the_latest_misses_nothing_while_it_is_down(topic):
+    await topic.fill(range(10))
+    async with topic.source(auto_offset_reset="latest") as source:
+        assert await source.read() == []
+        state = source.get_state()
+    await topic.fill([77])
+    async with topic.source(state, auto_offset_reset="latest") as source:
+        assert [record.value for record in await read_at_least(source, 1)] == [b"77"]
+
+
+async def test_an_offset_that_the_topic_has_lost_is_an_error(topic):
+    await topic.write(Dataset.range(1).map(str), partitioner=lambda *_: 0)
+    async with topic.source() as source:
+        await read_at_least(source, 1)
+    await topic.overflow()
+    async with topic.source(source.get_state(), auto_offset_reset="earliest") as source:
+        with pytest.raises(DataLossError, match="does not have the offset 1,"):
+            await read_at_least(source, 1)
+
+
+async def test_each_workers_totals_outlive_crashes(topic):
+    await topic.write(Dataset.range(1200).map(str), key=str, partitioner=lambda k, *_: int(k) % 4)
+    for index in range(2):
+        records = topic.read(position="checkpoint", count=50).auto_shard(2, index)
+        own = range(index, 1200, 2)
+        await check_totals_outlive_crashes(records, lambda record: int(record.value), own)
+    assert await topic.is_committed(1200)
+
+
+async def test_a_partition_that_was_added_since_the_checkpoint_is_read_from_its_start(topic):
+    await topic.write(Dataset.range(8).map(str), key=str, partitioner=lambda k, *_: int(k) % 4)
+    name = f"the Kafka topic {topic.name!r} as worker 0 of 1"
+    state = {"version": 1, "source": name, "offsets": {0: 2, 1: 2, 2: 1}, "partitions": 3}
+    async with topic.source(state, auto_offset_reset="latest") as source:
+        assert type(source).__name__ == "KafkaPosition"
+        assert places(await read_at_least(source, 3)) == [(2, 1), (3, 0), (3, 1)]

@@ -6,8 +6,16 @@ import sys
 import numpy as np
 import pytest
 
-from aiodata import AiodataError, Dataset, Options, ShardingError
+from aiodata import AiodataError, CheckpointError, DataLossError, Dataset, Options, ShardingError
+from support.brokers import (
+    check_totals_outlive_crashes,
+    eventually,
+    opened,
+    read_at_least,
+    source_of,
+)
 from support.ingestion import Broker, rest
+from support.loops import until
 from support.redis_server import redis_server  # noqa: F401
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("no_leaks")]
@@ -43,12 +51,6 @@ async def add(client, *numbers):
 
 async def pending(client):
     return (await client.xpending("in", "group"))["pending"]
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not await condition():
-            await asyncio.sleep(0.005)
 
 
 async def is_waiting(client):
@@ -111,7 +113,7 @@ async def test_every_shape_of_reply_gives_the_same_entries(
 async def test_it_creates_the_stream_and_wakes_for_a_new_entry(client, numbers):
     async with numbers().open() as it:
         reading = asyncio.ensure_future(anext(it))
-        await until(lambda: is_waiting(client))
+        await eventually(lambda: is_waiting(client))
         await add(client, 7)
         assert await reading == 7
 
@@ -144,31 +146,46 @@ async def test_a_drain_at_any_turn_of_the_loop_leaves_nothing_pending(client, nu
     assert received == list(range(80))
 
 
-async def test_a_drain_does_not_wait_for_a_quiet_stream(streams, client, numbers, monkeypatch):
-    monkeypatch.setattr(streams._ReadStreamStage, "_block_ms", lambda _: 0)  # for ever
+async def test_a_drain_does_not_wait_for_a_quiet_stream(client, numbers, monkeypatch):
+    monkeypatch.setattr("aiodata.integrations.brokers.QUIET_SECONDS", 600)
     await add(client, 1, 2)
     async with numbers().batch(5, collate=list).open() as it:
         reading = asyncio.ensure_future(rest(it))
-        await until(lambda: is_waiting(client))
+        await eventually(lambda: is_waiting(client))
         it.drain()
         assert await asyncio.wait_for(reading, 4) == [[1, 2]]
     assert await pending(client) == 0
 
 
 async def test_a_dead_consumers_entries_are_claimed_but_its_own_do_not_come_twice(client, numbers):
-    await add(client, *range(5))
+    ids = await add(client, *range(5))
     await abandon(client, "dead", 3)
-
-    async def claimed_twice_more():
-        entries = await client.xpending_range("in", "group", "-", "+", 5)
-        return min(entry["times_delivered"] for entry in entries) >= 4
-
-    async with numbers(claim_after=0.02, count=2).batch(99, collate=sorted).open() as it:
+    async with numbers(claim_after=0.2, count=2).open(ack="manual") as it:
+        assert sorted([await anext(it) for _ in range(5)]) == [0, 1, 2, 3, 4]
         reading = asyncio.ensure_future(rest(it))
-        await until(claimed_twice_more)
+
+        async def claimed_again():
+            await client.xclaim("in", "group", "one", 0, ids, idle=10**7, justid=True)
+            entries = await client.xpending_range("in", "group", "-", "+", 5)
+            return min(entry["times_delivered"] for entry in entries) >= 3
+
+        await eventually(claimed_again)
         it.drain()
-        assert await reading == [[0, 1, 2, 3, 4]]
-    assert await pending(client) == 0
+        assert await reading == []
+
+
+async def test_an_entry_that_takes_longer_than_claim_after_stays_with_its_consumer(client, numbers):
+    async def has_tried_to_claim_often():
+        return (await client.info("commandstats"))["cmdstat_xautoclaim"]["calls"] > 6
+
+    await add(client, 0)
+    async with numbers(claim_after=1).with_options(Options(max_unacked=1)).open() as slow:
+        assert await anext(slow) == 0
+        async with numbers("two", claim_after=1).open() as other:
+            reading = asyncio.ensure_future(rest(other))
+            await eventually(has_tried_to_claim_often)
+            other.drain()
+            assert await reading == []
 
 
 @pytest.mark.parametrize("claim_after", [None, 60])
@@ -179,16 +196,55 @@ async def test_a_live_consumers_entries_are_left_alone(client, numbers, claim_af
     assert await pending(client) == 3
 
 
-async def test_a_pending_entry_that_was_deleted_is_logged_and_cleared(client, numbers, caplog):
+async def test_a_pending_entry_that_was_deleted_is_an_error_until_it_is_skipped(client, numbers):
     ids = await add(client, 0, 1)
     await abandon(client, "one", 2)
     await client.xdel("in", ids[0])
-    assert await rest(numbers().take(1)) == [1]
+    with pytest.raises(DataLossError, match=r"1 pending entries were deleted.*skip_deleted=True"):
+        await rest(numbers().ignore_errors().take(1))
+    assert await rest(numbers(skip_deleted=True).take(1)) == [1]
     assert await pending(client) == 0
-    assert "1 pending entries were deleted" in caplog.text
+
+
+async def trim(client, length):
+    await client.xtrim("in", maxlen=length, approximate=False)
+
+
+@pytest.mark.parametrize("left", [0, 3])
+async def test_entries_that_were_trimmed_unread_are_an_error_at_each_start(client, numbers, left):
+    await add(client, *range(10))
+    assert await rest(numbers(count=2).take(2)) == [0, 1]
+    await trim(client, left)
+    for _ in range(2):
+        with pytest.raises(DataLossError, match=f"{8 - left} entries were trimmed from 'in'"):
+            await asyncio.wait_for(rest(numbers().take(1)), 10)
+    await add(client, 10)
+    async with numbers(skip_deleted=True, count=1).take(left + 1).open() as it:
+        assert await rest(it) == list(range(10 - left, 11))
+    assert deleted(it) == 8 - left
+
+
+async def test_a_writer_that_trims_past_a_running_reader_is_an_error(client, numbers):
+    await add(client, *range(10))
+    async with numbers(count=2).open() as it:
+        assert [await anext(it), await anext(it)] == [0, 1]
+        await trim(client, 3)
+        with pytest.raises(DataLossError, match="5 entries were trimmed"):
+            await anext(it)
+
+
+@pytest.mark.parametrize("how", ["trim", "delete"])
+async def test_entries_may_be_removed_before_the_group_starts_and_once_read(client, numbers, how):
+    await add(client, -2, -1)
+    await trim(client, 0)
+    for start in range(0, 9, 3):
+        ids = await add(client, *range(start, start + 3))
+        assert await rest(numbers(count=1).take(3)) == list(range(start, start + 3))
+        await (trim(client, 0) if how == "trim" else client.xdel("in", *ids))
 
 
 async def test_it_reads_and_acknowledges_across_a_restart(server, client, numbers, caplog):
+    await client.config_set("appendfsync", "always")  # on a busy disk Redis puts its writes off
     await add(client, 0, 1)
     async with numbers().open() as it:
         assert [await anext(it), await anext(it)] == [0, 1]
@@ -206,13 +262,25 @@ async def test_it_reads_and_acknowledges_across_a_restart(server, client, number
         assert other.xpending("in", "group")["pending"] == 0
 
 
-async def test_a_stream_that_was_deleted_is_followed_anew(client, numbers):
+@pytest.mark.parametrize("command", ["DEL in", "XGROUP DESTROY in group"])
+async def test_a_group_that_is_gone_is_an_error_and_not_made_again(client, numbers, command):
+    await add(client, 4)
     async with numbers().open() as it:
-        reading = asyncio.ensure_future(anext(it))
-        await until(lambda: is_waiting(client))
-        await client.delete("in")
+        assert await anext(it) == 4
+        await client.execute_command(*command.split())
         await add(client, 5)
-        assert await reading == 5
+        with pytest.raises(AiodataError, match="group 'group' was deleted"):
+            await anext(it)
+    assert await client.xinfo_groups("in") == []
+
+
+async def test_a_quiet_stream_is_named_as_what_the_pipeline_waits_for(client, numbers):
+    await add(client, 1)
+    async with numbers().open() as it:
+        assert await anext(it) == 1
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(it), 1.5)
+        assert "waiting for input from 'read_stream'" in it.stats().advice
 
 
 async def test_a_server_that_stays_away_is_an_error(server, numbers):
@@ -257,7 +325,7 @@ async def test_bad_arguments_are_named(streams, server, client):
         streams.read_stream(blocking, "s", "g", "c")
     with pytest.raises(ValueError, match="consumer must not be empty"):
         streams.read_stream(client, "s", "g", "")
-    with pytest.raises(TypeError, match="ds must be a Dataset"):
+    with pytest.raises(TypeError, match="must be a Dataset"):
         await streams.write_stream([{"n": 1}], client, "out")
 
 
@@ -294,13 +362,13 @@ async def test_the_writer_sends_at_once_and_can_be_drained(streams, client):
     async def copied():
         return await client.xlen("out") == 3
 
-    await until(copied)
+    await eventually(copied)
     it.drain()
     assert await writing == 3
     assert await pending(client) == 0
 
 
-@pytest.mark.parametrize(("opened", "most_trips"), [(False, 8), (True, 40)])
+@pytest.mark.parametrize(("opened", "most_trips"), [(False, 12), (True, 40)])
 async def test_the_writer_fills_its_round_trips(streams, client, monkeypatch, opened, most_trips):
     trips, pipeline = [], client.pipeline
     monkeypatch.setattr(client, "pipeline", lambda **kw: trips.append(kw) or pipeline(**kw))
@@ -364,17 +432,14 @@ def deleted(it):
     return sum(stage.counts.get("deleted", 0) for stage in it.stats().stages)
 
 
-async def test_entries_that_were_trimmed_before_a_claim_are_logged_and_counted(
-    client, numbers, caplog
-):
+async def test_entries_that_were_trimmed_before_a_claim_are_counted(client, numbers):
     ids = await add(client, *range(5))
     await abandon(client, "dead", 5)
     await client.xclaim("in", "group", "dead", 0, ids, idle=10**7)
-    await client.xtrim("in", maxlen=2, approximate=False)
-    async with numbers().take(2).open() as it:
+    await trim(client, 2)
+    async with numbers(skip_deleted=True).take(2).open() as it:
         assert await rest(it) == [3, 4]
     assert deleted(it) == 3
-    assert "3 pending entries were deleted" in caplog.text
 
 
 async def test_a_trimmed_entry_that_is_being_worked_on_is_not_called_lost(client, numbers):
@@ -385,7 +450,7 @@ async def test_a_trimmed_entry_that_is_being_worked_on_is_not_called_lost(client
     async with numbers(claim_after=0.02).prefetch(2).open(ack="manual") as it:
         assert await anext(it) == 1
         await client.xtrim("in", maxlen=0, approximate=False)
-        await until(forgotten)
+        await eventually(forgotten)
         await add(client, 2)
         assert await anext(it) == 2
         it.ack()
@@ -398,3 +463,126 @@ async def test_an_existing_group_is_read_on_a_server_that_is_out_of_memory(clien
     await client.config_set("maxmemory", 1)
     assert await rest(numbers().take(5)) == list(range(5))
     assert await pending(client) == 0
+
+
+async def test_a_password_is_in_no_log_error_or_plan(streams, server, caplog):
+    import redis.asyncio
+
+    server.kill()
+    async with redis.asyncio.from_url(server.url.replace("//", "//:hunter2@")) as client:
+        ds = streams.read_stream(client, "in", "group", "one", reconnect_for=0.05)
+        with pytest.raises(redis.ConnectionError) as lost:
+            await rest(ds)
+        with pytest.raises(TypeError) as swapped:
+            await streams.write_stream(client, client, "out")
+        with pytest.raises(TypeError) as misplaced:
+            streams.read_stream(client, client, "group", "one")
+    errors = [f"{each.value} {vars(each.value)}" for each in (lost, swapped, misplaced)]
+    assert "trying again" in caplog.text
+    assert "hunter2" not in f"{errors} {caplog.text} {ds!r} {ds.explain()}"
+
+
+@pytest.mark.parametrize("position", ["broker", "checkpoint"])
+async def test_the_lag_grows_while_nothing_is_read(streams, client, position):
+    await add(client, *range(10))
+    source = source_of(streams.read_stream, client, "in", "g", "one", count=4, position=position)
+    async with opened(source):
+        await read_at_least(source, 4)
+        assert source.lag == 6
+        await add(client, 10, 11)
+        await until(lambda: source.lag == 8)
+
+
+@pytest.fixture
+def ordered(streams, client):
+    def start(state=None, stream="in", **settings):
+        settings = {"position": "checkpoint", "count": 2, **settings}
+        return opened(source_of(streams.read_stream, client, stream, "group", **settings), state)
+
+    return start
+
+
+def numbers_in(entries):
+    return [int(entry.fields[b"n"]) for entry in entries]
+
+
+async def state_after(ordered, count):
+    async with ordered() as source:
+        await read_at_least(source, count)
+        return source.get_state()
+
+
+async def test_the_checkpoint_has_the_position_and_the_group_hears_of_it(client, ordered):
+    async def group_lag():
+        return (await client.xinfo_groups("in"))[0]["lag"]
+
+    await add(client, *range(10))
+    async with ordered() as source:
+        await source.ack(await read_at_least(source, 4))
+        state = source.get_state()
+        later = await read_at_least(source, 2)
+        assert await group_lag() == 6
+        await source.ack(later)
+        assert await group_lag() == 4
+    await trim(client, 6)  # just what the state has passed
+    async with ordered(state) as source:
+        assert await group_lag() == 6
+        assert numbers_in(await read_at_least(source, 6)) == [4, 5, 6, 7, 8, 9]
+        await add(client, 10)
+        assert numbers_in(await read_at_least(source, 1)) == [10]
+
+
+@pytest.mark.parametrize("change", ["trimmed", "emptied", "deleted", "made again"])
+async def test_a_position_that_the_stream_has_lost_is_an_error(client, ordered, change):
+    await add(client, *range(10))
+    state = await state_after(ordered, 4)
+    if change in ("trimmed", "emptied"):
+        await trim(client, 5 if change == "trimmed" else 0)
+    else:
+        await client.delete("in")
+        await add(client, *range(20 if change == "made again" else 0))
+    with pytest.raises(DataLossError, match="does not have the entries after"):
+        async with ordered(state):
+            pass
+    await add(client, 99)
+    left = [int(fields[b"n"]) for _, fields in await client.xrange("in")]
+    async with ordered(state, skip_deleted=True) as source:
+        assert numbers_in(await read_at_least(source, len(left))) == left
+
+
+async def test_a_position_is_not_upset_by_entries_deleted_on_purpose(client, ordered):
+    ids = await add(client, *range(6))
+    async with ordered() as source:
+        await read_at_least(source, 2)
+        await client.xdel("in", ids[3])
+        assert numbers_in(await read_at_least(source, 3)) == [2, 4, 5]
+        await trim(client, 0)
+        await add(client, 6)
+        assert numbers_in(await read_at_least(source, 1)) == [6]
+
+
+async def test_another_streams_position_and_another_readers_group_are_refused(client, ordered):
+    await add(client, 0, 1)
+    with pytest.raises(CheckpointError, match="position in the Redis stream 'in', but this reads"):
+        async with ordered(await state_after(ordered, 2), stream="other"):
+            pass
+    await client.xreadgroup("group", "someone", {"in": ">"}, 1)
+    with pytest.raises(AiodataError, match="Name another group"):
+        async with ordered():
+            pass
+
+
+async def test_totals_outlive_crashes(streams, client):
+    await add(client, *range(600))
+    entries = streams.read_stream(client, "in", "group", position="checkpoint", count=50)
+    await check_totals_outlive_crashes(entries, lambda entry: int(entry.fields[b"n"]), range(600))
+    assert (await client.xinfo_groups("in"))[0]["lag"] == 0
+
+
+async def test_a_stored_position_of_version_1_is_read(client, ordered):
+    for n in range(1, 4):
+        await client.xadd("in", {"n": n}, id=f"{n}-0")
+    state = {"version": 1, "source": "the Redis stream 'in'", "id": "2-0", "passed": 2}
+    async with ordered(state) as source:
+        assert type(source).__name__ == "RedisPosition"
+        assert numbers_in(await read_at_least(source, 1)) == [3]

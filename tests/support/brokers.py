@@ -1,12 +1,16 @@
 """Kafka, NATS and RabbitMQ servers on loopback. Run as a script, this is the mock Kafka cluster."""
 
+import asyncio
 import contextlib
+import itertools
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 
 def free_port():
@@ -67,6 +71,85 @@ def quick_rebalances():
         "session_timeout_ms": 6000 if os.environ.get("AIODATA_KAFKA") else 3000,
         "heartbeat_interval_ms": 200,
     }
+
+
+def source_of(read, *arguments, **settings):
+    """The `Source` that a reader would make for one pass."""
+    with mock.patch("aiodata.Dataset.from_source", lambda make, name: make()):
+        return read(*arguments, **settings)
+
+
+@contextlib.asynccontextmanager
+async def opened(source, state=None):
+    if state is not None:
+        source.set_state(state)
+    await source.open()
+    try:
+        yield source
+    finally:
+        await source.aclose()
+
+
+async def read_at_least(source, count):
+    elements = []
+    async with asyncio.timeout(30):
+        while len(elements) < count:
+            elements += await source.read()
+    return elements
+
+
+async def eventually(condition):
+    """Waits for an async condition, such as what a server says."""
+    async with asyncio.timeout(30):
+        while not await condition():
+            await asyncio.sleep(0.01)
+
+
+async def check_totals_outlive_crashes(messages, number_of, expected):
+    """Writes running totals to a sink that fails before and after its commits."""
+    from aiodata import Roll, Sink, write
+    from support.loops import until
+
+    stored, chance = {"rows": [], "state": None}, random.Random(0)
+
+    class Table(Sink):
+        async def open(self):
+            self.pending, self.fate = [], chance.choice(["before", "after", "before", "later"])
+            return stored["state"]
+
+        async def write(self, elements):
+            self.pending += elements
+
+        async def commit(self, state):
+            if self.fate != "before":
+                stored.update(rows=stored["rows"] + self.pending, state=state)
+            self.pending = []
+            if self.fate != "later":
+                raise ConnectionError
+            self.fate = "after"
+
+    async def slowly(message):
+        await asyncio.sleep(chance.random() / 500)
+        return number_of(message)
+
+    totals = messages.map(slowly, 8).scan(0, lambda total, n: (total + n, (n, total + n)))
+    while len(stored["rows"]) < len(expected) / 2:
+        with contextlib.suppress(ConnectionError):
+            await write(totals, Table, roll=Roll(rows=47))
+
+    class Sound(Table):
+        async def commit(self, state):
+            self.fate = "later"
+            await super().commit(state)
+
+    writing = asyncio.ensure_future(write(totals, Sound))
+    await until(lambda: len(stored["rows"]) >= len(expected) or writing.done())
+    writing.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await writing
+    numbers, sums = zip(*stored["rows"], strict=True)
+    assert sorted(numbers) == list(expected)
+    assert list(sums) == list(itertools.accumulate(numbers))
 
 
 class NatsServer:

@@ -103,7 +103,7 @@ async def numbers_from(broker, address, place):
         from aiodata.integrations.kafka import read_topic
         from support.brokers import quick_rebalances
 
-        records = read_topic(address, place, place, handover=1.5, **quick_rebalances())
+        records = read_topic(address, place, place, **quick_rebalances())
         yield records.map(lambda record: int(record.value))
     elif broker == "nats":
         import nats
