@@ -76,7 +76,7 @@ def read_jsonl(
     ...     list(aiodata.read_jsonl(path))
     [{'x': 1}, {'x': nan}]
     """
-    from aiodata.formats.jsonl.records import Jsonl
+    from aiodata.formats.jsonl import Jsonl
 
     table = Jsonl(encoding, json_array, max_record_bytes)
     return _read(files, table, compression, num_parallel_reads, storage_options, name, partitioning)
@@ -265,7 +265,7 @@ def read_webdataset(
     ...     list(aiodata.read_webdataset(paths))
     [{'__key__': 'a', 'cls': b'3'}]
     """
-    from aiodata.formats.webdataset.samples import WebDataset
+    from aiodata.formats.webdataset import WebDataset
 
     file_format = WebDataset(max_record_bytes)
     return _read(files, file_format, compression, num_parallel_reads, storage_options, name)

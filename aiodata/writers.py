@@ -85,7 +85,7 @@ async def write_jsonl(
     ...     list(aiodata.read_jsonl(paths))
     [{'x': 1}]
     """
-    from aiodata.formats.jsonl.writer import JsonlEncoder
+    from aiodata.formats.jsonl import JsonlEncoder
 
     target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
     return await _write(ds, "jsonl", JsonlEncoder(), target, roll)
@@ -221,7 +221,7 @@ async def write_webdataset(
     ...     list(aiodata.read_webdataset(paths))
     [{'__key__': '000000000', 'txt': b'hello'}]
     """
-    from aiodata.formats.webdataset.writer import WebDatasetEncoder
+    from aiodata.formats.webdataset import WebDatasetEncoder
 
     target = Target(basename, num_shards, suffix, compression, overwrite, storage_options)
     return await _write(ds, "webdataset", WebDatasetEncoder(), target, roll)

@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from aiodata import writers
-from aiodata.cli.formats import TABLES, WRITABLE, split_name
-from aiodata.cli.inputs import Inputs
+from aiodata.cli.inputs import TABLES, WRITABLE, Inputs, split_name
 from aiodata.cli.records import changes
 from aiodata.cli.terminal import UsageError, progress_bar, shows_progress
 from aiodata.extras import import_extra

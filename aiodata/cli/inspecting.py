@@ -14,7 +14,7 @@ from aiodata.dataset import Dataset
 from aiodata.engine.failures import Failure
 from aiodata.engine.running.consume import committing
 from aiodata.errors import DataLossError
-from aiodata.formats.jsonl.writer import to_json
+from aiodata.formats.jsonl import to_json
 from aiodata.plan.text import printable
 from aiodata.urls import redacted
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from aiodata.cli.terminal import UsageError
 from aiodata.formats.base.blocks import brief
-from aiodata.formats.jsonl.writer import to_json
+from aiodata.formats.jsonl import to_json
 
 Change = Callable[[Any], Any]
 

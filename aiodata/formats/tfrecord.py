@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from aiodata.elements.allocator import keep_freed_memory
 from aiodata.formats.base.blocks import (
+    BLOCK_BYTES,
     END,
     MAX_RECORD_BYTES,
     Block,
@@ -30,9 +33,13 @@ _MAX_OFFSET = 1 << 62
 # So few stay in the cache until they are used, and NumPy keeps the GIL for up to 500 items.
 _RUN_RECORDS = 256
 _FEWEST_STRIDED = 16
+_MOST_STRIDED = 2048
+_LONGEST_STRIDED = 8192  # A longer record costs more to copy than to check by itself.
+# These bytes take a CRC's register from zero to its starting value.
+_RESTART = np.void(bytes(8) + bytes.fromhex("54641f64"))
 _CUT_IN_SKIPPED = "the file ends before this offset, inside a record"
 
-_crc: Callable[[bytes], int]
+_crc: Callable[[Any], int]
 if sys.version_info >= (3, 13):  # Built without the GIL, google-crc32c is pure Python: 5 MB/s.
     from fastcrc.crc32 import iscsi as _crc
 else:
@@ -85,6 +92,7 @@ class _Framer(Framer):
 
     def __init__(self, content: Content, offset: int, max_record_bytes: int) -> None:
         self.max_record_bytes = max_record_bytes
+        keep_freed_memory(16 * BLOCK_BYTES)  # Page faults would cost a sixth of the time.
         self._content = content
         self._offset = offset  # of the next record
         self._known: dict[bytes, int] = {}
@@ -108,7 +116,14 @@ class _Framer(Framer):
                 at = end
 
     def _whole_records(self, data: bytes, at: int) -> Generator[Block, None, int]:
-        records, stored, end = self._split_equal(data, at) or self._split(data, at, self._known)
+        if (equal := self._equal_records(data, at)) is not None:
+            size = equal.strides[0]
+            for first in range(0, len(equal), _RUN_RECORDS):
+                run = equal[first : first + _RUN_RECORDS]
+                self._offset += len(run) * size
+                yield Block(run.tolist(), self._offset)
+            return at + len(equal) * size
+        records, stored, end = self._split(data, at, self._known)
         if records:
             offset, self._offset = self._offset, self._offset + end - at
             if _checksums(records) == stored:
@@ -147,21 +162,32 @@ class _Framer(Framer):
             problem += "'s header"
         yield Block([], END, damage or self._content.error(problem, self._offset))
 
-    def _split_equal(self, data: bytes, position: int) -> tuple[list[bytes], bytes, int] | None:
-        """Like `_split`, without a step for each record, if the next ones all have one length."""
+    def _equal_records(self, data: bytes, position: int) -> NDArray[Any] | None:
+        """The next records, if many short ones have one length and all are sound.
+
+        They take one call of the CRC, which is several times faster on a long run. A record that
+        is followed by its own inverted CRC leaves the register at zero, and `_RESTART` in place of
+        the next header starts it again. So it ends at zero only if every record is right.
+        """
         header = data[position : position + 12]
         length = self._known.get(header, 12) - 12
         size = length + _FRAMING_BYTES
-        count = min(_RUN_RECORDS, (len(data) - position) // size)
-        if not length or count < _FEWEST_STRIDED or not data.startswith(header, position + size):
+        if not 0 < length <= _LONGEST_STRIDED or not data.startswith(header, position + size):
             return None
-
-        def field(offset: int, width: int) -> Any:
-            return np.ndarray(count, f"V{width}", data, position + offset, (size,))
-
-        if field(0, 12).tobytes() != header * count:
+        count = min((len(data) - position) // size, _MOST_STRIDED)
+        headers = np.ndarray(count, "V12", data, position, (size,))
+        if headers.tobytes() != header * count:
+            count = int((headers != np.void(header)).argmax())
+        if count < _FEWEST_STRIDED:
             return None
-        return field(12, length).tolist(), field(size - 4, 4).tobytes(), position + count * size
+        run = np.frombuffer(data, np.uint8, count * size, position).copy()
+        np.ndarray(count, "V12", run, 0, (size,))[:] = _RESTART
+        stored = np.ndarray(count, "<u4", run, size - 4, (size,))
+        turned = stored - np.uint32(_MASK_DELTA)
+        stored[:] = ~(turned << 15 | turned >> 17)
+        if _crc(run[12:]) != 0xFFFFFFFF:
+            return None
+        return np.ndarray(count, f"V{length}", data, position + 12, (size,))
 
     def _split(
         self, data: bytes, position: int, known: dict[bytes, int]

@@ -10,9 +10,15 @@ import pytest
 from aiodata.formats.example import parsing as example
 from aiodata.formats.example.features import FixedLenFeature, VarLenFeature
 from aiodata.formats.example.layout import Layout
-from aiodata.formats.example.messages import columns_by_protobuf, encode_example
+from aiodata.formats.example.messages import (
+    BYTES,
+    FLOAT,
+    INT64,
+    MISSING,
+    columns_by_protobuf,
+    encode_example,
+)
 from aiodata.formats.example.parsing import parse_example
-from aiodata.formats.example.values import BYTES, FLOAT, INT64, MISSING
 from aiodata.formats.example.walk import PADDING, Irregular, Walk
 
 KINDS = {"a": INT64, "ab": FLOAT, "": BYTES, "é/long key name": INT64, "é/long key namf": BYTES}

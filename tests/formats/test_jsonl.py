@@ -6,8 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from aiodata.formats.jsonl.records import MAX_DEPTH, Jsonl
-from aiodata.formats.jsonl.writer import JsonlEncoder
+from aiodata.formats.jsonl import MAX_DEPTH, Jsonl, JsonlEncoder
 from support.files import read, read_every_way, write
 
 

@@ -13,14 +13,12 @@ from aiodata.formats.base.compression import CODECS
 from aiodata.formats.csv.reader import Csv
 from aiodata.formats.csv.writer import CsvEncoder
 from aiodata.formats.fixed_length import FixedLength
-from aiodata.formats.jsonl.records import Jsonl
-from aiodata.formats.jsonl.writer import JsonlEncoder
+from aiodata.formats.jsonl import Jsonl, JsonlEncoder
 from aiodata.formats.lines import Lines, LinesEncoder
 from aiodata.formats.parquet.reader import Parquet
 from aiodata.formats.parquet.writer import ParquetEncoder
 from aiodata.formats.tfrecord import TFRecord, TFRecordEncoder
-from aiodata.formats.webdataset.samples import WebDataset
-from aiodata.formats.webdataset.writer import WebDatasetEncoder
+from aiodata.formats.webdataset import WebDataset, WebDatasetEncoder
 from support.files import read_every_way, write
 
 EXAMPLES = 25

@@ -96,3 +96,17 @@ def test_other_floats_are_rounded_without_a_word(tmp_path, caplog):
     row = {"a": 0.1, "b": np.float32(1_700_000_001), "c": [float("nan"), -np.inf, 2.0**40]}
     write(tmp_path / "a", TFRecordEncoder(), [row])
     assert len(read(tmp_path / "a", TFRecord())) == 1 and not caplog.records
+
+
+@pytest.mark.parametrize("second", [None, 41, 99])
+def test_any_changed_byte_among_records_of_one_length_costs_its_record(tmp_path, second):
+    records = [b"%5d" % n for n in range(100)]
+    write(tmp_path / "a", TFRecordEncoder(), records)
+    sound = (tmp_path / "a").read_bytes()
+    for byte in range(12, 21):  # The payload and its checksum.
+        data, damaged = bytearray(sound), {40, second or 40}
+        for record in damaged:  # The same change in two records must not cancel out.
+            data[record * 21 + byte] ^= 1
+        (tmp_path / "a").write_bytes(data)
+        found = [getattr(item, "offset", item) for item in read(tmp_path / "a", TFRecord())]
+        assert found == [n * 21 if n in damaged else records[n] for n in range(100)]

@@ -7,8 +7,7 @@ import pytest
 
 import aiodata
 from aiodata.errors import DataLossError
-from aiodata.formats.webdataset.samples import WebDataset
-from aiodata.formats.webdataset.writer import WebDatasetEncoder
+from aiodata.formats.webdataset import WebDataset, WebDatasetEncoder
 from support.files import outline, read, read_every_way, write
 
 SAMPLES = [{"__key__": f"s{i}", "cls": b"%d" % i, "jpg": b"J" * 9} for i in range(4)]
@@ -177,5 +176,5 @@ def test_the_quick_way_through_plain_files_changes_nothing(path, seed, monkeypat
         data[512 * draw.randrange(len(data) // 512) + draw.randrange(160)] ^= 1 << draw.randrange(8)
     path.write_bytes(data)
     quick = read_every_way(path, WebDataset(1300), [3000])
-    monkeypatch.setattr("aiodata.formats.webdataset.tar.plain_files", lambda *_: ())
+    monkeypatch.setattr("aiodata.formats.tar.plain_files", lambda *_: ())
     assert outline(quick) == outline(read(path, WebDataset(1300)))

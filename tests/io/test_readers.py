@@ -139,3 +139,19 @@ async def test_a_local_read_that_hangs_does_not_block_closing(tmp_path, monkeypa
         group.cancel_scope.cancel()
     assert any(thread.name == "aiodata storage" for thread in threading.enumerate())
     release.set()
+
+
+async def test_small_files_keep_their_order_their_errors_and_their_place(tmp_path):
+    paths = [tmp_path / f"{n:03}" for n in range(200)]
+    for number, path in enumerate(paths):
+        path.write_text(f"{number}\n" * (40_000 if number == 50 else 2))
+    paths[70].write_text("70\noops\n70\n")
+    expected = [n for n in range(150) for _ in range(40_000 if n == 50 else 2)]
+    ds = aiodata.read_jsonl(paths).ignore_errors()
+    async with ds.open() as it:
+        seen = [await anext(it) for _ in range(41)]
+        state = await it.checkpoint()
+    async with ds.open(resume=state) as it:
+        assert (seen + [n async for n in it])[: len(expected)] == expected
+    paths[150].unlink()
+    assert (await until_error(ds, FileNotFoundError))[0] == expected

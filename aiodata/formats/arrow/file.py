@@ -12,9 +12,8 @@ from aiodata.elements.arrow.validation import validated
 from aiodata.errors import DataLossError
 from aiodata.formats.base.blocks import Block, RecordError, too_large
 from aiodata.formats.base.content import Content
-from aiodata.formats.tables.format import Part, TableFormat, block_rows
+from aiodata.formats.tables.format import Part, SeekingSource, Source, TableFormat, block_rows
 from aiodata.formats.tables.shaping import Shaper
-from aiodata.formats.tables.source import SeekingSource, Source
 
 _RECORD_BATCH = 3  # in the union MessageHeader of Arrow's Message.fbs
 

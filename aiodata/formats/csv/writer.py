@@ -11,7 +11,7 @@ from aiodata.formats.base.encoder import RecordEncoder, Sink, as_row, as_scalar
 from aiodata.formats.base.text import unmistakable
 from aiodata.formats.csv.layout import DELIMITERS
 from aiodata.formats.csv.types import readings
-from aiodata.formats.jsonl.writer import to_json
+from aiodata.formats.jsonl import to_json
 from aiodata.log import advise, logger
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", *"\uff1d\uff0b\uff0d\uff20")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from aiodata import arguments
-from aiodata.formats.example.values import (
+from aiodata.formats.example.messages import (
     BYTES,
     FLOAT,
     INT64,

@@ -11,8 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from aiodata.formats.example.messages import as_values
-from aiodata.formats.example.values import BYTES, FLOAT, INT64, MISSING, NO_KIND, Column
+from aiodata.formats.example.messages import (
+    BYTES,
+    FLOAT,
+    INT64,
+    MISSING,
+    NO_KIND,
+    Column,
+    as_values,
+)
 from aiodata.formats.example.walk import Walk
 
 _MAX_CHECKED_BYTES = 1 << 16

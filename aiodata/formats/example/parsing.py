@@ -13,15 +13,17 @@ from aiodata.formats.example.features import (
 )
 from aiodata.formats.example.layout import Layout
 from aiodata.formats.example.messages import (
+    Column,
     column_of,
     columns_by_protobuf,
     named_items,
     parse_message,
     values_of,
 )
-from aiodata.formats.example.values import Column
 from aiodata.formats.example.walk import PADDING, Irregular, Walk
 
+# There are three parsers. Protobuf reads any record. The walk is four to six times as fast on short
+# ones, and a layout four times as fast again where they differ only in their values.
 _FEWEST_TO_WALK = 32  # Below this, NumPy's cost per call outweighs protobuf's per record.
 _MAX_LAYOUTS = 32
 _layouts: dict[int, Layout] = {}  # By the records' length.

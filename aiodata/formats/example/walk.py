@@ -17,8 +17,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiodata.formats.example.messages import parse_message
-from aiodata.formats.example.values import BYTES, FLOAT, INT64, MISSING, NO_KIND, Column
+from aiodata.formats.example.messages import (
+    BYTES,
+    FLOAT,
+    INT64,
+    MISSING,
+    NO_KIND,
+    Column,
+    parse_message,
+)
 
 Positions = NDArray[np.intp]
 

@@ -15,9 +15,8 @@ from aiodata.errors import DataLossError
 from aiodata.formats.base.blocks import Block, RecordError, too_large
 from aiodata.formats.base.content import Content, Fetching, Span, Stream
 from aiodata.formats.parquet.int96 import Int96Times, int96_columns
-from aiodata.formats.tables.format import Part, TableFormat, block_rows
+from aiodata.formats.tables.format import Part, SeekingSource, TableFormat, block_rows
 from aiodata.formats.tables.shaping import Shaper
-from aiodata.formats.tables.source import SeekingSource
 
 _BUFFER_BYTES = 1 << 20  # for each column
 _DIRECT_BUFFER_BYTES = 64 << 10  # A larger page is read past it, which spares a copy.

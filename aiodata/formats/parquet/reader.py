@@ -7,8 +7,7 @@ from typing import ClassVar
 
 from aiodata.extras import import_extra
 from aiodata.formats.base.content import Content
-from aiodata.formats.tables.format import TableFile, TableFormat
-from aiodata.formats.tables.source import seeking
+from aiodata.formats.tables.format import TableFile, TableFormat, seeking
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,20 @@
 
 import asyncio
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+import stat
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import partial
+from itertools import islice, takewhile
+from time import perf_counter
 from typing import Any
 
 import anyio
 
-from aiodata.elements.allocator import keep_freed_memory
 from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
-from aiodata.engine.tasks.threads import ThreadReader
+from aiodata.engine.tasks.threads import ThreadReader, in_thread
 from aiodata.errors import CheckpointError
 from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block, Deferred, all_blocks, blocks_of
 from aiodata.formats.base.compression import decompressed
@@ -33,6 +35,8 @@ from aiodata.urls import StorageOptions, is_url, redacted
 _BLOCKS_AHEAD = 2
 _LARGE = 4 * BLOCK_BYTES
 _SMALL_FILE_BYTES = 128 << 10  # Starting a thread takes longer than decoding this much.
+_MOST_SMALL_STEPS = 4
+_GROUP_SECONDS = 0.004  # It bounds the memory of a group of small files, and its first one's wait.
 
 
 class Reading:
@@ -84,7 +88,7 @@ class OpenFile:
         self.blocks.readable = reading.changed
         self.block: Block | None = None
         self.download: Download | None = None
-        self.is_decoding = False
+        self.is_decoding = self.is_whole = False
         self._reading = reading
         self._undecoded: Deferred = iter(())
         self._thread: ThreadReader | None = None
@@ -179,6 +183,24 @@ class OpenFile:
             lambda block: channel.put((block,)),
         )
 
+    def steps_if_small(self) -> list[Block | Deferred] | None:
+        """All steps of a small file. None leaves it, and any error, to `decode`. It blocks."""
+        with suppress(Exception):
+            found = os.stat(self.path)
+            if stat.S_ISREG(found.st_mode) and found.st_size <= _SMALL_FILE_BYTES:
+                with closing(self._steps(self._reading.compression)) as steps:
+                    first = list(islice(steps, _MOST_SMALL_STEPS))
+                return first if len(first) < _MOST_SMALL_STEPS else None
+        return None
+
+    def is_unread_and_local(self) -> bool:
+        return not (self.is_decoding or self.start or self.identity or is_url(self.path))
+
+    def put_whole(self, steps: list[Block | Deferred]) -> None:
+        self.is_decoding = self.is_whole = True
+        self._undecoded = all_blocks(iter(steps))
+        self.blocks.close()
+
     def _is_plain_and_here(self) -> bool:
         download, reading = self.download, self._reading
         if download is None or not (self.is_small() and download.is_in_memory()):
@@ -195,7 +217,7 @@ class OpenFile:
         return self._steps(self._reading.compression) if framer is None else iter((framer,))
 
     def _framer(self) -> Framer | None:
-        """For a large local file that needs no thread, since only its reads can block."""
+        """For a large local file. Pieces that another core had read would cost a quarter more."""
         reading = self._reading
         if not isinstance(reading.file_format, FramedFormat) or self.start == END:
             return None
@@ -207,7 +229,6 @@ class OpenFile:
         return reading.file_format.framer(raw, self.start) if is_plain else None
 
     async def _feed(self, framer: Framer, channel: Channel) -> None:
-        keep_freed_memory(16 * BLOCK_BYTES)  # Page faults would cost a sixth of the time.
         thread, offset = DaemonThread(), self.start or 0
         try:
             async with open_local(self.path, "rb", thread) as file:
@@ -222,7 +243,7 @@ class OpenFile:
         finally:
             thread.shutdown()
 
-    def _steps(self, compression: str | None) -> Iterator[Block | Deferred]:
+    def _steps(self, compression: str | None) -> Generator[Block | Deferred, None, None]:
         reading = self._reading
         return read_steps(
             self.path,
@@ -256,3 +277,23 @@ class OpenFile:
         self.cancel()
         if self._thread is not None:
             await self._thread.stop()
+
+
+async def decode_small(files: Iterable[OpenFile]) -> int:
+    """Reads as many as are small and local on one thread, and returns their number."""
+    group = list(takewhile(OpenFile.is_unread_and_local, files))
+
+    def read() -> list[list[Block | Deferred]]:
+        found, deadline = [], perf_counter() + _GROUP_SECONDS
+        for file in group:
+            if (steps := file.steps_if_small()) is None:
+                break
+            found.append(steps)
+            if perf_counter() > deadline:
+                break
+        return found
+
+    found = await in_thread(read)
+    for file, steps in zip(group, found, strict=False):
+        file.put_whole(steps)
+    return len(found)

@@ -30,7 +30,7 @@ from aiodata.fields import NO_EFFECT
 from aiodata.formats.base.format import Format
 from aiodata.io.reading.blockwise import stage as _runs_blocks  # noqa: F401
 from aiodata.io.reading.names import GivenNames, Partitioning, as_path, files_in
-from aiodata.io.reading.open_file import OpenFile, Reading
+from aiodata.io.reading.open_file import OpenFile, Reading, decode_small
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.calls import shown
 from aiodata.plan.nodes.passing import relayed
@@ -40,6 +40,7 @@ from aiodata.urls import is_url, redacted
 _TUNED_READS = 4
 _LEAST_FILE_BYTES = 32 << 10  # what the first request for a file reserves, at the least
 _MOST_DECODERS = 8  # of remote files, whose bytes are fetched without a thread
+_MOST_SMALL_FILES = 64  # that share a thread
 
 
 @plan_node
@@ -95,6 +96,7 @@ class _ReadStage(Stage):
         self._most_open = _TUNED_READS if node.reads == AUTOTUNE else node.reads or 1
         self._permits = asyncio.Semaphore(node.reads) if node.reads and node.reads > 0 else None
         self._names_ended = False
+        self._group = 1  # how many local files to try on one thread
         self._stops = find(node, Trait.STREAMS) is None  # a stream's names cannot be read again
         self._relay: Channel | None = None
         if is_relayed and isinstance(self.upstream, BufferedStage):
@@ -127,15 +129,25 @@ class _ReadStage(Stage):
     def _is_stopped(self) -> bool:
         return self._stops and self.drained
 
-    async def _add_file(self) -> bool:
-        if self._names_ended or not (chunk := await self.pull(1)):
+    async def _add_file(self, most: int = 1) -> bool:
+        if self._names_ended or not (chunk := await self.pull(most)):
             self._names_ended = True
             return False
-        self.files.append(OpenFile(self.reading, chunk[0], as_path(self.value(chunk[0])), {}))
+        self.files += [OpenFile(self.reading, x, as_path(self.value(x)), {}) for x in chunk]
         return True
 
     async def _next_step(self, file: OpenFile) -> None:
-        await self._open_ahead()
+        if self.node.reads is None and file.is_unread_and_local():
+            while self._has_plain_names and (room := self._group - len(self.files)) > 0:
+                if not await self._add_file(room):
+                    break
+            done = await decode_small(self.files)
+            self._group = min(2 * done, _MOST_SMALL_FILES)
+            self._fetching += done
+            if done:
+                return
+        if not file.is_whole:
+            await self._open_ahead()
         if not file.blocks.is_ready():
             await self._wait(file)
             return

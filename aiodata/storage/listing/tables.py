@@ -23,7 +23,7 @@ _TABLES = {
         r"metadata/v?[0-9][^/]*\.metadata\.json(\.gz)?",
         "table.scan().to_arrow_batch_reader()",
     ),
-    "a Hudi": (r"\.hoodie", "hudi.HudiTable(path).read()"),
+    "a Hudi": (r"\.hoodie", "HudiTableBuilder.from_base_uri(path).build().read()"),
     "a Paimon": (r"snapshot/snapshot-[0-9]+", "table_read.to_arrow_batch_reader(splits)"),
 }
 _MARK = re.compile(f"/({'|'.join(mark for mark, _ in _TABLES.values())})$")

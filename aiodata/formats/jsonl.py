@@ -1,12 +1,17 @@
-"""JSON Lines: one JSON value on each line."""
+"""JSON Lines, and files that are one JSON array."""
 
 import codecs
 import contextlib
+import dataclasses
+import datetime
+import decimal
 import io
 import itertools
 import json
+import os
 import re
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,6 +22,7 @@ from numpy.typing import NDArray
 from aiodata import arguments
 from aiodata.formats.base.blocks import (
     BLOCK_BYTES,
+    END,
     MAX_RECORD_BYTES,
     Block,
     Deferred,
@@ -25,11 +31,11 @@ from aiodata.formats.base.blocks import (
     too_large,
 )
 from aiodata.formats.base.content import Content
+from aiodata.formats.base.encoder import RecordEncoder
 from aiodata.formats.base.format import DESCRIPTIONS
 from aiodata.formats.base.line_ranges import LineFormat
 from aiodata.formats.base.rows import Partitions, RowFormat
 from aiodata.formats.base.text import LINE_END, Overflow, Text, check_encoding
-from aiodata.formats.jsonl.array import array_blocks
 
 MAX_DEPTH = 256
 
@@ -75,7 +81,9 @@ class Jsonl(LineFormat, RowFormat):
     def _values(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
         if self.json_array:
             text = Text(content, self.encoding, self.max_record_bytes, start and start[:-1])
-            return array_blocks(text, lambda item: _parse(item, text.encoding), start and start[-1])
+            return _array_blocks(
+                text, lambda item: _parse(item, text.encoding), start and start[-1]
+            )
         text = Text(content, self.encoding, self.max_record_bytes, start)
         runs = text.runs()
         if start is None and self.json_array is None:
@@ -248,3 +256,149 @@ def _refusing_plain_json(
                 "to read each line as it is"
             )
     yield from itertools.chain(seen, runs)
+
+
+_WHOLE_STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+# Each skips to the next byte that matters, or to the quote of a string that is not yet whole.
+_SKIP_AT_TOP = re.compile(rb'(?:[^"\[\]{},]++|%s)*+' % _WHOLE_STRING, re.DOTALL)
+_SKIP_NESTED = re.compile(rb'(?:[^"\[\]{}]++|%s)*+' % _WHOLE_STRING, re.DOTALL)
+_SPACE = re.compile(rb"\s*+")
+
+_BEFORE, _OPENED, _INSIDE, _AFTER = range(4)
+
+
+def _array_blocks(text: Text, parse: Callable[[bytes], Any], place: int | None) -> Iterator[Block]:
+    """Yield the array's items. `place` is the last entry of the position to go on from."""
+    place = place or _BEFORE
+    content = text.content
+    data = b""
+    while True:
+        # Doubling keeps the work on an item of many pieces linear.
+        wanted = len(data) + 1 if content.live else min(2 * len(data), text.limit + 1) + 1
+        grown = content.extend(data, wanted)
+        if len(grown) == len(data):
+            break
+        data, used = grown, 0
+        records: list[Any] = []
+        while (first := _end(_SPACE, data, used)) < len(data):
+            used = _advance(text, data, used, first)
+            if place == _BEFORE and data.startswith(b"[", used):
+                place, used = _OPENED, _advance(text, data, used, used + 1)
+                continue
+            if place == _BEFORE:
+                raise ValueError(
+                    f"{text.path}, line {text.line}: the file starts with "
+                    f"{brief(data[used:][:40].splitlines()[0].decode(errors='replace'))}, not "
+                    "'['; for a value on each line, leave out json_array=True"
+                )
+            if place == _AFTER:
+                yield Block(records, END, text.error("there is more text after the array"))
+                return
+            end = _item_end(data, used)
+            if (len(data) if end is None else end) - used > text.limit:
+                yield Block(records, END, text.error(too_large(text.limit)))
+                return
+            if end is None:
+                break
+            closes = data.startswith(b"]", end)
+            error = None
+            if end == used and not (closes and place == _OPENED):
+                error = text.error("not valid JSON: the array has a comma too many")
+            elif end > used:
+                try:
+                    records.append(parse(data[used:end]))
+                except ValueError as fault:
+                    error = text.error(fault)
+            place, used = _AFTER if closes else _INSIDE, _advance(text, data, used, end + 1)
+            if error:
+                yield Block(records, [*text.position(), place], error, lost_one=True)
+                records = []
+        if records:
+            yield Block(records, [*text.position(), place])
+        data = data[used:]
+    if place in (_OPENED, _INSIDE):
+        yield Block([], END, content.damage or text.error("the file ends inside the array"))
+    elif content.damage:
+        yield Block([], END, content.damage)
+
+
+def _end(pattern: re.Pattern[bytes], data: bytes, start: int) -> int:
+    match = pattern.match(data, start)
+    return match.end() if match else start
+
+
+def _item_end(data: bytes, position: int) -> int | None:
+    """Find the comma or bracket that ends the item at `position`, if `data` has it."""
+    depth = 0
+    while True:
+        position = _end(_SKIP_NESTED if depth else _SKIP_AT_TOP, data, position)
+        if position == len(data) or data.startswith(b'"', position):
+            return None
+        if data[position] in b"[{":
+            depth += 1
+        elif depth:
+            depth -= 1
+        elif data[position] in b",]":
+            return position
+        position += 1
+
+
+def _advance(text: Text, data: bytes, start: int, end: int) -> int:
+    text.advance(end - start, data.count(b"\n", start, end))
+    return end
+
+
+# A key that may have been a number, a bool or None.
+_CONVERTED_KEY = re.compile(r'"(?:[-\d][-+.\de]*+|true|false|null)":')
+
+
+def _plain(value: Any) -> Any:
+    """What JSON stores for a value that it has no type for."""
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, decimal.Decimal | uuid.UUID):
+        return str(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    # tolist would give times in nanoseconds as bare integers.
+    kind = value.dtype.kind if isinstance(value, np.ndarray | np.generic) else None
+    if kind == "M":
+        return np.where(np.isnat(value), np.array(None), value.astype(str)).tolist()
+    if kind != "m" and hasattr(value, "tolist") and not isinstance(value, memoryview):
+        plain = value.tolist()
+        if type(plain) is not type(value):
+            return plain
+    hint = ""
+    if isinstance(value, bytes | bytearray):
+        hint = "; decode it to text first"
+    elif kind == "m" or isinstance(value, datetime.timedelta):
+        hint = "; convert it to a number of seconds first"
+    raise TypeError(f"JSON cannot hold the {type(value).__name__} {brief(value)}{hint}")
+
+
+# Not msgspec, which would silently write NaN as null and bytes as base64.
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain).encode
+
+
+class JsonlEncoder(RecordEncoder):
+    def encode(self, records: list[Any], *, starts_file: bool) -> bytes:
+        text = "\n".join([*map(to_json, records), ""])
+        if _CONVERTED_KEY.search(text):
+            self._check_keys(records)
+        return text.encode("utf-8", "backslashreplace")  # JSON's own escape, \udc80.
+
+    def _check_keys(self, container: Any) -> None:
+        """JSON's keys are text. Others become text, and so two may become one."""
+        items = container
+        if isinstance(container, dict):
+            items = container.values()
+            for key in (key for key in container if not isinstance(key, str)):
+                if (text := to_json(key)) in container:
+                    raise ValueError(f"the keys {key!r} and {text!r} would be one key in JSON")
+        for item in items:
+            if isinstance(item, dict | list | tuple):
+                self._check_keys(item)

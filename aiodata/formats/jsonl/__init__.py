@@ -1,1 +1,0 @@
-"""JSON Lines, and files that are one JSON array."""
