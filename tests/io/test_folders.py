@@ -107,7 +107,7 @@ def test_only_what_save_to_disk_lists_is_read(root):
 def test_descriptions_beside_the_data_are_left_out(root, kind):
     put(f"{root}/a.{kind}", {"x": ["a"]})
     for name in ("README.md", "LICENSE", "dataset_info.json", "a.crc"):
-        put(f"{root}/{name}", "{}\n")
+        put(f"{root}/{name}", "{}\n{}\n")
     for files in (root, Dataset.from_sequence([root])):
         assert list(read(kind, files)) == list(read(kind, files).block_shuffle(0)) == [{"x": "a"}]
 
