@@ -117,8 +117,8 @@ def read_csv(
       rows below it, which is an error.
     - `column_names`: replaces the header, or stands in for it with `header=False`.
     - `allow_ragged`: fills short rows with None, and trims long ones.
-    - `keep_empty_rows`: whether to keep rows of only empty cells. Unset, those at the end are
-      skipped, and others are an error.
+    - `keep_empty_rows`: whether to keep rows of only empty cells. Unset, they are an error among
+      other rows, and skipped at the end.
     - `quoting`: False makes the double quote an ordinary character.
     - `escapechar`: what stands before a quote that is text, such as a backslash in Spark's files.
     - `comment`: what starts a line that is no row, such as "#".

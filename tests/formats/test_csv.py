@@ -292,10 +292,17 @@ def test_rows_of_empty_cells_can_be_kept(rows_of, data, arguments, rows):
     assert [tuple(row.values()) for row in found] == rows
 
 
+@pytest.mark.parametrize("top", ["Our staff\n\n", "# today\n# by us\n"])
+def test_a_title_above_a_single_column_is_not_taken_for_its_header(public, top):
+    with pytest.raises(ValueError, match="skip_rows=2"):
+        public(top + "name\nAl\n")
+    assert public(top + "name\nAl\n", skip_rows=2) == [{"name": "Al"}]
+
+
 @pytest.mark.parametrize("text", ["x,y\n1,2\n,\n3,4\n", "x\n1\n\n3\n"])
 def test_a_row_of_empty_cells_among_others_is_not_guessed_at(public, text):
     with pytest.raises(ValueError, match="line 3: .*keep_empty_rows=True.*keep_empty_rows=False"):
-        public(text)
+        public(text, types={"x": int})
     assert [len(public(text, keep_empty_rows=keep)) for keep in (False, True)] == [2, 3]
 
 

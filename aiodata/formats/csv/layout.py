@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Collection, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from aiodata.formats.base.blocks import brief
@@ -59,11 +60,20 @@ def find_layout(
     if best and len(tied) > 1:
         choices = " or ".join(f"delimiter={candidate!r}" for candidate in tied)
         raise ValueError(f"more than one delimiter fits the rows; pass {choices}")
-    if not best and preferred and not delimiter:
+    if not best and find_title and not known_names and (title := _title_of_one_column(lines)):
+        layout = layout._replace(title_lines=title, in_doubt=True)
+    elif not best and preferred and not delimiter:
         layout = _layout(lines, preferred, find_title, known_names, True)
     if layout.rows and not _has_names(layout.rows[0], known_names):
         _check_header(layout, above, checks_header)
     return layout._replace(title_lines=layout.title_lines + above)
+
+
+def _title_of_one_column(lines: list[str]) -> int:
+    """How many lines at the top look like a title. No width tells them from the header."""
+    marked = len(list(takewhile(lambda line: line.startswith(("# ", "```")), lines[:-1])))
+    is_set_off = len(lines) > 2 and " " in lines[0].strip() and lines[1].strip() in ("", '""')
+    return marked or 2 * is_set_off
 
 
 def _check_header(layout: Layout, above: int, checks_header: bool) -> None:

@@ -56,6 +56,8 @@ class Rows:
         self._long_run = 2 * text.content.block_bytes
         #: The line of the first row of empty cells, if the user has not said what those are.
         self._empty_line = 0
+        # In a single column of text, such a row is only a blank line.
+        self._may_be_nulls = len(table.names) > 1 or bool(self._converters)
 
     def blocks(self, runs: Iterator[bytes | Overflow]) -> Iterator[Block]:
         text = self._text
@@ -87,9 +89,9 @@ class Rows:
                 held = sum(map(len, self._waiting))
                 retry_at = min(2 * held, text.limit + 1)
         yield from self._parse(last=not text.content.damage)
-        if self._empty_line and len(self._table.names) > 1:
+        if self._empty_line:
             advise(
-                f"{text.path}, line {self._empty_line}: the rows of only empty cells at the end "
+                f"{text.path}, line {self._empty_line}: rows of only empty cells "
                 "are skipped; pass keep_empty_rows=True to keep them, or False to skip them quietly"
             )
 
@@ -97,7 +99,8 @@ class Rows:
         """The waiting lines and `run` as a block of columns, if pyarrow can read them."""
         text = self._text
         fewest = _FEWEST_ARROW_BYTES if "pyarrow" in sys.modules else _FEWEST_IMPORTING_BYTES
-        if len(run) < fewest or text.content.live or self._empty_line or not self._column_parser:
+        refuses_a_row = self._empty_line and self._may_be_nulls
+        if len(run) < fewest or text.content.live or refuses_a_row or not self._column_parser:
             return None
         run = b"".join([*self._waiting, run])
         parsed = self._column_parser.parse(run)
@@ -170,7 +173,7 @@ class Rows:
                         for line in filter(undecodable.__contains__, range(first, after)):
                             raise ValueError(text.undecodable(undecodable[line]))
                     if (len(row) == width and row[0].strip()) or self._fit(row, decoded[first]):
-                        if self._empty_line:
+                        if self._empty_line and self._may_be_nulls:
                             break
                         record = dict(zip(names, row, strict=False))
                         records.append(self._convert(record) if typed else record)
