@@ -9,6 +9,7 @@ import pytest
 
 from aiodata.formats.lines import Lines, LinesEncoder
 from aiodata.storage import folders
+from aiodata.storage.calls import run_blocking
 from aiodata.storage.listing.paths import list_paths
 from support.files import read, shard_set, write
 
@@ -150,3 +151,19 @@ async def test_a_second_writer_of_one_set_is_refused(tmp_path):
     finally:
         await first.close()
     assert rows(tmp_path / "t@2") == sorted(OLD)
+
+
+@posix_only
+def test_without_working_locks_the_writer_that_opened_first_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", lambda descriptor, operation: None)
+    first = shard_set(tmp_path / "t", LinesEncoder(), 2, overwrite=True)
+    try:
+        run_blocking(first.open())
+        paths = write(tmp_path / "t", LinesEncoder(), NEW, 2, overwrite=True)
+        run_blocking(first.write(OLD))
+        with pytest.raises(FileExistsError, match="Another writer"):
+            run_blocking(first.commit())
+    finally:
+        run_blocking(first.close())
+    assert rows(tmp_path / "t@2") == sorted(NEW)
+    assert names(tmp_path.iterdir()) == names(paths)

@@ -6,9 +6,12 @@ import logging
 import re
 import socket
 import traceback
+import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
+import fsspec
 import numpy as np
 import pytest
 from multidict import CIMultiDict, CIMultiDictProxy
@@ -398,3 +401,47 @@ def test_an_error_is_described_and_logged_without_what_its_request_held(error, c
         assert "503" in text
     assert SECRET not in describe(error) + caplog.text + repr([*map(vars, caplog.records)])
     assert describe(error).startswith(type(error).__name__)
+
+
+@pytest.mark.parametrize("name", ["Signature", "key"])
+async def test_a_cache_holds_no_secret_and_a_fresh_signature_finds_it(server, tmp_path, name):
+    def cached(secret):
+        return read(served(server, lambda i: f"{i}?{name}={secret}")).cache(tmp_path / "cache")
+
+    expected = await cached(SECRET).to_list()
+    (file,) = tmp_path.iterdir()
+    before = file.stat().st_ino
+    assert SECRET.encode() not in file.read_bytes()
+    assert await cached("fresh" if name == "Signature" else SECRET).to_list() == expected
+    assert file.stat().st_ino == before
+
+
+def test_a_cache_notices_a_change_of_a_url_that_was_opened_as_it_ran(server, tmp_path):
+    def cached():
+        urls = Dataset.from_sequence([server.url])
+        return urls.flat_map(lambda url: read(f"{url}/a")).cache(tmp_path / "cache")
+
+    server.files["/a"] = b"old"
+    assert list(cached()) == ["old"]
+    server.files["/a"] = b"new"
+    with warnings.catch_warnings(action="ignore"):
+        assert list(cached()) == ["new"]
+
+
+SAMPLES = Path(__file__).parent.parent / "data" / "urls-v2"
+
+
+def sample(name, signature):
+    """The pipelines of those checkpoints. Each was taken after four lines, on signature "old"."""
+    urls = [f"memory://urls/{i}.txt?id={i}&Signature={signature}" for i in range(70)]
+    for number, url in enumerate(urls):
+        fsspec.filesystem("memory").pipe_file(url, b"%d a\n%d b\n%d c\n" % ((number,) * 3))
+    if name == "made":
+        return read(Dataset.range(8).map(lambda i: urls[i]).shuffle(5, seed=0))
+    return read(Dataset.list_files(urls[: 70 if name == "long" else 8], shuffle=True, seed=0))
+
+
+@pytest.mark.parametrize("name", ["short", "made"])
+def test_a_released_checkpoint_that_shows_query_values_resumes(name):
+    state = (SAMPLES / f"{name}.state").read_bytes()
+    assert list(sample(name, "fresh").open_sync(resume=state)) == list(sample(name, "fresh"))[4:]

@@ -30,6 +30,7 @@ class LocalFolder:
         self._path = path
         self._thread = thread
         self._lock: tuple[int, str] | None = None
+        self._claim = os.urandom(8).hex().encode()
         self._permissions: _Permissions | None = None  # of new files, if not the usual ones
 
     async def open(self, lock_name: str, *, lock_remote: bool = False) -> None:
@@ -50,11 +51,20 @@ class LocalFolder:
                 except BlockingIOError:
                     raise another_writer(path) from None
                 except OSError:
-                    pass  # Some network file systems have no locks.
+                    pass  # Some network file systems have no locks; see `_holds_lock`.
                 with suppress(FileNotFoundError):  # Its last holder may just have removed it.
                     if os.path.samestat(os.fstat(descriptor), os.stat(path)):
                         self._lock = descriptor, path
                         stack.pop_all()
+        os.pwrite(self._lock[0], self._claim, 0)
+        os.fsync(self._lock[0])
+
+    def _holds_lock(self, descriptor: int, path: str) -> bool:
+        """Where locks do not reach other machines, the writer that opened last goes on alone."""
+        with suppress(FileNotFoundError):
+            is_in_place = os.path.samestat(os.fstat(descriptor), os.stat(path))
+            return is_in_place and os.pread(descriptor, len(self._claim), 0) == self._claim
+        return False
 
     async def names(self) -> set[str]:
         return set(await self._thread.call(lambda: os.listdir(self._path)))
@@ -75,7 +85,12 @@ class LocalFolder:
             await self._thread.call(_finish, self._at(name), self._permissions)
 
     async def rename(self, old: str, new: str) -> None:
-        await self._thread.call(os.replace, self._at(old), self._at(new))
+        await self._thread.call(self._rename, self._at(old), self._at(new))
+
+    def _rename(self, old: str, new: str) -> None:
+        if self._lock is not None and not self._holds_lock(*self._lock):
+            raise another_writer(self._lock[1])
+        os.replace(old, new)
 
     async def remove(self, name: str) -> None:
         await self._thread.call(_remove, self._at(name))
@@ -129,7 +144,8 @@ class LocalFolder:
         if self._lock is not None:
             (descriptor, path), self._lock = self._lock, None
             with suppress(OSError):
-                os.remove(path)
+                if self._holds_lock(descriptor, path):
+                    os.remove(path)
             os.close(descriptor)
 
     def _at(self, name: str) -> str:

@@ -5,8 +5,27 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 from aiodata.formats.base.content import Span
-from aiodata.storage.remote.fetcher import LARGEST_PIECE, NO_END, SMALLEST_PIECE, Transfer
-from aiodata.storage.remote.pieces import Piece, joined, start_of
+from aiodata.storage.remote.fetcher import (
+    LARGEST_PIECE,
+    NO_END,
+    SMALLEST_PIECE,
+    Piece,
+    Transfer,
+    start_of,
+)
+
+_JOINED_GAP = 64 << 10  # Fetching this much costs less than another request.
+
+
+def _joined(spans: Sequence[Span]) -> list[Span]:
+    """The spans in order, with neighbours made one."""
+    result: list[Span] = []
+    for start, end in sorted(spans):
+        if result and start - result[-1][1] <= _JOINED_GAP:
+            result[-1] = (result[-1][0], max(result[-1][1], end))
+        elif start < end:
+            result.append((start, end))
+    return result
 
 
 class Download(Transfer):
@@ -35,7 +54,7 @@ class Download(Transfer):
 
     def expect(self, spans: Sequence[Span]) -> None:
         """Names all that will be read next, in any order. Anything else that it holds is freed."""
-        wanted = joined(spans)
+        wanted = _joined(spans)
         with self._fetcher.lock:
             if self.closed or self.is_in_memory():
                 return

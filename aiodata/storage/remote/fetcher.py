@@ -7,10 +7,11 @@ loop, and decoders read on any thread, so one lock guards it and its transfers.
 import asyncio
 import sys
 import threading
-from bisect import insort
+from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import attrgetter
 from time import perf_counter
 
 from aiodata.engine.tasks.signal import Signal
@@ -18,7 +19,6 @@ from aiodata.engine.tuning.tuner import CallTuner
 from aiodata.formats.base.content import Span
 from aiodata.storage.calls import storage_loop
 from aiodata.storage.remote.access import Remote, RemoteFile
-from aiodata.storage.remote.pieces import Piece, start_of
 
 _FIRST_REQUESTS = 16
 _MOST_REQUESTS = 128
@@ -26,6 +26,37 @@ SMALLEST_PIECE = 64 << 10
 _FIRST_PIECE = 1 << 20
 LARGEST_PIECE = 4 << 20
 NO_END = sys.maxsize
+
+start_of = attrgetter("start")
+
+
+class Piece:
+    """One request, and what has arrived for it."""
+
+    def __init__(self, start: int, end: int) -> None:
+        self.start = start
+        self.end = end
+        self.chunks: list[bytes] = []
+        self.ends: list[int] = []  # the offset after each chunk
+        self.served = 0
+        self.done = False
+        self.dropped = False
+        self.error: Exception | None = None
+        self.task: asyncio.Task[None] | None = None
+
+    @property
+    def reached(self) -> int:
+        return self.ends[-1] if self.ends else self.start
+
+    def slice(self, offset: int, size: int) -> list[memoryview]:
+        views, stop = [], min(offset + size, self.reached)
+        for index in range(bisect_right(self.ends, offset), len(self.ends)):
+            if offset >= stop:
+                break
+            first = self.ends[index] - len(self.chunks[index])
+            views.append(memoryview(self.chunks[index])[offset - first : stop - first])
+            offset += len(views[-1])
+        return views
 
 
 class Fetcher:
@@ -160,6 +191,7 @@ class Transfer:
         """`tail`: its end is needed first. `after`: a file whose ranges come before this one's.
         `siblings`: how many files are about to be opened with it. `permits`: it holds one from its
         first request until it is in memory or closed."""
+        sys.audit("aiodata.open_url", url, remote.options)  # A cache notes what it was made from.
         self.file = RemoteFile(url, remote)
         self.size: int | None = None
         self.arrived = Signal()

@@ -2,18 +2,19 @@
 
 import asyncio
 import os
+import tempfile
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
-from functools import partial, wraps
-from typing import Any, ParamSpec, TypeVar
+from functools import cached_property, partial, wraps
+from typing import IO, Any, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
 from aiodata.storage.calls import DaemonThread, on_storage_loop
 from aiodata.storage.remote.access import Remote, RemoteFile
 from aiodata.storage.remote.chains import split_chain
 from aiodata.storage.remote.lock import RemoteLock
-from aiodata.storage.remote.spool import Spool
-from aiodata.storage.remote.stores.base import Upload, WritableStore
+from aiodata.storage.remote.stores.base import Upload, WritableStore, set_aside
 from aiodata.storage.shard_names import temporary_name
 from aiodata.urls import StorageOptions, is_http, redacted
 
@@ -22,6 +23,8 @@ T = TypeVar("T")
 
 _UPLOADS_AT_ONCE = 8
 _RANGE_BYTES = 64 << 20
+_PAGE_BYTES = 64 << 10
+_MEMORY_BYTES = 64 << 20
 
 _swapping: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
 
@@ -45,7 +48,7 @@ class RemoteFolder:
         self._folder = head + folder + slash
         self._url = self._folder + self._tail
         self._remote = Remote(storage_options)
-        self._spool = Spool()
+        self._spool = _Spool()
         self._thread = DaemonThread()  # for the spool
         self._uploads: dict[str, Upload[Any]] = {}
         self._left_over: set[str] = set()  # the names of uploads that the server still holds
@@ -67,8 +70,9 @@ class RemoteFolder:
         trial, renamed = f"{lock_name}-trial", f"{lock_name}-renamed"
         try:
             if lock_remote:
-                get, swap = partial(self._get, lock_name), partial(self._swap, lock_name)
-                self._lock, self._lock_name = RemoteLock(self._at(lock_name), get, swap), lock_name
+                url, swap = self._at(lock_name), partial(self._swap, lock_name)
+                self._lock = RemoteLock(url, partial(self._get, url), swap)
+                self._lock_name = lock_name
                 await self._lock.acquire()
             await self._ask(self._at(trial), lambda store, url: store.put(url, b"aiodata"))
             await self._rename(trial, renamed)
@@ -188,7 +192,7 @@ class RemoteFolder:
         # Without a conditional write, at least this process's writers take turns.
         async with _swapping.setdefault((os.getpid(), url), asyncio.Lock()):
             while True:
-                held, version = await self._read(name)
+                held, version = await self._read(url)
                 if held != old:
                     return held == new  # It is, if only the reply to our write was lost.
                 # Some servers tell no version, and some refuse even the one that they tell.
@@ -216,16 +220,24 @@ class RemoteFolder:
 
     @_on_storage_loop
     async def get(self, name: str) -> bytes | None:
-        if (data := await self._get(name)) is None:
-            await self._remote.ask(url := self._at(name), lambda store: store.check_bucket(url))
+        data = await self._get(url := self._at(name))
+        if data is None:
+            await self._remote.ask(url, lambda store: store.check_bucket(url))
         return data
 
-    async def _get(self, name: str) -> bytes | None:
-        return (await self._read(name))[0]
+    async def _get(self, url: str) -> bytes | None:
+        return (await self._read(url))[0]
 
-    async def _read(self, name: str) -> tuple[bytes | None, Any]:
+    async def _read(self, url: str) -> tuple[bytes | None, Any]:
         """A whole file and its version."""
-        file = RemoteFile(self._at(name), self._remote)
+        data, version = await self._download(url)
+        store = await self._remote.connected(url)
+        if data is None and isinstance(store, WritableStore) and not store.puts_atomically:
+            return await self._download(set_aside(url))  # A writer may have been killed just then.
+        return data, version
+
+    async def _download(self, url: str) -> tuple[bytes | None, Any]:
+        file = RemoteFile(url, self._remote)
         chunks: list[bytes] = []
         try:
             while (start := sum(map(len, chunks))) != file.size:
@@ -265,3 +277,46 @@ class RemoteFolder:
 
     def _at(self, name: str) -> str:
         return self._folder + name + self._tail
+
+
+class _Spool:
+    """Holds the bytes of many files until each has enough for one part of an upload.
+
+    They are pages of one nameless file, of which a kill leaves no trace. Pages are used again and
+    again, so it stays in memory unless there are many shards. The methods may block.
+    """
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = defaultdict(int)
+        self._pages: dict[str, list[int]] = defaultdict(list)
+        self._free: list[int] = []
+        self._end = 0
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        return tempfile.SpooledTemporaryFile(_MEMORY_BYTES)
+
+    def append(self, name: str, data: memoryview) -> None:
+        while data:
+            if not (used := self.sizes[name] % _PAGE_BYTES):
+                if not self._free:
+                    self._free.append(self._end)
+                    self._end += _PAGE_BYTES
+                self._pages[name].append(self._free.pop())
+            self._file.seek(self._pages[name][-1] + used)
+            written = self._file.write(data[: _PAGE_BYTES - used])
+            self.sizes[name] += written
+            data = data[written:]
+
+    def pop(self, name: str) -> bytes:
+        pieces, left = [], self.sizes.pop(name, 0)
+        for page in self._pages.pop(name, ()):
+            self._file.seek(page)
+            pieces.append(self._file.read(min(left, _PAGE_BYTES)))
+            left -= _PAGE_BYTES
+            self._free.append(page)
+        return b"".join(pieces)
+
+    def close(self) -> None:
+        with suppress(OSError):  # Closing flushes, which fails again on a full disk.
+            self._file.close()

@@ -1,16 +1,16 @@
-"""Which faults of a server may pass, and how long to wait for that."""
+"""The faults of a server: which may pass, how long to wait, and how to raise the others."""
 
 import errno
 import re
 from asyncio import sleep
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from aiodata.errors import add_note
 from aiodata.log import logger
 from aiodata.plan.calls.retry import Retry, applies_to, delays, response_of
-from aiodata.storage.remote.secrets import without_secrets
-from aiodata.urls import StorageOptions, redacted
+from aiodata.urls import SECRET_WORDS, StorageOptions, redacted, redacted_text, secrets_of
 
 T = TypeVar("T")
 
@@ -23,6 +23,10 @@ _GAVE_UP = "gave up on"
 _LASTING_TYPES = (ValueError, TypeError, LookupError, ImportError, AttributeError, RuntimeError)
 _LASTING_FILE_TYPES = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError)
 _LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EINVAL, errno.ENOTDIR)
+_SECRET_OPTION = re.compile(
+    rf"{SECRET_WORDS}|.*(authorization|cookie)|key|connection_string", re.IGNORECASE
+)
+_SHORTEST_SECRET = 6  # Shorter ones would match by chance.
 
 
 def split_options(options: StorageOptions) -> tuple[Retry, dict[str, Any]]:
@@ -94,3 +98,47 @@ def may_pass(error: Exception) -> bool:
         or re.search("error_perm|Authentication|Credentials", type(error).__name__)
         or str(error).startswith("Forbidden")  # gcsfs's 403 is a bare OSError.
     )
+
+
+def _secret_options(options: Mapping[str, Any], *, every: bool = False) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secret_options(value, every=name in ("headers", "params", "cookies"))
+        elif isinstance(value, str) and (every or _SECRET_OPTION.fullmatch(str(name))):
+            yield from (value, value.rpartition(" ")[2])  # as in "Bearer ..."
+
+
+def without_secrets(error: Exception, url: str, options: StorageOptions) -> Exception:
+    """A library's error, with the secrets taken out of it and its causes."""
+    found = secrets_of(url)
+    found += [*map(unquote, found), *_secret_options(options or {})]
+    public = redacted(url)
+    secrets = sorted((s for s in found if len(s) >= _SHORTEST_SECRET and s not in public), key=len)
+
+    def clean(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        text = redacted_text(value)
+        for secret in reversed(secrets):
+            text = text.replace(secret, "***")
+        return text
+
+    def reveals(error: BaseException) -> bool:
+        return any(clean(text) != text for text in (str(error), repr(error)))
+
+    if reveals(error):
+        error.args = tuple(map(clean, error.args))
+        if isinstance(error, OSError) and error.strerror:
+            error.strerror = clean(error.strerror)
+            if error.filename is not None:
+                error.filename = clean(error.filename)
+    if reveals(error):  # It keeps the secret in a field of its own.
+        return OSError(f"{type(error).__name__}: {clean(str(error))}")
+    link: BaseException = error
+    seen = {id(link)}
+    while (cause := link.__cause__ or link.__context__) is not None and id(cause) not in seen:
+        if reveals(cause):
+            link.__cause__ = link.__context__ = None
+            break
+        seen.add(id(link := cause))
+    return error

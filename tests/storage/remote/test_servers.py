@@ -242,6 +242,38 @@ async def test_a_file_system_that_cannot_rename_is_refused_before_any_work(tmp_p
     assert Rigid().ls(tmp_path.name) == []
 
 
+class Share(MemoryFileSystem):
+    """Renames as SMB does, which does not replace a file. It fails when `moves` runs out."""
+
+    protocol = "share"
+    moves = 0
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("share://"))
+
+    def mv(self, old, new):
+        if self.exists(new):
+            raise FileExistsError(errno.EEXIST, "File exists")
+        if (moves := Share.moves) == 0:
+            raise PermissionError
+        Share.moves = moves - 1
+        super().mv(old, new)
+
+
+@pytest.mark.parametrize("moves", [0, 1])
+def test_a_checkpoint_that_is_replaced_in_two_steps_is_never_missing(tmp_path, moves):
+    fsspec.register_implementation("share", Share, clobber=True)
+    url, Share.moves = f"share://{tmp_path.name}/state", 1 + moves
+    aiodata.save_checkpoint(url, b"old")
+    with pytest.raises(PermissionError):
+        aiodata.save_checkpoint(url, b"new")
+    assert aiodata.load_checkpoint(url) == b"old"
+    Share.moves = 9
+    aiodata.save_checkpoint(url, b"new")
+    assert aiodata.load_checkpoint(url) == b"new" and len(Share().ls(tmp_path.name)) == 1
+
+
 class Disk(LocalFileSystem):
     """Takes the way of any remote file system, and shows its files as they grow."""
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from aiodata.storage.remote.chains import split_chain
 from aiodata.storage.remote.retrying import Attempts
 from aiodata.urls import StorageOptions, redacted
 
@@ -16,6 +17,13 @@ Kind = Literal["file", "folder"]
 PART_BYTES = 8 << 20
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)--?\d+|\*)/(\d+|\*)")
+
+
+def set_aside(url: str) -> str:
+    """Where a file waits while it is replaced, on a server that takes two steps for that."""
+    head, path, tail = split_chain(url)
+    folder, slash, name = path.rpartition("/")
+    return f"{head}{folder}{slash}.{name}.aiodata-replaced{tail}"
 
 
 class Entry(NamedTuple):

@@ -13,8 +13,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from aiodata.errors import add_note, not_found
 from aiodata.storage.calls import DaemonThread
-from aiodata.storage.remote.retrying import may_pass, split_options
-from aiodata.storage.remote.secrets import without_secrets
+from aiodata.storage.remote.retrying import may_pass, split_options, without_secrets
 from aiodata.storage.remote.stores.base import (
     PART_BYTES,
     Entries,
@@ -23,6 +22,7 @@ from aiodata.storage.remote.stores.base import (
     Reader,
     Upload,
     WritableStore,
+    set_aside,
 )
 from aiodata.urls import StorageOptions
 
@@ -240,12 +240,19 @@ class BlockingStore(FsspecStore):
             await self.call("mv", url, await self._path_of(new))
         except Exception as error:
             if isinstance(error, OSError) and error.errno == errno.EEXIST:
-                await self.remove(new)  # SMB does not replace a file.
-                await self.call("mv", url, await self._path_of(new))
+                await self._move_over(url, new)
             elif await self._exists(url):
                 raise
             elif not await self._exists(new):  # Else only the reply was lost.
                 raise not_found(url) from error
+        with suppress(Exception):  # Most often there is none, and servers say so in many ways.
+            await super().remove(set_aside(new))
+
+    async def _move_over(self, url: str, new: str) -> None:
+        """SMB does not replace a file. The old one stays within reach until the new is in place."""
+        await self.remove(aside := set_aside(new))
+        await self.call("mv", new, await self._path_of(aside))
+        await self.call("mv", url, await self._path_of(new))
 
     async def remove(self, url: str) -> None:
         try:
