@@ -15,7 +15,7 @@ from aiodata.fields import NO_EFFECT
 from aiodata.io.stored.file import BlockReader, Index
 from aiodata.plan.node import Node, plan_node
 
-_POSITIONS_A_READ = 512  # A trip to a thread costs as much as reading fifty rows.
+_POSITIONS_A_READ = 256  # A trip to a thread costs as much as reading fifty rows.
 
 
 @plan_node
