@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from compat.pipelines import FIRST
 
 TESTS = Path(__file__).parents[1]
 
@@ -34,6 +35,8 @@ def recording(unpack, tmp_path_factory):
 
     @functools.cache
     def recording(release, part):
+        if release == FIRST:  # That release needs it, and it has no build for every Python.
+            pytest.importorskip("google_crc32c")
         code, folder = unpack(release, "aiodata"), tmp_path_factory.mktemp("stored")
         environment = {**os.environ, "PYTHONPATH": f"{code}{os.pathsep}{TESTS}"}
         command = [sys.executable, "-m", "compat.record", release, part]

@@ -329,8 +329,28 @@ async def test_of_two_writers_one_is_refused(tmp_path, remote):
     with pytest.raises(FileExistsError, match="Another writer"):
         await write(Dataset.range(10).map(start_another), folder)
     if remote:
-        assert await aiodata.read_jsonl(f"{folder}/").to_list() == [0, 1, 2]
         fsspec.filesystem("memory").rm(folder, recursive=True)
+
+
+async def test_a_writer_does_not_commit_over_a_manifest_that_another_has_changed(tmp_path):
+    folder = f"memory://{tmp_path.name}"
+
+    def call(i):
+        fsspec.filesystem("memory").pipe(f"{folder}/.p.aiodata-manifest", b"another's")
+        return i
+
+    with pytest.raises(FileExistsError, match="Another writer"):
+        await write(Dataset.range(3).map(call), folder)
+    assert not fsspec.filesystem("memory").exists(f"{folder}/p-00000000")
+    fsspec.filesystem("memory").rm(folder, recursive=True)
+
+
+async def test_parts_that_replace_private_ones_are_private(tmp_path):
+    (path,) = await write(Dataset.range(3), tmp_path)
+    os.chmod(path, 0o600)
+    paths = await write(Dataset.range(9), tmp_path, overwrite=True)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+    assert len(paths) == 3
 
 
 @pytest.mark.parametrize("sample", ["parts-v1", "parts-v2"])

@@ -228,3 +228,33 @@ async def test_an_earlier_run_that_does_not_fit_is_refused_with_the_way_out(data
 async def test_what_makes_no_sink_is_refused(make):
     with pytest.raises(TypeError, match="make_sink must be a subclass of Sink"):
         await aiodata.write(Dataset.range(3), make)
+
+
+async def test_a_live_source_with_a_position_goes_on_from_the_sinks_state(database):
+    acked = []
+
+    class Log(aiodata.Source):
+        offset = 0
+
+        async def read(self):
+            self.offset += 1
+            return [self.offset] if self.offset <= 9 else None
+
+        def get_state(self):
+            return self.offset
+
+        def set_state(self, state):
+            self.offset = state
+
+        async def ack(self, elements):
+            acked.extend(elements)
+
+    def service(fn):
+        totals = Dataset.from_source(Log).map(fn).scan(0, lambda total, x: (total + x, total + x))
+        return aiodata.write(totals, partial(Table, database), roll=Roll(rows=2))
+
+    with pytest.raises(Boom):
+        await service(failing_at(6))
+    assert max(acked) < 6
+    await service(abs)
+    assert database.rows == [n * (n + 1) // 2 for n in range(1, 10)]

@@ -115,7 +115,7 @@ def _remote_content(url: str, options: StorageOptions) -> str:
         assert isinstance(stream, Download)
         stream.read(1)
         reader = stream.file._reader
-        return f"{sampled} {reader and reader._version}"  # such as its ETag
+        return f"{sampled} {reader and reader.version}"  # such as its ETag
 
 
 class Watch:

@@ -166,6 +166,7 @@ def _changed_by(code: CodeType) -> set[str]:
     names = set()
     for steps in instructions(code):
         last_loads: dict[Any, str] = {}  # by where their expression starts in the source
+        second = ""  # Since Python 3.13 one instruction may load two, at the place of the first.
         for step in steps:
             place = step.positions or dis.Positions()
             start, is_mutator = (place.lineno, place.col_offset), step.argval in list(_MUTATORS)
@@ -176,7 +177,9 @@ def _changed_by(code: CodeType) -> set[str]:
             elif step.opname in _ITEM_STORES or (
                 step.opname in ("LOAD_ATTR", "LOAD_METHOD") and is_mutator
             ):
-                names.add(last_loads.get(start, ""))
-            elif step.opname.startswith(_LOADS) and isinstance(step.argval, str):
+                names.add(last_loads.get(start, second))
+            elif "LOAD_FAST" in step.opname and isinstance(step.argval, tuple):
+                last_loads[start], second = step.argval
+            elif step.opname.startswith(_LOADS):
                 last_loads[start] = step.argval
     return names

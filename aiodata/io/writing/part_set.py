@@ -14,7 +14,7 @@ from typing import Any
 from aiodata.codec import values
 from aiodata.codec.envelope import seal, unseal
 from aiodata.engine.running.consume import is_live
-from aiodata.errors import CheckpointError, DataLossError
+from aiodata.errors import CheckpointError, DataLossError, another_writer
 from aiodata.formats.base.encoder import PartEncoder
 from aiodata.formats.base.encoder import Sink as Output
 from aiodata.io.writing.files import FileSet, GrowingFile, Target
@@ -87,7 +87,7 @@ class PartSet(FileSet, Sink[Any]):
     # Opening.
 
     async def open(self) -> bytes | None:
-        await self._folder.open(f"{self._hidden}lock")
+        await self._folder.open(f"{self._hidden}lock", lock_remote=True)
         await self._to_the_end(self._recover)
         return self.manifest.state
 
@@ -95,6 +95,7 @@ class PartSet(FileSet, Sink[Any]):
         names = await self._folder.names()
         part = re.compile(rf"{re.escape(self._stem)}-([0-9]{{8}}){re.escape(self._suffix)}")
         numbers = {int(match[1]) for match in map(part.fullmatch, names) if match}
+        await self._folder.keep_permissions(list(map(self._name, sorted(numbers)[-1:])))
         if self._overwrite:
             await self._remove_earlier_run(numbers)
             numbers = set()
@@ -177,11 +178,7 @@ class PartSet(FileSet, Sink[Any]):
         await self.close()
 
     async def _commit(self, manifest: PartManifest) -> None:
-        # Object storage has no lock. This stops the slower of two writers, unless they are level.
-        if await self._folder.get(self._manifest_name) != self._stored:
-            message = "Another writer has changed the manifest of these parts"
-            raise FileExistsError(errno.EEXIST, message, self.shown)
-        # From here on the part is not cleaned up: a `put` that fails may yet have been made.
+        # From here on the part is not cleaned up: a `swap` that fails may yet have been made.
         file = self._growing.pop() if self._growing else None
         self._records = 0
         if file is not None:
@@ -189,7 +186,11 @@ class PartSet(FileSet, Sink[Any]):
             manifest = replace(
                 manifest, parts=manifest.parts + 1, hidden=file.name, carried=carried
             )
-        await self._folder.put(self._manifest_name, stored := manifest.encode())
+        # A writer that has stalled may have lost its lock, and must not commit after the new one.
+        if not await self._folder.swap(
+            self._manifest_name, self._stored, stored := manifest.encode()
+        ):
+            raise another_writer(self.shown)
         self.manifest, self._stored = manifest, stored
         if file is not None:
             await self._folder.rename(file.name, self._name(manifest.parts - 1))
