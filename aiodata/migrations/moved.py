@@ -39,7 +39,10 @@ def _homes(package: Any, name: str) -> list[str]:
     homes = []
     for _, part, is_package in pkgutil.iter_modules(package.__path__):
         if part not in _OPTIONAL:
-            module = importlib.import_module(f"{package.__name__}.{part}")
+            try:
+                module = importlib.import_module(f"{package.__name__}.{part}")
+            except ImportError:  # It needs an extra that is not installed.
+                continue
             if getattr(vars(module).get(name), "__module__", None) == module.__name__:
                 homes.append(module.__name__)
             homes += _homes(module, name) if is_package else ()

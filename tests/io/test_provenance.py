@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -327,7 +328,6 @@ async def test_a_version_stands_for_a_jobs_code():
 
 
 async def test_an_edit_of_a_large_remote_file_that_keeps_its_size(result, tmp_path):
-    pytest.importorskip("fsspec")
     for label in (0, 1):
         Path("in").write_text("".join(f"{label * (n == 1)}{' ' * 200_000}\n" for n in range(6)))
         os.utime("in", (label + 1, label + 1))
@@ -336,8 +336,8 @@ async def test_an_edit_of_a_large_remote_file_that_keeps_its_size(result, tmp_pa
 
 @pytest.mark.xfail(strict=True, reason="RemoteFile does not raise the audit event aiodata.open_url")
 async def test_a_remote_file_that_is_opened_by_name(result, tmp_path):
-    rows = Dataset.from_tensors(f"local://{tmp_path}/in").interleave(aiodata.read_jsonl)
+    rows = Dataset.from_tensors(url := f"memory://{tmp_path.name}").interleave(aiodata.read_jsonl)
     for value in (1, 2):
-        Path("in").write_text(f"{value}\n")
+        fsspec.filesystem("memory").pipe(url, b"%d" % value)
         assert await result(rows) == [value]
         await assert_kept(result, rows, [value])

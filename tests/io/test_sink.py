@@ -255,6 +255,7 @@ async def test_a_live_source_with_a_position_goes_on_from_the_sinks_state(databa
 
     with pytest.raises(Boom):
         await service(failing_at(6))
-    assert max(acked) < 6
+    assert 0 < len(database.rows) < 6
     await service(abs)
+    assert set(acked) == set(range(1, 10))
     assert database.rows == [n * (n + 1) // 2 for n in range(1, 10)]
