@@ -334,7 +334,6 @@ async def test_an_edit_of_a_large_remote_file_that_keeps_its_size(result, tmp_pa
         assert sum(await result(aiodata.read_jsonl(f"local://{tmp_path}/in"))) == label
 
 
-@pytest.mark.xfail(strict=True, reason="RemoteFile does not raise the audit event aiodata.open_url")
 async def test_a_remote_file_that_is_opened_by_name(result, tmp_path):
     rows = Dataset.from_tensors(url := f"memory://{tmp_path.name}").interleave(aiodata.read_jsonl)
     for value in (1, 2):
