@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import math
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 Allocate = Callable[[int], Any]  # gives a writable buffer of so many bytes, or None
 
@@ -28,12 +27,28 @@ def allocating_with(allocate: Allocate | None) -> Iterator[None]:
         _allocate.reset(before)
 
 
-def placed_batch(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any] | None:
-    """An array to fill, if `allocating_with` has a place for it."""
-    if (allocate := _allocate.get()) is None or dtype.kind not in "biufc":
+def placed_stack(rows: list[Any]) -> Any | None:
+    """Stacks arrays or tensors of one shape and type, if `allocating_with` has a place for them."""
+    if (allocate := _allocate.get()) is None or not (first := rows[0]).ndim:
         return None
-    buffer = allocate(math.prod(shape) * dtype.itemsize)
-    return None if buffer is None else np.ndarray(shape, dtype, buffer)
+    if not isinstance(first, np.ndarray):
+        return _placed_tensors(rows)
+    if first.dtype.kind not in "biufc" or (buffer := allocate(first.nbytes * len(rows))) is None:
+        return None
+    batch: Any = np.ndarray((len(rows), *first.shape), first.dtype, buffer)
+    np.concatenate(rows, out=batch.reshape(-1, *first.shape[1:]))
+    return batch
+
+
+def _placed_tensors(rows: list[Any]) -> Any | None:
+    torch = sys.modules["torch"]
+    if set(map(type, rows)) != {torch.Tensor}:
+        return None
+    try:
+        arrays = [row.numpy() for row in rows]
+    except (RuntimeError, TypeError):  # it needs a gradient, or NumPy has no such device or type
+        return None
+    return None if (batch := placed_stack(arrays)) is None else torch.from_numpy(batch)
 
 
 @functools.cache

@@ -115,8 +115,8 @@ def _window_type(size: int) -> Any:
         offset: int
         release: Callable[[int], object] | None
 
-        def __del__(self) -> None:
-            if self.release is not None:
+        def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+            if self.release is not None and not is_exiting():  # by then, globals may be gone
                 self.release(self.offset)
 
     return Window
@@ -343,7 +343,7 @@ class ReceiverMemory(_Regions):
 
     def _free_released(self, whole: Mapping) -> None:
         with contextlib.suppress(IndexError):  # also if another thread was faster
-            while not sys.is_finalizing():
+            while True:
                 capacity, _ = self._held.pop(offset := self._released.popleft())
                 whole.advise(mmap.MADV_REMOVE, offset, capacity)
                 for mapping in self._private:  # it may have copies of pages that were written

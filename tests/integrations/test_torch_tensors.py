@@ -1,7 +1,9 @@
+import contextlib
 import dataclasses
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -250,3 +252,135 @@ def test_cuda_memory_is_reused_from_pass_to_pass(cuda):
     for _ in range(20):
         assert sum(batch[0].item() for batch in ds) == 190
     assert torch.cuda.memory_reserved() - before <= 16 * (4 << 20)
+
+
+def blocks_from_processes(count):
+    def block(n):
+        return {"block": np.full(1 << 20, n, np.int32), "n": np.int64(n)}
+
+    return Dataset.range(count).map(block, 2, executor="process", window=4)
+
+
+def test_cuda_pins_the_workers_memory_and_every_batch_arrives_whole(cuda):
+    pinned = []
+
+    def look(batch):
+        pinned.append(torch.from_numpy(batch["block"]).is_pinned())
+        return batch
+
+    ds = blocks_from_processes(200).map(look).prefetch(1).apply(to_torch(cuda))
+    for _ in range(2):
+        bounds = [torch.stack(batch["block"].aminmax()) for batch in ds]
+        assert torch.stack(bounds).tolist() == [[n, n] for n in range(200)]
+    assert any(pinned)
+
+
+def test_cuda_gets_what_was_written_to_a_batch_that_outlived_its_worker(cuda):
+    kept = []
+
+    def keep_some(batch):
+        if batch["n"] % 10 == 9:
+            kept.append(batch["block"])
+        return batch
+
+    list(blocks_from_processes(100).map(keep_some).prefetch(1).apply(to_torch(cuda)))
+    for block in kept:
+        block[:] = -1
+        assert not torch.from_numpy(block).is_pinned()
+        assert (converted(block, cuda) == -1).all()
+
+
+def test_cuda_gets_large_tensors_of_every_layout(cuda):
+    for tensor in large_tensors():
+        assert torch.equal(converted(tensor, cuda).cpu(), tensor)
+
+
+def large_tensors():
+    whole = torch.arange(6 << 20).reshape(1, 96, 256, 256)
+    images = whole.float().contiguous(memory_format=torch.channels_last)
+    complex_ = torch.complex(images, images)[0, :9]
+    return [
+        *(whole, whole[:, 1:, ::2], whole[0, :3].permute(2, 0, 1), whole[0, 0].expand(20, -1, -1)),
+        *(images, images.bfloat16(), whole > 9, complex_.cdouble(), complex_.conj()),
+    ]
+
+
+class SimulatedCuda:
+    """Stands in for `torch.cuda`. A transfer reads its source only when it is waited for."""
+
+    def __init__(self):
+        self.registered, self.transfers, self.sources = {}, [], []
+        self.registrations, self.status = 0, 0
+        self.allocated = set()
+
+    def cudaHostRegister(self, address, size, flags):  # noqa: N802
+        assert address not in self.registered
+        self.registrations += 1
+        if not self.status:
+            self.registered[address] = size
+        return self.status
+
+    def cudaHostUnregister(self, address):  # noqa: N802
+        assert not self.transfers
+        del self.registered[address]
+
+    def kind_of(self, tensor):
+        address = tensor.untyped_storage().data_ptr()
+        return "shared" if address in self.registered else address in self.allocated and "pinned"
+
+    def start_transfer(self, tensor):
+        self.sources.append((self.kind_of(tensor), tensor.data_ptr()))
+        self.transfers.append((moved := torch.zeros_like(tensor), tensor))
+        return moved
+
+    def synchronize(self):
+        while self.transfers:
+            torch.Tensor.copy_(*self.transfers.pop())
+
+    def pinning(self, make):
+        def allocate(*args, pin_memory=False, **settings):
+            tensor = make(*args, **settings)
+            if pin_memory:
+                self.allocated.add(tensor.data_ptr())
+            return tensor
+
+        return allocate
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    from aiodata.integrations.torch import cuda
+
+    gpu = SimulatedCuda()
+    module = SimpleNamespace(
+        cudart=lambda: gpu,
+        device=lambda _: contextlib.nullcontext(),
+        stream=lambda _: contextlib.nullcontext(),
+        default_stream=lambda _: None,
+        Event=lambda blocking: SimpleNamespace(record=id, synchronize=gpu.synchronize),
+    )
+    monkeypatch.setattr(cuda, "_cuda", module)
+    monkeypatch.setattr(cuda, "_side_stream", lambda _: SimpleNamespace(device="cuda:0"))
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: bool(gpu.kind_of(tensor)))
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: gpu.start_transfer(tensor))
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
+    for name in ("empty", "empty_like"):
+        monkeypatch.setattr(torch, name, gpu.pinning(getattr(torch, name)))
+    return gpu
+
+
+@pytest.mark.parametrize("status", [0, 1], ids=["pinned", "refused"])
+def test_a_workers_block_is_pinned_once_and_unpinned_at_the_end(simulated, status):
+    simulated.status = status
+    ds = blocks_from_processes(100).prefetch(1).apply(to_torch("cuda"))
+    for n, batch in enumerate(ds):
+        assert batch["block"].aminmax() == (n, n)
+    kinds = [kind for kind, _ in simulated.sources]
+    assert all(kinds) and 0 < simulated.registrations < 30 and not simulated.registered
+    assert kinds.count("shared") == 0 if status else kinds.count("shared") > 60
+
+
+def test_large_tensors_of_every_layout_are_copied_to_pinned_memory(simulated):
+    for tensor in large_tensors():
+        assert torch.equal(converted(tensor, "cuda"), tensor)
+    assert {kind for kind, _ in simulated.sources} == {"pinned"}

@@ -26,8 +26,9 @@ def to_torch(
 ) -> Callable[[Dataset[Any]], Dataset[Any]]:
     """For `Dataset.apply`: NumPy values become tensors that share their memory.
 
-    With a `device`, a thread moves each element there, two ahead of the reader; for CUDA through
-    pinned memory, on a stream of its own.
+    With a `device`, a thread moves each element there, two ahead of the reader; for CUDA from
+    pinned memory, on a stream of its own. A large batch needs no copy on the host if it comes
+    straight from `batch` or from a worker process.
 
     >>> list(Dataset.range(4).batch(2).apply(to_torch()))
     [tensor([0, 1]), tensor([2, 3])]
