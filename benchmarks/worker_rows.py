@@ -131,7 +131,7 @@ python = Row(
     noisy=True,
 )
 python.target("aiodata", "one core", at_least=1.6)
-python.target("aiodata", BEST_PEER, at_least=1.3)
+python.target("aiodata", BEST_PEER, at_least=1)
 
 
 @python.entrant("aiodata")

@@ -14,9 +14,11 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from aiodata import Dataset, WorkerError
+from aiodata.workers import cores
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -45,41 +47,89 @@ def assert_nothing_is_left(job):
 
 
 @contextmanager
-def started(source):
+def started(source, **settings):
     command = [sys.executable, "-c", textwrap.dedent(source)]
-    with subprocess.Popen(command, start_new_session=True, stdout=subprocess.PIPE) as job:
+    settings |= {"start_new_session": True, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **settings) as job:
         try:
             yield job
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGKILL)
-            for path in Path("/dev/shm").glob(f"aiodata-{job.pid}-*"):
-                path.unlink()
 
 
 @pytest.mark.timeout(120 + 20 * KILLS)
 @pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["parent", "group"])
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["TERM", "KILL"])
-def test_a_killed_job_leaves_no_worker_and_no_shared_memory(kill, number):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_a_killed_job_leaves_no_process_and_no_shared_memory(kill, name):
     source = """
+        import signal
         import numpy as np
         from aiodata import Dataset
 
-        ds = Dataset.counter().map(lambda x: np.full(1 << 19, x), 2, executor="process")
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        table = np.ones(1 << 19)
+        ds = Dataset.range(20).map(lambda x: table * x, 2, executor="process").repeat()
         print(flush=True)
         for n, _ in enumerate(ds):
             if n == 8:
                 print(flush=True)
     """
-    moments = random.Random(f"{kill.__name__} {number}")
-    for attempt in range(KILLS):
-        with started(source) as job:
+    moments = random.Random(f"{kill.__name__} {name}")
+    for _ in range(KILLS):
+        with started(source, stderr=subprocess.PIPE) as job:
             job.stdout.readline()
-            if attempt % 3 != 2:  # else the workers are still starting
+            if moments.random() < 0.6:  # else the template or the workers are still starting
                 job.stdout.readline()
-            time.sleep(moments.uniform(0, 0.2))
-            kill(job.pid, number)
+            time.sleep(moments.uniform(0, 0.3))
+            kill(job.pid, getattr(signal, name))
             assert_nothing_is_left(job)
+            assert b"template.py" not in job.stderr.read()  # only the consumer reports Ctrl-C
+
+
+def test_a_kill_during_a_long_import_leaves_no_template(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import ctypes, os\n"
+        "if os.getpid() != os.getpgrp(): print(flush=True), ctypes.PyDLL(None).sleep(600)\n"
+        "def f(x): pass"
+    )
+    source = f"""
+        import sys
+        sys.path.append({str(tmp_path)!r})
+        import aiodata, slow
+        list(aiodata.Dataset.range(1).map(slow.f, executor="process"))
+    """
+    with started(source) as job:
+        job.stdout.readline()
+        job.kill()
+        assert_nothing_is_left(job)
+
+
+def test_a_program_that_keeps_its_arrays_to_the_end_exits_quietly():
+    source = """
+        import os
+        import numpy as np
+        from aiodata import Dataset
+
+        ds = Dataset.range(9).map(lambda x: np.ones(1 << 18), 2, executor="process")
+        os.kept = list(ds), next(unfinished := iter(ds))
+    """
+    with started(source, stderr=subprocess.PIPE) as job:
+        assert (job.stderr.read(), job.wait(), members(job.pid)) == (b"", 0, [])
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+def test_a_batch_after_processes_has_what_it_has_without_them(size):
+    def row(n):
+        image = np.full(size, n, np.float32)
+        extra = {"any": np.int8(n) if n % 7 else np.int64(n), "nested": (np.bool_(n % 2), n)}
+        return {"image": image, "label": np.uint8(n), "name": str(n), "tags": [n], **extra}
+
+    ds = Dataset.range(100)
+    np.testing.assert_equal(
+        found := list(ds.map(row, 2, executor="process").batch(32)), list(ds.map(row).batch(32))
+    )
+    assert (found[0]["label"].dtype, found[0]["nested"][0].dtype) == (np.uint8, bool)
 
 
 def test_results_pass_through_no_file_that_a_kill_could_leave():
@@ -90,7 +140,7 @@ def test_results_pass_through_no_file_that_a_kill_could_leave():
             names.update(Path("/dev/shm").glob(f"*-{os.getpid()}-*"))
 
     (watcher := threading.Thread(target=watch, daemon=True)).start()
-    ds = Dataset.range(30).map(lambda x: __import__("numpy").full(1 << 19, x), executor="process")
+    ds = Dataset.range(30).map(lambda x: np.full(1 << 19, x), executor="process")
     ends = [(array[0], array[-1]) for array in ds]
     done.set()
     watcher.join()
@@ -165,24 +215,29 @@ def test_workers_share_the_cores_unless_the_user_has_set_their_threads(monkeypat
         return os.environ.get("OMP_NUM_THREADS")
 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    half = str(len(os.sched_getaffinity(0)) // 2 or 1)
-    ds = Dataset.range(2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setattr(cores, "_machine_cores", lambda: 8)
+    ds, half = Dataset.range(2), "4"
     assert set(ds.map(threads, executor="process")) == {None}
     assert set(ds.map(threads, 2, executor="process")) == {half}
     assert set(ds.map(str, executor="process").batch(1).map(threads, executor="process")) == {half}
+    with monkeypatch.context() as two_ranks:
+        two_ranks.setenv("LOCAL_WORLD_SIZE", "2")
+        assert set(ds.map(threads, executor="process")) == {half}
     monkeypatch.setenv("OMP_NUM_THREADS", "77")
     assert set(ds.map(threads, 2, executor="process")) == {"77"}
 
 
 @pytest.mark.heavy
-def test_torch_and_blas_in_two_workers_use_half_of_the_cores_each(monkeypatch):
+def test_torch_arrow_and_blas_in_two_workers_use_half_of_the_cores_each(monkeypatch):
     def threads(_):
-        import numpy  # noqa: F401
+        import pyarrow
         import threadpoolctl
         import torch
 
         pools = threadpoolctl.threadpool_info()
-        return max(torch.get_num_threads(), *(pool["num_threads"] for pool in pools))
+        counts = [torch.get_num_threads(), pyarrow.cpu_count()]
+        return max(*counts, *(pool["num_threads"] for pool in pools))
 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     most = max(Dataset.range(2).map(threads, 2, executor="process"))

@@ -191,16 +191,17 @@ class PoolLanes(Lanes):
         outputs = unstack(outputs) if stacked else outputs
         each = seconds / len(outputs)
         started = perf_counter() - seconds
-        for index, (slot, output) in enumerate(zip(slots, outputs, strict=False)):
-            slot.started, slot.seconds = started, each
-            if index not in unusual:
-                slot.outcome, slot.value = DONE, output
-                continue
-            slot.outcome, slot.step, failure = unusual[index]
-            if failure is not None:
-                slot.detail = failure.error
-                if slot.step:
-                    slot.value = output
+        for index, (_, step, failure) in unusual.items():
+            if failure is None or not step:
+                outputs[index] = slots[index].value  # it did not come back
+        for slot, output in zip(slots, outputs, strict=False):
+            slot.outcome = DONE
+            slot.value = output
+            slot.started = started
+            slot.seconds = each
+        for index, (outcome, step, failure) in unusual.items():
+            slot = slots[index]
+            slot.outcome, slot.step, slot.detail = outcome, step, failure and failure.error
         if self.work.step_seconds is not None and step_seconds is not None:
             for step, spent in enumerate(step_seconds):
                 self.work.step_seconds[step] += spent

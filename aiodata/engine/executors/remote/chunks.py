@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import countOf
 from time import perf_counter
 from typing import Any
 
@@ -12,6 +13,7 @@ from aiodata.engine.executors.slot import DONE, FAILED, Slot, Step
 from aiodata.workers import generators
 from aiodata.workers.connection import Connection
 from aiodata.workers.errors import CarriedError
+from aiodata.workers.messages import SMALL_BYTES
 from aiodata.workers.shipment import Shipment
 
 RemoteError = CarriedError
@@ -89,12 +91,37 @@ def run_chunk(steps: Payload | None, values: list[Any], seconds: float, stacks: 
     packed = None
     if stacks and len(outputs) > 1 and not unusual and "numpy" in sys.modules:
         from aiodata.elements.allocator import allocating_with
-        from aiodata.elements.stacking import pack_rows
 
         with allocating_with(_allocate):
-            packed = pack_rows(outputs)
+            packed = _in_columns(outputs)
     result = outputs if packed is None else packed
     return result, packed is not None, unusual, elapsed, step_seconds
+
+
+def _in_columns(rows: list[Any]) -> Any | None:
+    """What `unstack` turns back into these rows, if that is quicker than loading each array."""
+    import numpy as np
+
+    from aiodata.elements.stacking import pack_rows
+
+    kind = type(first := rows[0])
+    if countOf(map(type, rows), kind) < len(rows):
+        return None
+    if issubclass(kind, np.generic) and first.dtype.kind in "biufc":
+        return np.array(rows, kind)
+    if kind is np.ndarray and first.nbytes >= SMALL_BYTES:  # each has a block of its own
+        return None
+    if kind is tuple and len(set(map(len, rows))) == 1:
+        fields = rows
+    elif kind is dict and len(set(map(tuple, rows))) == 1 and set(map(type, first)) == {str}:
+        fields = [*map(dict.values, rows)]
+    else:
+        return pack_rows(rows)
+    lists = [*map(list, zip(*fields, strict=True))]
+    columns = [column if (packed := _in_columns(column)) is None else packed for column in lists]
+    if all(type(column) is list for column in columns):
+        return None
+    return tuple(columns) if kind is tuple else dict(zip(first, columns, strict=True))
 
 
 def run_in_payloads(steps: Payload | None, inputs: Payload, *settings: Any) -> Payload:
