@@ -19,7 +19,8 @@
 | `cores` | `usable_cores`, `threads_each` |
 | `messages`, `memory` | How values are pickled, and the shared memory that their arrays arrive in |
 | `generators` | Makes copies of a random generator draw different numbers |
-| `processes`, `template`, `main` | Where processes come from, and what runs in them |
+| `processes`, `orders` | Where processes come from, and what they are told |
+| `template`, `main` | What runs in them |
 
 On Linux workers are forked from a template process, and arrays travel in shared memory. Elsewhere
 each worker is a new interpreter, and arrays travel through the socket.

@@ -21,10 +21,14 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-with contextlib.suppress(ImportError):  # a Python that was built without libffi
+try:
     import ctypes
 
-IS_AVAILABLE = hasattr(os, "memfd_create") and sys.platform == "linux" and "ctypes" in globals()
+    # conda's Pythons lack `os.memfd_create`, so the C library is asked.
+    IS_AVAILABLE = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "memfd_create")
+except ImportError:  # a Python that was built without libffi
+    IS_AVAILABLE = False
+
 THREAD_NAME = "aiodata pool worker"  # of threads that may outlive a pipeline
 
 Place = tuple[int, int]  # a buffer's offset in the file, and its size
@@ -34,14 +38,14 @@ _COPIED_AT_ONCE = 8 << 20  # a copy holds the GIL
 _PINNABLE_BYTES = 1 << 20
 # Free blocks keep their pages: this many bytes, or a few messages' worth, and briefly any amount.
 _WARM_BYTES, _WARM_MESSAGES, _WARM_SECONDS = 32 << 20, 4, 1.0
-# Linux's own numbers, which the mmap module lacks.
-_MADV_POPULATE_WRITE, _MREMAP_MAYMOVE_FIXED = 23, 3
+# Linux's own numbers, which Python may lack.
+_MFD_CLOEXEC, _MADV_POPULATE_WRITE, _MREMAP_MAYMOVE_FIXED = 1, 23, 3
 
 
 def new_file() -> int | None:
-    with contextlib.suppress(OSError):  # the socket still works
-        return os.memfd_create("aiodata") if IS_AVAILABLE else None
-    return None
+    """None if there can be none. The socket still works then."""
+    file: int = _libc().memfd_create(b"aiodata", _MFD_CLOEXEC) if IS_AVAILABLE else -1
+    return None if file == -1 else file
 
 
 def _capacity(size: int) -> int:

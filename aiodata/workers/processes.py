@@ -13,7 +13,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
-from aiodata.workers import main, memory
+from aiodata.workers import memory, orders
 from aiodata.workers.cores import thread_settings
 from aiodata.workers.shipment import new_number
 
@@ -24,9 +24,9 @@ import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the consumer's to handle
 if hasattr(signal, "pthread_sigmask"):
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-sys.path[:] = {path!r}
-from aiodata.workers.{module} import {function}
-{function}(*sys.argv[1:])
+sys.path[:] = sys.argv[3:]
+from aiodata.workers.{module} import enter
+enter(*map(int, sys.argv[1:3]))
 """
 _REAPING_SECONDS = 5.0  # a template that is importing reports an end only after that
 _EXIT_SECONDS = 0.5
@@ -40,13 +40,13 @@ _idle: list["Process"] = []
 class Process:
     """The consumer's handle on a worker process."""
 
-    def __init__(self, surroundings: main.Surroundings) -> None:
+    def __init__(self, surroundings: orders.Surroundings) -> None:
         self.pid: int | None = None  # until the template has forked it
         self.ended: Future[int] = Future()  # with its status
         self.on_end: Callable[[], None] | None = None
         self.control, theirs = socket_pair()
         self._settings = thread_settings(surroundings.environment)
-        self._sources: main.Sources = {}
+        self._sources: orders.Sources = {}
         self.is_doomed = False
         self._interpreter: _Interpreter | None = None
         _alive.add(self)
@@ -55,17 +55,15 @@ class Process:
                 if USES_TEMPLATE:
                     self._template(surroundings).fork(self, surroundings, theirs)
                 else:
-                    self._interpreter = _Interpreter(
-                        "main", "serve_as_new_interpreter", theirs, surroundings, self.has_ended
-                    )
+                    self._interpreter = _Interpreter("main", theirs, surroundings, self.has_ended)
             if not USES_TEMPLATE:
                 with contextlib.suppress(EOFError, OSError):  # its end is reported
-                    self.has_started(main.receive_order(self.control)[0])
+                    self.has_started(orders.receive_order(self.control)[0])
         except BaseException:
             self.end()
             raise
 
-    def _template(self, surroundings: main.Surroundings) -> "_Template":
+    def _template(self, surroundings: orders.Surroundings) -> "_Template":
         with _lock:
             template = _templates.get(self._settings)
             if template is None or template.is_gone:
@@ -102,7 +100,7 @@ class Process:
         self.on_end = None
         try:
             self.control.settimeout(patience)
-            self._sources, _ = main.receive_order(self.control)
+            self._sources, _ = orders.receive_order(self.control)
             self.control.settimeout(None)
         except (EOFError, OSError):
             self.end()
@@ -114,7 +112,7 @@ class Process:
             oldest.end()
 
 
-def process_for(surroundings: main.Surroundings) -> Process:
+def process_for(surroundings: orders.Surroundings) -> Process:
     """An idle process that has the code and the threads of a new one, or a new one. May block."""
     settings = thread_settings(surroundings.environment)
     while True:
@@ -137,14 +135,13 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 class _Interpreter:
-    """A new Python that calls one of this package's functions, and a thread that waits for it."""
+    """A new Python that calls a module's `enter`, and a thread that waits for it."""
 
     def __init__(
         self,
         module: str,
-        function: str,
         link: socket.socket,
-        surroundings: main.Surroundings,
+        surroundings: orders.Surroundings,
         on_end: Callable[[int], None],
         listen: Callable[[], None] | None = None,
     ) -> None:
@@ -163,13 +160,11 @@ class _Interpreter:
             self.close_pipe()
             on_end(status)
 
-        path = [os.path.abspath(entry) for entry in surroundings.path]
-        code = _START.format(path=path, module=module, function=function)
-        command = [sys.executable, "-c", code, str(link.fileno())]
-        settings: dict[str, Any] = {"env": surroundings.environment, "stdin": subprocess.PIPE}
-        if listen is not None:
-            command.append(str(os.getpid()))
-            settings["stdin"] = subprocess.DEVNULL
+        command = [sys.executable, "-c", _START.format(module=module), str(link.fileno())]
+        command += [str(os.getpid()), *map(os.path.abspath, surroundings.path)]
+        # A worker learns of this process's end from that pipe, and a template from the kernel.
+        stdin = subprocess.PIPE if listen is None else subprocess.DEVNULL
+        settings: dict[str, Any] = {"env": surroundings.environment, "stdin": stdin}
         if sys.platform == "win32":
             link.set_inheritable(True)
             handles = {"handle_list": [link.fileno()]}
@@ -193,7 +188,7 @@ class _Interpreter:
 class _Template:
     """The consumer's end of a template. Its workers end with it."""
 
-    def __init__(self, surroundings: main.Surroundings) -> None:
+    def __init__(self, surroundings: orders.Surroundings) -> None:
         self.is_gone = False
         self.ended: Future[None] = Future()
         self.link, theirs = socket_pair()
@@ -202,18 +197,20 @@ class _Template:
         try:
             with theirs:
                 self.interpreter = _Interpreter(
-                    "template", "serve", theirs, surroundings, self._has_ended, self._listen
+                    "template", theirs, surroundings, self._has_ended, self._listen
                 )
         except Exception:
             self.link.close()
             raise
 
-    def fork(self, process: Process, surroundings: main.Surroundings, link: socket.socket) -> None:
+    def fork(
+        self, process: Process, surroundings: orders.Surroundings, link: socket.socket
+    ) -> None:
         """Does not wait for the answer: the worker's job can wait in its socket."""
         with self._sending:
             self._workers[number := new_number()] = process
             try:
-                main.send_order(self.link, (number, surroundings), [link.fileno()])
+                orders.send_order(self.link, (number, surroundings), [link.fileno()])
             except ConnectionError:  # it has just ended, which the worker's end will report
                 self.is_gone = True
             except OSError:
@@ -224,7 +221,7 @@ class _Template:
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                (number, pid, status), _ = main.receive_order(self.link)
+                (number, pid, status), _ = orders.receive_order(self.link)
                 if status is None:
                     self._workers[number].has_started(pid)
                 else:

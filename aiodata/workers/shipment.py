@@ -1,6 +1,7 @@
 """The user's code, with all that it captured, on its way to workers."""
 
 import contextvars
+import dis
 import itertools
 import mmap
 import os
@@ -14,6 +15,7 @@ from typing import Any
 from aiodata.workers import generators, memory, messages
 
 _ALIGNMENT = 64
+_SAMPLED_BYTES = 64
 _numbers = itertools.count(1)
 _numbering = threading.Lock()
 
@@ -156,11 +158,17 @@ class _Pickler(messages.Pickler):
         elif issubclass(kind, ModuleType):
             self._needs(value.__name__)
         elif kind is CodeType:  # it may import them when it is called
-            self._needs(*value.co_names)
+            self._needs(*_imported_in(value))
         return reduced
 
     def _needs(self, *names: Any) -> None:
         self.modules += [name for name in names if name in sys.modules and name != "__main__"]
+
+
+def _imported_in(code: CodeType) -> list[str]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return names + [name for each in inner for name in _imported_in(each)]
 
 
 def _default_of(variable: contextvars.ContextVar[Any]) -> list[Any]:
@@ -183,10 +191,17 @@ def _in_a_file(array: Any) -> tuple[Any, ...] | None:
     np = sys.modules["numpy"]
     if type(array) not in (np.ndarray, np.memmap) or not isinstance(whole, np.memmap):
         return None
-    if whole.mode == "c" or not whole.filename or not os.path.isfile(whole.filename):
+    if whole.mode == "c" or not whole.filename:
         return None
     mode = "r" if whole.mode == "r" else "r+"
     file = (os.fspath(whole.filename), np.uint8, mode, whole.offset, whole.nbytes)
+    sample = slice(None, None, whole.nbytes // _SAMPLED_BYTES or 1)
+    try:
+        found = np.memmap(file[0], np.uint8, "r", *file[3:])[sample]
+    except (OSError, ValueError):  # it was deleted
+        return None
+    if not np.array_equal(found, whole.ravel("K").view(np.uint8)[sample]):  # or replaced
+        return None
     start = array.ctypes.data - whole.ctypes.data
     return _mapped, (type(array), file, (array.shape, array.dtype, start, array.strides))
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import NoReturn
 
-from aiodata.workers import generators, main
+from aiodata.workers import generators, main, memory, orders
 
 _PR_SET_PDEATHSIG = 1
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # Arrow's
@@ -30,7 +30,7 @@ _FORK_SAFE_FILES = ("/dev/null", "/dev/random", "/dev/urandom")
 @dataclass
 class _Request:
     number: int
-    surroundings: main.Surroundings
+    surroundings: orders.Surroundings
     control: int  # the worker's end of its socket
     modules: list[str]
 
@@ -40,7 +40,7 @@ class _State:
     """What the template keeps when it starts anew."""
 
     workers: dict[int, int] = field(default_factory=dict)  # the consumer's number for each pid
-    unsafe: set[str] = field(default_factory=set)  # modules that each worker imports itself
+    unsafe: set[str] = field(default_factory=set)  # packages that each worker imports itself
     request: _Request | None = None
 
 
@@ -51,9 +51,9 @@ def _end_with(parent: int) -> None:
         os._exit(1)
 
 
-def serve(handle: str, consumer: str) -> NoReturn:
-    _end_with(int(consumer))
-    template = _Template(socket.socket(fileno=int(handle)))
+def enter(handle: int, consumer: int) -> NoReturn:
+    _end_with(consumer)
+    template = _Template(socket.socket(fileno=handle))
     try:
         template.run()
     except (EOFError, ConnectionError):  # the consumer has gone
@@ -61,7 +61,7 @@ def serve(handle: str, consumer: str) -> NoReturn:
 
 
 class _Template:
-    """Tells the consumer (number, pid, None) for each start, and then the status for None."""
+    """Tells the consumer (number, pid, None) at a worker's start, and its status at its end."""
 
     def __init__(self, link: socket.socket) -> None:
         link.set_inheritable(False)
@@ -88,7 +88,7 @@ class _Template:
                 if descriptor == self._signals[0]:
                     os.read(descriptor, 1024)
                 else:
-                    (number, surroundings), (control,) = main.receive_order(self._link)
+                    (number, surroundings), (control,) = orders.receive_order(self._link)
                     modules = list(surroundings.modules)
                     self._state.request = _Request(number, surroundings, control, modules)
 
@@ -97,7 +97,7 @@ class _Template:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if (number := self._state.workers.pop(ended[0], None)) is not None:
                     status = os.waitstatus_to_exitcode(ended[1])
-                    main.send_order(self._link, (number, ended[0], status))
+                    orders.send_order(self._link, (number, ended[0], status))
 
     def _fork(self, request: _Request) -> None:
         self._import(request)
@@ -116,32 +116,36 @@ class _Template:
                 os._exit(1)
         os.close(request.control)
         self._state.workers[pid], self._state.request = request.number, None
-        main.send_order(self._link, (request.number, pid, None))
+        orders.send_order(self._link, (request.number, pid, None))
 
     def _import(self, request: _Request) -> None:
         surroundings = request.surroundings
         with contextlib.suppress(OSError):  # the worker reports it
             surroundings.adopt()
-        if self._tried and not surroundings.match(main.sources):
+        if self._tried and not surroundings.match(orders.sources):
             self._start_anew(request)
         for name in request.modules:
-            if name not in sys.modules and name not in self._tried | self._state.unsafe:
+            is_new = name not in sys.modules and name not in self._tried
+            if is_new and _package_of(name) not in self._state.unsafe:
                 self._tried.add(name)
                 before = _private_files()
                 surroundings.load(name)
                 if _private_files() - before or _has_threads():
                     # It holds what a fork would share or lose. What it imports may be harmless.
-                    self._state.unsafe.add(name)
-                    request.modules += _imported_by(name)
+                    self._state.unsafe.add(_package_of(name))
+                    if name in surroundings.modules:
+                        request.modules += _imported_by(name)
                     self._start_anew(request)
         if generators.find_imported():
-            main.own_sources()
+            orders.own_sources()
             gc.freeze()  # a worker's collections would write to, and so copy, all these pages
 
     def _start_anew(self, request: _Request) -> NoReturn:
         """Becomes a new interpreter. It stays the same process, so its workers go on."""
         main.flush_output()
-        with open(saved := os.memfd_create("aiodata"), "wb", closefd=False) as file:
+        if (saved := memory.new_file()) is None:
+            raise OSError("the template has no memory for its state")
+        with open(saved, "wb", closefd=False) as file:
             pickle.dump(self._state, file)
             file.seek(0)
         for descriptor in _descriptors():
@@ -196,4 +200,9 @@ def _has_threads() -> bool:
 def _imported_by(name: str) -> list[str]:
     values = vars(sys.modules[name]).values() if name in sys.modules else ()
     names = [value.__name__ for value in values if type(value) is ModuleType]
-    return names + [value.__module__ for value in values if type(value) in (type, FunctionType)]
+    names += [value.__module__ for value in values if type(value) in (type, FunctionType)]
+    return [name for name in names if name and name != "__main__"]
+
+
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import sys
 import threading
 from collections.abc import Callable
@@ -10,10 +11,11 @@ from typing import Any, Self
 
 import anyio
 
-from aiodata.workers import main, memory, messages
+from aiodata.workers import memory, messages
 from aiodata.workers.connection import Connection, Hangup
 from aiodata.workers.cores import environment_with
 from aiodata.workers.errors import WorkerDied
+from aiodata.workers.orders import Job, Surroundings, send_order
 from aiodata.workers.processes import Process, process_for, socket_pair
 from aiodata.workers.shipment import Shipment, new_number
 
@@ -61,34 +63,26 @@ class Worker:
 
     def start(self) -> None:
         """Does not wait until the function runs: messages can be sent at once. May block."""
-        with self._lifetime, contextlib.ExitStack() as handed_over:
+        with self._lifetime:
             if self._is_stopped:
                 return
-            call, shipment = messages.dumps(self._call), self._shipment
-            shared = shipment.share()
-            modules = [self._call[0].__module__, *shipment.modules]
-            modules = [name for name in modules if name != "__main__"]
-            surroundings = main.Surroundings.here(environment_with(self._threads), modules)
+            call, shared = messages.dumps(self._call), self._shipment.share()
+            modules = [self._call[0].__module__, *self._shipment.modules]
+            surroundings = Surroundings.here(environment_with(self._threads), modules)
+            job = Job(surroundings, new_number(), call, shared)
             ours, theirs = socket_pair()
-            handed_over.enter_context(theirs)
-            files = {"requests": memory.new_file(), "replies": memory.new_file()}
-            self.connection = connection = _Connection(
-                ours, files["requests"], files["replies"], shipment.definitions
-            )
-            try:
-                self._process = connection.process = process = process_for(surroundings)
-            except BaseException:
-                connection.close()
-                raise
-            process.on_end = connection.hang_up  # its own children may keep the socket open
-            files |= {"socket": theirs.fileno(), "shipment": shipment.file, **_output_files()}
-            named = {name: file for name, file in files.items() if file is not None}
-            with contextlib.suppress(ConnectionError):  # it has died, which `receive` reports
-                shared_socket = None
-                if sys.platform == "win32":
-                    named, shared_socket = {}, theirs.share(process.pid)
-                job = main.Job(surroundings, new_number(), call, shared, [*named], shared_socket)
-                main.send_order(process.control, job, [*named.values()])
+            requests, replies = memory.new_file(), memory.new_file()
+            connection = _Connection(ours, requests, replies, self._shipment.definitions)
+            with theirs, contextlib.ExitStack() as undoing:
+                undoing.callback(connection.close)
+                connection.process = process = process_for(surroundings)
+                undoing.callback(process.end)
+                process.on_end = connection.hang_up  # its own children may keep the socket open
+                files = {"requests": requests, "replies": replies, "shipment": self._shipment.file}
+                with contextlib.suppress(ConnectionError):  # it has died, which `receive` reports
+                    _send(job, process, theirs, files)
+                undoing.pop_all()
+            self.connection, self._process = connection, process
 
     def kill(self) -> None:
         """Does not wait. Any thread may call it at any time. `stop` must follow."""
@@ -113,15 +107,20 @@ class Worker:
             self.connection.close()
 
 
-def _output_files() -> dict[str, int]:
-    """They may have been redirected since the process was started."""
-    streams = {"stdout": sys.__stdout__, "stderr": sys.__stderr__}
-    files = {}
-    for name, stream in streams.items():
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # it is missing or closed
-            os.fstat(stream.fileno())  # type: ignore[union-attr]
-            files[name] = stream.fileno()  # type: ignore[union-attr]
-    return files
+def _send(job: Job, to: Process, link: socket.socket, files: dict[str, int | None]) -> None:
+    named = {}
+    if sys.platform == "win32":
+        job.shared_socket = link.share(to.pid)
+    else:
+        named = {name: file for name, file in files.items() if file is not None}
+        named["socket"] = link.fileno()
+        # These may have been redirected since the process was started.
+        for name, stream in {"stdout": sys.__stdout__, "stderr": sys.__stderr__}.items():
+            with contextlib.suppress(OSError, ValueError):  # it is closed
+                if stream is not None and os.fstat(stream.fileno()):
+                    named[name] = stream.fileno()
+    job.descriptors = [*named]
+    send_order(to.control, job, [*named.values()])
 
 
 class _Connection(Connection):

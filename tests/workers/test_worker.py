@@ -17,7 +17,7 @@ from aiodata.workers.shipment import Shipment
 from aiodata.workers.worker import Worker
 from support.loops import on_every_loop
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+linux = pytest.mark.skipif(not processes.USES_TEMPLATE, reason="needs a template")
 
 
 @pytest.fixture(params=["native", "portable"])

@@ -261,6 +261,9 @@ def test_a_captured_memmap_is_mapped_by_the_worker_and_not_copied(tmp_path):
 
     assert list(Dataset.range(2).map(mark, executor="process")) == [[999, 997]] * 2
     assert whole[:3, 0].tolist() == [77, 77, 0]
+    (tmp_path / "other").write_bytes(bytes(200_000))
+    (tmp_path / "other").replace(tmp_path / "tokens")
+    assert list(Dataset.range(1).map(lambda _: part[0, 0], executor="process")) == [999]
 
 
 def test_a_slice_of_an_arrow_table_crosses_without_the_rest():

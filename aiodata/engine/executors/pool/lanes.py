@@ -218,7 +218,8 @@ class PoolLanes(Lanes):
             for thread in threads:
                 await in_thread(thread.join, patience)
             if self._token and (entries := {name for worker in workers for name in worker.entries}):
-                await in_thread(leave_everywhere, self._source, self._token, entries)
+                has_failed = self.work.fault is not None  # a broken executor is reported already
+                await in_thread(leave_everywhere, self._source, self._token, entries, has_failed)
         if isinstance(self._steps, Shipment):
             self._steps.close()
         for worker in workers:

@@ -14,7 +14,6 @@ from aiodata.engine.executors.workers import Lease, WorkerSource
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.threads import in_thread, result_of, settled, start_call
 from aiodata.errors import WorkerError
-from aiodata.log import logger
 from aiodata.workers.shipment import Shipment
 
 MOST_DEATHS = 3
@@ -156,7 +155,9 @@ def _check(entry: resources.Entry) -> None:
         raise StageFault(entry[1].error)
 
 
-def leave_everywhere(source: WorkerSource, token: bytes, entries: set[bytes]) -> None:
+def leave_everywhere(
+    source: WorkerSource, token: bytes, entries: set[bytes], has_failed: bool
+) -> None:
     """An executor cannot address one worker, so all are asked until each has answered. Blocks."""
     worker, failure, linger = source.lease(None, 1), None, 0.0
     deadline = time.monotonic() + LEAVING_SECONDS
@@ -171,7 +172,11 @@ def leave_everywhere(source: WorkerSource, token: bytes, entries: set[bytes]) ->
             linger += _LINGER_SECONDS
     except (RuntimeError, TimeoutError, futures.CancelledError):  # it is shut down, broken or busy
         pass
-    if entries:
-        logger.warning("%d workers of the executor could not leave their resource", len(entries))
-    if failure is not None:
+    name, error = resources.leave(token)  # that of a pool of threads is in this process
+    if (failure := error or failure) is not None:
         raise failure.error
+    if entries - {name} and not has_failed:
+        raise WorkerError(
+            f"{len(entries)} processes of the executor could not leave their resource. Keep the "
+            "executor open, and not too busy to answer, until the pipeline has closed"
+        )
