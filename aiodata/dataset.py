@@ -41,7 +41,7 @@ from aiodata.engine.executors.workers import WorkerSource
 from aiodata.engine.failures import Failure
 from aiodata.engine.stages.sources import selection as sources
 from aiodata.engine.stages.sources.lookup import Copies, items
-from aiodata.engine.stages.sources.numbers import Counter, Random, Range
+from aiodata.engine.stages.sources.numbers import Random
 from aiodata.engine.stages.sources.streams import Generated
 from aiodata.errors import AiodataError
 from aiodata.options import Options
@@ -49,7 +49,7 @@ from aiodata.plan.calls.functions import Function, is_awaitable, stateless
 from aiodata.plan.calls.rate_limit import RateLimit, checked_limits
 from aiodata.plan.calls.retry import Retry
 from aiodata.plan.depth import make_room
-from aiodata.plan.leakage import warn_of_leakage
+from aiodata.plan.leakage import check_cut
 from aiodata.plan.node import INFINITE, UNKNOWN, HasPlan, Node, Trait
 from aiodata.plan.nodes.batch import (
     MAX_KEYS,
@@ -62,6 +62,7 @@ from aiodata.plan.nodes.batch import (
 from aiodata.plan.nodes.calls import Filter, Map
 from aiodata.plan.nodes.interleave import FlatMap, Interleave
 from aiodata.plan.nodes.mix import mix
+from aiodata.plan.nodes.numbers import Counter, Range
 from aiodata.plan.nodes.passing import Prefetch, WithOptions
 from aiodata.plan.nodes.repeat import Repeat
 from aiodata.plan.nodes.shard import SHARD_HINT, Shard
@@ -931,7 +932,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> next(iter(Dataset.range(10**9).global_shuffle(seed=0))) < 10**9
         True
         """
-        from aiodata.engine.stages.sources.global_shuffle import global_shuffle
+        from aiodata.plan.random_access import global_shuffle
 
         seed = check.optional_integer("seed", seed)
         reshuffle = check.flag("reshuffle_each_iteration", reshuffle_each_iteration)
@@ -978,8 +979,8 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         from aiodata.operators.positions import Take
 
-        if check.integer("count", count) >= 0:
-            warn_of_leakage(self._node, "take")
+        if check.integer("count", count) > 0:
+            check_cut(self._node, "take", count)
         return self._then(Take, count=int(count), name=name)
 
     def skip(self, count: int, *, name: str | None = None) -> Dataset[T_co]:
@@ -991,7 +992,7 @@ class Dataset(HasPlan, Generic[T_co]):
         from aiodata.operators.positions import Skip
 
         if check.integer("count", count) > 0:
-            warn_of_leakage(self._node, "skip")
+            check_cut(self._node, "skip", count)
         return self._then(Skip, count=int(count), name=name)
 
     def assert_cardinality(
@@ -1553,7 +1554,5 @@ def _window_elements(dataset: Dataset[Any]) -> list[Any]:
     return list(dataset._node.data)
 
 
-mistakes.warn_if_left_out(
-    Dataset, "zip", "merge", "choose_from_datasets", "sample_from_datasets", "mix"
-)
+mistakes.guard_combiners(Dataset)
 values.register(Dataset, "window", _window_elements, _window)

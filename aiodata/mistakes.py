@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from aiodata.elements.structure import fields_of
-from aiodata.log import advise
 
 _DATASET_NAMES = {
     "as_numpy_iterator": "iterate the dataset itself: its elements are Python and NumPy values",
@@ -29,9 +28,9 @@ def no_such_attribute(dataset: object, name: str) -> NoReturn:
     raise AttributeError(message, name=name, obj=dataset)
 
 
-def warn_if_left_out(cls: type, *static_methods: str) -> None:
+def guard_combiners(cls: type) -> None:
     """`a.zip(b)` looks like `a.concatenate(b)`, but Python would drop `a` without a word."""
-    for name in static_methods:
+    for name in ("zip", "merge", "choose_from_datasets", "sample_from_datasets", "mix"):
         setattr(cls, name, _Combiner(getattr(cls, name)))
 
 
@@ -43,14 +42,14 @@ class _Combiner(staticmethod):  # type: ignore[type-arg]
 
         @functools.wraps(combine)
         def checked(*args: Any, **kwargs: Any) -> Any:
-            combined = combine(*args, **kwargs)
+            name = combine.__name__
             given = [x if type(x) is list else [x] for _, x in fields_of((args, kwargs))]
-            if not any(each is dataset for group in given for each in group):
-                name = combine.__name__
-                advise(
-                    f"ds.{name}(...) leaves out ds, since {name} is a static method; "
-                    f"give all the datasets to Dataset.{name}(...)"
-                )
-            return combined
+            if any(each is dataset for group in given for each in group):
+                return combine(*args, **kwargs)
+            if name in ("zip", "merge") and all(isinstance(each, type(dataset)) for each in args):
+                return combine(dataset, *args, **kwargs)
+            raise TypeError(
+                f"ds.{name}(...) would leave out ds; give all the datasets to Dataset.{name}(...)"
+            )
 
         return checked

@@ -8,7 +8,8 @@ from aiodata.dataset import Dataset
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.running.router import Router
 from aiodata.engine.stages.live.branch import Branch, BranchSource
-from aiodata.log import advise, user_line
+from aiodata.errors import AiodataError
+from aiodata.log import user_line
 from aiodata.plan.calls.functions import Function, is_awaitable
 
 T = TypeVar("T")
@@ -56,7 +57,7 @@ async def _consume(fn: Callable[[Dataset[Any]], Any], origin: str, branch: Branc
         )
     returned = await result
     if branch.reader is None:
-        advise(
+        raise AiodataError(
             f"branch {branch.name!r} of the route at {origin} returned without reading its "
             "dataset, so it got no element. A branch is called once, with a Dataset: loop over "
             "that with `async for`, or give it to a writer"

@@ -7,8 +7,9 @@ from enum import Enum
 from typing import Any
 
 from aiodata.codec import values
-from aiodata.errors import add_note
+from aiodata.errors import AiodataError, DataLossError, ShardingError, add_note, describe
 from aiodata.plan.node import Node
+from aiodata.plan.nodes.shard import Shard
 
 _NOTE = "aiodata: raised in "
 _OTHER_LOOP = (
@@ -30,6 +31,10 @@ class Failure:
     element: Any
     error: Exception
     sources: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+
+    def __repr__(self) -> str:
+        error = describe(self.error)  # its own repr may show the request's credentials
+        return f"Failure(stage={self.stage!r}, element={self.element!r}, error={error!r})"
 
     @property
     def source(self) -> Any:
@@ -76,3 +81,18 @@ def blame(error: BaseException, node: Node) -> BaseException:
         if _is_of_another_loop(error):
             add_note(error, _OTHER_LOOP)
     return error
+
+
+def refuse_shift(failed: Node, matcher: Node, error: Exception) -> None:
+    """For an ignored failure whose position is lost before `matcher`, a zip or a shard."""
+    if not isinstance(matcher, Shard):
+        raise AiodataError(
+            f"{failed.place} failed, and ignoring that would shift the pairs of {matcher.place}. "
+            "Zip the single elements first, and batch, filter or shuffle the pairs"
+        ) from error
+    if not isinstance(error, DataLossError):  # damage is the same for every worker
+        raise ShardingError(
+            f"{failed.place} failed, and ignoring that on one worker alone would lose and repeat "
+            f"elements at {matcher.place}. Shard before the stage that fails, and before "
+            "ignore_errors"
+        ) from error

@@ -8,13 +8,18 @@ import numpy as np
 
 from aiodata.operators.positions import Counting
 from aiodata.plan.calls.functions import Function, then
+from aiodata.plan.leakage import reshuffles
 from aiodata.plan.node import UNKNOWN, Node, Pass, Trait, argument, plan_node
+from aiodata.plan.nodes.blocks import PermutesBlocks
 from aiodata.plan.nodes.calls import Filter
 from aiodata.plan.nodes.operator import OperatorNode
 from aiodata.plan.permutation import Permutation, mix
-from aiodata.plan.tree import first_varying, past_transparent
+from aiodata.plan.random_access import Choosing, Permute, global_shuffle
+from aiodata.plan.seeds import Seeded
+from aiodata.plan.tree import find, first_varying, past_transparent, walk
 
 _SCALE = 2**64
+_STEP = 1 << 18
 
 
 def _canonical(key: Any) -> Any:
@@ -46,7 +51,7 @@ class _SplitByKey(Filter):
 
 
 @plan_node
-class _SplitByPosition(OperatorNode):
+class _SplitByPosition(Choosing, OperatorNode):
     """With a known length the parts have exact sizes; else each position is hashed."""
 
     kind = "split"
@@ -62,6 +67,14 @@ class _SplitByPosition(OperatorNode):
     def cardinality(self) -> int:
         size = self.input.cardinality()
         return len(self.bounds(size)) if size >= 0 else UNKNOWN
+
+    def chosen(self, count: int) -> Sequence[int]:
+        own, permutation = self.bounds(count), Permutation(count, [_hash(self.seed, "position")])
+        found = [np.empty(0, np.intp)]
+        for start in range(0, count, _STEP):
+            ranks = permutation.of_array(np.arange(start, min(start + _STEP, count)))
+            found.append(start + np.flatnonzero((ranks >= own.start) & (ranks < own.stop)))
+        return np.concatenate(found).data
 
     def operator(self, context: Pass) -> Counting:
         _check_steady(self.input)  # again, since options may have given up the order
@@ -86,6 +99,11 @@ def split(
     if abs(sum(fractions) - 1) > 1e-6:
         raise ValueError(f"fractions must add up to 1, got {list(fractions)}")
     shares = list(pairwise([0.0, *accumulate(fractions[:-1]), 1.0]))
+    if (source := find(plan, Trait.ONE_SHOT)) and source.has(Trait.LIVE):
+        raise ValueError(
+            f"each element of {source.place} goes to one reader, so a part would lose those that "
+            "another has taken. Use aiodata.route, or filter for a single part"
+        )
     if key is not None:
         return [
             _SplitByKey(
@@ -94,15 +112,49 @@ def split(
             for share in shares
         ]
     # Splitting first keeps the members, and the shuffle's effect.
-    if past_transparent(plan).has(Trait.SHUFFLES):
+    last = past_transparent(plan)
+    if last.has(Trait.SHUFFLES) and not isinstance(last, PermutesBlocks):
         return [plan.over(part) for part in split(plan.input, fractions, seed, None, name)]
     _check_steady(plan)
-    return [_SplitByPosition(inputs=(plan,), share=share, seed=seed, name=name) for share in shares]
+    later: list[Node] = []
+    above = plan
+    while not reshuffles(above) and above.has(Trait.ONE_TO_ONE) and not above.has(Trait.POSITIONAL):
+        later.append(above)
+        above = above.input
+    if not (isinstance(above, Seeded) and reshuffles(above)) or isinstance(above, PermutesBlocks):
+        _check_same_in_each_epoch(plan)
+        return [_SplitByPosition(inputs=(plan,), share=s, seed=seed, name=name) for s in shares]
+    # The members are those of epoch 0's order, and they are shuffled again.
+    _check_same_in_each_epoch(first_order := above.changed(reshuffle=False))
+    parts = []
+    for share in shares:
+        part: Node = _SplitByPosition(inputs=(first_order,), share=share, seed=seed, name=name)
+        is_global = isinstance(above, Permute)
+        part = global_shuffle(part, above.seed, True, above.name) if is_global else above.over(part)
+        for node in reversed(later):
+            part = node.over(part)
+        parts.append(part)
+    return parts
 
 
 def _check_steady(plan: Node) -> None:
     if reason := first_varying(plan):
         raise ValueError(f"split needs key=, or an input that is the same each time: {reason}")
+
+
+def _check_same_in_each_epoch(plan: Node) -> None:
+    """What a cache gives is the same anyway."""
+    if plan.has(Trait.UNTRACKABLE) and plan.has(Trait.SELECTS):
+        return
+    noise = (n for n in walk(plan) if isinstance(n, Seeded) and n.has(Trait.KEEPS_GAPS))
+    cause: Node | None = next(noise, None) if plan.has(Trait.READS_VALUES) else None
+    if cause := plan if plan.has(Trait.PER_EPOCH) else cause:
+        raise ValueError(
+            f"split goes by position, and {cause.place} changes the positions in each epoch. "
+            "Split before it, or pass key=; or pass it reshuffle_each_iteration=False"
+        )
+    for node in plan.inputs:
+        _check_same_in_each_epoch(node)
 
 
 def _member(key: Function, seed: int, share: tuple[float, float]) -> Function:

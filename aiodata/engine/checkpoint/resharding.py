@@ -9,13 +9,17 @@ from aiodata.engine.checkpoint.siblings import Grouping, gives_siblings, groupin
 from aiodata.engine.checkpoint.snapshot import Snapshot, Unfinished
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.nodes.batch import Batch
 from aiodata.plan.nodes.calls import Calls
-from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.nodes.repeat import Repeat
+from aiodata.plan.nodes.shard import Even, Shard
 from aiodata.plan.tree import past_transparent, walk
 
 _N = TypeVar("_N", bound=Node)
 
 Passes = dict[int, State]  # snapshots by epoch or pass; a pass that is missing has not begun
+
+_SAME_COUNT = Trait.ONE_TO_ONE | Trait.SHUFFLES
 
 REFUSAL = "cannot resume on another number of workers"
 
@@ -37,6 +41,7 @@ class Resharder:
         self.new.mark_unsigned({key for each in old if each for key in each.unsigned})
         self.pooled: list[Any] = []  # what waited at the output of the node being visited
         self._turns = turns
+        self._to_even: list[tuple[int, Any]] = []  # by key: what counts as one output of a stretch
         self._grouping: Grouping | None = None  # set while a later stage may group what is held
         self._bundled: set[int] = set()  # keys of nodes whose held elements are already dealt
 
@@ -50,8 +55,12 @@ class Resharder:
         waiting = [old.waiting.get(key, ()) if old else () for old in before]
         if node.has(Trait.WORKER_SHARD):  # a shard deals these itself
             self.pooled = [element for held in waiting for element in held]
+        elif _evened_by(node):
+            self._to_even += [(key, element) for held in waiting for element in held]
         else:
             self.new.hold_at(key, self._share_of(node, waiting))
+        if self._to_even and not node.has(_SAME_COUNT):
+            self._deal_evenly(_evened_by(node))
         self.old = [None if old is None or key in old.ended else old for old in before]
         if between := _down_to_block_shard(node):
             self._deal_whole_blocks(between)
@@ -85,10 +94,22 @@ class Resharder:
         for old in filter(None, self.old):
             if waiting := {key: held for key, held in old.waiting.items() if key in keys}:
                 work.append(Unfinished({"states": {}, "waiting": waiting, "ended": [shard.key]}))
-        self.new.hold_at(batch.key, self.share(work))
+        if even := _evened_by(batch):
+            self._to_even = [(batch.key, each) for each in work]
+            self._deal_evenly(even)
+        else:
+            self.new.hold_at(batch.key, self.share(work))
         self.old = [old if old and keys.isdisjoint(old.ended) else None for old in self.old]
         self.pooled = []
         _reshard(shard, self)
+
+    def _deal_evenly(self, even: Even) -> None:
+        """The last round is dropped or padded, as the shard's own is."""
+        held, self._to_even = self._to_even, []
+        rounds = -(-len(held) // self.workers) if even == "pad" else len(held) // self.workers
+        for turn in range(self.index, rounds * self.workers, self.workers):
+            key, element = held[turn % len(held)]
+            self.new.hold_at(key, [element])
 
     def share(self, items: Sequence[Any]) -> list[Any]:
         return [item for item in items if next(self._turns) % self.workers == self.index]
@@ -157,6 +178,13 @@ def reshards(
     return _reshard.register(kind)
 
 
+def _evened_by(node: Node) -> Even:
+    """The `even` of the shard that gives this node equal counts on all workers."""
+    while node.has(_SAME_COUNT) or isinstance(node, Batch | Repeat):
+        node = node.input
+    return node.even if isinstance(node, Shard) and node.automatic else None
+
+
 def _plain_stretch(node: Node, grouping: Grouping) -> list[Node]:
     """The maps, filters and expanding stages from `node` up that give siblings."""
     nodes = []
@@ -186,8 +214,5 @@ def _down_to_block_shard(node: Node) -> list[Node]:
 
 def reshard_epochs(
     plan_of: Callable[[int], Node], old: Sequence[tuple[float, Passes]], workers: int, index: int
-) -> tuple[Passes, bool]:
-    """Also says whether anything was dealt that the workers' shards do not deal themselves."""
-    turns = count()
-    dealt = Resharder((), workers, index, turns).passes(plan_of, old)
-    return dealt, next(turns) > 0
+) -> Passes:
+    return Resharder((), workers, index, count()).passes(plan_of, old)

@@ -84,7 +84,7 @@ class Snapshot:
         self.blocking_steps: list[Callable[[], object]] = []  # run off the loop, before encoding
 
     def add(self, stage: Saveable) -> None:
-        if stage.finished:
+        if stage.finished and not stage.node.may_grow:
             self.ended.append(stage.node.key)
             if not self.allow_pickle and any(each.meter.foreign_type for each in stage.tree()):
                 stage.save(Snapshot())  # refuses what it would have refused a moment earlier

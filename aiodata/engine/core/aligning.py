@@ -11,14 +11,17 @@ class AligningStage(Stage):
     def input_context(self) -> Context:
         context = self.context
         matcher = self.node if self.matches_positions() else context.matcher
-        return context.but(reader=self.meter, gaps=bool(context.handlers), matcher=matcher)
+        return context.but(reader=self.meter, gaps=self.takes_gaps(), matcher=matcher)
+
+    def takes_gaps(self) -> bool:
+        return bool(self.context.handlers)
 
     def matches_positions(self) -> bool:
         """Whether its positions must agree with those of another dataset, or another worker."""
         return True
 
     def without_gaps(self, chunk: Chunk) -> Chunk:
-        if self.context.gaps or not self.context.handlers or not isinstance(chunk, list):
+        if self.context.gaps or not self.upstream.context.gaps or not isinstance(chunk, list):
             return chunk
         gaps = [item for item in chunk if self.value(item) is GAP]
         chunk = [item for item in chunk if self.value(item) is not GAP]

@@ -11,7 +11,6 @@ from aiodata.engine.acks.tracker import AckTracker, Holdings
 from aiodata.engine.tasks.group import HostedTaskGroup
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tuning.budget import Budget
-from aiodata.log import advise
 from aiodata.options import Options
 from aiodata.plan.node import Node
 
@@ -118,11 +117,6 @@ class Run:
         self.calls -= 1
         if self.pauses:
             self.call_ended.notify()
-
-    def advise_once(self, message: str) -> None:
-        if message not in self.shared:
-            self.shared[message] = True
-            advise(message)
 
     def stop(self, *, later: bool = False) -> None:
         self.stopping = True

@@ -1,6 +1,6 @@
 """The contract that every stage keeps."""
 
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, singledispatch
 from time import perf_counter
 from typing import Any, TypeVar
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from aiodata.engine.acks.tickets import Ticket, joined, sources_of
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
-from aiodata.engine.failures import Failure, Suspended, blame
+from aiodata.engine.failures import Failure, Suspended, blame, refuse_shift
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.errors import AiodataError
 from aiodata.plan.calls.functions import is_awaitable
@@ -106,6 +106,11 @@ class Stage:
         return self.inputs[0]
 
     @property
+    def identity(self) -> Hashable:
+        """The same in all passes and virtual shards, and in a resume's second go at a call."""
+        return self.meter if self.context.path else self.node.key
+
+    @property
     def drained(self) -> bool:
         """Whether a source should end now."""
         return self.run.draining and (not self.context.serving or self.node.has(Trait.LIVE))
@@ -168,11 +173,7 @@ class Stage:
             if await handler(Failure(node.label, element, error, sources)):
                 self.meter.count("failed")
                 if (matcher := self.context.matcher) and not leaves_gap:
-                    self.run.advise_once(
-                        f"{node.place} failed, and the place of what is ignored cannot be kept "
-                        f"open as far as {matcher.place}. Later elements move up, so a zip pairs "
-                        "others, and workers that did not all fail alike lose and repeat some"
-                    )
+                    refuse_shift(node, matcher, error)
                 return
         raise blamed
 
@@ -215,10 +216,12 @@ class Stage:
         if self._chunks is None:
             self._chunks = self.generate()
         meter = self.meter
-        singly = self.gives_users_objects and meter.reuse.is_possible
+        singly = self.gives_users_objects and meter.refills.is_watching
         self.want = 1 if singly else min(self.largest_chunk, want)
         try:
             chunk = await self._chunks.__anext__()
+            if singly:
+                chunk = self.replaced(chunk, [meter.refills.passed(self.value(chunk[0]))])
         except StopAsyncIteration:
             meter.seconds += perf_counter() - started
             if run.suspends and self.drained:
@@ -232,8 +235,6 @@ class Stage:
             self.error = self.interruption()
             raise
         else:
-            if singly:
-                self.look_for_reuse(self.value(chunk[0]))
             if not self.counts_own_output:
                 self.measure(chunk, started)
             return chunk
@@ -247,14 +248,6 @@ class Stage:
             meter.seconds += perf_counter() - started
         if started > meter.next_sample:
             meter.sample(chunk[0], started)
-
-    def look_for_reuse(self, output: Any) -> None:
-        if self.meter.reuse.shows_a_refill(output) and (keeper := self.meter.kept_by):
-            self.run.advise_once(
-                f"{self.node.parts()[-1].place} refills one buffer for all its outputs, and "
-                f"'{keeper.label}' holds several of them at once, so earlier ones are overwritten. "
-                "Return a copy"
-            )
 
     def interruption(self) -> AiodataError:
         return AiodataError(f"{self.node.place} was interrupted")

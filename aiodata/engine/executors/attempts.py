@@ -1,12 +1,14 @@
 """The attempts of a call: waiting for their turn, timing them out and trying again."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Future
 from typing import Any
 
 import anyio
 
+from aiodata.elements.copies import own_copy
+from aiodata.elements.keys import as_key
 from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks import backend
 from aiodata.engine.tasks.clock import shared_clock
@@ -22,6 +24,9 @@ from aiodata.plan.nodes.calls import Call
 _MOST_ABANDONED = 256  # against a server that hangs, threads would otherwise pile up for ever
 
 
+_NO_KEY = object()
+
+
 class _Hold:
     until = 0.0  # no attempt of any pass of the stage starts before
 
@@ -32,10 +37,10 @@ class Attempts:
     def __init__(self, stage: Stage, call: Call) -> None:
         self.retry, self.timeout, self.limits = call.retry, call.timeout, call.limits
         self.resting = 0  # calls that wait for an attempt; a checkpoint need not wait for them
-        self._label = call.label
+        self._label, self._key_of = call.label, call.key_of
         self._meter = stage.meter
         self._run = stage.run
-        self._hold: _Hold = stage.run.shared.setdefault((stage.meter, _Hold), _Hold())
+        self._hold: _Hold = stage.run.shared.setdefault((stage.identity, _Hold), _Hold())
         self._clock: Callable[[], float] | None = None
 
     async def wait_for_turn(self, element: Any, delay: float | None = None) -> None:
@@ -90,9 +95,9 @@ class Attempts:
     def around(self, fn: Callable[[Any], Any], *, on_thread: bool) -> Callable[[Any], Any]:
         threads = _Threads(self._label)
 
-        async def once(element: Any) -> Any:
+        async def once(element: Any, key: Hashable) -> Any:
             nonlocal on_thread
-            result = await threads.call(fn, element) if on_thread else fn(element)
+            result = await threads.call(fn, element, key) if on_thread else fn(element)
             if not is_awaitable(result):
                 return result
             on_thread = False  # it only makes coroutines, which needs no thread
@@ -100,16 +105,19 @@ class Attempts:
 
         async def call(element: Any) -> Any:
             failures, delay = 0, None
+            key = as_key(self._key_of.call(element)) if on_thread and self._key_of else _NO_KEY
+            spare = own_copy(element) if self.retry else None  # an attempt may change its input
             while True:
                 if on_thread:
                     await threads.wait_for_room()
                 await self.wait_for_turn(element, delay)
                 try:
-                    return await self.within_timeout(once(element))
+                    return await self.within_timeout(once(element, key))
                 except Exception as error:
                     failures += 1
                     if (delay := self.next_delay(error, failures)) is None:
                         raise
+                element = own_copy(spare)
 
         return call
 
@@ -119,7 +127,7 @@ class _Threads:
 
     def __init__(self, label: str) -> None:
         self._label = label
-        self._abandoned: set[Future[Any]] = set()
+        self._abandoned: dict[Future[Any], Hashable] = {}  # with the key of each
         self._ended = Signal()
 
     async def wait_for_room(self) -> None:
@@ -130,12 +138,14 @@ class _Threads:
             )
             await self._ended.wait(lambda: len(self._abandoned) < _MOST_ABANDONED)
 
-    async def call(self, fn: Callable[[Any], Any], element: Any) -> Any:
+    async def call(self, fn: Callable[[Any], Any], element: Any, key: Hashable) -> Any:
+        if key is not _NO_KEY:  # a call that ran out of time must not land after a later one
+            await self._ended.wait(lambda: key not in list(self._abandoned.values()))
         future = start_call("attempt", fn, element)
         try:
             await settled(future)
         except BaseException:
-            self._abandoned.add(future)
+            self._abandoned[future] = key
             future.add_done_callback(self._forget)
             raise
         error = future.exception()
@@ -146,5 +156,5 @@ class _Threads:
     def _forget(self, future: Future[Any]) -> None:
         if future.exception() is None and inspect.iscoroutine(result := future.result()):
             result.close()
-        self._abandoned.discard(future)
+        del self._abandoned[future]
         self._ended.notify()

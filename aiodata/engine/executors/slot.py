@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
+from aiodata.elements.copies import Original
 from aiodata.errors import AiodataError
 
 Step = tuple[Callable[[Any], Any], bool]  # a function, and whether it is a filter's
@@ -18,6 +19,7 @@ class Slot:
         "collected",
         "deaths",
         "detail",
+        "original",
         "outcome",
         "reached",
         "seconds",
@@ -31,6 +33,7 @@ class Slot:
         self.value = value
         self.ticket = ticket
         self.step = step
+        self.original: Original | None = None  # of the first step's input
         self.reached: tuple[int, Any] | None = None  # `step` and `value`, set as one
         self.outcome = PENDING
         self.detail: Any = None  # the exception if FAILED; else what the step returned to await
@@ -76,10 +79,10 @@ class Slot:
         if self.step == len(steps):
             self.outcome = DONE
 
-    def progress(self, steps: Sequence[Step]) -> tuple[int, Any]:
+    def progress(self, steps: int) -> tuple[int, Any]:
         """The next step and its input; after the last, the output. A thread may be at work."""
         if self.outcome == DONE:
-            return len(steps), self.value
+            return steps, self.value
         step, value = self.step, self.value
         return self.reached or (step, value)
 

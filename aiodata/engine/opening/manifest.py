@@ -1,11 +1,13 @@
 """What a checkpoint records of the pipeline and its files, and the checks against it."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
+from aiodata.elements.fingerprint import fingerprint
 from aiodata.engine.opening.file_records import FileRecord, Identify, ListedFiles, from_version_1
 from aiodata.engine.opening.preparing import Placed
+from aiodata.engine.stages.sources.lookup import Items
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State
 from aiodata.plan.nodes.batch import Batch
@@ -36,6 +38,17 @@ class Manifest:
             if (files := node.files())[0]
         }
 
+    @cached_property
+    def _data(self) -> dict[int, int]:
+        """A checksum of each source in memory. A list of files has a record of its own."""
+        nodes = self.placed.nodes.items()
+        sources = {key: n for key, n in nodes if isinstance(n, Items) and not n.files()[0]}
+        return {key: reduce(_add_to_checksum, n.sample(), 0) for key, n in sources.items()}
+
+    @cached_property
+    def _batch_sizes(self) -> dict[int, tuple[int, ...]]:
+        return {key: n.sizes for key, n in self.placed.nodes.items() if isinstance(n, Batch)}
+
     def header(self, **fields: Any) -> State:
         """Reads from each of the worker's files, the first time."""
         workers, index = self.placed.worker
@@ -43,6 +56,8 @@ class Manifest:
             "pipeline": self._signatures,
             "workers": workers,
             "index": index,
+            "data": self._data,
+            "batch_sizes": self._batch_sizes,
             "by_position": self.placed.by_position,
             "files": {key: tuple(files.record) for key, files in self._file_lists.items()},
             **fields,
@@ -62,6 +77,19 @@ class Manifest:
                         f"{was.get(key, 'no more stages')}, this one has "
                         f"{now.get(key, 'no more stages')}{place}"
                     )
+        for key, checksum in state.get("data", {}).items():
+            if self._data.get(key, checksum) != checksum:
+                raise CheckpointError(
+                    f"the data of {placed.nodes[key].place} has changed since the checkpoint, or "
+                    "has another order. Build it the same way in every run, as with sorted()"
+                )
+        for key, sizes in state.get("batch_sizes", {}).items():
+            if not state["by_position"] and self._batch_sizes.get(key, sizes) != sizes:
+                raise CheckpointError(
+                    f"the checkpoint holds values, with batches of {sizes[0]}, so "
+                    f"{placed.nodes[key].place} cannot change its size. That needs "
+                    'Options(checkpoint="positions"), and stages that keep their order'
+                )
         if state["placements"][state["epoch"]].get("fixed") != placed.placement.get("fixed"):
             raise CheckpointError("the checkpoint is of another pipeline: its shards differ")
 
@@ -86,6 +114,10 @@ class Manifest:
         for state in states:
             for files, record in self._records(state):
                 files.check(record)
+
+
+def _add_to_checksum(checksum: int, item: Any) -> int:
+    return fingerprint(item, checksum)
 
 
 def _signature(node: Node) -> str:

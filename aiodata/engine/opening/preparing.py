@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from aiodata.engine.opening.builtin_stages import load_stages
 from aiodata.engine.positions.placing import first_unordered, marked, with_marks
 from aiodata.errors import CheckpointError
-from aiodata.log import advise, warn
+from aiodata.log import advise
 from aiodata.options import Options
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.passing import WithOptions
@@ -38,7 +38,6 @@ class Placed:
     options: Options
     placement: State  # what decided where the shards went
     worker: tuple[int, int]  # how many workers auto_shard was told of, and which this is
-    warnings: list[str]
     advice: list[str]
 
     @property
@@ -55,9 +54,11 @@ class Placed:
             )
         return chosen == "positions"
 
+    @property
+    def warnings(self) -> list[str]:
+        return self.advice
+
     def warn(self) -> None:
-        for message in self.warnings:
-            warn(message)
         for message in self.advice:
             advise(message)
 
@@ -73,7 +74,7 @@ def place(plan: Node, placement: State | None = None, base: Options | None = Non
     pushes = placement["pushdown"] if placement else shard_pushdown.RULE.is_on(options.optimization)
     if pushes:
         plan = shard_pushdown.RULE.apply(plan)
-    sharder.check_repeated_work(plan)
+    sharder.check_placed(plan)
     plan, nodes = numbered(plan)
     load_stages(plan)
     placement = {"policies": sharder.chosen, "pushdown": pushes}
@@ -81,7 +82,7 @@ def place(plan: Node, placement: State | None = None, base: Options | None = Non
     worker = min(workers) if len(workers) == 1 else (1, 0)
     if len(workers) > 1:
         placement["fixed"] = sorted(workers)
-    return Placed(plan, nodes, options, placement, worker, sharder.warnings, sharder.advice)
+    return Placed(plan, nodes, options, placement, worker, sharder.advice)
 
 
 class Preparer:

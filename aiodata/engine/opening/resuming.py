@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from aiodata.engine.checkpoint.mixes import carry_over_weights
 from aiodata.engine.checkpoint.moved_paths import with_moved_paths
 from aiodata.engine.checkpoint.resharding import REFUSAL, Passes, reshard_epochs
 from aiodata.engine.checkpoint.stored import (
@@ -17,7 +18,6 @@ from aiodata.engine.opening.preparing import Placed, place
 from aiodata.engine.running.signed_urls import listed_urls
 from aiodata.engine.stages.ordering.shuffle import Shuffle
 from aiodata.errors import CheckpointError, ShardingError
-from aiodata.log import warn
 from aiodata.plan.node import Node, State
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.nodes.virtual import VirtualShards
@@ -65,11 +65,13 @@ def placed_as(plan: Node, placement: State | None) -> Placed:
     """Places the shards, and records or restores the size of each shuffle buffer that feeds one.
 
     Workers stop at different points of the sequence that they share. If another size changed it
-    from those points on, they would no longer agree on it.
+    from those points on, they would no longer agree on it. Nor would a resume by position, which
+    makes a stretch of it again.
     """
     placed = place(plan, placement)
     shards = [node for node in walk(placed.plan) if isinstance(node, Shard) and node.count > 1]
-    sizes = {n.key: n.size for shard in shards for n in walk(shard) if isinstance(n, Shuffle)}
+    repeatable = [placed.plan] if placed.by_position else shards
+    sizes = {n.key: n.size for top in repeatable for n in walk(top) if isinstance(n, Shuffle)}
     if saved := placement and placement["buffers"]:
 
         def resize(node: Node) -> Node:
@@ -105,6 +107,7 @@ class Resumption:
         own = next((s for s in states if (s["workers"], s["index"]) == placed.worker), None)
         if own is None or len(states) > 1:
             _check_complete(states, placed)
+        carry_over_weights(placed.plan, states)
         self.begun = self._dealt_anew(*placed.worker) if own is None else self._continued(own)
         self.entropy: dict[Any, int] = {} if own is None else own["entropy"]
         self.epoch = min(self.begun.passes)
@@ -144,14 +147,9 @@ class Resumption:
                 "cannot be dealt out. Resume on the old number of workers"
             )
         old = [(state["epoch"], state["epochs"]) for state in states]
-        passes, held = reshard_epochs(
+        passes = reshard_epochs(
             lambda epoch: self._placed(placements[epoch]).plan, old, workers, index
         )
-        if held and any(isinstance(n, Shard) and n.even for n in walk(plan)):
-            warn(
-                "elements that were held after the shard are dealt out as they are, so for the "
-                "rest of this pass the workers' counts may differ by a few despite even="
-            )
         placements = {epoch: self._placed(each).placement for epoch, each in placements.items()}
         name = zlib.crc32("".join(state["checksum"] for state in states).encode())
         return Begun(passes, placements, (f"{name:08x}", max(passes)))

@@ -5,16 +5,18 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
+from aiodata.elements.fingerprint import fingerprint
 from aiodata.engine.checkpoint.snapshot import Rewind, Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Stage, runs
-from aiodata.engine.positions.fingerprint import fingerprint
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import PASSES_THROUGH
+from aiodata.plan.tree import find
 
-_LEAST_SECONDS = 0.02  # between two marks
+_LEAST_SECONDS = 0.001  # between two marks
 _MOST_OF_THE_TIME = 0.02  # spent on making them
+_MAY_SHIFT = Trait.READS_VALUES | Trait.IGNORES_ERRORS | Trait.STREAMS
 
 
 @plan_node
@@ -46,6 +48,8 @@ class MarksStage(Stage):
         self._marks: deque[_Mark] = deque()
         self._fingerprints: deque[int] = deque()  # of the latest elements
         self._due = 0.0
+        # Otherwise the same inputs stand in the same places, whatever noise a function adds.
+        self._checks = not node.exact and find(node, _MAY_SHIFT) is not None
 
     def input_context(self) -> Context:
         context = super().input_context()
@@ -56,7 +60,7 @@ class MarksStage(Stage):
         self._mark()
         while chunk := await self.pull(1):
             self.position += 1
-            if not exact:
+            if self._checks:
                 self._fingerprints.append(fingerprint(chunk[0]))
             if exact or perf_counter() > self._due:
                 self._mark()
@@ -86,13 +90,11 @@ class MarksStage(Stage):
             self._mark()
         unread = self.unread()
         position = self.position - unread
-        # Going back at least one element lets the resume check that it gets the same again.
-        latest = position if self.node.exact else max(position - 1, 0)
-        mark = next(each for each in reversed(self._marks) if each.position <= latest)
+        mark = next(each for each in reversed(self._marks) if each.position <= position)
         if isinstance(mark.snapshot, CheckpointError):
             raise mark.snapshot
         if skip := position - mark.position:
-            last = self._fingerprints[-unread - 1]
+            last = self._fingerprints[-unread - 1] if self._checks else None
             snapshot.rewind(self.node.key, Rewind(mark.snapshot.plain, skip, last))
             snapshot.blocking_steps += mark.snapshot.blocking_steps
         else:

@@ -136,6 +136,7 @@ class Router:
         return [self._branches[name] for name in dict.fromkeys(several)]
 
     def _give(self, items: list[Any], branches: list[Branch]) -> None:
+        self._junction.shares |= len(branches) > 1
         if self._junction.tracked and (more := len(branches) - 1):
             for ticket in items:
                 if branches:

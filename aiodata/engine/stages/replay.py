@@ -4,13 +4,12 @@ from collections import deque
 from time import perf_counter
 from typing import Any
 
+from aiodata.elements.fingerprint import fingerprint
 from aiodata.engine.checkpoint.snapshot import Redo, Rewind, Snapshot, Unfinished
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Restored, Stage, build, runs, start
-from aiodata.engine.positions.fingerprint import fingerprint
 from aiodata.engine.stages.signing import SigningStage
 from aiodata.errors import CheckpointError
-from aiodata.log import warn
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import find
 
@@ -91,10 +90,10 @@ class ReplayStage(Stage):
             )
         self.to_skip -= len(chunk)
         if not self.to_skip and self.rewind.fingerprint not in (None, fingerprint(chunk[-1])):
-            warn(
-                f"{self._written.place} did not give the same element as before the checkpoint. "
-                "If its functions also keep or drop others now, elements are lost or repeated. "
-                'Draw random numbers with random_map, or use Options(checkpoint="values")'
+            raise CheckpointError(
+                f"{self._written.place} did not give the same element as before the checkpoint, "
+                "so elements might be lost or repeated. Draw random numbers with random_map, or "
+                'take checkpoints with Options(checkpoint="values")'
             )
 
     @property

@@ -7,8 +7,8 @@ from typing import Any
 from aiodata.codec.values import foreign_type
 from aiodata.elements.sizes import nbytes
 from aiodata.engine.acks.tickets import Ticket
-from aiodata.engine.stats.reuse import ReuseCheck, keeper_of_inputs
 from aiodata.plan.node import Node
+from aiodata.plan.refills import Refills, keeper_of_inputs
 
 _SAMPLING_SHARE = 0.002  # of a stage's time; a sampled element is late by that look
 _SHORTEST_PAUSE_SECONDS = 0.002
@@ -38,14 +38,13 @@ class Meter:
         self.element_bytes = 0
         self.foreign_type: str | None = None  # a type seen here that needs pickle
         self.next_sample = 0.0
-        self.reuse = ReuseCheck()
-        self.kept_by: Node | None = None  # a later stage that holds several of these outputs
+        self.refills = Refills(None)
 
     def input(self, node: Node, *, inner: bool) -> "Meter":
         key = (node.key, node.kind, inner)
         if (meter := self.inputs.get(key)) is None:
             meter = self.inputs[key] = Meter(node, inner=inner)
-            meter.kept_by = self.node and keeper_of_inputs(self.node, self.kept_by)
+            meter.refills.keeper = self.node and keeper_of_inputs(self.node, self.refills.keeper)
         return meter
 
     def sample(self, element: Any, now: float) -> None:

@@ -1,8 +1,8 @@
 """Which part of a pipeline each actor runs, and how a lost part can be had again."""
 
-from aiodata.engine.stages.sources.numbers import Range
 from aiodata.errors import ShardingError
 from aiodata.plan.node import UNKNOWN, Node, Trait
+from aiodata.plan.nodes.numbers import Range
 from aiodata.plan.seeds import Seeded
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.sharding.requests import after_requests, requests, unsharded_inputs, with_requests

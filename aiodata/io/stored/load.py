@@ -8,12 +8,12 @@ from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.failures import GAP
-from aiodata.engine.stages.sources.lookup import LOOKS_UP
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import DataLossError
 from aiodata.fields import NO_EFFECT
 from aiodata.io.stored.file import BlockReader, Index
 from aiodata.plan.node import Node, plan_node
+from aiodata.plan.random_access import LOOKS_UP
 
 _POSITIONS_A_READ = 256  # A trip to a thread costs as much as reading fifty rows.
 

@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from aiodata import arguments
-from aiodata.engine.stages.sources.lookup import positions
 from aiodata.formats.base.compression import Compressor, check_compression
 from aiodata.io.provenance.recipe import checked_version
 from aiodata.io.stored import cache  # noqa: F401  (its stage)
@@ -15,6 +14,7 @@ from aiodata.io.stored.load import Load
 from aiodata.io.writing.consuming import write_set
 from aiodata.io.writing.files import Target
 from aiodata.plan.node import Node, Trait
+from aiodata.plan.nodes.numbers import positions
 from aiodata.plan.tree import find
 from aiodata.storage.files import not_found
 from aiodata.storage.shard_names import sharded_filename

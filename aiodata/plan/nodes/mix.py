@@ -28,7 +28,12 @@ class Mix(Node):
 
     @property
     def may_grow(self) -> bool:
-        return True
+        return not self.stops
+
+    def weights_at(self, delivered: float) -> dict[str, float]:
+        given = self.weights
+        weights = checked_weights(self.names, given(delivered)) if callable(given) else given
+        return dict(zip(self.names, weights, strict=True))
 
     def cardinality(self) -> int:
         if all(node.cardinality() == INFINITE for node in self.inputs):

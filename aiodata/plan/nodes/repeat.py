@@ -1,7 +1,8 @@
 """The node of repeat."""
 
-from aiodata.plan.node import INFINITE, Node, Trait, argument, plan_node
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, argument, plan_node
 from aiodata.plan.nodes.passing import NOOP
+from aiodata.plan.nodes.shard import shard_identity
 
 _EPOCHS_OF_FOREVER = 2**20
 
@@ -17,6 +18,8 @@ class Repeat(Node):
 
     def cardinality(self) -> int:
         size = self.input.cardinality()
+        if size == 0 and self.count is None and shard_identity(self):
+            return UNKNOWN  # a worker whose share is empty reads the others'
         if 0 in (size, self.count):
             return 0
         if self.count is None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiodata.errors import ShardingError
+from aiodata.errors import DataLossError, ShardingError
 from aiodata.fields import NO_EFFECT
 from aiodata.options import AutoShardPolicy as Policy
 from aiodata.options import Options
@@ -47,13 +47,12 @@ class Sharder:
     policy: Policy
     saved: Sequence[int] | None = None  # what a checkpoint's pass used, for each request in turn
     chosen: list[int] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)  # of pipelines that are right, but slow
 
     def apply(self, plan: Node) -> Node:
         for node in walk(plan):
             if isinstance(node, Shard) and node.count > 1 and (reason := first_varying(node.input)):
-                self.warnings.append(f"{node.place} will lose and repeat elements: {reason}")
+                raise ShardingError(f"{node.place} would lose and repeat elements: {reason}")
             if isinstance(node, AutoShard) and any(
                 isinstance(above, AutoShard) for above in walk(node.input)
             ):
@@ -84,7 +83,7 @@ class Sharder:
     def _place_one(self, request: AutoShard) -> Node:
         turn = len(self.chosen)
         policy = self.policy if turn >= len(self.saved or ()) else Policy((self.saved or ())[turn])
-        warned = len(self.warnings)
+        advised = len(self.advice)
         try:
             policy, plan = self._by_policy(request, policy)
         except ShardingError:
@@ -94,11 +93,17 @@ class Sharder:
         self.chosen.append(int(policy))
         if request.workers == 1:
             # Its shards keep everything. They stay, so that more workers can resume from it.
-            del self.warnings[warned:]
+            del self.advice[advised:]
             return plan.noting("auto_shard: one worker")
-        manual = (n for n in walk(request.input) if isinstance(n, Shard) and n.count > 1)
-        if policy is not Policy.OFF and (shard := next(manual, None)):
-            self.warnings.append(f"auto_shard splits again what {shard.place} has already split")
+        for node in walk(request.input) if policy is not Policy.OFF else ():
+            if isinstance(node, Shard) and (node.count, node.index) == (
+                request.workers,
+                request.index,
+            ):
+                raise ShardingError(
+                    f"{node.place} has already picked this worker's share, and {request.place} "
+                    "would divide that again. Keep one of the two"
+                )
         return plan
 
     def _by_policy(self, request: AutoShard, policy: Policy) -> tuple[Policy, Node]:
@@ -155,7 +160,7 @@ class Sharder:
         if (count := files.too_few()) is not None:
             if checks:
                 raise shard.too_few(count)
-            self.warnings.append(
+            self.advice.append(
                 f"the checkpoint's pass is sharded by file, and has {count} files for "
                 f"{request.workers} workers, so some get few elements or none until it ends"
             )
@@ -163,10 +168,10 @@ class Sharder:
             if isinstance(placed, Shard) and placed.of_files:
                 self._check_same_sequence(placed.input)
         if files.positional and checks:
-            self.warnings.append(
-                f"under the {policy.name} policy, {files.positional[0].place} applies to each "
-                "worker's own elements, not to the whole dataset. The AUTO policy keeps its "
-                "meaning"
+            raise ShardingError(
+                f"under the {policy.name} policy, {files.positional[0].place} would apply to each "
+                "worker's own elements, not to the whole dataset. If that is meant, put it after "
+                "auto_shard; if not, use the AUTO policy"
             )
         return plan
 
@@ -201,19 +206,17 @@ class Sharder:
     def _check_same_sequence(self, plan: Node) -> None:
         if reason := first_varying(plan):
             raise ShardingError(f"auto_shard would lose and repeat elements: {reason}")
-        if ignoring := find(plan, Trait.IGNORES_ERRORS):
-            self.warnings.append(
-                f"{ignoring.place} comes before the shard, so a failure on one worker alone "
-                "shifts its positions, and elements are lost or repeated. Put it after auto_shard"
-            )
 
-    def check_repeated_work(self, plan: Node) -> None:
+    def check_placed(self, plan: Node) -> None:
         """Called once the shards are in their final places."""
+        for shard in walk(plan):
+            if isinstance(shard, Shard) and shard.count > 1:
+                _check_ignored_failures(shard, shard.input, closed_by=None)
         if Policy.DATA not in self.chosen:
             return
         for shard in element_shards(plan):
             if node := next((each for each in walk(shard) if each.is_parallel), None):
-                self.warnings.append(
+                self.advice.append(
                     f"every worker runs {node.place} on all elements, as it comes before the "
                     "shard. Mark its function with aiodata.stateless, or place the shard with "
                     "SHARD_HINT"
@@ -233,6 +236,22 @@ def _shard(request: AutoShard, note: str, **settings: Any) -> Shard:
         internal=alone,
         **settings,
     )
+
+
+def _check_ignored_failures(shard: Shard, node: Node, closed_by: Node | None) -> None:
+    """An element that fails on one worker alone must keep its position as far as the shard."""
+    if node.has(Trait.IGNORES_ERRORS):
+        if (closed_by or shard.even) and node.tuning()["types"] != DataLossError.__name__:
+            cause = f"before {closed_by.place}" if closed_by else "under even="
+            raise ShardingError(
+                f"a failure that {node.place} drops on one worker alone would shift its positions "
+                f"{cause}, and {shard.place} would lose and repeat elements. Shard before "
+                "ignore_errors"
+            )
+    elif not node.has(Trait.KEEPS_GAPS):
+        closed_by = node
+    for each in node.inputs:
+        _check_ignored_failures(shard, each, closed_by)
 
 
 def _at_sources(node: Node, shard: SourceShard, even: Even) -> Node:

@@ -26,7 +26,7 @@ class SlicingStage(Stage):
         self._failed: Chunk = []  # until `ignore_errors` has taken it
         # It reads singly anyway, and the check for refills would keep the first batches alive.
         if self.upstream.gives_users_objects:
-            self.upstream.meter.reuse.is_possible = False
+            self.upstream.meter.refills.is_watching = False
         self._clear()
         keep_freed_memory(_KEPT_BYTES)
 

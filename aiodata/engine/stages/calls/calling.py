@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from aiodata.engine.acks.tickets import Ticket, copied
+from aiodata.elements.structure import IMMUTABLE
+from aiodata.engine.acks.tickets import copied
+from aiodata.engine.core.originals import changed_input
 from aiodata.engine.core.stage import Stage
 from aiodata.engine.executors.slot import DONE, DROPPED, Slot, Step
 from aiodata.engine.executors.workers import WorkerSource
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from aiodata.engine.executors.attempts import Attempts
     from aiodata.engine.stages.calls.resource import LocalResource
 
+MOST_COPIED_BYTES = 256 << 10  # of each part of an input, in case a checkpoint needs it
+
 
 class CallingStage(Stage):
     """Runs each element through `parts`, the nodes of its steps."""
@@ -26,10 +30,14 @@ class CallingStage(Stage):
     def slot(self, item: Any) -> Slot:
         return Slot(item.value, item) if self.tracked else Slot(item)
 
-    @staticmethod
-    def saved(slot: Slot, value: Any) -> Any:
-        """What a checkpoint holds for a slot that has come as far as `value`."""
-        return copied(slot.ticket, value) if type(slot.ticket) is Ticket else value
+    def saved(self, slot: Slot) -> tuple[int, Any]:
+        """The step at which a resume goes on, and its input; after the last, the output."""
+        step, value = slot.progress(len(self.filters))
+        if slot.original is not None and step < len(self.filters) and type(value) not in IMMUTABLE:
+            if not slot.original.is_intact():
+                raise changed_input(self.parts[step])
+            step, value = 0, slot.original.value
+        return step, copied(slot.ticket, value) if self.tracked else value
 
     async def settle_failure(self, slot: Slot) -> None:
         """Raises the slot's error, unless it is ignored."""
@@ -79,7 +87,7 @@ class Caller:
             self._resource = LocalResource(stage, call, call.resource)
             if not stage.context.path:
                 self._resource = stage.run.shared.setdefault(
-                    (stage.meter, LocalResource), self._resource
+                    (stage.identity, LocalResource), self._resource
                 )
             fn = self._resource.call
         if node.has_attempts:

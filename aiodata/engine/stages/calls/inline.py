@@ -7,12 +7,14 @@ from operator import length_hint
 from time import perf_counter
 from typing import Any
 
+from aiodata.elements.copies import Original
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.originals import Originals
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks
 from aiodata.engine.executors.loop import inline_loop
-from aiodata.engine.executors.slot import DONE, DROPPED, FAILED, PENDING, Slot, Step
-from aiodata.engine.stages.calls.calling import Caller, CallingStage
+from aiodata.engine.executors.slot import DROPPED, FAILED, PENDING, Slot, Step
+from aiodata.engine.stages.calls.calling import MOST_COPIED_BYTES, Caller, CallingStage
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.calls import Calls
 
@@ -43,6 +45,10 @@ class InlineStage(CallingStage):
         self._pace = 1
         self._profiles_due = 0
         self._inputs: Chunk = []
+        self._given: Chunk = []  # their values
+        self._kept: list[Original] | None = None  # one for each of `_inputs`
+        originals = Originals(context, MOST_COPIED_BYTES)  # one trial for all passes
+        self._originals: Originals = self.run.shared.setdefault((self.meter, Originals), originals)
         self._unread: Iterator[Any] = iter(())
         self._stopped: Slot | None = None  # failed, or has something to await
         self._calling = False
@@ -71,6 +77,9 @@ class InlineStage(CallingStage):
                 if not (left := len(self._inputs)):
                     return
                 self._unread = iter(self._inputs)
+                self._originals.needed |= self.awaits
+                self._given = self.values(self._inputs)
+                self._kept = self._originals.of(self._given)
             elif perf_counter() > run.next_turn:
                 await run.give_turn()
             if run.pauses:
@@ -82,11 +91,22 @@ class InlineStage(CallingStage):
                 await self._await_calls(chunk)
             else:
                 self._make_calls(chunk, left, started)
-            self._paced(left - length_hint(self._unread), perf_counter() - started)
+            seconds = perf_counter() - started
+            if self._kept is not None:
+                self._note_originals(self._kept)
+            self._paced(left - length_hint(self._unread), seconds)
             if chunk:
                 yield chunk
             if self._stopped is not None and (chunk := await self._finish(self._stopped)):
                 yield chunk
+
+    def _note_originals(self, kept: list[Original]) -> None:
+        """Only a function that was seen to change its input is worth a copy for every call."""
+        last = len(kept) - length_hint(self._unread) - 1
+        if self._stopped is not None:
+            self._stopped.original = kept[last]
+        if not self._originals.needed:
+            self._originals.needed = not kept[last].equals(self._given[last])
 
     def _make_calls(self, chunk: Chunk, left: int, started: float) -> None:
         """Stops at a call that fails or gives something to await."""
@@ -146,7 +166,7 @@ class InlineStage(CallingStage):
 
     def _paced(self, count: int, seconds: float) -> None:
         if not length_hint(self._unread):
-            self._inputs, self._unread = [], iter(())
+            self._inputs, self._given, self._unread, self._kept = [], [], iter(()), None
         fitting = int(count * _CHUNK_SECONDS / (seconds + 1e-9))
         if seconds > _CHUNK_SECONDS:
             self._pace = fitting or 1
@@ -194,12 +214,17 @@ class InlineStage(CallingStage):
         return self._calling and not (self.tasks and self.tasks.cancelled)
 
     def state(self, snapshot: Snapshot) -> State | None:
-        if (slot := self._stopped) is not None and slot.outcome == DONE:
-            snapshot.hold(self, [self.saved(slot, slot.value)])
-        elif slot is not None and slot.outcome != DROPPED:
-            snapshot.hold_at(self.parts[slot.step].input.key, [self.saved(slot, slot.value)])
-        unread = self._inputs[len(self._inputs) - length_hint(self._unread) - self._took_one :]
-        snapshot.hold_at(self.upstream.node.key, unread)
+        slot, called = self._stopped, len(self._inputs) - length_hint(self._unread)
+        if self._took_one:
+            slot = Slot(self._inputs[called - 1])
+            slot.original = self._kept[called - 1] if self._kept else None
+        if slot is not None and slot.outcome != DROPPED:
+            step, value = self.saved(slot)
+            if step == len(self.steps):
+                snapshot.hold(self, [value])
+            else:
+                snapshot.hold_at(self.parts[step].input.key, [value])
+        snapshot.hold_at(self.upstream.node.key, self._inputs[called:])
         return None
 
     async def release(self) -> None:

@@ -8,13 +8,14 @@ from aiodata.arguments import AUTOTUNE
 from aiodata.engine.checkpoint.snapshot import Redo, Snapshot
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.originals import Originals
 from aiodata.engine.core.stage import Chunk
 from aiodata.engine.executors.lanes import Lanes, TaskLanes, ThreadLanes, Work
 from aiodata.engine.executors.queues import CallQueue, KeyedQueue
 from aiodata.engine.executors.slot import DONE, DROPPED, FAILED, PENDING, Slot
 from aiodata.engine.executors.workers import WorkerSource
 from aiodata.engine.failures import GAP, blame
-from aiodata.engine.stages.calls.calling import Caller, CallingStage
+from aiodata.engine.stages.calls.calling import MOST_COPIED_BYTES, Caller, CallingStage
 from aiodata.engine.stages.calls.concurrency import TunedLimit, lanes_for
 from aiodata.engine.tasks.channel import pop_many
 from aiodata.plan.node import Node, Trait
@@ -63,6 +64,9 @@ class ParallelStage(BufferedStage, CallingStage):
         self._batch_size = 1
         self._batch_end = 0  # a count of outputs at which one of the reader's batches is full
         self._failures = 0  # collected, and waiting for their turn
+        self._originals: Originals | None = None  # a worker process changes only its own copy
+        if not isinstance(node.executor, WorkerSource):
+            self._originals = Originals(context, MOST_COPIED_BYTES, needed=True)
         self._input_ended = False
         self._input_error: Exception | None = None
         if node.window is None:
@@ -157,8 +161,14 @@ class ParallelStage(BufferedStage, CallingStage):
             for slot in slots:
                 if slot.value is GAP:
                     slot.outcome = DONE
+        self._keep_originals(slots)
         self._enter(slots, all_pending=not self.context.gaps)
         self.lanes.dispatch()
+
+    def _keep_originals(self, slots: list[Slot]) -> None:
+        if self._originals and (kept := self._originals.of([slot.value for slot in slots])):
+            for slot, original in zip(slots, kept, strict=True):
+                slot.original = original
 
     def _enter(self, slots: list[Slot], *, all_pending: bool = False) -> None:
         self.unfinished += len(slots)
@@ -289,8 +299,7 @@ class ParallelStage(BufferedStage, CallingStage):
     def state(self, snapshot: Snapshot) -> None:
         steps = self.work.steps
         slots = (*self.slots, *self._uncollected)
-        reached = ((slot, *slot.progress(steps)) for slot in slots if slot.outcome != DROPPED)
-        held = [(step, self.saved(slot, value)) for slot, step, value in reached]
+        held = [self.saved(slot) for slot in slots if slot.outcome != DROPPED]
         if not self.ordered:
             held.sort(key=lambda progress: -progress[0])
         unstarted: deque[Any] = deque()
@@ -318,6 +327,7 @@ class ParallelStage(BufferedStage, CallingStage):
                 slot.step = steps[item.after]
             else:
                 return False
+        self._keep_originals([slot for slot in slots if slot.outcome == PENDING and not slot.step])
         self._enter(slots)
         return True
 

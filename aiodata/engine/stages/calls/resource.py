@@ -63,15 +63,16 @@ class LocalResource:
     async def _keep(self, scope: "anyio.CancelScope") -> None:
         run = self._run
         try:
-            with scope:
+            # A cancelled scope stays so, and an entry may end well all the same.
+            with scope, anyio.CancelScope() as entry:
                 async with entered(self._make()) as self.call.resource:
-                    self._is_entered = True
+                    self._is_entered = entry.shield = True
                     run.changed.notify()
                     await run.changed.wait(self._is_unwanted)
                     with anyio.move_on_after(LEAVING_SECONDS):  # cancelled calls may still use it
                         await run.changed.wait(lambda: not self._users)
-                    scope.deadline = anyio.current_time() + LEAVING_SECONDS
-            if scope.cancelled_caught and self._is_entered:
+                    entry.deadline = anyio.current_time() + LEAVING_SECONDS
+            if entry.cancel_called:
                 raise AiodataError(f"a resource did not exit within {LEAVING_SECONDS:g} s")
         except Exception as error:
             self._failure = blame(error, self._node)

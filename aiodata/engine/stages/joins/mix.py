@@ -38,6 +38,10 @@ class _MixStage(JoiningStage):
         self._ended = {number for number, name in enumerate(node.names) if name in ended}
         self._scheduled: Any = None
         self._weights = () if callable(node.weights) else node.weights
+        self._until: int = state.get("until", 0)  # so many elements come by the earlier weights
+        self._earlier: dict[str, float] = state.get("earlier", {})
+        if self.count < self._until:
+            self._weights = tuple(self._earlier.get(name, 0) for name in node.names)
         self._shares = self._open_shares()
         common = [node.seed % 2**64, *shard_identity(node), *context.path]
         self._salts = [
@@ -53,6 +57,9 @@ class _MixStage(JoiningStage):
 
     def _follow_schedule(self) -> None:
         if not callable(schedule := self.node.weights):
+            if self._until and self.count >= self._until:
+                self._until, self._weights = 0, schedule
+                self._shares = self._open_shares()
             return
         if (given := schedule(self.delivered)) != self._scheduled or given is None:
             self._weights = checked_weights(self.node.names, given)
@@ -113,7 +120,8 @@ class _MixStage(JoiningStage):
             "delivered": self.delivered,
             "count": self.count,
             "ended": ended,
-        }
+            "weights": self.node.weights_at(self.delivered),
+        } | ({"until": self._until, "earlier": self._earlier} if self.count < self._until else {})
 
 
 @reshards(Mix)

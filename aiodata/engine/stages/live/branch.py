@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from functools import partial
 from time import perf_counter
 
+from aiodata.elements.copies import own_copy
 from aiodata.engine.acks.tickets import Ticket, unowned
 from aiodata.engine.acks.tracker import AckTracker
 from aiodata.engine.core.context import Context
@@ -29,6 +30,7 @@ class Junction:
         self.source = source
         self.tracked = tracked  # the branches' channels hold the source's tickets
         self.acknowledges = acknowledges
+        self.shares = False  # an element has gone to several branches, so each needs a copy
         self.changed = Signal()
         self._runs: list[Run] = []
         self._drain_timeout: float | None = math.inf if source.draining else None
@@ -145,7 +147,7 @@ class _BranchStage(Stage):
             run.drain(None)  # it may have begun before this branch had joined
         if not self.tracked:
             while chunk := await self._next():
-                yield self._untracked(chunk) if branch.junction.tracked else chunk
+                yield self._own(self._untracked(chunk) if branch.junction.tracked else chunk)
             return
         # Only the source's own limit counts.
         ack = Function.of("ack", branch.finish)
@@ -154,10 +156,11 @@ class _BranchStage(Stage):
         run.acknowledgers.spawn(tracker.keep_acknowledging)
         while chunk := await self._next():
             tickets = unowned(chunk)
-            for ticket in tickets:
-                ticket.value = ticket.source.value
             tracker.add(tickets)
-            yield tickets
+            yield self.replaced(tickets, self._own([ticket.value for ticket in chunk]))
+
+    def _own(self, values: Chunk) -> Chunk:
+        return list(map(own_copy, values)) if self._branch.junction.shares else values
 
     async def _next(self) -> Chunk:
         channel = self._branch.channel

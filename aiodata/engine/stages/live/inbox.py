@@ -6,12 +6,12 @@ from collections.abc import Hashable
 from time import perf_counter
 from typing import Any
 
+from aiodata.elements.copies import are_immutable, own_copy
 from aiodata.engine.acks.tickets import Ticket, unowned
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.signal import Signal
-from aiodata.log import warn
 from aiodata.plan.node import Node, Trait, plan_node
 
 
@@ -34,26 +34,32 @@ class Mailbox:
 
 
 class _Undelivered:
-    """Counts the elements that one pipeline has taken from an inbox and not finished."""
+    """The elements that one pipeline has taken from an inbox. It gives back those not finished."""
 
-    def __init__(self, mailbox: Mailbox, meter: Meter, *, exact: bool) -> None:
-        self._meter = meter
-        self.taken = 0
-        self._finished = 0  # apart, since a consumer's thread may count these
+    def __init__(self, mailbox: Mailbox, meter: Meter) -> None:
         self._mailbox = mailbox
-        self._exact = exact
+        self._meter = meter
+        self._open: dict[Ticket, Any] = {}  # each as it was put in, which a map may change
+
+    def add(self, elements: list[Any]) -> list[Ticket]:
+        tickets, owners = unowned(elements), (self,)
+        for ticket in tickets:
+            ticket.owners = owners
+        if not are_immutable(map(type, elements)):
+            elements = list(map(own_copy, elements))
+        self._open.update(zip(tickets, elements, strict=True))
+        return tickets
 
     def finished(self, ticket: Ticket) -> None:
-        self._finished += 1
+        self._open.pop(ticket, None)
 
     def __call__(self) -> None:
-        left = len(self._mailbox.items)
-        if total := self.taken - self._finished + left:
-            self._meter.count("undelivered", total)
-            warn(
-                f"{'' if self._exact else 'at least '}{total} elements that an Inbox accepted were "
-                f"not delivered ({left} are still in it). Stop with drain() to lose none"
-            )
+        left, self._open = list(self._open.values()), {}
+        if left:
+            self._meter.count("returned", len(left))
+            with self._mailbox.accepting:
+                self._mailbox.items.extendleft(reversed(left))
+            self._mailbox.readable.notify()
 
 
 @plan_node
@@ -75,15 +81,13 @@ class _InboxStage(Stage):
         super().__init__(node, context)
         self.mailbox = node.mailbox
         self.tracked = self.run.tracking and not context.path
-        fresh = _Undelivered(self.mailbox, self.meter, exact=self.tracked)
+        fresh = _Undelivered(self.mailbox, self.meter)
         undelivered = self.run.exit_checks.setdefault(self.mailbox, fresh)
         assert isinstance(undelivered, _Undelivered)
         self.undelivered = undelivered
 
     async def generate(self) -> Chunks:
         mailbox, items = self.mailbox, self.mailbox.items
-        undelivered = self.undelivered
-        owners = (undelivered,)
         if self.run.draining:
             mailbox.close()
         while True:
@@ -94,13 +98,8 @@ class _InboxStage(Stage):
                 if not chunk and mailbox.closed:
                     return
             mailbox.room.notify(len(chunk))
-            if chunk and self.tracked:
-                undelivered.taken += len(chunk)
-                chunk = unowned(chunk)
-                for ticket in chunk:
-                    ticket.owners = owners
             if chunk:
-                yield chunk
+                yield self.undelivered.add(chunk) if self.tracked else chunk
 
     async def _wait_for_input(self) -> None:
         mailbox, meter = self.mailbox, self.meter

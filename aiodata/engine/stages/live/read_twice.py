@@ -46,12 +46,11 @@ def check_live_sources(plan: Node, run: Run) -> None:
         own.setdefault(reading.source.queue(), []).append(reading)
     for queue, (first, *others) in own.items():
         for other in others:
-            _compare_branches(first, other, run)
-        # Each opening may have a subscription of its own, so this is no certain loss.
+            _compare_branches(first, other)
         for pipeline, readings in list(_of_open_pipelines.items()):
             known = None if pipeline.stopping else readings.get(queue)
             if known is not None and known.selection() != first.selection():
-                run.advise_once(_split_up(first, "is also read elsewhere"))
+                raise AiodataError(_split_up(first, "is also read elsewhere"))
         _of_open_pipelines.setdefault(run, {}).setdefault(queue, first)
 
 
@@ -64,16 +63,15 @@ def _readings(plan: Node) -> Iterator[_Reading]:
         stack += [(each, (*path, node)) for each in reversed(node.inputs)]
 
 
-def _compare_branches(one: _Reading, other: _Reading, run: Run) -> None:
+def _compare_branches(one: _Reading, other: _Reading) -> None:
+    if _is_read_in_phases(one):
+        return
     if one.selection() != other.selection():
-        message = _split_up(one, "is read twice")
-        if not _is_read_in_phases(one):
-            raise AiodataError(message)
-        run.advise_once(message)
-    elif one.functions() != other.functions() and not _is_read_in_phases(one):
-        run.advise_once(
-            f"{one.source.place} is read twice, so each of its elements goes through only one "
-            f"of the branches. {_FIX}"
+        raise AiodataError(_split_up(one, "is read twice"))
+    if one.functions() != other.functions():
+        raise AiodataError(
+            f"{one.source.place} is read twice, so each of its elements would go through only "
+            f"one of the branches. {_FIX}"
         )
 
 

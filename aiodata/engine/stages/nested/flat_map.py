@@ -5,6 +5,7 @@ from time import perf_counter
 from types import GeneratorType
 from typing import Any
 
+from aiodata.elements.copies import Original
 from aiodata.elements.structure import IMMUTABLE
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
@@ -12,7 +13,6 @@ from aiodata.engine.core.stage import Chunk, runs
 from aiodata.engine.stages.nested.inner import Inner
 from aiodata.engine.stages.nested.interleave import InterleaveStage
 from aiodata.engine.stages.nested.iterated import ROUND_SECONDS, Iteration, begin
-from aiodata.engine.stages.nested.originals import Original
 from aiodata.plan.node import State
 from aiodata.plan.nodes.interleave import FlatMap
 
@@ -58,27 +58,26 @@ class _FlatMapStage(InterleaveStage):
 
     def _call_while_short(self, element: Any, outputs: Chunk) -> None:
         """Stops at a result that is neither a list nor a generator that has already ended."""
-        fn, unread, want, reuse = self.node.fn.call, self._unread, self.want, self.meter.reuse
+        fn, unread, want, refills = self.node.fn.call, self._unread, self.want, self.meter.refills
         deadline, are_immutable = perf_counter() + ROUND_SECONDS, IMMUTABLE.issuperset
         while True:
-            original = None if type(element) in IMMUTABLE else self.originals.before_call(element)
+            original = None if type(element) in IMMUTABLE else self.originals.of_one(element)
             try:
                 result = fn(element)
             except Exception as error:
                 self._queue_called(element, original).called = (None, error)
                 return
             if type(result) is list or type(result) is tuple:
-                outputs += result
                 count, may_refill = len(result), not are_immutable(map(type, result))
+                outputs += refills.passed(result) if may_refill and refills.is_watching else result
             elif type(result) is not GeneratorType or self.node.prefetches_inputs:
                 self._queue_called(element, original).accept(result)
                 self._joins_results = False
                 return
             else:
-                if not self.originals.gave_lazy:
-                    original = self.originals.after_lazy_result(element, original)
+                self.originals.needed = True
                 before = len(outputs)
-                if may_refill := reuse.is_possible:
+                if may_refill := refills.is_watching:
                     rest: Iteration | None = Iteration(self, result)
                 else:
                     rest = begin(self, result, outputs, deadline)
@@ -95,7 +94,7 @@ class _FlatMapStage(InterleaveStage):
 
     def _queue_called(self, element: Any, original: Original | None) -> Inner:
         super().queue(element)
-        self.queued[-1].original = original
+        self.queued[-1].original, self.queued[-1].was_called = original, True
         return self.queued[-1]
 
     def state(self, snapshot: Snapshot) -> State:

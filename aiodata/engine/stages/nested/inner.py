@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from aiodata.arguments import AUTOTUNE
+from aiodata.elements.copies import Original, are_immutable
+from aiodata.engine.acks.tickets import copied
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.checkpoint.stored import refuse_unresumable
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.originals import Originals, changed_input
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Stage, build
 from aiodata.engine.failures import blame
 from aiodata.engine.positions.marks import Marks, MarksStage
 from aiodata.engine.stages.live.read_twice import check_live_sources
 from aiodata.engine.stages.nested.iterated import InnerStream, Iteration
-from aiodata.engine.stages.nested.originals import Original, Originals
 from aiodata.engine.stages.signing import may_hold_signatures, unsigned
 from aiodata.engine.stages.sources.lookup import Items
-from aiodata.engine.stages.sources.numbers import Range
 from aiodata.engine.stages.sources.selection import listed, slices_of
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.threads import in_thread
@@ -28,6 +29,7 @@ from aiodata.plan.calls.functions import is_awaitable
 from aiodata.plan.depth import make_room
 from aiodata.plan.node import HasPlan, Node, State, Trait
 from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.nodes.numbers import Range
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.text import signature
 from aiodata.plan.tree import find, walk
@@ -72,6 +74,7 @@ class Inner:
         self.stage: Stage | None = None
         self.iteration: Iteration | None = None  # stands in for the stage
         self.original: Original | None = None  # the item before the call, if it can change
+        self.was_called = False
         self.is_free = False  # reading it ahead calls no function of the user's
         self.called: tuple[Any, Exception | None] | None = None  # what the owner's own call gave
         self._saved: State = {}
@@ -88,14 +91,15 @@ class Inner:
 
     def accept(self, result: Any) -> None:
         """Takes the result of the owner's call. A container need not be made again on resume."""
-        if _is_complete(result):
+        if _is_complete(result) and not isinstance(result, dict):
             self._put_all(result)
         else:
             self.called = (result, None)
             self._keep_original()
 
     def _keep_original(self) -> None:
-        self.original = self.owner.originals.after_lazy_result(self.item, self.original)
+        """A function that gives lists is never called again, so copies begin with a lazy result."""
+        self.owner.originals.needed = True
 
     async def fill(self, want: int) -> None:
         """Adds up to `want` elements to the channel, or closes it."""
@@ -139,6 +143,11 @@ class Inner:
         except Exception as error:
             await owner.report(element, error, items=[self.item])
             plan, result = None, ()
+        if isinstance(result, dict):  # a slip in the program, and no fault of one element
+            raise TypeError(
+                "map_func returned a dict, whose keys would become the elements. Use map, or "
+                "return [element]; for the keys, return list(the_dict)"
+            )
         if plan is None and _is_complete(result):
             self._put_all(result)
             return
@@ -156,7 +165,9 @@ class Inner:
         owner, node = self.owner, self.owner.node
         if self.called is not None:
             return owner.call_function(self._take_result)
-        self.original = owner.originals.before_call(element, is_lazy=bool(self._saved))
+        owner.originals.needed |= bool(self._saved) or node.fn.is_async
+        self.original = owner.originals.of_one(element)
+        self.was_called = True
         if node.calls is None or node.fn.is_async:
             return owner.call_function(node.fn.call, element)
         return owner.call_function(_on_thread, node.fn.call, element)
@@ -201,12 +212,9 @@ class Inner:
         return result
 
     def _put_all(self, container: Iterable[Any]) -> None:
-        if isinstance(container, dict):
-            self.owner.run.advise_once(
-                f"the function of {self.owner.node.place} returned a dict, so its keys become the "
-                "elements. Use map, or return [element]; for the keys, return list(the_dict)"
-            )
-        self._put(listed(container))
+        items, refills = listed(container), self.owner.meter.refills
+        may_refill = refills.is_watching and not are_immutable(map(type, items))
+        self._put(refills.passed(items) if may_refill else items)
         self.channel.close()
 
     def _plan_of(self, result: Any) -> Node | None:
@@ -247,15 +255,12 @@ class Inner:
         return {**state, "plan": self._signatures(), "snapshot": inside}
 
     def _input_to_save(self) -> Any:
-        if self.original is None:
+        original, element = self.original, self.owner.value(self.item)
+        if not self.was_called or are_immutable([type(element)]):
             return self.item
-        if self.original.may_have_changed():
-            self.owner.run.advise_once(
-                f"the function of {self.owner.node.place} may have changed an input of which "
-                "there is no copy. A resume calls it again with that input, and would then lose "
-                "or repeat elements. Leave the input as it is, or return a list"
-            )
-        return self.original.value
+        if original is None or not original.is_intact():
+            raise changed_input(self.owner.node)
+        return copied(self.item, original.value) if self.owner.tracked else original.value
 
     def close(self) -> None:
         """Lets go of what the function returned."""

@@ -11,9 +11,9 @@ from aiodata.engine.checkpoint.resharding import Resharder, reshards
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import exceeding_max_unacked
+from aiodata.engine.core.originals import Originals
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.stages.nested.inner import Inner, NestingStage
-from aiodata.engine.stages.nested.originals import Originals
 from aiodata.engine.stages.signing import may_hold_signatures, save_unless_signed, save_unsigned
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tuning.budget import TunedCapacity
@@ -22,6 +22,7 @@ from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.virtual import copies_of
 from aiodata.plan.tree import find
 
+_MOST_COPIED_BYTES = 4 << 20  # for each part of an input
 _FREE_READ = 256  # elements at a time from an inner dataset that may be read ahead
 
 
@@ -34,7 +35,7 @@ class InterleaveStage(NestingStage):
         # An element of a stream cannot be read again, so a drain lets its inner dataset finish.
         serving = context.serving or find(node, Trait.STREAMS) is not None
         self.inner_context = context.but(reader=self.meter, gaps=False, serving=serving)
-        self.originals = Originals(context)
+        self.originals = Originals(context, _MOST_COPIED_BYTES)
         self.cycle: list[Inner | None] = [None] * node.cycle_length
         for place, saved in enumerate(state.get("cycle", ())):
             self.cycle[place] = saved and Inner.restored(self, saved)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
+from aiodata.elements.fingerprint import fingerprint
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Stage
-from aiodata.engine.stages.sources.stream_stage import not_replayed
+from aiodata.engine.stages.sources.stream_stage import not_replayed, not_the_same
 from aiodata.engine.stages.sources.streams import Iterated
 from aiodata.engine.tasks.closing import close
 from aiodata.plan.node import State
@@ -29,12 +30,14 @@ class Iteration:
         self._owner = owner
         self._iterator = iterator
         self._read = self._position = position
+        self.last: int | None = None  # the fingerprint of the element before `position`
         self.ended = False
         self.error: Exception | None = None
 
     def resume(self, saved: Snapshot) -> Chunk:
         """Gives what was waiting. The iterator is a new one, so what it gave before is skipped."""
         self._position = saved.states.get(0, {}).get("position", 0)
+        self.last = saved.states.get(0, {}).get("last")
         self.ended = 0 in saved.ended
         return saved.waiting.get(0, [])
 
@@ -42,13 +45,15 @@ class Iteration:
         chunk: Chunk = []
         if self.ended:
             return chunk
-        reuse = self._owner.meter.reuse
-        want, deadline = 1 if reuse.is_possible else want, perf_counter() + ROUND_SECONDS
+        singly = self._owner.meter.refills.is_watching
+        want, deadline = 1 if singly else want, perf_counter() + ROUND_SECONDS
         read, position = self._read, self._position
         try:
             for element in self._iterator:
                 if (read := read + 1) > position:
                     chunk.append(element)
+                elif read == position and self.last not in (None, fingerprint(element)):
+                    raise not_the_same(self._owner.node)
                 if len(chunk) >= want or perf_counter() > deadline:
                     break
             else:
@@ -58,13 +63,15 @@ class Iteration:
         except Exception as error:
             self.ended, self.error = True, error
         self._read, self._position = read, position + len(chunk)
-        if chunk and reuse.is_possible:
-            self._owner.look_for_reuse(chunk[0])
+        if chunk:
+            self.last = fingerprint(chunk[-1])
+            if singly:
+                chunk[0] = self._owner.meter.refills.passed(chunk[0])
         return chunk
 
     def state(self) -> State:
         snapshot = Snapshot()
-        snapshot.states[0] = {"position": self._position}
+        snapshot.states[0] = {"position": self._position, "last": self.last}
         return {"plan": list(self.PLAN), "snapshot": snapshot.plain}
 
     def close(self) -> None:
@@ -87,5 +94,6 @@ def begin(
     except Exception as error:
         failure = error
     rest = Iteration(owner, iterator, len(outputs) - before)
+    rest.last = fingerprint(outputs[-1]) if len(outputs) > before else None
     rest.ended, rest.error = failure is not None, failure
     return rest

@@ -9,9 +9,17 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, PassStage, Stage, build, runs
 from aiodata.engine.stages.ordering.shuffle import ShuffleStage
 from aiodata.engine.tasks.signal import Signal
-from aiodata.plan.node import Trait
+from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.repeat import Repeat
-from aiodata.plan.tree import find
+from aiodata.plan.nodes.shard import Shard, shard_identity
+from aiodata.plan.tree import find, rewrite, walk
+
+_MOST_EMPTY_PASSES = 32
+
+
+def _unsharded(node: Node) -> Node | None:
+    deals = isinstance(node, Shard) and node.automatic and node.count > 1
+    return node.changed(count=1, index=0) if deals and not find(node, Trait.LIVE) else None
 
 
 class _RepeatStage(Stage):
@@ -25,6 +33,7 @@ class _RepeatStage(Stage):
         # An empty pass ends an endless repeat, but not up to this one: it gave elements, or is
         # only a worker's share of what others had left.
         self.lasts: int = state.get("lasts", -1)
+        self.borrows: bool = state.get("borrows", False)  # its share is empty, so it reads all
         self._epochs_a_pass = node.input.epochs()
         self.inputs = [self.open_pass(self.number)]
         self.tracked = self.upstream.tracked
@@ -32,7 +41,22 @@ class _RepeatStage(Stage):
     def open_pass(self, number: int) -> Stage:
         context = self.input_context().resuming(self.later.pop(number, None))
         epoch = context.epoch + number * self._epochs_a_pass
-        return build(self.node.input, context.but(epoch=epoch))
+        plan = self.node.input
+        if self.borrows:  # in an order of its own, since others may borrow too
+            epoch += hash(shard_identity(plan)) % 2**32 << 32
+            plan = rewrite(plan, _unsharded)
+        return build(plan, context.but(epoch=epoch))
+
+    def _goes_on_after_empty_pass(self) -> bool:
+        """An endless repeat ends only if there is nothing for any worker, in any epoch."""
+        plan = self.node.input
+        may_differ = find(plan, Trait.PER_EPOCH) and not find(plan, Trait.STREAMS)
+        if may_differ and plan.cardinality() and self.number < self.lasts + _MOST_EMPTY_PASSES:
+            return True
+        if self.borrows or not any(map(_unsharded, walk(plan))):
+            return False
+        self.borrows, self.lasts = True, self.number
+        return True
 
     def has_pass(self, number: int) -> bool:
         if self.run.draining and (self.drained or find(self.node, Trait.LIVE)):
@@ -52,8 +76,10 @@ class _RepeatStage(Stage):
                     self.lasts = self.number
                 self.after_chunk()
                 yield chunk
-            empty = self.number > self.lasts
-            if (empty and self.node.count is None) or not self.has_pass(self.number + 1):
+            if not self.has_pass(self.number + 1):
+                return
+            is_empty = self.node.count is None and self.number > self.lasts
+            if is_empty and not self._goes_on_after_empty_pass():
                 return
             self.inputs = [await self.next_pass()]
             self.number += 1
@@ -66,6 +92,7 @@ class _RepeatStage(Stage):
             "pass": self.number,
             "passes": passes,
             "lasts": self.lasts,
+            "borrows": self.borrows,
         }
 
 
@@ -121,9 +148,16 @@ def _start_repeat(node: Repeat, context: Context) -> Stage:
 
 @reshards(Repeat)
 def _reshard_repeat(node: Repeat, resharder: Resharder) -> None:
+    states = resharder.states(node)
+    if all(state is None or state.get("borrows") for state in states) and any(states):
+        number = 1 + max(state["pass"] for state in states if state)
+        resharder.new.states[node.key] = {"pass": number, "lasts": number - 1}
+        return
     old: list[tuple[float, Passes]] = [
-        (math.inf, {}) if state is None else (state.get("pass", 0), state.get("passes", {}))
-        for state in resharder.states(node)
+        (math.inf, {})  # what a worker has borrowed is in the shares of the others
+        if state is None or state.get("borrows")
+        else (state.get("pass", 0), state.get("passes", {}))
+        for state in states
     ]
     if all(current == math.inf for current, _ in old):
         resharder.new.ended.append(node.key)

@@ -13,7 +13,6 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import exceeding_max_unacked
 from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs
 from aiodata.errors import ShardingError
-from aiodata.log import warn
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.tree import find, first_varying
@@ -88,13 +87,14 @@ class _ShardStage(AligningStage):
             self.context.inner_check(plan)
         shared, node = self.run.shared, self.node
         if reason := first_varying(plan):
-            if node.automatic:
-                raise ShardingError(f"auto_shard would lose and repeat elements: {reason}")
-            if (node.origin, reason) not in shared:
-                shared[node.origin, reason] = "warned"
-                warn(f"{node.place} will lose and repeat elements: {reason}")
+            raise ShardingError(f"{node.place} would lose and repeat elements: {reason}")
         if GUESSED_EPOCH in shared and (reshuffle := find(plan, Trait.PER_EPOCH)):
             raise out_of_step(reshuffle, shared[GUESSED_EPOCH])
+
+    def takes_gaps(self) -> bool:
+        node = self.node
+        ignores = node.count > 1 and not node.even and find(node, Trait.IGNORES_ERRORS)
+        return bool(ignores or self.context.handlers)
 
     def matches_positions(self) -> bool:
         return self.node.count > 1
@@ -206,7 +206,7 @@ class _ShardStage(AligningStage):
             "position": self.position,
             "withheld": list(self.withheld),
             "padding": list(self.padding),
-            "ended": self.ended,
+            "ended": self.ended and not (self.node.may_grow and not self.node.even),
             "must_fill": self.must_fill,
             "changes": [change.state() for change in self.changes if not change.is_over()],
         }

@@ -14,6 +14,7 @@ from aiodata.fields import NO_EFFECT
 from aiodata.log import logger
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.nodes.shard import Shard
 
 _ALWAYS_FATAL = (ShardingError, CheckpointError)
 
@@ -41,10 +42,13 @@ class _IgnoreErrorsStage(PassStage):
     def input_context(self) -> Context:
         context, node = super().input_context(), self.node
         takes = sorted(f"{kind.__module__}.{kind.__qualname__}" for kind in node.types)
+        # Other workers may not fail, so the element keeps its position as far as the shard.
+        before_a_shard = isinstance(context.matcher, Shard)
         return context.but(
             handlers=(self._ignores, *context.handlers),
             ignoring=(f"{takes} up to {node.limit}", *context.ignoring),
-            matcher=None,
+            matcher=self.context.matcher if before_a_shard else None,
+            gaps=before_a_shard and self.context.gaps,
         )
 
     async def _ignores(self, failure: Failure) -> bool:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import field
 from typing import Any
 
-from aiodata.engine.stages.sources.lookup import LOOKS_UP, Items
-from aiodata.engine.stages.sources.numbers import Range
+from aiodata.engine.stages.sources.lookup import Items
 from aiodata.fields import NO_EFFECT
 from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.nodes.numbers import Range
+from aiodata.plan.random_access import LOOKS_UP
 
 
 @plan_node

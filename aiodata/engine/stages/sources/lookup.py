@@ -12,23 +12,24 @@ from typing import Any, cast
 import numpy as np
 
 from aiodata.elements.columns.arrays import ArrayColumns, can_be_columns
-from aiodata.elements.columns.block import as_positions
-from aiodata.elements.structure import detach, fields_of
+from aiodata.elements.columns.block import as_array, as_positions
+from aiodata.elements.copies import are_immutable, own_copy
+from aiodata.elements.structure import fields_of
 from aiodata.elements.unstacking import gather, leading_length
+from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.executors.slot import Step
 from aiodata.engine.stages.calls.inline import InlineStage
-from aiodata.engine.stages.sources.numbers import Range
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.engine.tasks.threads import in_thread
+from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.nodes.numbers import length, positions
+from aiodata.plan.permutation import Permutation
+from aiodata.plan.random_access import LOOKS_UP, Permute, Renumber
 
-LOOKS_UP = Trait.LOOKUP | Trait.ONE_TO_ONE | Trait.STATELESS
 _MOST_COPIED_BYTES = 4 * 2**20  # in one go, on the loop
+_SAMPLED_ITEMS = 256
 _BULK_SECONDS = 0.003
-
-
-def positions(count: int) -> tuple[Node]:
-    return (Range(numbers=range(count), internal=True),)
 
 
 @plan_node
@@ -48,18 +49,22 @@ class Items(Node):
         return os.fsdecode(first) if isinstance(first, str | bytes | os.PathLike) else None
 
     def getter(self) -> Callable[[Sequence[int]], Chunk]:
+        """The items come again in the next epoch, so a change in place must not reach them."""
         data = self.data
-        return lambda wanted: [data[position] for position in wanted]
+
+        def get(wanted: Sequence[int]) -> Chunk:
+            found = [data[position] for position in wanted]
+            return found if are_immutable(map(type, found)) else list(map(own_copy, found))
+
+        return get
+
+    def sample(self) -> Any:
+        """Enough of the data to notice that a resume has other data, or another order."""
+        return [self.data[at] for at in _spread(len(self.data))]
 
 
 class Copies(Items):
-    """Items that may be delivered again, so that changing one in place must not reach them."""
-
     kind = "from_tensors"
-
-    def getter(self) -> Callable[[Sequence[int]], Chunk]:
-        data = self.data
-        return lambda wanted: [detach(data[position]) for position in wanted]
 
 
 class Slices(Items):
@@ -81,11 +86,24 @@ class Slices(Items):
         return shapes[0][0] if len(set(shapes)) == 1 and shapes[0] else None
 
     def getter(self) -> Callable[[Sequence[int]], Chunk]:
-        return partial(gather, self.data)
+        firsts = (leaf[0] for _, leaf in fields_of(self.data) if isinstance(leaf, list) and leaf)
+        if are_immutable(map(type, firsts)):  # the rows of arrays are copies already
+            return partial(gather, self.data)
+        return lambda wanted: list(map(own_copy, gather(self.data, wanted)))
+
+    def sample(self) -> Any:
+        return [gather(self.data, [at])[0] for at in _spread(leading_length(self.data))]
 
 
 class Indexed(Items):
     """Anything with `__getitem__`, which may be slow or fail like any function of the user's."""
+
+    def sample(self) -> Any:
+        return []
+
+
+def _spread(count: int) -> range:
+    return range(0, count, count // _SAMPLED_ITEMS + 1)
 
 
 def items(data: Sequence[Any], kind: type[Items] = Items, name: str | None = None) -> Items:
@@ -177,3 +195,39 @@ def _start_slices(node: Slices, context: Context) -> Stage:
 @runs(Items)
 def _start_items(node: Items, context: Context) -> Stage:
     return GatherStage(node, context, node.getter())
+
+
+@runs(Permute)
+class _PermuteStage(GatherStage):
+    def __init__(self, node: Permute, context: Context) -> None:
+        self.words = node.seed_words(context)
+        self._numbers = numbers = node.numbers
+        self._permutation = permutation = Permutation(length(numbers), self.words)
+        super().__init__(node, context, lambda wanted: [numbers[i] for i in permutation.of(wanted)])
+
+    def give_buffers(self) -> None:
+        self.upstream.give_ranges()
+        self.get = self._buffer_of
+
+    def _buffer_of(self, wanted: Sequence[int]) -> Sequence[int]:
+        if isinstance(wanted, range) and wanted.step > 0:
+            places = self._permutation.of_range(wanted)
+        else:
+            places = self._permutation.of_array(as_array(as_positions(wanted)))
+        return memoryview(places * self._numbers.step + self._numbers.start)  # type: ignore[arg-type]
+
+    def state(self, snapshot: Snapshot) -> State:
+        return {"seed": self.words}
+
+
+@runs(Renumber)
+class _RenumberStage(GatherStage):
+    node: Renumber
+
+    def __init__(self, node: Renumber, context: Context) -> None:
+        super().__init__(node, context, lambda wanted: [self._table[at] for at in wanted])
+        self._table: Sequence[int] = ()
+
+    async def pull(self, want: int, stage: Stage | None = None) -> Chunk:
+        self._table = self._table or await in_thread(self.node.table)
+        return await super().pull(want, stage)

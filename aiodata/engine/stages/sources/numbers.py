@@ -1,42 +1,13 @@
 """The sources that count or draw: range, counter and random."""
 
-from collections.abc import Mapping
-from typing import Any, cast
+from typing import cast
 
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.plan.node import INFINITE, Node, State, Trait, plan_node
+from aiodata.plan.node import INFINITE, State
+from aiodata.plan.nodes.numbers import Range
 from aiodata.plan.seeds import Draws, Seeded
-
-
-def length(numbers: range) -> int:
-    """Unlike `len`, also past 2**63."""
-    return max(0, -((numbers.start - numbers.stop) // numbers.step))
-
-
-@plan_node
-class Range(Node):
-    kind = "range"
-    declares = Trait.SELF_CONTAINED
-    numbers: range
-
-    def cardinality(self) -> int:
-        return length(self.numbers)
-
-    def arguments(self) -> Mapping[str, Any]:
-        step = None if self.numbers.step == 1 else self.numbers.step
-        return {"start": self.numbers.start, "stop": self.numbers.stop, "step": step}
-
-
-class Counter(Range):
-    kind = "counter"
-
-    def cardinality(self) -> int:
-        return INFINITE
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"start": self.numbers.start, "step": self.numbers.step}
 
 
 @runs(Range)

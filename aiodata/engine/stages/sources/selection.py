@@ -17,10 +17,10 @@ import numpy as np
 
 from aiodata.elements.keys import ascending
 from aiodata.elements.unstacking import leading_length
-from aiodata.engine.stages.sources.lookup import Indexed, Items, Slices, items, positions
-from aiodata.engine.stages.sources.numbers import Range
+from aiodata.engine.stages.sources.lookup import Indexed, Items, Slices, items
 from aiodata.engine.stages.sources.streams import Iterated, OneShot
 from aiodata.plan.node import Node
+from aiodata.plan.nodes.numbers import Range, positions
 
 
 def slices_of(tensors: Any, name: str | None) -> Node:

@@ -3,15 +3,15 @@
 import threading
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sequence
 from time import perf_counter
-from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 import anyio
 
+from aiodata.elements.fingerprint import fingerprint
 from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.stage import Stage, runs
+from aiodata.engine.core.stage import Chunk, Stage, runs
 from aiodata.engine.failures import blame
 from aiodata.engine.stages.sources.streams import Generated
 from aiodata.engine.tasks.backend import GRACE_SECONDS
@@ -23,17 +23,11 @@ from aiodata.plan.calls.functions import is_awaitable
 from aiodata.plan.node import Node, State, Trait
 
 
-def _doubt_about(stream: object) -> str | None:
-    if isinstance(stream, dict | str | bytes):
-        return (
-            f"a {type(stream).__name__}, whose parts become the elements. "
-            "It is called once for each pass, and should yield every element"
-        )
-    if (isinstance(stream, GeneratorType) and not stream.gi_frame) or (
-        isinstance(stream, AsyncGeneratorType) and not stream.ag_frame
-    ):
-        return "a generator that has already ended, so this pass is empty. Make a new one inside it"
-    return None
+def not_the_same(node: Node) -> CheckpointError:
+    return CheckpointError(
+        f"{node.place} did not give the same elements as before the checkpoint, so a resume would "
+        "lose and repeat some. Shuffle with shuffle(), and draw random numbers with random_map"
+    )
 
 
 def not_replayed(node: Node, found: int, saved: int) -> CheckpointError:
@@ -44,8 +38,6 @@ def not_replayed(node: Node, found: int, saved: int) -> CheckpointError:
 
 class StreamStage(BufferedStage):
     """Reads as many elements as its reader has asked for, and no more."""
-
-    gives_users_objects = True
 
     def __init__(
         self,
@@ -59,6 +51,9 @@ class StreamStage(BufferedStage):
         self._open = open_stream
         self._to_skip: int = context.state(node).get("position", 0)
         self._skipped = 0
+        self._last: int | None = context.state(node).get("last")  # of the last that was passed on
+        self._replays = isinstance(node, Generated) and node.replayable
+        self.gives_users_objects = not node.has(Trait.LIVE)  # `ack` must get the very objects
         self._cancelled = False
         self._thread: ThreadReader | None = None
         self._counting = threading.Lock()
@@ -76,8 +71,15 @@ class StreamStage(BufferedStage):
     def deliver(self, element: Any) -> None:
         if self._skipped < self._to_skip:
             self._skipped += 1
+            if self._skipped == self._to_skip and self._last not in (None, fingerprint(element)):
+                raise not_the_same(self.node)
         else:
             self.put((element,))
+
+    async def take(self, want: int) -> Chunk:
+        if (chunk := await super().take(want)) and self._replays:
+            self._last = fingerprint(chunk[-1])
+        return chunk
 
     async def produce(self) -> None:
         if self.drained and not self.inputs:
@@ -85,8 +87,8 @@ class StreamStage(BufferedStage):
         stream = self._open()
         if is_awaitable(stream) and not isinstance(stream, AsyncIterable | Iterable):
             stream = await stream
-        if self.node.kind == Generated.kind and (doubt := _doubt_about(stream)):
-            self.run.advise_once(f"the function of {self.node.place} returned {doubt}")
+        if type(self.node) is Generated:
+            self.node.check(stream)
         if isinstance(stream, AsyncIterable):
             await self._read_async(aiter(stream))
         elif isinstance(stream, Iterable):
@@ -97,7 +99,9 @@ class StreamStage(BufferedStage):
         else:
             raise TypeError(f"the function must return an iterable, got {stream!r}")
 
-    def _check_replay(self) -> None:
+    def _check_end(self) -> None:
+        if type(self.node) is Generated:
+            self.node.ended(self._skipped + self.channel.written)
         if self._skipped < self._to_skip:
             raise not_replayed(self.node, self._skipped, self._to_skip)
 
@@ -121,7 +125,7 @@ class StreamStage(BufferedStage):
             try:
                 self.deliver(await iterator.__anext__())
             except StopAsyncIteration:
-                self._check_replay()
+                self._check_end()
                 return
             finally:
                 self._count_time(started)
@@ -161,7 +165,7 @@ class StreamStage(BufferedStage):
                 yield element
                 del element
                 self.meter.waiting_since = started = perf_counter()
-            self._check_replay()
+            self._check_end()
         except Exception as error:
             raise blame(error, self.node)  # noqa: B904
         finally:
@@ -201,7 +205,8 @@ class StreamStage(BufferedStage):
 
     def state(self, snapshot: Snapshot) -> State:
         with self._counting:
-            return {"position": self._to_skip + self.channel.written - len(self.channel.items)}
+            position = self._to_skip + self.channel.written - len(self.channel.items)
+        return {"position": position, "last": self._last}
 
 
 @runs(Generated)

@@ -1,7 +1,7 @@
 """The nodes of the sources that run a user's iterator."""
 
 import inspect
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Hashable, Iterator
 from dataclasses import field
 from typing import Any
 
@@ -9,6 +9,19 @@ from aiodata.errors import AiodataError
 from aiodata.fields import NO_EFFECT
 from aiodata.plan.calls.identity import identity_of
 from aiodata.plan.node import Node, Trait, plan_node
+
+_USED_UP = (
+    "fn reads an iterator that has already ended, so this pass would be empty. Make a new one "
+    "inside fn, or add cache()"
+)
+
+
+def _holds_an_iterator(make: Any) -> bool:
+    held = [*make.args]
+    if inspect.isfunction(fn := make.func):
+        used = inspect.getclosurevars(fn)
+        held += [*used.nonlocals.values(), *used.globals.values(), *(fn.__defaults__ or ())]
+    return any(isinstance(each, Iterator | AsyncIterator) for each in held)
 
 
 @plan_node
@@ -18,6 +31,8 @@ class Generated(Node):
     make: Callable[[], Any]
     replayable: bool = field(default=False, metadata=NO_EFFECT)
     live: bool = False
+    # Shared by every copy of the node: has an entry once a pass has given elements.
+    passes: list[None] = field(default_factory=list, metadata=NO_EFFECT)
 
     def traits(self) -> Trait:
         return self.declares | Trait.LIVE if self.live else self.declares
@@ -36,6 +51,22 @@ class Generated(Node):
     def open(self) -> Any:
         return self.make()
 
+    def check(self, stream: object) -> None:
+        if isinstance(stream, dict | str | bytes):
+            raise TypeError(
+                f"fn returned a {type(stream).__name__}, whose parts would become the elements. It "
+                "is called once for each pass, and should yield every element"
+            )
+        if getattr(stream, "gi_frame", getattr(stream, "ag_frame", True)) is None:
+            raise AiodataError(_USED_UP)
+
+    def ended(self, count: int) -> None:
+        """Told how many elements a pass has given."""
+        if count:
+            self.passes[:] = [None]
+        elif self.passes and not self.live and _holds_an_iterator(self.make):
+            raise AiodataError(_USED_UP)
+
 
 class Iterated(Generated):
     kind = "from_iterable"
@@ -44,8 +75,6 @@ class Iterated(Generated):
 @plan_node
 class OneShot(Iterated):
     declares = Trait.STREAMS | Trait.ONE_SHOT
-    # Shared by every copy of the node.
-    passes: list[None] = field(default_factory=list, metadata=NO_EFFECT)
 
     def open(self) -> Any:
         if self.passes:

@@ -1,4 +1,4 @@
-"""Finds out whether a function of the user's refills one buffer for all its outputs."""
+"""Copies the outputs of a function of the user's that refills one buffer for all of them."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -6,45 +6,55 @@ from typing import Any
 
 import numpy as np
 
+from aiodata.elements.copies import own_copy
 from aiodata.elements.structure import IMMUTABLE, children_of, is_tensor_type, kind_of
+from aiodata.errors import AiodataError
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.batch import Batch
 
 _COMPARED_OUTPUTS = 3  # enough to see two buffers that take turns
 _HOLDS_SEVERAL = Trait.CONCURRENT | Trait.SHUFFLES | Trait.GROUPS_BY_KEY
-_WATCHED_OUTPUTS = 16
+_COPIED_OUTPUTS = 16  # a buffer that stays the same for so long is taken for a constant
 _DEEPEST = 3
 _MOST_FIELDS = 32
 _SAMPLED_ITEMS = 256
 
 
-class ReuseCheck:
-    """Outputs are read one at a time for as long as `is_possible`, so a map can copy each."""
+class Refills:
+    """Outputs are read one at a time for as long as it `is_watching`."""
 
-    def __init__(self) -> None:
-        self.is_possible = True
+    def __init__(self, keeper: Node | None) -> None:
+        self.is_watching = True
+        self.keeper = keeper  # a later stage that holds several outputs at once
         self._seen = 0
+        self._refills = False
         self._earlier: list[Any] = []  # the buffers in the first outputs
         self._shared: list[tuple[Any, object]] = []  # those that came again, and what they held
 
-    def shows_a_refill(self, output: Any) -> bool:
-        """Looks at the next output. True, once, if a buffer of an earlier one has changed."""
+    def passed(self, output: Any) -> Any:
+        """What to pass on for the next output. A refill shows only once it has happened, so the
+        first outputs are copied just in case."""
         self._seen += 1
-        if self._seen > _WATCHED_OUTPUTS:
-            return False
         if self._shared:
-            refilled = any(_contents(buffer) != was for buffer, was in self._shared)
-            if refilled or self._seen == _WATCHED_OUTPUTS:
-                self._seen, self._shared = _WATCHED_OUTPUTS, []
-            return refilled
-        buffers = list(_buffers(output, _DEEPEST))
+            self._refills = any(_contents(buffer) != was for buffer, was in self._shared)
+            if self._refills and self._seen > _COPIED_OUTPUTS and self.keeper:
+                raise AiodataError(
+                    f"it has changed an object that its earlier outputs share, while "
+                    f"'{self.keeper.label}' may still hold those. Give a copy each time"
+                )
+            if self._refills:
+                self._shared = []
+        elif not self._refills:
+            self._compare(list(_buffers(output, _DEEPEST)))
+        copies = self._refills or (self.is_watching and self._seen <= _COPIED_OUTPUTS)
+        return own_copy(output) if copies and self.keeper else output
+
+    def _compare(self, buffers: list[Any]) -> None:
         places = set(map(_place, self._earlier))
-        shared = [new for new in buffers if _place(new) in places]
-        self._shared = [(buffer, _contents(buffer)) for buffer in shared]
+        self._shared = [(new, _contents(new)) for new in buffers if _place(new) in places]
         self._earlier += buffers
-        if shared or not buffers or self._seen == _COMPARED_OUTPUTS:
-            self.is_possible, self._earlier = bool(shared), []
-        return False
+        if self._shared or not buffers or self._seen == _COMPARED_OUTPUTS:
+            self.is_watching, self._earlier = bool(self._shared), []
 
 
 def keeper_of_inputs(node: Node, keeper_of_outputs: Node | None) -> Node | None:
