@@ -50,24 +50,25 @@ def test_a_writer_that_is_called_as_a_method_is_pointed_to(name):
         lambda on, a, b: on.choose_from_datasets([b, b, b], a),
     ],
 )
-def test_combining_on_a_dataset_that_is_left_out_is_logged(combine, caplog):
+def test_combining_on_a_dataset_that_is_among_the_arguments_counts_it_once(combine):
     a, b = numbers(), numbers()
-    combine(Dataset, a, b)
-    combine(a, a, b)
-    assert not caplog.text
-    combine(numbers(), a, b)
-    assert "leaves out ds" in caplog.text
-    with pytest.warns(aiodata.AiodataWarning, match="leaves out ds") as caught:
-        combine(numbers(), a, b)
-    assert caught[0].filename == __file__
+    assert combine(a, a, b).cardinality() == combine(Dataset, a, b).cardinality()
     assert isinstance(inspect.getattr_static(Dataset, "zip"), staticmethod)
 
 
-def test_a_dict_that_is_taken_for_an_iterable_is_logged_once(caplog):
-    assert list(numbers().flat_map(lambda x: {"id": x})) == ["id"] * 3
-    assert caplog.text.count("returned a dict, so its keys") == 1
-    assert list(Dataset.from_generator(lambda: {"id": 1})) == ["id"]
-    assert "returned a dict, whose parts" in caplog.text
+def test_combining_on_a_dataset_does_not_leave_it_out():
+    a, b = Dataset.range(2), Dataset.range(10, 12)
+    assert list(a.zip(b)) == [(0, 10), (1, 11)]
+    assert sorted(a.merge(b)) == [0, 1, 10, 11]
+    with pytest.raises(TypeError, match=r"give all the datasets to Dataset\.sample"):
+        a.sample_from_datasets([b])
+
+
+def test_a_dict_is_not_taken_for_an_iterable():
+    with pytest.raises(TypeError, match="returned a dict, whose keys"):
+        list(numbers().flat_map(lambda x: {"id": x}).ignore_errors())
+    with pytest.raises(TypeError, match="returned a dict, whose parts"):
+        list(Dataset.from_generator(lambda: {"id": 1}))
 
 
 async def count_later():
@@ -75,12 +76,17 @@ async def count_later():
 
 
 @pytest.mark.parametrize("make", [lambda: (x for x in [1]), count_later])
-def test_a_generator_that_is_returned_again_is_logged(make, caplog):
+def test_a_generator_that_is_returned_again_is_refused(make):
     assert list(Dataset.from_generator(make).repeat(2)) == [1, 1]
-    assert not caplog.text
     spent = make()
-    assert list(Dataset.from_generator(lambda: spent).repeat(2)) == [1]
-    assert "has already ended" in caplog.text
+    with pytest.raises(aiodata.AiodataError, match="has already ended"):
+        list(Dataset.from_generator(lambda: spent).repeat(2))
+
+
+def test_a_new_generator_over_a_used_iterator_is_refused():
+    spent = iter([1])
+    with pytest.raises(aiodata.AiodataError, match="has already ended"):
+        list(Dataset.from_generator(lambda: (x for x in spent)).repeat(2))
 
 
 def test_an_iterator_that_is_first_read_after_closing_is_an_error():

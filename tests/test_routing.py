@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 import aiodata
-from aiodata import AiodataError, AiodataWarning, CheckpointError, Dataset, Inbox, Options, route
+from aiodata import AiodataError, CheckpointError, Dataset, Inbox, Options, route
 from support.ingestion import Broker, rest, virtual_clock  # noqa: F401
 from support.loops import assert_nothing_left, on_every_loop, running
 
@@ -235,7 +235,7 @@ async def test_a_returned_branch_is_named_when_the_source_waits_for_it(caplog):
 
 async def test_elements_for_a_returned_branch_are_logged_once(caplog):
     async def leave(ds):
-        pass
+        await ds.open().aclose()
 
     with caplog.at_level(logging.WARNING, "aiodata"):
         await route((broker := Broker(5)).dataset(), {"gone": leave, "all": rest})
@@ -243,11 +243,11 @@ async def test_elements_for_a_returned_branch_are_logged_once(caplog):
     assert broker.acked == []
 
 
-async def test_a_branch_that_was_written_for_one_element_is_warned_of():
+async def test_a_branch_that_was_written_for_one_element_is_refused():
     async def store(element):
         pass
 
-    with pytest.warns(AiodataWarning, match=r"'store' .*test_routing.py:\d+ .* without reading"):
+    with pytest.raises(AiodataError, match=r"'store' .*test_routing.py:\d+ .* without reading"):
         await route(Dataset.range(3), {"store": store})
 
 
@@ -305,3 +305,12 @@ async def test_a_branch_shows_in_explain_and_stats_and_has_no_checkpoint():
 async def test_mistakes_are_named(branches, error, message):
     with pytest.raises(error, match=message):
         await route(Dataset.range(3), branches)
+
+
+async def test_a_branch_cannot_change_what_another_gets():
+    rows = Dataset.range(2).map(lambda n: {"id": n, "tags": ["private"]})
+    branches = {
+        "a": lambda ds: ds.map(lambda row: row["tags"].pop()).to_list(),
+        "b": Dataset.to_list,
+    }
+    assert (await route(rows, branches))["b"] == await rows.to_list()

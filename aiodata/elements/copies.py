@@ -24,15 +24,24 @@ are_immutable = IMMUTABLE.issuperset
 def own_copy(element: Any) -> Any:
     """A copy to give to code of the user's. An object that is equal only to itself, such as a
     future or a connection, is shared: a copy of it would be another thing."""
+    try:
+        return _copied(element)
+    except RecursionError:  # it contains itself
+        return copy.deepcopy(element)
+
+
+def _copied(element: Any) -> Any:
     cls: Any = type(element)
     if cls in IMMUTABLE:
         return element
     if cls is dict:
         if are_immutable(map(type, element.values())):
             return element.copy()
-        return {key: own_copy(value) for key, value in element.items()}
+        return {key: _copied(value) for key, value in element.items()}
     if cls is list or cls is tuple:
-        return element[:] if _is_flat(element) else cls(map(own_copy, element))
+        return element[:] if _is_flat(element) else cls(map(_copied, element))
+    if cls is memoryview:
+        return np.array(element).data
     if (twin := detach(element)) is element and cls.__hash__ is None:
         with contextlib.suppress(Exception):  # it holds something that cannot be copied
             return twin if cls.__module__.startswith(_NEVER_CHANGED) else copy.deepcopy(element)

@@ -160,11 +160,7 @@ class Node:
     @property
     def may_grow(self) -> bool:
         """Whether a resume may give it more input, also after it has ended."""
-        may_end_early = self.has(Trait.POSITIONAL) and not self.has(
-            Trait.WORKER_SHARD | Trait.ONE_TO_ONE
-        )
-        ends_for_good = may_end_early or self.has(Trait.UNTRACKABLE)
-        return not ends_for_good and any(node.may_grow for node in self.inputs)
+        return not self.has(Trait.UNTRACKABLE) and any(node.may_grow for node in self.inputs)
 
     def configured(self, options: Options) -> "Node":
         """This node with the settings that it leaves to the options filled in."""

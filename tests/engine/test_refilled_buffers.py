@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from aiodata import AiodataWarning, Dataset
+from aiodata import AiodataError, Dataset
 
 
 @dataclass
@@ -25,6 +25,7 @@ SHAPES = {
 }
 PRODUCERS = {
     "map": lambda refill: Dataset.range(60).map(refill),
+    "lists": lambda refill: Dataset.range(60).flat_map(lambda x: [refill(x)]),
     "scan": lambda refill: Dataset.range(60).scan(0, lambda state, x: (state, refill(x))),
     "generator": lambda refill: Dataset.from_generator(lambda: map(refill, range(60))),
     "flat_map": lambda refill: Dataset.range(0, 60, 3).flat_map(
@@ -52,20 +53,28 @@ async def test_the_next_map_reads_each_filling(shape, producer):
 
 
 @pytest.mark.parametrize("producer", PRODUCERS)
+@pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(
-    ("holder", "then"),
+    "holder",
     [
-        ("batch", lambda ds: ds.take(50).batch(12)),
-        ("shuffle", lambda ds: ds.shuffle(5)),
-        ("prefetch", lambda ds: ds.prefetch(4).map(sum)),
+        lambda ds: ds,
+        lambda ds: ds.take(99).batch(12, collate=list).flat_map(iter),
+        lambda ds: ds.shuffle(5),
+        lambda ds: ds.prefetch(4),
     ],
 )
-async def test_a_stage_that_holds_several_fillings_is_warned_of(holder, then, producer):
-    with pytest.warns(AiodataWarning, match=f"refills one buffer.*'{holder}' holds several"):
-        await then(PRODUCERS[producer](refilling())).to_list()
+async def test_a_stage_that_holds_several_fillings_has_each(holder, shape, producer):
+    outputs = await holder(PRODUCERS[producer](refilling(shape))).to_list()
+    assert sorted(map(SHAPES[shape][1], outputs)) == list(range(60))
 
 
-async def test_shared_values_that_do_not_change_need_no_warning():
+async def test_a_buffer_that_begins_to_change_late_is_refused():
+    refill = refilling()
+    with pytest.raises(AiodataError, match="Give a copy"):
+        await Dataset.range(60).map(lambda x: refill(x // 30)).batch(4).to_list()
+
+
+async def test_shared_values_that_do_not_change_are_no_fault():
     table, settings = np.arange(60), {"size": [1]}
     ds = Dataset.range(50).map(lambda x: (table[x : x + 2], table[:1], settings)).batch(5)
     assert len(await ds.to_list()) == 10

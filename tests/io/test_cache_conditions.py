@@ -134,12 +134,10 @@ async def test_an_unordered_snapshot_is_not_shown_to_an_ordered_pipeline(tmp_pat
     assert await pipeline(True).to_list() == [0, 1, 2, 3]
 
 
-async def test_a_place_that_cannot_be_kept_open_for_a_zip_is_logged(tmp_path, caplog):
+async def test_a_place_that_cannot_be_kept_open_for_a_zip_is_an_error(tmp_path):
     (path := tmp_path / "x.jsonl").write_text("0\n{bad\n2\n")
     kept = Dataset.zip(aiodata.read_jsonl(path), Dataset.range(3)).ignore_errors()
     assert await kept.to_list() == [(0, 0), (2, 2)]
-    assert "cannot be kept open" not in caplog.text
     nested = Dataset.from_sequence([path]).flat_map(aiodata.read_jsonl)
-    await Dataset.zip(nested, Dataset.range(3)).ignore_errors().to_list()
-    assert "cannot be kept open as far as stage 'zip'" in caplog.text
-    assert "'read_jsonl' (created at a call by another stage) failed" in caplog.text
+    with pytest.raises(aiodata.AiodataError, match="would shift the pairs of stage 'zip'"):
+        await Dataset.zip(nested, Dataset.range(3)).ignore_errors().to_list()

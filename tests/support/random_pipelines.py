@@ -247,7 +247,7 @@ WAITING = {
         int, lambda _, group: group.batch(3, collate=sum), 3
     ),
 }
-# checkpoint(wait=False) does not allow these.
+# These change their inputs.
 CHANGING = {
     "slow_popping": lambda ds, n, t: boxed(ds, t).interleave(
         lambda row: slow_popped(row.pop("rows")), 3, n, t.calls()
@@ -333,6 +333,11 @@ class Recipe:
     def varies(self):
         return not self.names.isdisjoint(VARYING | UNORDERED | UNSEEDED_SOURCES)
 
+    @property
+    def ignores_before_the_shard(self):
+        """Refused, unless the failed element's position stays open as far as the shard."""
+        return not {"ignored", "slow_failures", "failing"}.isdisjoint(dict(self.before))
+
     def build(self, root, worker=None, tuning=0):
         """`worker` is (count, index), or None for no sharding."""
         t = Tuning(tuning)
@@ -374,6 +379,10 @@ def is_small(recipe, most=160):
     return math.prod(factors) * sum(recipe.lengths) <= most
 
 
+def _is_sound(recipe):
+    return not recipe.ignores_before_the_shard
+
+
 def recipes(*fields, **named):
     return st.builds(Recipe, *fields, **named).filter(is_small)
 
@@ -395,7 +404,7 @@ anything_for_auto = recipes(
     sources(FILE_SOURCES, UNSEEDED_SOURCES, MEMORY_SOURCES),
     lengths,
     steps(ANYWHERE | BEFORE_THE_SHARD | VARYING, 4) | steps(ANYWHERE | VARYING, 3),
-)
+).filter(_is_sound)
 by_file = recipes(
     sources(FILE_SOURCES, ["unseeded_names"]),
     st.lists(st.integers(0, 5), min_size=8, max_size=10).map(tuple),
@@ -411,11 +420,11 @@ by_data = recipes(
     st.sampled_from(["DATA", "HINT"]),
 )
 by_auto = recipes(sources(FILE_SOURCES), lengths, steps(ANYWHERE | BEFORE_THE_SHARD, 2), _after)
-sharded = by_data | by_file | by_auto
+sharded = by_data.filter(_is_sound) | by_file | by_auto.filter(_is_sound)
 evened = recipes(
     sources(FILE_SOURCES, MEMORY_SOURCES),
     lengths,
     st.builds(tuple.__add__, steps(ANYWHERE | BEFORE_THE_SHARD | BY_DATA, 2), steps(_pushed, 3)),
     policy=st.sampled_from(["DATA", "HINT"]),
     even=st.sampled_from(["drop", "pad"]),
-)
+).filter(_is_sound)

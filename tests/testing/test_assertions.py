@@ -79,7 +79,7 @@ async def test_resumable_fails_on_a_function_with_a_state_of_its_own():
 async def test_resumable_fails_on_a_source_that_changes_its_order():
     def make():
         numbers = [0, 1, 2][:: next(directions)]
-        return Dataset.from_sequence(numbers).take(3).map(abs, 1, window=1)
+        return Dataset.range(3).map(numbers.__getitem__).take(3).map(abs, 1, window=1)
 
     directions = itertools.chain([1, 1, 1], itertools.repeat(-1))
     with pytest.raises(AssertionError, match=r"after 0 elements .*(order differs|lost)"):

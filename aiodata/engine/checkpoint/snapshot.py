@@ -63,6 +63,8 @@ class Saveable(Protocol):
 
     def save(self, snapshot: "Snapshot") -> None: ...
 
+    def may_go_on(self) -> bool: ...
+
     def tree(self) -> Iterable["Saveable"]: ...
 
 
@@ -84,7 +86,7 @@ class Snapshot:
         self.blocking_steps: list[Callable[[], object]] = []  # run off the loop, before encoding
 
     def add(self, stage: Saveable) -> None:
-        if stage.finished and not stage.node.may_grow:
+        if stage.finished and not stage.may_go_on():
             self.ended.append(stage.node.key)
             if not self.allow_pickle and any(each.meter.foreign_type for each in stage.tree()):
                 stage.save(Snapshot())  # refuses what it would have refused a moment earlier

@@ -106,7 +106,7 @@ class Stage:
         return self.inputs[0]
 
     @property
-    def identity(self) -> Hashable:
+    def sharing_key(self) -> Hashable:
         """The same in all passes and virtual shards, and in a resume's second go at a call."""
         return self.meter if self.context.path else self.node.key
 
@@ -257,6 +257,10 @@ class Stage:
             snapshot.states[self.node.key] = state
         for stage in self.inputs:
             snapshot.add(stage)
+
+    def may_go_on(self) -> bool:
+        """Whether it has ended only for want of input, of which a resume may bring more."""
+        return self.node.may_grow and all(stage.finished for stage in self.children())
 
     def tree(self) -> Iterator["Stage"]:
         """This stage and all above it, sources first."""

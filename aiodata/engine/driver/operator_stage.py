@@ -283,7 +283,7 @@ class OperatorStage(HoldingStage):
         else:
             snapshot.hold_at(node.key, ready)
         # What a flush leaves in a user's operator might be given a second time.
-        if self._flushed and (node.gives_users_objects or not node.may_grow):
+        if self._flushed and ((self._holds and node.gives_users_objects) or not self.may_go_on()):
             snapshot.ended.append(node.key)
             return
         held = operator.held_as_input()

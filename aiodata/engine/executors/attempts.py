@@ -40,7 +40,7 @@ class Attempts:
         self._label, self._key_of = call.label, call.key_of
         self._meter = stage.meter
         self._run = stage.run
-        self._hold: _Hold = stage.run.shared.setdefault((stage.identity, _Hold), _Hold())
+        self._hold: _Hold = stage.run.shared.setdefault((stage.sharing_key, _Hold), _Hold())
         self._clock: Callable[[], float] | None = None
 
     async def wait_for_turn(self, element: Any, delay: float | None = None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from aiodata.elements.fingerprint import fingerprint
 from aiodata.engine.opening.file_records import FileRecord, Identify, ListedFiles, from_version_1
 from aiodata.engine.opening.preparing import Placed
+from aiodata.engine.positions.placing import first_unordered
 from aiodata.engine.stages.sources.lookup import Items
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State
@@ -84,11 +85,12 @@ class Manifest:
                     "has another order. Build it the same way in every run, as with sorted()"
                 )
         for key, sizes in state.get("batch_sizes", {}).items():
-            if not state["by_position"] and self._batch_sizes.get(key, sizes) != sizes:
+            keeps_steps = not state["by_position"] and first_unordered(placed.plan) is None
+            if keeps_steps and self._batch_sizes.get(key, sizes) != sizes:
                 raise CheckpointError(
                     f"the checkpoint holds values, with batches of {sizes[0]}, so "
                     f"{placed.nodes[key].place} cannot change its size. That needs "
-                    'Options(checkpoint="positions"), and stages that keep their order'
+                    'Options(checkpoint="positions"), the default with virtual shards'
                 )
         if state["placements"][state["epoch"]].get("fixed") != placed.placement.get("fixed"):
             raise CheckpointError("the checkpoint is of another pipeline: its shards differ")

@@ -2,7 +2,7 @@
 
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, argument, plan_node
 from aiodata.plan.nodes.passing import NOOP
-from aiodata.plan.nodes.shard import shard_identity
+from aiodata.plan.tree import find
 
 _EPOCHS_OF_FOREVER = 2**20
 
@@ -18,7 +18,7 @@ class Repeat(Node):
 
     def cardinality(self) -> int:
         size = self.input.cardinality()
-        if size == 0 and self.count is None and shard_identity(self):
+        if size == 0 and self.count is None and find(self, Trait.WORKER_SHARD):
             return UNKNOWN  # a worker whose share is empty reads the others'
         if 0 in (size, self.count):
             return 0

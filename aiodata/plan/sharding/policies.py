@@ -168,10 +168,10 @@ class Sharder:
             if isinstance(placed, Shard) and placed.of_files:
                 self._check_same_sequence(placed.input)
         if files.positional and checks:
-            raise ShardingError(
-                f"under the {policy.name} policy, {files.positional[0].place} would apply to each "
-                "worker's own elements, not to the whole dataset. If that is meant, put it after "
-                "auto_shard; if not, use the AUTO policy"
+            self.advice.append(  # as in tf.data, and only where the user chose the policy
+                f"under the {policy.name} policy, {files.positional[0].place} applies to each "
+                "worker's own elements, not to the whole dataset. The AUTO policy keeps its "
+                "meaning"
             )
         return plan
 

@@ -117,8 +117,6 @@ async def test_leftovers_are_not_acknowledged(build, acked):
         lambda ds: ds.skip(7),
         lambda ds: ds.map(lambda n: n % 3).unique(),
         lambda ds: ds.split([0.5, 0.5], key=str)[0],
-        lambda ds: ds.shard(3, 1),
-        lambda ds: ds.shard(4, 0, require_non_empty=True),
         lambda ds: ds.rejection_resample(lambda n: n % 2, [0.9, 0.1], seed=0),
         lambda ds: Dataset.choose_from_datasets([ds], Dataset.from_tensors(0).repeat()).skip(1),
         lambda ds: ds.map(lambda n: 1 / (n % 4)).enumerate().ignore_errors(),

@@ -4,7 +4,7 @@ import threading
 import anyio
 import pytest
 
-from aiodata import AiodataWarning, Dataset, Inbox, InboxClosedError, InboxFullError
+from aiodata import Dataset, Inbox, InboxClosedError, InboxFullError
 from support.ingestion import both_backends, rest  # noqa: F401
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
@@ -89,27 +89,54 @@ async def test_producers_on_other_threads_lose_nothing_across_a_drain():
 
 
 @pytest.mark.parametrize(
-    ("build", "reads", "lost"),
+    ("build", "reads", "delivered"),
     [
-        (lambda ds: ds, 0, 10),
-        (lambda ds: ds, 3, 7),
-        (lambda ds: ds.prefetch(4), 3, 7),
-        (lambda ds: ds.batch(4).prefetch(1), 1, 6),
-        (lambda ds: ds.flat_map(lambda n: [n, n]), 3, 9),
+        (lambda ds: ds, 0, 0),
+        (lambda ds: ds, 3, 3),
+        (lambda ds: ds.prefetch(4), 3, 3),
+        (lambda ds: ds.map(abs, 8), 3, 3),
+        (lambda ds: ds.batch(4).prefetch(1), 1, 4),
+        (lambda ds: ds.window(2).prefetch(2), 1, 2),
+        (lambda ds: ds.flat_map(lambda n: [n, n]), 3, 1),
     ],
 )
-async def test_any_other_exit_warns_of_what_was_not_delivered(build, reads, lost):
-    with pytest.warns(AiodataWarning, match=f"^{lost} elements that an Inbox accepted"):
-        async with build(filled(10).dataset()).open() as it:
-            for _ in range(reads):
-                await anext(it)
+async def test_any_other_exit_gives_back_what_was_not_delivered(build, reads, delivered):
+    inbox = filled(10)
+    async with build(inbox.dataset()).open() as it:
+        for _ in range(reads):
+            await anext(it)
+        await anyio.sleep(1)
+    inbox.close()
+    assert await inbox.dataset().to_list() == list(range(delivered, 10))
+
+
+async def test_an_element_goes_back_as_it_was_put_in():
+    inbox = Inbox(2)
+    for text in "ab":
+        inbox.put_nowait({"text": text})
+    inbox.close()
+    async with inbox.dataset().map(lambda row: row.pop("text")).prefetch(2).open() as it:
+        assert await anext(it) == "a"
+        await anyio.sleep(1)
+    assert await inbox.dataset().to_list() == [{"text": "b"}]
+
+
+async def test_a_batch_of_whatever_is_ready_takes_no_more_while_its_reader_is_away():
+    inbox, accepted = Inbox(8), 0
+    inbox.put_nowait(0)
+    async with inbox.dataset().batch(500, timeout=0).open() as it:
+        await anext(it)
+        with anyio.move_on_after(1):
+            while True:
+                await inbox.put(0)
+                accepted += 1
+    assert accepted <= 16
 
 
 async def test_a_second_pipeline_gets_what_the_first_left():
     inbox = filled(5)
     inbox.close()
-    with pytest.warns(AiodataWarning, match="3 are still in it"):
-        assert await inbox.dataset().take(2).to_list() == [0, 1]
+    assert await inbox.dataset().take(2).to_list() == [0, 1]
     assert await inbox.dataset().to_list() == [2, 3, 4]
 
 

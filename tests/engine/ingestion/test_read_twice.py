@@ -4,7 +4,7 @@ from collections import deque
 
 import pytest
 
-from aiodata import AiodataError, AiodataWarning, Dataset, Inbox
+from aiodata import AiodataError, Dataset, Inbox
 
 
 def odd(x):
@@ -57,7 +57,7 @@ TWICE = {
 async def test_branches_with_different_filters_are_refused(way, make, made_twice):
     source = make()
     first = source.dataset()
-    with pytest.raises(AiodataError, match=r"is read twice.*aiodata\.route"):
+    with pytest.raises((AiodataError, ValueError), match=r"one reader.*aiodata\.route"):
         await everything(TWICE[way](first, source.dataset() if made_twice else first))
     assert await everything(source.dataset()) == list(range(100))
 
@@ -73,22 +73,22 @@ async def test_readers_that_share_the_work_or_take_turns_are_allowed(make):
     assert await everything(apart) == list(range(100))
 
 
-async def test_branches_with_different_functions_are_warned_of():
+async def test_branches_with_different_functions_are_refused_too():
     source = Broker().dataset()
-    with pytest.warns(AiodataWarning, match="only one of the branches.*route"):
-        assert len(await everything(Dataset.merge(source.map(odd), source.map(even)))) == 100
+    with pytest.raises(AiodataError, match="only one of the branches.*route"):
+        await everything(Dataset.merge(source.map(odd), source.map(even)))
 
 
-async def test_two_open_pipelines_with_different_filters_are_warned_of():
+async def test_two_open_pipelines_with_different_filters_are_refused_too():
     source = Broker().dataset()
     async with source.filter(odd).open():
-        with pytest.warns(AiodataWarning, match="also read elsewhere.*route"):
+        with pytest.raises(AiodataError, match="also read elsewhere.*route"):
             await source.filter(even).open().aclose()
     await source.filter(even).open().aclose()
 
 
-async def test_inner_datasets_with_different_filters_are_warned_of():
+async def test_inner_datasets_with_different_filters_are_refused_too():
     inbox = full_inbox()
     ds = Dataset.from_sequence([odd, even]).interleave(lambda keep: inbox.dataset().filter(keep))
-    with pytest.warns(AiodataWarning, match="also read elsewhere.*route"):
+    with pytest.raises(AiodataError, match="also read elsewhere.*route"):
         await everything(ds)

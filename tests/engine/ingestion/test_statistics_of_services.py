@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from aiodata import AiodataWarning, Dataset, Inbox
+from aiodata import Dataset, Inbox
 from support.loops import on_every_loop, until
 
 
@@ -73,7 +73,7 @@ async def test_a_full_drain_leaves_nothing_to_count():
 async def test_what_an_inbox_did_not_deliver_is_counted():
     inbox = Inbox(5)
     inbox.put_nowait(1)
-    with pytest.warns(AiodataWarning, match="not delivered"):
-        async with inbox.dataset().open() as it:
-            pass
-    assert counts(it) == {"inbox": {"undelivered": 1}}
+    async with inbox.dataset().batch(2).open() as it:
+        with anyio.move_on_after(1):
+            await anext(it)
+    assert counts(it) == {"inbox": {"returned": 1}}

@@ -4,11 +4,12 @@ import asyncio
 import threading
 from collections import deque
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from aiodata import AiodataWarning, Dataset, OptimizationOptions, Options
+from aiodata import CheckpointError, Dataset, OptimizationOptions, Options, Retry
 from support.loops import until
 from support.streams import head, rest, saved_after
 
@@ -87,25 +88,99 @@ async def test_a_reduce_function_may_change_its_group():
     assert first + await rest(ds, state) == await ds.to_list()
 
 
-async def test_a_change_to_an_input_too_large_to_copy_is_warned_of():
-    large = Dataset.range(1).map(lambda _: list(range(300_000)))
+async def test_a_long_list_that_the_function_uses_up_resumes_exactly():
+    ds = Dataset.range(1).map(lambda _: list(range(300_000))).flat_map(popped).take(9)
+    first, state = await saved_after(ds.prefetch(0), 5)
+    assert first + await rest(ds, state) == await ds.to_list()
+
+
+async def test_a_change_to_an_input_too_large_to_copy_is_refused():
+    def scaled(array):
+        array += 1
+        yield from array
+
+    large = Dataset.range(1).map(lambda _: np.zeros(1 << 20))
     await saved_after(large.flat_map(iter), 5)
-    with pytest.warns(AiodataWarning, match="may have changed an input"):
-        await saved_after(large.flat_map(popped), 5)
+    with pytest.raises(CheckpointError, match="may have changed an input"):
+        await saved_after(large.flat_map(scaled), 5)
 
 
-async def test_a_function_that_turns_lazy_after_many_lists_is_warned_of_only_for_that_input():
+async def test_a_function_that_turns_lazy_after_many_lists_is_refused_only_for_that_input():
     ds = Dataset.range(22).map(lambda n: [n] * 9).flat_map(lambda x: popped(x) if x[0] > 19 else [])
-    # Without the GIL, warning filters belong to the context, which a pipeline copies as it opens.
-    with pytest.warns(AiodataWarning, match="may have changed an input") as caught:
-        async with ds.prefetch(0).open() as it:
-            await anext(it)
+    async with ds.prefetch(0).open() as it:
+        await anext(it)
+        with pytest.raises(CheckpointError, match="may have changed an input"):
             await it.checkpoint()
-            assert len(caught) == 1
-            await head(it, 10)
-            state = await it.checkpoint()
-    assert len(caught) == 1
+        await head(it, 10)
+        state = await it.checkpoint()
     assert await rest(ds, state) == [21] * 7
+
+
+def prompts():
+    return Dataset.range(40).map(lambda n: {"n": n, "prompt": "hi"})
+
+
+@pytest.mark.parametrize("calls", [None, 4])
+async def test_a_running_call_is_saved_with_its_input_as_it_was(calls):
+    began, go_on = asyncio.Event(), asyncio.Event()
+
+    async def ask(row):
+        row["prompt"] = "Translate: " + row["prompt"]
+        if row["n"] == 30:
+            began.set()
+            await go_on.wait()
+        return row["prompt"]
+
+    ds = prompts().map(ask, calls).prefetch(40)
+    async with ds.open() as it:
+        await began.wait()
+        state = await it.checkpoint(wait=False)
+    go_on.set()
+    assert await rest(ds, state) == ["Translate: hi"] * 40
+
+
+@pytest.mark.parametrize("calls", [None, 4])
+async def test_a_failed_call_is_saved_with_its_input_as_it_was(calls):
+    failed = threading.Event()
+
+    def ask(row):
+        row["prompt"] = "Translate: " + row["prompt"]
+        if row["n"] == 30 and not failed.is_set():
+            failed.set()
+            raise OSError
+        return row["prompt"]
+
+    ds = prompts().map(ask, calls).prefetch(40)
+    async with ds.open() as it:
+        await asyncio.to_thread(failed.wait)
+        state = await it.checkpoint()
+    assert await rest(ds, state) == ["Translate: hi"] * 40
+
+
+@pytest.mark.parametrize("calls", [None, 2])
+@pytest.mark.parametrize("make", [lambda: {"seen": []}, lambda: SimpleNamespace(seen=[])])
+async def test_each_retry_gets_the_input_as_it_was(make, calls):
+    lengths = []
+
+    def attempt(row):
+        seen = row["seen"] if isinstance(row, dict) else row.seen
+        seen.append(1)
+        lengths.append(len(seen))
+        return 1 / (len(lengths) == 3)
+
+    await (
+        Dataset.range(1)
+        .map(lambda _: make())
+        .map(attempt, calls, retries=Retry(2, backoff=0))
+        .to_list()
+    )
+    assert lengths == [1, 1, 1]
+
+
+@pytest.mark.parametrize("source", [Dataset.from_sequence, Dataset.from_tensor_slices])
+async def test_each_epoch_gets_the_rows_of_a_list_as_they_were(source):
+    rows = [{"prompt": "hi"}]
+    assert await source(rows).map(lambda row: row.pop("prompt")).repeat(2).to_list() == ["hi"] * 2
 
 
 async def test_an_input_that_contains_itself_is_still_read():

@@ -145,15 +145,24 @@ async def test_a_cache_after_the_shard_is_filled_anew_for_the_new_share(rows):
     assert pooled([seen, *await finished(make, 4, states)]) == sorted(await rows.to_list() * 3)
 
 
-async def test_even_counts_hold_or_are_warned_of():
+@pytest.mark.parametrize("even", ["drop", "pad"])
+@pytest.mark.parametrize("workers", [3, 5])
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda ds: ds.prefetch(4),
+        lambda ds: ds.shuffle(8, seed=0).map(abs, 3),
+        lambda ds: ds.shuffle(5, seed=0).batch(2).prefetch(2),
+        lambda ds: ds.shuffle(5, seed=0).repeat(2).batch(3, drop_remainder=True),
+    ],
+)
+async def test_even_counts_hold(then, workers, even):
     def make(workers, index):
-        return Dataset.range(101).auto_shard(workers, index, even="drop").prefetch(3)
+        return then(Dataset.range(101).auto_shard(workers, index, even=even))
 
     _, states = await stopped(make, [10, 10])
-    assert [len(part) for part in await finished(make, 3, states)] in ([27] * 3, [26] * 3)
-    _, states = await stopped(lambda *worker: make(*worker).batch(2).prefetch(1), [1, 1])
-    with pytest.warns(AiodataWarning, match="may differ by a few despite even="):
-        make(3, 0).batch(2).open(resume=states)
+    parts = await finished(make, workers, states)
+    assert len(set(map(len, parts))) == 1
 
 
 IMPOSSIBLE = {

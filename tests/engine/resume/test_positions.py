@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import aiodata.testing
-from aiodata import AUTOTUNE, AiodataWarning, CheckpointError, Dataset, Options
+from aiodata import AUTOTUNE, CheckpointError, Dataset, Options
+from aiodata.engine.positions import marks
 from support.loops import on_every_loop, until
 
 POSITIONS = Options(checkpoint="positions")
@@ -131,14 +132,16 @@ async def test_ignored_failures_keep_the_place():
     await aiodata.testing.assert_resumable(make)
 
 
-async def test_functions_that_give_something_else_are_reported():
+async def test_functions_that_give_something_else_are_refused(monkeypatch):
+    monkeypatch.setattr(marks, "_LEAST_SECONDS", 60)
+
     def make(keeps):
         return Dataset.range(100).filter(keeps).prefetch(4).with_options(POSITIONS)
 
     async with make(lambda n: True).open() as it:
         await anext(it)
         state = await it.checkpoint()
-    with pytest.warns(AiodataWarning, match="did not give the same element"):
+    with pytest.raises(CheckpointError, match="did not give the same element"):
         await anext(make(lambda n: n % 2).open(resume=state))
     with pytest.raises(CheckpointError, match="did not give the same again"):
         await anext(make(lambda n: False).open(resume=state))

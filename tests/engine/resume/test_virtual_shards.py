@@ -136,8 +136,8 @@ async def test_the_shards_of_a_worker_share_its_processes():
 
 async def test_with_values_each_element_still_comes_once():
     def make(workers, index):
-        ds = Dataset.range(100).auto_shard(workers, index, virtual_shards=SHARDS).map(later, 4)
-        return ds.with_options(Options(checkpoint="values"))
+        ds = Dataset.range(100).auto_shard(workers, index, virtual_shards=SHARDS)
+        return ds.map(later, 4, deterministic=False)
 
     before, states = await steps(make, 2, count=2)
     after, _ = await steps(make, 3, states)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from aiodata import AutotuneOptions, Dataset, Options, stateless
+from aiodata import AutotuneOptions, Dataset, Options, ShardingError, stateless
 from aiodata.elements import stacking
 from aiodata.plan.optimizer.rule import Rule
 from support.optimizing import OPTION_SETS, RULES, only
@@ -246,8 +246,8 @@ async def test_a_worker_computes_only_its_own_batches(rules, computed, nested):
 @every_option_set
 async def test_an_inner_shard_stays_where_the_pipeline_ignores_errors(options):
     inner = Dataset.range(12).map(stateless(not_five)).batch(2).shard(2, 1)
-    batches, _ = await run(Dataset.range(1).flat_map(lambda _: inner).ignore_errors(), options)
-    assert [batch.tolist() for batch in batches] == [[2, 3], [7, 8], [11]]
+    with pytest.raises(ShardingError, match="Shard before the stage that fails"):
+        await run(Dataset.range(1).flat_map(lambda _: inner).ignore_errors(), options)
 
 
 def inner_notes(stats):

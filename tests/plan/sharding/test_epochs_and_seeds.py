@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from aiodata import AiodataWarning, Dataset, Options, ShardingError
+from aiodata import Dataset, Options, ShardingError
 from aiodata.testing import assert_partition
 from support.random_pipelines import late
 from support.streams import head, pooled, rest, shares
@@ -129,14 +129,6 @@ async def test_a_split_by_position_refuses_an_order_that_may_change():
         await part.with_options(Options(deterministic=False)).to_list()
 
 
-@both_shuffles
-def test_take_after_a_reshuffle_warns_once_of_leakage(shuffle):
-    ds = shuffle(Dataset.range(9), 1)
-    with pytest.warns(AiodataWarning, match="leak"):
-        ds.take(3)
-    ds.skip(3)
-
-
 async def test_a_global_shuffle_of_a_billion_starts_in_constant_memory():
     ds = Dataset.range(10**9).global_shuffle(0).auto_shard(8, 3)
     await head(ds.open(epoch=0), 1)  # imports
@@ -207,3 +199,59 @@ async def test_sampling_keeps_its_weights_also_after_an_input_has_ended():
         counts = np.bincount(await head(it, 4050))
     assert len(counts) == 3 and counts[0] == 50
     assert is_plausible(counts[1:], np.array([1000, 3000]), 1)
+
+
+@both_shuffles
+@pytest.mark.parametrize("between", [lambda ds: ds, lambda ds: ds.map(abs).batch(2)])
+def test_take_and_skip_at_one_place_after_a_reshuffle_are_refused(shuffle, between):
+    ds = between(shuffle(Dataset.range(9), 1))
+    ds.take(3), ds.skip(2).take(2)
+    with pytest.raises(ValueError, match=r"Use split\(\)"):
+        ds.skip(3)
+
+
+@pytest.mark.parametrize("size", [20, 5000])
+@pytest.mark.parametrize(
+    "shuffle",
+    [
+        lambda ds, again: ds.global_shuffle(3, again),
+        lambda ds, again: ds.skip(1).global_shuffle(3, again).map(abs),
+        lambda ds, again: ds.shuffle(10, 3, again).map(abs),
+    ],
+)
+def test_the_parts_of_a_split_keep_their_members_and_change_their_order(shuffle, size):
+    numbers = Dataset.from_sequence(list(range(size)))
+    parts, fixed = (shuffle(numbers, again).split([0.5, 0.5]) for again in (True, False))
+    for part, members in zip(parts, fixed, strict=True):
+        first, second = list(part), list(part)
+        assert first != second and sorted(first) == sorted(second) == sorted(members)
+
+
+def test_noise_before_a_split_is_new_in_each_epoch():
+    part, _ = Dataset.range(9).random_map(lambda x, rng: x + rng.random(), 0).split([0.5, 0.5])
+    first, second = list(part), list(part)
+    assert first != second and list(map(int, first)) == list(map(int, second))
+
+
+@pytest.mark.parametrize(
+    "moving",
+    [
+        lambda ds: ds.shuffle(4, seed=0).batch(2),
+        lambda ds: ds.random_map(lambda x, rng: rng.random(), 0).filter(lambda x: x < 0.5),
+    ],
+)
+def test_a_split_of_positions_that_move_in_each_epoch_is_refused(moving):
+    with pytest.raises(ValueError, match="Split before it, or pass key="):
+        moving(Dataset.range(9)).split([0.5, 0.5])
+
+
+@pytest.mark.parametrize("passes", [lambda ds: ds, lambda ds: ds.shuffle(3, seed=0)])
+async def test_an_endless_repeat_goes_on_where_a_share_is_empty(passes):
+    ds = passes(Dataset.range(2)).auto_shard(4, 3).repeat()
+    async with ds.open() as it:
+        found = [await anext(it) for _ in range(5)]
+        state = await it.checkpoint()
+    async with ds.open(resume=state) as it:
+        found += [await anext(it) for _ in range(5)]
+    assert sorted(found) == [0] * 5 + [1] * 5
+    assert await passes(Dataset.range(2)).auto_shard(4, 3).filter(callable).repeat().to_list() == []

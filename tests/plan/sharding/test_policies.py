@@ -72,8 +72,7 @@ async def test_enumerated_shuffled_names_need_a_seed(files):
 
 async def test_held_out_files_stay_out_under_file(tmp_path):
     names = Dataset.list_files(write_files(tmp_path / "data", [1] * 100), True, 3)
-    with pytest.warns(AiodataWarning, match="leak"):
-        train = aiodata.read_jsonl(names.take(80)).with_options(policy("FILE"))
+    train = aiodata.read_jsonl(names.take(80)).with_options(policy("FILE"))
     found = pooled(await shares(train, 4))
     assert found == sorted(await train.to_list()) and len(set(found)) == 80
 
@@ -230,13 +229,13 @@ VARYING = {
 
 
 @pytest.mark.parametrize("name", VARYING)
-def test_a_sequence_that_differs_between_workers_is_refused_or_warned_of(name):
+def test_a_sequence_that_differs_between_workers_is_refused(name):
     make, fix = VARYING[name]
     for ds in (make(), hinted(make()).with_options(policy("HINT"))):
         with pytest.raises(ShardingError, match=rf"stage '{name}.*created at .*{fix}"):
             ds.auto_shard(2, 0).open()
         ds.auto_shard(1, 0).explain()
-    with pytest.warns(AiodataWarning, match=rf"will lose and repeat elements: stage '{name}"):
+    with pytest.raises(ShardingError, match=rf"would lose and repeat elements: stage '{name}"):
         make().shard(2, 0).explain()
 
 
@@ -246,13 +245,12 @@ def test_options_that_give_up_the_order_count_even_after_auto_shard():
         ds.open()
 
 
-async def test_an_inner_dataset_that_differs_between_workers_is_refused_or_warned_of():
+async def test_an_inner_dataset_that_differs_between_workers_is_refused():
     ds = Dataset.range(4).flat_map(lambda _: Dataset.range(9).shuffle(9, name="inside"))
     with pytest.raises(ShardingError, match=r"'inside'.*give it a seed"):
         await ds.auto_shard(2, 0).ignore_errors().to_list()
-    with pytest.warns(AiodataWarning, match="will lose and repeat") as caught:
+    with pytest.raises(ShardingError, match="would lose and repeat"):
         await ds.shard(2, 0).to_list()
-    assert len(caught) == 1
     assert len(await ds.auto_shard(1, 0).to_list()) == 36
 
 
@@ -260,14 +258,6 @@ def test_a_parallel_map_that_every_worker_repeats_is_warned_of():
     with pytest.warns(AiodataWarning, match=r"every worker runs stage 'map.*stateless.*SHARD_HINT"):
         Dataset.range(9).map(lambda x: -x, 2).auto_shard(2, 0).explain()
     Dataset.range(9).map(stateless(lambda x: -x), 2).auto_shard(2, 0).explain()
-
-
-def test_an_earlier_ignore_errors_is_warned_of(files):
-    with pytest.warns(AiodataWarning, match="'ignore_errors'.* shifts its positions"):
-        Dataset.range(9).map(picky).ignore_errors().auto_shard(2, 0).explain()
-    names = Dataset.list_files(files).map(str).ignore_errors()
-    with pytest.warns(AiodataWarning, match="'ignore_errors'.* shifts its positions"):
-        aiodata.read_jsonl(names).with_options(policy("FILE")).auto_shard(2, 0).explain()
 
 
 async def test_a_failure_on_one_worker_does_not_shift_positions_if_ignored_after_the_shard():
@@ -341,8 +331,9 @@ async def test_options_after_auto_shard_count():
     ]
 
 
-def test_auto_shard_over_a_manual_shard_warns_and_over_itself_is_refused():
-    with pytest.warns(AiodataWarning, match="splits again"):
+def test_auto_shard_over_the_same_manual_shard_or_over_itself_is_refused():
+    assert list(Dataset.range(9).shard(3, 0).auto_shard(2, 0)) == [0, 6]
+    with pytest.raises(ShardingError, match="would divide that again"):
         Dataset.range(9).shard(2, 0).auto_shard(2, 0).explain()
     with pytest.raises(ShardingError, match="after another auto_shard"):
         Dataset.range(9).auto_shard(2, 0).auto_shard(2, 0).open()
@@ -395,3 +386,21 @@ def test_even_means_data_for_auto_and_is_refused_by_file(files):
     assert "chose DATA, since even= needs equal counts" in ds.explain()
     with pytest.raises(ShardingError, match="cannot give even='drop'"):
         ds.with_options(policy("FILE")).open()
+
+
+def fails_on_the_first_worker(index):
+    return Dataset.range(20).map(lambda n: n if index or n != 3 else 1 / 0)
+
+
+@pytest.mark.parametrize("between", [lambda ds: ds, lambda ds: ds.map(abs, 2).prefetch(2)])
+def test_a_failure_on_one_worker_before_the_shard_costs_no_other_element(between):
+    shares = [between(fails_on_the_first_worker(i).ignore_errors()).shard(3, i) for i in range(3)]
+    assert sorted(x for share in shares for x in share) == [n for n in range(20) if n != 3]
+
+
+def test_an_ignored_failure_whose_position_cannot_be_kept_for_the_shard_is_refused():
+    failing = fails_on_the_first_worker(0)
+    with pytest.raises(ShardingError, match="Shard before ignore_errors"):
+        failing.ignore_errors().batch(2).auto_shard(2, 0).open()
+    with pytest.raises(ShardingError, match="Shard before the stage that fails"):
+        list(failing.filter(bool).ignore_errors().auto_shard(2, 0))

@@ -87,7 +87,7 @@ class Caller:
             self._resource = LocalResource(stage, call, call.resource)
             if not stage.context.path:
                 self._resource = stage.run.shared.setdefault(
-                    (stage.identity, LocalResource), self._resource
+                    (stage.sharing_key, LocalResource), self._resource
                 )
             fn = self._resource.call
         if node.has_attempts:

@@ -76,7 +76,7 @@ class SharingStage(ParallelStage):
         self._server: _CallServer | None = None
 
     async def _first_lanes(self) -> Lanes:
-        shared, name = self.run.shared, (self.identity, _CallServer)
+        shared, name = self.run.shared, (self.sharing_key, _CallServer)
         if name not in shared or shared[name].work.fault is not None:
             shared[name] = _CallServer(self._whole, self.context)
         self._server = server = shared[name]
@@ -103,6 +103,6 @@ class SharingStage(ParallelStage):
         if server is not None:
             server.clients.discard(self.work)
             if not server.clients:
-                self.run.shared.pop((self.identity, _CallServer), None)
+                self.run.shared.pop((self.sharing_key, _CallServer), None)
                 await server.close()
         await super().release()

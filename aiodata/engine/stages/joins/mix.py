@@ -110,6 +110,9 @@ class _MixStage(JoiningStage):
         self.count += 1
         self.meter.count(self.node.names[number], round(cost))
 
+    def may_go_on(self) -> bool:
+        return self.node.may_grow
+
     def state(self, snapshot: Snapshot) -> State:
         number, chunk = self.unweighed
         snapshot.hold_at(self.node.inputs[number].key, chunk)

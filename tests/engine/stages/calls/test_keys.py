@@ -1,6 +1,7 @@
 """map(key=): calls with equal keys run one at a time, in order."""
 
 import random
+import threading
 import time
 import weakref
 from collections import Counter, defaultdict
@@ -178,3 +179,16 @@ async def test_each_key_stays_in_order_across_checkpoints(deterministic, wait):
         assert all(calls == sorted(calls) for calls in ledger.done.values())
     assert Counter(found) == Counter(range(120))
     assert sorted(found, key=ledger.key) == sorted(range(120), key=ledger.key)
+
+
+def test_a_thread_that_ran_out_of_time_is_not_overtaken_within_its_key():
+    stored, timed_out = [], threading.Event()
+
+    def store(number):
+        if not stored and not timed_out.is_set():
+            timed_out.wait()
+        stored.append(number)
+
+    retry = Retry(50, backoff=0, when=lambda _: timed_out.set() or True)
+    list(Dataset.range(3).map(store, 4, key=lambda _: 0, timeout=0.05, retries=retry))
+    assert stored == sorted(stored) and set(stored) == {0, 1, 2}

@@ -186,3 +186,32 @@ async def test_the_optimizer_keeps_a_resource_to_its_own_function():
     times = aiodata.stateless(lambda x, by: x * by)
     ds = Dataset.range(3).map(lambda x: x + 1).map(times, resource=lambda: nullcontext(2)).map(str)
     assert await ds.with_options(OPTION_SETS["on"]).to_list() == ["2", "4", "6"]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_resource_that_is_entered_while_the_pipeline_closes_is_left(backend):
+    events = []
+
+    async def main():
+        loading, loaded = anyio.Event(), anyio.Event()
+
+        @asynccontextmanager
+        async def model():
+            loading.set()
+            with anyio.CancelScope(shield=True):
+                await loaded.wait()
+            yield
+            await anyio.sleep(0.001)
+            events.append("left")
+
+        async def finish_loading():
+            await anyio.wait_all_tasks_blocked()
+            loaded.set()
+
+        async with anyio.create_task_group() as tasks:
+            async with Dataset.range(5).map(lambda x, _: x, resource=model).open():
+                await loading.wait()
+                tasks.start_soon(finish_loading)
+
+    anyio.run(main, backend=backend)
+    assert events == ["left"]
