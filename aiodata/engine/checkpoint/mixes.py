@@ -16,8 +16,10 @@ from aiodata.plan.tree import walk
 
 
 def carry_over_weights(plan: Node, checkpoints: list[State]) -> None:
+    # After a change of workers, even a single one passes over what the old ones had delivered.
+    was_shared = any(each["workers"] > 1 or each["deal"] for each in checkpoints)
     for shard in walk(plan):
-        if isinstance(shard, Shard) and shard.count > 1:
+        if isinstance(shard, Shard) and (shard.count > 1 or (shard.automatic and was_shared)):
             for mix in walk(shard):
                 if isinstance(mix, Mix):
                     _carry_over(plan, mix, checkpoints)
@@ -25,25 +27,25 @@ def carry_over_weights(plan: Node, checkpoints: list[State]) -> None:
 
 def _carry_over(plan: Node, mix: Mix, checkpoints: list[State]) -> None:
     states = [s for each in checkpoints for s in _states_of(mix.key, each["epochs"].values())]
-    known = [state for state in states if "weights" in state]  # version 2 has none
-    if all(state["weights"] == mix.weights_at(state["delivered"]) for state in known):
+    if not states or any("weights" not in state for state in states):  # version 2 has none
         return
+    is_same = all(state["weights"] == mix.weights_at(state["delivered"]) for state in states)
     repeats = any(isinstance(n, Repeat) and mix in walk(n) for n in walk(plan))
     in_one_pass = not repeats and len({each["epoch"] for each in checkpoints}) == 1
-    can_go_on = all(
-        "until" not in state and state["weights"].keys() <= {*mix.names} for state in known
-    )
     is_complete = len(checkpoints) == checkpoints[0]["workers"] <= len(states)
-    if not (in_one_pass and can_go_on and is_complete) or callable(mix.weights):
+    earlier = [state.get("earlier", state["weights"]) for state in states]
+    can_go_on = all(each == earlier[0] for each in earlier) and earlier[0].keys() <= {*mix.names}
+    if in_one_pass and is_complete and can_go_on and not callable(mix.weights):
+        until = max(max(state["count"], state.get("until", 0)) for state in states)
+        for state in states:
+            state.update(earlier=earlier[0], until=until)
+    elif not is_same:
         raise CheckpointError(
             f"{mix.place} has other weights or datasets than the checkpoint, and comes before the "
             "shard, so the workers would disagree about the mixture. Resume from the list of all "
             "workers' states, and give a dataset weight 0 to leave it out; or put auto_shard on "
             "each dataset of the mix"
         )
-    until = max(state["count"] for state in states)
-    for state in states:
-        state.update(earlier=state["weights"], until=until)
 
 
 def _states_of(key: int, snapshots: Any) -> Iterator[State]:

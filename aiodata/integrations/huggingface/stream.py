@@ -15,11 +15,13 @@ import numpy as np
 from aiodata.dataset import Dataset
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Stage, runs
-from aiodata.engine.stages.sources.lookup import LOOKS_UP, GatherStage, Items, positions
+from aiodata.engine.stages.sources.lookup import GatherStage, Items
 from aiodata.integrations.huggingface.table import is_plain
 from aiodata.log import advise
 from aiodata.plan.calls.functions import stateless
 from aiodata.plan.node import Trait, plan_node
+from aiodata.plan.nodes.numbers import positions
+from aiodata.plan.random_access import LOOKS_UP
 from aiodata.plan.sharding.launcher import ALONE, workers_so_far
 
 # The library has no public way to list a stream's steps, so they go by their classes' names.

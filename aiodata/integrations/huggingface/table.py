@@ -21,8 +21,9 @@ from aiodata.elements.stacking import stack_leaves
 from aiodata.elements.structure import transpose_fields
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Stage, runs
-from aiodata.engine.stages.sources.lookup import GatherStage, Indexed, Items, items, positions
+from aiodata.engine.stages.sources.lookup import GatherStage, Indexed, Items, items
 from aiodata.plan.node import Node, Trait
+from aiodata.plan.nodes.numbers import positions
 
 _MOST_ROWS = 128  # to make in one go, on the loop
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
