@@ -33,7 +33,7 @@ def _carry_over(plan: Node, mix: Mix, checkpoints: list[State]) -> None:
     repeats = any(isinstance(n, Repeat) and mix in walk(n) for n in walk(plan))
     in_one_pass = not repeats and len({each["epoch"] for each in checkpoints}) == 1
     is_complete = len(checkpoints) == checkpoints[0]["workers"] <= len(states)
-    earlier = [state.get("earlier", state["weights"]) for state in states]
+    earlier: list[Any] = [state.get("earlier", state["weights"]) for state in states]
     can_go_on = all(each == earlier[0] for each in earlier) and earlier[0].keys() <= {*mix.names}
     if in_one_pass and is_complete and can_go_on and not callable(mix.weights):
         until = max(max(state["count"], state.get("until", 0)) for state in states)

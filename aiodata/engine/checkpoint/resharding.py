@@ -22,6 +22,9 @@ Passes = dict[int, State]  # snapshots by epoch or pass; a pass that is missing 
 _SAME_COUNT = Trait.ONE_TO_ONE | Trait.SHUFFLES
 
 REFUSAL = "cannot resume on another number of workers"
+NEEDS_VIRTUAL_SHARDS = (
+    f'{REFUSAL}: with Options(checkpoint="positions") that needs auto_shard(virtual_shards=...)'
+)
 
 
 class Resharder:
@@ -48,6 +51,8 @@ class Resharder:
     def visit(self, node: Node) -> None:
         node = past_transparent(node)
         key, before, grouping = node.key, self.old, self._grouping
+        if any(old and key in old.rewinds for old in before):  # left from an earlier resume
+            raise CheckpointError(NEEDS_VIRTUAL_SHARDS)
         if grouping is not None and not gives_siblings(node, grouping):
             self._grouping = None
         if self._grouping is not None and key not in self._bundled:

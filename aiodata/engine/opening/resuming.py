@@ -7,7 +7,7 @@ from typing import Any
 
 from aiodata.engine.checkpoint.mixes import carry_over_weights
 from aiodata.engine.checkpoint.moved_paths import with_moved_paths
-from aiodata.engine.checkpoint.resharding import REFUSAL, Passes, reshard_epochs
+from aiodata.engine.checkpoint.resharding import NEEDS_VIRTUAL_SHARDS, Passes, reshard_epochs
 from aiodata.engine.checkpoint.stored import (
     read_checkpoint,
     refuse_unresumable,
@@ -157,10 +157,7 @@ class Resumption:
 
 def refuse_positions_on_other_workers(plan: Node) -> None:
     if not any(isinstance(node, VirtualShards) for node in walk(plan)):
-        raise CheckpointError(
-            f'{REFUSAL}: with Options(checkpoint="positions") that needs '
-            "auto_shard(virtual_shards=...)"
-        )
+        raise CheckpointError(NEEDS_VIRTUAL_SHARDS)
 
 
 def _check_complete(states: list[State], placed: Placed) -> None:
