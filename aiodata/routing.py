@@ -34,7 +34,8 @@ async def route(
     {'small': [0, 1], 'large': [2, 3, 4]}
     """
     if not isinstance(source, Dataset | DatasetIterator):
-        raise TypeError(f"source must be a Dataset, or what its open() returns, got {source!r}")
+        kind = type(source).__name__
+        raise TypeError(f"source must be a Dataset, or what its open() returns, got a {kind}")
     if not isinstance(branches, Mapping):
         raise TypeError(f"branches must be a dict of async functions, got {branches!r}")
     if not branches:

@@ -1,5 +1,6 @@
 """Codecs for classes of the standard library."""
 
+from aiodata.elements.structure import PerDocument
 import builtins
 import datetime as dt
 import pathlib
@@ -73,6 +74,7 @@ CODECS: dict[type, Codec] = {
     MappingProxyType: Codec("mappingproxy", _pairs, lambda p: MappingProxyType(_as_dict(p))),
     Counter: Codec("Counter", _pairs, lambda p: Counter(_as_dict(p))),
     defaultdict: Codec("defaultdict", _defaultdict_to_plain, _defaultdict_from_plain),
+    PerDocument: Codec("per_document", list, PerDocument),
     Decimal: Codec("Decimal", str, Decimal),
     Fraction: Codec("Fraction", lambda v: [v.numerator, v.denominator], _spread(Fraction)),
     UUID: Codec("UUID", lambda v: v.bytes, lambda p: UUID(bytes=p)),

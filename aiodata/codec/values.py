@@ -41,14 +41,6 @@ def decode(data: bytes | memoryview, *, allow_pickle: bool = False) -> Any:
     return Reader(data, allow_pickle).read()
 
 
-def decode_without(data: bytes | memoryview, left_out: Collection[str]) -> dict[str, Any]:
-    """An encoded dict with text keys, without the work of decoding the fields in `left_out`.
-
-    >>> decode_without(encode({"small": 1, "large": [0] * 10**5}), {"large"})
-    {'small': 1}
-    """
-    fields: dict[str, Any] = Reader(data, False).read(left_out)
-    return fields
 
 
 def register(

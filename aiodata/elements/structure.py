@@ -25,6 +25,12 @@ LeafMaker = Callable[[list[Any], set[type], FieldPath], Any]
 IMMUTABLE = frozenset({int, float, bool, complex, str, bytes, type(None)})
 
 
+class PerDocument(list[Any]):
+    """A value for each segment of a packed row. Rows differ in their number, so none is stacked."""
+
+    __slots__ = ()
+
+
 @functools.lru_cache(maxsize=1024)
 def kind_of(cls: type) -> Kind:
     """Which kind of structure the instances of `cls` are."""

@@ -1,5 +1,7 @@
 """The stored form of a checkpoint."""
 
+from aiodata.engine.checkpoint.file_records import digest
+from aiodata.migrations.checkpoints import upgraded
 from typing import Any
 
 from aiodata.codec import values
@@ -7,7 +9,7 @@ from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State
 
 _KIND = b"checkpoint"
-_VERSION = 2
+_VERSION = 3
 
 
 def read_checkpoint(data: Any, allow_pickle: bool) -> State:
@@ -18,11 +20,11 @@ def read_checkpoint(data: Any, allow_pickle: bool) -> State:
             f"resume must be the bytes of a checkpoint, or a list of them, got {data!r}"
         )
     try:
-        _, payload = unseal(_KIND, _VERSION, bytes(data))
+        version, payload = unseal(_KIND, _VERSION, bytes(data))
         state: State = values.decode(payload, allow_pickle=allow_pickle)
     except ValueError as error:
         raise CheckpointError(f"cannot read the checkpoint: {error}") from error
-    return state
+    return upgraded(version, state, digest)
 
 
 def write_checkpoint(state: State, allow_pickle: bool) -> bytes:

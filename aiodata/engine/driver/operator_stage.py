@@ -126,7 +126,7 @@ class OperatorStage(HoldingStage):
         if start or self._ready:
             chunk = chunk[start : start + self.want]
         self._outputs_made += len(chunk)
-        return chunk
+        return chunk if self.node.columnar else as_rows(chunk)
 
     async def _read(self) -> Chunk | None:
         """Empty at the end. None if the timer is due, or the operator should flush and go on."""
@@ -161,7 +161,7 @@ class OperatorStage(HoldingStage):
         if outputs is None:
             self._unread += chunk
         elif outputs:
-            self._ready = cast("Chunk", outputs) if self.node.columnar else as_rows(outputs)
+            self._ready = cast("Chunk", outputs)
 
     def _process_unread(self) -> None:
         """Stops at a call that fails or has to be awaited, so that earlier outputs go first."""
@@ -319,7 +319,7 @@ def _reshard(node: OperatorNode, resharder: Resharder) -> None:
 
 
 @reshards(WholeStates)
-def hand_over_states(node: WholeStates, resharder: Resharder) -> None:
+def _hand_over_states(node: WholeStates, resharder: Resharder) -> None:
     """Each old state goes whole to one new worker, which goes on from one and flushes any more."""
     states = resharder.share_held(node, lambda state: [state])
     if states:

@@ -121,12 +121,12 @@ class SourceStage(BufferedStage):
             del elements
 
     async def _read(self) -> Sequence[Any] | None:
-        started = perf_counter()
+        self.meter.waiting_since = started = perf_counter()
         self._is_reading = True
         try:
             elements = await self.source.read()
         finally:
-            self._is_reading = False
+            self._is_reading, self.meter.waiting_since = False, None
             self._changed.notify()
             if self._is_live:
                 self.meter.starved += perf_counter() - started

@@ -5,7 +5,7 @@ from functools import cached_property, reduce
 from typing import Any
 
 from aiodata.elements.fingerprint import fingerprint
-from aiodata.engine.opening.file_records import FileRecord, Identify, ListedFiles, from_version_1
+from aiodata.engine.checkpoint.file_records import FileRecord, Identify, ListedFiles
 from aiodata.engine.opening.preparing import Placed
 from aiodata.engine.positions.placing import first_unordered
 from aiodata.engine.stages.sources.lookup import Items
@@ -67,7 +67,6 @@ class Manifest:
     def check_pipeline(self, state: State) -> None:
         """The datasets of a mix that only one side has are left out."""
         placed, now, was = self.placed, self._signatures, state["pipeline"]
-        was = dict(enumerate(was)) if isinstance(was, list) else was  # version 1 has a list
         if was != now:
             shared = set(map(scope_of, was)) & set(map(scope_of, now))
             for key in sorted(was.keys() | now.keys()):
@@ -78,13 +77,13 @@ class Manifest:
                         f"{was.get(key, 'no more stages')}, this one has "
                         f"{now.get(key, 'no more stages')}{place}"
                     )
-        for key, checksum in state.get("data", {}).items():
+        for key, checksum in state["data"].items():
             if self._data.get(key, checksum) != checksum:
                 raise CheckpointError(
                     f"the data of {placed.nodes[key].place} has changed since the checkpoint, or "
                     "has another order. Build it the same way in every run, as with sorted()"
                 )
-        for key, sizes in state.get("batch_sizes", {}).items():
+        for key, sizes in state["batch_sizes"].items():
             keeps_steps = not state["by_position"] and first_unordered(placed.plan) is None
             if keeps_steps and self._batch_sizes.get(key, sizes) != sizes:
                 raise CheckpointError(
@@ -97,10 +96,7 @@ class Manifest:
 
     def _records(self, state: State) -> Iterator[tuple[ListedFiles, FileRecord]]:
         lists, saved = self._file_lists, state["files"]
-        if isinstance(saved, list):
-            yield from zip(lists.values(), map(from_version_1, saved), strict=True)
-        else:
-            yield from ((lists[key], FileRecord(*saved[key])) for key in lists if key in saved)
+        return ((lists[key], FileRecord(*saved[key])) for key in lists if key in saved)
 
     def moved_files(self, state: State, known: dict[Any, dict[str, str]]) -> dict[str, str]:
         """The new path of each file that has moved. `known` spares the work for later states."""

@@ -11,7 +11,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.run import Run
 from aiodata.engine.core.stage import build
 from aiodata.engine.driver import operator_stage  # noqa: F401
-from aiodata.engine.opening.file_records import Identify
+from aiodata.engine.checkpoint.file_records import Identify
 from aiodata.engine.opening.manifest import Manifest
 from aiodata.engine.opening.preparing import Preparer
 from aiodata.engine.opening.resuming import (
@@ -24,7 +24,8 @@ from aiodata.engine.opening.resuming import (
 from aiodata.engine.running.checkpointer import Checkpointer
 from aiodata.engine.running.host import Host
 from aiodata.engine.running.iterator import DatasetIterator
-from aiodata.engine.running.pipeline import AckMode, OpenPipeline
+from aiodata.engine.running.pipeline import OpenPipeline
+from aiodata.engine.acks.receipts import AckMode
 from aiodata.engine.stages.ordering.shard import GUESSED_EPOCH, out_of_step
 from aiodata.engine.stats.meter import Meter
 from aiodata.errors import AiodataError, CheckpointError
@@ -49,11 +50,11 @@ class Opener:
     def iterator(self, plan: Node, identify: Identify, **settings: Any) -> DatasetIterator[Any]:
         """Opens the plan on an event loop. A large checkpoint is restored on a thread."""
         _check_settings(**settings)
-        if given := large_states(settings["resume"]):
-            return DatasetIterator(
-                partial(self.open, plan, identify, **{**settings, "resume": given})
-            )
-        return DatasetIterator(self.open(plan, identify, **settings))
+        reopen = partial(self.open, plan, identify, **settings)
+        given = large_states(settings["resume"])
+        iterator = DatasetIterator[Any](partial(reopen, resume=given) if given else reopen())
+        iterator._reopen = reopen
+        return iterator
 
     def open(
         self,

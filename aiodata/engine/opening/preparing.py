@@ -54,10 +54,6 @@ class Placed:
             )
         return chosen == "positions"
 
-    @property
-    def warnings(self) -> list[str]:
-        return self.advice
-
     def warn(self) -> None:
         for message in self.advice:
             advise(message)

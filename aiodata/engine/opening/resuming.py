@@ -12,7 +12,7 @@ from aiodata.engine.checkpoint.stored import (
     read_checkpoint,
     refuse_unresumable,
 )
-from aiodata.engine.opening.file_records import Identify
+from aiodata.engine.checkpoint.file_records import Identify
 from aiodata.engine.opening.manifest import Manifest
 from aiodata.engine.opening.preparing import Placed, place
 from aiodata.engine.running.signed_urls import listed_urls
@@ -98,7 +98,7 @@ class Resumption:
         known_moves: dict[Any, dict[str, str]] = {}
         for state in states:
             self._manifest(state["placements"][state["epoch"]]).check_pipeline(state)
-            if "files" in state and (moves := first.moved_files(state, known_moves)):
+            if moves := first.moved_files(state, known_moves):
                 state["epochs"] = with_moved_paths(state["epochs"], moves)
         signed = [state for state in states if state.get("stand_ins")]
         urls = listed_urls(placed.nodes) if signed else {}
@@ -138,7 +138,7 @@ class Resumption:
 
     def _dealt_anew(self, workers: int, index: int) -> Begun:
         states, plan = self._states, self._manifests[0].placed.plan
-        if any(state.get("by_position") for state in states):
+        if any(state["by_position"] for state in states):
             refuse_positions_on_other_workers(plan)
         placements = self._placements(min(state["epoch"] for state in states))
         if any(placements[e] != own for s in states for e, own in s["placements"].items()):

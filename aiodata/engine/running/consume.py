@@ -1,5 +1,7 @@
 """How the library's own consumers read a dataset, or an iterator that the user has opened."""
 
+from functools import partial
+from aiodata.engine.tasks.threads import in_thread
 import math
 from typing import Any, Protocol, runtime_checkable
 
@@ -11,7 +13,7 @@ from aiodata.engine.running.pipeline import OpenPipeline
 from aiodata.engine.stages.live.branch import BranchSource
 from aiodata.errors import AiodataError
 from aiodata.plan.node import Node, Trait
-from aiodata.plan.tree import walk
+from aiodata.plan.tree import find, walk
 
 
 @runtime_checkable
@@ -30,13 +32,18 @@ async def plan_of(source: Readable) -> Node:
         return (await source._restored()).plan
     if not isinstance(source, Openable):
         raise TypeError(
-            f"the first argument must be a Dataset, or what its open() returns, got {source!r}"
+            "the first argument must be a Dataset, or what its open() returns, "
+            f"got a {type(source).__name__}"
         )
     return source._node
 
 
 def is_open(source: Readable) -> bool:
     return isinstance(source, DatasetIterator)
+
+
+def was_read(source: Readable) -> bool:
+    return isinstance(source, DatasetIterator) and source._pipeline.was_read
 
 
 def is_live(plan: Node) -> bool:
@@ -50,7 +57,16 @@ def is_live(plan: Node) -> bool:
 class CommittingIterator(ChunkIterator[Any]):
     @property
     def acknowledges(self) -> bool:
-        return self._pipeline.acknowledges
+        return self._pipeline.receipts.acknowledges
+
+    @property
+    def awaits_commit(self) -> bool:
+        """Whether a source has moved on from the position of the last commit."""
+        return bool(self._pipeline.run.uncommitted)
+
+    @property
+    def suspends(self) -> bool:
+        return self._pipeline.run.suspends
 
     @property
     def is_drained(self) -> bool:
@@ -68,8 +84,8 @@ class CommittingIterator(ChunkIterator[Any]):
     async def chunk_by(self, most: int, deadline: float = math.inf) -> list[Any] | None:
         """None at the deadline, or if the source gives no more until `ack()` is called."""
         with anyio.CancelScope(deadline=deadline) as scope:
-            if self.acknowledges:
-                self._pipeline.on_stall = scope.cancel
+            if self.acknowledges or self._pipeline.receipts.commits:
+                self._pipeline.receipts.on_stall = scope.cancel
             return await self.next_chunk(most)
         # A pipeline that is cleaning up has no checkpoint, and its error is still to come.
         return await self.next_chunk(most) if self._pipeline.run.stopping else None
@@ -86,5 +102,19 @@ def committing(source: Readable, **settings: Any) -> CommittingIterator:
         pipeline = source._pipeline
     else:
         pipeline = source._pipeline(ack="manual", **settings)
-    pipeline.ack_after_commits()
+    pipeline.receipts.wait_for_commits()
     return CommittingIterator(pipeline)
+
+
+async def resuming(
+    source: Readable, checkpoint: bytes | None, allow_pickle: bool, **settings: Any
+) -> CommittingIterator:
+    """The same for a writer that stores checkpoints. A drain leaves a stream's state to the last."""
+    if isinstance(source, DatasetIterator) and not source._pipeline.run.draining:
+        source._pipeline.run.suspends |= find(source._pipeline.plan, Trait.STREAMS) is not None
+    if checkpoint is None:
+        return committing(source, **settings)
+    position = {"resume": checkpoint, "allow_pickle": allow_pickle}
+    if isinstance(source, DatasetIterator):
+        await source._restart(**position)
+    return await in_thread(partial(committing, source, **position, **settings))

@@ -45,7 +45,7 @@ class _Handle:
     def _attach(self, pipeline: OpenPipeline) -> OpenPipeline:
         self._room = pipeline.channel.room
         self._writers = self._room.waiters
-        self._tracked = pipeline.tracked
+        self._tracked, self._receipts = pipeline.tracked, pipeline.receipts
         self._opened, self._items = pipeline, pipeline.channel.items
         return pipeline
 
@@ -115,6 +115,7 @@ async def _close(pipeline: OpenPipeline) -> None:
 class DatasetIterator(_Handle, Generic[T_co]):
     """An open pipeline: an async iterator and an async context manager. See `Dataset.open`."""
 
+    _reopen: Callable[..., OpenPipeline]
     _restoring: Future[OpenPipeline] | None = None
 
     async def _restored(self) -> OpenPipeline:
@@ -126,6 +127,16 @@ class DatasetIterator(_Handle, Generic[T_co]):
             await settled(self._restoring)
         return self._pipeline
 
+    async def _restart(self, **settings: Any) -> None:
+        """For a writer whose sink has a checkpoint. Nothing has been read yet."""
+        earlier = await self._restored()
+        pipeline = await in_thread(partial(self._reopen, **settings))
+        pipeline.run.suspends |= earlier.run.suspends
+        self._attach(pipeline)
+        if earlier.run.draining:
+            pipeline.drain(None)
+        await _close(earlier)
+
     def __aiter__(self) -> Self:
         return self
 
@@ -136,10 +147,10 @@ class DatasetIterator(_Handle, Generic[T_co]):
             if self._writers:
                 self._room.notify()
             if self._tracked:
-                pipeline = self._pipeline
-                if pipeline.received and pipeline.acks_on_read:
-                    pipeline.received.pop().finish()  # each read leaves only one
-                pipeline.received.append(element)
+                receipts = self._receipts
+                if receipts.received and receipts.finishes_on_read:
+                    receipts.received.pop().finish()  # each read leaves only one
+                receipts.received.append(element)
                 return element.value  # type: ignore[no-any-return]
             return element  # type: ignore[no-any-return]
         try:
@@ -162,7 +173,9 @@ class DatasetIterator(_Handle, Generic[T_co]):
         return self._unclocked > 0
 
     async def __aenter__(self) -> Self:
-        (await self._restored()).start()
+        pipeline = await self._restored()
+        if not pipeline.receipts.commits:  # a writer may still have to give it a position
+            pipeline.start()
         return self
 
     async def __aexit__(self, *exception: object) -> None:

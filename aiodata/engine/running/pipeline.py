@@ -1,5 +1,6 @@
 """The consumer's end of a pipeline: everything that the async and the sync iterator share."""
 
+from aiodata.engine.acks.receipts import AckMode, Receipts
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -26,18 +27,9 @@ from aiodata.plan.tree import find
 if TYPE_CHECKING:
     from aiodata.engine.stats.statistics import Stats
 
-AckMode = Literal["auto", "manual"]
-
 CLOSED_UNREAD = "this iterator was closed before its first read. Read it inside its `with` block"
 
 
-def _fail_at_max_unacked(run: Run) -> None:
-    run.abort(
-        AiodataError(
-            "this consumer acknowledges only after it has committed, but the source has "
-            "reached Options.max_unacked. Raise that, or give the writer roll=Roll(...)"
-        )
-    )
 
 
 class OpenPipeline:
@@ -56,10 +48,9 @@ class OpenPipeline:
         self.run = host.run
         self.channel = host.channel
         self.tracked = host.root.tracked
-        self.acks_on_read = ack == "auto"
-        self.received: list[Ticket] = []  # delivered and not yet finished
+        self.receipts = receipts = Receipts(host.run, host.root.node, ack)
         #: Blocking readers take turns, or one could end the run while another has a ticket that
-        #: is no longer in the channel, and not yet in `received` or finished.
+        #: is no longer in the channel, and not yet received or finished.
         self.turn = threading.RLock()
         self.closed = False
         self.waited = 0.0
@@ -67,27 +58,17 @@ class OpenPipeline:
         self._meter = meter
         self._checkpointer = checkpointer
         self._background = background
-        #: Called in a read that would never end, as the source waits for this consumer's ack.
-        self.on_stall: Callable[[], None] | None = None
         self._on_complete = on_complete
         self._failure: BaseException | None = None
         self._reported = False
-        self._was_read = False
-        self.acknowledges = self.tracked and find(host.root.node, Trait.ACKNOWLEDGES) is not None
-        self.commits = find(host.root.node, Trait.COMMITS) is not None
-        self._checkpointed: Ticket | None = None  # `ack` commits the tickets up to this one
-        self._checkpoints = 0  # in progress
-        if self.commits:
-            self.run.suspends = True
-            self.on_stall = self._fail_unless_committing
-            self.run.stall_listeners.add(self.channel.readable)
-        self._abandoned = False
-        self._lends = False
+        self.was_read = False
+        self.run.suspends = receipts.commits
         self.run.drainer = weakref.WeakMethod(self.drain)
         self._started_at: float | None = None
         self._ended_at: float | None = None
         if self.tracked:
-            host.before_exit_checks = self._abandon_received
+            host.before_exit_checks = receipts.abandon
+            self.run.stall_listeners.add(self.channel.readable)
 
     @property
     def epoch(self) -> int:
@@ -105,12 +86,12 @@ class OpenPipeline:
     # Reading.
 
     def before_read(self) -> None:
-        if self.closed and not self._was_read:
+        if self.closed and not self.was_read:
             raise AiodataError(CLOSED_UNREAD)
-        self._was_read = True
+        self.was_read = True
         self.start()
-        if self.received and self.acks_on_read and not self.closed:
-            self.finish_received()
+        if self.receipts.received and self.receipts.finishes_on_read and not self.closed:
+            self.receipts.finish()
 
     def request(self, count: int) -> Callable[[], bool]:
         """Asks for elements, and gives the condition on which to look again."""
@@ -121,21 +102,9 @@ class OpenPipeline:
         return lambda: self._is_readable() or channel.written != written
 
     def _is_readable(self) -> bool:
-        if self.on_stall is not None and self.run.source_waits_for(self._unfinished):
-            self.on_stall()
+        if self.tracked:
+            self.receipts.check_for_stall()
         return self.channel.is_ready() or self.closed
-
-    def _unfinished(self) -> list[Ticket]:
-        return self.received + self.run.uncommitted
-
-    def _fail_unless_committing(self) -> None:
-        if self._checkpointed is None and not self._checkpoints:
-            self.run.abort(
-                AiodataError(
-                    "the source has given Options.max_unacked elements since the last commit. "
-                    "Store a checkpoint() and call ack() more often, or use a writer, which does"
-                )
-            )
 
     def pop(self, most: int) -> list[Any]:
         if self.closed or self._failure is not None:
@@ -143,17 +112,11 @@ class OpenPipeline:
         chunk = self.channel.pop(most)
         if 0 < len(chunk) < most:
             self.channel.misses += 1  # a writer is never starved, yet gains from a larger buffer
-        return self._receive(chunk) if self.tracked else chunk
-
-    @atomic
-    def _receive(self, chunk: list[Any]) -> list[Any]:
-        values = [ticket.value for ticket in chunk]  # first: another reader may finish them
-        self.received += chunk
-        return values
+        return self.receipts.receive(chunk) if self.tracked else chunk
 
     def put_back(self, element: Any) -> None:
         """Undoes the read that has just given `element`."""
-        self.channel.items.appendleft(self.received.pop() if self.tracked else element)
+        self.channel.items.appendleft(self.receipts.received.pop() if self.tracked else element)
 
     def reach_end(self) -> bool:
         """Notes that nothing more will come. True if the host is ending, and worth waiting for."""
@@ -167,9 +130,8 @@ class OpenPipeline:
                 host.complete = True
                 if not self.run.draining:
                     self._on_complete()
-            if (
-                self._lends or (self._unfinished() and self.run.trackers)
-            ) and not self.run.stopping:
+            may_ack = self.receipts.lends or (self.receipts.unfinished() and self.run.trackers)
+            if may_ack and not self.run.stopping:
                 return False  # the consumer may still call ack()
         host.stop()
         return True
@@ -184,62 +146,15 @@ class OpenPipeline:
 
     # Acknowledging, draining and closing.
 
-    def ack_after_commits(self) -> None:
-        """For a writer, whose `ack()` must cover only what it has written."""
-        if self.received and self.acknowledges and not self.acks_on_read:
-            raise AiodataError(
-                "the iterator has given elements that are not acknowledged. Call its ack() before "
-                "passing it to a writer"
-            )
-        self.finish_received()
-        self.acks_on_read = False
-        if self.tracked:
-            self.on_stall = partial(_fail_at_max_unacked, self.run)
-            self.run.stall_listeners.add(self.channel.readable)
-
-    @atomic
-    def finish_received(self) -> None:
-        received, self.received = self.received, []
-        for ticket in received:
-            ticket.finish()
-
-    def lend(self, elements: list[Any]) -> list[Ticket]:
-        """Hands over the tickets of these, the last elements received, if there are tickets.
-
-        The pipeline then stays open after its end, so that they can still be finished.
-        """
-        if not self.tracked:
-            return []
-        self._lends = True
-        lent = self.received[-len(elements) :]
-        del self.received[-len(elements) :]
-        return lent
-
     def affordable(self) -> int:
         """How many of its elements one more buffer may hold."""
         root = self.host.root
         return self.run.budget.elements(root.meter.element_bytes if root else 0)
 
     def ack(self) -> None:
-        if self.run.stopping and self.acknowledges and (self.received or self._abandoned):
-            raise AiodataError(
-                "ack() came after the iterator was closed or had failed, so the last elements "
-                "were not acknowledged"
-            ) from self.run.error
-        self.finish_received()
-        if (last := self._checkpointed) is not None:
-            self._checkpointed, tickets = None, self.run.uncommitted
-            count = tickets.index(last) + 1
-            for ticket in tickets[:count]:
-                ticket.finish()
-            del tickets[:count]
+        self.receipts.ack()
         if self.host.complete or self._failure is not None:
             self.host.stop()
-
-    def _abandon_received(self) -> None:
-        """After the last ack: an Inbox counts these as delivered, and no source hears of them."""
-        self._abandoned = bool(self.received)
-        self.finish_received()
 
     def drain(self, timeout: float | None) -> None:
         seconds = arguments.optional_seconds("timeout", timeout, allow_zero=True)
@@ -276,17 +191,17 @@ class OpenPipeline:
         self._checkpointer.refuse_if_unresumable()
         refuse_if_draining(self.run)
         if self.host.complete:
-            self._checkpointed = self.run.uncommitted[-1] if self.run.uncommitted else None
+            self.receipts.checkpointed(next(reversed(self.run.uncommitted), None))
             yield None
             return
         self.start()
-        self._checkpoints += 1
+        self.receipts.checkpoints += 1
         try:
             yield (future := self.host.submit(lambda: self._checkpointer.take(self.host, request)))
-            if future.done() and future.exception() is None and request.covers is not None:
-                self._checkpointed = request.covers if request.covers.open else None
+            if future.done() and future.exception() is None:
+                self.receipts.checkpointed(request.covers)
         finally:
-            self._checkpoints -= 1
+            self.receipts.checkpoints -= 1
             request.withdrawn = True
             self.run.call_ended.notify()
 

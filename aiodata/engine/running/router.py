@@ -25,7 +25,7 @@ class Router:
         self._consumers = consumers
         self._key = key
         self._junction = Junction(
-            source.run, tracked=source.tracked, acknowledges=source.acknowledges
+            source.run, tracked=source.tracked, acknowledges=source.receipts.acknowledges
         )
         self._branches = {name: Branch(name, self._junction) for name in consumers}
         self._results: dict[Hashable, Any] = {}
@@ -99,7 +99,7 @@ class Router:
                 await self._junction.changed.wait(lambda: self._room() > 0)
                 if not (chunk := await elements.next_chunk(max(1, self._room()))):
                     break
-                await self._deal(chunk, source.lend(chunk) or chunk)
+                await self._deal(chunk, source.receipts.lend(len(chunk)) if source.tracked else chunk)
                 del chunk
             if source.closed:
                 raise AiodataError("the iterator was closed while route was reading it")

@@ -207,7 +207,7 @@ def check_repeated_work(plan: Node) -> None:
                 f"elements, as they are divided only after {shard.input.place}. Put the map after "
                 "that stage, and after auto_shard()"
             )
-    if placed.warnings or AutoShardPolicy.DATA not in placed.placement["policies"]:
+    if placed.advice or AutoShardPolicy.DATA not in placed.placement["policies"]:
         return
     for shard in element_shards(placed.plan):
         if node := last_map(shard):

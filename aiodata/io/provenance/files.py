@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from aiodata.engine.opening.file_records import stamp_of
+from aiodata.engine.checkpoint.file_records import stamp_of
 from aiodata.io.provenance.digest import installed_folders
 from aiodata.storage.files import identity, open_stream
 from aiodata.urls import StorageOptions, is_url, redacted

@@ -1,5 +1,7 @@
 """The write loop: reads a pipeline into a sink, commits, and then acknowledges."""
 
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.tree import find
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
@@ -16,6 +18,8 @@ from aiodata.engine.running.consume import (
     committing,
     is_open,
     plan_of,
+    resuming,
+    was_read,
 )
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError, CheckpointError, add_note
@@ -29,6 +33,7 @@ from aiodata.log import logger
 from aiodata.sink import Sink
 
 _CLOSE_SECONDS = 10  # A sink that hangs must not keep a cancelled writer for ever.
+_POSITION_SECONDS = 1.0
 _WRITING_PER_COMMIT = 20  # Without a Roll, a busy stream spends this much more time on writing.
 
 
@@ -61,6 +66,8 @@ async def write(
     try:
         stored = await sink.open()  # First, so that a refusal takes nothing from the source.
         keeps_state = sink.keeps_state and _commits(sink)
+        if not keeps_state:
+            _refuse_positions(plan)
         version = roll.version if roll else None
         job = Job(plan, version, is_open=is_open(ds)) if keeps_state else None
         return await _Writer(sink, job, roll).run(ds, stored)
@@ -71,7 +78,7 @@ async def write(
 
 async def write_set(ds: Readable, encoder: Encoder, target: Target) -> list[str]:
     """Writes files that appear together, at the end of the stream."""
-    await plan_of(ds)
+    _refuse_positions(await plan_of(ds))
     async with ShardSet(target, encoder) as shards:
         await shards.open()  # First, so that a refusal takes nothing from the source.
         async with committing(ds, columns=encoder.takes_columns) as it:
@@ -80,6 +87,15 @@ async def write_set(ds: Readable, encoder: Encoder, target: Target) -> list[str]
             await shards.commit()
             it.ack()
     return shards.paths
+
+
+def _refuse_positions(plan: Node) -> None:
+    if source := find(plan, Trait.COMMITS):
+        raise CheckpointError(
+            f"{source.place} keeps its position in the checkpoint, and this writer stores none, so "
+            "each run would start again. Use one that does: write_table with job=, files with "
+            "roll=, or a Sink that commits its state"
+        )
 
 
 def _commits(sink: Sink[Any]) -> bool:
@@ -100,14 +116,15 @@ class _Writer:
 
     async def run(self, ds: Readable, stored: bytes | None) -> int:
         job = self._job
-        opening = partial(committing, ds, columns=self._sink._takes_columns)
+        self._has_position = find(await plan_of(ds), Trait.COMMITS) is not None
         self._restoring = job is not None and stored is not None
         with self._explaining_refusals():
-            if job and (checkpoint := job.go_on_from(stored)):
-                settings = {"resume": checkpoint, "allow_pickle": self._allow_pickle}
-                it = await in_thread(partial(opening, **settings))
+            checkpoint = job.go_on_from(stored, was_read=was_read(ds)) if job else None
+            columns = self._sink._takes_columns
+            if job and not job.unresumable:
+                it = await resuming(ds, checkpoint, self._allow_pickle, columns=columns)
             else:
-                it = opening()
+                it = committing(ds, columns=columns)
             async with aclosing(it):
                 if job:
                     await in_thread(job.begin)
@@ -141,6 +158,8 @@ class _Writer:
     async def _write_until_due(self, it: CommittingIterator) -> bool:
         """Returns when it is time to commit. False if the stream has ended."""
         gauge, due, deadline = self._gauge, math.inf, math.inf
+        if self._has_position:  # Its source may move on for long without an output.
+            deadline = anyio.current_time() + max(_POSITION_SECONDS, self._longest_wait(0))
         while True:
             if not (chunk := await self._read(it, deadline)):
                 return chunk is None
@@ -154,10 +173,10 @@ class _Writer:
             if gauge.is_full() or now >= deadline:
                 return True
 
-    def _longest_wait(self) -> float:
+    def _longest_wait(self, unbounded: float = math.inf) -> float:
         if self._roll is None:
             return _WRITING_PER_COMMIT * self._commit_seconds
-        return self._roll.seconds or math.inf
+        return self._roll.seconds or unbounded
 
     async def _read(self, it: CommittingIterator, deadline: float) -> list[Any] | None:
         try:
@@ -178,7 +197,7 @@ class _Writer:
     async def _commit(self, it: CommittingIterator, *, at_end: bool = False) -> None:
         try:
             # The last state counts by itself: it says that the job is finished.
-            if self._gauge.elements or (at_end and self._has_last_state()):
+            if self._gauge.elements or it.awaits_commit or (at_end and self._has_last_state()):
                 await self._store(it, at_end=at_end)
             it.ack()
         except AiodataError:
@@ -204,7 +223,7 @@ class _Writer:
         try:
             return await it.checkpoint(allow_pickle=self._allow_pickle, wait=False)
         except CheckpointError as error:
-            if job.is_open and not job.live:  # It may have been drained.
+            if job.is_open and not (job.live or (it.suspends and it.is_drained)):  # It may have been drained.
                 return None
             add_note(
                 error,

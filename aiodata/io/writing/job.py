@@ -69,7 +69,7 @@ class Job:
         self._made_from = Provenance([], [], [], _UNKNOWN)
         self._watched = 0
 
-    def go_on_from(self, stored: bytes | None) -> bytes | None:
+    def go_on_from(self, stored: bytes | None, *, was_read: bool) -> bytes | None:
         """The checkpoint to resume, or None to start afresh."""
         if stored is None:
             return None
@@ -84,8 +84,10 @@ class Job:
             reason = self.unresumable
         elif earlier.checkpoint is None:
             reason = "it was drained, or had no checkpoint"
-        elif self.is_open:
-            reason = "only a Dataset can be resumed, not an iterator that is already open"
+        elif was_read:
+            reason = "the iterator has already been read"
+        elif self.is_open and earlier.finished:
+            reason = "only a Dataset can show that a finished job is the same, not an open iterator"
         else:
             self.was_finished = earlier.finished
             self._earlier = Provenance.of(earlier.made_from) if earlier.made_from else None

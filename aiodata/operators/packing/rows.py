@@ -1,5 +1,6 @@
 """A row that is being filled, and how a checkpoint stores such rows."""
 
+from aiodata.elements.structure import PerDocument
 import zlib
 from collections.abc import Callable
 from operator import attrgetter
@@ -16,12 +17,6 @@ Packed = dict[Any, Any]
 Contents = tuple[list[Array], list[int], list[tuple[Any, ...]], int]
 
 contents: Callable[["Row"], Contents] = attrgetter("arrays", "lengths", "values", "count")
-
-
-class PerDocument(list[Any]):
-    """A value for each segment of a row. Rows differ in their number, so `batch` stacks none."""
-
-    __slots__ = ()
 
 
 class Row:
@@ -152,4 +147,3 @@ def _loaded(plain: Any) -> SavedRows:
 
 
 register(SavedRows, "packed_rows", _stored, _loaded)
-register(PerDocument, "per_document", list, PerDocument)

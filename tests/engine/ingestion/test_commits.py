@@ -1,5 +1,6 @@
 """A source with both a position and `ack`, and operators with timers or named inputs."""
 
+from aiodata import Sink, write
 import asyncio
 import random
 from collections import Counter
@@ -202,3 +203,41 @@ async def test_a_window_keeps_its_elements_unacknowledged_until_their_last_windo
         await anext(it), await anext(it)
         it.ack()
     assert acked == [("a", 0), ("b", 1)]
+
+
+@pytest.mark.parametrize("entered", [False, True])
+def test_a_writer_resumes_an_open_iterator_and_commits_after_a_drain(entered):
+    rows, stored, acked = [], [None], []
+
+    class Table(Sink):
+        async def open(self):
+            self.pending = []
+            return stored[-1]
+
+        async def write(self, elements):
+            self.pending += elements
+
+        async def commit(self, state):
+            rows.extend(self.pending)
+            stored.append(state)
+            self.pending = []
+
+    async def serve(size):
+        totals = log(size, acked).scan(0, lambda total, n: (total + n,) * 2).batch(4, collate=list)
+        it = totals.open()
+        asyncio.get_running_loop().call_later(30, it.drain)
+        await write(await it.__aenter__() if entered else it, Table)
+
+    for size in (2, 6, 8):
+        run_in_virtual_time(serve(size))
+        assert acked == list(range(size))
+    assert rows == [[0, 1, 3, 6], [10, 15, 21, 28]]
+
+
+async def test_a_sink_without_state_is_refused():
+    class Printer(Sink):
+        async def write(self, elements):
+            pass
+
+    with pytest.raises(CheckpointError, match="each run would start again"):
+        await write(log(3, []), Printer)

@@ -6,7 +6,7 @@ import pytest
 
 import aiodata
 from aiodata import CheckpointError, Dataset
-from aiodata.engine.opening import file_records
+from aiodata.engine.checkpoint import file_records
 
 
 def corpus(folder, count):

@@ -309,7 +309,7 @@ class RollingRun(Run):
             self.recipe = draw_recipe(self.draw, sharded=False)
 
     async def check(self):
-        roll = Roll(rows=self.draw.randint(2, 6), seconds=self.draw.choice([None, 5]))
+        roll = Roll(rows=self.draw.randint(2, 6), seconds=self.draw.choice([None, 5]), version=1)
         for patience in (*self.draw.choices([0.01, 1, 30, 60], k=2), None):
             ds = self.build(1, 0, self.draw.randint(1, 10_000))
             with anyio.move_on_after(patience) as scope:

@@ -8,7 +8,7 @@ import pytest
 import aiodata
 from aiodata import CheckpointError, Dataset
 from aiodata.codec.envelope import seal, unseal
-from aiodata.engine.opening import file_records
+from aiodata.engine.checkpoint import file_records
 from support.random_pipelines import write_files
 from support.streams import rest, saved_after
 

@@ -16,7 +16,7 @@ import pytest
 import aiodata
 from aiodata import Dataset, OptimizationOptions, Options
 from aiodata.codec import values
-from aiodata.engine.opening import file_records
+from aiodata.engine.checkpoint import file_records
 from aiodata.io.reading import open_file as reading
 from aiodata.storage import files as storage
 from aiodata.testing import assert_resumable

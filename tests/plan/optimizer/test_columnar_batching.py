@@ -283,9 +283,9 @@ async def test_files_with_other_columns_meet_in_one_batch_as_rows_do(tmp_path):
     pq.write_table(pa.table({"x": [0.5]}), tmp_path / "1")
     pq.write_table(pa.table({"x": [1], "y": [2]}), tmp_path / "2")
     ds = aiodata.read_parquet(tmp_path).repeat(2).batch(3)
-    first, (_, error) = found = await outcome(ds)
-    assert first == exact({"x": np.array([1, 2, 0.5])})
-    assert "only one has 'y'. Fill in missing keys in a map first" in error
+    first, second, _ = found = await outcome(ds)
+    assert first == exact({"x": np.array([1, 2, 0.5]), "y": [None] * 3})
+    assert second == exact({"x": np.array([1, 1, 2]), "y": [2, None, None]})
     assert found == await outcome(ds.with_options(ROWS_ONLY))
 
 

@@ -39,12 +39,6 @@ class FileRecord(NamedTuple):
         return [own[start : start + self.group] for start in range(0, len(own), self.group)]
 
 
-def from_version_1(files: Sequence[tuple[str, str, str | None]]) -> FileRecord:
-    """That version has the path, identity and stamp of every file."""
-    paths = [path for path, _, _ in files]
-    contents = b"".join(_digest([identity]) for _, identity, _ in files)
-    stamps = b"".join(_digest([stamp]) for _, _, stamp in files)
-    return FileRecord(len(paths), "", b"", paths, 1, 0, 1, contents, stamps)
 
 
 class ListedFiles:
@@ -72,7 +66,7 @@ class ListedFiles:
 
     @cached_property
     def _names(self) -> bytes:
-        return _digest([path[len(self._folder) :] for path in self._paths])
+        return digest([path[len(self._folder) :] for path in self._paths])
 
     @cached_property
     def record(self) -> FileRecord:
@@ -130,11 +124,11 @@ class ListedFiles:
     ) -> None:
         def look(group: range) -> None:
             paths = [self._given[position] for position in group]
-            stamp = _digest(list(map(stamp_of, paths)))
+            stamp = digest(list(map(stamp_of, paths)))
             if earlier and stamp == earlier[group][1] != _UNKNOWN:
                 self._known[group] = earlier[group]
             else:
-                self._known[group] = _digest(list(map(self._identity, paths))), stamp
+                self._known[group] = digest(list(map(self._identity, paths))), stamp
 
         unknown = [group for group in groups if group not in self._known]
         if "://" not in self._paths[0]:
@@ -154,7 +148,7 @@ class ListedFiles:
             return "missing"
 
 
-def _digest(texts: Sequence[str | None]) -> bytes:
+def digest(texts: Sequence[str | None]) -> bytes:
     from hashlib import blake2b
 
     if None in texts:

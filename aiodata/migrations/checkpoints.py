@@ -1,0 +1,25 @@
+"""Checkpoints of versions 1 and 2."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Digest = Callable[[Sequence[str | None]], bytes]
+
+
+def upgraded(version: int, state: dict[str, Any], digest: Digest) -> dict[str, Any]:
+    if version == 1:  # It has lists, and the path, identity and stamp of every file.
+        stages = dict(enumerate(state["pipeline"]))
+        keys = [key for key, call in stages.items() if call.startswith(("list_files(", "load("))]
+        records = (_file_record(files, digest) for files in state["files"])
+        files = dict(zip(keys, records, strict=True))
+        state = {**state, "pipeline": stages, "files": files, "by_position": False}
+    if version <= 2:
+        state = {**state, "data": {}, "batch_sizes": {}}
+    return state
+
+
+def _file_record(files: Sequence[tuple[str, str, str | None]], digest: Digest) -> tuple[Any, ...]:
+    paths = [path for path, _, _ in files]
+    contents = b"".join(digest([identity]) for _, identity, _ in files)
+    stamps = b"".join(digest([stamp]) for _, _, stamp in files)
+    return len(paths), "", b"", paths, 1, 0, 1, contents, stamps
