@@ -1,6 +1,5 @@
 """Codecs for classes of the standard library."""
 
-from aiodata.elements.structure import PerDocument
 import builtins
 import datetime as dt
 import pathlib
@@ -16,6 +15,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from aiodata.codec.registry import Codec, Items, Raw, UnsupportedValue
+from aiodata.elements.structure import PerDocument
 
 _FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
 

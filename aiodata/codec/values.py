@@ -1,6 +1,6 @@
 """Values as bytes and back, without pickle. docs/stored-formats.md describes the bytes."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
@@ -39,8 +39,6 @@ def encode_each(values: list[Any], *, allow_pickle: bool = False) -> list[bytes]
 def decode(data: bytes | memoryview, *, allow_pickle: bool = False) -> Any:
     """The value that `encode` was given, or a `ValueError` that says why it cannot be made."""
     return Reader(data, allow_pickle).read()
-
-
 
 
 def register(

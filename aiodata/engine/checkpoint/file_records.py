@@ -39,8 +39,6 @@ class FileRecord(NamedTuple):
         return [own[start : start + self.group] for start in range(0, len(own), self.group)]
 
 
-
-
 class ListedFiles:
     """A list of files as it is now, and the share of it that this worker answers for."""
 

@@ -1,11 +1,11 @@
 """The stored form of a checkpoint."""
 
-from aiodata.engine.checkpoint.file_records import digest
-from aiodata.migrations.checkpoints import upgraded
 from typing import Any
 
 from aiodata.codec import values
+from aiodata.engine.checkpoint.file_records import digest
 from aiodata.errors import CheckpointError
+from aiodata.migrations.checkpoints import upgraded
 from aiodata.plan.node import Node, State
 
 _KIND = b"checkpoint"

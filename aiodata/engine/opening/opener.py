@@ -6,12 +6,13 @@ from typing import Any
 
 from aiodata import arguments
 from aiodata.arguments import AUTOTUNE
+from aiodata.engine.acks.receipts import AckMode
+from aiodata.engine.checkpoint.file_records import Identify
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.run import Run
 from aiodata.engine.core.stage import build
 from aiodata.engine.driver import operator_stage  # noqa: F401
-from aiodata.engine.checkpoint.file_records import Identify
 from aiodata.engine.opening.manifest import Manifest
 from aiodata.engine.opening.preparing import Preparer
 from aiodata.engine.opening.resuming import (
@@ -25,7 +26,6 @@ from aiodata.engine.running.checkpointer import Checkpointer
 from aiodata.engine.running.host import Host
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.running.pipeline import OpenPipeline
-from aiodata.engine.acks.receipts import AckMode
 from aiodata.engine.stages.ordering.shard import GUESSED_EPOCH, out_of_step
 from aiodata.engine.stats.meter import Meter
 from aiodata.errors import AiodataError, CheckpointError

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from aiodata.engine.checkpoint.file_records import Identify
 from aiodata.engine.checkpoint.mixes import carry_over_weights
 from aiodata.engine.checkpoint.moved_paths import with_moved_paths
 from aiodata.engine.checkpoint.resharding import NEEDS_VIRTUAL_SHARDS, Passes, reshard_epochs
@@ -12,7 +13,6 @@ from aiodata.engine.checkpoint.stored import (
     read_checkpoint,
     refuse_unresumable,
 )
-from aiodata.engine.checkpoint.file_records import Identify
 from aiodata.engine.opening.manifest import Manifest
 from aiodata.engine.opening.preparing import Placed, place
 from aiodata.engine.running.signed_urls import listed_urls

@@ -1,8 +1,7 @@
 """How the library's own consumers read a dataset, or an iterator that the user has opened."""
 
-from functools import partial
-from aiodata.engine.tasks.threads import in_thread
 import math
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import anyio
@@ -11,6 +10,7 @@ from aiodata.engine.core.stage import LARGEST_CHUNK
 from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator
 from aiodata.engine.running.pipeline import OpenPipeline
 from aiodata.engine.stages.live.branch import BranchSource
+from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import find, walk

@@ -1,35 +1,28 @@
 """The consumer's end of a pipeline: everything that the async and the sync iterator share."""
 
-from aiodata.engine.acks.receipts import AckMode, Receipts
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from aiodata import arguments
-from aiodata.engine.acks.tickets import Ticket
-from aiodata.engine.core.run import Run
+from aiodata.engine.acks.receipts import AckMode, Receipts
 from aiodata.engine.failures import Suspended
 from aiodata.engine.running.checkpointer import Checkpointer, CheckpointRequest, refuse_if_draining
 from aiodata.engine.running.host import Host
 from aiodata.engine.stats.meter import Meter
-from aiodata.engine.tasks.atomic import atomic
 from aiodata.engine.tasks.threads import result_of
 from aiodata.errors import AiodataError, CheckpointError
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import Node
 from aiodata.plan.numbering import last_node
-from aiodata.plan.tree import find
 
 if TYPE_CHECKING:
     from aiodata.engine.stats.statistics import Stats
 
 CLOSED_UNREAD = "this iterator was closed before its first read. Read it inside its `with` block"
-
-
 
 
 class OpenPipeline:

@@ -99,7 +99,9 @@ class Router:
                 await self._junction.changed.wait(lambda: self._room() > 0)
                 if not (chunk := await elements.next_chunk(max(1, self._room()))):
                     break
-                await self._deal(chunk, source.receipts.lend(len(chunk)) if source.tracked else chunk)
+                await self._deal(
+                    chunk, source.receipts.lend(len(chunk)) if source.tracked else chunk
+                )
                 del chunk
             if source.closed:
                 raise AiodataError("the iterator was closed while route was reading it")

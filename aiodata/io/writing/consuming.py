@@ -1,11 +1,8 @@
 """The write loop: reads a pipeline into a sink, commits, and then acknowledges."""
 
-from aiodata.plan.node import Node, Trait
-from aiodata.plan.tree import find
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import anyio
@@ -30,6 +27,8 @@ from aiodata.io.writing.job import Job
 from aiodata.io.writing.roll import Roll
 from aiodata.io.writing.shard_set import ShardSet
 from aiodata.log import logger
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.tree import find
 from aiodata.sink import Sink
 
 _CLOSE_SECONDS = 10  # A sink that hangs must not keep a cancelled writer for ever.
@@ -223,7 +222,9 @@ class _Writer:
         try:
             return await it.checkpoint(allow_pickle=self._allow_pickle, wait=False)
         except CheckpointError as error:
-            if job.is_open and not (job.live or (it.suspends and it.is_drained)):  # It may have been drained.
+            if job.is_open and not (
+                job.live or (it.suspends and it.is_drained)
+            ):  # It may have been drained.
                 return None
             add_note(
                 error,

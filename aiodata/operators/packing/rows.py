@@ -1,6 +1,5 @@
 """A row that is being filled, and how a checkpoint stores such rows."""
 
-from aiodata.elements.structure import PerDocument
 import zlib
 from collections.abc import Callable
 from operator import attrgetter
@@ -9,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from aiodata.codec.values import register
-from aiodata.elements.structure import detach
+from aiodata.elements.structure import PerDocument, detach
 from aiodata.operators.packing.documents import ADDED, Array, Fields
 
 Packed = dict[Any, Any]

@@ -1,6 +1,5 @@
 """A source with both a position and `ack`, and operators with timers or named inputs."""
 
-from aiodata import Sink, write
 import asyncio
 import random
 from collections import Counter
@@ -8,7 +7,17 @@ from collections import Counter
 import anyio
 import pytest
 
-from aiodata import AiodataError, CheckpointError, Dataset, Operator, Options, ShardingError, Source
+from aiodata import (
+    AiodataError,
+    CheckpointError,
+    Dataset,
+    Operator,
+    Options,
+    ShardingError,
+    Sink,
+    Source,
+    write,
+)
 from support.virtual_time import run_in_virtual_time
 
 
