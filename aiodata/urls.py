@@ -7,6 +7,7 @@ from typing import Any
 StorageOptions = Mapping[str, Any] | None
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
+_CHAIN = re.compile(r"(.*?://(?:[^/]*:[^/]*@|\[[0-9A-Fa-f:]+\])?)(.*?)((?:::.*://.*)?)", re.DOTALL)
 _LINK = re.compile(r"::(?=[\w+.-]+://)")
 # Some libraries name a request by its path and query alone.
 _URL_IN_TEXT = re.compile(
@@ -35,6 +36,17 @@ def is_url(path: str) -> bool:
 
 def is_http(url: str) -> bool:
     return url[:8].lower().startswith(("http://", "https://"))
+
+
+def split_chain(url: str) -> tuple[str, str, str]:
+    """What comes before the path, the path, and the archive or the like that it is in.
+
+    >>> split_chain("zip://d/a.txt::s3://bucket/a.zip")
+    ('zip://', 'd/a.txt', '::s3://bucket/a.zip')
+    """
+    match = _CHAIN.fullmatch(url)
+    assert match is not None
+    return match[1], match[2], match[3]
 
 
 def may_have_secrets(path: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from aiodata.urls import redacted
+from aiodata.urls import without_signature
 
 _PARTS = 8  # of a container
 _LENGTH = 64  # of a text or an array
@@ -22,7 +22,7 @@ def fingerprint(value: Any, checksum: int = 0, depth: int = _DEPTH) -> int:
         if isinstance(value, bytes) and value.startswith(b"http"):
             value = os.fsdecode(value)
         if isinstance(value, str) and "/" in value:  # a path's folder and signature may change
-            value = "/" + redacted(value).rpartition("/")[2]
+            value = "/" + without_signature(value).rpartition("/")[2]
         return zlib.crc32(ascii((len(value), value[:_LENGTH])).encode(), checksum)
     if isinstance(value, int | float | np.number):
         return zlib.crc32(str(hash(value) if value == value else "nan").encode(), checksum)

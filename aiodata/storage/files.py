@@ -5,7 +5,6 @@ import stat
 from contextlib import closing
 from typing import Protocol
 
-from aiodata.errors import not_found as not_found
 from aiodata.formats.base.content import Fetching, Stream, read_at
 from aiodata.urls import StorageOptions, is_url
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from aiodata.storage.calls import DaemonThread
-from aiodata.storage.local.folder import LocalFolder
+from aiodata.storage.local import LocalFolder
 from aiodata.urls import StorageOptions, is_url
 
 
@@ -15,12 +15,11 @@ class Folder(Protocol):
     Await one at a time, on any loop or under `run_blocking`. Call `close` whatever happened.
     """
 
-    async def open(self, lock_name: str, *, lock_remote: bool = False) -> None:
+    async def open(self, lock_name: str) -> None:
         """Make the folder, and keep other writers of the same set out until `close`.
 
-        Raises `FileExistsError` if there is one. A folder on a server is locked only on request.
-        A writer that stalls there can lose its lock, and its `rename`, `put` and `swap` then
-        raise that error too.
+        Raises `FileExistsError` if there is one. On a server, a writer that stalls can lose its
+        lock, and its `rename`, `put` and `swap` then raise that error too.
         """
 
     async def keep_permissions(self, names: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ import aiodata
 from aiodata.formats.lines import LinesEncoder
 from aiodata.formats.tfrecord import TFRecordEncoder
 from aiodata.io.reading import blocks
-from aiodata.storage.local import file as local
+from aiodata.storage import local
 from support.files import write
 from support.loops import until
 from support.streams import until_error

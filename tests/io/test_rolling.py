@@ -15,7 +15,7 @@ import pytest
 import aiodata
 from aiodata import AiodataWarning, CheckpointError, DataLossError, Dataset, Roll
 from aiodata.codec.envelope import seal
-from aiodata.storage.local.folder import LocalFolder
+from aiodata.storage.local import LocalFolder
 
 SAMPLES = Path(__file__).parents[1] / "data"
 FORMATS = [
@@ -267,13 +267,17 @@ async def test_a_job_that_cannot_resume_is_not_written_twice(tmp_path):
         await write(ds, tmp_path)
 
 
-async def test_the_dataset_goes_on_from_the_parts_of_an_open_iterator(tmp_path):
+@pytest.mark.parametrize("opened", [False, True])
+async def test_a_job_goes_on_from_the_parts_of_an_open_iterator(tmp_path, opened):
     with pytest.raises(Boom):
         await write(Dataset.range(10).map(failing_at(9)).open(), tmp_path)
     ds = Dataset.range(10).map(abs)
-    with pytest.raises(FileExistsError, match="only a Dataset can be resumed"):
-        await write(ds.open(), tmp_path)
-    assert await aiodata.read_jsonl(await write(ds, tmp_path)).to_list() == list(range(10))
+    await anext(begun := ds.open())
+    with pytest.raises(FileExistsError, match="has already been read"):
+        await write(begun, tmp_path)
+    await begun.aclose()
+    paths = await write(ds.open() if opened else ds, tmp_path)
+    assert await aiodata.read_jsonl(paths).to_list() == list(range(10))
 
 
 class Opaque:

@@ -45,7 +45,7 @@ def test_a_finished_set_is_replaced_only_when_asked_whatever_its_count(tmp_path,
 KILLED_AT_EVERY_STEP = """
 import itertools, os, signal, sys
 from aiodata.formats.lines import LinesEncoder
-from aiodata.storage.local.folder import LocalFolder
+from aiodata.storage.local import LocalFolder
 from support import files
 
 def write(folder, word):

@@ -145,3 +145,12 @@ def test_a_checkpoint_keeps_its_mode_and_owner(tmp_path):
     before = path.stat().st_uid, path.stat().st_gid
     aiodata.save_checkpoint(path, b"second")
     assert (mode_of(path), path.stat().st_uid, path.stat().st_gid) == (0o640, *before)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs modes")
+async def test_parts_that_are_replaced_keep_their_mode(tmp_path):
+    options = {"roll": aiodata.Roll(rows=2), "overwrite": True}
+    for path in await aiodata.write_jsonl(Dataset.range(3), tmp_path / "t", **options):
+        os.chmod(path, 0o600)
+    paths = await aiodata.write_jsonl(Dataset.range(5), tmp_path / "t", **options)
+    assert list(map(mode_of, paths)) == [0o600] * 3

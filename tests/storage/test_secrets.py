@@ -441,7 +441,7 @@ def sample(name, signature):
     return read(Dataset.list_files(urls[: 70 if name == "long" else 8], shuffle=True, seed=0))
 
 
-@pytest.mark.parametrize("name", ["short", "made"])
+@pytest.mark.parametrize("name", ["short", "made", "long"])
 def test_a_released_checkpoint_that_shows_query_values_resumes(name):
     state = (SAMPLES / f"{name}.state").read_bytes()
     assert list(sample(name, "fresh").open_sync(resume=state)) == list(sample(name, "fresh"))[4:]

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from aiodata.errors import CheckpointError
-from aiodata.urls import redacted
+from aiodata.urls import redacted, without_signature
 
 _MOST_NAMES = 64  # a longer list is recorded by a digest, and a worker checks only its share
 _MOST_GROUPS = 128
@@ -57,14 +57,17 @@ class ListedFiles:
 
     @cached_property
     def _folder(self) -> str:
-        first, last = min(self._paths), max(self._paths)
-        while not last.startswith(folder := first[: first.rfind("/") + 1]):
-            first = folder[:-1]
-        return folder
+        return _common_folder(self._paths)
 
     @cached_property
     def _names(self) -> bytes:
         return digest([path[len(self._folder) :] for path in self._paths])
+
+    def _released_names(self) -> bytes:
+        """The releases digested URLs with the values of their queries."""
+        paths = list(map(without_signature, self._given))
+        start = len(_common_folder(paths))
+        return digest([path[start:] for path in paths])
 
     @cached_property
     def record(self) -> FileRecord:
@@ -86,7 +89,7 @@ class ListedFiles:
                 f"the checkpoint was taken on {saved.length} files, and there are {len(new)} now"
                 + (f": {_changes(old, new)}" if old else f" in {self._folder or '.'}")
             )
-        if old is None and saved.names != self._names:
+        if old is None and saved.names != self._names and saved.names != self._released_names():
             raise CheckpointError(
                 f"the {len(new)} files in {self._folder or '.'} have other names, or another "
                 "order, than when the checkpoint was taken"
@@ -144,6 +147,13 @@ class ListedFiles:
             return "folder"
         except FileNotFoundError:
             return "missing"
+
+
+def _common_folder(paths: Sequence[str]) -> str:
+    first, last = min(paths), max(paths)
+    while not last.startswith(folder := first[: first.rfind("/") + 1]):
+        first = folder[:-1]
+    return folder
 
 
 def digest(texts: Sequence[str | None]) -> bytes:

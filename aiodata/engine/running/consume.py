@@ -109,7 +109,7 @@ def committing(source: Readable, **settings: Any) -> CommittingIterator:
 async def resuming(
     source: Readable, checkpoint: bytes | None, allow_pickle: bool, **settings: Any
 ) -> CommittingIterator:
-    """The same for a writer that stores checkpoints. A drain leaves a stream's state to the last."""
+    """The same for a writer that stores checkpoints. A drain then suspends a stream."""
     if isinstance(source, DatasetIterator) and not source._pipeline.run.draining:
         source._pipeline.run.suspends |= find(source._pipeline.plan, Trait.STREAMS) is not None
     if checkpoint is None:

@@ -25,7 +25,7 @@ from aiodata.io.reading.blocks import read_steps
 from aiodata.plan.node import State
 from aiodata.storage.calls import DaemonThread
 from aiodata.storage.files import identity, open_stream
-from aiodata.storage.local.file import open_local
+from aiodata.storage.local import open_local
 from aiodata.storage.remote.access import Remote
 from aiodata.storage.remote.download import Download
 from aiodata.storage.remote.fetcher import Fetcher

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from aiodata import arguments
+from aiodata.errors import not_found
 from aiodata.formats.base.compression import Compressor, check_compression
 from aiodata.io.provenance.recipe import checked_version
 from aiodata.io.stored import cache  # noqa: F401  (its stage)
@@ -16,7 +17,6 @@ from aiodata.io.writing.files import Target
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.numbers import positions
 from aiodata.plan.tree import find
-from aiodata.storage.files import not_found
 from aiodata.storage.shard_names import sharded_filename
 from aiodata.urls import is_url, redacted
 

@@ -87,7 +87,7 @@ class PartSet(FileSet, Sink[Any]):
     # Opening.
 
     async def open(self) -> bytes | None:
-        await self._folder.open(f"{self._hidden}lock", lock_remote=True)
+        await self._folder.open(f"{self._hidden}lock")
         await self._to_the_end(self._recover)
         return self.manifest.state
 
@@ -122,6 +122,7 @@ class PartSet(FileSet, Sink[Any]):
                 f"overwrite=True would remove {redacted(min(read))}, which this pipeline reads; "
                 "write to another basename"
             )
+        await self._folder.keep_permissions([self._name(number) for number in numbers])
         await self._folder.remove(self._manifest_name)  # First, so that no run goes on from it.
         await self._folder.sync()
         for number in sorted(numbers):

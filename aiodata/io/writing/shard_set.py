@@ -39,7 +39,7 @@ class ShardSet(FileSet):
         self._token = os.urandom(4).hex()
 
     async def open(self) -> None:
-        await self._folder.open(f"{self._hidden}lock", lock_remote=True)
+        await self._folder.open(f"{self._hidden}lock")
         names = await self._folder.names()
         await self._sweep(names, "tmp")
         try:

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from aiodata.storage.calls import on_storage_loop, run_blocking
 from aiodata.storage.remote.access import Remote
-from aiodata.storage.remote.chains import split_chain
 from aiodata.storage.remote.retrying import may_pass
 from aiodata.storage.remote.stores.base import Entry, Kind, Store
-from aiodata.urls import StorageOptions, is_http, is_url
+from aiodata.urls import StorageOptions, is_http, is_url, split_chain
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from aiodata.engine.tasks.group import in_pipeline
-from aiodata.storage.files import not_found
+from aiodata.errors import not_found
 from aiodata.storage.listing.finding import Finder, LocalFinder, finder_for
 from aiodata.storage.listing.tables import current_files
 from aiodata.storage.shard_names import parse_shard_name, sharded_filename

@@ -13,8 +13,7 @@ from urllib.parse import unquote
 
 from aiodata.storage.files import open_stream
 from aiodata.storage.listing.finding import Finder
-from aiodata.storage.remote.chains import split_chain
-from aiodata.urls import is_url, redacted
+from aiodata.urls import is_url, redacted, split_chain
 
 # A list of files is not enough for these: rows can be deleted inside a file, and columns renamed.
 _TABLES = {

@@ -12,11 +12,10 @@ from weakref import WeakValueDictionary
 
 from aiodata.storage.calls import DaemonThread, on_storage_loop
 from aiodata.storage.remote.access import Remote, RemoteFile
-from aiodata.storage.remote.chains import split_chain
 from aiodata.storage.remote.lock import RemoteLock
 from aiodata.storage.remote.stores.base import Upload, WritableStore, set_aside
 from aiodata.storage.shard_names import temporary_name
-from aiodata.urls import StorageOptions, is_http, redacted
+from aiodata.urls import StorageOptions, is_http, redacted, split_chain
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,22 +57,21 @@ class RemoteFolder:
         self._opening: asyncio.Task[None] | None = None
 
     @_on_storage_loop
-    async def open(self, lock_name: str, *, lock_remote: bool = False) -> None:
+    async def open(self, lock_name: str) -> None:
         # Stopped half way, it could leave a file that `close` does not see yet.
-        self._opening = asyncio.create_task(self._open(lock_name, lock_remote))
+        self._opening = asyncio.create_task(self._open(lock_name))
         await asyncio.wait([self._opening])
         self._opening.result()
 
-    async def _open(self, lock_name: str, lock_remote: bool) -> None:
+    async def _open(self, lock_name: str) -> None:
         """This also shows now, not after all the work, that writing and renaming work."""
         await self._ask(self._url, lambda store, url: store.make_folder(url))
         trial, renamed = f"{lock_name}-trial", f"{lock_name}-renamed"
         try:
-            if lock_remote:
-                url, swap = self._at(lock_name), partial(self._swap, lock_name)
-                self._lock = RemoteLock(url, partial(self._get, url), swap)
-                self._lock_name = lock_name
-                await self._lock.acquire()
+            url, swap = self._at(lock_name), partial(self._swap, lock_name)
+            self._lock = RemoteLock(url, partial(self._get, url), swap)
+            self._lock_name = lock_name
+            await self._lock.acquire()
             await self._ask(self._at(trial), lambda store, url: store.put(url, b"aiodata"))
             await self._rename(trial, renamed)
         except NotImplementedError:

@@ -234,8 +234,11 @@ def test_a_writer_resumes_an_open_iterator_and_commits_after_a_drain(entered):
     async def serve(size):
         totals = log(size, acked).scan(0, lambda total, n: (total + n,) * 2).batch(4, collate=list)
         it = totals.open()
-        asyncio.get_running_loop().call_later(30, it.drain)
-        await write(await it.__aenter__() if entered else it, Table)
+        writing = asyncio.create_task(write(await it.__aenter__() if entered else it, Table))
+        while len(acked) < size:
+            await asyncio.sleep(1)
+        it.drain()
+        await writing
 
     for size in (2, 6, 8):
         run_in_virtual_time(serve(size))

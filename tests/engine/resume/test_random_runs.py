@@ -16,6 +16,7 @@ import anyio
 import pytest
 
 from aiodata import CheckpointError, Dataset, Options, Roll, write_jsonl
+from aiodata.io.writing import consuming
 from support import random_pipelines as p
 from support.virtual_time import Hang, run_in_virtual_time
 
@@ -333,7 +334,9 @@ KINDS = [
 ]
 
 
-def test_nothing_is_lost_or_repeated_and_nothing_hangs(tmp_path):
+def test_nothing_is_lost_or_repeated_and_nothing_hangs(tmp_path, monkeypatch):
+    # In virtual time that would pass before a thread has unlocked the files.
+    monkeypatch.setattr(consuming, "_CLOSE_SECONDS", None)
     counts, failures = Counter(), []
     for seed in range(FIRST_SEED, FIRST_SEED + PIPELINES):
         run = KINDS[seed % len(KINDS)](seed, tmp_path, counts)

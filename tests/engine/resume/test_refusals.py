@@ -33,8 +33,8 @@ async def test_a_state_cut_or_damaged_at_any_byte_is_refused():
 
 async def test_a_newer_version_or_something_else_is_refused():
     _, state = await saved_after(shuffled(), 3)
-    _, payload = unseal(b"checkpoint", 2, state)
-    await refused(shuffled(), seal(b"checkpoint", 3, payload), "newer version.*upgrade aiodata")
+    _, payload = unseal(b"checkpoint", 3, state)
+    await refused(shuffled(), seal(b"checkpoint", 4, payload), "newer version.*upgrade aiodata")
     await refused(shuffled(), b"PK\x03\x04", "not this kind of data")
     with pytest.raises(TypeError, match="bytes of a checkpoint"):
         shuffled().open(resume="state.bin")

@@ -5,9 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from aiodata.storage.remote.chains import split_chain
 from aiodata.storage.remote.retrying import Attempts
-from aiodata.urls import StorageOptions, redacted
+from aiodata.urls import StorageOptions, redacted, split_chain
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Store")
