@@ -11,7 +11,7 @@ import pytest
 
 import aiodata
 from aiodata import Dataset
-from aiodata.engine.running.pipeline import OpenPipeline
+from aiodata.engine.acks.receipts import Receipts
 from aiodata.formats.example.messages import encode_example
 
 THREADS = 4
@@ -109,7 +109,7 @@ def test_a_checkpoint_beside_busy_threads_holds_exactly_the_rest(wait):
 
 def test_a_reader_that_finds_the_end_waits_for_one_that_is_taking_the_last_message(monkeypatch):
     acknowledged, taking, ended = [], threading.Event(), threading.Event()
-    receive = OpenPipeline._receive
+    receive = Receipts.receive
 
     def held_up(pipeline, tickets):
         if tickets:
@@ -117,7 +117,7 @@ def test_a_reader_that_finds_the_end_waits_for_one_that_is_taking_the_last_messa
             ended.wait(0.5)  # in vain, if the other reader waits
         return receive(pipeline, tickets)
 
-    monkeypatch.setattr(OpenPipeline, "_receive", held_up)
+    monkeypatch.setattr(Receipts, "receive", held_up)
     ds = Dataset.from_generator(lambda: iter([0]), ack=acknowledged.extend).prefetch(4)
     with ds.open_sync() as it, ThreadPoolExecutor(1) as pool:
         first = pool.submit(list, it)
