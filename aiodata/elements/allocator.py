@@ -5,12 +5,14 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from operator import attrgetter, countOf
 from typing import Any
 
 import numpy as np
 
 Allocate = Callable[[int], Any]  # gives a writable buffer of so many bytes, or None
 
+_form = attrgetter("shape", "dtype")
 _allocate: ContextVar[Allocate | None] = ContextVar("allocate", default=None)
 
 
@@ -28,12 +30,14 @@ def allocating_with(allocate: Allocate | None) -> Iterator[None]:
 
 
 def placed_stack(rows: list[Any]) -> Any | None:
-    """Stacks arrays or tensors of one shape and type, if `allocating_with` has a place for them."""
+    """Stacks arrays or tensors, if they are alike and `allocating_with` has a place for them."""
     if (allocate := _allocate.get()) is None or not (first := rows[0]).ndim:
         return None
     if not isinstance(first, np.ndarray):
         return _placed_tensors(rows)
     if first.dtype.kind not in "biufc" or (buffer := allocate(first.nbytes * len(rows))) is None:
+        return None
+    if countOf(map(_form, rows), _form(first)) < len(rows):
         return None
     batch: Any = np.ndarray((len(rows), *first.shape), first.dtype, buffer)
     np.concatenate(rows, out=batch.reshape(-1, *first.shape[1:]))

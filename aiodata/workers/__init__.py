@@ -4,6 +4,7 @@
     async with Worker(serve, shipment, threads=threads_each(4)) as worker:
         await worker.connection.send(np.arange(3))
         print(await worker.connection.receive())
+    shipment.close()
 
     def serve(connection, shipment):  # in the worker; it may also be async
         scale = shipment.open()

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from aiodata.elements.allocator import allocating_with, placed_stack
 from aiodata.workers import memory
 from aiodata.workers.shipment import Shipment
 from aiodata.workers.worker import Worker
@@ -225,3 +226,14 @@ def test_a_tensor_arrives_without_a_copy_and_keeps_its_block():
         file_under(row.numpy()).close()
         assert [ask(n).sum() for n in (2, 3)] == [200_000, 300_000]
         assert row.add_(1).tolist() == [2] * 1000
+
+
+def test_rows_that_are_alike_are_stacked_straight_into_shared_memory():
+    def make(connection, *sizes):
+        with allocating_with(connection.allocate):
+            return placed_stack([np.full((size, 4), n, np.uint8) for n, size in enumerate(sizes)])
+
+    with Source(make) as ask:
+        with file_under(batch := ask(MIB // 8, MIB // 8)) as file:
+            assert stored(file) == MIB and batch[:, -1, -1].tolist() == [0, 1]
+        assert ask(MIB // 8, 5) is None

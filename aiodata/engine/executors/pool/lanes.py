@@ -29,7 +29,7 @@ from aiodata.log import logger
 from aiodata.workers.errors import CarriedError
 from aiodata.workers.shipment import Shipment
 
-_TRIP_SECONDS = 0.025  # a round trip costs about a millisecond
+_TRIP_SECONDS = 0.025  # long beside a round trip, and short enough for a checkpoint to wait
 _LARGEST_TRIP = 1024
 _CANNOT_CROSS = (
     "elements and results must be pickled to cross between processes; pass plain data, "
