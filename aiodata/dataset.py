@@ -37,7 +37,7 @@ from aiodata.codec.registry import UnsupportedValue
 from aiodata.contract import Operator, Source
 from aiodata.elements.structure import map_leaves
 from aiodata.engine.acks.orders import AckOrder, checked_order
-from aiodata.engine.executors.workers import WorkerSource
+from aiodata.engine.executors.pool.sources import WorkerSource
 from aiodata.engine.failures import Failure
 from aiodata.engine.stages.sources import selection as sources
 from aiodata.engine.stages.sources.lookup import Copies, items
@@ -1514,11 +1514,11 @@ def _executor(choice: Any) -> Any:
     if choice is None or choice == "thread" or isinstance(choice, WorkerSource):
         return choice
     if isinstance(choice, Executor):
-        from aiodata.engine.executors.pool.executor import ExecutorSource
+        from aiodata.engine.executors.pool.sources import ExecutorSource
 
         return ExecutorSource(choice)
     if choice == "process":
-        from aiodata.engine.executors.process.processes import Processes
+        from aiodata.engine.executors.pool.processes import Processes
 
         return Processes()
     if choice == "ray":

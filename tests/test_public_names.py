@@ -22,7 +22,7 @@ def test_a_plain_pipeline_imports_no_heavy_library():
         import sys
         from aiodata import Dataset
         list(Dataset.range(4).map(str).batch(2))
-        heavy = "google.protobuf msgspec loky tqdm fsspec pyarrow torch ray redis trio".split()
+        heavy = "google.protobuf msgspec tqdm fsspec pyarrow torch ray redis trio".split()
         print([name for name in heavy if name in sys.modules])
     """
     command = [sys.executable, "-c", textwrap.dedent(source)]

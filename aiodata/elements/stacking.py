@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from aiodata.elements.allocator import placed_stack
 from aiodata.elements.structure import (
     FieldPath,
     children_of,
@@ -136,6 +137,8 @@ def _number_as_array(value: Any, path: FieldPath) -> NDArray[Any]:
 
 
 def _stack_arrays(arrays: list[Any], path: FieldPath) -> NDArray[Any]:
+    if (placed := placed_stack(arrays)) is not None:
+        return placed  # type: ignore[no-any-return]
     if _join_quickly(arrays):
         return end_to_end(arrays, arrays[0].dtype).reshape(len(arrays), *arrays[0].shape)
     _check_shapes(list(map(_shape, arrays)), path)
@@ -218,6 +221,8 @@ def _changed_value(path: FieldPath, value: Any, dtype: Any) -> ValueError:
 
 
 def _stack_tensors(tensors: list[Any], path: FieldPath) -> Any:
+    if (placed := placed_stack(tensors)) is not None:
+        return placed
     _check_shapes(list(map(_shape, tensors)), path)
     dtype = common_tensor_dtype(tensors, path)
     return sys.modules["torch"].stack([t if t.dtype is dtype else t.to(dtype) for t in tensors])

@@ -118,8 +118,6 @@ class _Parts:
         else:
             args = self._group[0], [member.joined() for member in self._group[1]]
             error = native.__new__(kind, *args)
-        if any(isinstance(each, LeftBehind) for each in args):
-            raise pickle.PicklingError("its message cannot be made")
         BaseException.__init__(error, *args)
         vars(error).update({name: part.joined() for name, part in self._attributes.items()})
         for name, part in self._slots.items():

@@ -16,6 +16,7 @@ from aiodata.workers import generators, memory, messages
 
 _ALIGNMENT = 64
 _SAMPLED_BYTES = 64
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _numbers = itertools.count(1)
 _numbering = threading.Lock()
 
@@ -145,6 +146,10 @@ class _Pickler(messages.Pickler):
             self.generators.append(value)
         elif kind is contextvars.ContextVar:
             return _context_variable, (value.name, *contextvars.Context().run(_default_of, value))
+        elif kind in _LOCKS:
+            return _LOCKS[kind], ()
+        elif kind is threading.Condition:  # in a Queue or an Event, whose copy would reach nobody
+            raise TypeError("a Queue, Event, Semaphore or Condition works only within its process")
         elif kind is threading.local:
             return kind, ()
         elif self._ndarray and issubclass(kind, self._ndarray) and (mapped := _in_a_file(value)):

@@ -384,3 +384,15 @@ def test_large_tensors_of_every_layout_are_copied_to_pinned_memory(simulated):
     for tensor in large_tensors():
         assert torch.equal(converted(tensor, "cuda"), tensor)
     assert {kind for kind, _ in simulated.sources} == {"pinned"}
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_the_last_batch_is_stacked_in_pinned_memory_and_moved_from_there(simulated, library):
+    full, stacked = sys.modules[library].full, []
+    ds = Dataset.range(64).map(lambda n: full((100, 100), n)).batch(32).repeat(2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("aiodata.integrations.torch.cuda._copied", lambda *_: pytest.fail("copied"))
+        stacked += [batch[:, 9, 9] for batch in ds.apply(to_torch("cuda"))]
+    assert flat(stacked) == [*range(64)] * 2
+    simulated.allocated.clear()
+    assert not any(torch.as_tensor(batch).is_pinned() for batch in ds)

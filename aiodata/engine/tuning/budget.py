@@ -1,20 +1,11 @@
 """The limits within which AUTOTUNE works."""
 
-import functools
-
 from aiodata.engine.stats.meter import Meter
 from aiodata.options import AutotuneOptions
+from aiodata.workers.cores import usable_cores
 
 _FIRST_CAPACITY = 2
 _MOST_ELEMENTS = 256  # more saves few hand-offs, and keeps the garbage collector busy
-
-
-@functools.cache
-def usable_cores() -> int:
-    """Honours the CPU affinity and a container's quota."""
-    from loky import cpu_count
-
-    return int(cpu_count())
 
 
 class Budget:

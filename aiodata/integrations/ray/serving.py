@@ -10,13 +10,13 @@ import anyio
 
 from aiodata.dataset import Dataset
 from aiodata.elements.sizes import nbytes
-from aiodata.engine.executors.remote.chunks import RemoteError
-from aiodata.engine.executors.remote.payload import Payload, pickled
+from aiodata.engine.executors.pool.payload import Payload, pickled
 from aiodata.engine.opening.preparing import place
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.errors import AiodataWarning, CheckpointError, WorkerError
 from aiodata.integrations.ray.shares import is_replayable, share_of
 from aiodata.plan.seeds import fresh_entropy
+from aiodata.workers.errors import CarriedError
 
 _REPLY_EVERY_SECONDS = 0.1  # a reply costs each side a millisecond or two
 _SWEEP_SECONDS = 0.002  # a reply that is overdue still takes what is ready
@@ -41,7 +41,7 @@ class Reply:
     checkpoint: Checkpoint | None = None  # what remains after these elements
     no_checkpoint: str | None = None  # why there will be no more of them
     ended: bool = False
-    failure: RemoteError | None = None  # comes after the elements
+    failure: CarriedError | None = None  # comes after the elements
 
 
 class Server:
@@ -70,7 +70,7 @@ class Server:
             if saved is not None and checkpoint is None:
                 raise CheckpointError(self._no_checkpoint)
         except Exception as error:
-            return Reply(pickled([]), failure=RemoteError(error))
+            return Reply(pickled([]), failure=CarriedError(error))
         return Reply(pickled([]), checkpoint, self._no_checkpoint)
 
     async def fetch(self, most_bytes: int) -> Reply:
@@ -84,7 +84,7 @@ class Server:
             failure = error
         shipment, unsendable = _packed(elements)
         if (failure := unsendable or failure) is not None:
-            return Reply(shipment, failure=RemoteError(failure))
+            return Reply(shipment, failure=CarriedError(failure))
         if ended:
             return Reply(shipment, ended=True)
         self._reply_due = perf_counter() + _REPLY_EVERY_SECONDS

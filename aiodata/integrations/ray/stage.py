@@ -11,9 +11,9 @@ import anyio
 from aiodata.engine.checkpoint.snapshot import Snapshot, needs_pickle
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
+from aiodata.engine.executors.pool.payload import Payload, pickled
 from aiodata.engine.executors.ray.actors import Actor, connected_ray
 from aiodata.engine.executors.ray.executor import RayExecutor
-from aiodata.engine.executors.remote.payload import Payload, pickled
 from aiodata.engine.opening.preparing import Placed, place
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.signal import Signal

@@ -130,6 +130,11 @@ CASES = {
         scale = contextvars.ContextVar("scale", default=3)
         def f(n): return HEADER.pack(n), getattr(local, "client", None), scale.get()
     """,
+    "locks": """
+        lock, reentrant = threading.Lock(), threading.RLock()
+        def f(n):
+            with lock, reentrant, reentrant: return n
+    """,
     "pickle inside the function": """
         @dataclasses.dataclass
         class Stored:

@@ -1,1 +1,1 @@
-"""The loop's side of calls that workers make: chunks, leases and deaths."""
+"""A map's calls in workers outside the loop: processes, Ray actors or a user's executor."""

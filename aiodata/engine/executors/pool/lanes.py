@@ -11,16 +11,16 @@ import anyio
 from aiodata.elements.unstacking import unstack
 from aiodata.engine.executors.attempts import Attempts
 from aiodata.engine.executors.lanes import Lanes, Work
+from aiodata.engine.executors.pool.payload import Payload, StepsPayload
+from aiodata.engine.executors.pool.resources import LEAVING_SECONDS, WorkerCall
+from aiodata.engine.executors.pool.sources import WorkerSource
 from aiodata.engine.executors.pool.supervisor import (
     MOST_DEATHS,
     StageFault,
     Supervisor,
     leave_everywhere,
 )
-from aiodata.engine.executors.remote.payload import Payload, StepsPayload
-from aiodata.engine.executors.remote.resources import LEAVING_SECONDS, WorkerCall
 from aiodata.engine.executors.slot import DONE, FAILED, PENDING, Slot
-from aiodata.engine.executors.workers import WorkerSource
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.channel import pop_many
 from aiodata.engine.tasks.threads import in_thread, start_thread

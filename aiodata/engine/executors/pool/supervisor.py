@@ -7,10 +7,10 @@ from concurrent import futures
 from concurrent.futures import BrokenExecutor, Future
 from typing import Any
 
-from aiodata.engine.executors.remote import chunks, resources
-from aiodata.engine.executors.remote.payload import Payload
-from aiodata.engine.executors.remote.resources import LEAVING_SECONDS
-from aiodata.engine.executors.workers import Lease, WorkerSource
+from aiodata.engine.executors.pool import chunks, resources
+from aiodata.engine.executors.pool.payload import Payload
+from aiodata.engine.executors.pool.resources import LEAVING_SECONDS
+from aiodata.engine.executors.pool.sources import Lease, WorkerSource
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.threads import in_thread, result_of, settled, start_call
 from aiodata.errors import WorkerError

@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from aiodata import arguments
+from aiodata.engine.executors.pool import chunks
+from aiodata.engine.executors.pool.sources import Lease, WorkerSource
 from aiodata.engine.executors.ray.actors import Actor, connected_ray, demand, require_ray
-from aiodata.engine.executors.remote import chunks
-from aiodata.engine.executors.workers import Lease, WorkerSource
 from aiodata.workers.shipment import Shipment, new_number
 
 # These have an argument of their own, or would let an actor outlive or repeat its work.

@@ -7,8 +7,8 @@ from aiodata.elements.structure import IMMUTABLE
 from aiodata.engine.acks.tickets import copied
 from aiodata.engine.core.originals import changed_input
 from aiodata.engine.core.stage import Stage
+from aiodata.engine.executors.pool.sources import WorkerSource
 from aiodata.engine.executors.slot import DONE, DROPPED, Slot, Step
-from aiodata.engine.executors.workers import WorkerSource
 from aiodata.engine.failures import GAP
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.calls import Calls
@@ -76,7 +76,7 @@ class Caller:
         if not node.stands_alone:
             return
         from aiodata.engine.executors.attempts import Attempts
-        from aiodata.engine.executors.remote.resources import WorkerCall
+        from aiodata.engine.executors.pool.resources import WorkerCall
         from aiodata.engine.stages.calls.resource import LocalResource
 
         (call,) = node.members()

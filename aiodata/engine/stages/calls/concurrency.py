@@ -4,7 +4,7 @@ import os
 
 from aiodata.arguments import AUTOTUNE
 from aiodata.engine.executors.lanes import Lanes, TaskLanes, ThreadLanes, Work
-from aiodata.engine.executors.workers import WorkerSource
+from aiodata.engine.executors.pool.sources import WorkerSource
 from aiodata.engine.stages.calls.calling import Caller
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.threads import in_thread

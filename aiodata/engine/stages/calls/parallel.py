@@ -11,9 +11,9 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.originals import Originals
 from aiodata.engine.core.stage import Chunk
 from aiodata.engine.executors.lanes import Lanes, TaskLanes, ThreadLanes, Work
+from aiodata.engine.executors.pool.sources import WorkerSource
 from aiodata.engine.executors.queues import CallQueue, KeyedQueue
 from aiodata.engine.executors.slot import DONE, DROPPED, FAILED, PENDING, Slot
-from aiodata.engine.executors.workers import WorkerSource
 from aiodata.engine.failures import GAP, blame
 from aiodata.engine.stages.calls.calling import MOST_COPIED_BYTES, Caller, CallingStage
 from aiodata.engine.stages.calls.concurrency import TunedLimit, lanes_for

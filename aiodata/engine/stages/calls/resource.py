@@ -6,7 +6,7 @@ from typing import Any
 import anyio
 
 from aiodata.engine.core.stage import Stage
-from aiodata.engine.executors.remote.resources import LEAVING_SECONDS, CallWithResource, entered
+from aiodata.engine.executors.pool.resources import LEAVING_SECONDS, CallWithResource, entered
 from aiodata.engine.failures import blame
 from aiodata.errors import AiodataError
 from aiodata.plan.nodes.calls import Call

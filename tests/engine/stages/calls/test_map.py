@@ -210,16 +210,16 @@ async def test_what_cannot_cross_between_processes_gives_an_error_in_order():
     def on_processes(ds, fn):
         return ds.map(fn, 1, executor="process")
 
-    found, error = await until_error(on_processes(Dataset.range(5), raises), aiodata.WorkerError)
+    found, error = await until_error(on_processes(Dataset.range(5), raises), ValueError)
     assert found == [0, 1]
-    assert "in raises" in str(error)
+    assert "in raises" in error.__notes__[0]
     gives_lock = on_processes(Dataset.range(50), lambda x: threading.Lock() if x == 30 else x)
     assert (await until_error(gives_lock, TypeError))[0] == list(range(30))
     takes_lock = on_processes(Dataset.from_iterable([1, threading.Lock()]), str)
     assert (await until_error(takes_lock, Exception))[0] == ["1"]
-    lock = threading.Lock()
-    holds_lock = on_processes(Dataset.range(2), lambda _: lock.locked()).ignore_errors()
-    assert "cannot be sent" in str((await until_error(holds_lock, aiodata.WorkerError))[1])
+    event = threading.Event()
+    holds_event = on_processes(Dataset.range(2), lambda _: event.set()).ignore_errors()
+    assert "cannot be sent" in str((await until_error(holds_event, aiodata.WorkerError))[1])
 
 
 def test_a_script_needs_no_main_guard_and_gets_its_own_exception_class(tmp_path):

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent import futures
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from aiodata.engine.tasks.threads import settled
@@ -47,3 +48,32 @@ class WorkerSource(ABC):
     def most_workers(self) -> int | None:
         """How many `AUTOTUNE` uses, if they do not run on this machine's cores. May block."""
         return None
+
+
+@dataclass(frozen=True)
+class ExecutorSource(WorkerSource):
+    """A user's executor. It stays the user's: it is never shut down or replaced."""
+
+    dedicated = False
+
+    executor: Executor
+
+    def lease(self, steps: object, workers: int) -> Lease:
+        return _ExecutorLease(self.executor)
+
+    def __str__(self) -> str:
+        return type(self.executor).__name__
+
+
+class _ExecutorLease(Lease):
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._last: Future[Any] | None = None
+
+    def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
+        self._last = self._executor.submit(fn, *args)
+        return self._last
+
+    def release(self, *, busy: bool) -> None:
+        if self._last is not None:
+            self._last.cancel()

@@ -6,8 +6,8 @@ from concurrent.futures import BrokenExecutor, Future
 from dataclasses import dataclass
 from typing import Any
 
-from aiodata.engine.executors.remote import chunks
-from aiodata.engine.executors.workers import Lease, WorkerSource
+from aiodata.engine.executors.pool import chunks
+from aiodata.engine.executors.pool.sources import Lease, WorkerSource
 from aiodata.plan.sharding.launcher import local_ranks
 from aiodata.workers.cores import threads_each
 from aiodata.workers.errors import ConnectionClosed

@@ -11,8 +11,8 @@ from contextlib import (
 )
 from typing import Any
 
-from aiodata.engine.executors.remote.chunks import run_in_payloads, steps_in
-from aiodata.engine.executors.remote.payload import Payload
+from aiodata.engine.executors.pool.chunks import run_in_payloads, steps_in
+from aiodata.engine.executors.pool.payload import Payload
 from aiodata.plan.calls.functions import Function, is_awaitable
 from aiodata.workers.errors import CarriedError
 

@@ -8,15 +8,13 @@ from time import perf_counter
 from typing import Any
 
 from aiodata.engine.executors.loop import inline_loop
-from aiodata.engine.executors.remote.payload import Payload
+from aiodata.engine.executors.pool.payload import Payload
 from aiodata.engine.executors.slot import DONE, FAILED, Slot, Step
 from aiodata.workers import generators
 from aiodata.workers.connection import Connection
 from aiodata.workers.errors import CarriedError
 from aiodata.workers.messages import SMALL_BYTES
 from aiodata.workers.shipment import Shipment
-
-RemoteError = CarriedError
 
 _installed: Sequence[Step] = ()  # a dedicated worker serves one stage at a time
 _allocate: Callable[[int], Any] | None = None  # a process's shared memory
