@@ -37,18 +37,17 @@ from aiodata.codec.registry import UnsupportedValue
 from aiodata.contract import Operator, Source
 from aiodata.elements.structure import map_leaves
 from aiodata.engine.acks.orders import AckOrder, checked_order
-from aiodata.engine.executors.pool.sources import WorkerSource
+from aiodata.engine.calls.pool.sources import WorkerSource
 from aiodata.engine.failures import Failure
-from aiodata.engine.stages.sources import selection as sources
-from aiodata.engine.stages.sources.lookup import Copies, items
-from aiodata.engine.stages.sources.numbers import Random
-from aiodata.engine.stages.sources.streams import Generated
+from aiodata.engine.stages import sources
+from aiodata.engine.stages.lookup import Copies, items
+from aiodata.engine.stages.sources import Random
+from aiodata.engine.stages.streams import Generated
 from aiodata.errors import AiodataError
 from aiodata.options import Options
 from aiodata.plan.calls.functions import Function, is_awaitable, stateless
 from aiodata.plan.calls.rate_limit import RateLimit, checked_limits
 from aiodata.plan.calls.retry import Retry
-from aiodata.plan.depth import make_room
 from aiodata.plan.leakage import check_cut
 from aiodata.plan.node import INFINITE, UNKNOWN, HasPlan, Node, Trait
 from aiodata.plan.nodes.batch import (
@@ -63,13 +62,12 @@ from aiodata.plan.nodes.calls import Filter, Map
 from aiodata.plan.nodes.interleave import FlatMap, Interleave
 from aiodata.plan.nodes.mix import mix
 from aiodata.plan.nodes.numbers import Counter, Range
-from aiodata.plan.nodes.passing import Prefetch, WithOptions
-from aiodata.plan.nodes.repeat import Repeat
+from aiodata.plan.nodes.passing import Prefetch, Repeat, WithOptions
 from aiodata.plan.nodes.shard import SHARD_HINT, Shard
 from aiodata.plan.sharding.launcher import workers_so_far
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.text import plan_text
-from aiodata.plan.tree import find
+from aiodata.plan.tree import find, make_room
 
 # Methods import their stages, and the engine, on first use: a program needs few of them.
 if TYPE_CHECKING:
@@ -113,7 +111,7 @@ class Dataset(HasPlan, Generic[T_co]):
     """
 
     def __init__(self, node: Node) -> None:
-        from aiodata.engine.opening.opener import Opener
+        from aiodata.engine.running.opener import Opener
 
         if not isinstance(node, Node):
             raise TypeError("make a Dataset with a source, such as Dataset.from_iterable(...)")
@@ -229,7 +227,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_generator(reversed, args=("abc",)))
         ['c', 'b', 'a']
         """
-        from aiodata.engine.stages.live.acknowledge import Acknowledge
+        from aiodata.engine.stages.acknowledge import Acknowledge
 
         fn = check.either("fn", fn, "generator", generator)
         if not callable(fn):
@@ -250,7 +248,7 @@ class Dataset(HasPlan, Generic[T_co]):
     @staticmethod
     def from_source(make_source: Callable[[], Source[U]], *, name: str | None = None) -> Dataset[U]:
         """Your own `Source`: its class, or a function that makes one for each pass."""
-        from aiodata.engine.driver.source_stage import from_source
+        from aiodata.engine.driver.sources import from_source
 
         return Dataset(from_source(make_source, name))
 
@@ -268,7 +266,7 @@ class Dataset(HasPlan, Generic[T_co]):
 
         `file_pattern` is tf.data's name for `pattern`.
         """
-        from aiodata.engine.stages.sources.file_list import file_list
+        from aiodata.engine.stages.lookup import file_list
         from aiodata.storage.listing.paths import list_paths
 
         wanted = check.either("pattern", pattern, "file_pattern", file_pattern)
@@ -298,7 +296,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.zip({"n": Dataset.range(9), "c": Dataset.from_iterable("ab")}))
         [{'n': 0, 'c': 'a'}, {'n': 1, 'c': 'b'}]
         """
-        from aiodata.engine.stages.joins.zip import Zip
+        from aiodata.engine.stages.joins import Zip
 
         layout = (
             datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
@@ -327,7 +325,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.choose_from_datasets(sources, Dataset.from_iterable([1, 0, 1])))
         ['x', 'a', 'y']
         """
-        from aiodata.engine.stages.joins.choose import Choose
+        from aiodata.engine.stages.joins import Choose
 
         inputs = (*_nodes(datasets), *_nodes([choice_dataset], "choice_dataset"))
         stops = check.flag("stop_on_empty_dataset", stop_on_empty_dataset)
@@ -348,7 +346,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> sorted(Dataset.sample_from_datasets(sources, [0.9, 0.1], seed=0))
         [0, 1, 10, 11]
         """
-        from aiodata.engine.stages.joins.sample import Sample
+        from aiodata.engine.stages.joins import Sample
 
         nodes = _nodes(datasets)
         shares = check.weights("weights", [1.0] * len(nodes) if weights is None else weights)
@@ -397,7 +395,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> sorted(Dataset.merge(Dataset.range(2), Dataset.range(10, 12)))
         [0, 1, 10, 11]
         """
-        from aiodata.engine.stages.joins.merge import Merge
+        from aiodata.engine.stages.merge import Merge
 
         return Dataset(Merge(inputs=_nodes(datasets), name=name))
 
@@ -875,7 +873,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> [batch.tolist() for batch in texts.bucket_by_sequence_length(len, [3], [2, 2])]
         [[[1, 0], [5, 6]], [[2, 3, 4]]]
         """
-        from aiodata.operators.buckets import Buckets
+        from aiodata.operators.grouping import Buckets
 
         buckets = Buckets(
             Function.of("element_length_func", element_length_func),
@@ -903,7 +901,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> sorted(Dataset.range(4).shuffle(4, seed=0))
         [0, 1, 2, 3]
         """
-        from aiodata.engine.stages.ordering.shuffle import Shuffle
+        from aiodata.engine.stages.shuffle import Shuffle
 
         if check.integer("buffer_size", buffer_size) in (INFINITE, UNKNOWN):
             raise ValueError(
@@ -1036,7 +1034,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.range(2).concatenate(Dataset.range(1)))
         [0, 1, 0]
         """
-        from aiodata.engine.stages.joins.concatenate import concatenate
+        from aiodata.engine.stages.joins import concatenate
 
         (other,) = _nodes([dataset], "dataset")
         return Dataset(concatenate(self._node, other, name))
@@ -1183,7 +1181,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable(iter("ab")).cache().repeat(2))
         ['a', 'b', 'a', 'b']
         """
-        from aiodata.engine.stages.caching.memory import Cache
+        from aiodata.engine.stages.cache import Cache
 
         if filename is None or filename == "":
             return self._then(Cache, name=name)
@@ -1219,7 +1217,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable(["1", "x", "3"]).map(int).ignore_errors(ValueError))
         [1, 3]
         """
-        from aiodata.engine.stages.passing.ignore_errors import IgnoreErrors
+        from aiodata.engine.stages.passing import IgnoreErrors
 
         return self._then(
             IgnoreErrors,
@@ -1244,7 +1242,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable(["a", "bc"]).rate_limit(1000, cost=len))
         ['a', 'bc']
         """
-        from aiodata.engine.stages.passing.rate_limit import Throttle
+        from aiodata.engine.stages.passing import Throttle
 
         if not isinstance(count, RateLimit):
             limit = RateLimit(count, per, cost=cost)
@@ -1258,7 +1256,7 @@ class Dataset(HasPlan, Generic[T_co]):
 
         After a resume it counts from 0, without a total.
         """
-        from aiodata.engine.stages.passing.progress import Progress
+        from aiodata.engine.stages.passing import Progress
 
         return self._then(Progress, description=description, name=name)
 
@@ -1280,13 +1278,13 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> Dataset.range(10).batch(4).cardinality()
         3
         """
-        from aiodata.engine.opening.preparing import place
+        from aiodata.plan.placing import place
 
         return place(self._node).plan.cardinality()
 
     def options(self) -> Options:
         """A copy of all attached options, merged."""
-        from aiodata.engine.opening.preparing import options_of
+        from aiodata.plan.placing import options_of
 
         return options_of(self._node)
 
@@ -1301,7 +1299,7 @@ class Dataset(HasPlan, Generic[T_co]):
         prefetch(buffer_size=AUTOTUNE)  [inject_prefetch]
         can resume on another number of workers
         """
-        from aiodata.engine.opening.explaining import explain
+        from aiodata.engine.running.preparing import explain
 
         return explain(self._node)
 
@@ -1309,8 +1307,9 @@ class Dataset(HasPlan, Generic[T_co]):
         return f"<Dataset {' -> '.join(plan_text(self._node).splitlines())}>"
 
     def _repr_html_(self) -> str:
-        from aiodata.engine.opening.preparing import Preparer, place
-        from aiodata.engine.stats.report.page import plan_fragment
+        from aiodata.engine.running.preparing import Preparer
+        from aiodata.engine.stats.page import plan_fragment
+        from aiodata.plan.placing import place
 
         return plan_fragment(Preparer(place(self._node)).plan)
 
@@ -1514,15 +1513,15 @@ def _executor(choice: Any) -> Any:
     if choice is None or choice == "thread" or isinstance(choice, WorkerSource):
         return choice
     if isinstance(choice, Executor):
-        from aiodata.engine.executors.pool.sources import ExecutorSource
+        from aiodata.engine.calls.pool.sources import ExecutorSource
 
         return ExecutorSource(choice)
     if choice == "process":
-        from aiodata.engine.executors.pool.processes import Processes
+        from aiodata.engine.calls.pool.processes import Processes
 
         return Processes()
     if choice == "ray":
-        from aiodata.engine.executors.ray.executor import RayExecutor
+        from aiodata.engine.calls.pool.ray import RayExecutor
 
         return RayExecutor()
     error = ValueError if isinstance(choice, str) else TypeError

@@ -6,7 +6,7 @@ import anyio
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
-from aiodata.engine.stages.live.inbox import InboxSource, Mailbox
+from aiodata.engine.stages.inbox import InboxSource, Mailbox
 from aiodata.errors import AiodataError
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from aiodata.dataset import Dataset
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.running.router import Router
-from aiodata.engine.stages.live.branch import Branch, BranchSource
+from aiodata.engine.stages.branch import Branch, BranchSource
 from aiodata.errors import AiodataError
 from aiodata.log import user_line
 from aiodata.plan.calls.functions import Function, is_awaitable

@@ -11,8 +11,8 @@ from aiodata import (
     OptimizationOptions,
     Options,
 )
-from aiodata.plan.optimizer import shard_pushdown
 from aiodata.plan.optimizer.rules import RULES
+from aiodata.plan.optimizer.shard_pushdown import SHARD_PUSHDOWN
 from support import optimizing
 
 
@@ -27,7 +27,7 @@ def test_defaults():
 
 
 def test_every_switch_has_a_rule_and_every_rule_a_switch():
-    assert sorted(rule.name for rule in (*RULES, shard_pushdown.RULE)) == sorted(optimizing.RULES)
+    assert sorted(rule.name for rule in (*RULES, SHARD_PUSHDOWN)) == sorted(optimizing.RULES)
     assert len(optimizing.RULES) == 13
 
 

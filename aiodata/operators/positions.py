@@ -8,7 +8,7 @@ from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.node import INFINITE, UNKNOWN, Pass, Trait, argument, plan_node
 from aiodata.plan.nodes.operator import OperatorNode
 from aiodata.plan.nodes.passing import NOOP, DeclaredLength
-from aiodata.plan.nodes.slicing import Slicing
+from aiodata.plan.nodes.shard import Slicing
 
 
 class Counting(Operator[Any, Any]):

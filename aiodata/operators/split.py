@@ -10,12 +10,11 @@ from aiodata.operators.positions import Counting
 from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.leakage import reshuffles
 from aiodata.plan.node import UNKNOWN, Node, Pass, Trait, argument, plan_node
-from aiodata.plan.nodes.blocks import PermutesBlocks
 from aiodata.plan.nodes.calls import Filter
 from aiodata.plan.nodes.operator import OperatorNode
-from aiodata.plan.permutation import Permutation, mix
+from aiodata.plan.nodes.shard import PermutesBlocks
 from aiodata.plan.random_access import Choosing, Permute, global_shuffle
-from aiodata.plan.seeds import Seeded
+from aiodata.plan.seeds import Permutation, Seeded, mix
 from aiodata.plan.tree import find, first_varying, past_transparent, walk
 
 _SCALE = 2**64

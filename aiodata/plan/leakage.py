@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Hashable
 
 from aiodata.plan.node import Node, Trait
-from aiodata.plan.nodes.repeat import Repeat
-from aiodata.plan.nodes.slicing import Slicing
+from aiodata.plan.nodes.passing import Repeat
+from aiodata.plan.nodes.shard import Slicing
 from aiodata.plan.text import signature
 
 _cuts: weakref.WeakKeyDictionary[Node, set[Hashable]] = weakref.WeakKeyDictionary()

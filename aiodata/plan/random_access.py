@@ -10,7 +10,7 @@ from typing import Any
 from aiodata.fields import NO_EFFECT
 from aiodata.plan.node import INFINITE, Node, Trait, argument, plan_node
 from aiodata.plan.nodes.numbers import Range, length, positions
-from aiodata.plan.nodes.slicing import Slicing
+from aiodata.plan.nodes.shard import Slicing
 from aiodata.plan.seeds import Seeded
 
 LOOKS_UP = Trait.LOOKUP | Trait.ONE_TO_ONE | Trait.STATELESS

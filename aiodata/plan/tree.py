@@ -1,8 +1,14 @@
-"""Walking and rewriting plans."""
+"""Walking and rewriting plans. That recurses, so a chain of stages has a limit."""
 
+import sys
 from collections.abc import Callable, Iterator
 
+from aiodata.errors import AiodataError, CheckpointError
 from aiodata.plan.node import Node, Trait
+
+MOST_STAGES = 500
+_FRAMES_A_STAGE = 14
+_SPARE_FRAMES = 500  # for the program around the pipeline, and for the user's functions
 
 
 def walk(plan: Node) -> Iterator[Node]:
@@ -44,3 +50,22 @@ def past_transparent(node: Node) -> Node:
     while node.has(Trait.TRANSPARENT):
         node = node.input
     return node
+
+
+def refuse_unresumable(nodes: dict[int, Node]) -> None:
+    for node in nodes.values():
+        if reason := node.cannot_resume():
+            raise CheckpointError(f"{node.place} cannot be resumed: {reason}")
+
+
+def make_room(depth: int) -> None:
+    """Raises Python's recursion limit, if a chain of this many stages would reach it."""
+    needed = _SPARE_FRAMES + _FRAMES_A_STAGE * depth
+    if needed <= sys.getrecursionlimit():
+        return
+    if depth > MOST_STAGES:
+        raise AiodataError(
+            f"a pipeline may have {MOST_STAGES} stages in a row, those of inner datasets "
+            "included, and this one has more. Join neighbouring functions into one"
+        )
+    sys.setrecursionlimit(needed)

@@ -10,9 +10,8 @@ import numpy as np
 
 from aiodata.dataset import Dataset
 from aiodata.elements.structure import is_tensor_type
-from aiodata.engine.opening.preparing import place
-from aiodata.engine.positions.placing import first_unordered
-from aiodata.engine.stages.sources.lookup import Copies
+from aiodata.engine.stages.lookup import Copies
+from aiodata.plan.placing import first_unordered, place
 
 _SHOWN = 3
 

@@ -16,7 +16,7 @@ import numpy as np
 from aiodata.contract import Operator, defines
 from aiodata.dataset import Dataset
 from aiodata.elements.structure import detach
-from aiodata.engine.stages.sources.lookup import Copies, items
+from aiodata.engine.stages.lookup import Copies, items
 from aiodata.operators.through import Through, through
 from aiodata.testing.comparing import Seen, difference, read, read_all
 

@@ -7,13 +7,13 @@ from aiodata import arguments
 from aiodata.dataset import Dataset
 from aiodata.options import OptimizationOptions, Options
 from aiodata.plan.nodes.shard import Shard
-from aiodata.plan.optimizer import shard_pushdown
 from aiodata.plan.optimizer.rules import RULES
+from aiodata.plan.optimizer.shard_pushdown import SHARD_PUSHDOWN
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.tree import walk
 from aiodata.testing.comparing import Seen, check_complete, difference, keeps_order, made, read
 
-_RULES = (shard_pushdown.RULE, *RULES)
+_RULES = (SHARD_PUSHDOWN, *RULES)
 
 
 async def assert_optimizer_safe(
@@ -55,7 +55,7 @@ async def assert_optimizer_safe(
     trials["all rules"] = {rule.name for rule in _RULES}
     for name, rules in trials.items():
         found, found_error = await outcome(rules)
-        if error and sharded and shard_pushdown.RULE.name in rules:
+        if error and sharded and SHARD_PUSHDOWN.name in rules:
             # The error may have been that of another worker's element.
             found, found_error = found[: len(expected)], error
         # Without an order, it is open which elements come before an error.

@@ -5,7 +5,7 @@ from typing import Any
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
-from aiodata.engine.driver.source_stage import FromSource
+from aiodata.engine.driver.sources import FromSource
 from aiodata.operators.through import Through
 from aiodata.plan.tree import walk
 from aiodata.testing.comparing import (

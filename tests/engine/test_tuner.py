@@ -2,13 +2,13 @@ from itertools import count
 
 import pytest
 
-from aiodata.engine.tuning.tuner import CallTuner
+from aiodata.engine.calls.concurrency import CallTuner
 
 
 def settle(monkeypatch, latency, *, wanted=True, rounds=200):
     """The calls chosen in each round, for a service whose latency depends on them."""
     clock = count()
-    monkeypatch.setattr("aiodata.engine.tuning.tuner.perf_counter", lambda: next(clock))
+    monkeypatch.setattr("aiodata.engine.calls.concurrency.perf_counter", lambda: next(clock))
     tuner, chosen = CallTuner(8), []
     for _ in range(rounds):
         for _ in range(max(tuner.calls, 16)):

@@ -19,7 +19,7 @@ import pytest
 
 import aiodata
 from aiodata import AiodataWarning, CheckpointError, Dataset, WorkerError, stateless
-from aiodata.engine.executors.ray.actors import _translated
+from aiodata.engine.calls.pool.ray import _translated
 from aiodata.integrations.ray import RayExecutor, distribute
 from benchmarks.ray_rows import local_cluster
 from support import resources

@@ -7,9 +7,9 @@ import pytest
 
 import aiodata
 from aiodata import Dataset, ShardingError
-from aiodata.engine.opening.preparing import place
 from aiodata.integrations.ray import RayExecutor, distribute
 from aiodata.integrations.ray.shares import is_replayable, share_of, with_request
+from aiodata.plan.placing import place
 
 heavy = pytest.mark.heavy
 numbers = Dataset.range(100)

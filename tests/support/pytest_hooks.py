@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 HEAVY_SOURCES = (
-    "engine/executors/ray",
+    "engine/calls/pool/ray",
     "integrations/huggingface",
     "integrations/kafka",
     "integrations/nats",

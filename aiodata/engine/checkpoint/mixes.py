@@ -10,7 +10,7 @@ from typing import Any
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State
 from aiodata.plan.nodes.mix import Mix
-from aiodata.plan.nodes.repeat import Repeat
+from aiodata.plan.nodes.passing import Repeat
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.tree import walk
 

@@ -6,7 +6,7 @@ from aiodata.codec import values
 from aiodata.engine.checkpoint.file_records import digest
 from aiodata.errors import CheckpointError
 from aiodata.migrations.checkpoints import upgraded
-from aiodata.plan.node import Node, State
+from aiodata.plan.node import State
 
 _KIND = b"checkpoint"
 _VERSION = 3
@@ -31,9 +31,3 @@ def write_checkpoint(state: State, allow_pickle: bool) -> bytes:
     from aiodata.codec.envelope import seal
 
     return seal(_KIND, _VERSION, values.encode(state, allow_pickle=allow_pickle))
-
-
-def refuse_unresumable(nodes: dict[int, Node]) -> None:
-    for node in nodes.values():
-        if reason := node.cannot_resume():
-            raise CheckpointError(f"{node.place} cannot be resumed: {reason}")

@@ -8,13 +8,12 @@ import anyio
 import anyio.lowlevel
 
 from aiodata.arguments import AUTOTUNE
-from aiodata.engine.checkpoint.snapshot import Snapshot
+from aiodata.engine.core.budget import TunedCapacity
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunks, Stage, runs
 from aiodata.engine.failures import blame
-from aiodata.engine.tasks.channel import Channel
-from aiodata.engine.tasks.column_channel import ColumnChannel
-from aiodata.engine.tuning.budget import TunedCapacity
+from aiodata.engine.tasks.channel import Channel, ColumnChannel
 from aiodata.plan.node import Node, State
 from aiodata.plan.nodes.passing import Relay
 

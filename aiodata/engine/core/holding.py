@@ -11,8 +11,7 @@ import anyio.lowlevel
 
 from aiodata.engine.acks.tracker import Holdings
 from aiodata.engine.core.buffered import BufferedStage
-from aiodata.engine.core.context import Context
-from aiodata.engine.core.run import Run
+from aiodata.engine.core.context import Context, Run
 from aiodata.engine.core.stage import Chunk, Stage
 from aiodata.engine.failures import Suspended
 from aiodata.plan.node import Node, Trait

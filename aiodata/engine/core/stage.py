@@ -6,8 +6,8 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from aiodata.engine.acks.tickets import Ticket, joined, sources_of
-from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.failures import Failure, Suspended, blame, refuse_shift
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.errors import AiodataError

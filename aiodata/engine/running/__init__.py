@@ -1,1 +1,15 @@
-"""An open pipeline: the task that hosts it, and the iterators that read it."""
+"""From a plan to an open pipeline: its host task, and the iterators that read it."""
+
+# The stages of the nodes in `plan/` and `operators/`. Any other node is defined beside its stage.
+from aiodata.engine.calls import map  # noqa: A004, F401
+from aiodata.engine.driver import operators  # noqa: F401
+from aiodata.engine.stages import (  # noqa: F401
+    batch,
+    flat_map,
+    grouped,
+    mix,
+    repeat,
+    replay,
+    shard,
+    virtual,
+)

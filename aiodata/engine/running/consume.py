@@ -9,7 +9,7 @@ import anyio
 from aiodata.engine.core.stage import LARGEST_CHUNK
 from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator
 from aiodata.engine.running.pipeline import OpenPipeline
-from aiodata.engine.stages.live.branch import BranchSource
+from aiodata.engine.stages.branch import BranchSource
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError
 from aiodata.plan.node import Node, Trait

@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import anyio.lowlevel
 
-from aiodata.engine.core.run import TURN_SECONDS
+from aiodata.engine.core.context import TURN_SECONDS
 from aiodata.engine.failures import blame
-from aiodata.engine.stages.sources.streams import OneShot
+from aiodata.engine.stages.streams import OneShot
 from aiodata.engine.tasks.backend import spawn_detached
-from aiodata.engine.tasks.closing import aclose
+from aiodata.engine.tasks.threads import aclose
 from aiodata.errors import AiodataError
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.calls import Call

@@ -12,17 +12,39 @@ from typing import Any
 import anyio
 
 from aiodata.engine.core.buffered import BufferedStage
-from aiodata.engine.core.run import Run
+from aiodata.engine.core.context import Run
+from aiodata.engine.core.holding import HoldingStage
+from aiodata.engine.core.stage import Stage
 from aiodata.engine.failures import Suspended
-from aiodata.engine.running.cut_off import count_cut_off
+from aiodata.engine.stages.interleave import InterleaveStage
 from aiodata.engine.tasks import backend
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import start_call, start_thread
 from aiodata.errors import AiodataError
+from aiodata.plan.nodes.calls import Calls
 
 _LAST_ACK_SECONDS = 10.0
 _FLUSH_SECONDS = 0.02  # after a drain's timeout, how long each stage gets to pass on its elements
+
+
+def count_cut_off(stage: Stage) -> None:
+    """For a stage whose tasks are about to be cancelled, and the stages that run in them."""
+    if not stage.finished and (count := _in_work(stage)) > 0:
+        stage.meter.count("cut_off", count)
+    for above in stage.inputs:
+        if not isinstance(above, BufferedStage):
+            count_cut_off(above)
+
+
+def _in_work(stage: Stage) -> int:
+    if isinstance(stage.node, Calls) and stage.inputs:
+        meter = stage.meter
+        return stage.upstream.meter.elements - meter.elements - sum(meter.part_dropped)
+    if isinstance(stage, InterleaveStage):
+        return len(stage.inners())
+    return sum(1 for _ in stage.holdings()) if isinstance(stage, HoldingStage) else 0
+
 
 _in_background: set["Host"] = set()
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import anyio
 
-from aiodata.engine.core.run import TURN_SECONDS
+from aiodata.engine.core.context import TURN_SECONDS
 from aiodata.engine.core.stage import LARGEST_CHUNK
 from aiodata.engine.running.pipeline import CLOSED_UNREAD, OpenPipeline
 from aiodata.engine.tasks.threads import in_thread, result_of, settled, start_call

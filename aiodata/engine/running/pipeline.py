@@ -5,13 +5,18 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from aiodata import arguments
 from aiodata.engine.acks.receipts import AckMode, Receipts
+from aiodata.engine.checkpoint.checkpointer import (
+    Checkpointer,
+    CheckpointRequest,
+    refuse_if_draining,
+)
 from aiodata.engine.failures import Suspended
-from aiodata.engine.running.checkpointer import Checkpointer, CheckpointRequest, refuse_if_draining
 from aiodata.engine.running.host import Host
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.threads import result_of
@@ -190,13 +195,19 @@ class OpenPipeline:
         self.start()
         self.receipts.checkpoints += 1
         try:
-            yield (future := self.host.submit(lambda: self._checkpointer.take(self.host, request)))
+            yield (future := self.host.submit(partial(self._checkpoint, request)))
             if future.done() and future.exception() is None:
                 self.receipts.checkpointed(request.covers)
         finally:
             self.receipts.checkpoints -= 1
             request.withdrawn = True
             self.run.call_ended.notify()
+
+    async def _checkpoint(self, request: CheckpointRequest) -> bytes:
+        host = self.host
+        await host.changed.wait(lambda: host.checked)
+        assert host.root is not None
+        return await self._checkpointer.take(host.root, request)
 
     def checkpoint_result(self, request: Future[bytes] | None, allow_pickle: bool) -> bytes:
         """May block, if the stream has ended."""

@@ -7,7 +7,7 @@ import anyio
 
 from aiodata.engine.running.iterator import ChunkIterator
 from aiodata.engine.running.pipeline import OpenPipeline
-from aiodata.engine.stages.live.branch import Branch, Junction
+from aiodata.engine.stages.branch import Branch, Junction
 from aiodata.errors import AiodataError, add_note
 from aiodata.log import logger
 from aiodata.plan.calls.functions import Function, is_awaitable

@@ -5,8 +5,9 @@ from time import perf_counter
 from typing import Any
 
 from aiodata.elements.fingerprint import fingerprint
-from aiodata.engine.checkpoint.snapshot import Redo, Rewind, Snapshot, Unfinished
+from aiodata.engine.calls.parallel import ParallelStage
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.snapshot import Redo, Rewind, Snapshot, Unfinished
 from aiodata.engine.core.stage import Chunks, Restored, Stage, build, runs, start
 from aiodata.engine.stages.signing import SigningStage
 from aiodata.errors import CheckpointError
@@ -46,8 +47,6 @@ class ReplayStage(Stage):
         kinds = [*map(type, self.waiting)]
         if Redo not in kinds or Unfinished in kinds or self.to_skip:
             return
-        from aiodata.engine.stages.calls.parallel import ParallelStage
-
         if isinstance(self.rest, ParallelStage):
             waiting, first = list(self.waiting), kinds.index(Redo)
             if self.rest.adopt(waiting[first:]):

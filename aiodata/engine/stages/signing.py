@@ -4,22 +4,61 @@ A stage that reads files saves the names that it and the stages above it hold wi
 secrets. A resume runs the stages above once more, until they have given those names afresh.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import TypeVar, cast
+from operator import is_
+from typing import Any, TypeVar, cast
 
-from aiodata.engine.checkpoint.moved_paths import with_moved_paths, with_names
-from aiodata.engine.checkpoint.snapshot import Snapshot
+import numpy as np
+
+from aiodata.elements.structure import children_of, kind_of, rebuild
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunks, Stage, build, start
 from aiodata.engine.failures import Failure
-from aiodata.engine.stages.sources.lookup import Items
+from aiodata.engine.stages.lookup import Items
 from aiodata.engine.stats.meter import Meter
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.tree import rewrite, walk
 from aiodata.urls import redacted, token_digest
+
+_SCHEME_END = 100  # bytes that name a URL show it by then
+
+
+def with_names(value: Any, change: Callable[[str], str]) -> Any:
+    """File names wait in buffers like any other element, so every text is a candidate.
+
+    Only what holds a changed name is copied.
+    """
+    cls: Any = type(value)
+    if isinstance(value, str | os.PathLike) or (cls is bytes and b"://" in value[:_SCHEME_END]):
+        old = os.fsdecode(value)
+        if (new := change(old)) == old:
+            return value
+        return os.fsencode(new) if cls is bytes else cls(new)
+    if cls is np.ndarray and value.dtype.kind in "OSTU":
+        listed = value.tolist()
+        changed = with_names(listed, change)
+        return value if changed is listed else np.array(changed, value.dtype.kind)
+    kind = kind_of(cls)
+    if kind == "leaf" and cls is not list:
+        return value
+    try:
+        before = value if cls is list else list(children_of(value, kind))
+    except AttributeError:  # a dataclass with a field that was never set
+        return value
+    after = [with_names(child, change) for child in before]
+    if all(map(is_, before, after)):
+        return value
+    return after if cls is list else rebuild(value, kind, after)
+
+
+def with_moved_paths(value: Any, moves: dict[str, str]) -> Any:
+    return with_names(value, lambda name: moves.get(name, name))
+
 
 T = TypeVar("T")
 

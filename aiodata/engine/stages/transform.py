@@ -7,8 +7,8 @@ from typing import Any, Self
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Stage, runs
-from aiodata.engine.stages.sources.stream_stage import StreamStage
-from aiodata.engine.tasks.closing import close
+from aiodata.engine.stages.streams import StreamStage
+from aiodata.engine.tasks.threads import close
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import relayed

@@ -27,18 +27,18 @@ class Stats(Figures):
     """
 
     def __str__(self) -> str:
-        from aiodata.engine.stats.report.table import stats_table
+        from aiodata.engine.stats.table import stats_table
 
         return stats_table(self)
 
     def _repr_html_(self) -> str:
-        from aiodata.engine.stats.report.page import stats_fragment
+        from aiodata.engine.stats.page import stats_fragment
 
         return stats_fragment(self)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained page that draws the pipeline with its figures."""
-        from aiodata.engine.stats.report.page import stats_page
+        from aiodata.engine.stats.page import stats_page
 
         with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(stats_page(self))

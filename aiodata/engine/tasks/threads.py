@@ -9,8 +9,22 @@ from typing import Any, TypeVar
 
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.channel import Channel
-from aiodata.engine.tasks.closing import close
 from aiodata.engine.tasks.signal import Signal
+
+
+def close(iterator: object) -> None:
+    if callable(close_it := getattr(iterator, "close", None)):
+        close_it()
+
+
+async def aclose(iterator: object) -> None:
+    try:
+        if callable(close_it := getattr(iterator, "aclose", None)):
+            await close_it()
+    except BaseExceptionGroup as group:  # a task group in the generator wraps the GeneratorExit
+        if (others := group.split(GeneratorExit)[1]) is not None:
+            raise others from None
+
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ import numpy as np
 from aiodata.dataset import Dataset
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Stage, runs
-from aiodata.engine.stages.sources.lookup import GatherStage, Items
+from aiodata.engine.stages.lookup import GatherStage, Items
 from aiodata.integrations.huggingface.table import is_plain
 from aiodata.log import advise
 from aiodata.plan.calls.functions import stateless

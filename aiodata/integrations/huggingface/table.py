@@ -21,7 +21,7 @@ from aiodata.elements.stacking import stack_leaves
 from aiodata.elements.structure import transpose_fields
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Stage, runs
-from aiodata.engine.stages.sources.lookup import GatherStage, Indexed, Items, items
+from aiodata.engine.stages.lookup import GatherStage, Indexed, Items, items
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.numbers import positions
 

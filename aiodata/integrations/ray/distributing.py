@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
-from aiodata.engine.executors.ray.executor import RayExecutor
+from aiodata.engine.calls.pool.ray import RayExecutor
 from aiodata.errors import ShardingError
 from aiodata.integrations.ray.shares import with_request
 from aiodata.integrations.ray.stage import Distributed

@@ -6,9 +6,8 @@ from concurrent.futures import BrokenExecutor
 from itertools import islice
 from typing import Any
 
-from aiodata.engine.executors.pool.payload import Payload
-from aiodata.engine.executors.ray.actors import Actor
-from aiodata.engine.executors.ray.executor import RayExecutor
+from aiodata.engine.calls.pool.payload import Payload
+from aiodata.engine.calls.pool.ray import Actor, RayExecutor
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import in_thread, settled
 from aiodata.errors import CheckpointError, WorkerError

@@ -10,11 +10,11 @@ import anyio
 
 from aiodata.dataset import Dataset
 from aiodata.elements.sizes import nbytes
-from aiodata.engine.executors.pool.payload import Payload, pickled
-from aiodata.engine.opening.preparing import place
+from aiodata.engine.calls.pool.payload import Payload, pickled
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.errors import AiodataWarning, CheckpointError, WorkerError
 from aiodata.integrations.ray.shares import is_replayable, share_of
+from aiodata.plan.placing import place
 from aiodata.plan.seeds import fresh_entropy
 from aiodata.workers.errors import CarriedError
 

@@ -8,13 +8,11 @@ from typing import Any
 
 import anyio
 
-from aiodata.engine.checkpoint.snapshot import Snapshot, needs_pickle
+from aiodata.engine.calls.pool.payload import Payload, pickled
+from aiodata.engine.calls.pool.ray import Actor, RayExecutor, connected_ray
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.snapshot import Snapshot, needs_pickle
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.engine.executors.pool.payload import Payload, pickled
-from aiodata.engine.executors.ray.actors import Actor, connected_ray
-from aiodata.engine.executors.ray.executor import RayExecutor
-from aiodata.engine.opening.preparing import Placed, place
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import in_thread, settled
@@ -29,6 +27,7 @@ from aiodata.plan.node import Node, State, Trait, plan_node, total_cardinality
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.passing import WithOptions
 from aiodata.plan.nodes.shard import element_shards
+from aiodata.plan.placing import Placed, place
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.sharding.requests import requests, with_requests
 from aiodata.plan.text import signature

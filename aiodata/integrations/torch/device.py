@@ -10,9 +10,9 @@ import torch
 from aiodata.arguments import AUTOTUNE
 from aiodata.elements.allocator import allocating_with
 from aiodata.elements.structure import map_instances
-from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.buffered import RelayStage
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Stage, runs
 from aiodata.engine.tasks.threads import join, settled
 from aiodata.integrations.torch.cuda import CudaCopier, pinned_memory

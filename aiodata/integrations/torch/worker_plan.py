@@ -6,15 +6,14 @@ not depend on how many workers this rank, or any other, has.
 
 from collections.abc import Callable, Sequence
 
-from aiodata.engine.opening.preparing import options_of, place
 from aiodata.errors import AiodataError, ShardingError
 from aiodata.integrations.torch.device import ToDevice
 from aiodata.log import advise
 from aiodata.options import AutoShardPolicy
 from aiodata.plan.node import INFINITE, Node, Trait
-from aiodata.plan.nodes.blocks import BlockShard
 from aiodata.plan.nodes.calls import Map
-from aiodata.plan.nodes.shard import Shard, element_shards
+from aiodata.plan.nodes.shard import BlockShard, Shard, element_shards
+from aiodata.plan.placing import options_of, place
 from aiodata.plan.sharding.launcher import ALONE, Share
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.sharding.requests import requests, with_requests

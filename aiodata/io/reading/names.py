@@ -9,8 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from aiodata import arguments
-from aiodata.engine.stages.sources.file_list import FileList, file_list, listed_texts
-from aiodata.engine.stages.sources.lookup import Items
+from aiodata.engine.stages.lookup import FileList, Items, file_list, listed_texts
 from aiodata.formats.base.format import Format
 from aiodata.formats.base.rows import Partitions, RowFormat, declared_types, partition_types
 from aiodata.plan.node import Node, Trait

@@ -11,19 +11,19 @@ from typing import Any, cast
 
 from aiodata.arguments import AUTOTUNE
 from aiodata.elements.columns.block import as_rows
-from aiodata.engine.checkpoint.resharding import Resharder, reshards
-from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.resharding import Resharder, reshards
+from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.failures import GAP
+from aiodata.engine.stages.lookup import FileList
 from aiodata.engine.stages.signing import (
     has_plain_names,
     may_hold_signatures,
     save_unsigned,
     unsigned,
 )
-from aiodata.engine.stages.sources.file_list import FileList
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.fields import NO_EFFECT

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import anyio
 
-from aiodata.engine.checkpoint.resharding import Resharder, reshards
-from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.resharding import Resharder, reshards
+from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, runs
-from aiodata.engine.stages.caching.filling import FillingStage
+from aiodata.engine.stages.cache import FillingStage
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError, CheckpointError, DataLossError
 from aiodata.io.provenance.files import note_opened, watching

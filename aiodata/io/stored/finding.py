@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
 from aiodata.engine.core.context import Context
-from aiodata.engine.stages.caching.filling import treatment_of_failures
+from aiodata.engine.stages.cache import treatment_of_failures
 from aiodata.errors import DataLossError
 from aiodata.fields import NO_EFFECT
 from aiodata.io.provenance.digest import Digester

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import field
 from typing import Any
 
-from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.failures import GAP
 from aiodata.engine.tasks.threads import in_thread

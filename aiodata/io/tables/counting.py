@@ -1,6 +1,5 @@
 """The number of a plan's elements, from the footers of its files."""
 
-from aiodata.engine.opening.preparing import place
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.formats.tables.format import TableFormat
 from aiodata.io.reading.names import given_names
@@ -8,6 +7,7 @@ from aiodata.io.reading.stage import Read
 from aiodata.io.tables.footers import ask_each, can_be_read_twice, elements_of
 from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
 from aiodata.plan.nodes.passing import DeclaredLength
+from aiodata.plan.placing import place
 from aiodata.plan.tree import find, rewrite, walk
 
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from aiodata.engine.opening.opener import Opener
 from aiodata.engine.running.iterator import ChunkIterator
-from aiodata.engine.stages.sources.file_list import file_list
+from aiodata.engine.running.opener import Opener
+from aiodata.engine.stages.lookup import file_list
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import DataLossError
 from aiodata.formats.base.blocks import END, Block

@@ -3,10 +3,14 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
-from types import FunctionType, MethodType
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
+
+from aiodata.elements.structure import IMMUTABLE
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -135,3 +139,24 @@ class Function:
 
 
 _IDENTITY = (lambda x: x).__code__.co_code
+
+
+def identity_of(value: object, depth: int = 4) -> Hashable:
+    """Equal for the lambdas that one line makes in a loop, unless they hold different values."""
+    if type(value) in IMMUTABLE:
+        return type(value), value
+    if isinstance(value, BuiltinMethodType):
+        return value
+    held: list[object]
+    if isinstance(value, partial):
+        held = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, MethodType):
+        held = [value.__func__, value.__self__]
+    elif isinstance(value, FunctionType):
+        held = [value.__code__, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # its variable has no value yet
+                held.append(cell.cell_contents)
+    else:
+        return id(value)
+    return tuple(identity_of(each, depth - 1) for each in held) if depth else id(value)

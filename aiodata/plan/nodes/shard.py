@@ -1,14 +1,78 @@
-"""The node of a shard."""
+"""The nodes that select elements by position: slices, and the kinds of shard."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from aiodata.errors import ShardingError
-from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node
+from aiodata.plan.node import (
+    INFINITE,
+    UNKNOWN,
+    Node,
+    Trait,
+    argument,
+    plan_node,
+    total_cardinality,
+    tuning,
+)
 from aiodata.plan.nodes.passing import NOOP
-from aiodata.plan.nodes.slicing import Slicing
-from aiodata.plan.nodes.virtual import VirtualShards
-from aiodata.plan.tree import walk
+from aiodata.plan.tree import find, rewrite, walk
+
+
+class Slicing(Node):
+    """A node that does to its input what a slice does to a list."""
+
+    declares = (
+        Trait.POSITIONAL
+        | Trait.SELECTS
+        | Trait.KEEPS_GAPS
+        | Trait.SELF_CONTAINED
+        | Trait.PASSES_COLUMNS
+    )
+
+    # Whether it reads inputs only to drop them. Its stage then makes rows of the others.
+    passes_over_rows = True
+
+    @property
+    def is_slice(self) -> bool:
+        return True
+
+    def sliced(self, numbers: range) -> range:
+        raise NotImplementedError
+
+
+@plan_node
+class VirtualShards(Node):
+    """Its input is the plan of the worker's first shard. The others differ only in their index."""
+
+    kind = "virtual_shards"
+    declares = Trait.POSITIONAL
+    count: int = argument("virtual_shards")
+    workers: int = tuning("num_workers")
+    index: int = tuning()
+
+    @property
+    def own(self) -> range:
+        return range(self.index, self.count, self.workers)
+
+    def cardinality(self) -> int:
+        return total_cardinality(for_shard(self.input, shard) for shard in self.own)
+
+    def rows(self) -> int | None:
+        return self.input.rows()
+
+
+def for_shard(plan: Node, index: int) -> Node:
+    """The same plan for another virtual shard."""
+    return rewrite(plan, lambda n: n.changed(index=index) if n.has(Trait.WORKER_SHARD) else None)
+
+
+def copies_of(node: Node, nodes: Mapping[int, Node]) -> int:
+    """How many virtual shards of this worker run the node, given all nodes of its plan."""
+    for each in nodes.values():
+        if isinstance(each, VirtualShards) and any(n.key == node.key for n in walk(each)):
+            return len(each.own)
+    return 1
+
 
 SHARD_HINT = -1
 
@@ -107,3 +171,26 @@ def shard_identity(plan: Node) -> tuple[int, ...]:
         elif isinstance(node, VirtualShards):
             identity += node.workers, node.index
     return tuple(identity)
+
+
+class PermutesBlocks(Node):
+    """Its input is a reader, whose work it does itself."""
+
+
+class BlockShard(Shard):
+    """Its input is a reader or the `PermutesBlocks` after one, whose work it does itself."""
+
+    passes_over_rows = is_slice = False
+
+    def cardinality(self) -> int:
+        return self.input.cardinality() if self.count == 1 else UNKNOWN
+
+
+def why_no_blocks(reader: Node) -> str | None:
+    """Blocks are listed beforehand, and again on a resume."""
+    names = reader.input
+    if stream := find(names, Trait.LIVE | Trait.ONE_SHOT | Trait.STREAMS):
+        return f"the file names come from {stream.place}; give the reader a list of them"
+    if names.cardinality() == INFINITE:
+        return "the file names have no end; repeat the rows, not the names"
+    return None

@@ -2,7 +2,7 @@
 
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.batch import Batch
-from aiodata.plan.nodes.slicing import Slicing
+from aiodata.plan.nodes.shard import Slicing
 from aiodata.plan.optimizer.rule import Rule
 from aiodata.plan.tree import find
 
@@ -41,4 +41,4 @@ def _keep_columns(node: Node) -> Node | None:
     return None if columns is None else node.over(columns)
 
 
-RULE = Rule(_NAME, True, _keep_columns)
+COLUMNAR_BATCHING = Rule(_NAME, True, _keep_columns)

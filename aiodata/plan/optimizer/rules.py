@@ -2,37 +2,39 @@
 
 from aiodata.options import OptimizationOptions
 from aiodata.plan.node import Node
-from aiodata.plan.optimizer import (
-    columnar_batching,
-    filter_fusion,
-    filter_parallelization,
-    inject_prefetch,
-    map_and_batch_fusion,
-    map_and_filter_fusion,
-    map_fusion,
-    map_parallelization,
-    noop_elimination,
-    parallel_batch,
-    seq_interleave_prefetch,
-    shuffle_and_repeat_fusion,
+from aiodata.plan.optimizer.columnar_batching import COLUMNAR_BATCHING
+from aiodata.plan.optimizer.concurrency import (
+    FILTER_PARALLELIZATION,
+    INJECT_PREFETCH,
+    MAP_PARALLELIZATION,
+    PARALLEL_BATCH,
+    SEQ_INTERLEAVE_PREFETCH,
+)
+from aiodata.plan.optimizer.fusion import (
+    FILTER_FUSION,
+    MAP_AND_BATCH_FUSION,
+    MAP_AND_FILTER_FUSION,
+    MAP_FUSION,
+    NOOP_ELIMINATION,
+    SHUFFLE_AND_REPEAT_FUSION,
 )
 from aiodata.plan.optimizer.rule import Rule
 
 # shard_pushdown runs before these, and before the nodes get their keys: it changes which elements
 # pass each stage, so a checkpoint records whether it ran.
 RULES = (
-    noop_elimination.RULE,
-    shuffle_and_repeat_fusion.RULE,
-    map_fusion.RULE,
-    filter_fusion.RULE,
-    map_and_filter_fusion.RULE,
-    map_parallelization.RULE,
-    filter_parallelization.RULE,
-    map_and_batch_fusion.RULE,
-    parallel_batch.RULE,
-    columnar_batching.RULE,
-    seq_interleave_prefetch.RULE,
-    inject_prefetch.RULE,
+    NOOP_ELIMINATION,
+    SHUFFLE_AND_REPEAT_FUSION,
+    MAP_FUSION,
+    FILTER_FUSION,
+    MAP_AND_FILTER_FUSION,
+    MAP_PARALLELIZATION,
+    FILTER_PARALLELIZATION,
+    MAP_AND_BATCH_FUSION,
+    PARALLEL_BATCH,
+    COLUMNAR_BATCHING,
+    SEQ_INTERLEAVE_PREFETCH,
+    INJECT_PREFETCH,
 )
 
 
@@ -43,7 +45,7 @@ def rules_for(options: OptimizationOptions, *, in_step: bool, injects: bool) -> 
         for rule in RULES
         if rule.is_on(options)
         and not (rule.reads_ahead and in_step)
-        and (injects or rule is not inject_prefetch.RULE)
+        and (injects or rule is not INJECT_PREFETCH)
     ]
 
 

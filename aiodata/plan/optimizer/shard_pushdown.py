@@ -67,4 +67,4 @@ def _push_down(plan: Node) -> Node:
     return _lower_all(plan, only_lookups=find(plan, Trait.IGNORES_ERRORS) is not None)
 
 
-RULE = Rule(_NAME, True, whole=_push_down)
+SHARD_PUSHDOWN = Rule(_NAME, True, whole=_push_down)

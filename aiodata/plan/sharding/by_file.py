@@ -1,4 +1,4 @@
-"""Where the FILE policy puts its shards."""
+"""Where the FILE and BLOCK policies put their shards."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from aiodata.errors import ShardingError
 from aiodata.plan.node import UNKNOWN, Node, Trait
 from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.passing import DeclaredLength
-from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.nodes.shard import BlockShard, PermutesBlocks, Shard, why_no_blocks
 from aiodata.plan.tree import find, first_varying, walk
 
 _LOOKS_LIKE_A_FILE = re.compile(r"\S*[/\\]|\S+\.[A-Za-z]\S*$")
@@ -79,3 +79,20 @@ def _listed_name(node: Node) -> str:
 def opener_of_unlisted_files(plan: Node) -> Node | None:
     """A stage that seems to open files from a plain list of names, which AUTO leaves whole."""
     return next((n for n in walk(plan) if _LOOKS_LIKE_A_FILE.match(_listed_name(n)[:1000])), None)
+
+
+class BlockPlacement(FilePlacement):
+    """Shards each reader by blocks. Files that a function opens can only be dealt out whole."""
+
+    def place(self, node: Node) -> Node:
+        if not isinstance(node, PermutesBlocks) and not node.has(Trait.READS_FILES):
+            if not find(node, Trait.READS_FILES | Trait.LISTS_FILES):
+                raise ShardingError(
+                    f"the BLOCK policy needs files in every branch, but {node.place} reads none. "
+                    "Use the AUTO or DATA policy"
+                )
+            return super().place(node)
+        reader = node.input if isinstance(node, PermutesBlocks) else node
+        if reason := why_no_blocks(reader) or first_varying(node):
+            raise ShardingError(f"cannot deal out the blocks of {reader.place}: {reason}")
+        return BlockShard(**vars(self.shard)).over(node)

@@ -9,12 +9,16 @@ from aiodata.fields import NO_EFFECT
 from aiodata.options import AutoShardPolicy as Policy
 from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node, tuning
-from aiodata.plan.nodes.blocks import PermutesBlocks
 from aiodata.plan.nodes.passing import Relay
-from aiodata.plan.nodes.shard import Even, Shard, SourceShard, element_shards
-from aiodata.plan.nodes.virtual import VirtualShards
-from aiodata.plan.sharding.by_block import BlockPlacement
-from aiodata.plan.sharding.by_file import FilePlacement, opener_of_unlisted_files
+from aiodata.plan.nodes.shard import (
+    Even,
+    PermutesBlocks,
+    Shard,
+    SourceShard,
+    VirtualShards,
+    element_shards,
+)
+from aiodata.plan.sharding.by_file import BlockPlacement, FilePlacement, opener_of_unlisted_files
 from aiodata.plan.sharding.launcher import current_workers
 from aiodata.plan.tree import find, first_varying, rewrite, walk
 

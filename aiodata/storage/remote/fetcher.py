@@ -14,8 +14,8 @@ from functools import partial
 from operator import attrgetter
 from time import perf_counter
 
+from aiodata.engine.calls.concurrency import CallTuner
 from aiodata.engine.tasks.signal import Signal
-from aiodata.engine.tuning.tuner import CallTuner
 from aiodata.formats.base.content import Span
 from aiodata.storage.calls import storage_loop
 from aiodata.storage.remote.access import Remote, RemoteFile

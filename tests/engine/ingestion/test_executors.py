@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from aiodata import Dataset, Retry
-from aiodata.engine.executors import attempts
+from aiodata.engine.calls import attempts
 from support.ingestion import Broker, both_backends, rest  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("no_leaks")

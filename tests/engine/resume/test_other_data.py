@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from aiodata import CheckpointError, Dataset, Options
-from aiodata.engine.positions import marks
+from aiodata.engine.stages import positions as marks
 from support.streams import head, rest, saved_after
 
 NAMES = [f"img{n}.jpg" for n in range(1000)]

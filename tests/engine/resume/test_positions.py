@@ -8,7 +8,7 @@ import pytest
 
 import aiodata.testing
 from aiodata import AUTOTUNE, CheckpointError, Dataset, Options
-from aiodata.engine.positions import marks
+from aiodata.engine.stages import positions as marks
 from support.loops import on_every_loop, until
 
 POSITIONS = Options(checkpoint="positions")

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiodata.plan.node import Node, Trait, plan_node
-from aiodata.plan.nodes.blocks import PermutesBlocks, why_no_blocks
 from aiodata.plan.nodes.passing import WithOptions
+from aiodata.plan.nodes.shard import PermutesBlocks, why_no_blocks
 from aiodata.plan.seeds import Seeded
 
 

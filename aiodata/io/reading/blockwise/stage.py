@@ -6,9 +6,9 @@ from time import perf_counter
 from typing import Any, cast
 
 from aiodata.elements.columns.block import as_rows
-from aiodata.engine.checkpoint.resharding import REFUSAL, Resharder, reshards
-from aiodata.engine.checkpoint.snapshot import Snapshot
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.resharding import REFUSAL, Resharder, reshards
+from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, build, runs
 from aiodata.engine.failures import GAP, blame
 from aiodata.engine.tasks.signal import Signal
@@ -20,8 +20,7 @@ from aiodata.io.reading.blockwise.progress import Progress, dealt
 from aiodata.io.reading.blockwise.windows import Reader, Window, Windows
 from aiodata.io.reading.names import as_path
 from aiodata.plan.node import Node, Trait
-from aiodata.plan.nodes.blocks import BlockShard
-from aiodata.plan.nodes.shard import shard_identity
+from aiodata.plan.nodes.shard import BlockShard, shard_identity
 from aiodata.urls import redacted
 
 _ROWS_AT_ONCE = 64  # Taking one row out of columns costs nearly as much as taking so many.

@@ -1,0 +1,111 @@
+"""What the inline and the parallel way of calling a user's functions have in common."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from aiodata.elements.structure import IMMUTABLE
+from aiodata.engine.acks.tickets import copied
+from aiodata.engine.calls.pool.sources import WorkerSource
+from aiodata.engine.calls.slot import DONE, DROPPED, Slot, Step
+from aiodata.engine.core.originals import changed_input
+from aiodata.engine.core.stage import Stage
+from aiodata.engine.failures import GAP
+from aiodata.plan.node import Node
+from aiodata.plan.nodes.calls import Calls
+from aiodata.plan.seeds import WithSeed
+
+if TYPE_CHECKING:
+    from aiodata.engine.calls.attempts import Attempts
+    from aiodata.engine.calls.resource import LocalResource
+
+MOST_COPIED_BYTES = 256 << 10  # of each part of an input, in case a checkpoint needs it
+
+
+class CallingStage(Stage):
+    """Runs each element through `parts`, the nodes of its steps."""
+
+    parts: Sequence[Node]
+    filters: tuple[bool, ...]
+
+    def slot(self, item: Any) -> Slot:
+        return Slot(item.value, item) if self.tracked else Slot(item)
+
+    def saved(self, slot: Slot) -> tuple[int, Any]:
+        """The step at which a resume goes on, and its input; after the last, the output."""
+        step, value = slot.progress(len(self.filters))
+        if slot.original is not None and step < len(self.filters) and type(value) not in IMMUTABLE:
+            if not slot.original.is_intact():
+                raise changed_input(self.parts[step])
+            step, value = 0, slot.original.value
+        return step, copied(slot.ticket, value) if self.tracked else value
+
+    async def settle_failure(self, slot: Slot) -> None:
+        """Raises the slot's error, unless it is ignored."""
+        part = self.parts[slot.step]
+        element = slot.value.seeded_element if type(slot.value) is WithSeed else slot.value
+        leaves_gap = self.context.gaps and not any(self.filters[slot.step :])
+        await self.report(element, slot.detail, part, leaves_gap=leaves_gap, items=[slot.ticket])
+        if leaves_gap:
+            slot.outcome, slot.value = DONE, GAP
+        else:
+            slot.outcome = DROPPED
+        slot.detail = None
+
+    def emit(self, slot: Slot, chunk: list[Any]) -> None:
+        """Adds the output of a slot that is DONE, and forgets one that was DROPPED."""
+        ticket = slot.ticket
+        if slot.outcome == DROPPED:
+            self.meter.part_dropped[slot.step] += 1
+            if ticket is not None:
+                ticket.finish()
+        elif ticket is None:
+            chunk.append(slot.value)
+        else:
+            ticket.value = slot.value
+            chunk.append(ticket)
+
+
+class Caller:
+    """A node's functions as steps, with their attempts and their resource."""
+
+    attempts: "Attempts | None" = None
+    _resource: "LocalResource | None" = None
+
+    def __init__(self, stage: Stage, node: Calls) -> None:
+        self.steps: Sequence[Step] = [(call.fn.call, call.is_filter) for call in node.members()]
+        if not node.stands_alone:
+            return
+        from aiodata.engine.calls.attempts import Attempts
+        from aiodata.engine.calls.pool.resources import WorkerCall
+        from aiodata.engine.calls.resource import LocalResource
+
+        (call,) = node.members()
+        fn, in_workers = call.fn.call, isinstance(node.executor, WorkerSource)
+        if call.resource is not None and in_workers:
+            fn = WorkerCall(call.fn, call.resource)
+        elif call.resource is not None:
+            self._resource = LocalResource(stage, call, call.resource)
+            if not stage.context.path:
+                self._resource = stage.run.shared.setdefault(
+                    (stage.sharing_key, LocalResource), self._resource
+                )
+            fn = self._resource.call
+        if node.has_attempts:
+            self.attempts = Attempts(stage, call)
+            if not in_workers:
+                on_thread = not node.is_async and (node.is_parallel or call.timeout is not None)
+                fn = self.attempts.around(fn, on_thread=on_thread)
+        self.steps = [(fn, False)]
+
+    @property
+    def resting(self) -> int:
+        """How many calls are only waiting for their next attempt."""
+        return 0 if self.attempts is None else self.attempts.resting
+
+    async def acquire(self, user: Stage) -> None:
+        if self._resource is not None:
+            await self._resource.acquire(user)
+
+    async def release(self, user: Stage) -> None:
+        if self._resource is not None:
+            await self._resource.release(user)

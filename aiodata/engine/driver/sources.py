@@ -1,0 +1,176 @@
+"""The node of a `Source`, and the one stage that drives any of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import field
+from time import perf_counter
+from typing import Any
+
+import anyio
+
+from aiodata.contract import Source, defines
+from aiodata.elements.structure import detach
+from aiodata.engine.acks.orders import checked_order
+from aiodata.engine.core.buffered import BufferedStage
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.resharding import REFUSAL, Resharder, reshards
+from aiodata.engine.core.snapshot import Snapshot
+from aiodata.engine.core.stage import PassStage, Stage, runs
+from aiodata.engine.failures import blame
+from aiodata.engine.stages.acknowledge import Acknowledge, Commit
+from aiodata.engine.tasks.backend import GRACE_SECONDS
+from aiodata.engine.tasks.group import HostedTaskGroup
+from aiodata.engine.tasks.signal import Signal
+from aiodata.errors import CheckpointError
+from aiodata.fields import NO_EFFECT
+from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.nodes.shard import SourceShard
+
+
+@plan_node
+class FromSource(Node):
+    kind = "from_source"
+    make: Callable[[], Source[Any]]
+    source_type: type[Source[Any]]
+    share: tuple[int, int] | None = field(default=None, metadata=NO_EFFECT)  # workers, and index
+
+    @property
+    def label(self) -> str:
+        return self.name or f"{self.kind}({self.source_type.__name__})"
+
+    def traits(self) -> Trait:
+        kind, traits = self.source_type, Trait.STREAMS
+        if defines(kind, "shard"):
+            traits |= Trait.SHARDS_ITSELF
+        return traits | Trait.LIVE if defines(kind, "ack") else traits
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"source": self.source_type.__name__}
+
+    def cannot_resume(self) -> str | None:
+        if self.has(Trait.LIVE) or defines(self.source_type, "get_state"):
+            return None
+        return f"{self.source_type.__name__} does not define get_state() and set_state()"
+
+
+def from_source(make: Callable[[], Source[Any]], name: str | None) -> Node:
+    if not isinstance(source := make() if callable(make) else None, Source):
+        raise TypeError(
+            f"make_source must be a Source class, or a function that makes a Source, got {make!r}"
+        )
+    checked_order(source.ack_order)
+    node = FromSource(make=make, source_type=type(source), name=name)
+    if not node.has(Trait.LIVE):
+        return node
+    kind = Commit if defines(type(source), "get_state") else Acknowledge
+    return kind(inputs=(node,), internal=True)
+
+
+@runs(SourceShard)
+def _start_shard(node: SourceShard, context: Context) -> Stage:
+    return PassStage(node, context, [node.input.changed(share=(node.count, node.index))])
+
+
+@reshards(SourceShard)
+def _reshard(node: SourceShard, resharder: Resharder) -> None:
+    raise CheckpointError(
+        f"{REFUSAL}: each worker's state belongs to the partitions that {node.input.place} "
+        f"read for it. Keep the number of workers, or start a new job"
+    )
+
+
+@runs(FromSource)
+class SourceStage(BufferedStage):
+    """Reads when its reader has asked. One task opens and closes the source, and another reads."""
+
+    def __init__(self, node: FromSource, context: Context) -> None:
+        super().__init__(node, context)
+        self.channel.on_demand = True
+        self.source = source = node.make()
+        source._events = self.meter.counts
+        self.meter.lag = lambda: source.lag
+        if node.share is not None:
+            source.shard(*node.share)
+        if saved := context.state(node):
+            source.set_state(saved["source"])
+        self._is_live = node.has(Trait.LIVE)
+        self._has_position = defines(type(source), "get_state")
+        # As of the last finished read, so that a checkpoint need not wait for a running one.
+        self._position = self._present_position()
+        self._is_open = self._is_reading = False
+        # An acknowledging source outlives its stage, until the last ack is sent. Its task is
+        # cancelled only once, to close it, so nothing interrupts `aclose`.
+        self._connection = HostedTaskGroup(self.run, node.place)
+        self._changed = Signal()
+
+    def _present_position(self) -> Any:
+        return detach(self.source.get_state()) if self._has_position else None
+
+    async def produce(self) -> None:
+        if self.drained:
+            return
+        (self._connection.spawn if self._is_live else self.spawn)(self._keep_open)
+        await self._changed.wait(lambda: self._is_open)
+        while not self.drained:
+            await self.wait_until_asked()
+            if (elements := await self._read()) is None:
+                return
+            if elements:
+                self.put(elements)
+            if not elements or perf_counter() > self.run.next_turn:
+                await self.run.give_turn()
+            del elements
+
+    async def _read(self) -> Sequence[Any] | None:
+        self.meter.waiting_since = started = perf_counter()
+        self._is_reading = True
+        try:
+            elements = await self.source.read()
+        finally:
+            self._is_reading, self.meter.waiting_since = False, None
+            self._changed.notify()
+            if self._is_live:
+                self.meter.starved += perf_counter() - started
+            else:
+                self.meter.work(perf_counter() - started)
+        if elements is not None and not isinstance(elements, list | tuple):
+            raise TypeError(
+                f"{type(self.source).__name__}.read() must return a list of elements, or None "
+                f"at the end, but it returned a {type(elements).__name__}"
+            )
+        self._position = self._present_position()
+        return elements
+
+    async def _keep_open(self) -> None:
+        # Entered first: a scope opened later would lie inside any that the source holds.
+        with anyio.CancelScope() as scope:
+            try:
+                await self.source.open()
+            except Exception as error:
+                self.channel.close(blame(error, self.node))
+                return
+            try:
+                self._is_open = True
+                self._changed.notify()
+                await anyio.sleep_forever()
+            finally:
+                scope.shield, scope.deadline = True, anyio.current_time() + GRACE_SECONDS
+                await self._close_source()
+
+    async def _close_source(self) -> None:
+        await self._changed.wait(lambda: not self._is_reading)  # a cancelled read ends first
+        try:
+            await self.source.aclose()
+        except Exception as error:
+            raise blame(error, self.node)  # noqa: B904
+
+    def end_acks(self) -> None:
+        self._connection.cancel()
+
+    def drain(self) -> None:
+        if self.drained:
+            self.cancel()
+            self.run.group.start_soon(self.end_early)
+
+    def state(self, snapshot: Snapshot) -> State:
+        super().state(snapshot)
+        return {"source": self._position}

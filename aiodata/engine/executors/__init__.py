@@ -1,1 +1,0 @@
-"""Where a map's calls run: inline, on tasks, on threads, or in other processes."""

@@ -1,0 +1,196 @@
+"""Opens a plan, and counts the epochs of the dataset that it belongs to."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from aiodata import arguments
+from aiodata.arguments import AUTOTUNE
+from aiodata.engine.acks.receipts import AckMode
+from aiodata.engine.checkpoint.checkpointer import Checkpointer
+from aiodata.engine.checkpoint.file_records import Identify
+from aiodata.engine.checkpoint.manifest import Manifest
+from aiodata.engine.checkpoint.resuming import (
+    Begun,
+    Resumption,
+    large_states,
+    placed_as,
+    read_states,
+)
+from aiodata.engine.core.buffered import BufferedStage
+from aiodata.engine.core.context import Context, Run
+from aiodata.engine.core.stage import build
+from aiodata.engine.running.host import Host
+from aiodata.engine.running.iterator import DatasetIterator
+from aiodata.engine.running.pipeline import OpenPipeline
+from aiodata.engine.running.preparing import Preparer
+from aiodata.engine.stages.read_twice import check_live_sources
+from aiodata.engine.stages.shard import GUESSED_EPOCH, out_of_step
+from aiodata.engine.stats.meter import Meter
+from aiodata.errors import AiodataError, CheckpointError
+from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.nodes.calls import Calls
+from aiodata.plan.nodes.passing import relayed
+from aiodata.plan.nodes.shard import Shard, shard_identity
+from aiodata.plan.optimizer.columnar_batching import COLUMNAR_BATCHING, giving_columns
+from aiodata.plan.seeds import Seeded, fresh_entropy
+from aiodata.plan.tree import find, walk
+
+
+@dataclass(eq=False, repr=False)
+class Opener:
+    """The one thing about a dataset that changes: how often it has been opened."""
+
+    next_epoch: int = 0
+    unfinished: bool = False  # the last counted opening did not reach its end
+    entropy: dict[Any, int] = field(default_factory=dict)
+    begun: Begun = field(default_factory=Begun)
+
+    def iterator(self, plan: Node, identify: Identify, **settings: Any) -> DatasetIterator[Any]:
+        """Opens the plan on an event loop. A large checkpoint is restored on a thread."""
+        _check_settings(**settings)
+        reopen = partial(self.open, plan, identify, **settings)
+        given = large_states(settings["resume"])
+        iterator = DatasetIterator[Any](partial(reopen, resume=given) if given else reopen())
+        iterator._reopen = reopen
+        return iterator
+
+    def open(
+        self,
+        plan: Node,
+        identify: Identify,
+        *,
+        resume: Any = None,
+        epoch: int | None = None,
+        background: bool = False,
+        ack: AckMode = "auto",
+        allow_pickle: bool = False,
+        columns: bool = False,
+    ) -> OpenPipeline:
+        """`columns`: the consumer reads whole chunks on this loop, and takes blocks of columns."""
+        _check_settings(ack=ack, background=background, allow_pickle=allow_pickle)
+        epoch = arguments.optional_integer("epoch", epoch, 0)
+        counted = epoch is None or resume is not None
+        guessed = epoch is None and resume is None and self.unfinished
+        first_check = None
+        if resume is None:
+            epoch = self.next_epoch if epoch is None else epoch
+            begun = self.begun if epoch in self.begun.passes else Begun()
+            manifest = Manifest(placed_as(plan, begun.placements.get(epoch)), identify)
+            entropy = self.entropy
+        else:
+            states = read_states(resume, allow_pickle)
+            left = Resumption(plan, states, identify)
+            if epoch not in (None, left.epoch):
+                raise CheckpointError(f"the checkpoint is of epoch {left.epoch}, but epoch={epoch}")
+            epoch, manifest, begun, entropy = left.epoch, left.manifest, left.begun, left.entropy
+            if any(state["files"] for state in states):
+                first_check = partial(self._check_files, manifest, states, replace(self))
+        placed = manifest.placed
+        if guessed and (reshuffle := _reshuffle_feeding_a_shard(placed.plan)):
+            raise out_of_step(reshuffle, epoch)
+        placed.warn()
+
+        entropy.setdefault("all", fresh_entropy())
+        preparer = Preparer(placed)
+        run = Run(placed.options, preparer.inner, entropy, tracking=_tracks(placed.plan))
+        if find(plan, Trait.LIVE):
+            check_live_sources(plan, run)
+        run.shared.update({GUESSED_EPOCH: epoch} if guessed else {})
+        meter = Meter(None)
+        context = Context(run, epoch, placed.nodes, meter).resuming(begun.passes.get(epoch))
+        last = _with_channel(preparer.plan, context)
+        if columns and COLUMNAR_BATCHING.is_on(placed.options.optimization):
+            last = giving_columns(last) or last
+        root = build(last, context)
+        assert isinstance(root, BufferedStage)
+
+        later = begun.after(epoch)
+        self.entropy = entropy
+        self.begun = later if begun.passes else self.begun.after(epoch)
+        if counted:
+            self.next_epoch, self.unfinished = epoch + 1, True
+        placements = {epoch: placed.placement, **later.placements}
+        header = partial(manifest.header, placements=placements, entropy=entropy, deal=begun.deal)
+        return OpenPipeline(
+            Host(run, root, first_check),
+            meter,
+            Checkpointer(placed.nodes, epoch, later.passes, header),
+            background=background,
+            ack=ack,
+            on_complete=partial(self._completed, epoch if counted else None),
+        )
+
+    def _completed(self, epoch: int | None) -> None:
+        # A pass with epoch= was counted on no worker, so it cannot bring them back in step.
+        if epoch == self.next_epoch - 1:
+            self.unfinished = False
+
+    def _check_files(self, manifest: Manifest, states: list[State], before: "Opener") -> None:
+        try:
+            manifest.check_files(states)
+        except Exception:
+            self.__dict__.update(before.__dict__)  # a fresh start must not go on from the state
+            raise
+
+
+def _check_settings(**settings: Any) -> None:
+    arguments.choice("ack", settings["ack"], ("auto", "manual"))
+    for name in ("background", "allow_pickle"):
+        arguments.flag(name, settings[name])
+
+
+def _reshuffle_feeding_a_shard(plan: Node) -> Node | None:
+    """A stage whose draws for the epoch decide what a shard gets."""
+    for node in walk(plan):
+        if isinstance(node, Shard) and node.count > 1:
+            if reshuffle := find(node, Trait.PER_EPOCH) or _random_values_that_select(node):
+                return reshuffle
+        elif node.has(Trait.PER_EPOCH) and node.has(Trait.LOOKUP) and shard_identity(node):
+            return node  # a permutation of positions comes after its shard
+    return None
+
+
+def _random_values_that_select(plan: Node) -> Node | None:
+    """A random_map whose values may decide which elements there are, or in what order."""
+    for node in walk(plan):
+        if node.has(Trait.READS_VALUES):
+            for above in walk(node):
+                if isinstance(above, Seeded) and above.reshuffle:
+                    return above
+    return None
+
+
+def _with_channel(plan: Node, context: Context) -> Node:
+    """The iterator only reads a channel: the last stage's own, where it has one."""
+    if not plan.has(Trait.CONCURRENT):
+        return relayed(plan)
+    if context.saved is None or plan.has(Trait.TRANSPARENT):
+        return plan
+    # Restored elements come before the stage's own channel. One hand-off each would be slow.
+    return relayed(plan, 0 if isinstance(plan, Calls) and plan.window else AUTOTUNE)
+
+
+def _tracks(plan: Node) -> bool:
+    """Whether elements carry tickets. Refuses a plan that would need them and cannot have them."""
+    if source := find(plan, Trait.COMMITS):
+        for node in walk(plan):
+            if reason := node.cannot_resume() or (
+                node.has(Trait.UNTRACKABLE) and "it hides its inputs"
+            ):
+                raise AiodataError(
+                    f"{source.place} keeps its position in checkpoints, which cannot cover "
+                    f"{node.place}: {reason}"
+                )
+    trackable = True
+    for node in walk(plan):
+        if node.has(Trait.UNTRACKABLE) and find(node, Trait.LIVE):
+            trackable = False
+            if source := find(node, Trait.ACKNOWLEDGES):
+                raise AiodataError(
+                    f"{node.place} cannot tell which elements its outputs were made from, so "
+                    f"{source.place} could not acknowledge them. Use map, flat_map, scan or batch"
+                )
+    if not trackable and (source := find(plan, Trait.ACKNOWLEDGES)):
+        raise AiodataError(f"{source.place} cannot be combined with an Inbox that is not tracked")
+    return trackable and find(plan, Trait.LIVE) is not None

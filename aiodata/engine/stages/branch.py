@@ -1,0 +1,187 @@
+"""The source behind the dataset that `route` gives to a branch."""
+
+import math
+import sys
+from collections.abc import Hashable
+from functools import partial
+from time import perf_counter
+
+from aiodata.elements.copies import own_copy
+from aiodata.engine.acks.tickets import Ticket, unowned
+from aiodata.engine.acks.tracker import AckTracker
+from aiodata.engine.core.context import Context, Run
+from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
+from aiodata.engine.stages.acknowledge import refuse_if_nested
+from aiodata.engine.tasks.channel import Channel
+from aiodata.engine.tasks.signal import Signal
+from aiodata.errors import AiodataError
+from aiodata.plan.calls.functions import Function
+from aiodata.plan.node import LIVE_SOURCE, Node, Trait, plan_node
+
+# After a drain's timeout, the source's stages pass on what they hold before a branch is cut off.
+_BRANCH_DELAY_SECONDS = 0.1
+
+
+class Junction:
+    """What the source's pipeline and those of all branches share. Each may have its own thread."""
+
+    def __init__(self, source: Run, *, tracked: bool, acknowledges: bool) -> None:
+        self.source = source
+        self.tracked = tracked  # the branches' channels hold the source's tickets
+        self.acknowledges = acknowledges
+        self.shares = False  # an element has gone to several branches, so each needs a copy
+        self.changed = Signal()
+        self._runs: list[Run] = []
+        self._drain_timeout: float | None = math.inf if source.draining else None
+        self.join(source)
+
+    def join(self, run: Run) -> None:
+        """From now on, draining this pipeline drains them all."""
+        self._runs.append(run)
+        run.drain_listeners.append(partial(self._spread_drain, run))
+        if self._drain_timeout is not None and not run.draining:
+            self._drain(run, self._drain_timeout)
+
+    def _spread_drain(self, origin: Run, timeout: float | None) -> None:
+        seconds = math.inf if timeout is None else timeout
+        if self._drain_timeout is None or seconds < self._drain_timeout:  # or else it is an echo
+            self._drain_timeout = seconds
+            for run in list(self._runs):
+                if run is not origin:
+                    self._drain(run, seconds)
+
+    def _drain(self, run: Run, seconds: float) -> None:
+        delay = 0 if run is self.source else _BRANCH_DELAY_SECONDS
+        run.drain(None if seconds == math.inf else seconds + delay)
+
+    def close(self) -> None:
+        while self._runs:
+            self._runs.pop().drain_listeners.clear()
+
+
+class Branch:
+    """The elements on their way to one branch, and those that it has not finished."""
+
+    def __init__(self, name: Hashable, junction: Junction) -> None:
+        self.name = name
+        self.junction = junction
+        self.channel = Channel()
+        self.channel.room = junction.changed
+        self.unfinished: set[Ticket] = set()
+        self.reader: Run | None = None
+        self.is_running = False  # its pipeline has begun, and has not cleaned up yet
+        self.wants_more = True
+        self.reached_end = False
+        self.has_returned = False
+
+    def put(self, items: Chunk) -> None:
+        if self.junction.acknowledges:
+            self.unfinished.update(items)
+        if self.wants_more:
+            self.channel.put(items)
+
+    def finish(self, tickets: list[Ticket]) -> None:
+        self.unfinished.difference_update(tickets)
+        for ticket in tickets:
+            ticket.finish()
+
+    def take_no_more(self) -> None:
+        self.wants_more = False
+        self.channel.items.clear()
+        self.junction.changed.notify()
+
+    def ended(self) -> None:
+        self.is_running = False
+        self.junction.changed.notify()
+
+
+@plan_node
+class BranchSource(Node):
+    kind = "route"
+    branch: Branch
+
+    @property
+    def label(self) -> str:
+        return f"route({self.branch.name!r})"
+
+    def traits(self) -> Trait:
+        acknowledges = self.branch.junction.acknowledges
+        return Trait.STREAMS | Trait.LIVE | Trait.ACKNOWLEDGES if acknowledges else Trait.STREAMS
+
+    def tuning(self) -> dict[str, str]:
+        return {"branch": repr(self.branch.name)}
+
+    def varies(self) -> str:
+        return LIVE_SOURCE
+
+    def cannot_resume(self) -> str:
+        return "a branch gets its elements from route, which reads them only once"
+
+
+@runs(BranchSource)
+class _BranchStage(Stage):
+    """Each element gets a ticket of the branch's own, whose source is the router's ticket."""
+
+    def __init__(self, node: BranchSource, context: Context) -> None:
+        super().__init__(node, context)
+        self._branch = branch = node.branch
+        junction, run = branch.junction, self.run
+        if branch.reader is not None or branch.has_returned:
+            raise AiodataError(
+                f"the dataset of branch {branch.name!r} can be read only once, and only until its "
+                "function returns. To feed several consumers, give route a branch for each"
+            )
+        self.tracked = junction.acknowledges
+        if self.tracked:
+            refuse_if_nested(node, context)
+            run.follow(junction.source)
+        branch.reader = run
+
+    async def generate(self) -> Chunks:
+        branch, run = self._branch, self.run
+        branch.is_running = True
+        run.exit_checks[branch] = branch.ended
+        branch.junction.join(run)
+        if run.draining:
+            run.drain(None)  # it may have begun before this branch had joined
+        if not self.tracked:
+            while chunk := await self._next():
+                yield self._own(self._untracked(chunk) if branch.junction.tracked else chunk)
+            return
+        # Only the source's own limit counts.
+        ack = Function.of("ack", branch.finish)
+        tracker = AckTracker(self.node, ack, run, "any", limit=sys.maxsize)
+        run.trackers.add(tracker)
+        run.acknowledgers.spawn(tracker.keep_acknowledging)
+        while chunk := await self._next():
+            tickets = unowned(chunk)
+            tracker.add(tickets)
+            yield self.replaced(tickets, self._own([ticket.value for ticket in chunk]))
+
+    def _own(self, values: Chunk) -> Chunk:
+        return list(map(own_copy, values)) if self._branch.junction.shares else values
+
+    async def _next(self) -> Chunk:
+        channel = self._branch.channel
+        if not channel.is_ready():
+            self.meter.waiting_since = perf_counter()
+            try:
+                await channel.readable.wait(channel.is_ready)
+            finally:
+                self.meter.waiting_since = None
+        if not (chunk := channel.pop(self.want)):
+            self._branch.reached_end = True
+            if channel.error is not None:
+                raise channel.error
+        return chunk
+
+    @staticmethod
+    def _untracked(tickets: list[Ticket]) -> Chunk:
+        """An Inbox counts an element as delivered once its branches have taken it."""
+        values = [ticket.value for ticket in tickets]
+        for ticket in tickets:
+            ticket.finish()
+        return values
+
+    async def release(self) -> None:
+        self._branch.take_no_more()

@@ -1,1 +1,0 @@
-"""The cache in memory, and what it shares with those on disk."""

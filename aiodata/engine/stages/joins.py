@@ -1,0 +1,260 @@
+"""The stages that read several inputs in turn: concatenate, zip, choose and sample."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from aiodata import arguments
+from aiodata.elements.structure import map_leaves
+from aiodata.engine.acks.tickets import Ticket
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.snapshot import Snapshot
+from aiodata.engine.core.stage import Chunk, Chunks, Stage, build, runs
+from aiodata.engine.failures import GAP
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, State, Trait, plan_node, total_cardinality
+from aiodata.plan.seeds import Draws, Seeded
+from aiodata.plan.tree import find
+
+_LONG_CHAIN = 16
+
+
+class AligningStage(Stage):
+    """An ignored failure above it uses up a position, so that the other elements keep theirs."""
+
+    def input_context(self) -> Context:
+        context = self.context
+        matcher = self.node if self.matches_positions() else context.matcher
+        return context.but(reader=self.meter, gaps=self.takes_gaps(), matcher=matcher)
+
+    def takes_gaps(self) -> bool:
+        return bool(self.context.handlers)
+
+    def matches_positions(self) -> bool:
+        """Whether its positions must agree with those of another dataset, or another worker."""
+        return True
+
+    def without_gaps(self, chunk: Chunk) -> Chunk:
+        if self.context.gaps or not self.upstream.context.gaps or not isinstance(chunk, list):
+            return chunk
+        gaps = [item for item in chunk if self.value(item) is GAP]
+        chunk = [item for item in chunk if self.value(item) is not GAP]
+        self.discard(gaps)
+        return chunk
+
+
+class _TicketStage(Stage):
+    """Gives an input the tickets that the stage's other inputs have."""
+
+    counts_own_output = True
+
+    def __init__(self, source: Stage) -> None:
+        super().__init__(source.node, source.context, inputs=())
+        self.inputs = [source]
+        self.tracked = True
+
+    async def generate(self) -> Chunks:
+        while chunk := await self.upstream.take(self.want):
+            yield [Ticket(element, ()) for element in chunk]
+
+
+def _urgency(node: Node) -> int:
+    return 2 if find(node, Trait.LIVE) else 1 if find(node, Trait.STREAMS) else 0
+
+
+class JoiningStage(Stage):
+    in_step = False  # an element of one input is only delivered with the help of the others
+
+    def build_inputs(self, nodes: Sequence[Node]) -> list[Stage]:
+        context = self.input_context()
+        urgencies = [_urgency(node) if self.in_step else 0 for node in nodes]
+        stages = [
+            build(node, context.but(serving=context.serving or urgency < max(urgencies)))
+            for node, urgency in zip(nodes, urgencies, strict=True)
+        ]
+        if any(stage.tracked for stage in stages):
+            return [stage if stage.tracked else _TicketStage(stage) for stage in stages]
+        return stages
+
+
+class Concatenate(Node):
+    kind = "concatenate"
+    declares = Trait.SELECTS | Trait.KEEPS_GAPS
+
+    def cardinality(self) -> int:
+        return total_cardinality(self.inputs)
+
+
+def concatenate(first: Node, second: Node, name: str | None) -> Node:
+    """A long chain of calls becomes one flat stage, which cannot overflow the stack.
+
+    A short one stays as it was written, so that adding a prefetch leaves its checkpoints valid.
+    """
+    flat = [first, second]
+    while isinstance(flat[0], Concatenate) and not flat[0].name:
+        flat[:1] = flat[0].inputs
+    return Concatenate(
+        inputs=tuple(flat) if len(flat) > _LONG_CHAIN else (first, second), name=name
+    )
+
+
+@runs(Concatenate)
+class _ConcatenateStage(JoiningStage):
+    async def generate(self) -> Chunks:
+        for stage in self.inputs:
+            while chunk := await self.pull(self.want, stage):
+                yield chunk
+
+
+@plan_node
+class Zip(Node):
+    kind = "zip"
+    declares = Trait.POSITIONAL | Trait.KEEPS_GAPS
+    layout: Any = None  # None for a flat tuple; else the structure, with input numbers as leaves
+
+    def cardinality(self) -> int:
+        sizes = [node.cardinality() for node in self.inputs]
+        if UNKNOWN in sizes:
+            return 0 if 0 in sizes else UNKNOWN
+        return min((size for size in sizes if size != INFINITE), default=INFINITE)
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"inputs": len(self.inputs), "structure": self.layout}
+
+
+@runs(Zip)
+class _ZipStage(JoiningStage, AligningStage):
+    node: Zip
+    in_step = True
+
+    def __init__(self, node: Zip, context: Context) -> None:
+        super().__init__(node, context)
+        self.held: list[Chunk] = [[] for _ in self.inputs]
+        if find(node, Trait.ONE_SHOT | Trait.LIVE):
+            self.largest_chunk = 1  # what is read past the end of a shorter input would be lost
+
+    async def generate(self) -> Chunks:
+        held = self.held
+        while True:
+            count = self.want
+            for number, stage in enumerate(self.inputs):
+                held[number] = held[number] or await self.pull(count, stage)
+                if not (count := min(count, len(held[number]))):
+                    return
+            rows = list(zip(*(each[:count] for each in held), strict=True))
+            held[:] = [each[count:] for each in held]
+            if self.tracked or self.context.handlers or self.node.layout is not None:
+                rows = self.without_gaps([self._element(row) for row in rows])
+            if rows:
+                yield rows
+
+    def _element(self, row: tuple[Any, ...]) -> Any:
+        values = tuple(map(self.value, row))
+        if any(value is GAP for value in values):
+            return self.combined(GAP, row)
+        layout = self.node.layout
+        return self.combined(
+            values if layout is None else map_leaves(values.__getitem__, layout), row
+        )
+
+    def state(self, snapshot: Snapshot) -> dict[str, Any]:
+        for stage, held in zip(self.inputs, self.held, strict=True):
+            snapshot.hold(stage, held)
+        return {}
+
+
+@plan_node
+class Choose(Node):
+    """The last input gives the choices."""
+
+    kind = "choose_from_datasets"
+    declares = Trait.POSITIONAL
+    stop_on_empty: bool
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"datasets": len(self.inputs) - 1, "stop_on_empty_dataset": self.stop_on_empty}
+
+
+@runs(Choose)
+class _ChooseStage(JoiningStage):
+    node: Choose
+    in_step = True
+
+    def __init__(self, node: Choose, context: Context) -> None:
+        super().__init__(node, context)
+        self.choice: Chunk = []
+        self.exhausted: set[int] = set(context.state(node).get("exhausted", ()))
+
+    async def generate(self) -> Chunks:
+        *datasets, choices = self.inputs
+        while len(self.exhausted) < len(datasets):
+            self.choice = await self.pull(1, choices)
+            if not self.choice:
+                return
+            number = arguments.integer("a choice", self.value(self.choice[0]), 0)
+            if number >= len(datasets):
+                raise ValueError(f"a choice must be below {len(datasets)}, got {number}")
+            chunk = await self.pull(1, datasets[number])
+            choice, self.choice = self.choice, []
+            if chunk:
+                yield [self.combined(self.value(chunk[0]), chunk + choice)]
+            elif self.node.stop_on_empty:
+                return
+            else:
+                self.exhausted.add(number)
+                self.discard(choice)
+
+    def state(self, snapshot: Snapshot) -> State:
+        snapshot.hold(self.inputs[-1], self.choice)
+        return {"exhausted": sorted(self.exhausted)}
+
+
+@plan_node
+class Sample(Seeded):
+    kind = "sample_from_datasets"
+    weights: tuple[float, ...]
+    stop_on_empty: bool
+
+    def traits(self) -> Trait:
+        return super().traits() | (Trait.POSITIONAL if self.stop_on_empty else Trait.NONE)
+
+    def cardinality(self) -> int:
+        return UNKNOWN if self.stop_on_empty else total_cardinality(self.inputs)
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {
+            "weights": self.weights,
+            "seed": self.seed,
+            "stop_on_empty_dataset": self.stop_on_empty,
+        }
+
+
+@runs(Sample)
+class _SampleStage(JoiningStage):
+    node: Sample
+
+    def __init__(self, node: Sample, context: Context) -> None:
+        super().__init__(node, context)
+        state = context.state(node)
+        self.draws = Draws(node, context)
+        self.open: list[int] = list(state.get("open", range(len(node.inputs))))
+        self.choice: int | None = state.get("choice")
+
+    async def generate(self) -> Chunks:
+        while self.open:
+            bounds = list(accumulate(self.node.weights[number] for number in self.open))
+            while True:
+                if self.choice is None:
+                    place = bisect_right(bounds, self.draws.uniform() * bounds[-1])
+                    self.choice = self.open[min(place, len(bounds) - 1)]
+                chunk = await self.pull(1, self.inputs[self.choice])
+                choice, self.choice = self.choice, None
+                if not chunk:
+                    break
+                yield chunk
+            if self.node.stop_on_empty and not self.run.draining:
+                return
+            self.open.remove(choice)
+
+    def state(self, snapshot: Snapshot) -> State:
+        return {**self.draws.state(), "open": list(self.open), "choice": self.choice}

@@ -1,1 +1,0 @@
-"""flat_map and interleave, which read a dataset for each element."""

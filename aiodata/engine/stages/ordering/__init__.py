@@ -1,1 +1,0 @@
-"""The stages that decide which elements a worker gets, how often and in what order."""

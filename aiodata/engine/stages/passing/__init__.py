@@ -1,1 +1,0 @@
-"""The stages that pass elements on unchanged, and pace or count them."""

@@ -1,0 +1,253 @@
+"""shard: keeps the positions that belong to one worker."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from aiodata.elements.columns.block import as_rows, joined
+from aiodata.elements.columns.buffer import RowBuffer
+from aiodata.elements.structure import detach
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.holding import exceeding_max_unacked
+from aiodata.engine.core.resharding import Resharder, reshard_inputs, reshards
+from aiodata.engine.core.snapshot import Snapshot
+from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs
+from aiodata.engine.stages.joins import AligningStage
+from aiodata.errors import ShardingError
+from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.tree import find, first_varying
+
+GUESSED_EPOCH = "guessed epoch"  # in `run.shared`, if it was counted on from an unfinished pass
+
+
+def out_of_step(reshuffle: Node, epoch: int) -> ShardingError:
+    return ShardingError(
+        f"the last pass over this dataset was not finished, and {reshuffle.place} feeds a shard: "
+        "if the other workers did not open it as often, they now draw differently. Say which "
+        f"epoch this is, the same on all workers, as in open(epoch={epoch})"
+    )
+
+
+class _Change:
+    """One change of the worker count: turns the old workers' input into what they had left.
+
+    That is what they held (`first`), then each position that its old owner had not reached.
+    """
+
+    def __init__(self, state: State, block: int) -> None:
+        self.first = list(state["first"])
+        self.places: list[int | None] = state["places"]  # None: that worker had finished
+        self.seen: int = state["seen"]
+        self._block = block
+
+    def is_over(self) -> bool:
+        return not self.first and all(p is not None and p <= self.seen for p in self.places)
+
+    def unread(self, chunk: Chunk) -> Chunk:
+        places, block = self.places, self._block
+        start, over = self.seen, self.is_over()
+        self.seen += len(chunk)
+        if over:
+            return chunk
+        return [
+            element
+            for position, element in enumerate(chunk, start)
+            if (place := places[position // block % len(places)]) is not None and position >= place
+        ]
+
+    def state(self) -> State:
+        return {"first": list(self.first), "places": self.places, "seen": self.seen}
+
+
+class _ShardStage(AligningStage):
+    node: Shard
+
+    def __init__(self, node: Shard, context: Context) -> None:
+        super().__init__(node, context)
+        state = context.state(node)
+        self.position: int = state.get("position", 0)
+        # Until a block or round is whole.
+        self.withheld: Sequence[Any] = list(state.get("withheld", ()))
+        self.padding: Chunk = list(state.get("padding", ()))
+        self.ended: bool = state.get("ended", False)
+        self.changes = [_Change(each, node.block) for each in state.get("changes", ())]
+        self.must_fill: bool = state.get("must_fill", node.require_non_empty and not self.changes)
+        self.ready = RowBuffer()
+        self._round = node.count * node.block
+        self._enough = self._round - node.block + node.least  # gives every worker a block
+        self._takes_ranges = not self.changes and self.upstream.give_ranges()
+
+    def input_context(self) -> Context:
+        context = super().input_context()
+        return context.but(inner_check=self._check_inner) if self.node.count > 1 else context
+
+    def _check_inner(self, plan: Node) -> None:
+        """An inner dataset is only known now, and must be the same on all workers too."""
+        if self.context.inner_check is not None:
+            self.context.inner_check(plan)
+        shared, node = self.run.shared, self.node
+        if reason := first_varying(plan):
+            raise ShardingError(f"{node.place} would lose and repeat elements: {reason}")
+        if GUESSED_EPOCH in shared and (reshuffle := find(plan, Trait.PER_EPOCH)):
+            raise out_of_step(reshuffle, shared[GUESSED_EPOCH])
+
+    def takes_gaps(self) -> bool:
+        node = self.node
+        ignores = node.count > 1 and not node.even and find(node, Trait.IGNORES_ERRORS)
+        return bool(ignores or self.context.handlers)
+
+    def matches_positions(self) -> bool:
+        return self.node.count > 1
+
+    async def generate(self) -> Chunks:
+        while True:
+            while self.ready:
+                rows = self.ready[: self.want]
+                del self.ready[: self.want]
+                chunk = cast("Chunk", rows) if self.node.columnar else as_rows(rows)
+                del rows
+                if chunk := self.without_gaps(chunk):
+                    yield chunk
+            if self.ended:
+                return
+            try:
+                chunk = await self._read(len(self.changes), self._needed())
+            except Exception:
+                if not len(self.withheld) % self.node.block:
+                    raise
+                # These may fail in a later stage, which comes first. The input will raise again.
+                self.ready += self.withheld
+                self.withheld = []
+                continue
+            if chunk:
+                self._deal(chunk)
+            else:
+                self._end()
+            del chunk
+
+    async def _read(self, level: int, want: int) -> Chunk:
+        if level == 0 and self.tracked and self.withheld:
+            with exceeding_max_unacked(self.run, lambda: self.withheld):
+                return await self.pull(want)
+        if level == 0:
+            return await self.pull(want)
+        change = self.changes[level - 1]
+        if change.first:
+            chunk, change.first = change.first[:want], change.first[want:]
+            return chunk
+        while chunk := await self._read(level - 1, want):
+            if unread := change.unread(chunk):
+                return unread
+        return []
+
+    def _own_before(self, position: int) -> int:
+        rounds, rest = divmod(position, self._round)
+        block = self.node.block
+        return rounds * block + min(max(rest - self.node.index * block, 0), block)
+
+    def _needed(self) -> int:
+        """How many inputs it takes to complete the block of the last wanted output."""
+        block = self.node.block
+        if begun := len(self.withheld) % block:
+            return block - begun
+        if self.withheld:
+            return max(self._enough - self.position % self._round, 1)
+        rounds = (self._own_before(self.position) + self.want - 1) // block
+        needed = rounds * self._round + (self.node.index + 1) * block - self.position
+        if self._takes_ranges:
+            return needed
+        return min(
+            needed, max(self.want, self.run.budget.elements(self.upstream.meter.element_bytes))
+        )
+
+    def _deal(self, chunk: Chunk) -> None:
+        node, start = self.node, self.position
+        self.position += len(chunk)
+        first = node.index * node.block - start % self._round
+        if node.block == 1 or node.count == 1:
+            parts = [chunk[first % node.count :: node.count]]
+        else:
+            starts = range(first, len(chunk), self._round)
+            parts = [chunk[max(at, 0) : max(at + node.block, 0)] for at in starts]
+        own = joined([part for part in (self.withheld, *parts) if part] or [[]])
+        if self.tracked:
+            kept = set(map(id, own))
+            self.discard([ticket for ticket in chunk if id(ticket) not in kept])
+        if node.even == "pad" and node.count > 1:
+            self.padding += map(detach, chunk[: node.block - len(self.padding)])
+        rest = self.position % self._round
+        unsure = node.even == "drop" or (self.must_fill and self.position < self._enough)
+        # Only whole blocks go on, so that a checkpoint never finds one on both sides of the shard.
+        latest = self._own_before(rest)
+        cut = max(len(own) - (latest if unsure and rest < self._enough else latest % node.block), 0)
+        self.ready += own[:cut]
+        self.withheld = own[cut:]
+
+    def _end(self) -> None:
+        node = self.node
+        if self.must_fill and self.position < self._enough and not self.run.draining:
+            raise node.too_few((self.position + node.block - node.least) // node.block)
+        self.ended = True
+        rest = self.position % self._round
+        if node.even == "pad" and self._own_before(rest) < node.least <= rest:
+            self.ready += self.padding
+            self.meter.count("padded")
+        elif node.even != "drop" or rest >= self._enough or node.count == 1:
+            self.ready += self.withheld
+        elif len(self.withheld) >= node.least:
+            self.meter.count("dropped")
+        self.withheld, self.padding = [], []
+
+    def state(self, snapshot: Snapshot) -> State:
+        if self.node.even or self.node.require_non_empty or self.node.block > 1:
+            snapshot.check(self.upstream)
+        snapshot.hold_at(self.node.key, self.ready)
+        return {
+            "position": self.position,
+            "withheld": list(self.withheld),
+            "padding": list(self.padding),
+            "ended": self.ended and not (self.node.may_grow and not self.node.even),
+            "must_fill": self.must_fill,
+            "changes": [change.state() for change in self.changes if not change.is_over()],
+        }
+
+
+@runs(Shard)
+def _start_shard(node: Shard, context: Context) -> Stage:
+    if node.is_hint:
+        raise ShardingError(
+            f"{node.place} has SHARD_HINT, which only auto_shard() fills in, and only with "
+            "the HINT policy. Set options.distribute.auto_shard_policy, or give numbers"
+        )
+    return PassStage(node, context) if node.has(Trait.NOOP) else _ShardStage(node, context)
+
+
+@reshards(Shard)
+def _reshard_shard(node: Shard, resharder: Resharder) -> None:
+    if not node.automatic:
+        reshard_inputs(node, resharder)
+        return
+    states = resharder.states(node)
+    first = list(resharder.pooled)
+    places: list[int | None] = []
+    for state in states:
+        withheld = state["withheld"] if state else []
+        begun = len(withheld) % node.block  # a block that is not whole is read again
+        first += [] if begun else withheld
+        places.append(None if state is None else state.get("position", 0) - begun)
+    change: State = {"first": first, "places": places, "seen": 0}
+    earlier = []
+    reading = [(place, i) for i, place in enumerate(places) if place is not None]
+    if not reading:
+        resharder.new.ended.append(node.input.key)
+    else:
+        place, last = min(reading)
+        old, state = resharder.old[last], states[last]
+        assert old is not None and state is not None
+        change["seen"] = state.get("position", 0)
+        if change["seen"] > place:
+            first += state["withheld"]  # the rest of this block is what the input gives next
+        resharder.adopt(node.input, old)
+        earlier = state.get("changes", [])
+    changes = [*earlier, change]
+    resharder.new.states[node.key] = {"position": 0, "withheld": [], "changes": changes}

@@ -1,0 +1,217 @@
+"""A plan or its statistics as HTML."""
+
+import os
+from html import escape
+
+from aiodata.engine.stats import table as figures
+from aiodata.engine.stats.records import CONSUMER, Figures
+from aiodata.engine.stats.table import duration
+from aiodata.plan.node import Node
+from aiodata.plan.text import ShownStage, printable, settings_text, steps_of
+
+PAGE_STYLE = """
+body { margin: 0; background: #f6f7f9; }
+main { max-width: 1080px; margin: 0 auto; padding: 16px 8px; }
+h1 { margin: 0 12px; font: 600 20px system-ui, sans-serif; color: #1c2430; }
+"""
+
+STYLE = """
+.aiodata { padding: 12px; border-radius: 8px; background: #f6f7f9; color: #1c2430;
+  font: 13px/1.4 system-ui, sans-serif; text-align: left; overflow-wrap: anywhere; }
+.aiodata div { box-sizing: border-box; }
+.aio-totals { display: flex; flex-wrap: wrap; gap: 4px 36px; margin-bottom: 12px; color: #566070; }
+.aio-value { font-size: 17px; font-weight: 600; color: #1c2430; }
+.aio-verdict, .aio-warning { margin-bottom: 8px; padding: 8px 14px; border-radius: 4px;
+  border-left: 4px solid #c2410c; background: #fff; }
+.aio-warning { border-color: #ca8a04; background: #fefce8; }
+
+.aio-drawing { display: flex; overflow-x: auto; padding: 10px 2px; }
+.aio-flow { display: flex; flex: 1 1 0; flex-direction: column; align-items: center; }
+.aio-branches { display: flex; justify-content: center; align-self: stretch; }
+.aio-branches > .aio-flow { position: relative; justify-content: flex-end; padding: 0 8px; }
+.aio-branches > .aio-flow::after { content: ""; position: absolute; left: 0; right: 0; bottom: 0;
+  border-bottom: 2px solid #98a2b3; }
+.aio-branches > .aio-flow:first-child::after { left: calc(50% - 1px); }
+.aio-branches > .aio-flow:last-child::after { right: calc(50% - 1px); }
+.aio-line, .aio-arrow { position: relative; flex: none; width: 2px; height: 16px;
+  background: #98a2b3; }
+.aio-arrow::after { content: ""; position: absolute; left: -4px; bottom: -6px;
+  border: 5px solid transparent; border-top: 7px solid #98a2b3; }
+.aio-inner { flex: none; width: 100%; padding: 4px 8px 8px; border: 1px dashed #98a2b3;
+  border-radius: 8px; }
+.aio-group { display: flex; flex-wrap: wrap; align-items: flex-end; align-self: stretch; gap: 8px;
+  padding: 4px 8px 8px; border: 2px solid #98a2b3; border-radius: 8px; }
+.aio-group > .aio-flow { flex-basis: 230px; }
+.aio-group > .aio-caption { width: 100%; margin: 0; text-align: center; }
+.aio-caption { margin-bottom: 4px; font-size: 12px; color: #566070; }
+
+.aio-card { position: relative; width: 100%; min-width: 230px; max-width: 520px; padding: 7px 12px;
+  border: 1px solid #d0d5dd; border-radius: 6px; background: #fff; }
+.aio-plan .aio-card { max-width: 420px; }
+.aio-bottleneck { border-color: #c2410c; box-shadow: 0 0 0 1px #c2410c; background: #fff7ed; }
+.aio-heading { display: flex; flex-wrap: wrap; align-items: baseline; gap: 0 8px; }
+.aio-name { font-size: 14px; font-weight: 600; }
+.aio-badge { padding: 0 7px; border-radius: 9px; background: #c2410c; color: #fff;
+  font-size: 11px; font-weight: 600; }
+.aio-origin { margin-left: auto; font-size: 11px; color: #566070; }
+.aio-call { font: 11px/1.5 ui-monospace, monospace; color: #566070; }
+.aio-bar { display: flex; height: 8px; margin: 5px 0 4px; overflow: hidden; border-radius: 4px;
+  background: #eef0f3; }
+.aio-working { background: #1d4ed8; }
+.aio-starved { background: #b6c0cf; }
+.aio-blocked { background: #f0b429; }
+.aio-figures, .aio-legend { display: flex; flex-wrap: wrap; gap: 0 14px; font-size: 12px;
+  color: #566070; }
+.aio-figures b { color: #1c2430; font-weight: 600; }
+.aio-tags { display: flex; flex-wrap: wrap; gap: 4px; margin-top: 4px; }
+.aio-tag { padding: 0 6px; border-radius: 4px; background: #eef0f3; font-size: 11px; }
+.aio-tuned { background: #dbeafe; }
+.aio-legend { justify-content: center; margin-top: 4px; }
+.aio-key { display: inline-block; width: 10px; height: 10px; margin-right: 5px;
+  border-radius: 2px; }
+"""
+_MOST_SIDE_BY_SIDE = 3  # more branches wrap, in a frame
+
+
+_LEGEND = {
+    "working": "in its own work, divided by its parallel calls",
+    "starved": "waiting for input",
+    "blocked": "waiting for room in its buffer",
+}
+
+
+def stats_page(stats: Figures) -> str:
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f"<title>Pipeline statistics</title><style>{PAGE_STYLE}</style></head>\n"
+        f"<body><main><h1>Pipeline statistics</h1>\n{stats_fragment(stats)}</main></body></html>\n"
+    )
+
+
+def stats_fragment(stats: Figures) -> str:
+    totals = {
+        "elements": f"{figures.delivered(stats):,}",
+        "elapsed": duration(stats.elapsed),
+        "elements a second": figures.rate(stats),
+        "of the time the consumer waited": f"{_share(stats.consumer_waited, stats):.0%}",
+    }
+    tiles = [
+        _box("total", _text("value", value), _text("", name)) for name, value in totals.items()
+    ]
+    verdict = _text("value", f"Bottleneck: {stats.bottleneck}"), _text("", stats.advice)
+    keys = [_box("", _box(f"key {name}"), escape(f"{name}: {it}")) for name, it in _LEGEND.items()]
+    return _framed(
+        _box("totals", *tiles),
+        _box("verdict", *verdict),
+        *(_text("warning", f"Warning: {warning}") for warning in stats.warnings),
+        _box("drawing", _flow(_stage_flows(stats), _consumer_card(stats))),
+        _box("legend", *keys),
+    )
+
+
+def plan_fragment(plan: Node) -> str:
+    return _framed(_box("drawing plan", *(_box("flow", _step(s)) for s in steps_of(plan)[0])))
+
+
+# The drawing: a flow is a column of cards, and the flows that join stand side by side above it.
+
+
+def _framed(*parts: str) -> str:
+    return f'<div class="aiodata"><style>{STYLE}</style>\n{"".join(parts)}</div>'
+
+
+def _box(classes: str, *html: str) -> str:
+    names = " ".join(f"aio-{name}" for name in classes.split())  # a notebook has styles of its own
+    return f'<div class="{names}">{"".join(html)}</div>' if names else f"<div>{''.join(html)}</div>"
+
+
+def _text(classes: str, text: str) -> str:
+    return _box(classes, escape(printable(text))) if text else ""
+
+
+def _joined(inputs: list[str], card: str) -> str:
+    """The content of the flow that ends in `card`."""
+    if len(inputs) > _MOST_SIDE_BY_SIDE:
+        caption = _text("caption", f"{len(inputs)} inputs")
+        inputs = [_box("group", caption, *(_box("flow", each) for each in inputs))]
+    elif len(inputs) > 1:
+        inputs = [_box("branches", *(_box("flow", each, _box("line")) for each in inputs))]
+    return "".join([*inputs, _box("arrow") if inputs else "", card, "\n"])
+
+
+def _flow(inputs: list[str], card: str) -> str:
+    return _box("flow", _joined(inputs, card))
+
+
+def _heading(name: str, kind: str, arguments: str, origin: str, badge: str = "") -> str:
+    shown = [each for each in arguments.split(", ") if f"{kind}({each[3:]})" != name]
+    call = ", ".join(shown) if name.startswith(kind) else f"{kind}({', '.join(shown)})"
+    line = escape(printable(os.path.basename(origin)))
+    place = f'<div class="aio-origin" title="{escape(printable(origin))}">{line}</div>'
+    return _box("heading", _text("name", name), badge, place) + _text("call", call)
+
+
+def _tags(notes: tuple[str, ...], remarks: list[str]) -> str:
+    tags = [_text("tag tuned", each) for each in remarks]
+    tags += [_text("tag", note) for note in dict.fromkeys(notes)]
+    return _box("tags", *tags) if tags else ""
+
+
+def _step(step: ShownStage) -> str:
+    parts = (_heading(p.label, p.title, settings_text(p), p.origin) for p in step.parts)
+    return _joined(list(map(_step, step.inputs)), _box("card", *parts, _tags(step.notes, [])))
+
+
+def _stage_flows(stats: Figures) -> list[str]:
+    flows: dict[int, str] = {}
+    for index, row in enumerate(stats.stages):
+        inputs = [flows.pop(at) for at in row.inputs]
+        for place, at in enumerate(row.inputs):
+            if stats.stages[at].inner and not row.inner:
+                caption = _text("caption", "each inner dataset")
+                inputs[place] = _box("flow inner", caption, inputs[place])
+        numbers = {"elements": f"{row.elements:,}"}
+        if row.queue_fill is not None:
+            numbers["queue"] = f"{row.queue_fill:.0%}"
+        times = {"working": row.working, "starved": row.starved, "blocked": row.blocked}
+        card = _box(
+            "card bottleneck" if row.is_bottleneck else "card",
+            _heading(row.name, row.kind, row.arguments, row.origin, _badge(row.is_bottleneck)),
+            _times(times, numbers, stats),
+            _tags(row.notes, figures.remarks(row)),
+        )
+        flows[index] = _joined(inputs, card)
+    return list(flows.values())
+
+
+def _consumer_card(stats: Figures) -> str:
+    limits = figures.consumer_limits(stats)
+    times = {"working": figures.consumer_working(stats), "starved": stats.consumer_waited}
+    return _box(
+        "card bottleneck" if limits else "card",
+        _box("heading", _text("name", CONSUMER), _badge(limits), _text("origin", "your loop")),
+        _times(times, {}, stats),
+    )
+
+
+def _badge(is_bottleneck: bool) -> str:
+    return _text("badge", "bottleneck" if is_bottleneck else "")
+
+
+def _share(seconds: float, stats: Figures) -> float:
+    return min(seconds / stats.elapsed, 1.0) if stats.elapsed else 0.0
+
+
+def _times(times: dict[str, float], numbers: dict[str, str], stats: Figures) -> str:
+    """A bar whose length is the elapsed time. A parallel stage works while it waits: work wins."""
+    segments, left = [], 1.0
+    for name, seconds in times.items():
+        left -= (share := min(_share(seconds, stats), left))
+        segments.append(f'<div class="aio-{name}" style="width:{share:.1%}"></div>')
+    shown = {name: duration(seconds) for name, seconds in times.items()}
+    shown = {name: text for name, text in shown.items() if text != "0" or name == "working"}
+    cells = [_box("", f"{name} <b>{text}</b>") for name, text in {**numbers, **shown}.items()]
+    return _box("bar", *segments) + _box("figures", *cells)

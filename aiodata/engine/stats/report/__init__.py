@@ -1,1 +1,0 @@
-"""Statistics and plans as text and as HTML. Imported on first use."""

@@ -1,1 +1,0 @@
-"""What AUTOTUNE chooses, and the limits that it keeps."""
