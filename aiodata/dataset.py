@@ -1159,6 +1159,34 @@ class Dataset(HasPlan, Generic[T_co]):
             name=name,
         )
 
+    def distribute(
+        self,
+        num_workers: int = check.AUTOTUNE,
+        *,
+        executor: Literal["process", "ray"] | WorkerSource = "process",
+        shards: int | None = None,
+        deterministic: bool = True,
+        name: str | None = None,
+    ) -> Dataset[T_co]:
+        """Runs all that comes before it, reading included, in worker processes.
+
+        The data is divided among `shards` copies of the pipeline, which give one element each in
+        turn. So the order follows from the seeds and `shards`, and not from the machine. Each copy
+        has its own shuffle buffer, and may end with a short batch. After an `auto_shard`, they
+        divide this rank's share. A worker that dies is replaced, and nothing is lost or repeated.
+
+        - `num_workers`: how many processes. By default, this rank's share of the cores.
+        - `executor`: "process", "ray" or a `RayExecutor`.
+        - `shards`: by default `num_workers`, if that is a number. Otherwise 16, or fewer where
+          the data has fewer parts or more copies would repeat the work. `explain()` says which.
+        - `deterministic`: False takes each element from whichever copy has one.
+        """
+        from aiodata.distribute.node import distributed
+
+        workers = _executor(executor) if executor in ("process", "ray") else executor
+        node = distributed(self._node, num_workers, workers, shards, deterministic, name)
+        return Dataset[T_co](node).with_options(self.options())  # they cover the consumer too
+
     # How it runs.
 
     def prefetch(self, buffer_size: int, *, name: str | None = None) -> Dataset[T_co]:

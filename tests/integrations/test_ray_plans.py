@@ -7,8 +7,8 @@ import pytest
 
 import aiodata
 from aiodata import Dataset, ShardingError
+from aiodata.distribute.shares import is_replayable, share_of, with_request
 from aiodata.integrations.ray import RayExecutor, distribute
-from aiodata.integrations.ray.shares import is_replayable, share_of, with_request
 from aiodata.plan.placing import place
 
 heavy = pytest.mark.heavy

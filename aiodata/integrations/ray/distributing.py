@@ -4,10 +4,10 @@ from typing import TypeVar
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
+from aiodata.distribute.shares import with_request
+from aiodata.distribute.stage import Distributed
 from aiodata.engine.calls.pool.ray import RayExecutor
 from aiodata.errors import ShardingError
-from aiodata.integrations.ray.shares import with_request
-from aiodata.integrations.ray.stage import Distributed
 from aiodata.plan.node import Trait
 from aiodata.plan.tree import find
 

@@ -8,14 +8,16 @@ from typing import Any
 
 import anyio
 
-from aiodata.dataset import Dataset
+from aiodata.distribute.shares import is_replayable, share_of
 from aiodata.elements.sizes import nbytes
 from aiodata.engine.calls.pool.payload import Payload, pickled
 from aiodata.engine.running.iterator import DatasetIterator
+from aiodata.engine.running.opener import Opener
 from aiodata.errors import AiodataWarning, CheckpointError, WorkerError
-from aiodata.integrations.ray.shares import is_replayable, share_of
+from aiodata.plan.node import Node
 from aiodata.plan.placing import place
 from aiodata.plan.seeds import fresh_entropy
+from aiodata.storage.files import identity
 from aiodata.workers.errors import CarriedError
 
 _REPLY_EVERY_SECONDS = 0.1  # a reply costs each side a millisecond or two
@@ -62,7 +64,7 @@ class Server:
         try:
             share = share_of(plan.open(), count, index)
             self._replayable = is_replayable(place(share).plan)
-            self._iterator = _opened(Dataset(share), epoch, saved)
+            self._iterator = _opened(share, epoch, saved)
             for _ in range(skip):
                 if await anext(self._iterator, self) is self:
                     raise CheckpointError("the input is shorter than when it was first read")
@@ -138,14 +140,15 @@ def _states(saved: Checkpoint) -> list[bytes]:
     return [saved.data if isinstance(saved, PickledCheckpoint) else saved]
 
 
-def _opened(ds: Dataset[Any], epoch: int, saved: Checkpoint | None) -> DatasetIterator[Any]:
+def _opened(plan: Node, epoch: int, saved: Checkpoint | None) -> DatasetIterator[Any]:
+    # Drawn now, so that the first checkpoint also fixes unseeded stages that start later.
+    opener = Opener(entropy={"all": fresh_entropy()})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", AiodataWarning)  # the consumer has given them, once
-        if saved is not None:
-            return ds.open(resume=_states(saved), allow_pickle=is_pickled(saved))
-        # Drawn now, so that the first checkpoint also fixes unseeded stages that start later.
-        ds._opener.entropy["all"] = fresh_entropy()
-        return ds.open(epoch=epoch)
+        if saved is None:
+            return DatasetIterator(opener.open(plan, identity, epoch=epoch))
+        states, pickles = _states(saved), is_pickled(saved)
+        return DatasetIterator(opener.open(plan, identity, resume=states, allow_pickle=pickles))
 
 
 def _packed(elements: list[Any]) -> tuple[Payload, Exception | None]:

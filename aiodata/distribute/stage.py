@@ -8,6 +8,9 @@ from typing import Any
 
 import anyio
 
+from aiodata.distribute.feed import Feed
+from aiodata.distribute.serving import Checkpoint, is_pickled
+from aiodata.distribute.shares import is_replayable, share_of, why_no_checkpoint
 from aiodata.engine.calls.pool.payload import Payload, pickled
 from aiodata.engine.calls.pool.ray import Actor, RayExecutor, connected_ray
 from aiodata.engine.core.context import Context
@@ -18,9 +21,6 @@ from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import in_thread, settled
 from aiodata.errors import WorkerError
 from aiodata.fields import NO_EFFECT
-from aiodata.integrations.ray.feed import Feed
-from aiodata.integrations.ray.serving import Checkpoint, is_pickled
-from aiodata.integrations.ray.shares import is_replayable, share_of, why_no_checkpoint
 from aiodata.log import warn
 from aiodata.options import Options
 from aiodata.plan.node import Node, State, Trait, plan_node, total_cardinality

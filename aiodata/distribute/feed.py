@@ -6,12 +6,12 @@ from concurrent.futures import BrokenExecutor
 from itertools import islice
 from typing import Any
 
+from aiodata.distribute.serving import Checkpoint, Reply, Server
 from aiodata.engine.calls.pool.payload import Payload
 from aiodata.engine.calls.pool.ray import Actor, RayExecutor
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import in_thread, settled
 from aiodata.errors import CheckpointError, WorkerError
-from aiodata.integrations.ray.serving import Checkpoint, Reply, Server
 from aiodata.log import logger
 from aiodata.plan.node import State
 
