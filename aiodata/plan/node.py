@@ -48,6 +48,7 @@ class Trait(IntFlag):
     PASSES_COLUMNS = auto()  # chooses rows without looking at them, so also from such blocks
     IGNORES_ERRORS = auto()
     WORKER_SHARD = auto()  # placed by auto_shard: above it, all workers see the same sequence
+    REDEALT = auto()  # a resume may give it other weights, datasets or shards
     NOOP = auto()  # changes nothing at all
     TRANSPARENT = auto()  # passes the sequence on as it is, so a checkpoint does not know of it
 

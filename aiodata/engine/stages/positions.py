@@ -232,8 +232,7 @@ def _as_of_reader(node: Node) -> Node:
 
 
 def _may_change(plan: Node) -> bool:
-    """Whether a resume may give it other weights, datasets or shards."""
-    return any(isinstance(node, Mix | VirtualShards) for node in walk(plan))
+    return find(plan, Trait.REDEALT) is not None
 
 
 def _marks(node: Node) -> Node:

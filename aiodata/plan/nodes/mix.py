@@ -24,7 +24,7 @@ class Mix(Node):
 
     def traits(self) -> Trait:
         by_value = Trait.NONE if self.cost is None else Trait.READS_VALUES
-        return by_value | Trait.POSITIONAL if self.stops else by_value
+        return by_value | Trait.REDEALT | (Trait.POSITIONAL if self.stops else Trait.NONE)
 
     @property
     def may_grow(self) -> bool:
