@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 ARGS ?=
 
 LIGHT_EXTRAS := fsspec,otel,parquet,redis,zstd
-ALL_EXTRAS := $(LIGHT_EXTRAS),azure,gcs,kafka,nats,ray,s3,torch
+ALL_EXTRAS := $(LIGHT_EXTRAS),azure,gcs,kafka,nats,postgres,ray,s3,torch
 LIGHT_TESTS := -m "not heavy" --ignore=tests/compat --numprocesses=auto --maxprocesses=4
 BOUND_TESTS := tests/integrations/test_torch*.py tests/integrations/test_ray*.py
 INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python
@@ -29,7 +29,7 @@ help:
 	@echo "make test      the tests that need no heavy extra or server"
 	@echo "make test-3.15 the same on that Python, from conda-forge; 3.14t is free-threaded"
 	@echo "make compat    the release's programs still run, and what it stored still opens"
-	@echo "make test-all  every test: torch, Ray, TensorFlow, the stores and the brokers too (Debian)"
+	@echo "make test-all  every test: torch, Ray, TensorFlow, the stores, brokers and PostgreSQL too (Debian)"
 	@echo "make test-bounds  the tests of torch, Ray and S3, on their oldest supported versions"
 	@echo "make docs      build the manual into build/docs; a warning fails it"
 	@echo "make lint      ruff, mypy --strict and the direction of imports"
@@ -127,4 +127,4 @@ $(VENV_ALL)/.has-all: pyproject.toml | $(VENV_ALL)/bin/uv
 	$(FROM_CONDA_FORGE) --prefix "$(CURDIR)/.pythons/$*" "python_abi=*=*_cp$(subst .,,$*)" "python=$(*:t=)"
 
 system-packages:
-	@.ci/system-packages redis-server nats-server rabbitmq-server dataset-fashion-mnist iproute2
+	@.ci/system-packages redis-server nats-server rabbitmq-server postgresql dataset-fashion-mnist iproute2
