@@ -1,165 +1,389 @@
-"""What runs inside an actor of `distribute`: one share of the pipeline, read on request."""
+"""What runs inside a worker: some copies of the pipeline, each read on request."""
 
 import math
 import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from time import perf_counter
-from typing import Any
+from itertools import count
+from time import perf_counter, thread_time
+from typing import Any, Protocol
 
 import anyio
 
-from aiodata.distribute.shares import is_replayable, share_of
-from aiodata.elements.sizes import nbytes
-from aiodata.engine.calls.pool.payload import Payload, pickled
-from aiodata.engine.running.iterator import DatasetIterator
+from aiodata.distribute import protocol
+from aiodata.distribute.protocol import Check, Checkpoint, Claimed, Opening, Reply
+from aiodata.elements.allocator import allocating_with
+from aiodata.elements.columns.packed import PackedRows
+from aiodata.elements.fingerprint import fingerprint
+from aiodata.engine.core.context import Context
+from aiodata.engine.core.snapshot import Snapshot
+from aiodata.engine.core.stage import PassStage, runs
+from aiodata.engine.failures import Failure, Handler
+from aiodata.engine.running.iterator import ChunkIterator
 from aiodata.engine.running.opener import Opener
+from aiodata.engine.stats.meter import Meter
+from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import AiodataWarning, CheckpointError, WorkerError
-from aiodata.plan.node import Node
-from aiodata.plan.placing import place
-from aiodata.plan.seeds import fresh_entropy
+from aiodata.plan.calls import rate_limit
+from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.nodes.passing import PASSES_THROUGH, Prefetch
 from aiodata.storage.files import identity
+from aiodata.workers import generators, messages
 from aiodata.workers.errors import CarriedError
+from aiodata.workers.shipment import Shipment
 
-_REPLY_EVERY_SECONDS = 0.1  # a reply costs each side a millisecond or two
-_SWEEP_SECONDS = 0.002  # a reply that is overdue still takes what is ready
-_REPLAY_SECONDS = 2.0  # the work between two checkpoints, where it can simply be done again
-_WORK_PER_CHECKPOINT = 10  # times what the last checkpoint took
+_WORK_PER_MARK = 40  # times what the last checkpoint took
+_WORK_PER_FORCED_MARK = 10
+_REPLAY_SECONDS = 0.2  # the least work between two checkpoints, where it can simply be done again
+_STATS_SECONDS = 0.5
+_MOST_ROWS = 1 << 16
+_WORTH_PACKING = 32
 _OBJECT_BYTES = 64
+_DIFFERS = (
+    "a copy of the pipeline did not give the same elements again, so some might be lost or "
+    "repeated. Draw random numbers with random_map, or keep its state small with block_shuffle "
+    "or global_shuffle"
+)
 
 
-class PickledCheckpoint:
-    """No dataclass, so that only a checkpoint with `allow_pickle=True` can store or load it."""
+@dataclass(frozen=True)
+class Job:
+    """The same for all workers of one pass."""
 
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-
-
-Checkpoint = bytes | PickledCheckpoint | list["Checkpoint"]  # a list has those of all old actors
-
-
-@dataclass
-class Reply:
-    elements: Payload
-    checkpoint: Checkpoint | None = None  # what remains after these elements
-    no_checkpoint: str | None = None  # why there will be no more of them
-    ended: bool = False
-    failure: CarriedError | None = None  # comes after the elements
+    share: Callable[[int], tuple[Node, int]]  # a copy's plan, and the seed of its inner datasets
+    epoch: int
+    reply_seconds: float  # the work in one reply
+    keeps_places: bool  # a second run puts the same inputs in the same places
+    replays: bool  # so checkpoints may count on that
+    only_failures_shift: bool  # it does, if the same number of failures is ignored
+    marks_every_reply: bool
+    can_resume: bool
+    checks_files: bool  # else the consumer's own checkpoint covers them
+    ignoring: tuple[str, ...]  # the `ignore_errors` stages after `distribute`
+    in_columns: bool
 
 
-class Server:
-    """An async actor, so that the pipeline works ahead on its loop between two requests."""
+class Line(Protocol):
+    async def send(self, message: Any) -> None: ...
+    async def receive(self) -> Any: ...
+    def allocate(self, size: int) -> Any: ...
 
-    _iterator: DatasetIterator[Any]
 
-    def __init__(self) -> None:
-        self._replayable = False
+async def serve(line: Line, shipment: Shipment, number: int) -> None:
+    """Runs until `receive` raises."""
+    server = _Server(line, shipment, number)
+    with allocating_with(line.allocate), rate_limit.kept_elsewhere(server.claim):
+        async with anyio.create_task_group() as group:
+            try:
+                while True:
+                    verb, which, argument = await line.receive()
+                    if verb == protocol.GRANT:
+                        server.claims.discard(which)
+                        server.granted.notify()
+                    elif verb == protocol.OPEN:
+                        group.start_soon(_Copy(server, which).run, argument)
+                    else:
+                        server.requests[which].append(argument)
+                        server.asked[which].notify()
+            except EOFError:
+                group.cancel_scope.cancel()
+
+
+class _Server:
+    def __init__(self, line: Line, shipment: Shipment, number: int) -> None:
+        self.requests: dict[int, deque[int | None]] = defaultdict(deque)  # None asks for a mark
+        self.asked: dict[int, Signal] = defaultdict(Signal)
+        self.claims: set[int] = set()
+        self.granted = Signal()
+        # Copies that took turns within a reply would each send a fraction of it.
+        self.turn = anyio.Lock(fast_acquire=True)
+        self._line, self._shipment, self._number = line, shipment, number
+        self._job: Job | None = None
+        self._sending = anyio.Lock(fast_acquire=True)
+        self._claim_numbers = count()
+
+    def job(self) -> Job:
+        if self._job is None:
+            self._job = self._shipment.open(self._number)
+            if generators.find_imported():
+                generators.reseed_imported(self._number)
+        return self._job
+
+    async def send(self, message: Reply | Claimed) -> None:
+        async with self._sending:
+            await self._line.send(message)
+
+    async def claim(self, costs: dict[int, float]) -> None:
+        self.claims.add(number := next(self._claim_numbers))
+        await self.send(Claimed(number, costs))
+        await self.granted.wait(lambda: number not in self.claims)
+
+
+@plan_node
+class _Outlet(Node):
+    """The end of a copy. It stands for the consumer, which keeps outputs and may ignore errors."""
+
+    kind = "distribute"
+    declares = PASSES_THROUGH | Trait.STATELESS | Trait.SELF_CONTAINED
+    handler: Handler
+    ignoring: tuple[str, ...]
+
+
+@runs(_Outlet)
+class _OutletStage(PassStage):
+    node: _Outlet
+
+    def input_context(self) -> Context:
+        self.meter.refills.keeper = node = self.node
+        handlers = (node.handler,) if node.ignoring else ()
+        return super().input_context().but(handlers=handlers, ignoring=node.ignoring)
+
+
+class _Copy:
+    _job: Job
+    _iterator: ChunkIterator[Any]
+
+    def __init__(self, server: _Server, number: int) -> None:
+        self._server, self._number = server, number
+        self._rows: list[Any] = []  # of the next reply
+        self._marks: list[tuple[int, Checkpoint | None, Check]] = []
+        self._failures: list[tuple[int, str, Any, CarriedError]] = []
+        self._waiting = anyio.CancelScope()
+        self._ended = False
+        self._size = 1  # how many rows make a reply
+        self._row_seconds = math.inf
+        self._mark_seconds = 0.0
+        self._work = 0.0  # since the last checkpoint
+        self._failed_at_mark = 0
         self._pickles = False
         self._no_checkpoint: str | None = None
-        self._reply_due = self._checkpoint_due = 0.0
+        self._opened_at = self._stats_due = 0.0
 
-    async def open(
-        self, plan: Payload, count: int, index: int, epoch: int, saved: Checkpoint | None, skip: int
-    ) -> Reply:
-        """Starts `skip` elements after the checkpoint `saved`, or at the beginning."""
+    async def run(self, opening: Opening) -> None:
+        requests, asked = self._server.requests[self._number], self._server.asked[self._number]
+        await asked.wait(lambda: requests)  # the copies that are needed first start first
         try:
-            share = share_of(plan.open(), count, index)
-            self._replayable = is_replayable(place(share).plan)
-            self._iterator = _opened(share, epoch, saved)
-            for _ in range(skip):
-                if await anext(self._iterator, self) is self:
-                    raise CheckpointError("the input is shorter than when it was first read")
-            checkpoint = await self._checkpoint()
-            if saved is not None and checkpoint is None:
-                raise CheckpointError(self._no_checkpoint)
+            self._job = self._server.job()
+            self._iterator = self._open(opening)
+            if not opening.skip and (requests[0] is None or isinstance(opening.checkpoint, list)):
+                await self._mark()  # before any stage works ahead, so all ranks find the same
+            async with self._iterator:
+                await self._catch_up(opening)
+                while True:
+                    await asked.wait(lambda: requests)
+                    if (most_bytes := requests.popleft()) is None and not self._is_marked():
+                        await self._mark()
+                    elif most_bytes is not None and not self._rows:
+                        await self._gather(most_bytes)
+                    if self._ended or not await self._reply(was_fetched=most_bytes is not None):
+                        break
+                if self._ended:
+                    await self._mark()
         except Exception as error:
-            return Reply(pickled([]), failure=CarriedError(error))
-        return Reply(pickled([]), checkpoint, self._no_checkpoint)
+            await self._reply(error=error)
+        else:
+            if self._ended:
+                await self._reply()
 
-    async def fetch(self, most_bytes: int) -> Reply:
-        elements: list[Any] = []
-        ended, failure = False, None
-        try:
-            await self._gather(elements, most_bytes)
-        except StopAsyncIteration:
-            ended = True
-        except Exception as error:
-            failure = error
-        shipment, unsendable = _packed(elements)
-        if (failure := unsendable or failure) is not None:
-            return Reply(shipment, failure=CarriedError(failure))
-        if ended:
-            return Reply(shipment, ended=True)
-        self._reply_due = perf_counter() + _REPLY_EVERY_SECONDS
-        if self._replayable and perf_counter() < self._checkpoint_due:
-            return Reply(shipment)
-        return Reply(shipment, await self._checkpoint(), self._no_checkpoint)
+    def _open(self, opening: Opening) -> ChunkIterator[Any]:
+        job, saved = self._job, opening.checkpoint
+        plan, seed = job.share(opening.share)
+        plan = _Outlet(inputs=(plan,), handler=self._forward, ignoring=job.ignoring, internal=True)
+        plan = Prefetch(inputs=(plan,), size=0, internal=True)  # the consumer's requests read ahead
+        settings: dict[str, Any] = {"epoch": job.epoch}
+        if saved is not None:
+            self._pickles = protocol.is_pickled(saved)
+            settings = {"resume": protocol.states_in(saved), "allow_pickle": self._pickles}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", AiodataWarning)  # the consumer has given them, once
+            identify = identity if job.checks_files else _unread
+            pipeline = Opener(entropy={"all": seed}).open(plan, identify, **settings)
+        # The consumer's checkpoint notices ranks that resumed from different states.
+        header = pipeline._checkpointer.header
+        pipeline._checkpointer.header = lambda: header() | {"deal": None}
+        pipeline.run.budget.has_own_loop = True
+        self._opened_at = perf_counter()
+        return ChunkIterator(pipeline)
 
-    async def close(self) -> None:
-        if hasattr(self, "_iterator"):
-            await self._iterator.aclose()
+    async def _catch_up(self, opening: Opening) -> None:
+        """Makes again what the consumer has received since the checkpoint."""
+        if opening.skip == protocol.TO_THE_END:
+            self._marks.append((0, self._iterator._pipeline._checkpointer.at_end(False), (0, 0)))
+            return
+        left, last = opening.skip, []
+        while left and (chunk := await self._iterator.next_chunk(min(left, self._most_rows()))):
+            left, last = left - len(chunk), chunk[-1:]
+        self._failures.clear()
+        if opening.skip:
+            await self._mark()
+        checked, check = opening.check or (opening.skip, None)
+        if left or not await self._read(checked - opening.skip):
+            self._rows.clear()
+            raise CheckpointError("the input is shorter than when it was first read")
+        if check is not None and not self._job.keeps_places:
+            is_same = check[0] == fingerprint((self._rows or last)[-1])
+            if not (is_same or (self._job.only_failures_shift and check[1] == self._failed())):
+                self._rows.clear()
+                self._marks.clear()
+                raise CheckpointError(_DIFFERS)
 
-    async def _gather(self, elements: list[Any], room: int) -> None:
-        """Replies are spaced out, so an element that follows a quiet spell goes at once."""
-        with anyio.CancelScope() as scope:
-            while room > 0:
-                elements.append(element := await anext(self._iterator))
-                room -= nbytes(element) + _OBJECT_BYTES
-                if scope.deadline == math.inf:
-                    left = max(self._reply_due - perf_counter(), _SWEEP_SECONDS)
-                    scope.deadline = anyio.current_time() + left
+    async def _forward(self, failure: Failure) -> bool:
+        """The consumer decides. If it does not ignore the failure, it drops all that follows."""
+        place = len(self._rows) + len(self._iterator._pipeline.channel.items)
+        self._failures.append((place, failure.stage, failure.element, CarriedError(failure.error)))
+        self._waiting.cancel()
+        return True
+
+    # Reading.
+
+    async def _gather(self, most_bytes: int) -> None:
+        """About as much as takes `reply_seconds`, with checkpoints as often as they are cheap."""
+        job, rows = self._job, self._rows
+        seconds = job.reply_seconds
+        if job.marks_every_reply:
+            seconds = max(seconds, _WORK_PER_FORCED_MARK * self._mark_seconds)
+        size = min(self._size, self._most_rows(most_bytes))
+        async with self._server.turn:
+            started = perf_counter()
+            with anyio.move_on_after(2 * seconds):
+                await self._read_and_mark(size)
+        if not rows and not self._failures and not self._ended:
+            with anyio.CancelScope() as self._waiting:
+                await self._read_and_mark(1)
+        if rows:
+            self._row_seconds = (perf_counter() - started) / len(rows)
+            self._size = max(1, min(int(seconds / self._row_seconds), 4 * size, _MOST_ROWS))
+        is_cheap = not job.replays and self._mark_interval() <= seconds
+        if (is_cheap or job.marks_every_reply) and not self._ended and not self._is_marked():
+            await self._mark()
+
+    async def _read_and_mark(self, size: int) -> None:
+        while (missing := size - len(self._rows)) > 0:
+            started, step = perf_counter(), self._mark_interval() / self._row_seconds
+            if not await self._read(len(self._rows) + min(int(step) + 1, missing)):
+                return
+            self._work += perf_counter() - started
+            if self._work >= self._mark_interval():
+                await self._mark()
+
+    async def _read(self, total: int) -> bool:
+        """Until the reply has so many rows. Then no stage is in the middle of an element."""
+        while len(self._rows) < total and not self._ended:
+            self._rows += (chunk := await self._iterator.next_chunk(total - len(self._rows)))
+            self._ended = not chunk
+        return not self._ended
+
+    def _most_rows(self, most_bytes: int | None = None) -> int:
+        pipeline = self._iterator._pipeline
+        if most_bytes is None:
+            return pipeline.affordable()
+        row_bytes = pipeline.host.root.meter.element_bytes if pipeline.host.root else 0
+        return most_bytes // (row_bytes + _OBJECT_BYTES) or 1
+
+    # Checkpoints.
+
+    def _mark_interval(self) -> float:
+        least = _REPLAY_SECONDS if self._job.replays else 0.0
+        return max(_WORK_PER_MARK * self._mark_seconds, least)
+
+    def _is_marked(self) -> bool:
+        return bool(self._marks) and self._marks[-1][0] == len(self._rows)
+
+    def _failed(self) -> int:
+        return _count_failures(self._iterator._pipeline._meter)
+
+    def _check(self) -> Check:
+        if self._job.keeps_places or not self._rows:
+            return 0, 0
+        return fingerprint(self._rows[-1]), self._failed() - self._failed_at_mark
+
+    async def _mark(self) -> None:
+        check, started = self._check(), thread_time()
+        checkpoint = await self._checkpoint() if self._job.can_resume else None
+        self._marks.append((len(self._rows), checkpoint, check))
+        self._failed_at_mark += check[1]
+        self._work, self._mark_seconds = 0.0, thread_time() - started
+        if checkpoint is None:
+            self._mark_seconds = self._job.reply_seconds / _WORK_PER_FORCED_MARK
 
     async def _checkpoint(self) -> Checkpoint | None:
-        if self._no_checkpoint is not None:
-            return None
-        started = perf_counter()
-        try:
-            data = await self._iterator.checkpoint(allow_pickle=self._pickles)
-        except CheckpointError as error:
-            if self._pickles:
-                self._no_checkpoint = str(error)
-            self._pickles = True
-            return await self._checkpoint()
-        now = perf_counter()
-        work = _WORK_PER_CHECKPOINT * (now - started)
-        if self._replayable:
-            self._checkpoint_due = now + max(4 * work, _REPLAY_SECONDS)
-        elif self._reply_due:  # the first checkpoint also looks at every file
-            self._reply_due = max(self._reply_due, now + work)
-        return PickledCheckpoint(data) if self._pickles else data
-
-
-def is_pickled(saved: Checkpoint | None) -> bool:
-    if isinstance(saved, list):
-        return any(map(is_pickled, saved))
-    return isinstance(saved, PickledCheckpoint)
-
-
-def _states(saved: Checkpoint) -> list[bytes]:
-    if isinstance(saved, list):
-        return [state for each in saved for state in _states(each)]
-    return [saved.data if isinstance(saved, PickledCheckpoint) else saved]
-
-
-def _opened(plan: Node, epoch: int, saved: Checkpoint | None) -> DatasetIterator[Any]:
-    # Drawn now, so that the first checkpoint also fixes unseeded stages that start later.
-    opener = Opener(entropy={"all": fresh_entropy()})
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", AiodataWarning)  # the consumer has given them, once
-        if saved is None:
-            return DatasetIterator(opener.open(plan, identity, epoch=epoch))
-        states, pickles = _states(saved), is_pickled(saved)
-        return DatasetIterator(opener.open(plan, identity, resume=states, allow_pickle=pickles))
-
-
-def _packed(elements: list[Any]) -> tuple[Payload, Exception | None]:
-    """The elements up to the first that cannot be pickled, and the error for that one."""
-    try:
-        return pickled(elements), None
-    except Exception:
-        for position, element in enumerate(elements):
+        pipeline = self._iterator._pipeline
+        while self._no_checkpoint is None:
             try:
-                pickled([element])
-            except Exception as error:
-                unsendable = WorkerError(f"an element cannot be sent from its Ray actor: {error}")
-                return pickled(elements[:position]), unsendable
-        raise
+                if pipeline.run.calls or pipeline.host.complete:
+                    data = await self._iterator.checkpoint(allow_pickle=self._pickles, wait=False)
+                else:  # nothing runs meanwhile, and threads would take several times as long
+                    assert pipeline.host.root is not None
+                    (snapshot := Snapshot(allow_pickle=self._pickles)).add(pipeline.host.root)
+                    data = pipeline._checkpointer._encode(snapshot)
+                return protocol.PickledCheckpoint(data) if self._pickles else data
+            except CheckpointError as error:
+                self._no_checkpoint = str(error) if self._pickles else None
+                self._pickles = True
+        return None
+
+    # Replying.
+
+    async def _reply(self, *, was_fetched: bool = True, error: Exception | None = None) -> bool:
+        """False if the copy has failed."""
+        rows = self._rows
+        if rows and not self._is_marked():
+            self._marks.append((len(rows), None, self._check()))
+        packs = len(rows) >= _WORTH_PACKING or (len(rows) > 1 and self._job.in_columns)
+        reply = Reply(
+            self._number,
+            (packs and PackedRows.of(rows)) or rows,
+            self._marks,
+            self._failures,
+            was_fetched,
+            self._ended and error is None,
+            None if error is None else CarriedError(error),
+            self._no_checkpoint,
+            self._stages(is_last=self._ended or error is not None),
+        )
+        self._rows, self._marks, self._failures = [], [], []
+        try:
+            await self._server.send(reply)
+        except Exception:
+            await self._server.send(reply := _sendable_part(reply._replace(rows=rows)))
+        return reply.error is None
+
+    def _stages(self, *, is_last: bool) -> tuple[Any, ...]:
+        now = perf_counter()
+        if not self._opened_at or (now < self._stats_due and not is_last):
+            return ()
+        self._stats_due = now + min((now - self._opened_at) / 2, _STATS_SECONDS)
+        return self._iterator.stats().stages
+
+
+def _unread(path: str, storage_options: Any) -> str:
+    return ""
+
+
+def _count_failures(meter: Meter) -> int:
+    return meter.counts.get("failed", 0) + sum(map(_count_failures, meter.inputs.values()))
+
+
+def _sendable_part(reply: Reply) -> Reply:
+    """The rows up to the first that cannot be pickled, and the error for that one."""
+    failures = [
+        (at, stage, element if _pickling_error(element) is None else repr(element), error)
+        for at, stage, element, error in reply.failures
+    ]
+    rows: Sequence[Any] = reply.rows
+    for at, row in enumerate(rows):
+        if (cause := _pickling_error(row)) is not None:
+            error = WorkerError(f"an element cannot be sent from its worker: {cause}")
+            marks = [mark for mark in reply.marks if mark[0] <= at]
+            reply = reply._replace(rows=rows[:at], marks=marks, ended=False)
+            return reply._replace(failures=failures, error=CarriedError(error))
+    return reply._replace(failures=failures)
+
+
+def _pickling_error(value: Any) -> Exception | None:
+    try:
+        messages.Pickler().pack(value)
+    except Exception as error:
+        return error
+    return None

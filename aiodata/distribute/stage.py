@@ -1,262 +1,293 @@
-"""The source whose elements come from actors: its node, its generator and its state."""
+"""The stage of `distribute`: takes the copies' elements in turn, and asks for more in time."""
 
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import field
+from collections.abc import Sequence
 from functools import partial
+from itertools import chain, cycle, islice
+from time import perf_counter
 from typing import Any
 
-import anyio
+import numpy as np
 
+from aiodata.distribute.copies import Copies, refuse_keys
+from aiodata.distribute.crew import Crew
 from aiodata.distribute.feed import Feed
-from aiodata.distribute.serving import Checkpoint, is_pickled
-from aiodata.distribute.shares import is_replayable, share_of, why_no_checkpoint
-from aiodata.engine.calls.pool.payload import Payload, pickled
-from aiodata.engine.calls.pool.ray import Actor, RayExecutor, connected_ray
+from aiodata.distribute.launching import allows_replays, launch, shifting
+from aiodata.distribute.protocol import TO_THE_END, Checkpoint, is_pickled
+from aiodata.elements.columns.block import joined, taken
+from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.resharding import REFUSAL, Resharder, reshard_inputs, reshards
 from aiodata.engine.core.snapshot import Snapshot, needs_pickle
-from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.engine.tasks.backend import GRACE_SECONDS
-from aiodata.engine.tasks.signal import Signal
-from aiodata.engine.tasks.threads import in_thread, settled
-from aiodata.errors import WorkerError
-from aiodata.fields import NO_EFFECT
-from aiodata.log import warn
-from aiodata.options import Options
-from aiodata.plan.node import Node, State, Trait, plan_node, total_cardinality
+from aiodata.engine.core.stage import runs
+from aiodata.engine.failures import Suspended
+from aiodata.engine.tasks.channel import ColumnChannel
+from aiodata.engine.tasks.threads import in_thread
+from aiodata.errors import CheckpointError
+from aiodata.log import advise
+from aiodata.plan.node import State, Trait
 from aiodata.plan.nodes.calls import Map
-from aiodata.plan.nodes.passing import WithOptions
+from aiodata.plan.nodes.passing import Repeat
 from aiodata.plan.nodes.shard import element_shards
-from aiodata.plan.placing import Placed, place
-from aiodata.plan.sharding.policies import AutoShard
-from aiodata.plan.sharding.requests import requests, with_requests
-from aiodata.plan.text import signature
-from aiodata.plan.tree import find, first_varying, walk
+from aiodata.plan.placing import Placed
+from aiodata.plan.seeds import mix
+from aiodata.plan.sharding.requests import requests
+from aiodata.plan.tree import walk
+from aiodata.workers.shipment import Shipment
+
+_MOST_ASKED = 3  # replies of one copy
+_READY_BYTES = 1 << 20  # wait in order, so that most reads need no other task
+_MOST_READY = 8192
 
 
-@plan_node
-class Distributed(Node):
-    """`plan` is no input: the actors shard and optimize it, and the consumer's rules leave it."""
+@runs(Copies)
+class _DistributedStage(BufferedStage):
+    node: Copies
 
-    kind = "distribute"
-    plan: Node
-    workers: int
-    deterministic: bool | None = field(metadata=NO_EFFECT)
-    executor: RayExecutor = field(metadata=NO_EFFECT)
-
-    def placed(self, index: int) -> Placed:
-        return place(share_of(self.plan, self.workers, index))
-
-    def configured(self, options: Options) -> Node:
-        # The launcher is asked here, since the actors are not its workers.
-        asked = with_requests(self.plan, lambda request: request.configured(options))
-        plan = WithOptions(inputs=(asked,), options=options)
-        wish = options.deterministic if self.deterministic is None else self.deterministic
-        node = self.changed(plan=plan, deterministic=wish is not False)
-        for part in walk(node.placed(0).plan):
-            for note in part.notes:
-                node = node.noting(note)
-        return node
-
-    def traits(self) -> Trait:
-        return Trait.PER_EPOCH if find(self.plan, Trait.PER_EPOCH) else Trait.NONE
-
-    def cardinality(self) -> int:
-        return total_cardinality(self.placed(index).plan for index in range(self.workers))
-
-    def epochs(self) -> int:
-        return self.plan.epochs()
-
-    def files(self) -> tuple[tuple[str, ...], Mapping[str, Any] | None]:
-        """Checked here before any element. The actors also check those with other options."""
-        listed = [files for node in walk(self.plan) if (files := node.files())[0]]
-        options = listed[0][1] if listed else None
-        return tuple(path for paths, own in listed if own == options for path in paths), options
-
-    def _ranks(self) -> list[str]:
-        return [
-            f"{each.index} of {each.workers}" for each in requests(self.plan) if each.workers > 1
-        ]
-
-    @property
-    def is_elastic(self) -> bool:
-        """Whether it can resume on another number of actors."""
-        is_virtual = all(request.virtual_shards for request in requests(self.plan))
-        return is_virtual and not self._ranks() and self.placed(0).by_position
-
-    def arguments(self) -> Mapping[str, Any]:
-        stages = [
-            node
-            for node in walk(self.plan)
-            if not (node.has(Trait.TRANSPARENT) or isinstance(node, AutoShard))
-        ]
-        return {
-            "pipeline": f"[{', '.join(map(signature, reversed(stages)))}]",
-            "num_workers": None if self.is_elastic else self.workers,
-            "shard": ", ".join(self._ranks()) or None,
-        }
-
-    def tuning(self) -> Mapping[str, Any]:
-        unordered = False if self.deterministic is False else None
-        return {"num_workers": self.workers, "deterministic": unordered, "executor": self.executor}
-
-    def varies(self) -> str | None:
-        if self._ranks():
-            return "gives only this worker's share already; keep one auto_shard"
-        if self.deterministic is False:
-            return "is not ordered, so it differs between workers; put auto_shard before it"
-        reason = first_varying(self.placed(0).plan)
-        return reason and f"runs a pipeline in which {reason}"
-
-    def cannot_resume(self) -> str | None:
-        return why_no_checkpoint(self.plan)
-
-
-def _warn_of_repeated_maps(placed: Placed) -> None:
-    """auto_shard speaks only of parallel maps. Here any map is what the cluster was wanted for."""
-    for shard in element_shards(placed.plan):
-        maps = [node for node in walk(shard) if isinstance(node, Map) and not node.internal]
-        if maps and not any(node.is_parallel for node in maps):
-            warn(
-                f"every actor runs {maps[0].place} on all elements, as it comes before the "
-                "shard. Put auto_shard() before it, or mark its function with aiodata.stateless"
-            )
-
-
-@runs(Distributed)
-class _DistributedStage(Stage):
-    node: Distributed
-
-    def __init__(self, node: Distributed, context: Context) -> None:
+    def __init__(self, node: Copies, context: Context) -> None:
         super().__init__(node, context)
+        if node.columnar:
+            self.channel = ColumnChannel()
+        saved = context.state(node)
         placed = node.placed(0)
         placed.warn()
+        refuse_keys(node)
         _warn_of_repeated_maps(placed)
-        self._feed = partial(
-            Feed,
-            changed=(changed := Signal()),
-            replayable=is_replayable(placed.plan),
-            by_position=placed.by_position,
-        )
-        self._changed = changed
-        self._given: int = context.state(node).get("given", 0)
-        self._take_over(context.state(node))
+        self._replays = allows_replays(node) and not (context.handlers or shifting(placed.plan))
+        self._seed: int = saved.get("seed", mix(context.entropy["all"] ^ node.key % 2**64))
+        self._given: int = saved.get("given", 0)
+        self._is_redealt: bool = saved.get("redealt", False)
+        self._to_redeal: list[State] = saved.get("ranks", [])
+        count = len(saved.get("feeds", ())) or node.division.count
+        is_elastic = node.has(Trait.VIRTUAL_SHARDS) and node.worker_shares() == {(1, 0)}
+        if count != node.division.count and is_elastic and not node.balances:
+            self._to_redeal = self._to_redeal or [saved]  # so that each actor has a copy
+            count = node.division.count
+        self._take_over({"feeds": [{}] * count} | ({} if self._to_redeal else saved))
+        self._passed: deque[tuple[list[Feed], int]] = deque()  # who gave each chunk, in turn
+        self._passed_count = 0
+        self._crew: Crew | None = None
+        self._job: Shipment | None = None
+        self._workers = 1
+        self._is_marked = False
+        self.meter.copies = lambda: ([feed.stages for feed in self._feeds], self._workers)
 
     def _take_over(self, saved: State) -> None:
-        states = saved.get("feeds") or [{}] * self.node.workers
-        self._feeds = [self._feed(index, state) for index, state in enumerate(states)]
-        self._turns = deque(self._feeds[i] for i in saved.get("turns", range(len(states))))
+        self._feeds = [Feed(index, index, state) for index, state in enumerate(saved["feeds"])]
+        self._turns = deque(self._feeds[i] for i in saved.get("turns", range(len(self._feeds))))
 
-    async def _change_workers(self, plan: Payload) -> None:
-        """Each old actor's share is brought to the consumer's place, and then dealt out anew."""
-        node, old = self.node, self._feeds
-        checkpoints: list[Checkpoint] = []
+    async def _redeal(self, crew: Crew) -> None:
+        """Brings each old copy to the consumer's place. The new ones share what is left."""
+        ranks, count = self._to_redeal, len(self._feeds)
+        states = [state for rank in ranks for state in rank["feeds"]]
+        old = [Feed(n, count + n, _to_catch_up(state)) for n, state in enumerate(states)]
+        behind = [feed for feed in old if not _is_own(feed.checkpoint)]
+        crew.start(behind, self._workers, only_catches_up=True)
+        await self.channel.room.wait(lambda: all(feed.is_over for feed in behind))
+        await crew.stop()
         for feed in old:
-            opening = (plan, len(old), feed.index, self.context.epoch)
-            checkpoints.append(await feed.catch_up(node.executor, opening))
-        self._take_over({"feeds": [{"checkpoint": checkpoints}] * node.workers})
-        self._turns.rotate(-self._given)  # the old actors may have stopped within a round
+            if feed.error or feed.checkpoint is None:
+                raise feed.error or CheckpointError(f"{REFUSAL}: a copy has no checkpoint")
+        self._take_over({"feeds": [{"checkpoint": [feed.checkpoint for feed in old]}] * count})
+        self._turns.rotate(-self._given)  # the old copies may have stopped within a round
+        self._to_redeal = []
 
-    async def generate(self) -> Chunks:
-        if self.drained:
-            return
-        await self._start_feeds()
-        turns, ordered = self._turns, self.node.deterministic is not False
+    # Taking turns.
 
-        def has_news() -> bool:
-            feeds = (turns[0],) if ordered else turns
-            return self.drained or any(feed.elements or feed.is_over for feed in feeds)
-
-        while turns:
-            await self._changed.wait(has_news)
-            if chunk := self._take_in_turn(skips=not ordered):
-                yield chunk
-            del chunk
-
-    async def _start_feeds(self) -> None:
-        node = self.node
-        await in_thread(connected_ray)
-        try:
-            plan = await in_thread(pickled, node.plan)
-        except Exception as error:
-            raise WorkerError(
-                f"the pipeline cannot be sent to the cluster: {error}. Have its functions make "
-                "what they need on first use"
-            ) from error
-        if len(self._feeds) != node.workers:
-            await self._change_workers(plan)
-        budget = self.run.budget
-        budget.buffers.add(self)
-
-        def most_bytes() -> int:
-            return budget.elements(2 * node.workers)  # two replies from each worker fit
-
-        restarted = partial(self.meter.count, "restarted")
-        for feed in self._feeds:
-            opening = (plan, node.workers, feed.index, self.context.epoch)
-            self.spawn(partial(feed.fill, node.executor, opening, most_bytes, restarted))
-
-    def _take_in_turn(self, *, skips: bool) -> Chunk:
-        """One element from each feed in turn. Under DATA, that is the pipeline's own order."""
-        turns, want, drained = self._turns, self.want, self.drained
-        chunk: Chunk = []
-        skipped = 0
-        while len(chunk) < want and skipped < len(turns):
-            feed = turns[0]
-            if feed.elements:
-                chunk.append(feed.elements.popleft())
-                if len(feed.elements) == feed.refill_at:
-                    feed.room.notify()
-                turns.rotate(-1)
-                skipped = 0
-            elif feed.error is not None:
-                if chunk:
-                    break
-                raise feed.error
-            elif feed.ended or drained:
-                turns.popleft()
-            elif skips:
-                turns.rotate(-1)
-                skipped += 1
+    async def produce(self) -> None:
+        if not self.drained:
+            self.run.budget.buffers.add(self)
+            own = {"feeds": self._feeds, "seed": self._seed, "redealt": self._is_redealt}
+            launching = partial(launch, self.node, self.context, own, self._to_redeal)
+            self._job, self._workers, new_link = await in_thread(launching)
+            self.meter.settings["num_workers"] = self._workers
+            self._crew = Crew(self, new_link, self.node.cannot_resume(), self._on_change)
+            if self._to_redeal:
+                await self._redeal(self._crew)
+            self._crew.start(self._feeds, self._workers)
+        while self._turns:
+            started, is_full = perf_counter(), self._room() <= 0
+            await self.channel.room.wait(self._can_go_on)
+            if is_full:
+                self.meter.blocked += perf_counter() - started
             else:
-                break
-        self._given += len(chunk)
-        return chunk
+                self.meter.starved += perf_counter() - started
+            if self.drained and self.run.suspends:
+                raise Suspended
+            await self._report_failures()
+            while self._turns and (room := self._room()) > 0 and self._pass_on(room):
+                pass
+            self._ask_for_more()
+
+    def _on_change(self) -> None:
+        self._ask_for_more()
+        if self._to_redeal or self._can_go_on():
+            self.channel.room.notify()
+
+    def capacity(self) -> int:
+        """A mark after each element must find few unread."""
+        fitting = _READY_BYTES // (self.meter.element_bytes or _READY_BYTES)
+        return 1 if self._is_marked else max(min(fitting, _MOST_READY), 1)
+
+    def _room(self) -> int:
+        channel, capacity = self.channel, self.capacity()
+        held = len(channel.items)
+        return max(capacity - held if 2 * held <= capacity else 0, channel.wanted - channel.written)
+
+    def _can_go_on(self) -> bool:
+        if self.drained and self.run.suspends:
+            return True
+        if self.context.handlers and any(feed.failures for feed in self._feeds):
+            return True
+        feeds = self._turns if self.node.deterministic is False else islice(self._turns, 1)
+        return self._room() > 0 and (self.drained or any(f.rows or f.is_over for f in feeds))
+
+    async def _report_failures(self) -> None:
+        while feed := next((feed for feed in self._feeds if feed.failures), None):
+            position, failure = feed.failures[0]
+            try:
+                await self.report(
+                    failure.element, failure.error, self.node.changed(name=failure.stage)
+                )
+            except Exception as error:
+                feed.fail(error, position)
+            else:
+                feed.failures.popleft()
+
+    def _pass_on(self, room: int) -> bool:
+        """Moves one chunk to the channel, or ends one feed's turns. False if it has to wait."""
+        turns = self._turns
+        if self.node.deterministic is False:
+            turns.rotate(-next((n for n, f in enumerate(turns) if f.rows or f.is_over), 0))
+        if not turns[0].rows:
+            if turns[0].error is not None:
+                raise turns[0].error
+            if is_done := turns[0].ended or self.drained:
+                turns.popleft()
+            return is_done
+        feeds = [turns[0]] if self.node.deterministic is False else list(islice(turns, room))
+        count = min(room, *[len(f.rows) * len(feeds) + at for at, f in enumerate(feeds)])
+        feeds = feeds[:count]
+        self.put(_in_turn(feeds, count))
+        turns.rotate(-1 if self.node.deterministic is False else -count)
+        self._given += count
+        self._passed.append((feeds, count))
+        self._passed_count += count
+        while self._passed_count - self._passed[0][1] > len(self.channel.items):
+            self._passed_count -= self._passed.popleft()[1]
+        return True
+
+    def _ask_for_more(self) -> None:
+        """Keeps two large elements a worker on their way, or a few replies of small ones a copy."""
+        count = 0 if self.drained or self._to_redeal else len(self._turns)
+        is_ordered = self.node.deterministic is not False
+        for at, feed in enumerate(islice(self._turns, count)):
+            size = feed.reply_size
+            ahead = (_MOST_ASKED - 1) * (size - 1) * count + 2 * self._workers - at * is_ordered
+            while (len(feed.rows) + feed.asked * size) * count < ahead:
+                if feed.post is None or feed.is_over or feed.asked == _MOST_ASKED:
+                    break
+                feed.fetch(self.run.budget.elements(2 * _MOST_ASKED * count))
 
     def drain(self) -> None:
-        if self.drained:
-            self.cancel()
-            self._changed.notify()
+        self.channel.room.notify()
+
+    # Checkpoints.
 
     def state(self, snapshot: Snapshot) -> State:
-        snapshot.check(self)
-        feeds = [feed.state() for feed in self._feeds]
-        pickled = any(is_pickled(feed.get("checkpoint")) for feed in feeds)
-        if pickled and not snapshot.allow_pickle:
-            raise needs_pickle(self.node, "unknown here, inside its actors")
-        turns = [feed.index for feed in self._turns]
-        return {"feeds": feeds, "turns": turns, "given": self._given}
+        self._is_marked |= snapshot.copies
+        state: State = {"seed": self._seed, "redealt": self._is_redealt, "given": self._given}
+        if self._to_redeal:
+            return state | {"ranks": self._to_redeal, "feeds": [{}] * len(self._feeds)}
+        rows = list(self.channel.items.copy())
+        owners = [*chain.from_iterable(islice(cycle(f), count) for f, count in self._passed)]
+        owners = owners[len(owners) - len(rows) :]
+        unread: dict[Feed, list[Any]] = {}
+        for feed, row in zip(owners, rows, strict=True):
+            unread.setdefault(feed, []).append(row)
+        replays = self._replays or snapshot.copies
+        if not replays:
+            snapshot.check(self)
+        feeds = [feed.state(snapshot, unread.get(feed, ()), replays) for feed in self._feeds]
+        if not snapshot.allow_pickle and any(is_pickled(each.get("checkpoint")) for each in feeds):
+            raise needs_pickle(self.node, "unknown here, inside its workers")
+        turns = [feed.number for feed in dict.fromkeys([*unread, *self._turns])]
+        return state | {"feeds": feeds, "turns": turns, "given": self._given - len(rows)}
 
     async def release(self) -> None:
         self.run.budget.buffers.discard(self)
-        actors = [feed.actor for feed in self._feeds if feed.actor is not None]
-        try:
-            # Killing alone would skip the `finally` of the user's generators.
-            with anyio.move_on_after(GRACE_SECONDS, shield=True):
-                for closing in await in_thread(_ask_to_close, actors):
-                    await settled(closing)
-        finally:
-            with anyio.move_on_after(GRACE_SECONDS, shield=True):
-                await in_thread(_kill, actors)
         for feed in self._feeds:
-            feed.actor = None
-            feed.elements.clear()
+            feed.post = None
+            feed.stop_waiting()
+            del feed.rows[: len(feed.rows)]
+        if self._crew is not None:
+            await self._crew.stop()
+        if self._job is not None:
+            self._job.close()
 
 
-def _ask_to_close(actors: list[Actor]) -> list[Any]:
-    return [actor.call("close") for actor in actors if actor.is_running]
+def _in_turn(feeds: list[Feed], count: int) -> Sequence[Any]:
+    """Takes `count` rows, one from each feed in turn."""
+    parts = []
+    for at, feed in enumerate(feeds):
+        parts.append(feed.rows[: len(range(at, count, len(feeds)))])
+        del feed.rows[: len(parts[-1])]
+    if len(feeds) in (1, count):
+        return joined(parts)
+    if all(type(part) is list for part in parts):
+        rows: list[Any] = [None] * count
+        for at, part in enumerate(parts):
+            rows[at :: len(feeds)] = part
+        return rows
+    starts = np.cumsum([0, *map(len, parts[:-1])])
+    return taken(joined(parts), (starts + np.arange(len(parts[0]))[:, None]).ravel()[:count])
 
 
-def _kill(actors: list[Actor]) -> None:
-    for actor in actors:
-        actor.kill()
+def _is_own(checkpoint: Checkpoint | None) -> bool:
+    return checkpoint is not None and not isinstance(checkpoint, list)
+
+
+def _to_catch_up(state: State) -> State:
+    has_no_checkpoint = state.get("ended") and state.get("checkpoint") is None
+    return {"skip": TO_THE_END} if has_no_checkpoint else state | {"ended": False}
+
+
+def _warn_of_repeated_maps(placed: Placed) -> None:
+    """auto_shard speaks only of parallel maps. Here any map is what the workers were wanted for."""
+    for shard in element_shards(placed.plan):
+        maps = [node for node in walk(shard) if isinstance(node, Map) and not node.internal]
+        is_tiny = isinstance(shard.input, Repeat)  # it was put there for even shares
+        if maps and not is_tiny and not any(node.is_parallel for node in maps):
+            advise(
+                f"every copy runs {maps[0].place} on all elements, as it comes before the shard. "
+                "Put auto_shard() before it, and stages such as take after distribute"
+            )
+
+
+@reshards(Copies)
+def _reshard(node: Copies, resharder: Resharder) -> None:
+    """Only notes the old ranks' states: it takes workers to bring their copies up to date."""
+    states = resharder.states(node)
+    if not (begun := [state for state in states if state]):
+        resharder.new.ended += [node.key] * (None in states)
+        return
+    if not requests(node.plan):
+        reshard_inputs(node, resharder)
+    if len({len(state["feeds"]) for state in begun}) > 1 or len({"ranks" in s for s in begun}) > 1:
+        raise CheckpointError(f"{REFUSAL}: the ranks of {node.place} have different shards")
+    if not allows_replays(node) and any(f.get("skip") for s in begun for f in s["feeds"]):
+        raise CheckpointError(f"{REFUSAL}: a copy of {node.place} has to repeat work first")
+    count = len(begun[0]["feeds"])
+    ranks = [state or {"feeds": [{"ended": state is None}] * count} for state in states]
+    held = [row for rank in ranks for feed in rank["feeds"] for row in feed.get("elements", ())]
+    resharder.deal(node, held)
+    ranks = [
+        rank | {"feeds": [feed | {"elements": []} for feed in rank["feeds"]]} for rank in ranks
+    ]
+    count = max(count * len(ranks) // resharder.workers, 1)
+    resharder.new.states[node.key] = {
+        "ranks": begun[0].get("ranks", ranks),
+        "feeds": [{}] * (node.division.count if node.has(Trait.VIRTUAL_SHARDS) else count),
+        "given": sum(state["given"] for state in begun) // resharder.workers,
+        "redealt": True,
+    }

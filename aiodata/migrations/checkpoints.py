@@ -1,9 +1,16 @@
 """Checkpoints of versions 1 and 2."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 Digest = Callable[[Sequence[str | None]], bytes]
+
+_DISTRIBUTE = re.compile(
+    r"(?P<stages>distribute\(.*\])(, num_workers=\d+)?"
+    r"(, shard=(?P<rank>\d+) of (?P<ranks>\d+)[ ,\dof]*)?\)",
+    re.DOTALL,
+)
 
 
 def upgraded(version: int, state: dict[str, Any], digest: Digest) -> dict[str, Any]:
@@ -14,7 +21,12 @@ def upgraded(version: int, state: dict[str, Any], digest: Digest) -> dict[str, A
         files = dict(zip(keys, records, strict=True))
         state = {**state, "pipeline": stages, "files": files, "by_position": False}
     if version <= 2:
-        state = {**state, "data": {}, "batch_sizes": {}}
+        state = {**state, "data": {}, "batch_sizes": {}, "pipeline": dict(state["pipeline"])}
+        for key, call in state["pipeline"].items():
+            if found := _DISTRIBUTE.fullmatch(call):  # It named the actors and the rank.
+                state["pipeline"][key] = f"{found['stages']})"
+                if found["ranks"]:
+                    state |= {"workers": int(found["ranks"]), "index": int(found["rank"])}
     return state
 
 

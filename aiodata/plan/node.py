@@ -49,6 +49,7 @@ class Trait(IntFlag):
     IGNORES_ERRORS = auto()
     WORKER_SHARD = auto()  # placed by auto_shard: above it, all workers see the same sequence
     REDEALT = auto()  # a resume may give it other weights, datasets or shards
+    VIRTUAL_SHARDS = auto()  # its shards stay the same on any number of workers
     NOOP = auto()  # changes nothing at all
     TRANSPARENT = auto()  # passes the sequence on as it is, so a checkpoint does not know of it
 
@@ -145,6 +146,10 @@ class Node:
         """Why the sequence differs between workers, and the fix; None if it does not."""
         return LIVE_SOURCE if self.has(Trait.LIVE) else None
 
+    def unordered(self) -> str | None:
+        """Why it would not give the same sequence again. Checkpoints record unset seeds."""
+        return self.varies()
+
     def cannot_resume(self) -> str | None:
         """Why this node has no checkpoint, and the fix; None if it has one."""
         return None
@@ -170,6 +175,10 @@ class Node:
     def files(self) -> tuple[tuple[str, ...], Mapping[str, Any] | None]:
         """The paths that a checkpoint must find unchanged, and their storage options."""
         return (), None
+
+    def worker_shares(self) -> set[tuple[int, int]]:
+        """Each number of workers, with this one's index, that it was told to share among."""
+        return set()
 
     def epochs(self) -> int:
         """How many epochs one pass over this node uses up."""

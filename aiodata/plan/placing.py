@@ -5,20 +5,16 @@ from dataclasses import dataclass
 from aiodata.errors import CheckpointError
 from aiodata.log import advise
 from aiodata.options import Options
-from aiodata.plan.node import Node, State
+from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.passing import WithOptions
-from aiodata.plan.nodes.shard import VirtualShards
 from aiodata.plan.numbering import numbered
 from aiodata.plan.optimizer.shard_pushdown import SHARD_PUSHDOWN, shard_positions
-from aiodata.plan.seeds import Seeded
 from aiodata.plan.sharding.policies import Sharder
-from aiodata.plan.sharding.requests import requests
-from aiodata.plan.tree import rewrite, walk
+from aiodata.plan.tree import find, rewrite, walk
 
 
 def first_unordered(plan: Node) -> Node | None:
-    """A stage that would not give the same sequence again. Checkpoints record unset seeds."""
-    return next((n for n in walk(plan) if n.varies() and not isinstance(n, Seeded)), None)
+    return next((node for node in walk(plan) if node.unordered()), None)
 
 
 def options_of(plan: Node, base: Options | None = None) -> Options:
@@ -44,12 +40,13 @@ class Placed:
         """Whether its checkpoints hold positions, and not what was read ahead."""
         chosen: str | None = self.options._chosen("checkpoint")
         if chosen is None:
-            has_virtual_shards = any(isinstance(node, VirtualShards) for node in walk(self.plan))
-            return has_virtual_shards and first_unordered(self.plan) is None
+            return (
+                bool(find(self.plan, Trait.VIRTUAL_SHARDS)) and first_unordered(self.plan) is None
+            )
         if chosen == "positions" and (node := first_unordered(self.plan)):
             raise CheckpointError(
                 f'Options(checkpoint="positions") needs the same order in every run, but '
-                f"{node.place} {node.varies()}"
+                f"{node.place} {node.unordered()}"
             )
         return chosen == "positions"
 
@@ -62,7 +59,7 @@ def place(plan: Node, placement: State | None = None, base: Options | None = Non
     """`placement` is a checkpoint's: the pass that it was taken in ends as it began."""
     options = options_of(plan, base)
     plan = rewrite(plan, lambda node: node.configured(options))
-    workers = {(node.workers, node.index) for node in requests(plan)}
+    workers = {share for node in walk(plan) for share in node.worker_shares()}
     saved_policies = placement["policies"] if placement else None
     sharder = Sharder(options.distribute.auto_shard_policy, saved_policies)
     plan = shard_positions(sharder.apply(plan))

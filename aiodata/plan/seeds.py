@@ -33,6 +33,9 @@ class Seeded(Node):
     reshuffle: bool = True
     # The same in every copy of one user's stage.
     token: int = field(default_factory=fresh_entropy, metadata=NO_EFFECT)
+    # Stands for a missing seed in the copies of `distribute`, which must all draw the same.
+    drawn: int | None = field(default=None, metadata=NO_EFFECT)
+    copy: int = 0  # of `distribute`, from 1, if the stage sees only that one's elements
 
     def traits(self) -> Trait:
         return self.declares | Trait.PER_EPOCH if self.reshuffle else self.declares
@@ -41,11 +44,11 @@ class Seeded(Node):
         return {"seed": self.seed, "reshuffle_each_iteration": None if self.reshuffle else False}
 
     def varies(self) -> str | None:
-        return (
-            "has no seed, so it differs between workers; give it a seed"
-            if self.seed is None
-            else None
-        )
+        is_seeded = self.seed is not None or self.drawn is not None
+        return None if is_seeded else "has no seed, so it differs between workers; give it a seed"
+
+    def unordered(self) -> None:
+        return None
 
     def epoch_in(self, context: Pass) -> int:
         return context.epoch
@@ -55,8 +58,11 @@ class Seeded(Node):
         if saved := context.state(self).get("seed"):
             return list(saved)
         words = [zlib.crc32(self.kind.encode()), self.epoch_in(context) if self.reshuffle else 0]
+        words += [self.copy] * bool(self.copy)
         if self.seed is not None:
             return [*words, self.seed % 2**64]
+        if self.drawn is not None:
+            return [*words, self.drawn]
         # A stage that occurs twice in a plan draws the same numbers in both places.
         seeded = (node for node in context.nodes.values() if isinstance(node, Seeded))
         first = min(node.key for node in seeded if node.token == self.token)

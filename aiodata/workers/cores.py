@@ -1,9 +1,10 @@
-"""How many cores this process may use, and how workers share them."""
+"""The cores and memory that this process may use, and how workers share the cores."""
 
 import contextlib
 import functools
 import math
 import os
+import sys
 from pathlib import Path
 
 # torch, OpenBLAS, MKL, NumExpr and Arrow fall back on the first.
@@ -17,6 +18,7 @@ _THREAD_COUNTS = (
 _CGROUP = Path("/sys/fs/cgroup")
 # A container's CPU time in each period, and that period: version 2 of cgroups, then version 1.
 _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+_MEMORY_FILES = ("memory.max", "memory/memory.limit_in_bytes")
 
 
 def _visible_cores() -> int:
@@ -34,6 +36,18 @@ def _machine_cores() -> int:
             if quota > 0:
                 return min(cores, math.ceil(quota / period))
     return cores
+
+
+@functools.cache
+def machine_memory() -> int:
+    """Bytes, within a container's limit. Where the system does not say, there is no limit."""
+    limits = [sys.maxsize]
+    with contextlib.suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for name in _MEMORY_FILES:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int((_CGROUP / name).read_text()))
+    return min(limits)
 
 
 def usable_cores(ranks: int = 1) -> int:

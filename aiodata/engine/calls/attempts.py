@@ -60,6 +60,7 @@ class Attempts:
                 if (delay := self._hold.until - clock()) > 1e-9:
                     continue
                 self._hold.until = 0.0
+                await claim.spend_at_home()
                 if not (delay := claim.try_to_spend(clock)):
                     return
         finally:

@@ -58,10 +58,15 @@ class AdaptiveStage(SequentialStage):
         self._count += count
         self._seconds += seconds
         if self.awaits or self._seconds > _ENOUGH_SECONDS:
-            self.leaving = self.awaits or self._seconds > self._count * _slow_and_cheap()[0]
+            is_slow = self._seconds > self._count * _slow_and_cheap()[0]
+            self.leaving = self.awaits or (is_slow and self._may_gain())
             self._count, self._seconds = 0, 0.0
         if self.meter.working is not None:
             self.meter.work(seconds)
+
+    def _may_gain(self) -> bool:
+        budget = self.run.budget
+        return not budget.has_own_loop or budget.cores() > 1
 
     def feeds_batches(self, size: int, missing: int) -> None:
         if self._parallel is not None:
@@ -71,6 +76,7 @@ class AdaptiveStage(SequentialStage):
         return self.inputs if self._parallel is None else [*self.inputs, self._parallel]
 
     async def generate(self) -> Chunks:
+        self.leaving &= self._may_gain()
         while not self.upstream.finished:
             self.meter.settings["num_parallel_calls"] = "inline"
             async with aclosing(super().generate()) as chunks:

@@ -12,13 +12,13 @@ from aiodata.elements.fingerprint import fingerprint
 from aiodata.engine.checkpoint.file_records import FileRecord, Identify, ListedFiles
 from aiodata.engine.stages.lookup import Items, listed_texts
 from aiodata.errors import CheckpointError
-from aiodata.plan.node import Node, State
+from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.batch import Batch
-from aiodata.plan.nodes.shard import Shard, VirtualShards
+from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.numbering import scope_of
 from aiodata.plan.placing import Placed, first_unordered
 from aiodata.plan.text import signature
-from aiodata.plan.tree import walk
+from aiodata.plan.tree import find
 from aiodata.urls import is_url, may_have_secrets
 
 
@@ -88,7 +88,8 @@ class Manifest:
         if was != now:
             shared = set(map(scope_of, was)) & set(map(scope_of, now))
             for key in sorted(was.keys() | now.keys()):
-                if scope_of(key) in shared and was.get(key) != now.get(key):
+                is_same = key in now and was.get(key) in (now[key], signature(placed.nodes[key]))
+                if scope_of(key) in shared and not is_same:
                     place = f" at {placed.nodes[key].origin}" if key in now else ""
                     raise CheckpointError(
                         "the checkpoint is of another pipeline: where it had "
@@ -138,6 +139,6 @@ def _add_to_checksum(checksum: int, item: Any) -> int:
 
 def _signature(node: Node) -> str:
     """The batch size after virtual shards changes with the number of workers."""
-    if isinstance(node, Batch) and any(isinstance(each, VirtualShards) for each in walk(node)):
+    if isinstance(node, Batch) and find(node, Trait.VIRTUAL_SHARDS):
         return signature(node.changed(sizes=(0,) * len(node.sizes)))
     return signature(node)

@@ -13,11 +13,11 @@ from aiodata.engine.core.resharding import NEEDS_VIRTUAL_SHARDS, Passes, reshard
 from aiodata.engine.stages.shuffle import Shuffle
 from aiodata.engine.stages.signing import with_moved_paths
 from aiodata.errors import CheckpointError, ShardingError
-from aiodata.plan.node import Node, State
-from aiodata.plan.nodes.shard import Shard, VirtualShards
+from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.numbering import numbered
 from aiodata.plan.placing import Placed, place
-from aiodata.plan.tree import refuse_unresumable, rewrite, walk
+from aiodata.plan.tree import find, refuse_unresumable, rewrite, walk
 
 _QUICK_TO_DECODE_BYTES = 1 << 20
 
@@ -151,7 +151,7 @@ class Resumption:
 
 
 def refuse_positions_on_other_workers(plan: Node) -> None:
-    if not any(isinstance(node, VirtualShards) for node in walk(plan)):
+    if not find(plan, Trait.VIRTUAL_SHARDS):
         raise CheckpointError(NEEDS_VIRTUAL_SHARDS)
 
 

@@ -134,11 +134,7 @@ class Resharder:
         for old in filter(None, self.old):
             if waiting := {key: held for key, held in old.waiting.items() if key in keys}:
                 work.append(Unfinished({"states": {}, "waiting": waiting, "ended": [shard.key]}))
-        if even := _evened_by(batch):
-            self._to_even = [(batch.key, each) for each in work]
-            self._deal_evenly(even)
-        else:
-            self.new.hold_at(batch.key, self.share(work))
+        self.deal(batch, work)
         self.old = [old if old and keys.isdisjoint(old.ended) else None for old in self.old]
         self.pooled = []
         _reshard(shard, self)
@@ -150,6 +146,14 @@ class Resharder:
         for turn in range(self.index, rounds * self.workers, self.workers):
             key, element = held[turn % len(held)]
             self.new.hold_at(key, [element])
+
+    def deal(self, node: Node, held: Sequence[Any]) -> None:
+        """Shares out more elements that wait at the node's output."""
+        if even := _evened_by(node):
+            self._to_even = [(node.key, element) for element in held]
+            self._deal_evenly(even)
+        else:
+            self.new.hold_at(node.key, self.share(held))
 
     def share(self, items: Sequence[Any]) -> list[Any]:
         return [item for item in items if next(self._turns) % self.workers == self.index]
@@ -222,7 +226,8 @@ def _evened_by(node: Node) -> Even:
     """The `even` of the shard that gives this node equal counts on all workers."""
     while node.has(_SAME_COUNT) or isinstance(node, Batch | Repeat):
         node = node.input
-    return node.even if isinstance(node, Shard) and node.automatic else None
+    is_ranks = node.has(Trait.WORKER_SHARD) or node.worker_shares()
+    return getattr(node, "even", None) if is_ranks else None
 
 
 def _plain_stretch(node: Node, grouping: Grouping) -> list[Node]:

@@ -125,6 +125,15 @@ class Throttle(Node):
         return {"count": self.limit.count, "per": self.limit.per}
 
 
+async def spend(claim: Claim) -> None:
+    try:
+        await claim.spend_at_home()
+        while seconds := claim.try_to_spend(shared_clock()):  # noqa: ASYNC110
+            await anyio.sleep(seconds)
+    finally:
+        claim.withdraw()
+
+
 @runs(Throttle)
 class _ThrottleStage(Stage):
     def __init__(self, node: Throttle, context: Context) -> None:
@@ -141,12 +150,7 @@ class _ThrottleStage(Stage):
             if not self.held:
                 return
             elements = self.values(self.held)
-            claim = Claim([limit], [] if limit.cost and elements[0] is GAP else elements)
-            try:
-                while seconds := claim.try_to_spend(clock):  # noqa: ASYNC110
-                    await anyio.sleep(seconds)
-            finally:
-                claim.withdraw()
+            await spend(Claim([limit], [] if limit.cost and elements[0] is GAP else elements))
             chunk, self.held = self.held, []
             del elements
             yield chunk

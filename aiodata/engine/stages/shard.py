@@ -73,7 +73,8 @@ class _ShardStage(AligningStage):
         self.changes = [_Change(each, node.block) for each in state.get("changes", ())]
         self.must_fill: bool = state.get("must_fill", node.require_non_empty and not self.changes)
         self.ready = RowBuffer()
-        self._round = node.count * node.block
+        self._turn = node.count * node.block
+        self._round = node.round
         self._enough = self._round - node.block + node.least  # gives every worker a block
         self._takes_ranges = not self.changes and self.upstream.give_ranges()
 
@@ -140,11 +141,6 @@ class _ShardStage(AligningStage):
                 return unread
         return []
 
-    def _own_before(self, position: int) -> int:
-        rounds, rest = divmod(position, self._round)
-        block = self.node.block
-        return rounds * block + min(max(rest - self.node.index * block, 0), block)
-
     def _needed(self) -> int:
         """How many inputs it takes to complete the block of the last wanted output."""
         block = self.node.block
@@ -152,8 +148,8 @@ class _ShardStage(AligningStage):
             return block - begun
         if self.withheld:
             return max(self._enough - self.position % self._round, 1)
-        rounds = (self._own_before(self.position) + self.want - 1) // block
-        needed = rounds * self._round + (self.node.index + 1) * block - self.position
+        turns = (self.node.own_before(self.position) + self.want - 1) // block
+        needed = turns * self._turn + (self.node.index + 1) * block - self.position
         if self._takes_ranges:
             return needed
         return min(
@@ -163,11 +159,11 @@ class _ShardStage(AligningStage):
     def _deal(self, chunk: Chunk) -> None:
         node, start = self.node, self.position
         self.position += len(chunk)
-        first = node.index * node.block - start % self._round
+        first = node.index * node.block - start % self._turn
         if node.block == 1 or node.count == 1:
             parts = [chunk[first % node.count :: node.count]]
         else:
-            starts = range(first, len(chunk), self._round)
+            starts = range(first, len(chunk), self._turn)
             parts = [chunk[max(at, 0) : max(at + node.block, 0)] for at in starts]
         own = joined([part for part in (self.withheld, *parts) if part] or [[]])
         if self.tracked:
@@ -178,7 +174,7 @@ class _ShardStage(AligningStage):
         rest = self.position % self._round
         unsure = node.even == "drop" or (self.must_fill and self.position < self._enough)
         # Only whole blocks go on, so that a checkpoint never finds one on both sides of the shard.
-        latest = self._own_before(rest)
+        latest = node.own_before(self.position) - node.own_before(self.position - rest)
         cut = max(len(own) - (latest if unsure and rest < self._enough else latest % node.block), 0)
         self.ready += own[:cut]
         self.withheld = own[cut:]
@@ -189,7 +185,7 @@ class _ShardStage(AligningStage):
             raise node.too_few((self.position + node.block - node.least) // node.block)
         self.ended = True
         rest = self.position % self._round
-        if node.even == "pad" and self._own_before(rest) < node.least <= rest:
+        if node.pads(self.position):
             self.ready += self.padding
             self.meter.count("padded")
         elif node.even != "drop" or rest >= self._enough or node.count == 1:

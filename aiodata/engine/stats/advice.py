@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from aiodata.engine.stats.records import StageStats
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.calls import Calls, Filter
 from aiodata.plan.nodes.interleave import Interleave
 
 UNREAD = "Nothing has been read yet."
 UNTIMED = "Times are not measured with Options(statistics=False)."
+DISTRIBUTE = " If it computes, and does not wait, distribute() runs the pipeline on every core."
 UNEXPLAINED = " Finished work explains little of the wait, though: a call may still be running."
 
 
@@ -29,13 +31,14 @@ def for_input(node: Node) -> str:
     )
 
 
-def for_stage(node: Node, tuned: Mapping[str, Any]) -> str:
-    return (
-        f"Most time goes to '{node.label}' ({os.path.basename(node.origin)}): {_fix(node, tuned)}."
-    )
+def for_stage(node: Node, row: StageStats) -> str:
+    place = os.path.basename(row.origin)
+    return f"Most time goes to '{row.name}' ({place}): {_fix(node, row.settings)}."
 
 
 def _fix(node: Node, tuned: Mapping[str, Any]) -> str:
+    if node.kind == "distribute":
+        return "make it faster, or give distribute more shards and workers if cores are idle"
     if node.has(Trait.READS_FILES):
         return "raise num_parallel_reads, or use faster storage or lighter compression"
     if node.has(Trait.PACED):
@@ -49,16 +52,14 @@ def _fix(node: Node, tuned: Mapping[str, Any]) -> str:
             return "read more inputs at once, with a larger cycle_length and num_parallel_calls"
         return "read several inputs at once, in an interleave with num_parallel_calls=AUTOTUNE"
     if not isinstance(node, Calls):
-        return "give it less to do, or spread the pipeline over workers with auto_shard"
+        return "give it less to do"
     if node.calls is None and isinstance(node, Filter):
         return "mark it stateless and switch on filter_parallelization, or move its work to a map"
     if node.calls is None or tuned.get("num_parallel_calls") == "inline":
         if node.calls is not None:
             return "each call is too quick for threads, so batch first and work on whole arrays"
         return "run it in parallel, with num_parallel_calls=AUTOTUNE"
-    if node.is_async or node.executor not in (None, "thread"):
-        return "allow more parallel calls, or make each call faster"
-    return 'allow more parallel calls, or use executor="process" if it runs pure Python'
+    return "allow more parallel calls, or make each call faster"
 
 
 def for_blocking(node: Node, seconds: float) -> str:

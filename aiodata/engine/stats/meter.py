@@ -7,6 +7,7 @@ from typing import Any
 from aiodata.codec.values import foreign_type
 from aiodata.elements.sizes import nbytes
 from aiodata.engine.acks.tickets import Ticket
+from aiodata.engine.stats.records import StageStats
 from aiodata.plan.node import Node
 from aiodata.plan.refills import Refills, keeper_of_inputs
 
@@ -32,6 +33,8 @@ class Meter:
         self.settings: dict[str, Any] = {}
         self.counts: dict[str, int] = {}
         self.lag: Callable[[], int | None] | None = None
+        # For `distribute`: the rows of each copy, and how many processes run them.
+        self.copies: Callable[[], tuple[list[tuple[StageStats, ...]], int]] | None = None
         parts = len(node.parts()) if node else 1
         self.part_seconds = [0.0] * parts  # sampled: only their proportions count
         self.part_dropped = [0] * parts

@@ -1,7 +1,9 @@
 """What `stats()` returns: each stage's figures, and which stage limits the rate."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Any
 
 from aiodata.engine.stats import advice
 from aiodata.engine.stats.meter import Meter
@@ -60,7 +62,9 @@ def collect(consumer: Meter, elapsed: float, waited: float, *, timed: bool = Tru
         bottleneck, sentence = INPUT, advice.for_input(quiet)
     else:
         rows[slowest] = row = replace(rows[slowest], is_bottleneck=True)
-        bottleneck, sentence = row.name, advice.for_stage(table.nodes[slowest], row.settings)
+        bottleneck, sentence = row.name, advice.for_stage(table.nodes[slowest], row)
+        if table.own_process_limits(table.nodes[slowest]):
+            sentence += advice.DISTRIBUTE
         if sum(each.working for each in rows) < (1 - _MOSTLY) * waited:
             sentence += advice.UNEXPLAINED
     return Stats(tuple(rows), bottleneck, sentence, tuple(table.warnings), elapsed, waited)
@@ -82,6 +86,13 @@ class _Table:
         self.warnings: list[str] = []
         self.loop_held = 0.0  # by plain functions that run inline
 
+    def own_process_limits(self, slowest: Node) -> bool:
+        """Whether more processes could share its work: it neither waits nor has any already."""
+        cannot_leave = Trait.LIVE | Trait.ONE_SHOT | Trait.PACED | Trait.STREAMS
+        if any(node.has(cannot_leave) or node.kind == "distribute" for node in self.nodes):
+            return False
+        return not (isinstance(slowest, Calls) and slowest.runs_as_tasks)
+
     def quietest(self, waited: float) -> Node | None:
         """The live source that was waited for longest, if no stage has worked for longer."""
         waits = {n: row.starved for n, row in zip(self.nodes, self.rows, strict=True)}
@@ -99,6 +110,8 @@ class _Table:
         visited = [self.visit(f, inner_copies if i else copies) for i, f in enumerate(feeders)]
         inputs = tuple(index for indices, _ in visited for index in indices)
         hidden = sum(seconds for _, seconds in visited)
+        if meter.copies is not None and node is not None:
+            inputs = self._add_copies(node, *meter.copies())
         own = meter.working if meter.working is not None else meter.seconds - meter.starved
         starved = meter.starved
         if node is not None and _is_live_source(node):  # its time passes until something arrives
@@ -141,6 +154,32 @@ class _Table:
             self.rows.append(row)
             self.nodes.append(part)
         return inputs, 0.0
+
+    def _add_copies(
+        self, node: Node, copies: list[tuple[StageStats, ...]], workers: int
+    ) -> tuple[int, ...]:
+        """One row for each stage inside `distribute`. Its times are those of a mean worker."""
+        first = len(self.rows)
+        for index, row in enumerate(copies[max(range(len(copies)), key=lambda n: len(copies[n]))]):
+            same = [r[index] for r in copies if len(r) > index and r[index].kind == row.kind]
+            counts: Counter[str] = Counter()
+            for each in same:
+                counts.update(each.counts)
+            times: dict[str, Any] = {
+                name: sum(getattr(each, name) for each in same) / workers
+                for name in ("working", "starved", "blocked")
+            }
+            row = replace(
+                row,
+                inputs=tuple(first + at for at in row.inputs),
+                elements=sum(each.elements for each in same),
+                counts=dict(counts),
+                is_bottleneck=False,
+                **times,
+            )
+            self.rows.append(row)
+            self.nodes.append(node)
+        return (len(self.rows) - 1,) if len(self.rows) > first else ()
 
 
 def _is_live_source(node: Node) -> bool:

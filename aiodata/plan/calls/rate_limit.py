@@ -1,15 +1,17 @@
 """RateLimit, and the claims that share it among stages, pipelines, threads and event loops.
 
-Nothing here waits or wakes anyone. A claim that cannot be met is told when to try again, so a
-loop that is blocked or gone cannot hold up the others.
+Within a process nothing here waits or wakes anyone. A claim that cannot be met is told when to try
+again, so a loop that is blocked or gone cannot hold up the others.
 """
 
 import bisect
+import contextlib
 import itertools
 import os
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from aiodata import arguments
@@ -20,6 +22,21 @@ _ROUNDING = 1e-9
 
 _lock = threading.Lock()  # one for all limits, since a claim is met by several at once
 _numbers = itertools.count()
+
+Costs = dict[int, float]  # by the `id` of a limit in the process that it was sent from
+_sent: weakref.WeakValueDictionary[int, "RateLimit"] = weakref.WeakValueDictionary()
+_ask_at_home: Callable[[Costs], Awaitable[None]] | None = None
+
+
+@contextlib.contextmanager
+def kept_elsewhere(ask: Callable[[Costs], Awaitable[None]]) -> Iterator[None]:
+    """For a worker of `distribute`: the limits that it was sent are counted by the sender."""
+    global _ask_at_home
+    _ask_at_home = ask
+    try:
+        yield
+    finally:
+        _ask_at_home = None
 
 
 def _new_lock() -> None:
@@ -35,7 +52,8 @@ class RateLimit:
     """At most `count` attempts in any span of `per` seconds, for `map(limits=[...])`.
 
     With `cost`, an attempt counts as `cost(element)`, such as its tokens. One object may serve
-    several stages, pipelines and threads of a process; each other process has its own copy.
+    several stages, pipelines and threads of a process, and the workers of `distribute`. Any other
+    process, such as another rank, has its own copy.
 
     >>> from aiodata import Dataset
     >>> requests, letters = RateLimit(500, per=60), RateLimit(90_000, per=60, cost=len)
@@ -52,6 +70,7 @@ class RateLimit:
         self._spent: deque[tuple[float, float]] = deque()  # (when it expires, amount)
         self._total = 0.0
         self._waiting: list[Claim] = []  # oldest first
+        self._home: int | None = None
 
     @property
     def count(self) -> int:
@@ -70,7 +89,9 @@ class RateLimit:
         return f"RateLimit({self._count}, per={self._per:g}{cost})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unspent, (self._count, self._per, self.cost)
+        _sent[id(self)] = self
+        home = self._home if _ask_at_home else id(self)
+        return _unspent, (self._count, self._per, self.cost, home)
 
     def _cost_of(self, element: Any) -> float:
         if self._cost is None:
@@ -113,8 +134,10 @@ class RateLimit:
             self._total += amount
 
 
-def _unspent(count: int, per: float, cost: Any) -> RateLimit:
-    return RateLimit(count, per, cost=cost)
+def _unspent(count: int, per: float, cost: Any, home: int | None = None) -> RateLimit:
+    limit = RateLimit(count, per, cost=cost)
+    limit._home = home if _ask_at_home else None
+    return limit
 
 
 def checked_limits(limits: Any) -> tuple[RateLimit, ...]:
@@ -139,6 +162,17 @@ class Claim:
         self.number = next(_numbers)
         self.due = 0.0
         self._waits_for: RateLimit | None = None
+
+    @classmethod
+    def on_behalf(cls, costs: Costs) -> "Claim":
+        claim = cls((), ())
+        claim.costs = {_sent[home]: cost for home, cost in costs.items()}
+        return claim
+
+    async def spend_at_home(self) -> None:
+        """Leaves only the limits that this process counts itself."""
+        if _ask_at_home and (away := [limit for limit in self.costs if limit._home]):
+            await _ask_at_home({limit._home or 0: self.costs.pop(limit) for limit in away})
 
     def try_to_spend(self, clock: Callable[[], float]) -> float:
         """Spends from all limits and gives 0, or from none and gives the seconds to wait."""

@@ -45,7 +45,7 @@ class VirtualShards(Node):
     """Its input is the plan of the worker's first shard. The others differ only in their index."""
 
     kind = "virtual_shards"
-    declares = Trait.POSITIONAL | Trait.REDEALT
+    declares = Trait.POSITIONAL | Trait.REDEALT | Trait.VIRTUAL_SHARDS
     count: int = argument("virtual_shards")
     workers: int = tuning("num_workers")
     index: int = tuning()
@@ -93,6 +93,7 @@ class Shard(Slicing):
     batches: int = 0  # how many it was moved above
     automatic: bool = False  # placed by auto_shard; a checkpoint may resume on another count
     of_files: bool = False
+    copies: int = 1  # of `distribute`: `even` holds among the ranks, each of which has so many
 
     @property
     def is_hint(self) -> bool:
@@ -114,13 +115,27 @@ class Shard(Slicing):
         size = self.input.cardinality()
         if self.is_hint or size < 0:
             return UNKNOWN if self.is_hint else size
-        rounds, rest = divmod(size, self.count * self.block)
-        own = min(max(rest - self.index * self.block, 0), self.block)
-        if self.even == "drop" and rest < (self.count - 1) * self.block + self.least:
-            own = 0
-        elif self.even == "pad" and own < self.least <= rest:
-            own = min(self.block, size)
-        return rounds * self.block + own
+        rest = size % self.round
+        whole = self.own_before(size - rest)
+        if self.even == "drop" and rest < self.round - self.block + self.least:
+            return whole
+        return whole + min(self.block, size) if self.pads(size) else self.own_before(size)
+
+    @property
+    def round(self) -> int:
+        """So many elements give each rank a block."""
+        return self.count // self.copies * self.block
+
+    def own_before(self, position: int) -> int:
+        turns, rest = divmod(position, self.count * self.block)
+        return turns * self.block + min(max(rest - self.index * self.block, 0), self.block)
+
+    def pads(self, size: int) -> bool:
+        """Whether the last round of an input of this size is this shard's to fill."""
+        rounds, rest = divmod(size, self.round)
+        is_due = rounds % self.copies == self.index * self.block // self.round
+        own = self.own_before(size) - self.own_before(size - rest)
+        return self.even == "pad" and is_due and own < self.least <= rest
 
     def arguments(self) -> Mapping[str, Any]:
         return {

@@ -33,6 +33,13 @@ class AutoShard(Node):
     even: Even = tuning(default=None)
     virtual_shards: int | None = tuning(default=None)
     asks_launcher: bool = field(default=False, metadata=NO_EFFECT)
+    # `distribute` sets these: a policy of its own, and the fields of `Shard` that have these names.
+    policy: Policy | None = None
+    copies: int = 1
+    block: int = 1
+
+    def worker_shares(self) -> set[tuple[int, int]]:
+        return {(self.workers, self.index)}
 
     def configured(self, options: Options) -> Node:
         """A script often builds its pipeline before its launcher or process group is set up."""
@@ -86,7 +93,9 @@ class Sharder:
 
     def _place_one(self, request: AutoShard) -> Node:
         turn = len(self.chosen)
-        policy = self.policy if turn >= len(self.saved or ()) else Policy((self.saved or ())[turn])
+        policy = self.policy if request.policy is None else request.policy
+        if self.saved and turn < len(self.saved):
+            policy = Policy(self.saved[turn])
         advised = len(self.advice)
         try:
             policy, plan = self._by_policy(request, policy)
@@ -233,6 +242,8 @@ def _shard(request: AutoShard, note: str, **settings: Any) -> Shard:
         count=request.workers,
         index=request.index,
         even=None if settings.get("of_files") else request.even,
+        copies=request.copies if request.even else 1,
+        block=1 if settings.get("of_files") else request.block,
         automatic=True,
         name=request.name,
         origin=request.origin,

@@ -61,15 +61,16 @@ def started(source, **settings):
 @pytest.mark.timeout(120 + 20 * KILLS)
 @pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["parent", "group"])
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
-def test_a_killed_job_leaves_no_process_and_no_shared_memory(kill, name):
-    source = """
+@pytest.mark.parametrize("work", ['2, executor="process")', ").batch(2).distribute(2)"])
+def test_a_killed_job_leaves_no_process_and_no_shared_memory(kill, name, work):
+    source = f"""
         import signal
         import numpy as np
         from aiodata import Dataset
 
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         table = np.ones(1 << 19)
-        ds = Dataset.range(20).map(lambda x: table * x, 2, executor="process").repeat()
+        ds = Dataset.range(20).map(lambda x: table * x, {work}.repeat()
         print(flush=True)
         for n, _ in enumerate(ds):
             if n == 8:

@@ -7,55 +7,13 @@ import pytest
 
 import aiodata
 from aiodata import Dataset, ShardingError
-from aiodata.distribute.shares import is_replayable, share_of, with_request
 from aiodata.integrations.ray import RayExecutor, distribute
-from aiodata.plan.placing import place
 
 heavy = pytest.mark.heavy
 numbers = Dataset.range(100)
 
 
-def shares(ds, count):
-    return [list(Dataset(share_of(with_request(ds._node), count, i))) for i in range(count)]
-
-
-def test_actors_divide_a_ranks_own_share_and_keep_its_order():
-    ds = Dataset.range(60).auto_shard(3, 1)
-    assert [x for turn in zip(*shares(ds, 4), strict=True) for x in turn] == list(ds)
-
-
-def test_even_drops_nothing_where_only_actors_divide_the_work():
-    assert shares(Dataset.range(5).auto_shard(1, 0, even="drop"), 2) == [[0, 2, 4], [1, 3]]
-
-
-@pytest.mark.parametrize(
-    ("ds", "reason"),
-    [
-        (numbers.auto_shard(1, 0).take(5), "'take'.* each actor's own"),
-        (numbers.auto_shard(1, 0).concatenate(numbers), "only other branches"),
-    ],
-)
-def test_an_auto_shard_that_actors_cannot_divide_is_refused(ds, reason):
-    with pytest.raises(ShardingError, match=reason):
-        distribute(ds, 2)
-
-
-@pytest.mark.parametrize(
-    ("then", "replayable"),
-    [
-        (lambda ds: ds.map(str, 4).shuffle(10).batch(3).repeat(), True),
-        (lambda ds: ds.map(str, 4, deterministic=False), False),
-        (lambda ds: ds.filter(bool), False),
-        (lambda ds: ds.flat_map(range), False),
-        (lambda ds: ds.ignore_errors(), False),
-        (lambda ds: ds.batch(3, timeout=1), False),
-        (lambda ds: ds.unique(), False),
-    ],
-)
-def test_work_is_done_again_only_where_no_function_or_clock_chooses_elements(then, replayable):
-    assert is_replayable(place(then(numbers.auto_shard(2, 0))._node).plan) is replayable
-
-
+@heavy
 @pytest.mark.parametrize(
     "source",
     [
@@ -115,14 +73,14 @@ def test_explain_shows_the_actors_policy_under_options_attached_later():
 @heavy
 def test_a_sharding_fault_is_raised_on_opening():
     with pytest.raises(ShardingError, match="no seed"):
-        distribute(numbers.shuffle(10), 2).open()
+        distribute(numbers.shuffle(10).auto_shard(2, 0), 2).open()
     with pytest.raises(ShardingError, match="keep one auto_shard"):
         distribute(numbers.auto_shard(2, 0), 2).auto_shard(2, 0).open()
 
 
 @heavy
 def test_a_map_that_every_actor_would_repeat_is_pointed_out():
-    with pytest.warns(aiodata.AiodataWarning, match="every actor runs stage 'map\\(str\\)'"):
+    with pytest.warns(aiodata.AiodataWarning, match="every copy runs stage 'map\\(str\\)'"):
         distribute(numbers.map(str), 2).open()
 
 
