@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
-from time import perf_counter, thread_time
+from time import perf_counter, process_time, thread_time
 from typing import Any, Protocol
 
 import anyio
@@ -96,7 +96,7 @@ class _Server:
         self.asked: dict[int, Signal] = defaultdict(Signal)
         self.claims: set[int] = set()
         self.granted = Signal()
-        # Copies that took turns within a reply would each send a fraction of it.
+        # One copy computes at a time, so that the reply that is needed first is ready first.
         self.turn = anyio.Lock(fast_acquire=True)
         self._line, self._shipment, self._number = line, shipment, number
         self._job: Job | None = None
@@ -246,9 +246,13 @@ class _Copy:
         size = min(self._size, self._most_rows(most_bytes))
         async with self._server.turn:
             started = perf_counter()
-            with anyio.move_on_after(2 * seconds):
-                await self._read_and_mark(size)
-        if not rows and not self._failures and not self._ended:
+            while not self._has_news():
+                cpu = process_time()
+                with anyio.move_on_after(2 * seconds):
+                    await self._read_and_mark(size)
+                if process_time() - cpu < seconds / 4:  # it waits, so another copy can work
+                    break
+        if not self._has_news():
             with anyio.CancelScope() as self._waiting:
                 await self._read_and_mark(1)
         if rows:
@@ -257,6 +261,9 @@ class _Copy:
         is_cheap = not job.replays and self._mark_interval() <= seconds
         if (is_cheap or job.marks_every_reply) and not self._ended and not self._is_marked():
             await self._mark()
+
+    def _has_news(self) -> bool:
+        return bool(self._rows or self._failures or self._ended)
 
     async def _read_and_mark(self, size: int) -> None:
         while (missing := size - len(self._rows)) > 0:

@@ -279,7 +279,7 @@ async def test_a_lost_actor_loses_and_repeats_nothing_of_an_unseeded_or_unordere
 
 def test_an_element_that_kills_every_actor_is_an_error():
     ds = Dataset.range(3).map(lambda x: os._exit(1))
-    read_until_error(distribute(ds, 1), WorkerError, "3 Ray actors in a row")
+    read_until_error(distribute(ds, 1), WorkerError, "3 workers of distribute in a row")
 
 
 def test_a_pipeline_without_checkpoints_runs_but_refuses_to_guess_after_a_loss():
@@ -321,8 +321,7 @@ async def test_a_checkpoint_resumes_on_new_actors(tmp_path, ordered):
     resumed = [x async for x in make().open(resume=state)]
     assert sorted(first + resumed) == list(range(600))
     assert resumed == rest or not ordered
-    with pytest.raises(CheckpointError, match="num_workers=2"):
-        make(1).open(resume=state)
+    assert sorted([x async for x in make(1).open(resume=state)]) == sorted(resumed)
     if ordered:
         Path(paths[1]).write_text("0\n")
         with pytest.raises(CheckpointError, match="has changed"):
