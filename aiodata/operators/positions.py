@@ -9,6 +9,7 @@ from aiodata.plan.node import INFINITE, UNKNOWN, Pass, Trait, argument, plan_nod
 from aiodata.plan.nodes.operator import OperatorNode
 from aiodata.plan.nodes.passing import NOOP, DeclaredLength
 from aiodata.plan.nodes.shard import Slicing
+from aiodata.plan.tree import is_self_contained
 
 
 class Counting(Operator[Any, Any]):
@@ -112,15 +113,16 @@ class TakeWhile(OperatorNode):
     predicate: Function
 
     def operator(self, context: Pass) -> Operator[Any, Any]:
-        return _TakingWhile(self.predicate)
+        return _TakingWhile(self.predicate, is_self_contained(self.input))
 
 
 class _TakingWhile(Operator[Any, Any]):
-    def __init__(self, predicate: Function) -> None:
+    def __init__(self, predicate: Function, reads_early: bool) -> None:
         self.predicate = predicate.call
+        self.reads_early = reads_early
 
     def inputs_needed(self, outputs: int) -> int:
-        return 1  # any element may be the last that is wanted
+        return outputs if self.reads_early else 1  # any element may be the last that is wanted
 
     def process(self, element: Any) -> Any:
         return then(self.predicate(element), lambda passes: [element] if passes else self.stop())

@@ -1,11 +1,12 @@
 """split: disjoint parts whose members depend only on a seed, and on a position or a key."""
 
 from collections.abc import Sequence
-from itertools import accumulate, compress, pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
+from aiodata.elements.columns.block import as_array, taken
 from aiodata.operators.positions import Counting
 from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.leakage import reshuffles
@@ -54,7 +55,7 @@ class _SplitByPosition(Choosing, OperatorNode):
     """With a known length the parts have exact sizes; else each position is hashed."""
 
     kind = "split"
-    declares = Trait.POSITIONAL | Trait.SELECTS | Trait.COUNTS_FAILURES
+    declares = Trait.POSITIONAL | Trait.SELECTS | Trait.COUNTS_FAILURES | Trait.PASSES_COLUMNS
     reads_epoch_zero = True  # another order would mean other members
     share: tuple[float, float] = argument()
     seed: int = argument()
@@ -86,10 +87,13 @@ class _Splitting(Counting):
         self.permutation = Permutation(size, [self.salt]) if 0 <= size < 2**62 else None
         self.own = node.bounds(_SCALE if self.permutation is None else size)
 
-    def at(self, position: int, chunk: Sequence[Any]) -> list[Any]:
-        places, permutation = range(position, position + len(chunk)), self.permutation
-        ranks = permutation.of(places) if permutation else [mix(p ^ self.salt) for p in places]
-        return list(compress(chunk, map(self.own.__contains__, ranks)))
+    def at(self, position: int, chunk: Sequence[Any]) -> Sequence[Any]:
+        places, own = range(position, position + len(chunk)), self.own
+        if self.permutation is not None:
+            ranks = self.permutation.of_range(places)
+        else:
+            ranks = mix(as_array(places).astype(np.uint64) ^ np.uint64(self.salt))
+        return taken(chunk, np.flatnonzero((ranks >= own.start) & (ranks < own.stop)))
 
 
 def split(

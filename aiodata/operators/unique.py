@@ -4,6 +4,7 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from itertools import chain, islice
 from typing import Any
 
 import anyio
@@ -11,6 +12,7 @@ import anyio
 from aiodata.contract import Operator
 from aiodata.elements.keys import as_key
 from aiodata.plan.calls.functions import Function, then
+from aiodata.plan.history import Journal, Later
 from aiodata.plan.node import Pass, Trait, plan_node
 from aiodata.plan.nodes.operator import OperatorNode
 
@@ -39,7 +41,7 @@ class Unique(OperatorNode):
 class _Deduplicating(Operator[Any, Any]):
     def __init__(self, node: Unique) -> None:
         self.key_of = node.key_of
-        self.seen: set[Hashable] = set()
+        self.seen: dict[Hashable, None] = {}  # in order, so its start is each earlier state
 
     def process(self, element: Any) -> Any:
         if self.key_of is None:
@@ -53,14 +55,15 @@ class _Deduplicating(Operator[Any, Any]):
         """Whether the key is new."""
         if key in self.seen:
             return False
-        self.seen.add(key)
+        self.seen[key] = None
         return True
 
     def get_state(self) -> Any:
-        return {"seen": list(self.seen)}
+        seen, count = self.seen, len(self.seen)
+        return Later(lambda: {"seen": list(islice(seen, count))})
 
     def set_state(self, state: Any) -> None:
-        self.seen = set(state["seen"])
+        self.seen = dict.fromkeys(state["seen"])
 
 
 class _Forgetting(_Deduplicating):
@@ -72,6 +75,7 @@ class _Forgetting(_Deduplicating):
         self.expiry: OrderedDict[Hashable, float] = OrderedDict()  # by the wall clock
         self.next_expiry = -math.inf
         self.offset: float | None = None
+        self.forgotten = Journal()
 
     def now(self) -> float:
         """The loop's clock, set to the wall clock once, so that a checkpoint's times hold."""
@@ -89,7 +93,7 @@ class _Forgetting(_Deduplicating):
             return False
         expiry[key] = until
         if len(expiry) > self.limit:
-            expiry.popitem(last=False)
+            self.forgotten.add(expiry.popitem(last=False))
             self.record("forgotten")
         return True
 
@@ -98,10 +102,16 @@ class _Forgetting(_Deduplicating):
             self.next_expiry = next(iter(self.expiry.values()))
             if self.next_expiry > now:
                 return
-            self.expiry.popitem(last=False)
+            self.forgotten.add(self.expiry.popitem(last=False))
 
     def get_state(self) -> Any:
-        return {"seen": list(self.expiry), "expiry": self.ttl and list(self.expiry.values())}
+        forgotten, count = self.forgotten.from_now(), len(self.expiry)
+
+        def state() -> dict[str, Any]:
+            then = dict(islice(chain(forgotten(), self.expiry.items()), count))
+            return {"seen": list(then), "expiry": self.ttl and list(then.values())}
+
+        return Later(state)
 
     def set_state(self, state: Any) -> None:
         times = state["expiry"] or [math.inf] * len(state["seen"])

@@ -19,7 +19,7 @@ LOOKS_UP = Trait.LOOKUP | Trait.ONE_TO_ONE | Trait.STATELESS
 @plan_node
 class Permute(Seeded):
     kind = "global_shuffle"
-    declares = LOOKS_UP
+    declares = LOOKS_UP | Trait.SELF_CONTAINED
     numbers: range
 
     def arguments(self) -> dict[str, object]:
@@ -31,7 +31,7 @@ class Renumber(Node):
     """Turns a position among chosen elements into their position in what they were chosen from."""
 
     kind = "positions"
-    declares = LOOKS_UP
+    declares = LOOKS_UP | Trait.SELF_CONTAINED
     numbers: range = argument()
 
     def table(self) -> Sequence[int]:

@@ -27,6 +27,11 @@ def find(plan: Node, traits: Trait) -> Node | None:
     return None
 
 
+def is_self_contained(plan: Node) -> bool:
+    """Whether reading it early runs none of the user's code."""
+    return all(node.has(Trait.SELF_CONTAINED) for node in walk(plan))
+
+
 def rewrite(plan: Node, change: Callable[[Node], Node | None]) -> Node:
     """Applies `change` to every node, sources first. None leaves a node as it is."""
     if len(plan.inputs) == 1:  # most nodes, and every rule passes each of them

@@ -183,6 +183,14 @@ def shuffled(items):
     return iter(items)
 
 
+def shuffled_arrays(d):
+    import pyarrow.parquet as pq
+
+    table = pq.read_table(d.rows_parquet, columns=list(d.arrays))
+    table = table.take(np.random.default_rng(0).permutation(d.size))
+    return ({k: batch[k].to_numpy() for k in d.arrays} for batch in table.to_batches(d.batch))
+
+
 def small_files(d):
     return sorted(glob.glob(f"{d.small_files}/*"))
 
@@ -235,7 +243,7 @@ row(
 row(
     "block_shuffle, Parquet to batch",
     lambda d: parquet_columns(d).block_shuffle(0).batch(d.batch),
-    lambda d: shuffled_arrays(d),
+    shuffled_arrays,
     same=len,
 )
 row(
@@ -244,14 +252,6 @@ row(
     lambda d: shuffled(lines(d.rows_txt)),
     same=sorted,
 )
-
-
-def shuffled_arrays(d):
-    import pyarrow.parquet as pq
-
-    table = pq.read_table(d.rows_parquet, columns=list(d.arrays))
-    table = table.take(np.random.default_rng(0).permutation(d.size))
-    return ({k: batch[k].to_numpy() for k in d.arrays} for batch in table.to_batches(d.batch))
 
 
 FEATURES = {"id": aiodata.FixedLenFeature([], np.int64), "text": aiodata.FixedLenFeature([], bytes)}

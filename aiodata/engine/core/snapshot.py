@@ -10,6 +10,7 @@ from aiodata.codec import values
 from aiodata.elements.structure import detach
 from aiodata.engine.stats.meter import Meter
 from aiodata.errors import CheckpointError
+from aiodata.plan.history import Later
 from aiodata.plan.node import Node, State
 
 
@@ -84,6 +85,20 @@ class Snapshot:
         self.allow_pickle = allow_pickle
         self.copies = copies  # it is kept while the pipeline goes on, which may change elements
         self.blocking_steps: list[Callable[[], object]] = []  # run off the loop, before encoding
+        self.deferred: list[Callable[[Snapshot], object]] | None = None  # a list in a mark
+
+    def defer(self, step: Callable[["Snapshot"], object]) -> None:
+        """Most marks are never used. So there this step, which must not depend on when it is
+        run, waits for `complete`."""
+        if self.deferred is None:
+            step(self)
+        else:
+            self.deferred.append(step)
+
+    def complete(self) -> None:
+        while self.deferred:
+            self.deferred[0](self)
+            del self.deferred[0]
 
     def add(self, stage: Saveable) -> None:
         if stage.finished and not stage.may_go_on():
@@ -108,6 +123,10 @@ class Snapshot:
 
     def kept(self, value: Any) -> Any:
         """For a part of a stage's own state that may be changed in place later."""
+        if type(value) is Later:
+            state: State = {}
+            self.defer(lambda _: state.update(value.make()))
+            return state
         if self.copies and values.foreign_type(value):  # `detach` would share such objects
             with contextlib.suppress(Exception):  # what cannot be copied cannot be pickled either
                 return copy.deepcopy(value)
@@ -164,7 +183,10 @@ class Snapshot:
         """The snapshot of a pass or an inner dataset, to keep inside a node's own state."""
         inner = Snapshot(allow_pickle=self.allow_pickle, copies=self.copies)
         inner.blocking_steps = self.blocking_steps
+        inner.deferred = None if self.deferred is None else []
         stage.save(inner) if even_if_finished else inner.add(stage)
+        if inner.deferred:
+            self.defer(lambda _: inner.complete())
         return inner.plain
 
     def mentions(self, key: int) -> bool:

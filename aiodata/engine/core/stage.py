@@ -1,9 +1,9 @@
 """The contract that every stage keeps."""
 
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cached_property, singledispatch
+from functools import cached_property, partial, singledispatch
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from aiodata.engine.acks.tickets import Ticket, joined, sources_of
 from aiodata.engine.core.context import Context
@@ -13,10 +13,15 @@ from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.errors import AiodataError
 from aiodata.plan.calls.functions import is_awaitable
 from aiodata.plan.node import Node, State, Trait
-from aiodata.plan.tree import walk
+from aiodata.plan.tree import is_self_contained
 
 Chunk = list[Any]
 Chunks = AsyncGenerator[Chunk, None]
+
+
+class Saver(Protocol):
+    def __call__(self, snapshot: Snapshot, unread: int) -> None: ...
+
 
 LARGEST_CHUNK = 4096
 _EARLY_BYTES = 256 << 10
@@ -56,6 +61,13 @@ class Stage:
 
     def state(self, snapshot: Snapshot) -> State | None:
         """Gives held elements to `snapshot.hold`, and returns a copy of any other progress."""
+        return None
+
+    def saver(self) -> Saver | None:
+        """What saves the stage as it is now, but for the last `unread` outputs of its last chunk.
+
+        It works however the stage goes on. Without one, exact marks read single elements.
+        """
         return None
 
     def input_context(self) -> Context:
@@ -116,18 +128,19 @@ class Stage:
         return self.run.draining and (not self.context.serving or self.node.has(Trait.LIVE))
 
     @cached_property
-    def _may_read_early(self) -> bool:
-        """A user's code above might refill a buffer, or share a connection with this stage's
-        calls, and a failure would reach `ignore_errors` out of turn."""
-        above = walk(self.node.input)
-        return not self.context.handlers and all(n.has(Trait.SELF_CONTAINED) for n in above)
+    def _is_self_contained(self) -> bool:
+        return is_self_contained(self.node)
 
-    def early_inputs(self) -> int:
-        """How many inputs may be fetched at once by a stage that deals with them one by one."""
-        meter = self.upstream.meter
-        if meter.foreign_type or not self._may_read_early:
+    def early_inputs(self, stage: "Stage | None" = None) -> int:
+        """How many inputs may be fetched at once by a stage that deals with them one by one.
+
+        A user's code above might refill a buffer, or share a connection with this stage's calls,
+        and a failure would reach `ignore_errors` out of turn.
+        """
+        stage = stage or self.inputs[0]
+        if stage.meter.foreign_type or self.context.handlers or not stage._is_self_contained:
             return 1
-        return _EARLY_BYTES // (meter.element_bytes or _EARLY_BYTES) or 1
+        return _EARLY_BYTES // (stage.meter.element_bytes or _EARLY_BYTES) or 1
 
     async def pull(self, want: int, stage: "Stage | None" = None) -> Chunk:
         """Up to `want` elements of an input; empty at its end."""
@@ -253,6 +266,9 @@ class Stage:
         return AiodataError(f"{self.node.place} was interrupted")
 
     def save(self, snapshot: Snapshot) -> None:
+        if (save := self.saver()) is not None:
+            snapshot.defer(partial(save, unread=0))
+            return
         if (state := self.state(snapshot)) is not None:
             snapshot.states[self.node.key] = state
         for stage in self.inputs:

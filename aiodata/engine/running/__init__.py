@@ -11,5 +11,6 @@ from aiodata.engine.stages import (  # noqa: F401
     repeat,
     replay,
     shard,
+    turns,
     virtual,
 )

@@ -1,19 +1,16 @@
-"""The stages that read several inputs in turn: concatenate, zip, choose and sample."""
+"""Several inputs: concatenate and zip, and the nodes of choose and sample."""
 
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
-from aiodata import arguments
 from aiodata.elements.structure import map_leaves
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, build, runs
 from aiodata.engine.failures import GAP
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, State, Trait, plan_node, total_cardinality
-from aiodata.plan.seeds import Draws, Seeded
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node, total_cardinality
+from aiodata.plan.seeds import Seeded
 from aiodata.plan.tree import find
 
 _LONG_CHAIN = 16
@@ -68,8 +65,9 @@ class JoiningStage(Stage):
     def build_inputs(self, nodes: Sequence[Node]) -> list[Stage]:
         context = self.input_context()
         urgencies = [_urgency(node) if self.in_step else 0 for node in nodes]
+        most = max(urgencies, default=0)
         stages = [
-            build(node, context.but(serving=context.serving or urgency < max(urgencies)))
+            build(node, context.but(serving=context.serving or urgency < most))
             for node, urgency in zip(nodes, urgencies, strict=True)
         ]
         if any(stage.tracked for stage in stages):
@@ -79,7 +77,7 @@ class JoiningStage(Stage):
 
 class Concatenate(Node):
     kind = "concatenate"
-    declares = Trait.SELECTS | Trait.KEEPS_GAPS
+    declares = Trait.SELECTS | Trait.KEEPS_GAPS | Trait.PASSES_COLUMNS
 
     def cardinality(self) -> int:
         return total_cardinality(self.inputs)
@@ -175,43 +173,10 @@ class Choose(Node):
         return {"datasets": len(self.inputs) - 1, "stop_on_empty_dataset": self.stop_on_empty}
 
 
-@runs(Choose)
-class _ChooseStage(JoiningStage):
-    node: Choose
-    in_step = True
-
-    def __init__(self, node: Choose, context: Context) -> None:
-        super().__init__(node, context)
-        self.choice: Chunk = []
-        self.exhausted: set[int] = set(context.state(node).get("exhausted", ()))
-
-    async def generate(self) -> Chunks:
-        *datasets, choices = self.inputs
-        while len(self.exhausted) < len(datasets):
-            self.choice = await self.pull(1, choices)
-            if not self.choice:
-                return
-            number = arguments.integer("a choice", self.value(self.choice[0]), 0)
-            if number >= len(datasets):
-                raise ValueError(f"a choice must be below {len(datasets)}, got {number}")
-            chunk = await self.pull(1, datasets[number])
-            choice, self.choice = self.choice, []
-            if chunk:
-                yield [self.combined(self.value(chunk[0]), chunk + choice)]
-            elif self.node.stop_on_empty:
-                return
-            else:
-                self.exhausted.add(number)
-                self.discard(choice)
-
-    def state(self, snapshot: Snapshot) -> State:
-        snapshot.hold(self.inputs[-1], self.choice)
-        return {"exhausted": sorted(self.exhausted)}
-
-
 @plan_node
 class Sample(Seeded):
     kind = "sample_from_datasets"
+    declares = Trait.PASSES_COLUMNS
     weights: tuple[float, ...]
     stop_on_empty: bool
 
@@ -227,34 +192,3 @@ class Sample(Seeded):
             "seed": self.seed,
             "stop_on_empty_dataset": self.stop_on_empty,
         }
-
-
-@runs(Sample)
-class _SampleStage(JoiningStage):
-    node: Sample
-
-    def __init__(self, node: Sample, context: Context) -> None:
-        super().__init__(node, context)
-        state = context.state(node)
-        self.draws = Draws(node, context)
-        self.open: list[int] = list(state.get("open", range(len(node.inputs))))
-        self.choice: int | None = state.get("choice")
-
-    async def generate(self) -> Chunks:
-        while self.open:
-            bounds = list(accumulate(self.node.weights[number] for number in self.open))
-            while True:
-                if self.choice is None:
-                    place = bisect_right(bounds, self.draws.uniform() * bounds[-1])
-                    self.choice = self.open[min(place, len(bounds) - 1)]
-                chunk = await self.pull(1, self.inputs[self.choice])
-                choice, self.choice = self.choice, None
-                if not chunk:
-                    break
-                yield chunk
-            if self.node.stop_on_empty and not self.run.draining:
-                return
-            self.open.remove(choice)
-
-    def state(self, snapshot: Snapshot) -> State:
-        return {**self.draws.state(), "open": list(self.open), "choice": self.choice}

@@ -39,7 +39,7 @@ class Items(Node):
     """The items of a list or tuple."""
 
     kind = "from_sequence"
-    declares = LOOKS_UP
+    declares = LOOKS_UP | Trait.SELF_CONTAINED  # it gives copies
     data: Any
 
     def tuning(self) -> Mapping[str, Any]:
@@ -78,7 +78,7 @@ class Slices(Items):
     @cached_property
     def _traits(self) -> Trait:
         columnar = can_be_columns(self.data, with_pandas=True)
-        return self.declares | Trait.MAKES_COLUMNS if columnar else self.declares
+        return self.declares | Trait.MAKES_COLUMNS if columnar else LOOKS_UP
 
     def tuning(self) -> Mapping[str, Any]:
         return {"length": leading_length(self.data)}
@@ -99,6 +99,8 @@ class Slices(Items):
 
 class Indexed(Items):
     """Anything with `__getitem__`, which may be slow or fail like any function of the user's."""
+
+    declares = LOOKS_UP
 
     def sample(self) -> Any:
         return []

@@ -6,15 +6,17 @@ takes the one that matches what has been read, and a resume makes the rest again
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
+from aiodata.elements.columns.arrays import ArrayColumns
 from aiodata.elements.fingerprint import fingerprint
 from aiodata.elements.structure import detach
 from aiodata.engine.core.buffered import RelayStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Rewind, Snapshot
-from aiodata.engine.core.stage import Chunks, Stage, runs, start
+from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, Saver, Stage, runs, start
 from aiodata.engine.failures import GAP
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, Trait, plan_node
@@ -23,9 +25,10 @@ from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.mix import Mix
 from aiodata.plan.nodes.passing import PASSES_THROUGH, Prefetch, Relay
 from aiodata.plan.nodes.shard import PermutesBlocks, VirtualShards
-from aiodata.plan.tree import find, rewrite, walk
+from aiodata.plan.tree import find, is_self_contained, rewrite
 
 _LEAST_SECONDS = 0.001  # between two marks
+_CHUNK_SECONDS = 0.003
 _MOST_OF_THE_TIME = 0.02  # spent on making them
 _MAY_SHIFT = Trait.READS_VALUES | Trait.IGNORES_ERRORS | Trait.STREAMS
 
@@ -33,7 +36,7 @@ _MAY_SHIFT = Trait.READS_VALUES | Trait.IGNORES_ERRORS | Trait.STREAMS
 @plan_node
 class Marks(Node):
     """A resume goes back to a mark and skips on from there. That needs the input to give the same
-    again, so where a resume may change it, an `exact` one marks every element instead."""
+    again, so where a resume may change it, an `exact` one saves the input as of each element."""
 
     kind = "marks"
     declares = PASSES_THROUGH | Trait.STATELESS | Trait.SELF_CONTAINED
@@ -45,10 +48,20 @@ class _Mark(NamedTuple):
     position: int
     snapshot: Snapshot | CheckpointError
 
+    def save(self, snapshot: Snapshot, key: int, position: int, last: int | None) -> None:
+        if isinstance(self.snapshot, CheckpointError):
+            raise self.snapshot
+        self.snapshot.complete()
+        if skip := position - self.position:
+            snapshot.rewind(key, Rewind(self.snapshot.plain, skip, last))
+            snapshot.blocking_steps += self.snapshot.blocking_steps
+        else:
+            snapshot.merge(self.snapshot)
+
 
 @runs(Marks)
 class MarksStage(Stage):
-    """It reads one element at a time, so that the stages above hold none when it marks."""
+    """It marks only when it has got all that it asked for: the stages above then hold none."""
 
     node: Marks
 
@@ -56,8 +69,9 @@ class MarksStage(Stage):
         super().__init__(node, context)
         self.position = 0
         self.unread: Callable[[], int] = lambda: 0  # how many its reader has not yet passed on
-        self._marks: deque[_Mark] = deque()
-        self._fingerprints: deque[int] = deque()  # of the latest elements
+        self._savers: deque[tuple[int, Saver]] = deque()  # for each chunk, with where it ends
+        self._latest: _Mark | None = None
+        self._fingerprints: list[int | None] = [None]  # of the last chunk, and the element before
         self._due = 0.0
         # Otherwise the same inputs stand in the same places, whatever noise a function adds.
         self._checks = not node.exact and find(node, _MAY_SHIFT) is not None
@@ -67,49 +81,76 @@ class MarksStage(Stage):
         return context.but(gaps=False) if self.node.hides_gaps else context
 
     async def generate(self) -> Chunks:
-        exact = self.node.exact
-        self._mark()
-        while chunk := await self.pull(1):
-            self.position += 1
-            if self._checks:
-                self._fingerprints.append(fingerprint(chunk[0]))
-            if exact or perf_counter() > self._due:
-                self._mark()
-            self._forget()
+        self.saver()
+        singly = self.node.exact and self.upstream.saver() is None
+        most, owed = 1, 0
+        while True:
+            is_due = singly or (started := perf_counter()) > self._due
+            asked = min(self.want, most, (is_due and owed) or most)
+            if not (chunk := await self.pull(asked)):
+                break
+            self.position += len(chunk)
+            owed = max(owed, asked) - len(chunk)
+            if not singly:  # a resume must not have to make many slow elements again
+                is_quick = perf_counter() - started < _CHUNK_SECONDS
+                most = min(2 * most, LARGEST_CHUNK) if is_quick else len(chunk) // 2 or 1
+            self._note(chunk, marks=is_due and not owed)
             yield chunk
 
-    def _mark(self) -> None:
+    def _note(self, chunk: Chunk, *, marks: bool) -> None:
+        save = self.upstream.saver() if self.node.exact else None
+        if save is None:
+            before, key, end = self._latest, self.node.key, self.position
+            after = self._latest = self._mark() if marks or before is None else before
+            if self._checks:
+                self._fingerprints = [self._fingerprints[-1], *map(fingerprint, chunk)]
+            save = partial(_save_marked, key, before or after, after, end, self._fingerprints)
+        self._savers.append((self.position, save))
+        # Besides the elements that are on their way, a consumer may put its last one back.
+        oldest = self.position - len(chunk) - self.unread() - 1
+        while self._savers[0][0] < oldest:
+            self._savers.popleft()
+
+    def _mark(self) -> _Mark:
         started, snapshot = perf_counter(), Snapshot(allow_pickle=True, copies=True)
+        snapshot.deferred = []
+        mark = _Mark(self.position, snapshot)
         try:
             snapshot.add(self.upstream)
-            self._marks.append(_Mark(self.position, snapshot))
         except CheckpointError as error:  # it matters only if a checkpoint needs this mark
-            self._marks.append(_Mark(self.position, error))
+            mark = _Mark(self.position, error)
         now = perf_counter()
         self._due = now + max(_LEAST_SECONDS, (now - started) / _MOST_OF_THE_TIME)
+        return mark
 
-    def _forget(self) -> None:
-        # Besides the element that is on its way, a consumer may put its last one back.
-        needed, marks = self.unread() + 2, self._marks
-        while len(marks) > 1 and marks[1].position < self.position - needed:
-            marks.popleft()
-        while len(self._fingerprints) > needed + 1:
-            self._fingerprints.popleft()
+    def saver(self) -> Saver:
+        """Its reader accounts for what it has not passed on."""
+        if self.finished and not self.may_go_on():
+            key = self.node.key
+            return lambda snapshot, unread: snapshot.ended.append(key)
+        if not self._savers:
+            self._note([], marks=True)
+        return self._savers[-1][1]
 
     def save(self, snapshot: Snapshot) -> None:
-        if not self._marks:
-            self._mark()
-        unread = self.unread()
-        position = self.position - unread
-        mark = next(each for each in reversed(self._marks) if each.position <= position)
-        if isinstance(mark.snapshot, CheckpointError):
-            raise mark.snapshot
-        if skip := position - mark.position:
-            last = self._fingerprints[-unread - 1] if self._checks else None
-            snapshot.rewind(self.node.key, Rewind(mark.snapshot.plain, skip, last))
-            snapshot.blocking_steps += mark.snapshot.blocking_steps
-        else:
-            snapshot.merge(mark.snapshot)
+        if not self._savers:
+            self._note([], marks=True)
+        position = self.position - self.unread()
+        end, save = next(each for each in self._savers if each[0] >= position)
+        snapshot.defer(partial(save, unread=end - position))
+
+
+def _save_marked(
+    key: int,
+    before: _Mark,
+    after: _Mark,
+    end: int,
+    fingerprints: list[int | None],
+    snapshot: Snapshot,
+    unread: int,
+) -> None:
+    last = fingerprints[-1 - unread] if unread < len(fingerprints) else None
+    (before if unread else after).save(snapshot, key, end - unread, last)
 
 
 class AsOfReader(Node):
@@ -176,7 +217,8 @@ class Copying(Node):
 class _CopyingStage(Stage):
     async def generate(self) -> Chunks:
         while chunk := await self.pull(self.want):
-            yield list(map(detach, chunk))
+            may_share = isinstance(chunk, list | ArrayColumns)  # other blocks make new rows
+            yield list(map(detach, chunk)) if may_share else chunk
 
 
 def with_marks(plan: Node) -> Node:
@@ -198,9 +240,10 @@ def _prepared(node: Node) -> Node | None:
     if isinstance(node, Relay):
         return _as_of_reader(node)
     if node.has(Trait.SHUFFLES) and not isinstance(node, PermutesBlocks):
-        return _after(node, Copying)
+        # Each mark of a buffer of columns would make all its rows.
+        return _after(node.changed(columnar=False) if _may_change(node) else node, Copying)
     if isinstance(node, Mix | VirtualShards):  # so that its own marks cost little
-        return node.over(*(each if _may_change(each) else _marks(each) for each in node.inputs))
+        return node.over(*map(_marks, node.inputs))
     if _reads_in_a_task(node):
         return node.over(_marks(node.input))
     return None
@@ -224,7 +267,7 @@ def _reads_in_a_task(node: Node) -> bool:
     if isinstance(node, Interleave):
         return node.calls is not None
     reads_names = node.has(Trait.READS_FILES)
-    return reads_names and not all(each.has(Trait.SELF_CONTAINED) for each in walk(node))
+    return reads_names and not is_self_contained(node)
 
 
 def _as_of_reader(node: Node) -> Node:

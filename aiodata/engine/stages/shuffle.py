@@ -10,6 +10,7 @@ from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.snapshot import Rewind, Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, runs
 from aiodata.engine.tasks.signal import Signal
+from aiodata.plan.history import Journal
 from aiodata.plan.node import State, Trait, plan_node, tuning
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.seeds import Draws, Seeded
@@ -36,6 +37,7 @@ class ShuffleStage(HoldingStage):
         self.buffer: Chunk = []
         self.draws = Draws(node, context)
         self.emptied = Signal()
+        self._journal: Journal | None = None  # of each step, once there are marks
         # A buffer of file names would make the state grow with their list. It is drawn again.
         self._redraws = (
             node.input.has(Trait.LISTS_FILES)
@@ -70,21 +72,25 @@ class ShuffleStage(HoldingStage):
 
     def _exchange(self, chunk: Chunk) -> Chunk:
         buffer, size, room = self.buffer, self.size, self.room()
-        buffer += chunk[:room]
+        buffer += (chunk := as_rows(chunk))[:room]
         outputs = chunk[room:]
-        for i, number in enumerate(self.draws.take(len(outputs))):
+        for i, number in enumerate(numbers := self.draws.take(len(outputs))):
             if (place := number % size) < size - 1:  # the last place is the newcomer's own
                 buffer[place], outputs[i] = outputs[i], buffer[place]
         chunk.clear()  # the stage above may still refer to the list
+        if self._journal is not None:
+            self._journal.add((numbers, outputs.copy(), None))
         return outputs
 
     def _draw_rest(self) -> Chunk:
         buffer = self.buffer
         outputs = []
-        for number in self.draws.take(min(self.want, len(buffer))):
+        for number in (numbers := self.draws.take(min(self.want, len(buffer)))):
             place = number % len(buffer)
             buffer[place], buffer[-1] = buffer[-1], buffer[place]
             outputs.append(buffer.pop())
+        if self._journal is not None:
+            self._journal.add((numbers, outputs.copy(), len(buffer)))
         self.emptied.notify()
         return outputs
 
@@ -98,12 +104,40 @@ class ShuffleStage(HoldingStage):
 
     def state(self, snapshot: Snapshot) -> State:
         snapshot.check(self.upstream)
-        snapshot.hold_shared(self.upstream.node.key, self.holdings())
+        key, buffer, length, size = self.upstream.node.key, self.buffer, len(self.buffer), self.size
+        if snapshot.deferred is None or self.node.columnar:
+            snapshot.hold_shared(key, self.holdings())
+        elif buffer:
+            self._journal = self._journal or Journal()
+            steps, at = self._journal.from_now(), len(snapshot.waiting.setdefault(key, []))
+
+            def hold(mark: Snapshot) -> None:
+                mark.waiting[key][at:at] = _undone(buffer.copy(), size, steps())[:length]
+
+            snapshot.defer(hold)
         return self.draws.state()
 
     async def release(self) -> None:
         self.buffer = []
         await super().release()
+
+
+def _undone(buffer: Chunk, size: int, steps: list[tuple[list[int], Chunk, int | None]]) -> Chunk:
+    """The buffer before these steps, with what has only been added since.
+
+    A step is its draws, its outputs and, if it had no inputs, how many elements it left.
+    """
+    for numbers, outputs, left in reversed(steps):
+        if left is not None:
+            del buffer[left:]
+        for number, output in zip(reversed(numbers), reversed(outputs), strict=True):
+            if left is not None:
+                place = number % (len(buffer) + 1)
+                buffer.append(output)
+                buffer[place], buffer[-1] = output, buffer[place]
+            elif (place := number % size) < size - 1:
+                buffer[place] = output
+    return buffer
 
 
 class _ColumnShuffleStage(ShuffleStage):
@@ -125,7 +159,7 @@ class _ColumnShuffleStage(ShuffleStage):
         self.buffer += self._pool.add(chunk)
 
     def _exchange(self, chunk: Chunk) -> Chunk:
-        return super()._exchange(list(self._pool.add(chunk)))
+        return super()._exchange(as_rows(self._pool.add(chunk)))
 
     async def generate(self) -> Chunks:
         steps = super().generate()

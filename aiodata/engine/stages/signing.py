@@ -17,12 +17,11 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunks, Stage, build, start
 from aiodata.engine.failures import Failure
-from aiodata.engine.stages.lookup import Items
+from aiodata.engine.stages.lookup import Copies, Slices
 from aiodata.engine.stats.meter import Meter
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, Trait
-from aiodata.plan.nodes.shard import Shard
-from aiodata.plan.tree import rewrite, walk
+from aiodata.plan.tree import is_self_contained, rewrite, walk
 from aiodata.urls import redacted, token_digest
 
 _SCHEME_END = 100  # bytes that name a URL show it by then
@@ -72,11 +71,9 @@ def _prefix(reader: Stage) -> str:
 
 def has_plain_names(reader: Node) -> bool:
     """Whether its inputs need no waiting and none of the user's code."""
-    return all(
-        (node.has(Trait.SELF_CONTAINED) and not node.has(Trait.READS_FILES))
-        or type(node) is Items
-        or isinstance(node, Shard)
-        for node in walk(reader.input)
+    # The checkpointer finds the URLs in a list, and not those in the fields of a table.
+    return is_self_contained(names := reader.input) and not any(
+        node.has(Trait.READS_FILES) or isinstance(node, Slices | Copies) for node in walk(names)
     )
 
 

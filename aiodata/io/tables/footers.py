@@ -167,7 +167,8 @@ def _template_or_none(table: TableFormat, content: Content) -> pa.RecordBatch | 
 def _sources(node: Node) -> list[Node]:
     """Where its rows come from. Arrow batches, and what is cut from them, count as their rows."""
     cuts_arrow = isinstance(node, Unbatch | Rebatch) and any(map(_makes_arrow, walk(node)))
-    if node.has(Trait.SELECTS) or isinstance(node, AutoShard) or _makes_arrow(node) or cuts_arrow:
+    selects = node.has(Trait.SELECTS | Trait.PASSES_COLUMNS)
+    if selects or isinstance(node, AutoShard) or _makes_arrow(node) or cuts_arrow:
         return [source for each in node.inputs for source in _sources(each)]
     return [node]
 

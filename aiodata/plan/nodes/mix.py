@@ -23,7 +23,7 @@ class Mix(Node):
     stops: bool  # at the end of the first input
 
     def traits(self) -> Trait:
-        by_value = Trait.NONE if self.cost is None else Trait.READS_VALUES
+        by_value = Trait.PASSES_COLUMNS if self.cost is None else Trait.READS_VALUES
         return by_value | Trait.REDEALT | (Trait.POSITIONAL if self.stops else Trait.NONE)
 
     @property

@@ -11,18 +11,20 @@ _NAME = "columnar_batching"
 
 def giving_columns(node: Node, passes: Trait = Trait.PASSES_COLUMNS) -> Node | None:
     """The node, for a reader that takes blocks of columns. None if none can reach it."""
-    chain = []
-    while not node.has(Trait.MAKES_COLUMNS):
-        if not node.has(Trait.NOOP) and not (node.has(Trait.PASSES_COLUMNS) and node.has(passes)):
-            return None
-        chain.append(node)
-        node = node.input
-    if find(node, Trait.LIVE):  # Each of these rows needs a ticket of its own.
+    # The rows of a live source each need a ticket of their own.
+    return None if find(node, Trait.LIVE) else _giving_columns(node, passes)
+
+
+def _giving_columns(node: Node, passes: Trait) -> Node | None:
+    if node.has(Trait.MAKES_COLUMNS):
+        return _marked(node)
+    if not node.has(Trait.NOOP) and not (node.has(Trait.PASSES_COLUMNS) and node.has(passes)):
         return None
-    node = _marked(node)
-    for later in reversed(chain):
-        node = _marked(later.over(node))
-    return node
+    inputs = [*filter(None, (_giving_columns(each, passes) for each in node.inputs))]
+    # Blocks of different kinds could not be joined, and would give a writer other types than rows.
+    makers = {each and each.title for each in (find(each, Trait.MAKES_COLUMNS) for each in inputs)}
+    are_alike = len(inputs) == len(node.inputs) and len(makers) == 1
+    return _marked(node.over(*inputs)) if are_alike else None
 
 
 def _marked(node: Node) -> Node:

@@ -10,6 +10,7 @@ import aiodata.testing
 from aiodata import AUTOTUNE, CheckpointError, Dataset, Options
 from aiodata.engine.stages import positions as marks
 from support.loops import on_every_loop, until
+from support.streams import head
 
 POSITIONS = Options(checkpoint="positions")
 
@@ -162,3 +163,45 @@ async def test_what_it_cannot_do_is_refused_by_name():
         state = await it.checkpoint()
     with pytest.raises(CheckpointError, match="virtual_shards"):
         share(2).open(resume=[state])
+
+
+def mixture(*names, **settings):
+    sources = {name: Dataset.range(400).map(lambda n, name=name: f"{name}{n}") for name in names}
+    return Dataset.mix(sources, dict.fromkeys(names, 1), **settings)
+
+
+AFTER_A_MIX = {
+    "nothing": lambda ds: ds,
+    "shuffle": lambda ds: ds.shuffle(300, seed=0),
+    "shuffle, repeat": lambda ds: ds.take(330).shuffle(100, seed=0).repeat(2),
+    "unique": lambda ds: ds.unique(lambda text: text[1:]),
+    "unique with a limit": lambda ds: ds.unique(lambda text: int(text[1:]) % 70, limit=50),
+    "another mix": lambda ds: Dataset.mix({"x": ds, "y": mixture("z")}, {"x": 3, "y": 1}),
+}
+
+
+@pytest.mark.parametrize("cost", [None, len])
+@pytest.mark.parametrize("name", AFTER_A_MIX)
+async def test_after_a_mix_the_state_is_that_of_the_readers_own_place(name, cost):
+    """Whatever was read ahead, a resume with other weights goes on as from a stage that was not."""
+
+    def make(ahead, *names):
+        ds = AFTER_A_MIX[name](mixture(*names, cost=cost))
+        return ds.prefetch(ahead).with_options(POSITIONS)
+
+    async def rest(state):
+        return [x async for x in make(0, "a", "c").open(resume=state)]
+
+    async with make(200, "a", "b").open() as ahead, make(0, "a", "b").open() as in_step:
+        for count in (1, 150, 37, 140):
+            for _ in range(count):
+                assert await anext(ahead) == await anext(in_step)
+            await anyio.wait_all_tasks_blocked()
+            assert await rest(await ahead.checkpoint()) == await rest(await in_step.checkpoint())
+
+
+async def test_a_mix_saves_nothing_that_it_has_read_early():
+    ds = Dataset.mix({"a": Dataset.range(10**6), "b": Dataset.range(10**6)}, {"a": 1, "b": 1})
+    async with ds.shuffle(3, seed=0).with_options(POSITIONS).open() as it:
+        await head(it, 500)
+        assert len(await it.checkpoint()) < 1500

@@ -3,9 +3,13 @@
 import random
 from collections import Counter
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+import aiodata.testing
 from aiodata import CheckpointError, Dataset, Options
+from support.streams import head
 
 MODES = ["values", "positions"]
 
@@ -142,3 +146,60 @@ async def test_a_bad_cost_is_a_failure_of_its_element():
 def test_wrong_arguments_are_named(datasets, weights, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Dataset.mix(datasets, weights)
+
+
+@pytest.mark.parametrize("cost", [None, lambda document: document[1] % 5 / 3])
+async def test_many_datasets_are_mixed_as_few_are(monkeypatch, cost):
+    sources = {f"s{n}": named(f"s{n}", 3 * n) for n in range(30)}
+    ds = Dataset.mix(sources, {name: int(name[1:]) % 4 for name in sources}, cost=cost)
+    found = await ds.to_list()
+    _, state = await first(ds, 300)
+    monkeypatch.setattr("aiodata.engine.stages.mix._FEWEST_FOR_NUMPY", 1000)
+    assert await ds.to_list() == found
+    assert [x async for x in ds.open(resume=state)] == found[300:]
+
+
+async def test_the_elements_before_a_failing_cost_or_schedule_come_first():
+    sources = {"a": Dataset.range(1000)}
+    for ds in (
+        Dataset.mix(sources, {"a": 1}, cost=lambda n: 1 // (700 - n)),
+        Dataset.mix(sources, lambda delivered: {"a": (700 - delivered) / (700 - delivered)}),
+    ):
+        found = []
+        with pytest.raises(ZeroDivisionError):
+            async for n in ds:
+                found.append(n)
+        assert found == list(range(700))
+
+
+JOINS = {
+    "mix": lambda a, b: Dataset.mix({"a": a, "b": b}, {"a": 1, "b": 3}),
+    "sample": lambda a, b: Dataset.sample_from_datasets([a, b], seed=0),
+    "concatenate": Dataset.concatenate,
+    "split": lambda a, b: a.split([0.6, 0.4])[0],
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", JOINS)
+async def test_blocks_of_columns_pass_through_and_change_nothing(tmp_path, name, mode):
+    def table(first):
+        numbers = pa.array(range(first, first + 600), pa.int32())
+        path = tmp_path / f"{first}.parquet"
+        pq.write_table(pa.table({"n": numbers, "text": numbers.cast(pa.string())}), path, 128)
+        return aiodata.read_parquet(path)
+
+    rows = JOINS[name](table(0), table(1000)).with_options(Options(checkpoint=mode))
+    ds = rows.batch(100).map(
+        lambda batch: list(zip(batch["n"].tolist(), batch["text"], strict=True))
+    )
+    whole = await ds.to_list()
+    assert ds.explain().count("columnar_batching") >= 3
+    assert [pair for batch in whole for pair in batch] == [(r["n"], r["text"]) async for r in rows]
+    async with ds.open(epoch=0) as it:
+        await head(it, 2)
+        state = await it.checkpoint()
+    assert [batch async for batch in ds.open(resume=state)] == whole[2:]
+    typed = rows.batch(100, collate="arrow").map(lambda b: (str(b["n"].type), b.to_pydict()))
+    assert {kind for kind, _ in await typed.to_list()} == {"int32"}
+    await aiodata.testing.assert_optimizer_safe(lambda: typed)
