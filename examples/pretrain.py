@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 2 examples/pretrain.py /tmp/pretrain
 
-Kill it at any time and run it again, on 1, 2, 3 or 6 ranks. Every step holds the same rows as in a
-run that was never stopped, so the losses agree too.
+Kill it at any time and run it again, on 1, 2, 3 or 6 ranks, and with any number of workers. Every
+step holds the same rows as in a run that was never stopped, so the losses agree too.
 
 The corpus is Python's standard library: its docstrings as prose, and its source as code.
 """
@@ -72,7 +72,7 @@ def packed_rows(folder, tokenizer, length):
         "code": aiodata.read_jsonl(folder / "code"),
     }
     sources = {
-        name: reader.block_shuffle(seed=0).repeat().map(tokenize, AUTOTUNE)
+        name: reader.block_shuffle(seed=0).repeat().map(tokenize)
         for name, reader in readers.items()
     }
     return Dataset.mix(sources, WEIGHTS, cost=len, seed=0).pack(length)
@@ -149,6 +149,7 @@ async def main(args):
     batches = (
         packed_rows(args.folder, tokenizer, args.length)
         .auto_shard(virtual_shards=VIRTUAL_SHARDS)
+        .distribute(args.workers)
         .batch(GLOBAL_BATCH // dist.get_world_size())
         .apply(to_torch("cpu"))
     )
@@ -166,6 +167,7 @@ if __name__ == "__main__":
     parser.add_argument("--tokenizer", default="openai-community/gpt2", metavar="NAME_OR_FOLDER")
     parser.add_argument("--length", type=int, default=128, help="tokens in a row")
     parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--workers", type=int, default=AUTOTUNE, help="processes for each rank")
     parser.add_argument("--save-every", type=int, default=10, metavar="STEPS")
     args = parser.parse_args()
     if "LOCAL_RANK" not in os.environ:

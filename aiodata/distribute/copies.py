@@ -16,6 +16,7 @@ from aiodata.fields import NO_EFFECT
 from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node, total_cardinality
 from aiodata.plan.nodes.calls import Call
+from aiodata.plan.nodes.mix import Mix
 from aiodata.plan.nodes.shard import Even
 from aiodata.plan.placing import Placed, first_unordered, place
 from aiodata.plan.sharding.policies import AutoShard, Sharder
@@ -98,19 +99,27 @@ class Copies(Node):
     def epochs(self) -> int:
         return self.plan.epochs()
 
-    def file_lists(self) -> list[tuple[tuple[str, ...], Mapping[str, Any] | None]]:
-        return [files for node in walk(self.plan) if (files := node.files())[0]]
+    def _fixed_stages(self) -> list[Node]:
+        """A resume may change the datasets of a mix, so only the copies compare those."""
+        mixes = [node for node in walk(self.plan) if isinstance(node, Mix) and self.balances]
+        free = {id(node) for mix in mixes for each in mix.inputs for node in walk(each)}
+        return [node for node in walk(self.plan) if id(node) not in free]
+
+    @property
+    def copies_check_files(self) -> bool:
+        listed = sum(len(node.files()[0]) for node in walk(self.plan))
+        return not self.balances or len(self.files()[0]) < listed
 
     def files(self) -> tuple[tuple[str, ...], Mapping[str, Any] | None]:
-        """Checked here before any element. The copies check them if their options differ."""
-        listed = self.file_lists()
+        """Checked here before any element, as far as they have the same storage options."""
+        listed = [files for node in self._fixed_stages() if (files := node.files())[0]]
         options = listed[0][1] if listed else None
         return tuple(path for paths, own in listed if own == options for path in paths), options
 
     def arguments(self) -> Mapping[str, Any]:
         stages = [
             node
-            for node in walk(self.plan)
+            for node in self._fixed_stages()
             if not (node.has(Trait.TRANSPARENT) or isinstance(node, AutoShard))
         ]
         return {"pipeline": f"[{', '.join(map(signature, reversed(stages)))}]"}

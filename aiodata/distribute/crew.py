@@ -10,7 +10,6 @@ from aiodata.distribute import protocol
 from aiodata.distribute.feed import Feed
 from aiodata.distribute.links import Link
 from aiodata.distribute.protocol import Claimed, Reply
-from aiodata.elements.columns.block import as_rows
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.stages.passing import spend
 from aiodata.engine.tasks.backend import GRACE_SECONDS
@@ -28,7 +27,7 @@ class Crew:
         stage: BufferedStage,
         new_link: Callable[[], Link],
         why_no_replay: str | None,
-        on_change: Callable[[], None],
+        on_change: Callable[..., None],
     ) -> None:
         self._stage, self._new_link, self._on_change = stage, new_link, on_change
         self._why_no_replay = why_no_replay
@@ -71,19 +70,15 @@ class Crew:
             if only_catches_up:
                 link.post((protocol.MARK, feed.number, None))
         self._on_change()
-        stage = self._stage
         while not all(feed.is_over for feed in feeds):
             message: Reply | Claimed = await link.receive()
             if isinstance(message, Claimed):
-                stage.spawn(partial(self._grant, link, message))
+                self._stage.spawn(partial(self._grant, link, message))
             elif not (feed := running[message.number]).is_over:
                 if only_catches_up:
                     marks = [mark for mark in message.marks if not mark[0]]
                     message = message._replace(rows=[], marks=marks, ended=not message.error)
-                rows = message.rows if stage.node.columnar else as_rows(message.rows)
-                feed.accept(message, rows, len(stage.channel.items) + 1)
-                del rows
-                self._on_change()
+                self._on_change(feed, message)
             del message
 
     async def _grant(self, link: Link, claimed: Claimed) -> None:

@@ -132,6 +132,12 @@ class Feed:
 
     # Checkpoints.
 
+    def needs_no_values(self, unread: int, replays: bool) -> bool:
+        position = self.received - len(self.rows) - unread
+        if replays:
+            return self._marks[0].position <= position
+        return any(mark.position == position for mark in self._marks)
+
     def state(self, snapshot: Snapshot, unread: Sequence[Any], replays: bool) -> State:
         """As of the consumer, who has yet to read `unread` of the rows that have left.
 

@@ -68,8 +68,10 @@ def launch(
         replays=keeps_places and allows_replays(node),
         only_failures_shift=all(each.has(Trait.IGNORES_ERRORS) for each in shifts),
         marks_every_reply=must_be_exact and not keeps_places,
+        # A replay would be wrong under the other weights that a resume may bring.
+        marks_every_row=placed.by_position and any(isinstance(each, Mix) for each in shifts),
         can_resume=node.cannot_resume() is None,
-        checks_files=not node.balances or len(node.files()[0]) < _count_files(node),
+        checks_files=node.copies_check_files,
         ignoring=context.ignoring,
         in_columns=node.columnar,
     )
@@ -100,10 +102,6 @@ def _share(
 ) -> tuple[Node, int]:
     division, index, seed = shares[number]
     return WithOptions(inputs=(division.share(index, seed),), options=options), mix(seed + index)
-
-
-def _count_files(node: Copies) -> int:
-    return sum(len(paths) for paths, _ in node.file_lists())
 
 
 def allows_replays(node: Copies) -> bool:

@@ -58,6 +58,7 @@ class Job:
     replays: bool  # so checkpoints may count on that
     only_failures_shift: bool  # it does, if the same number of failures is ignored
     marks_every_reply: bool
+    marks_every_row: bool
     can_resume: bool
     checks_files: bool  # else the consumer's own checkpoint covers them
     ignoring: tuple[str, ...]  # the `ignore_errors` stages after `distribute`
@@ -154,6 +155,7 @@ class _Copy:
         self._size = 1  # how many rows make a reply
         self._row_seconds = math.inf
         self._mark_seconds = 0.0
+        self._has_marked = False
         self._work = 0.0  # since the last checkpoint
         self._failed_at_mark = 0
         self._pickles = False
@@ -268,9 +270,11 @@ class _Copy:
     async def _read_and_mark(self, size: int) -> None:
         while (missing := size - len(self._rows)) > 0:
             started, step = perf_counter(), self._mark_interval() / self._row_seconds
-            if not await self._read(len(self._rows) + min(int(step) + 1, missing)):
-                return
-            self._work += perf_counter() - started
+            try:
+                if not await self._read(len(self._rows) + min(int(step) + 1, missing)):
+                    return
+            finally:
+                self._work += perf_counter() - started
             if self._work >= self._mark_interval():
                 await self._mark()
 
@@ -291,6 +295,8 @@ class _Copy:
     # Checkpoints.
 
     def _mark_interval(self) -> float:
+        if self._job.marks_every_row:
+            return 0.0
         least = _REPLAY_SECONDS if self._job.replays else 0.0
         return max(_WORK_PER_MARK * self._mark_seconds, least)
 
@@ -310,7 +316,9 @@ class _Copy:
         checkpoint = await self._checkpoint() if self._job.can_resume else None
         self._marks.append((len(self._rows), checkpoint, check))
         self._failed_at_mark += check[1]
-        self._work, self._mark_seconds = 0.0, thread_time() - started
+        # The first one also describes the pipeline.
+        self._work, self._mark_seconds = 0.0, (thread_time() - started) * self._has_marked
+        self._has_marked = True
         if checkpoint is None:
             self._mark_seconds = self._job.reply_seconds / _WORK_PER_FORCED_MARK
 

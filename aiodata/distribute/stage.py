@@ -13,8 +13,8 @@ from aiodata.distribute.copies import Copies, refuse_keys
 from aiodata.distribute.crew import Crew
 from aiodata.distribute.feed import Feed
 from aiodata.distribute.launching import allows_replays, launch, shifting
-from aiodata.distribute.protocol import TO_THE_END, Checkpoint, is_pickled
-from aiodata.elements.columns.block import joined, taken
+from aiodata.distribute.protocol import TO_THE_END, Checkpoint, Reply, is_pickled
+from aiodata.elements.columns.block import as_rows, joined, taken
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import REFUSAL, Resharder, reshard_inputs, reshards
@@ -29,6 +29,7 @@ from aiodata.plan.node import State, Trait
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.passing import Repeat
 from aiodata.plan.nodes.shard import element_shards
+from aiodata.plan.numbering import last_node
 from aiodata.plan.placing import Placed
 from aiodata.plan.seeds import mix
 from aiodata.plan.sharding.requests import requests
@@ -38,6 +39,7 @@ from aiodata.workers.shipment import Shipment
 _MOST_ASKED = 3  # replies of one copy
 _READY_BYTES = 1 << 20  # wait in order, so that most reads need no other task
 _MOST_READY = 8192
+_MOST_HELD_LATER = 16  # by stages such as to_torch, for a checkpoint to leave them out
 
 
 @runs(Copies)
@@ -101,7 +103,7 @@ class _DistributedStage(BufferedStage):
             launching = partial(launch, self.node, self.context, own, self._to_redeal)
             self._job, self._workers, new_link = await in_thread(launching)
             self.meter.settings["num_workers"] = self._workers
-            self._crew = Crew(self, new_link, self.node.cannot_resume(), self._on_change)
+            self._crew = Crew(self, new_link, self.node.cannot_resume(), self._accept)
             if self._to_redeal:
                 await self._redeal(self._crew)
             self._crew.start(self._feeds, self._workers)
@@ -119,7 +121,13 @@ class _DistributedStage(BufferedStage):
                 pass
             self._ask_for_more()
 
-    def _on_change(self) -> None:
+    def _accept(self, feed: Feed | None = None, reply: Reply | None = None) -> None:
+        """Also called without a reply, when a worker has started or failed."""
+        if feed is not None and reply is not None:
+            rows = reply.rows if self.node.columnar else as_rows(reply.rows)
+            # Each feed has had at most this share of what is still unread.
+            sharing = 1 if self.node.deterministic is False else len(self._turns) or 1
+            feed.accept(reply, rows, self._may_be_unread() // sharing + 1)
         self._ask_for_more()
         if self._to_redeal or self._can_go_on():
             self.channel.room.notify()
@@ -173,9 +181,12 @@ class _DistributedStage(BufferedStage):
         self._given += count
         self._passed.append((feeds, count))
         self._passed_count += count
-        while self._passed_count - self._passed[0][1] > len(self.channel.items):
+        while self._passed_count - self._passed[0][1] > self._may_be_unread():
             self._passed_count -= self._passed.popleft()[1]
         return True
+
+    def _may_be_unread(self) -> int:
+        return len(self.channel.items) + _MOST_HELD_LATER
 
     def _ask_for_more(self) -> None:
         """Keeps two large elements a worker on their way, or a few replies of small ones a copy."""
@@ -199,20 +210,41 @@ class _DistributedStage(BufferedStage):
         state: State = {"seed": self._seed, "redealt": self._is_redealt, "given": self._given}
         if self._to_redeal:
             return state | {"ranks": self._to_redeal, "feeds": [{}] * len(self._feeds)}
-        rows = list(self.channel.items.copy())
-        owners = [*chain.from_iterable(islice(cycle(f), count) for f, count in self._passed)]
-        owners = owners[len(owners) - len(rows) :]
-        unread: dict[Feed, list[Any]] = {}
-        for feed, row in zip(owners, rows, strict=True):
-            unread.setdefault(feed, []).append(row)
         replays = self._replays or snapshot.copies
+        rows = list(self.channel.items.copy())
+        if later := self._held_later(snapshot):
+            unread = self._by_feed([None] * sum(map(len, later)) + rows)
+            if all(feed.needs_no_values(len(held), replays) for feed, held in unread.items()):
+                rows = [None] * sum(map(len, later)) + rows
+                for held in later:
+                    held.clear()
         if not replays:
             snapshot.check(self)
+        unread = self._by_feed(rows)
         feeds = [feed.state(snapshot, unread.get(feed, ()), replays) for feed in self._feeds]
         if not snapshot.allow_pickle and any(is_pickled(each.get("checkpoint")) for each in feeds):
             raise needs_pickle(self.node, "unknown here, inside its workers")
         turns = [feed.number for feed in dict.fromkeys([*unread, *self._turns])]
         return state | {"feeds": feeds, "turns": turns, "given": self._given - len(rows)}
+
+    def _by_feed(self, last_rows: list[Any]) -> dict[Feed, list[Any]]:
+        owners = [*chain.from_iterable(islice(cycle(f), count) for f, count in self._passed)]
+        found: dict[Feed, list[Any]] = {}
+        for feed, row in zip(owners[len(owners) - len(last_rows) :], last_rows, strict=True):
+            found.setdefault(feed, []).append(row)
+        return found
+
+    def _held_later(self, snapshot: Snapshot) -> list[list[Any]]:
+        """What the stages up to the consumer have saved, if they could simply get it again."""
+        node = last_node(self.context.nodes)
+        keys = {node.key}
+        while node.has(Trait.ONE_TO_ONE) and node.has(Trait.STATELESS) and not node.varies():
+            keys.add((node := node.input).key)
+        if node.key != self.node.key or self.context.path or self.context.handlers:
+            return []
+        later = [held for key in keys if (held := snapshot.waiting.get(key))]
+        known = min(self._passed_count - len(self.channel.items), _MOST_HELD_LATER)
+        return later if sum(map(len, later)) <= known else []
 
     async def release(self) -> None:
         self.run.budget.buffers.discard(self)

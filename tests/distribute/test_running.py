@@ -192,7 +192,7 @@ def test_a_checkpoint_is_exact_although_functions_draw_their_own_numbers(buffer,
 
 def test_a_checkpoint_holds_no_batch_that_was_only_read_ahead():
     def decode(x):
-        time.sleep(0.002)
+        time.sleep(0.004)
         return np.zeros(100_000, np.uint8)
 
     ds = Dataset.range(4000).map(decode).ignore_errors().batch(8).distribute(2)
@@ -345,3 +345,37 @@ def test_a_replay_that_differs_is_an_error_and_no_loss():
         else:
             assert all(a < b for a, b in pairwise(found[count + 1 :]))
     assert outcomes == {True}
+
+
+@pytest.mark.parametrize("is_chosen", [bool, None])
+def test_what_later_buffers_hold_is_left_out_of_a_checkpoint_and_made_again(is_chosen):
+    def decode(x):
+        time.sleep(0.02)
+        return np.full(50_000, x)
+
+    rows = Dataset.range(1, 40) if is_chosen is None else Dataset.range(40).filter(is_chosen)
+    ds = rows.map(decode).distribute(2).map(aiodata.stateless(lambda x: -x)).prefetch(3)
+    found, state = [], None
+    for count in (5, 8, None):
+        with ds.open_sync(resume=state) as it:
+            found += [-x[0] for x in islice(it, count)]
+            state = it.checkpoint()
+        assert len(state) < 8000
+    assert sorted(found) == list(range(1, 40))
+
+
+def test_a_resume_may_change_the_weights_and_the_datasets_of_a_mix(tmp_path):
+    for name in "abc":
+        (tmp_path / name).write_text("".join(f"{name}{n}\n" for n in range(300)))
+
+    def build(weights, then):
+        sources = {name: aiodata.read_lines(tmp_path / name).block_shuffle(0) for name in weights}
+        mixed = Dataset.mix(sources, weights, seed=0).auto_shard(1, 0, virtual_shards=2)
+        return then(mixed).batch(10)
+
+    found = []
+    for then in (lambda ds: ds, lambda ds: ds.distribute()):
+        with build({"a": 1, "b": 1}, then).open_sync() as it:
+            first, state = list(islice(it, 7)), it.checkpoint()
+        found.append(first + list(build({"a": 5, "b": 1, "c": 2}, then).open_sync(resume=state)))
+    assert found[0] == found[1] and len(set(chain(*found[1]))) == 900

@@ -185,7 +185,7 @@ async def test_tuned_settings_are_shown():
     [
         ("async source", "make the source faster"),
         ("async map", "num_parallel_calls=AUTOTUNE"),
-        ("threads", 'executor="process"'),
+        ("threads", "distribute()"),
         ("filter", "filter_parallelization"),
         ("rate limit", "a higher limit"),
         ("interleaved stream", "several inputs at once"),

@@ -41,7 +41,8 @@ class Pair:
 
 
 def converted(element, device=None):
-    (result,) = Dataset.range(1).map(lambda _: element).apply(to_torch(device))
+    """The first outputs of a function are copied, in case it refills them."""
+    (result,) = Dataset.range(20).map(lambda _: element).skip(19).apply(to_torch(device))
     return result
 
 

@@ -3,6 +3,11 @@
 import inspect
 from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
+from queue import SimpleQueue
+from threading import Thread
+from time import monotonic
 from typing import Any
 
 import anyio
@@ -13,11 +18,11 @@ from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks import backend
 from aiodata.engine.tasks.backend import shared_clock
 from aiodata.engine.tasks.signal import Signal
-from aiodata.engine.tasks.threads import result_of, settled, start_call
+from aiodata.engine.tasks.threads import join, result_of, settled, start_thread
 from aiodata.errors import add_note
 from aiodata.log import logger
 from aiodata.plan.calls.functions import is_awaitable
-from aiodata.plan.calls.rate_limit import Claim
+from aiodata.plan.calls.rate_limit import Claim, spend_at_once
 from aiodata.plan.calls.retry import applies_to, delays
 from aiodata.plan.nodes.calls import Call
 
@@ -25,6 +30,7 @@ _MOST_ABANDONED = 256  # against a server that hangs, threads would otherwise pi
 
 
 _NO_KEY = object()
+_Job = tuple[Future[Any], Callable[[], Any]]
 
 
 class _Hold:
@@ -42,6 +48,14 @@ class Attempts:
         self._run = stage.run
         self._hold: _Hold = stage.run.shared.setdefault((stage.sharing_key, _Hold), _Hold())
         self._clock: Callable[[], float] | None = None
+        self.threads = _Threads(self._label)
+
+    def _may_start(self) -> bool:
+        """Counts the attempt if so. It spares most calls a claim."""
+        if self._hold.until or not self.limits:
+            return not self._hold.until
+        clock = self._clock
+        return clock is not None and not self._run.pauses and spend_at_once(self.limits, clock)
 
     async def wait_for_turn(self, element: Any, delay: float | None = None) -> None:
         """Returns once `delay` and any hold have passed, and the limits have counted an attempt."""
@@ -60,7 +74,8 @@ class Attempts:
                 if (delay := self._hold.until - clock()) > 1e-9:
                     continue
                 self._hold.until = 0.0
-                await claim.spend_at_home()
+                if claim.is_kept_elsewhere:
+                    await claim.spend_at_home()
                 if not (delay := claim.try_to_spend(clock)):
                     return
         finally:
@@ -94,7 +109,7 @@ class Attempts:
         return None
 
     def around(self, fn: Callable[[Any], Any], *, on_thread: bool) -> Callable[[Any], Any]:
-        threads = _Threads(self._label)
+        threads = self.threads
 
         async def once(element: Any, key: Hashable) -> Any:
             nonlocal on_thread
@@ -111,9 +126,13 @@ class Attempts:
             while True:
                 if on_thread:
                     await threads.wait_for_room()
-                await self.wait_for_turn(element, delay)
+                if delay is not None or not self._may_start():
+                    await self.wait_for_turn(element, delay)
                 try:
-                    return await self.within_timeout(once(element, key))
+                    if on_thread or self.timeout is not None:
+                        return await self.within_timeout(once(element, key))
+                    result = fn(element)
+                    return await result if is_awaitable(result) else result
                 except Exception as error:
                     failures += 1
                     if (delay := self.next_delay(error, failures)) is None:
@@ -124,12 +143,13 @@ class Attempts:
 
 
 class _Threads:
-    """A thread for each attempt, since one that ran out of time cannot be used again."""
+    """A thread for each running attempt. One that ran out of time is left behind."""
 
     def __init__(self, label: str) -> None:
         self._label = label
         self._abandoned: dict[Future[Any], Hashable] = {}  # with the key of each
         self._ended = Signal()
+        self._idle: list[tuple[Thread, SimpleQueue[_Job | None]]] = []
 
     async def wait_for_room(self) -> None:
         if (count := len(self._abandoned)) >= _MOST_ABANDONED:
@@ -142,20 +162,43 @@ class _Threads:
     async def call(self, fn: Callable[[Any], Any], element: Any, key: Hashable) -> Any:
         if key is not _NO_KEY:  # a call that ran out of time must not land after a later one
             await self._ended.wait(lambda: key not in list(self._abandoned.values()))
-        future = start_call("attempt", fn, element)
+        if self._idle:
+            thread, jobs = self._idle.pop()
+        else:
+            thread = start_thread("attempt", partial(_make_calls, jobs := SimpleQueue()))
+        future: Future[Any] = Future()
+        jobs.put((future, partial(copy_context().run, fn, element)))
         try:
             await settled(future)
         except BaseException:
+            jobs.put(None)
             self._abandoned[future] = key
             future.add_done_callback(self._forget)
             raise
+        self._idle.append((thread, jobs))
         error = future.exception()
         if isinstance(error, RuntimeError) and "event loop" in str(error):
             add_note(error, "a plain function runs on a thread here; write it as `async def`")
         return result_of(future)
+
+    async def stop(self) -> None:
+        idle, self._idle = self._idle, []
+        for _, jobs in idle:
+            jobs.put(None)
+        for thread, _ in idle:
+            await join(thread, busy=False, told_at=monotonic())
 
     def _forget(self, future: Future[Any]) -> None:
         if future.exception() is None and inspect.iscoroutine(result := future.result()):
             result.close()
         del self._abandoned[future]
         self._ended.notify()
+
+
+def _make_calls(jobs: SimpleQueue[_Job | None]) -> None:
+    while job := jobs.get():
+        try:
+            job[0].set_result(job[1]())
+        except BaseException as error:
+            job[0].set_exception(error)
+        del job

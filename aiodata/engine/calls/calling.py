@@ -107,5 +107,7 @@ class Caller:
             await self._resource.acquire(user)
 
     async def release(self, user: Stage) -> None:
+        if self.attempts is not None:
+            await self.attempts.threads.stop()
         if self._resource is not None:
             await self._resource.release(user)

@@ -21,7 +21,7 @@ from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.batch import Batching
 from aiodata.plan.nodes.passing import Prefetch, Relay
 from aiodata.plan.optimizer.rule import loses_read_ahead
-from aiodata.plan.tree import walk
+from aiodata.plan.tree import past_transparent, walk
 from aiodata.storage.calls import DaemonThread
 
 _ELEMENTS_AHEAD = 2
@@ -32,9 +32,14 @@ def to_device(plan: Node, device: torch.device) -> Node:
     """`plan` ends with the stage that makes tensors."""
     name = plan.name
     pins = device.type == "cuda" and _only_batches_at_its_end(plan.input)
-    if not loses_read_ahead(plan):  # so that the next element is made during a copy
+    if not (loses_read_ahead(plan) or _works_ahead(plan.input)):
+        # So that the next element is made during a copy.
         plan = Prefetch(inputs=(plan,), size=AUTOTUNE)
     return ToDevice(inputs=(plan,), size=_ELEMENTS_AHEAD, device=device, pins=pins, name=name)
+
+
+def _works_ahead(plan: Node) -> bool:
+    return past_transparent(plan).kind == "distribute"
 
 
 def _only_batches_at_its_end(plan: Node) -> bool:

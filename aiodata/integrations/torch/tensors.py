@@ -8,17 +8,30 @@ import torch
 
 from aiodata.dataset import Dataset
 from aiodata.elements.structure import map_instances
+from aiodata.engine.calls.inline import SequentialStage
+from aiodata.engine.core.stage import runs
 from aiodata.integrations.torch.device import to_device
 from aiodata.plan.calls.functions import Function
+from aiodata.plan.node import Trait
 from aiodata.plan.nodes.calls import Map
 
 # By kind and size, since NumPy has several names for one type, and torch knows only some.
 _SIZES = {"b": (1,), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
 _DTYPES = {(kind, size): np.dtype(f"{kind}{size}") for kind in _SIZES for size in _SIZES[kind]}
+_USUAL = "?bBhilefd"
 
 
 class _ToTensors(Map):
     kind = "to_torch"
+    stands_alone = has_key_or_resource = True  # it shares memory, so threads would only slow it
+
+    def traits(self) -> Trait:
+        return super().traits() | Trait.SELECTS  # whoever keeps a tensor keeps the array
+
+
+@runs(_ToTensors)
+class _ToTensorsStage(SequentialStage):
+    gives_users_objects = False
 
 
 def to_torch(
@@ -56,6 +69,13 @@ def _as_tensors(element: Any) -> Any:
 
 
 def _as_tensor(leaf: Any) -> Any:
+    if (
+        type(leaf) is np.ndarray
+        and leaf.flags.carray
+        and leaf.dtype.char in _USUAL
+        and leaf.dtype.isnative
+    ):
+        return torch.from_numpy(leaf)
     if hasattr(leaf, "mask"):  # a tensor would lose a masked array's mask
         return leaf
     array = np.asarray(leaf)

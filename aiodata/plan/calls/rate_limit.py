@@ -154,6 +154,18 @@ def room_in(limit: RateLimit, clock: Callable[[], float]) -> int:
         return 0 if limit._cost else int(limit._count - limit._total)
 
 
+def spend_at_once(limits: Sequence[RateLimit], clock: Callable[[], float]) -> bool:
+    """Counts one attempt, if that is against a lone limit with room that nobody waits for."""
+    limit = limits[0]
+    if len(limits) > 1 or limit._cost or limit._home:
+        return False
+    with _lock:
+        limit._expire(now := clock())
+        if has_room := not limit._waiting and limit._total < limit._count:
+            limit._spend(1, now)
+    return has_room
+
+
 class Claim:
     """What one attempt needs of its limits. While it waits, later claims leave room for it."""
 
@@ -161,6 +173,7 @@ class Claim:
         self.costs = {limit: sum(map(limit._cost_of, elements)) for limit in limits}
         self.number = next(_numbers)
         self.due = 0.0
+        self.is_kept_elsewhere = _ask_at_home is not None
         self._waits_for: RateLimit | None = None
 
     @classmethod
@@ -190,8 +203,9 @@ class Claim:
             return self.due - now
 
     def withdraw(self) -> None:
-        with _lock:
-            self._leave_queue()
+        if self._waits_for is not None:
+            with _lock:
+                self._leave_queue()
 
     def _leave_queue(self) -> None:
         if self._waits_for is not None:

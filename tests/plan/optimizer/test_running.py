@@ -10,6 +10,7 @@ import pytest
 
 from aiodata import AutotuneOptions, Dataset, Options, ShardingError, stateless
 from aiodata.elements import stacking
+from aiodata.elements.columns.packed import PackedRows
 from aiodata.plan.optimizer.rule import Rule
 from support.optimizing import OPTION_SETS, RULES, only
 
@@ -113,8 +114,8 @@ async def test_fused_maps_make_one_trip_to_a_worker(rules, trips):
 
 @pytest.mark.parametrize("rules", [(), ("map_and_batch_fusion",)])
 async def test_workers_stack_their_results_only_when_fused_with_the_batch(rules, monkeypatch):
-    packed, pack_rows = [], stacking.pack_rows
-    monkeypatch.setattr(stacking, "pack_rows", lambda rows: packed.append(1) or pack_rows(rows))
+    packed, pack = [], PackedRows.of
+    monkeypatch.setattr(PackedRows, "of", lambda rows: packed.append(1) or pack(rows))
     with ThreadPoolExecutor(1) as pool:
         dataset = Dataset.range(200).map(lambda x: np.full(2, x), executor=pool).batch(50)
         batches, _ = await run(dataset, only(*rules))

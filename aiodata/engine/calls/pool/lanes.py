@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from aiodata.elements.unstacking import unstack
+from aiodata.elements.columns.block import as_rows
 from aiodata.engine.calls.attempts import Attempts
 from aiodata.engine.calls.lanes import Lanes, Work
 from aiodata.engine.calls.pool.payload import Payload, StepsPayload
@@ -30,7 +30,7 @@ from aiodata.workers.errors import CarriedError
 from aiodata.workers.shipment import Shipment
 
 _TRIP_SECONDS = 0.025  # long beside a round trip, and short enough for a checkpoint to wait
-_LARGEST_TRIP = 1024
+_LARGEST_TRIP = 4096
 _CANNOT_CROSS = (
     "elements and results must be pickled to cross between processes; pass plain data, "
     'or use executor="thread"'
@@ -183,12 +183,11 @@ class PoolLanes(Lanes):
         self,
         slots: list[Slot],
         outputs: Any,
-        stacked: bool,
         unusual: dict[int, tuple[int, int, CarriedError | None]],
         seconds: float,
         step_seconds: list[float] | None,
     ) -> None:
-        outputs = unstack(outputs) if stacked else outputs
+        outputs = as_rows(outputs)
         each = seconds / len(outputs)
         started = perf_counter() - seconds
         for index, (_, step, failure) in unusual.items():
