@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from aiodata.elements.sizes import nbytes
-from aiodata.elements.structure import IMMUTABLE, detach, is_tensor_type
+from aiodata.elements.structure import IMMUTABLE, detach, is_tensor_type, kind_of
 
 _MOST_FIELDS = 64
 _DEEPEST_FIELD = 3
@@ -95,6 +95,8 @@ class Original:
                 return twin
             if isinstance(part, Iterator) and cls.__module__ == "builtins":
                 return copy.copy(part)
+            if cls.__hash__ is object.__hash__ and kind_of(cls) == "leaf":
+                return part  # `own_copy` shares it too
             if nbytes(part) <= self._most_bytes:
                 return own_copy(part)
         except (RecursionError, TypeError):  # it contains itself, or is a generator

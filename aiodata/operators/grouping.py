@@ -13,6 +13,7 @@ from aiodata.contract import Operator
 from aiodata.elements.keys import ascending
 from aiodata.elements.padding import pad_and_stack
 from aiodata.elements.stacking import stack
+from aiodata.elements.structure import IMMUTABLE
 from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.node import Node, Pass, Trait, plan_node
 from aiodata.plan.nodes.calls import Map
@@ -61,14 +62,17 @@ class _Grouping(Operator[Any, Any]):
         self.flushes_early = not node.drop_remainder
         self.groups: dict[Any, tuple[int, list[Any]]] = {}  # by key: the size, and the members
 
-    def inputs_needed(self, outputs: int) -> int:
-        groups = self.groups.values() if len(self.groups) <= 16 else ()
-        return min((size - len(members) for size, members in groups), default=1)
+    def inputs_needed(self, outputs: int) -> int | None:
+        if len(self.groups) > 16:
+            return None
+        return min((size - len(members) for size, members in self.groups.values()), default=1)
 
     def process(self, element: Any) -> Any:
         if type(element) is _WithKey:
             return self.sort(*element)
-        return then(self.node.key_of(element), lambda key: self.sort(key, element))
+        if type(key := self.node.key_of(element)) in IMMUTABLE and key in self.groups:
+            return self.add(key, element)
+        return then(key, lambda key: self.sort(key, element))
 
     def sort(self, key: Any, element: Any) -> Any:
         key = key.item() if isinstance(key, np.generic) else key

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from aiodata.operators.generators import generator
 from aiodata.operators.positions import Counting
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import Node, Pass, State, Trait
@@ -37,7 +36,8 @@ class _Seeding(Counting):
         self.common = (*words, *place)
 
     def at(self, position: int, chunk: Sequence[Any]) -> list[Any]:
-        return [WithSeed(x, (n, *self.common)) for n, x in enumerate(chunk, position)]
+        common, new = self.common, tuple.__new__  # the class's own takes twice as long
+        return [new(WithSeed, (x, (n, *common))) for n, x in enumerate(chunk, position)]
 
     def get_state(self) -> Any:
         return {"position": self.position, "seed": self.words}
@@ -49,7 +49,7 @@ class _WithGenerator:
         self.unpacks = fn.spreads_beside_another
 
     def __call__(self, seeded: WithSeed) -> Any:
-        element, rng = seeded.seeded_element, np.random.default_rng(seeded.words)
+        element, rng = seeded.seeded_element, generator(seeded.words)
         if self.unpacks and isinstance(element, tuple):
             return self.fn(*element, rng)
         return self.fn(element, rng)

@@ -12,7 +12,7 @@ from aiodata.plan.nodes.operator import OperatorNode
 @plan_node
 class Window(OperatorNode):
     kind = "window"
-    declares = Trait.POSITIONAL
+    declares = Trait.POSITIONAL | Trait.SELF_CONTAINED
     size: int = argument()
     shift: int = argument()
     stride: int = argument()
@@ -45,7 +45,7 @@ class _Windowing(Operator[Any, Any]):
         self.to_skip = 0
 
     def inputs_needed(self, outputs: int) -> int:
-        return self.to_skip + self.span - len(self.elements)
+        return self.to_skip + self.span - len(self.elements) + (outputs - 1) * self.node.shift
 
     def process(self, element: Any) -> list[Any]:
         if self.to_skip:

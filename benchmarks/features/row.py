@@ -28,6 +28,11 @@ def as_plain(value):
     return value.tolist() if isinstance(value, np.generic) or hasattr(value, "shape") else value
 
 
+def anything(elements):
+    """For results that are random in their number too."""
+    return isinstance(elements, list)
+
+
 @dataclass(frozen=True)
 class Row:
     """`ours` and `plain` take the `Inputs`. Each gives something to iterate or await, or a result.

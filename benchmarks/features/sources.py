@@ -16,7 +16,7 @@ import numpy as np
 import aiodata
 from aiodata import Dataset
 from benchmarks.features.inputs import masked_crc
-from benchmarks.features.row import row
+from benchmarks.features.row import anything, row
 
 
 def generated(d):
@@ -50,7 +50,7 @@ async def acknowledged(d):
         done.append(item)
 
 
-async def through_inbox(d):
+async def through_inbox(d, read=lambda ds: ds):
     inbox = aiodata.Inbox(d.buffer)
 
     async def produce():
@@ -60,7 +60,7 @@ async def through_inbox(d):
 
     async with asyncio.TaskGroup() as group:
         group.create_task(produce())
-        return [item async for item in inbox.dataset()]
+        return [item async for item in read(inbox.dataset())]
 
 
 async def through_queue(d):
@@ -109,6 +109,13 @@ row("from_generator, async", lambda d: Dataset.from_generator(streamed, [d]), st
 row("from_generator(ack=)", lambda d: Dataset.from_generator(streamed, [d], ack=len), acknowledged)
 row("from_source", lambda d: Dataset.from_source(lambda: Pages(d)), paged)
 row("Inbox", through_inbox, through_queue)
+row("Inbox, opened", lambda d: through_inbox(d, Dataset.open), through_queue, size=10_000)
+row(
+    "Inbox, batch(timeout=0)",
+    lambda d: through_inbox(d, lambda ds: ds.batch(d.batch, timeout=0, collate=list)),
+    through_queue,
+    same=anything,
+)
 
 
 def lines(path):

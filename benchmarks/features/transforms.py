@@ -12,7 +12,7 @@ import numpy as np
 
 import aiodata
 from aiodata import Dataset
-from benchmarks.features.row import as_plain, row
+from benchmarks.features.row import anything, as_plain, row
 from benchmarks.features.sources import (
     parquet_arrays,
     parquet_columns,
@@ -29,11 +29,6 @@ NO_LIMIT = 10**9
 
 def unordered(elements):
     return sorted(map(repr, as_plain(elements)))
-
-
-def anything(elements):
-    """For results that are random in their number too."""
-    return isinstance(elements, list)
 
 
 def one(_):

@@ -1,6 +1,6 @@
 """The rows of an Arrow record batch, as a block of columns."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -108,6 +108,14 @@ class ArrowColumns(Columns[_Batch]):
     def row_bytes(self) -> float:
         batch = self.source.batch
         return float(batch.nbytes / max(batch.num_rows, 1))
+
+    def width(self) -> int:
+        return len(self.source.names)
+
+    def without_numbers(self, keep: Collection[str]) -> Self:
+        source = self.source
+        kept = [n for n, flat in enumerate(source.flat) if flat is None or source.names[n] in keep]
+        return type(self)(source.batch.select(kept), numpy=source.numpy).at(self.positions)
 
     @classmethod
     def merge(cls, blocks: Sequence[Self]) -> Self | None:

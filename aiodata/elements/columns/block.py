@@ -1,7 +1,7 @@
 """A block of columns: a sequence of rows that have not been made yet."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar, overload
 
 import numpy as np
@@ -53,6 +53,14 @@ class Columns(Sequence[Any], Generic[_Source]):
     def row_bytes(self) -> float:
         """The memory that `compact` copies for each row."""
         return 0.0
+
+    def width(self) -> int:
+        """The number of columns. Any work on the block has a fixed cost for each."""
+        return len(self.source) if isinstance(self.source, dict) else 1
+
+    def without_numbers(self, keep: Collection[str]) -> Self:
+        """The same rows, perhaps without columns of single numbers, unless `keep` names them."""
+        return self
 
     @classmethod
     def merge(cls, blocks: Sequence[Self]) -> Self | None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from aiodata.elements.columns.block import Columns, joined, taken
 
 _MOST_PIECE_BYTES = 8 << 20  # Copying one holds up the loop.
+COLUMN_BYTES = 40 << 10  # Wide rows are moved this much to a column, which repays its fixed cost.
 
 
 class RowPool:
@@ -22,6 +23,7 @@ class RowPool:
     def __init__(self) -> None:
         self._pieces: list[_Piece] = []
         self._next = 0
+        self.width = 1  # of the latest rows
 
     def add(self, chunk: Sequence[Any]) -> range:
         """Returns the numbers of the rows."""
@@ -30,6 +32,7 @@ class RowPool:
         if numbers:
             rows = chunk.compact() if isinstance(chunk, Columns) else list(chunk)
             self._pieces.append(_Piece(rows, np.arange(numbers.start, numbers.stop)))
+            self.width = self._pieces[-1].width
             self._tidy()
         return numbers
 
@@ -71,6 +74,7 @@ class _Piece:
         self.present = np.ones(len(numbers), np.bool_)
         self.count = len(numbers)
         self._row_bytes = rows.row_bytes() if isinstance(rows, Columns) else 0.0
+        self.width = rows.width() if isinstance(rows, Columns) else 1
         self._unlike: NDArray[np.intp] | None = None  # The next piece, if its columns differ.
 
     def get(self, numbers: NDArray[np.intp], remove: bool) -> Sequence[Any]:
@@ -93,7 +97,7 @@ class _Piece:
     def merged(self, later: Self) -> Self | None:
         """None if the copy would not pay, or would turn columns into rows."""
         size = self.count * self._row_bytes + later.count * later._row_bytes
-        if self.count > 2 * later.count or size > _MOST_PIECE_BYTES:
+        if self.count > 2 * later.count or size > max(_MOST_PIECE_BYTES, self.width * COLUMN_BYTES):
             return None
         if type(self.rows) is not type(later.rows) or self._unlike is later.numbers:
             return None

@@ -39,11 +39,13 @@ class Run:
         entropy: dict[Any, int],
         *,
         tracking: bool,
+        by_position: bool = False,
     ) -> None:
         self.options = options
         self.prepare_inner = prepare_inner
         self.entropy = entropy  # the seeds of unseeded stages; saved in checkpoints
         self.tracking = tracking
+        self.by_position = by_position
         self.measuring = options.statistics
         self.budget = Budget(options.autotune)
         self.next_turn = 0.0

@@ -37,6 +37,7 @@ class Stage:
 
     counts_own_output = False
     largest_chunk = LARGEST_CHUNK
+    _is_closed = False
     gives_users_objects = False  # its outputs come straight from a function of the user's
 
     def __init__(self, node: Node, context: Context, inputs: Sequence[Node] | None = None) -> None:
@@ -251,7 +252,11 @@ class Stage:
             if not self.counts_own_output:
                 self.measure(chunk, started)
             return chunk
-        await self.close()
+        if self.tasks is None and all(stage._is_closed for stage in self.children()):
+            self.cancel()  # the usual end, which each inner dataset and pass pays for
+            await self._let_go()
+        else:
+            await self.close()
         return []
 
     def measure(self, chunk: Chunk, started: float) -> None:
@@ -301,11 +306,14 @@ class Stage:
         for stage in reversed(list(self.tree())):  # a task may have started one while it ended
             if stage.tasks is not None:
                 await stage.tasks.stop()
-            if (chunks := stage._chunks) is not None:
-                stage._chunks = None
-                await chunks.aclose()
-            await stage.release()
-            stage.offer = None
+            await stage._let_go()
+
+    async def _let_go(self) -> None:
+        if (chunks := self._chunks) is not None:
+            self._chunks = None
+            await chunks.aclose()
+        await self.release()
+        self.offer, self._is_closed = None, True
 
 
 _Starter = TypeVar("_Starter", bound=Callable[[Any, Context], Stage])

@@ -1,4 +1,4 @@
-"""A bare `async for` over an async iterator, through plain maps and filters.
+"""A bare `async for` over an async iterator, through plain maps and filters, or over an Inbox.
 
 Such a stream must not be read ahead, so each element would cost four task switches, ten times
 what aiostream takes. Here it runs in the reader's own task instead, as a chain of generators does.
@@ -6,12 +6,14 @@ what aiostream takes. Here it runs in the reader's own task instead, as a chain 
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import anyio.lowlevel
 
-from aiodata.engine.core.context import TURN_SECONDS
+from aiodata.engine.core.context import TURN_SECONDS, Run
 from aiodata.engine.failures import blame
+from aiodata.engine.stages.inbox import InboxSource
+from aiodata.engine.stages.read_twice import check_live_sources
 from aiodata.engine.stages.streams import OneShot
 from aiodata.engine.tasks.backend import spawn_detached
 from aiodata.engine.tasks.threads import aclose
@@ -22,6 +24,8 @@ from aiodata.plan.nodes.calls import Call
 
 def direct_iterator(plan: Node) -> AsyncIterator[Any] | None:
     """None if the plan needs the engine."""
+    if isinstance(plan, InboxSource):
+        return _InboxIterator(plan)
     calls: list[Call] = []
     while isinstance(plan, Call) and not (plan.is_parallel or plan.stands_alone):
         calls.insert(0, plan)
@@ -29,6 +33,35 @@ def direct_iterator(plan: Node) -> AsyncIterator[Any] | None:
     if isinstance(plan, OneShot) and isinstance(plan.make(), AsyncIterator):
         return _DirectIterator(plan, calls)
     return None
+
+
+class _InboxIterator:
+    """It takes an element only to return it at once, so a cancelled read loses nothing."""
+
+    def __init__(self, source: InboxSource) -> None:
+        check_live_sources(source, cast("Run", self))  # which asks only whether it is stopping
+        self._mailbox = source.mailbox
+        self._next_turn = 0.0
+        self.stopping = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        mailbox = self._mailbox
+        while not self.stopping:
+            if not mailbox.items or perf_counter() > self._next_turn:
+                await anyio.lowlevel.checkpoint()
+                await mailbox.readable.wait(lambda: self.stopping or mailbox.is_ready())
+                self._next_turn = perf_counter() + TURN_SECONDS
+            if chunk := None if self.stopping else mailbox.take(1):
+                return chunk[0]
+            self.stopping = chunk is None
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        self.stopping = True
+        self._mailbox.readable.notify()
 
 
 class _DirectIterator:

@@ -93,7 +93,8 @@ class Opener:
 
         entropy.setdefault("all", fresh_entropy())
         preparer = Preparer(placed)
-        run = Run(placed.options, preparer.inner, entropy, tracking=_tracks(placed.plan))
+        kind = {"tracking": _tracks(placed.plan), "by_position": preparer.marks}
+        run = Run(placed.options, preparer.inner, entropy, **kind)
         if find(plan, Trait.LIVE):
             check_live_sources(plan, run)
         run.shared.update({GUESSED_EPOCH: epoch} if guessed else {})

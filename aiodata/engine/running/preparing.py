@@ -35,14 +35,14 @@ class Preparer:
         rules = rules_for(placed.options.optimization, in_step=self._in_step, injects=injects)
         self.plan, _ = optimize(placed.plan, rules)
         resumes = not any(node.cannot_resume() for node in placed.nodes.values())
-        self._marks = placed.by_position and resumes
-        if self._marks:
+        self.marks = placed.by_position and resumes
+        if self.marks:
             self.plan = with_marks(self.plan)
 
     def inner(self, plan: Node) -> tuple[Node, dict[int, Node]]:
         if self._last is None or self._last[0] is not plan:
             prepared, nodes = self._prepare(plan)
-            self._last = plan, (marked(prepared) if self._marks else prepared, nodes)
+            self._last = plan, (marked(prepared) if self.marks else prepared, nodes)
         return self._last[1]
 
     def _prepare(self, plan: Node) -> tuple[Node, dict[int, Node]]:

@@ -66,7 +66,10 @@ class _FlatMapStage(InterleaveStage):
             except Exception as error:
                 self._queue_called(element, original).called = (None, error)
                 return
-            if type(result) is list or type(result) is tuple:
+            if type(result) is not list and (elements := self.as_list(result)) is not result:
+                count, may_refill = len(elements), False
+                outputs += elements
+            elif type(result) is list or type(result) is tuple:
                 count, may_refill = len(result), not are_immutable(map(type, result))
                 outputs += refills.passed(result) if may_refill and refills.is_watching else result
             elif type(result) is not GeneratorType or self.node.prefetches_inputs:

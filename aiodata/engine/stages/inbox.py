@@ -11,6 +11,7 @@ from aiodata.engine.acks.tickets import Ticket, unowned
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.stats.meter import Meter
+from aiodata.engine.tasks.channel import pop_many
 from aiodata.engine.tasks.signal import Signal
 from aiodata.plan.node import Node, Trait, plan_node
 
@@ -31,6 +32,21 @@ class Mailbox:
             self.closed = True
         self.readable.notify(later=True)
         self.room.notify(later=True)
+
+    def is_ready(self) -> object:
+        return self.closed or self.items
+
+    def take(self, most: int) -> list[Any] | None:
+        """None at the end."""
+        with self.accepting:
+            if self.closed and not self.items:
+                return None
+            chunk = (
+                [self.items.popleft()] if most == 1 and self.items else pop_many(self.items, most)
+            )
+        if self.room.waiters:
+            self.room.notify(len(chunk))
+        return chunk
 
 
 class _Undelivered:
@@ -93,11 +109,8 @@ class _InboxStage(Stage):
         while True:
             if not items:
                 await self._wait_for_input()
-            with mailbox.accepting:
-                chunk = [items.popleft() for _ in range(min(self.want, len(items)))]
-                if not chunk and mailbox.closed:
-                    return
-            mailbox.room.notify(len(chunk))
+            if (chunk := mailbox.take(self.want)) is None:
+                return
             if chunk:
                 yield self.undelivered.add(chunk) if self.tracked else chunk
 
@@ -105,7 +118,7 @@ class _InboxStage(Stage):
         mailbox, meter = self.mailbox, self.meter
         meter.waiting_since = started = perf_counter()
         try:
-            await mailbox.readable.wait(lambda: mailbox.closed or mailbox.items)
+            await mailbox.readable.wait(mailbox.is_ready)
         except BaseException:
             meter.seconds += perf_counter() - started  # `take` counts only reads that finish
             raise

@@ -16,11 +16,10 @@ from aiodata.engine.core.originals import Originals, changed_input
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Stage, build
 from aiodata.engine.failures import blame
-from aiodata.engine.stages.lookup import Items
 from aiodata.engine.stages.positions import Marks, MarksStage
 from aiodata.engine.stages.read_twice import check_live_sources
 from aiodata.engine.stages.signing import may_hold_signatures, unsigned
-from aiodata.engine.stages.sources import listed, slices_of
+from aiodata.engine.stages.sources import all_at_once, listed, slices_of
 from aiodata.engine.stages.streams import Iterated, not_replayed, not_the_same
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.threads import close, in_thread
@@ -31,7 +30,7 @@ from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.numbers import Range
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.text import signature
-from aiodata.plan.tree import find, make_room, refuse_unresumable, walk
+from aiodata.plan.tree import find, is_self_contained, make_room, refuse_unresumable
 
 ROUND_SECONDS = 0.001  # after this long, the outputs that are ready go on
 
@@ -129,6 +128,13 @@ class NestingStage(Stage):
     reads_files = False  # an inner dataset has, so the inputs may be file names
     _calls = 0
 
+    def as_list(self, result: Any) -> Any:
+        """A short dataset as the list of its elements. By position, those must not be saved."""
+        if not isinstance(result, HasPlan) or self.run.by_position:
+            return result
+        self.originals.needed = True  # the next one may be long
+        return result if (elements := all_at_once(result._node)) is None else elements
+
     async def pull_inner(self, stage: Stage, want: int) -> Chunk:
         return await self.pull(want, stage)
 
@@ -224,6 +230,7 @@ class Inner:
         element = owner.value(self.item)
         try:
             result = await self._call(element)
+            result = result if self._saved else owner.as_list(result)
             plan = None if _is_complete(result) else self._plan_of(result)
         except Exception as error:
             await owner.report(element, error, items=[self.item])
@@ -276,10 +283,7 @@ class Inner:
         if any(each.has(Trait.LIVE) for each in self._nodes.values()):
             check_live_sources(given, owner.run)
         owner.reads_files = owner.reads_files or find(plan, Trait.READS_FILES) is not None
-        self.is_free = all(
-            type(each) in (Range, Items) or each.has(Trait.LISTS_FILES | Trait.READS_FILES)
-            for each in walk(plan)
-        )
+        self.is_free = is_self_contained(plan)
         context = owner.inner_context.resuming(self._saved.get("snapshot"))
         context = context.but(nodes=self._nodes, path=(*context.path, self.number), depth=depth)
         if owner.tracked:

@@ -24,6 +24,7 @@ from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.fields import NO_EFFECT
+from aiodata.log import user_line
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.numbers import Range, length, positions
 from aiodata.plan.random_access import LOOKS_UP, Permute, Renumber
@@ -111,7 +112,8 @@ def _spread(count: int) -> range:
 
 
 def items(data: Sequence[Any], kind: type[Items] = Items, name: str | None = None) -> Items:
-    return kind(inputs=positions(len(data)), data=data, name=name)
+    origin = user_line()
+    return kind(inputs=positions(len(data), origin), data=data, name=name, origin=origin)
 
 
 class GatherStage(Stage):

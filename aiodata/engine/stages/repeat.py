@@ -6,8 +6,9 @@ import math
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Passes, Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
-from aiodata.engine.core.stage import Chunks, PassStage, Stage, build, runs
+from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, build, runs
 from aiodata.engine.stages.shuffle import ShuffleStage
+from aiodata.engine.stages.sources import all_at_once
 from aiodata.engine.tasks.signal import Signal
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.passing import Repeat
@@ -34,6 +35,7 @@ class _RepeatStage(Stage):
         # only a worker's share of what others had left.
         self.lasts: int = state.get("lasts", -1)
         self.borrows: bool = state.get("borrows", False)  # its share is empty, so it reads all
+        self._pass_length = node.input.cardinality()
         self._epochs_a_pass = node.input.epochs()
         self.inputs = [self.open_pass(self.number)]
         self.tracked = self.upstream.tracked
@@ -81,8 +83,23 @@ class _RepeatStage(Stage):
             is_empty = self.node.count is None and self.number > self.lasts
             if is_empty and not self._goes_on_after_empty_pass():
                 return
+            if chunk := self._short_passes():
+                yield chunk
+                continue
             self.inputs = [await self.next_pass()]
             self.number += 1
+
+    def _short_passes(self) -> Chunk:
+        """As many whole passes as are wanted, if they need no stage."""
+        chunk: Chunk = []
+        room = min(self.want, self.early_inputs())
+        while not self.later and len(chunk) + self._pass_length <= room:
+            if not self.has_pass(self.number + 1) or not (elements := all_at_once(self.node.input)):
+                break
+            chunk += elements
+            self.lasts = self.number = self.number + 1
+        self.upstream.meter.elements += len(chunk)
+        return chunk
 
     def save(self, snapshot: Snapshot) -> None:
         passes = dict(self.later)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from aiodata.elements.columns.block import as_rows
-from aiodata.elements.columns.pool import RowPool
+from aiodata.elements.columns.pool import COLUMN_BYTES, RowPool
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.snapshot import Rewind, Snapshot
@@ -166,7 +166,8 @@ class _ColumnShuffleStage(ShuffleStage):
         try:
             while True:
                 want, row_bytes = self.want, self.upstream.meter.element_bytes or _STEP_BYTES
-                self.want = max(want, min(_STEP_ROWS, _STEP_BYTES // row_bytes))
+                wide = min(self.size, self._pool.width * COLUMN_BYTES // row_bytes)
+                self.want = max(want, min(_STEP_ROWS, max(wide, _STEP_BYTES // row_bytes)))
                 if not (numbers := await anext(steps, None)):
                     return
                 self.want, self._ready = want, self._pool.get(numbers, remove=True)

@@ -17,7 +17,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunks, Stage, build, start
 from aiodata.engine.failures import Failure
-from aiodata.engine.stages.lookup import Copies, Slices
+from aiodata.engine.stages.lookup import Items
 from aiodata.engine.stats.meter import Meter
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, Trait
@@ -71,9 +71,10 @@ def _prefix(reader: Stage) -> str:
 
 def has_plain_names(reader: Node) -> bool:
     """Whether its inputs need no waiting and none of the user's code."""
-    # The checkpointer finds the URLs in a list, and not those in the fields of a table.
+    # The checkpointer finds the URLs in a list of names, and not those in the fields of rows.
     return is_self_contained(names := reader.input) and not any(
-        node.has(Trait.READS_FILES) or isinstance(node, Slices | Copies) for node in walk(names)
+        node.has(Trait.READS_FILES) or (isinstance(node, Items) and node.first_name() is None)
+        for node in walk(names)
     )
 
 

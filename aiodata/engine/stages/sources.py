@@ -11,6 +11,7 @@ from collections.abc import (
     Set,
     ValuesView,
 )
+from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
@@ -20,11 +21,14 @@ from aiodata.elements.unstacking import leading_length
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.engine.stages.lookup import Indexed, Items, Slices, items
+from aiodata.engine.stages.lookup import Copies, Indexed, Items, Slices, items
 from aiodata.engine.stages.streams import Iterated, OneShot
 from aiodata.plan.node import INFINITE, Node, State
+from aiodata.plan.nodes.batch import Batch
 from aiodata.plan.nodes.numbers import Range, positions
 from aiodata.plan.seeds import Draws, Seeded
+
+_SHORT = 128
 
 
 @runs(Range)
@@ -84,6 +88,25 @@ def sequence(data: Any, name: str | None) -> Node:
     if type(data) is np.ndarray:
         return slices_of(data, name)
     return items(data, Items if type(data) in (list, tuple) else Indexed, name)
+
+
+def all_at_once(plan: Node) -> Chunk | None:
+    """The elements of a short list or range, perhaps in batches. None for any other plan.
+
+    Windows, groups and passes are mostly that, and their stages would cost five times as much.
+    """
+    if type(plan) is Batch and plan.collate is None and plan.timeout is None:
+        if (rows := all_at_once(plan.input)) is None:
+            return None
+        (size,) = plan.sizes
+        starts = range(0, len(rows) - (size - 1 if plan.drop_remainder else 0), size)
+        with suppress(Exception):  # its stage reports that
+            return [plan.stacked(rows[start : start + size]) for start in starts]
+    elif type(plan) is Range:
+        return None if plan.numbers[_SHORT:] else list(plan.numbers)
+    elif isinstance(plan, Items) and type(plan) in (Items, Copies) and type(plan.input) is Range:
+        return None if plan.input.numbers[_SHORT:] else plan.getter()(plan.input.numbers)
+    return None
 
 
 def listed(container: Iterable[Any]) -> list[Any]:

@@ -11,17 +11,18 @@ from aiodata.engine.failures import GAP
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import DataLossError
 from aiodata.fields import NO_EFFECT
-from aiodata.io.stored.file import BlockReader, Index
-from aiodata.plan.node import Node, plan_node
+from aiodata.io.stored.file import BLOCK_BYTES, BlockReader, Index
+from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.random_access import LOOKS_UP
 
-_POSITIONS_A_READ = 256  # A trip to a thread costs as much as reading fifty rows.
+# A trip to a thread costs as much as reading 400 small rows, and a checkpoint has these positions.
+_FEWEST_A_READ, _MOST_A_READ = 256, 2048
 
 
 @plan_node
 class Load(Node):
     kind = "load"
-    declares = LOOKS_UP
+    declares = LOOKS_UP | Trait.SELF_CONTAINED
     paths: tuple[str, ...]
     index: Index
     allow_pickle: bool = field(metadata=NO_EFFECT)
@@ -39,11 +40,13 @@ class _LoadStage(Stage):
         super().__init__(node, context)
         self.wanted: list[int] = []
         self._reader = BlockReader(node.paths, node.index, node.allow_pickle)
+        in_a_block = BLOCK_BYTES * node.index.count // (sum(node.index.sizes) or 1)
+        self._at_once = min(max(in_a_block, _FEWEST_A_READ), _MOST_A_READ)
 
     async def generate(self) -> Chunks:
         found: list[Any] = []  # the elements at the first of the wanted positions
         while True:
-            self.wanted = self.wanted or list(await self.pull(max(self.want, _POSITIONS_A_READ)))
+            self.wanted = self.wanted or list(await self.pull(max(self.want, self._at_once)))
             if not self.wanted:
                 return
             try:

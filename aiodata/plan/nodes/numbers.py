@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from aiodata.log import user_line
 from aiodata.plan.node import INFINITE, Node, Trait, plan_node
 
 
@@ -35,6 +36,6 @@ class Counter(Range):
         return {"start": self.numbers.start, "step": self.numbers.step}
 
 
-def positions(count: int) -> tuple[Node]:
+def positions(count: int, origin: str | None = None) -> tuple[Node]:
     """The input of a random-access source."""
-    return (Range(numbers=range(count), internal=True),)
+    return (Range(numbers=range(count), internal=True, origin=origin or user_line()),)

@@ -168,3 +168,31 @@ async def test_a_failure_names_the_element_that_was_put():
     ds = inbox.dataset().map(lambda n: n - 1).map(lambda n: 1 // n, 2)
     assert await ds.ignore_errors(on_error=failures.append).to_list() == [-1, 1]
     assert [(failure.element, failure.source) for failure in failures] == [(0, 1)]
+
+
+async def test_a_bare_loop_loses_nothing_to_a_cancelled_read_or_a_break():
+    inbox = filled(1, 4)
+    it = aiter(inbox.dataset())
+    assert await anext(it) == 0
+    with anyio.move_on_after(1):
+        await anext(it)
+    for n in (1, 2, 3):
+        inbox.put_nowait(n)
+    inbox.close()
+    async for n in it:
+        assert n == 1
+        break
+    assert [n async for n in inbox.dataset()] == [2, 3]
+
+
+async def test_closing_a_bare_loop_ends_its_waiting_read():
+    it, found = aiter(Inbox(1).dataset()), []
+
+    async def read():
+        found.append(await anext(it, "ended"))
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(read)
+        await anyio.wait_all_tasks_blocked()
+        await it.aclose()
+    assert found == ["ended"]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiodata.elements.columns.block import taken
+from aiodata.elements.columns.block import Columns, taken
 from aiodata.formats.base.blocks import END, Block
 from aiodata.io.reading.blockwise.layout import ALL_ROWS, Lane
 from aiodata.io.reading.blockwise.splitting import FileBlocks
@@ -25,6 +25,8 @@ _MOST_UNWEIGHED = 1024  # or for so many records.
 _RECORD_BYTES = 64
 _DAMAGE_BYTES = 4096
 _GOLDEN = 0x9E3779B9  # Its multiples spread evenly, so any part of a block has its share of rows.
+
+_MOST_WEIGHED_NUMBERS = 16
 
 
 class Damage(NamedTuple):
@@ -55,6 +57,8 @@ class LaneReader:
         self._lane = lane
         self._row, self._start, self._skip = lane.row, lane.start, lane.skip
         self._block: Block | None = None
+        self._to_weigh: Sequence[Any] = ()
+        self._fixed_bytes = 0
         self._stream: File | None = None
         self._blocks = self._decode(file, blocks, opener)
         self._reading = threading.Lock()
@@ -70,10 +74,17 @@ class LaneReader:
 
     def _next_block(self) -> Block | None:
         block = next(self._blocks, None)
-        if block is None or self._lane.high - self._lane.low < ALL_ROWS:
-            return block
-        # All its rows are wanted, and a row that is already made costs less to weigh.
-        return replace(block, records=self._prepare(block.records))
+        if block is None:
+            return None
+        if self._lane.high - self._lane.low == ALL_ROWS:
+            # All its rows are wanted, and a row that is already made costs less to weigh.
+            block = replace(block, records=self._prepare(block.records))
+        self._to_weigh, self._fixed_bytes = block.records, _RECORD_BYTES
+        # The wider the rows, the more of them are weighed. So their numbers are only counted.
+        if isinstance(rows := block.records, Columns) and rows.width() > _MOST_WEIGHED_NUMBERS:
+            self._to_weigh = others = rows.without_numbers(block.unweighed)
+            self._fixed_bytes += _weigh(0) * (rows.width() - others.width())
+        return block
 
     def read(self, pieces: int) -> Piece:
         """So many pieces as one."""
@@ -94,9 +105,9 @@ class LaneReader:
             self._block, first, size = block, self._skip, len(block.records)
             if first < size:
                 while weighed < used + size - first and room > 0:
-                    record = block.records[first + weighed - used]
+                    record = self._to_weigh[first + weighed - used]
                     added = [record[key] for key in block.unweighed]
-                    weight = _RECORD_BYTES + _weigh(record) - sum(map(_weigh, added))
+                    weight = self._fixed_bytes + _weigh(record) - sum(map(_weigh, added))
                     count = min(_SAMPLED_BYTES // weight, _MOST_UNWEIGHED, weighed) or 1
                     weighed, room = weighed + count, room - count * weight
                 count = min(weighed - used, size - first)

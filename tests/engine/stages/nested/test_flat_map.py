@@ -118,3 +118,37 @@ async def test_a_coroutine_that_was_never_reached_is_closed():
     with pytest.raises(ZeroDivisionError):
         await ds.to_list()
     assert all(inspect.getcoroutinestate(each) == inspect.CORO_CLOSED for each in made)
+
+
+@pytest.mark.parametrize("drop_remainder", [False, True])
+@pytest.mark.parametrize("spread", [Dataset.flat_map, Dataset.interleave])
+async def test_short_and_long_datasets_give_the_same_as_their_stages(spread, drop_remainder):
+    rows = [[{"n": [n]} for n in range(count)] for count in (0, 3, 4, 500, 7)]
+
+    def batches(number):
+        return Dataset.from_sequence(rows[number]).batch(2, drop_remainder)
+
+    def change(batch):
+        return [each.pop() for each in batch["n"]]
+
+    ds = spread(Dataset.range(5), batches).map(change)
+    expected = await spread(Dataset.range(5), lambda n: batches(n).skip(0)).map(change).to_list()
+    for count in (0, 2, 5, 9):
+        first, state = await saved_after(ds, count)
+        assert first + await rest(ds, state) == expected
+
+
+async def test_a_short_dataset_that_cannot_be_batched_fails_in_its_own_stage():
+    failures = []
+    ds = Dataset.range(2).flat_map(
+        lambda _: Dataset.from_sequence([{"a": 1}, {"a": 2}, {"a": 3}, {"b": 4}]).batch(2)
+    )
+    assert len(await ds.ignore_errors(on_error=failures.append).to_list()) == 2
+    assert [failure.stage for failure in failures] == ["batch"] * 2
+
+
+async def test_short_passes_of_a_repeat_are_copies_and_resume_anywhere():
+    ds = Dataset.from_sequence([[1], [2], [3]]).repeat(200).map(list.pop)
+    for count in (1, 100, 599):
+        first, state = await saved_after(ds, count)
+        assert first + await rest(ds, state) == [1, 2, 3] * 200
