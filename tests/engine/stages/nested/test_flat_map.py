@@ -123,7 +123,7 @@ async def test_a_coroutine_that_was_never_reached_is_closed():
 @pytest.mark.parametrize("drop_remainder", [False, True])
 @pytest.mark.parametrize("spread", [Dataset.flat_map, Dataset.interleave])
 async def test_short_and_long_datasets_give_the_same_as_their_stages(spread, drop_remainder):
-    rows = [[{"n": [n]} for n in range(count)] for count in (0, 3, 4, 500, 7)]
+    rows = [[{"n": [str(n)]} for n in range(count)] for count in (0, 3, 4, 500, 7)]
 
     def batches(number):
         return Dataset.from_sequence(rows[number]).batch(2, drop_remainder)
