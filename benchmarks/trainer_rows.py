@@ -173,7 +173,7 @@ clicks, clicks_step = rows(
     Workload(
         "clicks",
         "32 gzip JSONL files, a filter, a few µs of Python a row, `batch(1024)`",
-        800_000 * CORES,
+        max(1_600_000, 400_000 * CORES),
         "torch",
         "label",
         training.clicks,
@@ -283,7 +283,7 @@ def image_rows(name, description, needs, crop, size):
     return rows(workload, on_two_cores=None, on_many=1.05)
 
 
-images, images_step = image_rows("images", "in Pillow", "torch", training.crop_with_pillow, 2048)
+images, images_step = image_rows("images", "in Pillow", "torch", training.crop_with_pillow, 2560)
 fast_images = image_rows(
     "fast-images", "with simplejpeg and OpenCV", "cv2", training.crop_file, 4096
 )[0]

@@ -39,7 +39,7 @@ from aiodata.workers.shipment import Shipment
 _MOST_ASKED = 3  # replies of one copy
 _READY_BYTES = 1 << 20  # wait in order, so that most reads need no other task
 _MOST_READY = 8192
-_MOST_HELD_LATER = 16  # by stages such as to_torch, for a checkpoint to leave them out
+_MOST_HELD_LATER = 48  # by stages such as to_torch, for a checkpoint to leave them out
 
 
 @runs(Copies)

@@ -381,6 +381,29 @@ def test_a_workers_block_is_pinned_once_and_unpinned_at_the_end(simulated, statu
     assert kinds.count("shared") == 0 if status else kinds.count("shared") > 60
 
 
+def small_batches():
+    rows = Dataset.range(4000).map(lambda n: {"a": n, "b": np.float32(n), "c": np.full((2, 3), -n)})
+    return rows.batch(10)
+
+
+def assert_small_batches_arrive(device):
+    moved = list(small_batches().apply(to_torch(device)))
+    for batch, tensors in zip(small_batches(), moved, strict=True):
+        assert all(np.array_equal(tensors[name].tolist(), batch[name]) for name in batch)
+    loss = (moved[-1]["b"] * moved[-1]["b"].new_ones(1, requires_grad=True)).sum()
+    moved[-2]["b"].zero_()
+    loss.backward()  # raises if autograd takes a neighbour's change for this one's
+
+
+def test_small_tensors_share_their_transfers(simulated):
+    assert_small_batches_arrive("cuda")
+    assert len(simulated.sources) <= 2 * 400  # of 1,200 tensors
+
+
+def test_cuda_gets_small_batches_several_at_a_time(cuda):
+    assert_small_batches_arrive(cuda)
+
+
 def test_large_tensors_of_every_layout_are_copied_to_pinned_memory(simulated):
     for tensor in large_tensors():
         assert torch.equal(converted(tensor, "cuda"), tensor)

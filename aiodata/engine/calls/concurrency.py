@@ -28,12 +28,12 @@ class CallTuner:
     level tells waiting calls (latency stays) from a saturated resource (latency grows instead).
     """
 
-    def __init__(self, calls: int) -> None:
+    def __init__(self, calls: int, *, try_fewer: bool = False) -> None:
         self.calls = calls
         self._before: tuple[int, float] | None = None  # calls and throughput before a probe
         self._rest = 0
         self._next_rest = 4
-        self._try_fewer = False
+        self._try_fewer = try_fewer
         self._begin_round()
 
     @property
@@ -141,7 +141,8 @@ class TunedLimit:
             lanes.limit = self._most
         # Starting a process to see whether it helps would cost more than it could save.
         if budget.tuning and not isinstance(executor, WorkerSource):
-            self.tuner = CallTuner(lanes.limit)
+            # Threads that fight for the GIL are slower than one, so that is ruled out first.
+            self.tuner = CallTuner(lanes.limit, try_fewer=lanes.uses_cores)
         self._settings["num_parallel_calls"] = lanes.limit
 
     def adjust(self, lanes: Lanes, *, wanted: bool) -> None:

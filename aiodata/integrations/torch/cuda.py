@@ -1,7 +1,7 @@
 """Copies tensors to a GPU, where possible without a copy on the host.
 
 Only pinned memory moves at the bus's full speed. A batch is stacked there, or arrives in a worker's
-shared memory, which is pinned once. Anything else is first copied there.
+shared memory, which is pinned once. Anything else is first copied there, small tensors together.
 """
 
 import threading
@@ -17,10 +17,13 @@ from aiodata.engine.tasks.threads import start_call
 from aiodata.workers.memory import Block, block_at
 
 _LARGE_BYTES = 1 << 20  # a smaller batch is copied in less time than it takes to hand it on
+_SMALL_BYTES = 256 << 10
 _HALVED_BYTES = 4 << 20  # one thread copies no faster than a plain `.cuda()` does
 _SERIAL_ITEMS = 32768  # torch copies more than these on all its threads
 _PORTABLE = 1  # cudaHostRegister's flag: pinned for every device
 _BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_OF_NUMPY = {torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64}
+_OF_NUMPY |= {torch.float16, torch.float32, torch.float64}
 
 _cuda: Any = torch.cuda
 _transferring = threading.RLock()  # no block is unpinned while a transfer may read it
@@ -58,10 +61,34 @@ class CudaCopier:
         """
         with _transferring, _cuda.device(self._device):
             try:
-                return map_instances(torch.Tensor, self._start_copy, element)
+                tensors: list[torch.Tensor] = []
+                map_instances(torch.Tensor, tensors.append, element)
+                moved = iter(self._start_copies(tensors))
+                return map_instances(torch.Tensor, lambda _: next(moved), element)
             finally:
                 self._done.record(self._stream)
                 self._done.synchronize()
+
+    def _start_copies(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Small tensors of one dtype share a transfer. Each call of torch's lets go of the GIL,
+        and a trainer that launches small kernels then waits for it."""
+        small: dict[torch.dtype, list[int]] = {}
+        moved = list(tensors)
+        for at, tensor in enumerate(tensors):
+            if _is_small(tensor):
+                small.setdefault(tensor.dtype, []).append(at)
+            else:
+                moved[at] = self._start_copy(tensor)
+        for dtype, places in small.items():
+            arrays = [tensors[at].numpy() for at in places]
+            sizes = [array.size for array in arrays]
+            staged = torch.empty(sum(sizes), dtype=dtype, pin_memory=True)
+            np.concatenate(arrays, None, out=staged.numpy())
+            # Unlike other views, one of these can be changed without autograd's blaming the rest.
+            parts = self._start_copy(staged).unsafe_split_with_sizes(sizes)
+            for at, array, part in zip(places, arrays, parts, strict=True):
+                moved[at] = part if array.ndim == 1 else part.view(array.shape)
+        return moved
 
     def _start_copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_cpu or tensor.layout != torch.strided:
@@ -78,6 +105,18 @@ class CudaCopier:
         for stream in self._readers:
             moved.record_stream(stream)
         return moved
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.dtype not in _OF_NUMPY or tensor.requires_grad:
+        return False
+    is_plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+    return (
+        is_plain
+        and 0 < tensor.nbytes <= _SMALL_BYTES
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    )
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

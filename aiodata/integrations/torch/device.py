@@ -25,6 +25,8 @@ from aiodata.plan.tree import past_transparent, walk
 from aiodata.storage.calls import DaemonThread
 
 _ELEMENTS_AHEAD = 2
+_MOST_AHEAD = 32
+_AHEAD_BYTES = 2 << 20
 _KEEP_NOTHING = ("auto_shard", "repeat", "shard", "skip", "take")
 
 
@@ -83,12 +85,22 @@ class _ToDeviceStage(RelayStage):
         self._allocate = partial(pinned_memory, node.device) if node.pins else None
         self._moving: Chunk = []
         self._mover = _Mover(node.device, node.reader_stream)
+        self._reads_ahead = not loses_read_ahead(node)
+
+    def capacity(self) -> int:
+        """Small elements are moved several at a time."""
+        fitting = _AHEAD_BYTES // (self.meter.element_bytes or _AHEAD_BYTES)
+        return max(min(fitting, _MOST_AHEAD) * self._reads_ahead, _ELEMENTS_AHEAD)
+
+    def room(self) -> int:
+        capacity, held = self.capacity(), len(self.channel.items)
+        return capacity - held if 2 * held <= capacity else 0
 
     async def pull(self, want: int, stage: Stage | None = None) -> Chunk:
         with allocating_with(self._allocate):  # the tasks of earlier stages start in here
-            self._moving = chunk = await super().pull(1, stage)
-        if chunk and not _is_on(self._device, element := self.value(chunk[0])):
-            chunk = self.replaced(chunk, [await self._mover.move(element)])
+            self._moving = chunk = await super().pull(min(want, self.capacity() // 2), stage)
+        if chunk and not _is_on(self._device, elements := self.values(chunk)):
+            chunk = self.replaced(chunk, await self._mover.move(elements))
         self._moving = []
         return chunk
 

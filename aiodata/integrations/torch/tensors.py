@@ -39,9 +39,9 @@ def to_torch(
 ) -> Callable[[Dataset[Any]], Dataset[Any]]:
     """For `Dataset.apply`: NumPy values become tensors that share their memory.
 
-    With a `device`, a thread moves each element there, two ahead of the reader; for CUDA from
-    pinned memory, on a stream of its own. A large batch needs no copy on the host if it comes
-    straight from `batch` or from a worker process.
+    With a `device`, a thread moves them there, two elements or 2 MiB ahead of the reader;
+    for CUDA from pinned memory, on a stream of its own. A large batch needs no copy on the host
+    if it comes straight from `batch` or from a worker process.
 
     >>> list(Dataset.range(4).batch(2).apply(to_torch()))
     [tensor([0, 1]), tensor([2, 3])]
