@@ -35,6 +35,7 @@ from aiodata.workers.shipment import Shipment
 
 _WORK_PER_MARK = 40  # times what the last checkpoint took
 _WORK_PER_FORCED_MARK = 10
+_UNMARKED_BYTES = 128 << 10
 _REPLAY_SECONDS = 0.2  # the least work between two checkpoints, where it can simply be done again
 _STATS_SECONDS = 0.5
 _MOST_ROWS = 1 << 16
@@ -155,9 +156,9 @@ class _Copy:
         self._size = 1  # how many rows make a reply
         self._row_seconds = math.inf
         self._mark_seconds = 0.0
-        self._has_marked = False
+        self._mark_bytes = 0
         self._work = 0.0  # since the last checkpoint
-        self._failed_at_mark = 0
+        self._unmarked = self._failed_at_mark = 0
         self._pickles = False
         self._no_checkpoint: str | None = None
         self._opened_at = self._stats_due = 0.0
@@ -214,7 +215,8 @@ class _Copy:
             self._marks.append((0, self._iterator._pipeline._checkpointer.at_end(False), (0, 0)))
             return
         left, last = opening.skip, []
-        while left and (chunk := await self._iterator.next_chunk(min(left, self._most_rows()))):
+        affordable = self._iterator._pipeline.affordable
+        while left and (chunk := await self._iterator.next_chunk(min(left, affordable()))):
             left, last = left - len(chunk), chunk[-1:]
         self._failures.clear()
         if opening.skip:
@@ -245,7 +247,7 @@ class _Copy:
         seconds = job.reply_seconds
         if job.marks_every_reply:
             seconds = max(seconds, _WORK_PER_FORCED_MARK * self._mark_seconds)
-        size = min(self._size, self._most_rows(most_bytes))
+        size = min(self._size, most_bytes // self._row_bytes() or 1)
         async with self._server.turn:
             started = perf_counter()
             while not self._has_news():
@@ -269,13 +271,15 @@ class _Copy:
 
     async def _read_and_mark(self, size: int) -> None:
         while (missing := size - len(self._rows)) > 0:
-            started, step = perf_counter(), self._mark_interval() / self._row_seconds
+            started, before = perf_counter(), len(self._rows)
+            step = min(self._mark_interval() / self._row_seconds, self._most_unmarked())
             try:
-                if not await self._read(len(self._rows) + min(int(step) + 1, missing)):
+                if not await self._read(before + min(int(step) + 1, missing)):
                     return
             finally:
                 self._work += perf_counter() - started
-            if self._work >= self._mark_interval():
+                self._unmarked += len(self._rows) - before
+            if self._work >= self._mark_interval() or self._unmarked > self._most_unmarked():
                 await self._mark()
 
     async def _read(self, total: int) -> bool:
@@ -285,12 +289,9 @@ class _Copy:
             self._ended = not chunk
         return not self._ended
 
-    def _most_rows(self, most_bytes: int | None = None) -> int:
-        pipeline = self._iterator._pipeline
-        if most_bytes is None:
-            return pipeline.affordable()
-        row_bytes = pipeline.host.root.meter.element_bytes if pipeline.host.root else 0
-        return most_bytes // (row_bytes + _OBJECT_BYTES) or 1
+    def _row_bytes(self) -> int:
+        root = self._iterator._pipeline.host.root
+        return (root.meter.element_bytes if root else 0) + _OBJECT_BYTES
 
     # Checkpoints.
 
@@ -299,6 +300,11 @@ class _Copy:
             return 0.0
         least = _REPLAY_SECONDS if self._job.replays else 0.0
         return max(_WORK_PER_MARK * self._mark_seconds, least)
+
+    def _most_unmarked(self) -> float:
+        """The consumer's checkpoint may have to hold so many rows."""
+        most_bytes = max(_UNMARKED_BYTES, _WORK_PER_MARK * self._mark_bytes)
+        return math.inf if self._job.replays else most_bytes // self._row_bytes()
 
     def _is_marked(self) -> bool:
         return bool(self._marks) and self._marks[-1][0] == len(self._rows)
@@ -312,13 +318,12 @@ class _Copy:
         return fingerprint(self._rows[-1]), self._failed() - self._failed_at_mark
 
     async def _mark(self) -> None:
-        check, started = self._check(), thread_time()
+        check, started, is_first = self._check(), thread_time(), not self._mark_bytes
         checkpoint = await self._checkpoint() if self._job.can_resume else None
         self._marks.append((len(self._rows), checkpoint, check))
-        self._failed_at_mark += check[1]
+        self._unmarked, self._failed_at_mark = 0, self._failed_at_mark + check[1]
         # The first one also describes the pipeline.
-        self._work, self._mark_seconds = 0.0, (thread_time() - started) * self._has_marked
-        self._has_marked = True
+        self._work, self._mark_seconds = 0.0, 0.0 if is_first else thread_time() - started
         if checkpoint is None:
             self._mark_seconds = self._job.reply_seconds / _WORK_PER_FORCED_MARK
 
@@ -332,6 +337,7 @@ class _Copy:
                     assert pipeline.host.root is not None
                     (snapshot := Snapshot(allow_pickle=self._pickles)).add(pipeline.host.root)
                     data = pipeline._checkpointer._encode(snapshot)
+                self._mark_bytes = len(data)
                 return protocol.PickledCheckpoint(data) if self._pickles else data
             except CheckpointError as error:
                 self._no_checkpoint = str(error) if self._pickles else None

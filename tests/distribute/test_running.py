@@ -192,7 +192,6 @@ def test_a_checkpoint_is_exact_although_functions_draw_their_own_numbers(buffer,
 
 def test_a_checkpoint_holds_no_batch_that_was_only_read_ahead():
     def decode(x):
-        time.sleep(0.004)
         return np.zeros(100_000, np.uint8)
 
     ds = Dataset.range(4000).map(decode).ignore_errors().batch(8).distribute(2)
@@ -350,7 +349,6 @@ def test_a_replay_that_differs_is_an_error_and_no_loss():
 @pytest.mark.parametrize("is_chosen", [bool, None])
 def test_what_later_buffers_hold_is_left_out_of_a_checkpoint_and_made_again(is_chosen):
     def decode(x):
-        time.sleep(0.02)
         return np.full(50_000, x)
 
     rows = Dataset.range(1, 40) if is_chosen is None else Dataset.range(40).filter(is_chosen)

@@ -45,7 +45,7 @@ class VirtualShards(Node):
     """Its input is the plan of the worker's first shard. The others differ only in their index."""
 
     kind = "virtual_shards"
-    declares = Trait.POSITIONAL | Trait.REDEALT | Trait.VIRTUAL_SHARDS
+    declares = Trait.POSITIONAL | Trait.REDEALT | Trait.VIRTUAL_SHARDS | Trait.PASSES_COLUMNS
     count: int = argument("virtual_shards")
     workers: int = tuning("num_workers")
     index: int = tuning()
