@@ -31,6 +31,7 @@ if _typing.TYPE_CHECKING:
     from aiodata.io.state_files import save_checkpoint as save_checkpoint
     from aiodata.io.writing.consuming import write as write
     from aiodata.io.writing.roll import Roll as Roll
+    from aiodata.operators.event_time import Window as Window
     from aiodata.options import AutoShardPolicy as AutoShardPolicy
     from aiodata.options import AutotuneOptions as AutotuneOptions
     from aiodata.options import DistributeOptions as DistributeOptions
@@ -114,6 +115,7 @@ else:
         "plan.calls.rate_limit": ["RateLimit"],
         "plan.calls.retry": ["Retry"],
         "sink": ["Sink"],
+        "operators.event_time": ["Window"],
         "io.writing.consuming": ["write"],
         "io.writing.roll": ["Roll"],
         "engine.failures": ["Failure"],

@@ -1,6 +1,14 @@
 """Operator and Source: what to write for a stage or a source of your own."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar, cast
 
 In = TypeVar("In")
@@ -15,6 +23,12 @@ class MadeFrom(NamedTuple):
     output: Any
     inputs: list[Any]
     keep: bool
+
+
+class LargeState(NamedTuple):
+    """For `get_state`. `make(allow_pickle)` gives the state, on a thread, while the stage rests."""
+
+    make: Callable[[bool], Any]
 
 
 class _Recording:
@@ -66,7 +80,8 @@ class Operator(_Recording, Generic[In, Out]):
     _timer: float | None = None  # seconds, until the engine has taken them up
     _let_go: list[Any] | None = None  # None unless a source waits to hear of the inputs
     _partition: Callable[[], Hashable] | None = None
-    _partitions: Callable[[], Iterable[Hashable]] | None = None
+    _partitions: Callable[[], Mapping[Hashable, bool]] | None = None
+    _culprit: tuple[Any, ...] = ()
 
     def process(self, element: In) -> Outputs[Out]:
         """Takes one element, and gives any number of outputs. A call that raises gives none."""
@@ -122,7 +137,10 @@ class Operator(_Recording, Generic[In, Out]):
     # For its methods to call.
 
     def set_timer(self, seconds: float | None) -> None:
-        """Has `on_timer` called once, after so long. It replaces the last timer; None cancels."""
+        """Has `on_timer` called once, after so long. It replaces the last timer; None cancels.
+
+        In `flush`, 0 has `flush` called again, so that it can give many outputs in parts.
+        """
         self._timer = float("inf") if seconds is None else seconds
 
     def made_from(self, output: Out, inputs: Iterable[In], *, keep: bool = False) -> Out:
@@ -135,12 +153,16 @@ class Operator(_Recording, Generic[In, Out]):
             self._let_go += inputs
 
     def input_partition(self) -> Hashable:
-        """In `process`: the partition that the element came from; None if its source has none."""
+        """In `process`: the partition that the element came from, or None if that is not known."""
         return self._partition and self._partition()
 
-    def source_partitions(self) -> list[Hashable]:
-        """All partitions that the sources are reading, named as `input_partition` names them."""
-        return list(self._partitions()) if self._partitions else []
+    def source_partitions(self) -> Mapping[Hashable, bool]:
+        """For each partition that the sources read: whether more of its elements are on the way."""
+        return self._partitions() if self._partitions else {}
+
+    def blame(self, element: In) -> None:
+        """Before `on_timer` or `flush` raises: says which earlier input is the `Failure`'s."""
+        self._culprit = (element,)
 
     def stop(self) -> None:
         """Call this in `process` to take no more input. `flush` follows, and the stream ends."""
@@ -170,6 +192,26 @@ class Source(_Recording, Generic[Out]):
     lag: int | None = None
     """How many elements wait at the service. Keep it current, and `stats()` shows it."""
 
+    endless: bool = False
+    """Whether `read` never gives None. A writer's job over it is then never finished."""
+
+    _on_flush: Callable[[], None] | None = None
+
+    def identity(self) -> Hashable:
+        """Equal for sources that take their elements from one queue, so that each gets only some.
+
+        Reading two such sources with different filters is refused.
+        """
+        return None
+
+    def request_flush(self) -> None:
+        """Call this when no more can come until earlier elements are acknowledged.
+
+        Batches then go out short, and writers commit, until `read` gives an element again.
+        """
+        if self._on_flush is not None:
+            self._on_flush()
+
     def shard(self, num_workers: int, index: int) -> None:
         """Makes it read only this worker's share. `auto_shard` calls it, before `set_state`."""
         raise NotImplementedError(f"{type(self).__name__} does not define shard()")
@@ -182,13 +224,18 @@ class Source(_Recording, Generic[Out]):
         """All that it is reading, also the quiet ones."""
         return ()
 
+    def is_behind(self, partition: Hashable) -> bool:
+        """Whether elements of it wait at the service. If so, windows do not take it for quiet."""
+        return bool(self.lag)
+
     async def open(self) -> None:
         """Connects. It runs on the pipeline's loop, after `set_state` and before any `read`."""
 
     async def read(self) -> Sequence[Out] | None:
         """The next elements, as many as suits the source, or None at the end.
 
-        After an empty list it is called again at once. Closing or draining may cancel it.
+        After an empty list it is called again at once. Closing or draining may cancel it. If it
+        catches that and returns what it has already taken, a drain still delivers those.
         """
         raise NotImplementedError(f"{type(self).__name__} must define read()")
 

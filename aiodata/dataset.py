@@ -14,6 +14,7 @@ from collections.abc import (
     Sequence,
 )
 from concurrent.futures import Executor
+from datetime import datetime, timedelta
 from functools import partial
 from typing import (
     TYPE_CHECKING,
@@ -73,6 +74,7 @@ from aiodata.plan.tree import find, make_room
 if TYPE_CHECKING:
     from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator, SyncDatasetIterator
     from aiodata.engine.running.pipeline import OpenPipeline
+    from aiodata.operators.event_time import Window
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -491,12 +493,56 @@ class Dataset(HasPlan, Generic[T_co]):
         settings = _map_settings(
             num_parallel_calls, deterministic, executor, window, retries, timeout
         )
-        if resource is not None and not callable(resource):
-            raise TypeError(
-                f"resource must be a function that returns a context manager, got {resource!r}"
-            )
-        settings |= {"key_of": Function.plain("key", key), "limits": checked_limits(limits)}
-        return self._then(Map, fn=fn, name=name, resource=resource, **settings)
+        return self._then(
+            Map, fn=fn, name=name, **settings, **_call_settings(key, limits, resource)
+        )
+
+    def map_batches(
+        self,
+        fn: Callable[..., Iterable[U] | Awaitable[Iterable[U]]],
+        batch_size: int,
+        num_parallel_calls: int | None = None,
+        *,
+        max_wait: float | None = None,
+        cost: Callable[..., float] | None = None,
+        deterministic: bool | None = None,
+        executor: ExecutorChoice = None,
+        window: int | None = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        key: Callable[..., object] | None = None,
+        limits: Sequence[RateLimit] = (),
+        resource: Callable[[], object] | None = None,
+        name: str | None = None,
+    ) -> Dataset[U]:
+        """A `map` whose `fn` takes a list of elements, and gives one result for each.
+
+        After its retries, a failing batch is halved until the culprits stand alone, and only they
+        fail. If four lone elements fail in a row, the service counts as down: batches then fail
+        whole, each element by itself, until a call succeeds.
+
+        - `batch_size`: the most elements in a call. With `cost`, the most that their
+          `cost(element)` may add up to; one that costs more goes alone.
+        - `max_wait`: sends a batch that many seconds after its first element, full or not. Unset,
+          it is 0.1 after a broker, an `Inbox` or `follow=True`, and endless elsewhere.
+        - The others are those of `map`. `window`, `key` and a limit's `cost` go by elements.
+
+        >>> list(Dataset.range(5).map_batches(lambda xs: [x / len(xs) for x in xs], 4))
+        [0.0, 0.25, 0.5, 0.75, 4.0]
+        """
+        from aiodata.engine.stages.map_batches import MapBatches
+
+        settings = _map_settings(
+            num_parallel_calls, deterministic, executor, window, retries, timeout
+        )
+        return self._then(
+            MapBatches,
+            call=Map(fn=Function.of("fn", fn), **settings, **_call_settings(key, limits, resource)),
+            size=check.integer("batch_size", batch_size, 1),
+            max_wait=check.optional_seconds("max_wait", max_wait, allow_zero=True),
+            cost_of=Function.plain("cost", cost),
+            name=name,
+        )
 
     @overload
     def random_map(
@@ -616,10 +662,14 @@ class Dataset(HasPlan, Generic[T_co]):
         initial_state: S,
         scan_func: Callable[[S, T_co], tuple[S, U] | Awaitable[tuple[S, U]]],
         *,
+        key: Callable[..., object] | None = None,
+        ttl: float | None = None,
         name: str | None = None,
     ) -> Dataset[U]:
         """A map with memory: `scan_func(state, element)` returns `(new state, output)`.
 
+        Each `key(element)` has a state of its own, from a copy of `initial_state`. It starts anew
+        after `ttl` seconds without an element, which also pass between a checkpoint and its resume.
         An output must not be an object that a later call changes.
 
         >>> list(Dataset.range(1, 5).scan(0, lambda total, x: (total + x, total + x)))
@@ -627,8 +677,57 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         from aiodata.operators.scan import Scan
 
-        fn = Function.of("scan_func", scan_func)
-        return self._then(Scan, initial=initial_state, fn=fn, name=name)
+        fn, key_of = Function.of("scan_func", scan_func), Function.plain("key", key)
+        ttl = check.optional_seconds("ttl", ttl)
+        return self._then(Scan, initial=initial_state, fn=fn, key_of=key_of, ttl=ttl, name=name)
+
+    def reduce_by_time(
+        self,
+        initial: S,
+        fn: Callable[[S, T_co], S | Awaitable[S]],
+        *,
+        time: Callable[..., float | datetime],
+        size: float | timedelta | None = None,
+        step: float | timedelta | None = None,
+        gap: float | timedelta | None = None,
+        key: Callable[..., object] | None = None,
+        lateness: float | timedelta = 0,
+        idle: float | timedelta | None = None,
+        on_late: Callable[..., object] | None = None,
+        name: str | None = None,
+    ) -> Dataset[Window]:
+        """A `Window` for each `key(element)` and span of `time(element)`, ordered by their ends.
+
+        Its value is folded with `fn(value, element)`, from a copy of `initial`. Times are seconds
+        or `datetime`s. The end of the data closes every window.
+
+        - `size`: windows of that many seconds, one after another, or one every `step`.
+        - `gap`: sessions, each ended by that long a pause. A session keeps its elements until it
+          closes, and `fn` then gets them in the order of their times.
+        - `lateness`: a window closes once every partition of the source is this far past its end.
+        - `idle`: a partition that has been quiet for so long is not waited for. When all are, every
+          window closes, also the present one. So make it longer than `size`, or than `gap`.
+        - `on_late`: gets each element that a closed window has missed; those of its windows that
+          are still open count it. Without this, such an element fails.
+
+        >>> [*Dataset.from_iterable([1, 70, 59]).reduce_by_time(
+        ...     0, lambda count, _: count + 1, time=float, size=60, lateness=15)]
+        [Window(key=None, start=0, end=60, value=2), Window(key=None, start=60, end=120, value=1)]
+        """
+        from aiodata.operators.event_time import ReduceByTime, seconds
+
+        spans = {"size": size, "step": step, "gap": gap, "idle": idle}
+        return self._then(
+            ReduceByTime,
+            initial=initial,
+            fn=Function.of("fn", fn),
+            time_of=Function.plain("time", time) or Function.of("time", time),
+            key_of=Function.plain("key", key),
+            lateness=seconds("lateness", lateness, allow_zero=True),
+            on_late=Function.optional("on_late", on_late),
+            name=name,
+            **{argument: seconds(argument, value) for argument, value in spans.items()},
+        )
 
     def through(
         self, make_operator: Callable[[], Operator[T_co, U]], *, name: str | None = None
@@ -810,10 +909,10 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> [list(window) for window in Dataset.range(4).window(2, shift=1, drop_remainder=True)]
         [[0, 1], [1, 2], [2, 3]]
         """
-        from aiodata.operators.window import Window
+        from aiodata.operators import window
 
         return self._then(
-            Window,
+            window.Window,
             size=check.integer("size", size, 1),
             shift=check.integer("shift", size if shift is None else shift, 1),
             stride=check.integer("stride", stride, 1),
@@ -1535,6 +1634,15 @@ def _map_settings(
         "retry": retry if retry.retries or retry.wait else None,
         "timeout": check.optional_seconds("timeout", timeout),
     }
+
+
+def _call_settings(key: Any, limits: Any, resource: Any) -> dict[str, Any]:
+    if resource is not None and not callable(resource):
+        raise TypeError(
+            f"resource must be a function that returns a context manager, got {resource!r}"
+        )
+    key_of = Function.plain("key", key)
+    return {"key_of": key_of, "limits": checked_limits(limits), "resource": resource}
 
 
 def _executor(choice: Any) -> Any:

@@ -27,6 +27,7 @@ def read_lines(
     *,
     encoding: str | None = None,
     newline: str | None = None,
+    follow: bool = False,
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -39,6 +40,9 @@ def read_lines(
     text is UTF-8 unless a byte-order mark or `encoding` says otherwise. LF and CRLF end a line, and
     CR does in a file that has neither. `newline` names the only line end, or is "any" for all.
 
+    With `follow=True`, every reader goes on without end: with new files once they are whole, and
+    with whole lines that are appended, also across a rotation. The place may be empty at first.
+
     >>> import aiodata, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "a.txt")
@@ -49,7 +53,7 @@ def read_lines(
     from aiodata.formats.lines import Lines
 
     file_format = Lines(encoding, max_record_bytes, newline)
-    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+    return _read(files, file_format, follow, compression, num_parallel_reads, storage_options, name)
 
 
 def read_jsonl(
@@ -58,6 +62,7 @@ def read_jsonl(
     encoding: str | None = None,
     json_array: bool | None = None,
     partitioning: Partitioning = "infer",
+    follow: bool = False,
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -79,7 +84,9 @@ def read_jsonl(
     from aiodata.formats.jsonl import Jsonl
 
     table = Jsonl(encoding, json_array, max_record_bytes)
-    return _read(files, table, compression, num_parallel_reads, storage_options, name, partitioning)
+    return _read(
+        files, table, follow, compression, num_parallel_reads, storage_options, name, partitioning
+    )
 
 
 def read_csv(
@@ -99,6 +106,7 @@ def read_csv(
     comment: str | None = None,
     partitioning: Partitioning = "infer",
     encoding: str | None = None,
+    follow: bool = False,
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -152,7 +160,9 @@ def read_csv(
         comment,
         checks_header=header is None,
     )
-    return _read(files, table, compression, num_parallel_reads, storage_options, name, partitioning)
+    return _read(
+        files, table, follow, compression, num_parallel_reads, storage_options, name, partitioning
+    )
 
 
 def read_parquet(
@@ -162,6 +172,7 @@ def read_parquet(
     values: Literal["python", "numpy"] = "python",
     fill_null: Any = None,
     partitioning: Partitioning = "infer",
+    follow: bool = False,
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -189,7 +200,9 @@ def read_parquet(
     table = Parquet(
         arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null)
     )
-    return _read(files, table, compression, num_parallel_reads, storage_options, name, partitioning)
+    return _read(
+        files, table, follow, compression, num_parallel_reads, storage_options, name, partitioning
+    )
 
 
 def read_arrow(
@@ -199,6 +212,7 @@ def read_arrow(
     values: Literal["python", "numpy"] = "python",
     fill_null: Any = None,
     partitioning: Partitioning = "infer",
+    follow: bool = False,
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -220,12 +234,15 @@ def read_arrow(
     from aiodata.formats.arrow.reader import Arrow
 
     table = Arrow(arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null))
-    return _read(files, table, compression, num_parallel_reads, storage_options, name, partitioning)
+    return _read(
+        files, table, follow, compression, num_parallel_reads, storage_options, name, partitioning
+    )
 
 
 def read_tfrecord(
     files: Files | Dataset[Any],
     *,
+    follow: bool = False,
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -244,12 +261,13 @@ def read_tfrecord(
     from aiodata.formats.tfrecord import TFRecord
 
     file_format = TFRecord(max_record_bytes)
-    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+    return _read(files, file_format, follow, compression, num_parallel_reads, storage_options, name)
 
 
 def read_webdataset(
     files: Files | Dataset[Any],
     *,
+    follow: bool = False,
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -268,7 +286,7 @@ def read_webdataset(
     from aiodata.formats.webdataset import WebDataset
 
     file_format = WebDataset(max_record_bytes)
-    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+    return _read(files, file_format, follow, compression, num_parallel_reads, storage_options, name)
 
 
 def read_fixed_length(
@@ -277,6 +295,7 @@ def read_fixed_length(
     header_bytes: int = 0,
     footer_bytes: int = 0,
     *,
+    follow: bool = False,
     compression: str | None = "infer",
     num_parallel_reads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -295,7 +314,7 @@ def read_fixed_length(
     from aiodata.formats.fixed_length import FixedLength
 
     file_format = FixedLength(record_bytes, header_bytes, footer_bytes, max_record_bytes)
-    return _read(files, file_format, compression, num_parallel_reads, storage_options, name)
+    return _read(files, file_format, follow, compression, num_parallel_reads, storage_options, name)
 
 
 def _fills(fill_null: Any) -> Any:
@@ -316,6 +335,7 @@ def _fills(fill_null: Any) -> Any:
 def _read(
     files: Files | Dataset[Any],
     file_format: Format,
+    follow: bool,
     compression: str | None,
     num_parallel_reads: int | None,
     storage_options: Mapping[str, Any] | None,
@@ -326,6 +346,12 @@ def _read(
     compression = check_compression(compression)
     reads = arguments.parallelism(num_parallel_reads, "num_parallel_reads")
     given = files._node if isinstance(files, Dataset) else files
+    if arguments.flag("follow", follow):
+        from aiodata.io.reading.following import followed
+
+        return Dataset(
+            followed(given, file_format, compression, storage_options, partitioning, name)
+        )
     names, file_format = reader_input(given, file_format, partitioning, storage_options)
     return Dataset(
         Read(

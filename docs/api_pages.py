@@ -14,6 +14,7 @@ MODULES = {
     "aiodata.integrations.kafka": "Kafka",
     "aiodata.integrations.nats": "NATS",
     "aiodata.integrations.redis": "Redis",
+    "aiodata.integrations.sql": "SQL",
     "aiodata.integrations.otel": "OpenTelemetry",
 }
 INTERNAL = "lease, most_workers"  # what the engine calls on an executor
@@ -83,7 +84,7 @@ def directive(name):
         return f".. autofunction:: {name}"
     if issubclass(value, BaseException):
         return f".. autoexception:: {name}\n   :show-inheritance:"
-    made_for_you = name.endswith(("Iterator", "Stats", "Failure", "Policy"))
+    made_for_you = name.endswith(("Iterator", "Stats", "Failure", "Policy", "Window"))
     # autodoc takes the field Retry.on for an alias of its default.
     members = "   :members:\n   :inherited-members: int\n   :exclude-members: on\n"
     return f".. autoclass:: {name}{'()' if made_for_you else ''}\n{members}"

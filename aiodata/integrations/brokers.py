@@ -1,12 +1,17 @@
-"""What the sources and writers of Kafka, NATS and Redis share."""
+"""What the sources and writers of Kafka, NATS, Redis and SQL share."""
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable, Callable, Iterator
+from time import monotonic
 from typing import Any, Literal, TypeVar
+
+import anyio
 
 from aiodata import CheckpointError, DataLossError, Dataset, DatasetIterator, Sink, Source
 from aiodata.arguments import choice
+from aiodata.errors import describe
 from aiodata.log import logger
 
 T = TypeVar("T")
@@ -17,6 +22,7 @@ Position = Literal["broker", "checkpoint"]
 QUIET_SECONDS = 1.0  # how long one read waits for a message
 LAG_SECONDS = 1.0  # the broker is asked this often, since a stalled pipeline does not read
 _FINISH_SECONDS = 1.0
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.05, 1.0
 _STATE_VERSION = 1
 
 
@@ -49,6 +55,27 @@ def check_state(state: dict[str, Any], source: str) -> None:
         raise CheckpointError(
             f"the checkpoint holds a position in {state['source']}, but this reads {source}"
         )
+
+
+async def reconnecting(
+    service: str,
+    command: Callable[[], Awaitable[T]],
+    may_pass: Callable[[Exception], bool],
+    patience: float | None,
+) -> T:
+    """Tries again for `patience` seconds from the first fault; for ever if that is None."""
+    give_up_at, backoff = None, _FIRST_BACKOFF_SECONDS
+    while True:
+        try:
+            return await command()
+        except Exception as error:
+            if give_up_at is None:
+                give_up_at = math.inf if patience is None else monotonic() + patience
+            if not may_pass(error) or monotonic() >= give_up_at:
+                raise
+            logger.warning("%s: trying again in %.2f s after %s", service, backoff, describe(error))
+        await anyio.sleep(backoff)
+        backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
 
 
 async def finishing(work: Awaitable[T]) -> T:

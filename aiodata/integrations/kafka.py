@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -27,6 +27,7 @@ try:
         TopicPartition,
         errors,
     )
+    from aiokafka.admin import AIOKafkaAdminClient
 except ImportError as error:
     raise ImportError("Kafka needs aiokafka: pip install aiokafka") from error
 
@@ -36,6 +37,7 @@ _REQUEST_SECONDS = 5.0  # aiokafka would try a request for ever, and hold up a r
 _RETRY_SECONDS = 0.1
 _REJOIN_SECONDS = 5.0  # a rebalance allows this long beyond the handover
 _REBALANCE_MS = 300_000  # the default of Kafka's own client
+_WORKERS = "aiodata workers="
 _READ_SECONDS = 0.5  # of work in one read, since a rebalance or a drain waits for it
 
 _partition_of = attrgetter("partition")
@@ -164,6 +166,7 @@ class _Topic(BrokerSource[Any]):
     """Reads the partitions that a subclass takes, and commits their offsets in the background."""
 
     ack_order = _partition_of
+    _note = ""  # is committed with each offset
 
     def __init__(
         self,
@@ -182,6 +185,7 @@ class _Topic(BrokerSource[Any]):
         self._commit_every = commit_every
         self._progress: dict[int, _Progress] = {}  # also of lost partitions, which may come back
         self._owned: set[int] = set()
+        self._lags: dict[int, int] = {}
         self._size = 1.0  # of the next read
         self._read_at = monotonic()
         self._committing = asyncio.Lock()
@@ -281,13 +285,16 @@ class _Topic(BrokerSource[Any]):
         self._count_lag()
 
     def _count_lag(self) -> None:
-        lag = 0
+        self._lags = {}
         for place in self._consumer.assignment():
             if place.partition in self._owned:
                 progress = self._progress[place.partition]
                 end = max(progress.end, self._consumer.last_stable_offset(place) or 0)
-                lag += max(0, end - progress.read)
-        self.lag = lag
+                self._lags[place.partition] = max(0, end - progress.read)
+        self.lag = sum(self._lags.values())
+
+    def is_behind(self, partition: Any) -> bool:
+        return self._lags.get(partition) != 0
 
     async def _commit_when_due(self) -> None:
         await self._commit_due.wait()
@@ -303,7 +310,9 @@ class _Topic(BrokerSource[Any]):
             try:
                 if offsets:
                     with anyio.fail_after(_REQUEST_SECONDS):
-                        await self._consumer.commit(offsets)
+                        await self._consumer.commit(
+                            {p: (at, self._note) for p, at in offsets.items()}
+                        )
             except (errors.CommitFailedError, TimeoutError) as error:
                 self._commit_failed(error.__cause__ or error)
                 return False
@@ -324,6 +333,14 @@ class KafkaMember(_Topic, ConsumerRebalanceListener):  # type: ignore[misc]
         self._handover = handover
         self._expelled = False
         self._changed = asyncio.Event()
+
+    def identity(self) -> Hashable:
+        return (
+            "kafka",
+            *self._settings["bootstrap_servers"],
+            self._topic,
+            self._settings["group_id"],
+        )
 
     async def _connect(self) -> None:
         self._consumer.subscribe([self._topic], listener=self)
@@ -367,6 +384,8 @@ class KafkaMember(_Topic, ConsumerRebalanceListener):  # type: ignore[misc]
         if not self._owned:
             return
         self.record("rebalanced")
+        if self._handover is None:
+            self.request_flush()
         if (seconds := self._handover) is None:
             allowed = self._settings["rebalance_timeout_ms"] / 1000
             seconds = max(allowed - _REJOIN_SECONDS, allowed / 2)
@@ -416,9 +435,9 @@ class KafkaMember(_Topic, ConsumerRebalanceListener):  # type: ignore[misc]
         if shared and self._handover is None and not self._closing:
             raise AiodataError(
                 f"the partitions {shared} of {self._topic!r} went to another consumer while their "
-                "records were in work here. If a stage held them back, give it a timeout. If the "
-                "event loop was blocked, use open(background=True). If calls take that long, "
-                "raise rebalance_timeout_ms. To let two consumers have one record, pass handover="
+                "records were in work here. If the event loop was blocked, use "
+                "open(background=True). If calls take that long, raise rebalance_timeout_ms. To "
+                "let two consumers have one record, pass handover="
             )
 
 
@@ -435,7 +454,7 @@ class KafkaPosition(_Topic):
         return int(element.partition)
 
     def partitions(self) -> list[int]:
-        return sorted(self._owned)
+        return sorted(self._progress)
 
     def _name(self) -> str:
         return f"the Kafka topic {self._topic!r} as worker {self._index} of {self._num_workers}"
@@ -452,8 +471,32 @@ class KafkaPosition(_Topic):
     async def _connect(self) -> None:
         self._consumer.assign([self._place(0)])  # so that starting looks the topic up
         await _start(self._consumer)
+        self._note = f"{_WORKERS}{self._num_workers}"
+        if not self._known:
+            await self._check_number_of_workers()
         await self._take_share()
+        await self._look_at_ends()
         self._is_new = True
+
+    async def _check_number_of_workers(self) -> None:
+        """An added worker has no checkpoint to tell it that others have read its partitions."""
+        known = inspect.signature(AIOKafkaAdminClient).parameters
+        admin = AIOKafkaAdminClient(**{k: v for k, v in self._settings.items() if k in known})
+        places = list(map(self._place, self._consumer.partitions_for_topic(self._topic)))
+        group = self._settings["group_id"]
+        try:
+            await _start(admin)
+            offsets = await admin.list_consumer_group_offsets(group, partitions=places)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await admin.close()
+        for note in {each.metadata or "" for each in offsets.values()} - {self._note}:
+            if note.startswith(_WORKERS):
+                raise CheckpointError(
+                    f"the group {group!r} has read {self._topic!r} with the number of workers "
+                    f"{note.removeprefix(_WORKERS)}, not {self._num_workers}, and each one's state "
+                    "belongs to its partitions. Keep that number, or give a new job a new group"
+                )
 
     async def _take_share(self) -> None:
         every = self._consumer.partitions_for_topic(self._topic)

@@ -6,8 +6,9 @@ import dataclasses
 import math
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import zip_longest
 from time import monotonic
 from typing import Any
 
@@ -26,6 +27,7 @@ try:
         NoStreamResponseError,
         NotFoundError,
         ServiceUnavailableError,
+        TooManyStalledMsgsError,
     )
 except ImportError as error:
     raise ImportError("NATS needs nats-py: pip install nats-py") from error
@@ -37,6 +39,7 @@ _SHORTEST_WAIT_SECONDS = 0.001  # the least max_expires that a server allows
 _PROBE_SECONDS = 5.0  # how often a fetch tries to ask for more again
 _ANSWER_SECONDS = 2.0
 _BACKOFF_SECONDS = 0.1
+_AT_ONCE = 1000
 _YEAR_SECONDS = 365 * 24 * 3600
 _MESSAGE_ID = "Nats-Msg-Id"
 _OURS = "aiodata keeps this consumer's position in a checkpoint"
@@ -235,12 +238,14 @@ class NatsMember(_Consumer):
 
     ack_order = "any"
 
+    def identity(self) -> Hashable:
+        return self._js, self._stream, self._consumer
+
     async def _open(self) -> None:
         self._in_work: dict[int, Msg] = {}  # by number in the stream
         self._old: list[Msg] = []
-        self._is_stalled = False
-        # Options.max_unacked is the limit by default, since batches know of it.
         info = await self._subscribe(max_ack_pending=self._config.max_ack_pending or -1)
+        self._most_pending = info.config.max_ack_pending or 0
         lease = min([info.config.ack_wait or 30.0, *(info.config.backoff or ())])
         self._every(lease / 4, self._renew_leases)
         self._every(brokers.LAG_SECONDS, self._look_at_lag)
@@ -253,6 +258,8 @@ class NatsMember(_Consumer):
             )
 
     async def _read(self) -> list[Msg]:
+        if 0 < self._most_pending <= len(self._in_work):
+            self.request_flush()
         return [message for message in await self._fetch() if self._admit(message)]
 
     def _admit(self, message: Msg) -> bool:
@@ -266,13 +273,8 @@ class NatsMember(_Consumer):
         return True
 
     async def _found_nothing(self, info: ConsumerInfo) -> None:
-        if 0 < (info.config.max_ack_pending or 0) <= len(self._in_work) and not self._is_stalled:
-            self._is_stalled = True
-            logger.warning(
-                "nats: %d messages are in work, which is the max_ack_pending of consumer %r, so "
-                "no more come. Raise it, or set Options.max_unacked to it",
-                *(len(self._in_work), self._consumer),
-            )
+        if 0 < (info.config.max_ack_pending or 0) <= info.num_ack_pending:
+            self.request_flush()  # other readers have the rest
 
     async def _renew_leases(self) -> None:
         with contextlib.suppress(errors.Error):  # `read` and `ack` meet it too, if it lasts
@@ -478,13 +480,33 @@ class _Writer(BrokerSink):
             await asyncio.sleep(_BACKOFF_SECONDS)
 
     async def _try(self, unsent: list[_Outgoing]) -> list[tuple[_Outgoing, BaseException]]:
-        """Gives those that were not stored. `publish_async` would never report a refusal."""
+        """Gives those that were not stored."""
+        for start in range(0, len(unsent), _AT_ONCE):
+            if left := await self._send_quickly(unsent[start : start + _AT_ONCE]):
+                unsent = left + unsent[start + _AT_ONCE :]
+                break
+        else:
+            return []
         sends = [
             self._js.publish(subject, data, _ANSWER_SECONDS, headers=headers)
             for subject, data, headers in unsent
         ]
         answers = zip(unsent, await asyncio.gather(*sends, return_exceptions=True), strict=True)
         return [(message, each) for message, each in answers if isinstance(each, BaseException)]
+
+    async def _send_quickly(self, unsent: list[_Outgoing]) -> list[_Outgoing]:
+        """`publish_async` needs no task, but in some versions of nats-py it hides a refusal."""
+        answers: list[asyncio.Future[Any]] = []
+        try:
+            with contextlib.suppress(*_PASSING):
+                for subject, data, headers in unsent:
+                    answers.append(await self._js.publish_async(subject, data, headers=headers))
+                await asyncio.wait(answers, timeout=_ANSWER_SECONDS)
+        except TooManyStalledMsgsError:
+            raise asyncio.CancelledError from None  # which the client has turned into that
+        finally:
+            is_stored = [not each.cancel() and not each.exception() for each in answers]
+        return [message for message, done in zip_longest(unsent, is_stored) if not done]
 
     async def _may_pass(self, error: BaseException, subject: str) -> bool:
         if isinstance(error, APIError):

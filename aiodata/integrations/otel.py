@@ -47,6 +47,11 @@ def _settings(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
         yield (0 if value == "inline" else value), {"aiodata.setting": setting}
 
 
+def _lag(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
+    if stage.lag is not None:
+        yield stage.lag, {}
+
+
 _COUNTERS = (
     ("aiodata.stage.elements", _elements, "{element}", "Elements that a stage has given"),
     ("aiodata.stage.time", _time, "s", "Time spent working, starved and blocked"),
@@ -55,6 +60,7 @@ _COUNTERS = (
 _GAUGES = (
     ("aiodata.stage.queue_fill", _fill, "1", "How full a stage's buffer has been, on average"),
     ("aiodata.stage.setting", _settings, "1", "What AUTOTUNE has chosen"),
+    ("aiodata.stage.lag", _lag, "{message}", "Messages that wait at a source's broker"),
 )
 
 

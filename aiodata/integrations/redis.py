@@ -1,10 +1,9 @@
 """Redis streams: a source on a consumer group, and a writer. Both run on redis-py."""
 
-import asyncio
 import contextlib
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 from aiodata import AiodataError, Dataset, arguments, write
 from aiodata.integrations import brokers
 from aiodata.integrations.brokers import BrokerSink, BrokerSource, Position, Readable, checked_name
-from aiodata.log import logger
 
 try:
     from redis import VERSION, exceptions
@@ -24,8 +22,6 @@ __all__ = ["Entry", "read_stream", "write_stream"]
 
 T = TypeVar("T")
 
-_FIRST_BACKOFF_SECONDS = 0.05
-_LONGEST_BACKOFF_SECONDS = 1.0
 _LEASE_SECONDS = 60.0
 _IDS_AT_ONCE = 1000
 _CONNECTION_ARGUMENTS = ("XREADGROUP",) if VERSION[:2] < (5, 3) else ()
@@ -122,19 +118,10 @@ def _checked_client(client: Any) -> Redis:
 
 
 async def _reconnecting(command: Callable[[], Awaitable[T]], patience: float | None) -> T:
-    give_up_at, backoff = None, _FIRST_BACKOFF_SECONDS
-    while True:
-        try:
-            return await command()
-        except _PASSING as error:
-            if give_up_at is None:
-                give_up_at = math.inf if patience is None else monotonic() + patience
-            if isinstance(error, _LASTING) or monotonic() >= give_up_at:
-                raise
-            kind = type(error).__name__  # its repr leaves out the message
-            logger.warning("redis: trying again in %.2f s after %s: %s", backoff, kind, error)
-        await asyncio.sleep(backoff)
-        backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
+    def may_pass(error: Exception) -> bool:
+        return isinstance(error, _PASSING) and not isinstance(error, _LASTING)
+
+    return await brokers.reconnecting("redis", command, may_pass, patience)
 
 
 async def _execute_once(client: Any, commands: Any) -> list[Any]:
@@ -264,6 +251,11 @@ class RedisMember(_Stream):
         self._old: set[str] = set()  # in work at the last renewal
         self._acknowledged: list[str] = []
         self._skipped = 0
+
+    def identity(self) -> Hashable:
+        settings = self._client.get_connection_kwargs()
+        server = [settings.get(name) for name in ("host", "port", "path", "db")]
+        return "redis", *server[:3], server[3] or 0, self._stream, self._group
 
     async def _open(self) -> None:
         await super()._open()

@@ -5,8 +5,8 @@ from typing import Any
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
-from aiodata.engine.driver.sources import FromSource
 from aiodata.operators.through import Through
+from aiodata.plan.nodes.operator import FromSource
 from aiodata.plan.tree import walk
 from aiodata.testing.comparing import (
     Seen,

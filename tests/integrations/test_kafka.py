@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 
-from aiodata import AiodataError, CheckpointError, DataLossError, Dataset
+from aiodata import AiodataError, CheckpointError, DataLossError, Dataset, Roll, write_jsonl
 from support.brokers import (
     check_totals_outlive_crashes,
     eventually,
@@ -431,3 +431,31 @@ async def test_a_partition_that_was_added_since_the_checkpoint_is_read_from_its_
     async with topic.source(state, auto_offset_reset="latest") as source:
         assert type(source).__name__ == "KafkaPosition"
         assert places(await read_at_least(source, 3)) == [(2, 1), (3, 0), (3, 1)]
+
+
+async def test_a_rebalance_flushes_a_batch_that_would_hold_it_up(topic):
+    await topic.fill(range(10))
+    async with consuming(topic.read().batch(1000, collate=list)) as (it, batches):
+        await until(lambda: it.stats().stages[0].elements == 10)
+        async with consuming(topic.read()):
+            await until(lambda: batches)
+    assert len(batches[0]) == 10
+
+
+async def test_another_number_of_workers_is_refused_also_for_one_without_a_checkpoint(
+    topic, tmp_path
+):
+    async def work(workers, index):
+        offsets = topic.read(position="checkpoint").auto_shard(workers, index)
+        it = offsets.scan(0, lambda n, _: (n + 1, n + 1), key=lambda record: record.key).open()
+        roll = Roll(seconds=0.1)
+        writing = asyncio.ensure_future(write_jsonl(it, tmp_path / f"{index}/part", roll=roll))
+        await until(lambda: writing.done() or (workers == 2 and it.stats().stages[0].elements))
+        it.drain()
+        await writing
+
+    await topic.fill(range(100))
+    await asyncio.gather(work(2, 0), work(2, 1))
+    for index in range(3):
+        with pytest.raises(CheckpointError, match=r"(of 2, .* of 3|workers 2, not 3).*Keep th"):
+            await work(3, index)

@@ -402,3 +402,9 @@ async def test_a_stored_position_of_version_1_is_read(stream):
     async with stream.source(state) as source:
         assert type(source).__name__ == "NatsPosition"
         assert await numbers(source, 1) == [2]
+
+
+async def test_batches_go_out_short_at_the_consumers_max_ack_pending(stream):
+    await stream.fill(12)
+    async with stream.read(max_ack_pending=4).batch(100, collate=list).open() as it:
+        assert [len(await anext(it)) for _ in range(3)] == [4, 4, 4]

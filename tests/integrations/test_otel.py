@@ -7,7 +7,7 @@ import pytest
 from opentelemetry.sdk.metrics import MeterProvider, ObservableCounter
 from opentelemetry.sdk.metrics.export import AggregationTemporality, InMemoryMetricReader
 
-from aiodata import AUTOTUNE, Dataset, Retry
+from aiodata import AUTOTUNE, Dataset, Retry, Source
 from aiodata.integrations.otel import observe
 
 
@@ -157,3 +157,12 @@ def test_the_deltas_of_each_epochs_iterator_add_up(kept):
     provider.shutdown()
     assert min(deltas) >= 0
     assert sum(deltas) == 3 * 1007
+
+
+async def test_a_source_that_knows_its_lag_has_a_gauge(reader, provider):
+    class Behind(Source):
+        lag = 42
+
+    async with Dataset.from_source(Behind, name="behind").map(str).prefetch(0).open() as it:
+        observe(it, meter_provider=provider)
+        assert points(reader, "lag", "aiodata.stage") == {("behind",): 42}

@@ -586,3 +586,8 @@ async def test_a_stored_position_of_version_1_is_read(client, ordered):
     async with ordered(state) as source:
         assert type(source).__name__ == "RedisPosition"
         assert numbers_in(await read_at_least(source, 1)) == [3]
+
+
+async def test_two_readers_of_one_group_with_other_filters_are_refused(numbers):
+    with pytest.raises(AiodataError, match="read twice, with other filters"):
+        Dataset.merge(numbers("one").filter(bool), numbers("two").filter(abs)).open()

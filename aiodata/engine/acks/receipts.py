@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 from aiodata.engine.acks.tickets import Ticket
-from aiodata.engine.acks.tracker import Holdings
+from aiodata.engine.acks.tracker import AckTracker, Holdings
 from aiodata.engine.tasks.atomic import atomic
 from aiodata.errors import AiodataError
 from aiodata.plan.node import Node, Trait
@@ -21,6 +21,8 @@ class Pipeline(Protocol):
     uncommitted: list[Ticket]
 
     def source_waits_for(self, held: Holdings) -> bool: ...
+
+    def all_trackers(self) -> list[AckTracker]: ...
 
     def abort(self, error: BaseException) -> None: ...
 
@@ -97,7 +99,12 @@ class Receipts:
         if on_stall is not None and self._run.source_waits_for(self.unfinished):
             on_stall()
 
+    def is_at_limit(self) -> bool:
+        return any(each.is_blocked_by(self.unfinished) for each in self._run.all_trackers())
+
     def _fail(self) -> None:
+        if not self.is_at_limit():
+            return
         self._run.abort(
             AiodataError(
                 "the source has given Options.max_unacked elements since the last commit. Raise "

@@ -5,6 +5,7 @@ from itertools import repeat
 from typing import Any, Protocol
 
 from aiodata.codec import values as codec
+from aiodata.elements.structure import detach
 from aiodata.engine.tasks.atomic import atomic
 
 _MADE = object()  # stands for the source of a ticket that was made from others
@@ -106,17 +107,22 @@ def partition_of(ticket: Ticket) -> Any:
     return partition
 
 
-def _standalone(value: Any, partition: Any) -> Ticket:
+def _standalone(value: Any, partition: Any, source: Any = _MADE) -> Ticket:
     ticket = Ticket(value, ())
-    ticket.partition = partition
+    ticket.partition, ticket.source = partition, source
     return ticket
+
+
+def _to_plain(ticket: Ticket) -> tuple[Any, ...]:
+    """It keeps its own message, for a `Failure`. Shared ones would be stored many times over."""
+    if ticket.source is _MADE:
+        return ticket.value, partition_of(ticket)
+    return ticket.value, partition_of(ticket), ticket.source
 
 
 def copied(ticket: Ticket, value: Any) -> Ticket:
     """For a checkpoint. No source waits for the copy, since a commit stands for all it holds."""
-    return _standalone(value, partition_of(ticket))
+    return _standalone(value, partition_of(ticket), detach(ticket.source))
 
 
-codec.register(
-    Ticket, "ticket", lambda t: (t.value, partition_of(t)), lambda plain: _standalone(*plain)
-)
+codec.register(Ticket, "ticket", _to_plain, lambda plain: _standalone(*plain))

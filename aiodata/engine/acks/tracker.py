@@ -31,6 +31,7 @@ class AckTracker:
         self.node = node
         self.closed = False
         self.acknowledged = 0
+        self.wants_flush = False  # the source gives no more until it hears of earlier elements
         self.stuck: list[Holdings] = []  # of stages that need more input to let go of these
         self.changed = Signal()
         self.freed = Signal()
@@ -61,8 +62,15 @@ class AckTracker:
         finally:
             self._stalled = False
 
+    def request_flush(self) -> None:
+        self.wants_flush = True
+        self._announce_stall()
+
+    def is_at_limit(self) -> bool:
+        return self._stalled and self.room() <= 0
+
     def _announce_stall(self) -> None:
-        if self._stalled and self.room() <= 0:
+        if self.wants_flush or self.is_at_limit():
             for listener in list(self._run.stall_listeners):
                 listener.notify()
 
@@ -72,10 +80,15 @@ class AckTracker:
 
     def waits_for(self, held: Holdings) -> bool:
         """Whether the source cannot go on until one of these is finished."""
-        if not self._stalled or self.room() > 0 or self._sending or self._tickets.has_finished():
+        is_stalled = self.is_at_limit() or (self.wants_flush and self._tickets)
+        if not is_stalled or self._sending or self._tickets.has_finished():
             return False
         oldest = self._tickets.oldest()
         return any(ticket.is_made_from(oldest) for ticket in held())
+
+    def is_blocked_by(self, held: Holdings) -> bool:
+        """The same at `max_unacked` alone. A source that asks for a flush can do without."""
+        return self.is_at_limit() and self.waits_for(held)
 
     def end(self) -> None:
         """No more will be finished."""

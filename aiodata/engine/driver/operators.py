@@ -10,14 +10,15 @@ from typing import Any, cast
 
 import anyio
 
-from aiodata.contract import defines
+from aiodata.codec.registry import UnsupportedValue
+from aiodata.contract import LargeState, defines
 from aiodata.elements.columns.block import as_rows
 from aiodata.engine.acks.operators import OperatorTickets
 from aiodata.engine.acks.tickets import Ticket, partition_of
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.resharding import Resharder, reshard_inputs, reshards
-from aiodata.engine.core.snapshot import Snapshot, Unfinished
+from aiodata.engine.core.snapshot import Snapshot, Unfinished, needs_pickle
 from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs
 from aiodata.engine.failures import GAP
 from aiodata.engine.stages.batch import SlicingStage
@@ -54,7 +55,8 @@ class OperatorStage(HoldingStage):
         if self.tracked:
             self._tickets = OperatorTickets(operator, resumed=context.saved is not None)
             operator._partition = lambda: partition_of(self._given)
-            operator._partitions = self.partitions
+        operator._partitions = self._source_partitions
+        self._known_partitions: dict[Any, bool] | None = None  # as of the last chunk or timer
         if saved := context.state(node):
             operator.set_state(node.restored(saved))
         self._holds = operator.names_inputs or defines(kind, "held")
@@ -83,6 +85,19 @@ class OperatorStage(HoldingStage):
     def holdings(self) -> Iterable[Any]:
         return self._tickets.held() if self.tracked else ()
 
+    def partitions(self) -> Iterable[Any]:
+        found = super().partitions()
+        if not (self.node.joins_partitions and self.tracked):
+            return found
+        return [((self.node.key, None), bool(self._ready) or any(dict(found).values()))]
+
+    def _source_partitions(self) -> dict[Any, bool]:
+        if self._known_partitions is None:
+            self._known_partitions = dict(super().partitions()) or {
+                None: any(stage.is_calling() for stage in self.upstream.tree())
+            }
+        return self._known_partitions
+
     async def generate(self) -> Chunks:
         operator = self.operator
         while True:
@@ -91,6 +106,9 @@ class OperatorStage(HoldingStage):
             if self._unfinished is not None and (self.run.pauses or self._awaits_aside):
                 await self.run.unpaused()
                 await self.run.call_ended.wait(lambda: not self._awaits_aside)
+            elif self._timed and self._is_due() and self._may_interrupt():
+                self._deadline = math.inf
+                await self._call_without_input(operator.on_timer)
             elif self._unfinished is not None:
                 self._is_finishing = True
                 await self._finish(*self._unfinished)
@@ -100,17 +118,24 @@ class OperatorStage(HoldingStage):
             elif self._unread and not operator._stopped:
                 await self.run.before_calls()
                 self._process_unread()
-            elif self._timed and self._is_due():
-                self._deadline = math.inf
-                await self._call_without_input(operator.on_timer)
             elif chunk := [] if operator._stopped else await self._read():
+                self._known_partitions = None
                 self._accept(chunk)
                 del chunk
             elif chunk is not None or not self._is_due():
                 operator.was_drained = self.run.draining
                 if defines(type(operator), "flush"):
                     await self._call_without_input(operator.flush)
-                self._flushed = chunk is not None
+                if operator._timer == 0:
+                    operator._timer = None
+                else:
+                    self._flushed = chunk is not None
+
+    def _may_interrupt(self) -> bool:
+        """A timer's outputs go before the failure of a later input, but not into a begun call."""
+        if self._unfinished is not None:
+            return isinstance(self._unfinished[1], Exception)
+        return not (self._flushed or self._unread)
 
     def _is_due(self) -> bool:
         now, operator = anyio.current_time(), self.operator
@@ -154,7 +179,7 @@ class OperatorStage(HoldingStage):
 
     def _accept(self, chunk: Chunk) -> None:
         outputs = None
-        if self._takes_chunks and not self.tracked:
+        if self._takes_chunks and not (self.tracked or self.run.pauses):
             may_have_gaps = self.upstream.context.gaps and isinstance(chunk, list)
             if not may_have_gaps or not any(element is GAP for element in chunk):
                 outputs = self.operator.process_many(chunk)
@@ -251,13 +276,17 @@ class OperatorStage(HoldingStage):
 
     async def _call_without_input(self, method: Callable[[], Any]) -> None:
         await self.run.before_calls()
-        held = [] if self._timed else list(self.operator.held())
+        operator, self._known_partitions = self.operator, None
+        held = [] if self._timed else list(operator.held())
         try:
             outputs = await self.run.calling(self._outputs_of(method()))
         except Exception as error:
-            await self.report(held, error, items=self.holdings())
+            culprit, operator._culprit = operator._culprit, ()
+            await self.report(culprit[0] if culprit else held, error, items=self.holdings())
             outputs = []
         self._ready = self._with_tickets(None, outputs)
+        for ticket in self._ready if self.node.joins_partitions and self.tracked else ():
+            ticket.partition = self.node.key, None
 
     async def _outputs_of(self, result: Any) -> Chunk:
         while is_awaitable(result):
@@ -289,13 +318,32 @@ class OperatorStage(HoldingStage):
         held = operator.held_as_input()
         snapshot.hold_at(node.input.key, [Ticket(x, ()) for x in held] if self.tracked else held)
         if defines(type(operator), "get_state"):
-            snapshot.states[node.key] = node.stored(snapshot.kept(operator.get_state()))
+            self._save_state(snapshot)
         if operator._stopped:
             snapshot.ended.append(node.input.key)
             return
         unfinished = self._unfinished[:1] if self._unfinished else ()
         snapshot.hold_at(node.input.key, [*unfinished, *self._unread])
         snapshot.add(self.upstream)
+
+    def _save_state(self, snapshot: Snapshot) -> None:
+        node, state = self.node, self.operator.get_state()
+        if type(state) is not LargeState:
+            snapshot.states[node.key] = node.stored(snapshot.kept(state))
+            return
+        stored = snapshot.states[node.key] = {}
+        allow_pickle = snapshot.allow_pickle
+
+        def make() -> None:
+            try:
+                stored.update(node.stored(state.make(allow_pickle)))
+            except UnsupportedValue as error:
+                raise needs_pickle(node, error.type_name) from error
+
+        if snapshot.copies:
+            make()
+        else:
+            snapshot.blocking_steps.append(make)
 
     async def release(self) -> None:
         if self._unfinished is not None and inspect.iscoroutine(call := self._unfinished[1]):

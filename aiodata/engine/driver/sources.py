@@ -1,7 +1,7 @@
-"""The node of a `Source`, and the one stage that drives any of them."""
+"""The one stage that drives any `Source`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -21,35 +21,9 @@ from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.group import HostedTaskGroup
 from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import CheckpointError
-from aiodata.fields import NO_EFFECT
-from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.nodes.operator import FromSource
 from aiodata.plan.nodes.shard import SourceShard
-
-
-@plan_node
-class FromSource(Node):
-    kind = "from_source"
-    make: Callable[[], Source[Any]]
-    source_type: type[Source[Any]]
-    share: tuple[int, int] | None = field(default=None, metadata=NO_EFFECT)  # workers, and index
-
-    @property
-    def label(self) -> str:
-        return self.name or f"{self.kind}({self.source_type.__name__})"
-
-    def traits(self) -> Trait:
-        kind, traits = self.source_type, Trait.STREAMS
-        if defines(kind, "shard"):
-            traits |= Trait.SHARDS_ITSELF
-        return traits | Trait.LIVE if defines(kind, "ack") else traits
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"source": self.source_type.__name__}
-
-    def cannot_resume(self) -> str | None:
-        if self.has(Trait.LIVE) or defines(self.source_type, "get_state"):
-            return None
-        return f"{self.source_type.__name__} does not define get_state() and set_state()"
 
 
 def from_source(make: Callable[[], Source[Any]], name: str | None) -> Node:
@@ -58,7 +32,13 @@ def from_source(make: Callable[[], Source[Any]], name: str | None) -> Node:
             f"make_source must be a Source class, or a function that makes a Source, got {make!r}"
         )
     checked_order(source.ack_order)
-    node = FromSource(make=make, source_type=type(source), name=name)
+    node = FromSource(
+        make=make,
+        source_type=type(source),
+        identity=source.identity(),
+        endless=source.endless,
+        name=name,
+    )
     if not node.has(Trait.LIVE):
         return node
     kind = Commit if defines(type(source), "get_state") else Acknowledge
@@ -96,6 +76,8 @@ class SourceStage(BufferedStage):
         self._has_position = defines(type(source), "get_state")
         # As of the last finished read, so that a checkpoint need not wait for a running one.
         self._position = self._present_position()
+        self.has_moved = False  # since the last checkpoint
+        self.on_elements: Callable[[], None] | None = None
         self._is_open = self._is_reading = False
         # An acknowledging source outlives its stage, until the last ack is sent. Its task is
         # cancelled only once, to close it, so nothing interrupts `aclose`.
@@ -104,6 +86,10 @@ class SourceStage(BufferedStage):
 
     def _present_position(self) -> Any:
         return detach(self.source.get_state()) if self._has_position else None
+
+    def unread(self) -> list[Any] | None:
+        """What the source has given and no stage has taken. None until it is open."""
+        return list(self.channel.items) if self._is_open else None
 
     async def produce(self) -> None:
         if self.drained:
@@ -115,6 +101,8 @@ class SourceStage(BufferedStage):
             if (elements := await self._read()) is None:
                 return
             if elements:
+                if self.on_elements is not None:
+                    self.on_elements()
                 self.put(elements)
             if not elements or perf_counter() > self.run.next_turn:
                 await self.run.give_turn()
@@ -137,7 +125,9 @@ class SourceStage(BufferedStage):
                 f"{type(self.source).__name__}.read() must return a list of elements, or None "
                 f"at the end, but it returned a {type(elements).__name__}"
             )
-        self._position = self._present_position()
+        before, self._position = self._position, self._present_position()
+        with suppress(ValueError):  # arrays in it cannot be compared
+            self.has_moved = self.has_moved or bool(elements) or before != self._position
         return elements
 
     async def _keep_open(self) -> None:
@@ -173,4 +163,5 @@ class SourceStage(BufferedStage):
 
     def state(self, snapshot: Snapshot) -> State:
         super().state(snapshot)
+        self.has_moved = False
         return {"source": self._position}

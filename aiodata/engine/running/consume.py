@@ -7,12 +7,14 @@ from typing import Any, Protocol, runtime_checkable
 import anyio
 
 from aiodata.engine.core.stage import LARGEST_CHUNK
+from aiodata.engine.driver.sources import SourceStage
 from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator
 from aiodata.engine.running.pipeline import OpenPipeline
 from aiodata.engine.stages.branch import BranchSource
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError
 from aiodata.plan.node import Node, Trait
+from aiodata.plan.nodes.operator import is_endless
 from aiodata.plan.tree import find, walk
 
 
@@ -48,7 +50,7 @@ def was_read(source: Readable) -> bool:
 
 def is_live(plan: Node) -> bool:
     """Whether it gives new elements on each run, as a broker or an Inbox does."""
-    return any(
+    return is_endless(plan) or any(
         node.has(Trait.LIVE) or (isinstance(node, BranchSource) and node.branch.junction.tracked)
         for node in walk(plan)
     )
@@ -62,7 +64,15 @@ class CommittingIterator(ChunkIterator[Any]):
     @property
     def awaits_commit(self) -> bool:
         """Whether a source has moved on from the position of the last commit."""
-        return bool(self._pipeline.run.uncommitted)
+        root = self._pipeline.host.root
+        return bool(self._pipeline.run.uncommitted) or any(
+            isinstance(stage, SourceStage) and stage.has_moved
+            for stage in (root.tree() if root else ())
+        )
+
+    @property
+    def is_at_limit(self) -> bool:
+        return self._pipeline.receipts.is_at_limit()
 
     @property
     def suspends(self) -> bool:
@@ -110,8 +120,13 @@ async def resuming(
     source: Readable, checkpoint: bytes | None, allow_pickle: bool, **settings: Any
 ) -> CommittingIterator:
     """The same for a writer that stores checkpoints. A drain then suspends a stream."""
-    if isinstance(source, DatasetIterator) and not source._pipeline.run.draining:
-        source._pipeline.run.suspends |= find(source._pipeline.plan, Trait.STREAMS) is not None
+    if isinstance(source, DatasetIterator) and not (run := source._pipeline.run).suspends:
+        plan = source._pipeline.plan
+        if not run.draining:
+            run.suspends = find(plan, Trait.STREAMS) is not None
+        elif is_endless(plan) and not was_read(source):  # its stages may have flushed already
+            run.suspends = True
+            await source._restart(epoch=source.epoch)
     if checkpoint is None:
         return committing(source, **settings)
     position = {"resume": checkpoint, "allow_pickle": allow_pickle}

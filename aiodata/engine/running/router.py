@@ -163,8 +163,9 @@ class Router:
         branches = self._branches.values()
         if any(each.wants_more and not each.channel.is_ready() for each in branches):
             for branch in branches:
-                if branch.has_returned and self._source.run.source_waits_for(
-                    branch.unfinished.copy
+                if branch.has_returned and any(
+                    tracker.is_blocked_by(branch.unfinished.copy)
+                    for tracker in self._source.run.all_trackers()
                 ):
                     return branch
         return None

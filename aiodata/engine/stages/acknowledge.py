@@ -1,11 +1,12 @@
 """The stage after a source that acknowledges: it enters each element in a tracker."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 from aiodata.contract import Source, defines
 from aiodata.engine.acks.orders import AckOrder
-from aiodata.engine.acks.tickets import unowned
+from aiodata.engine.acks.tickets import Ticket, unowned
 from aiodata.engine.acks.tracker import AckTracker
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
@@ -28,6 +29,9 @@ class ConnectedSource(Protocol):
     """The stage of a `Source`, which stays connected until its last acknowledgement."""
 
     source: Source[Any]
+    on_elements: Callable[[], None] | None  # called when a read has given some
+
+    def unread(self) -> list[Any] | None: ...
 
     def end_acks(self) -> None: ...
 
@@ -69,12 +73,35 @@ class _AcknowledgeStage(Stage):
             ack = node.ack or Function.of("ack", source.ack)
         order = source.ack_order if self._connected else node.order
         self.tracker = AckTracker(node, ack, self.run, order, self.run.options.max_unacked)
-        self._partition_of = source.partition if defines(type(source), "partition") else None
         self._source = source
+        self._has_partitions = defines(type(source), "partition")
+        self._latest: dict[Any, Ticket] = {}  # of each partition
+        if self._connected is not None:
+            source._on_flush = self.tracker.request_flush
+            self._connected.on_elements = partial(setattr, self.tracker, "wants_flush", False)
 
     def partitions(self) -> list[Any]:
-        found = self._source.partitions() if self._partition_of else ()
-        return [(self.node.key, each) for each in found]
+        """Each with whether more of it is on the way. A source without any is one partition."""
+        source, latest = self._source, self._latest
+        unread = self._connected.unread() if self._connected else []
+        busy = {name[1] for name, ticket in latest.items() if ticket.open}
+        busy.update(map(source.partition, (unread or [])[: None if self._has_partitions else 1]))
+        return [
+            ((self.node.key, each), unread is None or each in busy or source.is_behind(each))
+            for each in (source.partitions() if self._has_partitions else [None])
+        ]
+
+    def _name_partitions(self, tickets: list[Ticket]) -> None:
+        key, latest, partition = self.node.key, self._latest, self._source.partition
+        name: tuple[int, Any] = key, None
+        if not self._has_partitions:
+            latest[name] = tickets[-1]
+            for ticket in tickets:
+                ticket.partition = name
+            return
+        for ticket in tickets:
+            ticket.partition = name = key, partition(ticket.source)
+            latest[name] = ticket
 
     async def generate(self) -> Chunks:
         run, tracker = self.run, self.tracker
@@ -92,9 +119,8 @@ class _AcknowledgeStage(Stage):
             if self.node.has(Trait.COMMITS):  # a commit finishes these, whatever the stages do
                 run.uncommitted += tickets
                 tickets = unowned(chunk[: len(tickets)])
-            if self._partition_of is not None:
-                for ticket in tickets:
-                    ticket.partition = self.node.key, self._partition_of(ticket.source)
+            if tickets and (self._has_partitions or self.node.has(Trait.COMMITS)):
+                self._name_partitions(tickets)
             del chunk
             if tickets:
                 yield tickets

@@ -28,6 +28,7 @@ from aiodata.io.writing.roll import Roll
 from aiodata.io.writing.shard_set import ShardSet
 from aiodata.log import logger
 from aiodata.plan.node import Node, Trait
+from aiodata.plan.nodes.operator import is_endless
 from aiodata.plan.tree import find
 from aiodata.sink import Sink
 
@@ -115,12 +116,14 @@ class _Writer:
 
     async def run(self, ds: Readable, stored: bytes | None) -> int:
         job = self._job
-        self._has_position = find(await plan_of(ds), Trait.COMMITS) is not None
+        plan = await plan_of(ds)
+        resumes = job is not None and not job.unresumable
+        self._has_position = resumes and (is_endless(plan) or bool(find(plan, Trait.COMMITS)))
         self._restoring = job is not None and stored is not None
         with self._explaining_refusals():
             checkpoint = job.go_on_from(stored, was_read=was_read(ds)) if job else None
             columns = self._sink._takes_columns
-            if job and not job.unresumable:
+            if resumes:
                 it = await resuming(ds, checkpoint, self._allow_pickle, columns=columns)
             else:
                 it = committing(ds, columns=columns)
@@ -188,7 +191,7 @@ class _Writer:
             raise
         self._restoring = False
         is_short = chunk is None and self._roll and anyio.current_time() < deadline
-        if is_short and not self._said_why_short:
+        if is_short and not self._said_why_short and it.is_at_limit:
             self._said_why_short = True
             logger.warning("a writer commits early, as its source has reached Options.max_unacked")
         return chunk
@@ -196,7 +199,8 @@ class _Writer:
     async def _commit(self, it: CommittingIterator, *, at_end: bool = False) -> None:
         try:
             # The last state counts by itself: it says that the job is finished.
-            if self._gauge.elements or it.awaits_commit or (at_end and self._has_last_state()):
+            has_moved = self._has_position and it.awaits_commit
+            if self._gauge.elements or has_moved or (at_end and self._has_last_state()):
                 await self._store(it, at_end=at_end)
             it.ack()
         except AiodataError:

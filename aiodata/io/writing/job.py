@@ -13,11 +13,15 @@ from aiodata.io.provenance.files import Watch
 from aiodata.io.provenance.recipe import Provenance, Recipe, Version
 from aiodata.log import logger
 from aiodata.plan.node import Node
+from aiodata.plan.nodes.shard import shard_identity
+from aiodata.plan.placing import place
+from aiodata.plan.sharding.requests import requests
 from aiodata.plan.tree import walk
 
 _KIND = b"sink"
 _VERSION = 1
 _MOST_FILES = 1000  # that each commit lists; the last one lists all
+_QUICK_BYTES = 1 << 20
 _UNKNOWN = "what it was made from is not known, as for an open iterator"
 _TOO_MANY = "it was resumed after it had opened more files than a commit lists"
 
@@ -34,6 +38,7 @@ class SinkState:
     checkpoint: bytes | None  # the pipeline after the last element of the commit
     finished: bool
     made_from: dict[str, Any] | None = None
+    share: tuple[int, ...] = ()  # the number of workers and this one's index, for each shard
 
     def encode(self) -> bytes:
         return seal(_KIND, _VERSION, values.encode({**vars(self), "commit": os.urandom(8)}))
@@ -50,6 +55,19 @@ class SinkState:
         return cls(**fields)
 
 
+def share_of(plan: Node) -> tuple[int, ...]:
+    """An open iterator's plan has its shards in place already."""
+    return shard_identity(place(plan).plan if any(requests(plan)) else plan)
+
+
+def other_workers(was: tuple[int, ...], now: tuple[int, ...]) -> CheckpointError:
+    old, new = ("worker {1} of {0}".format(*share or (1, 0)) for share in (was, now))
+    return CheckpointError(
+        f"the job was run as {old}, and cannot go on as {new}: each worker's state belongs to "
+        "its share of the source. Keep the number of workers, or start a new job"
+    )
+
+
 class Job:
     """One run of a pipeline into a sink that keeps state."""
 
@@ -58,9 +76,10 @@ class Job:
         self._version = version
         self.live = is_live(plan)
         self.is_open = is_open
+        self._share = share_of(plan) if self.live else ()
         reasons = ((node.place, node.cannot_resume()) for node in walk(plan))
         self.unresumable = next(
-            (f"{place} cannot be resumed: {why}" for place, why in reasons if why), None
+            (f"{stage} cannot be resumed: {why}" for stage, why in reasons if why), None
         )
         self.was_finished = False
         self.watch: Watch | None = None
@@ -80,6 +99,8 @@ class Job:
             raise CheckpointError(f"the earlier run wrote from {was}, but this one from {now}")
         if self.live and (self.unresumable or earlier.checkpoint is None):
             return None  # The source keeps its own position.
+        if earlier.share != self._share:
+            raise other_workers(earlier.share, self._share)
         if self.unresumable:
             reason = self.unresumable
         elif earlier.checkpoint is None:
@@ -140,7 +161,9 @@ class Job:
             made_from = replace(made_from, inputs=[])
         if not finished and (has_many or len(made_from.opened) > _MOST_FILES):
             made_from = replace(made_from, opened=[], doubt=_TOO_MANY)
-        return SinkState(self.live, checkpoint, finished, made_from.plain()).encode()
+        state = SinkState(self.live, checkpoint, finished, made_from.plain(), self._share)
+        is_large = len(checkpoint or b"") > _QUICK_BYTES
+        return await in_thread(state.encode) if is_large else state.encode()
 
     def _look(self, finished: bool) -> None:
         if (recipe := self._recipe) is None:

@@ -1,13 +1,18 @@
-"""The node of an `Operator`: what the planner and a checkpoint must know about it."""
+"""The nodes of an `Operator` and a `Source`: what the planner and a checkpoint must know."""
 
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import field
 from typing import Any, ClassVar
 
-from aiodata.contract import Operator
-from aiodata.plan.node import Node, Pass, State
+from aiodata.contract import Operator, Source, defines
+from aiodata.fields import NO_EFFECT
+from aiodata.plan.node import Node, Pass, State, Trait, plan_node
+from aiodata.plan.tree import walk
 
 
 class OperatorNode(Node):
     gives_users_objects: ClassVar[bool] = False
+    joins_partitions: ClassVar[bool] = False  # its outputs are one ordered stream of their own
     reads_epoch_zero: ClassVar[bool] = False  # its input comes in the same order in every epoch
 
     def operator(self, context: Pass) -> Operator[Any, Any]:
@@ -38,3 +43,38 @@ class WholeStates(OperatorNode):
 
     def restored(self, saved: State) -> Any:
         return saved["operator"]
+
+
+@plan_node
+class FromSource(Node):
+    kind = "from_source"
+    make: Callable[[], Source[Any]]
+    source_type: type[Source[Any]]
+    share: tuple[int, int] | None = field(default=None, metadata=NO_EFFECT)  # workers, and index
+    identity: Hashable = field(default=None, metadata=NO_EFFECT)
+    endless: bool = field(default=False, metadata=NO_EFFECT)
+
+    @property
+    def label(self) -> str:
+        return self.name or f"{self.kind}({self.source_type.__name__})"
+
+    def traits(self) -> Trait:
+        kind, traits = self.source_type, Trait.STREAMS
+        if defines(kind, "shard"):
+            traits |= Trait.SHARDS_ITSELF
+        return traits | Trait.LIVE if defines(kind, "ack") else traits
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"source": self.source_type.__name__}
+
+    def queue(self) -> Hashable:
+        return id(self) if self.identity is None else self.identity
+
+    def cannot_resume(self) -> str | None:
+        if self.has(Trait.LIVE) or defines(self.source_type, "get_state"):
+            return None
+        return f"{self.source_type.__name__} does not define get_state() and set_state()"
+
+
+def is_endless(plan: Node) -> bool:
+    return any(isinstance(node, FromSource) and node.endless for node in walk(plan))

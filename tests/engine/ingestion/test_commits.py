@@ -1,6 +1,7 @@
 """A source with both a position and `ack`, and operators with timers or named inputs."""
 
 import asyncio
+import contextlib
 import random
 from collections import Counter
 
@@ -13,10 +14,13 @@ from aiodata import (
     Dataset,
     Operator,
     Options,
+    Roll,
     ShardingError,
     Sink,
     Source,
+    read_jsonl,
     write,
+    write_jsonl,
 )
 from support.virtual_time import run_in_virtual_time
 
@@ -244,6 +248,78 @@ def test_a_writer_resumes_an_open_iterator_and_commits_after_a_drain(entered):
         run_in_virtual_time(serve(size))
         assert acked == list(range(size))
     assert rows == [[0, 1, 3, 6], [10, 15, 21, 28]]
+
+
+class Limited(Source):
+    """A queue that gives no more while three of its elements are unacknowledged."""
+
+    def __init__(self, name="queue"):
+        self.name, self.left, self.unacked = name, list(range(7)), 0
+
+    def identity(self):
+        return self.name
+
+    async def read(self):
+        if self.unacked == 3:
+            self.request_flush()
+            await asyncio.sleep(1)
+            return []
+        self.unacked += 1
+        return [self.left.pop(0)] if self.left else None
+
+    async def ack(self, elements):
+        self.unacked -= len(elements)
+
+
+def test_a_source_that_asks_for_a_flush_gets_short_batches_and_early_commits(caplog):
+    commits = []
+
+    class Table(Sink):
+        keeps_state = False
+
+        async def write(self, elements):
+            commits.extend(elements)
+
+        async def commit(self, state):
+            commits.append("commit")
+
+    batches = Dataset.from_source(Limited).batch(100, collate=list)
+    run_in_virtual_time(write(batches, Table, roll=Roll(rows=100)))
+    assert commits == [[0, 1, 2], "commit", [3, 4, 5], "commit", [6], "commit"]
+    assert not caplog.text
+
+
+async def test_a_request_for_a_flush_does_not_fail_a_writer_that_commits_at_the_end(tmp_path):
+    class Impatient(Limited):
+        async def read(self):
+            self.unacked = 0
+            self.request_flush()
+            await asyncio.sleep(0.002)
+            return await super().read()
+
+    [path] = await write_jsonl(Dataset.from_source(Impatient), tmp_path / "a")
+    assert await read_jsonl(path).to_list() == list(range(7))
+
+
+def test_two_sources_on_one_queue_must_have_the_same_filters():
+    def read(name, keep):
+        return Dataset.from_source(lambda: Limited(name)).filter(keep)
+
+    Dataset.merge(read("a", bool), read("b", abs)).open_sync().close()
+    with pytest.raises(AiodataError, match="read twice, with other filters"):
+        Dataset.merge(read("a", bool), read("a", abs)).open_sync()
+
+
+async def test_a_drain_delivers_what_a_cancelled_read_returns():
+    class Taker(Source):
+        async def read(self):
+            with contextlib.suppress(asyncio.CancelledError):
+                it.drain()
+                await anyio.sleep_forever()
+            return ["taken"]
+
+    async with Dataset.from_source(Taker).open() as it:
+        assert [element async for element in it] == ["taken"]
 
 
 async def test_a_sink_without_state_is_refused():

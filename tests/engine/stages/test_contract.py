@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from contextvars import Context
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from operator import itemgetter
+from operator import add, itemgetter
 
 import anyio
 import anyio.lowlevel
@@ -30,10 +30,18 @@ def double(x):
     return 2 * x
 
 
+def double_all(xs):
+    return [2 * x for x in xs]
+
+
 async def double_later(x):
     for _ in range(3 - x % 3):
         await anyio.lowlevel.checkpoint()
     return 2 * x
+
+
+async def double_all_later(xs):
+    return [await double_later(x) for x in xs]
 
 
 async def pair_later(x):
@@ -141,6 +149,22 @@ TRANSFORMS = {
         lambda ds: ds.map(double).filter(lambda x: x % 3).map(double_later).batch(4),
         [[4, 8, 16, 20], [28, 32]],
     ),
+    "map_batches": Row(lambda ds: ds.map_batches(double_all, 4, max_wait=0.01), DOUBLED),
+    "map_batches threads": Row(lambda ds: ds.map_batches(double_all, 2, 3, max_wait=0), DOUBLED),
+    "map_batches unordered": Row(
+        lambda ds: ds.map_batches(
+            lambda xs: double_all_later(xs[:]), 9, 2, cost=int, max_wait=0, deterministic=False
+        ),
+        DOUBLED,
+        True,
+        True,
+    ),
+    "map_batches failing": Row(
+        lambda ds: ds.map_batches(lambda xs: [*map(not_four, xs)], 3, max_wait=0.01).ignore_errors(
+            KeyError
+        ),
+        N[:4] + N[5:],
+    ),
     "random_map": Row(lambda ds: ds.random_map(lambda x, rng: x + rng.random(), seed=1), None),
     "filter": Row(lambda ds: ds.filter(lambda x: x % 2), [1, 3, 5, 7]),
     "flat_map": Row(lambda ds: ds.flat_map(pair), PAIRS),
@@ -194,6 +218,18 @@ TRANSFORMS = {
     "skip": Row(lambda ds: ds.skip(3), N[3:]),
     "enumerate": Row(lambda ds: ds.enumerate(5), [[x + 5, x] for x in N]),
     "scan": Row(lambda ds: ds.scan(0, lambda s, x: (s + x, s + x)), list(accumulate(N))),
+    "scan by key": Row(
+        lambda ds: ds.scan(0, lambda s, x: (s + x, s + x), key=lambda x: x % 2, ttl=3600),
+        [0, 1, 2, 4, 6, 9, 12, 16, 20],
+    ),
+    "reduce_by_time": Row(
+        lambda ds: ds.reduce_by_time(0, add, time=int, size=4, key=lambda x: x % 2),
+        [[0, 0, 4, 2], [1, 0, 4, 4], [0, 4, 8, 10], [1, 4, 8, 12], [0, 8, 12, 8]],
+    ),
+    "reduce_by_time sessions": Row(
+        lambda ds: ds.reduce_by_time(0, add, time=lambda x: x + x // 3, gap=2),
+        [[None, 0, 4, 3], [None, 4, 8, 12], [None, 8, 12, 21]],
+    ),
     "unique": Row(lambda ds: ds.map(lambda x: x // 2).unique(), [0, 1, 2, 3, 4]),
     "unique bounded": Row(lambda ds: ds.unique(lambda x: x % 3 > 0, limit=1), [0, 1, 3, 4, 6, 7]),
     "unique for a time": Row(lambda ds: ds.unique(lambda x: x // 2, ttl=3600), [0, 2, 4, 6, 8]),
@@ -314,6 +350,9 @@ SOURCES = {
     "reader": Row(lambda folder: aiodata.read_lines(text_files(folder)), LINES),
     "reader parallel": Row(
         lambda folder: aiodata.read_lines(text_files(folder), num_parallel_reads=2), LINES
+    ),
+    "reader following": Row(
+        lambda folder: aiodata.read_lines(text_files(folder), follow=True).take(6), LINES
     ),
     "reader of columns": Row(
         lambda folder: (

@@ -1,0 +1,156 @@
+"""What the reader and the writer ask of a database."""
+
+import json
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from datetime import date, time
+from decimal import Decimal
+from enum import Enum
+from typing import Any, TypeVar
+from uuid import UUID
+
+import numpy as np
+
+from aiodata.integrations.brokers import checked_name, reconnecting
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+
+class Rejected(ValueError):
+    """The table does not take a row. Others may still be written."""
+
+
+class Database:
+    """One connection. In `run`, `$1` stands for the first value, and so on."""
+
+    label: str
+    bytes_type: str
+    begin: str
+
+    def __init__(self, url: str, table: str, patience: float | None) -> None:
+        self.url, self.name, self.patience = url, table, patience
+        self.table = quoted(table)
+        self.is_connected = False
+        self.users_error: Exception | None = None  # which says nothing of this connection
+
+    async def connect(self, *, writes: bool) -> None:
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        """Drops an open transaction."""
+        raise NotImplementedError
+
+    async def run(self, sql: str, *values: Any) -> list[Row]:
+        raise NotImplementedError
+
+    def may_pass(self, error: Exception) -> bool:
+        raise NotImplementedError
+
+    async def retrying(
+        self, connect: Callable[[], Awaitable[None]], step: Callable[[], Awaitable[T]]
+    ) -> T:
+        """After a fault that may pass, both are called anew."""
+
+        was_lost = False
+
+        async def attempt() -> T:
+            nonlocal was_lost
+            try:
+                if not self.is_connected:
+                    await connect()
+                return await step()
+            except Exception as error:
+                if was_lost := error is not self.users_error and self.may_pass(error):
+                    await self.close()
+                raise
+
+        return await reconnecting(self.label, attempt, lambda _: was_lost, self.patience)
+
+    async def columns(self) -> dict[str, str]:
+        """With their types. Empty if the table is missing."""
+        raise NotImplementedError
+
+    def has(self, columns: Iterable[str], name: str) -> bool:
+        return name in columns
+
+    # For the writer.
+
+    async def lock(self, name: str) -> bool:
+        """Takes the lock if it is free. It is kept until the connection ends."""
+        raise NotImplementedError
+
+    async def create(self, table: str, definition: str) -> None:
+        await self.run(f"CREATE TABLE IF NOT EXISTS {table} ({definition})")
+
+    def type_for(self, values: Sequence[Any]) -> str:
+        """Of a new column with these values, none of which is None."""
+        raise NotImplementedError
+
+    async def insert(
+        self, names: Sequence[str], rows: list[Row], key: Sequence[str], *, careful: bool
+    ) -> None:
+        """Raises `Rejected`. If `careful`, that is certain, and names a lone row's column."""
+        raise NotImplementedError
+
+    async def transaction(self) -> Any:
+        """Names the open transaction, if its commit might go unanswered."""
+        return None
+
+    async def was_committed(self, transaction: Any) -> bool:
+        return False
+
+    # For the reader.
+
+    async def row_ids(self) -> list[str]:
+        """The quoted columns that tell rows apart."""
+        raise NotImplementedError
+
+    async def wait_for_writers(self, cursor: str) -> None:
+        """Until no transaction is left that may have drawn a value of this column before now."""
+
+
+def quoted(name: str) -> str:
+    if "\0" in checked_name("the name of a table or column", name):
+        raise ValueError(f"the name of a table or column cannot hold a NUL, got {name!r}")
+    return '"' + name.replace('"', '""') + '"'
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(map(quoted, names))
+
+
+def on_conflict(names: Sequence[str], key: Sequence[str]) -> str:
+    if not key:
+        return ""
+    changes = ", ".join(f"{name} = excluded.{name}" for name in map(quoted, names))
+    return f" ON CONFLICT ({listed(key)}) DO UPDATE SET {changes}"
+
+
+def plain(value: Any) -> Any:
+    """NumPy's values and enums as Python's own."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        value = value.astype(f"{value.dtype.kind}8[us]")
+    if isinstance(value, Enum):
+        return value.value
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def as_json(value: Any) -> str:
+    def other(part: Any) -> Any:
+        if isinstance(part, date | time | Decimal | UUID):
+            return part.isoformat() if isinstance(part, date | time) else str(part)
+        if (simpler := plain(part)) is part:
+            raise TypeError(f"a {type(part).__name__} cannot be stored")
+        return simpler
+
+    return json.dumps(value, default=other, ensure_ascii=False)
+
+
+def converted(names: Sequence[str], row: Row, convert: Callable[[str, Any], Any]) -> Row:
+    cells = []
+    for name, value in zip(names, row, strict=True):
+        try:
+            cells.append(convert(name, plain(value)))
+        except (TypeError, ValueError) as error:
+            raise Rejected(f"column {name!r}: {error}") from error
+    return tuple(cells)
