@@ -6,6 +6,7 @@ from collections.abc import (
     Callable,
     Hashable,
     Iterable,
+    Iterator,
     Mapping,
     Sequence,
 )
@@ -115,6 +116,14 @@ class Operator(_Recording, Generic[In, Out]):
     def process_many(self, elements: Sequence[In]) -> Sequence[Out] | None:
         """What `process` would give for each in turn; or None, having changed nothing."""
         return None
+
+    def process_each(self, inputs: Iterator[tuple[Hashable, In]]) -> Outputs[Out]:
+        """Stands for `process` in an operator that holds no input, and seldom gives an output.
+
+        It takes pairs of a partition and an element for as long as they give nothing. What it
+        returns or raises counts for the last that it took.
+        """
+        raise NotImplementedError
 
     def on_ignored(self) -> bool:
         """Stands for `process` where an earlier stage failed, and positions must not shift.

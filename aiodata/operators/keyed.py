@@ -13,15 +13,16 @@ _SMALL_SEGMENT_BYTES = 16 << 10
 
 
 class KeyedState:
-    """Read `entries`, and change it with `put` and `remove`.
+    """Read `entries`, and change it with `put` and `remove`, or else enter the key in `changed`.
 
     It is stored as a log of encoded segments, in which a later entry replaces an earlier one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, segment_keys: int = _SEGMENT_KEYS) -> None:
+        self._segment_keys = segment_keys
         self.entries: dict[Any, Any] = {}
-        self._changed: dict[Hashable, None] = {}
-        self._segments: deque[tuple[int, Any, list[Hashable]]] = deque()  # number, bytes and keys
+        self.changed: dict[Hashable, None] = {}
+        self._segments: deque[tuple[int, Any, tuple[Any, ...]]] = deque()  # number, bytes, keys
         self._latest: dict[Hashable, int] = {}  # the last segment that has each key
         self._storing = threading.Lock()  # each checkpoint has a thread of its own
 
@@ -29,14 +30,14 @@ class KeyedState:
         """Also for a value that was changed in place."""
         self.entries[key] = value
         if self._segments:
-            self._changed[key] = None
+            self.changed[key] = None
 
     def remove(self, key: Hashable) -> Any:
         value = self.entries.pop(key)
         if self._segments:
-            self._changed[key] = None
-            if len(self._changed) > 2 * len(self.entries) + _SEGMENT_KEYS:  # a new log is shorter
-                self._changed, self._segments, self._latest = {}, deque(), {}
+            self.changed[key] = None
+            if len(self.changed) > 2 * len(self.entries) + _SEGMENT_KEYS:  # a new log is shorter
+                self.changed, self._segments, self._latest = {}, deque(), {}
         return value
 
     def stored(self, allow_pickle: bool = False) -> list[Any]:
@@ -45,30 +46,30 @@ class KeyedState:
             return [data for _, data, _ in self._segments]
 
     def _log_changes(self, allow_pickle: bool) -> None:
-        segments, changed, latest = self._segments, self._changed, self._latest
+        segments, changed, latest = self._segments, self.changed, self._latest
         allowed = 2 * len(changed)
         if segments and changed and len(segments[-1][1]) < _SMALL_SEGMENT_BYTES:
             changed.update(dict.fromkeys(segments.pop()[2]))
         # Replaced entries are dropped a few at a time, so that no checkpoint takes long.
         excess = sum(len(keys) for *_, keys in segments) - 2 * len(self.entries)
         while segments and min(allowed, excess) > 0:
-            number, _, keys = segments.popleft()
-            for key in [key for key in keys if latest.get(key) == number]:
+            number, _, oldest = segments.popleft()
+            for key in [key for key in oldest if latest.get(key) == number]:
                 del latest[key]
                 if key in self.entries:
                     changed[key] = None
-            allowed, excess = allowed - len(keys), excess - len(keys)
+            allowed, excess = allowed - len(oldest), excess - len(oldest)
         if not segments:
             latest.clear()
-        keys = list(changed if segments else self.entries)
-        parts = [keys[at : at + _SEGMENT_KEYS] for at in range(0, len(keys), _SEGMENT_KEYS)]
+        keys, size = list(changed if segments else self.entries), self._segment_keys
+        parts = [keys[at : at + size] for at in range(0, len(keys), size)]
         for data, part in [self._segment(part, allow_pickle) for part in parts]:
             self._append(data, part)
-        self._changed = {}
+        self.changed = {}
 
     def _append(self, data: Any, keys: list[Hashable]) -> None:
         number = self._segments[-1][0] + 1 if self._segments else 0
-        self._segments.append((number, data, keys))
+        self._segments.append((number, data, tuple(keys)))  # which the collector learns to skip
         self._latest.update(dict.fromkeys(keys, number))
 
     def _segment(self, keys: list[Hashable], allow_pickle: bool) -> tuple[Any, list[Hashable]]:

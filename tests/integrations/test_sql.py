@@ -37,7 +37,7 @@ def small_and_quick(monkeypatch):
     monkeypatch.setattr(reading, "_PAGE_ROWS", 7)
     monkeypatch.setattr(reading, "_POLL_SECONDS", 0.005)
     monkeypatch.setattr(reading, "_REST_PER_POLL", 0)
-    monkeypatch.setattr(writing, "_BATCH_ROWS", 50)
+    monkeypatch.setattr(writing, "_BATCH_BYTES", 15_000)
 
 
 class Sqlite:
@@ -117,6 +117,12 @@ async def test_dicts_dataclasses_and_named_tuples_become_rows_of_a_new_table(db)
     ]
     with pytest.raises(TypeError, match="dicts, dataclasses or named tuples, got a int"):
         await write_table(Dataset.range(1), db.url, "t")
+
+
+async def test_rows_with_as_many_but_other_fields_keep_their_columns(db):
+    rows = [{"n": 0, "a": "x"}, {"n": 1, "b": "y"}]
+    await write_table(Dataset.from_sequence(rows), db.url, "t", roll=Roll(rows=9))
+    assert await db.run("SELECT * FROM t ORDER BY n") == [(0, "x", None), (1, None, "y")]
 
 
 async def test_values_keep_their_meaning(db):

@@ -52,15 +52,16 @@ def check_against_the_model(seed):
     # A last partition without events holds every window back, until it counts as idle.
     empty = draw.choice([[], [], ["empty"]])
     idle = 10 if empty and draw.random() < 0.7 else None
+    pace, burst = draw.choice([1, 1, 4]), draw.choice([1, 7])  # events a tick of time, and at once
     events = [
-        (draw.choice(partitions), draw.choice("abc"), n - draw.choice([0, 0, 1, 3, 9]), n)
+        (draw.choice(partitions), draw.choice("abc"), n // pace - draw.choice([0, 0, 1, 3, 9]), n)
         for n in range(draw.randint(0, 60))
     ]
     awaited = [*partitions, *empty]
     if idle:  # those before it are on time by their own watermarks, which a resume may delay
         shape["lateness"] = 15
     found, late = [], []
-    ds = log(events, [n / 10 for n in range(len(events))], awaited)
+    ds = log(events, [n // burst / 10 for n in range(len(events))], awaited)
     ds = draw.choice([ds, ds.map(slow, 4), ds.map_batches(slow_batch, 3, 2)])
     fn = draw.choice([collect, collect_later])
     ds = windows(ds, fn, on_late=late.append, idle=idle and 1.5, **shape)
@@ -135,7 +136,7 @@ def test_windows_of_windows_close_while_the_source_goes_on():
 async def test_a_late_element_fails_after_the_windows_that_closed_before_it():
     async with counts([1, 61, 2, 62], size=60).open() as it:
         assert await anext(it) == Window(None, 0, 60, 1)
-        with pytest.raises(ValueError, match=r"time 2 is late.*lateness.*on_late="):
+        with pytest.raises(ValueError, match=r"time 2.0 is late.*lateness.*on_late="):
             await anext(it)
     failures = []
     ignoring = counts([1, 61, 2, 62], size=60).ignore_errors(on_error=failures.append)

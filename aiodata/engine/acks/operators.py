@@ -32,7 +32,9 @@ class OperatorTickets:
             if len(parts) == len(outputs) == 1:
                 parts[0].value = outputs[0]
                 return parts
-            if given is not None and not outputs:
+            if given is None:
+                return [Ticket(output, ()) for output in outputs]
+            if not outputs:
                 given.finish()
                 return []
             return _shared(Ticket(None, parts), outputs)

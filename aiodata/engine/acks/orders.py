@@ -78,6 +78,27 @@ class _Queue:
         self.tickets = []
 
 
+class Chunks(_Queue):
+    """For a source that hears only of commits. A ticket's `source` is a whole list of elements."""
+
+    _count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, tickets: list[Ticket]) -> None:
+        super().add(tickets)
+        self._count += sum(len(ticket.source) for ticket in tickets)
+
+    def take_finished(self) -> list[Ticket]:
+        finished = super().take_finished()
+        self._count -= sum(len(ticket.source) for ticket in finished)
+        return finished
+
+    def clear(self) -> None:
+        self.tickets, self._count = [], 0
+
+
 class _AnyOrder:
     def __init__(self, changed: Signal) -> None:
         self._tickets: dict[Ticket, None] = {}  # oldest first

@@ -1,15 +1,16 @@
 """Acknowledging one pass over a source."""
 
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any, Protocol
 
-from aiodata.engine.acks.orders import AckOrder, new_order
+from aiodata.engine.acks.orders import AckOrder, Chunks, Order, new_order
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.failures import blame
 from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import add_note
 from aiodata.plan.calls.functions import Function, is_awaitable
-from aiodata.plan.node import Node
+from aiodata.plan.node import Node, Trait
 
 Holdings = Callable[[], Iterable[Ticket]]
 
@@ -39,7 +40,10 @@ class AckTracker:
         self._run = run
         self._limit = limit
         self._stalled = False  # the source waits for room
-        self._tickets = new_order(order, self.changed)
+        self._commits = node.has(Trait.COMMITS)
+        self._tickets: Order = (
+            Chunks(self.changed) if self._commits else new_order(order, self.changed)
+        )
         self._sending = 0  # how many the ack function has been given, and is not done with
         self._ending = False
         self._retired = False
@@ -107,7 +111,7 @@ class AckTracker:
         try:
             while not self._is_over() or self._tickets.has_finished():
                 await self.changed.wait(lambda: self._is_over() or self._tickets.has_finished())
-                await self._send([ticket.source for ticket in self._tickets.take_finished()])
+                await self._send(self._take_finished())
                 self.freed.notify()
                 self._announce_stall()  # past the limit, it now waits for another element
         finally:
@@ -116,6 +120,10 @@ class AckTracker:
             self._tickets.clear()  # they and their owners refer to each other
             self._run.trackers.discard(self)
             self.freed.notify()
+
+    def _take_finished(self) -> list[Any]:
+        sources = [ticket.source for ticket in self._tickets.take_finished()]
+        return list(chain.from_iterable(sources)) if self._commits else sources
 
     async def _send(self, elements: list[Any]) -> None:
         if not elements:

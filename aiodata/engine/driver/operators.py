@@ -4,6 +4,8 @@ import inspect
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from itertools import repeat
+from operator import attrgetter, length_hint
 from time import perf_counter
 from types import GeneratorType, NoneType
 from typing import Any, cast
@@ -22,6 +24,7 @@ from aiodata.engine.core.snapshot import Snapshot, Unfinished, needs_pickle
 from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs
 from aiodata.engine.failures import GAP
 from aiodata.engine.stages.batch import SlicingStage
+from aiodata.engine.tasks.channel import pop_many
 from aiodata.plan.calls.functions import is_awaitable
 from aiodata.plan.node import State, Trait
 from aiodata.plan.nodes.operator import OperatorNode, WholeStates
@@ -31,6 +34,9 @@ from aiodata.plan.tree import find
 _READY_RESULTS = frozenset({list, tuple, GeneratorType, NoneType})
 _LONGEST_SECONDS = 0.003  # after this long, the outputs that are ready go on
 _MOST_GUESSED_INPUTS = 256
+_MOST_AT_ONCE = 2048  # for `process_each`
+
+_value, _partition = attrgetter("value"), attrgetter("partition")
 
 
 @runs(OperatorNode)
@@ -61,6 +67,8 @@ class OperatorStage(HoldingStage):
             operator.set_state(node.restored(saved))
         self._holds = operator.names_inputs or defines(kind, "held")
         self._takes_chunks = defines(kind, "process_many")
+        self._takes_each = defines(kind, "process_each") and not self.upstream.context.gaps
+        self._at_once = 1  # as many as `process_each` gets through in time
         self._takes_ranges = isinstance(node, Slicing) and self.upstream.give_ranges()
         self._one_to_one = node.has(Trait.ONE_TO_ONE)
         self._loses_unread = find(node, Trait.ONE_SHOT) is not None
@@ -117,7 +125,7 @@ class OperatorStage(HoldingStage):
                 return
             elif self._unread and not operator._stopped:
                 await self.run.before_calls()
-                self._process_unread()
+                self._process_each() if self._takes_each else self._process_unread()
             elif chunk := [] if operator._stopped else await self._read():
                 self._known_partitions = None
                 self._accept(chunk)
@@ -170,7 +178,8 @@ class OperatorStage(HoldingStage):
         elif wanted is None:
             # Half of what it has needed so far: what is read and not needed is wasted work.
             usual = self.want * self._inputs_read // (2 * self._outputs_made + 2)
-            wanted = 1 if self._loses_unread else min(usual or 1, _MOST_GUESSED_INPUTS)
+            most = _MOST_AT_ONCE if self._takes_each else _MOST_GUESSED_INPUTS
+            wanted = 1 if self._loses_unread else min(usual or 1, most)
         if meter.foreign_type and (self._holds or not self._takes_chunks):
             return min(wanted, 1)  # keeps objects that need pickle out of checkpoints
         if self._takes_ranges or wanted <= self.want:
@@ -221,6 +230,28 @@ class OperatorStage(HoldingStage):
             if (seconds := perf_counter() - started) > _LONGEST_SECONDS:
                 self.meter.longest_block = max(self.meter.longest_block, seconds)
                 break
+
+    def _process_each(self) -> None:
+        chunk, started = pop_many(self._unread, self._at_once), perf_counter()
+        partitions: Iterable[Any] = repeat(None)
+        if self.tracked:
+            try:
+                partitions = list(map(_partition, chunk))
+            except AttributeError:
+                partitions = map(partition_of, chunk)
+        values = iter(list(map(_value, chunk)) if self.tracked else chunk)
+        result: Any
+        try:
+            result = self.operator.process_each(zip(partitions, values, strict=False))
+        except Exception as error:
+            result = error
+        taken = len(chunk) - length_hint(values)
+        self._unread.extendleft(reversed(chunk[taken:]))
+        if result is not None:
+            self._unfinished = (chunk[taken := taken - 1], result)
+        self.discard(chunk[:taken])
+        fitting = int(taken * _LONGEST_SECONDS / (perf_counter() - started + 1e-9))
+        self._at_once = max(1, min(fitting, 2 * taken, _MOST_AT_ONCE))
 
     def _miscounted(self, count: int) -> ValueError:
         name = type(self.operator).__name__

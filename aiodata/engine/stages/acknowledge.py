@@ -84,7 +84,7 @@ class _AcknowledgeStage(Stage):
         """Each with whether more of it is on the way. A source without any is one partition."""
         source, latest = self._source, self._latest
         unread = self._connected.unread() if self._connected else []
-        busy = {name[1] for name, ticket in latest.items() if ticket.open}
+        busy = {name for name, ticket in latest.items() if ticket.open}
         busy.update(map(source.partition, (unread or [])[: None if self._has_partitions else 1]))
         return [
             ((self.node.key, each), unread is None or each in busy or source.is_behind(each))
@@ -95,13 +95,15 @@ class _AcknowledgeStage(Stage):
         key, latest, partition = self.node.key, self._latest, self._source.partition
         name: tuple[int, Any] = key, None
         if not self._has_partitions:
-            latest[name] = tickets[-1]
+            latest[None] = tickets[-1]
             for ticket in tickets:
                 ticket.partition = name
             return
         for ticket in tickets:
-            ticket.partition = name = key, partition(ticket.source)
-            latest[name] = ticket
+            if (own := partition(ticket.source)) != name[1]:
+                name = key, own
+            ticket.partition = name
+            latest[own] = ticket
 
     async def generate(self) -> Chunks:
         run, tracker = self.run, self.tracker
@@ -112,13 +114,15 @@ class _AcknowledgeStage(Stage):
                 await tracker.wait_for_room()
             if not (chunk := await self.pull(max(1, min(self.want, tracker.room())))):
                 return
+            tickets = unowned(chunk)
             try:
-                tracker.add(tickets := unowned(chunk))
+                if self.node.has(Trait.COMMITS):  # a commit finishes it, whatever the stages do
+                    run.uncommitted += unowned([chunk])
+                    tracker.add(run.uncommitted[-1:])
+                else:
+                    tracker.add(tickets)
             except Exception as error:  # the elements before one with a bad key still pass
                 self.error = blame(error, self.node)
-            if self.node.has(Trait.COMMITS):  # a commit finishes these, whatever the stages do
-                run.uncommitted += tickets
-                tickets = unowned(chunk[: len(tickets)])
             if tickets and (self._has_partitions or self.node.has(Trait.COMMITS)):
                 self._name_partitions(tickets)
             del chunk

@@ -1,10 +1,11 @@
 """What the reader and the writer ask of a database."""
 
 import json
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
+from operator import itemgetter
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -18,6 +19,24 @@ Row = tuple[Any, ...]
 
 class Rejected(ValueError):
     """The table does not take a row. Others may still be written."""
+
+
+class Rows:
+    """Rows with the same fields. Each tuple is made as it is sent, which halves the work."""
+
+    def __init__(self, names: Sequence[str], elements: list[Any]) -> None:
+        self.names, self._elements = names, elements
+        self._are_tuples = isinstance(elements[0], tuple)
+
+    def __iter__(self) -> Iterator[Row]:
+        """A dict that lacks a field raises `KeyError`."""
+        if self._are_tuples:
+            return iter(self._elements)
+        cells = map(itemgetter(*self.names), self._elements)
+        return cells if len(self.names) > 1 else zip(cells)
+
+    def column(self, name: str) -> Iterator[Any]:
+        return map(itemgetter(self.names.index(name) if self._are_tuples else name), self._elements)
 
 
 class Database:
@@ -86,9 +105,7 @@ class Database:
         """Of a new column with these values, none of which is None."""
         raise NotImplementedError
 
-    async def insert(
-        self, names: Sequence[str], rows: list[Row], key: Sequence[str], *, careful: bool
-    ) -> None:
+    async def insert(self, rows: Rows, key: Sequence[str], *, careful: bool) -> None:
         """Raises `Rejected`. If `careful`, that is certain, and names a lone row's column."""
         raise NotImplementedError
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from hashlib import blake2b
-from operator import itemgetter
 from time import monotonic
 from typing import Any
 from uuid import UUID
@@ -19,6 +18,7 @@ from aiodata.integrations.sql.database import (
     Database,
     Rejected,
     Row,
+    Rows,
     as_json,
     converted,
     listed,
@@ -165,12 +165,11 @@ class Postgres(Database):
             found.remove("bigint")
         return found.pop() if len(found) == 1 else "text"
 
-    async def insert(
-        self, names: Sequence[str], rows: list[Row], key: Sequence[str], *, careful: bool
-    ) -> None:
+    async def insert(self, rows: Rows, key: Sequence[str], *, careful: bool) -> None:
+        names = rows.names
         try:
             if not key:
-                await self._copy(self._place, names, rows, careful)
+                await self._copy(self._place, rows, careful)
                 return
             # One statement may not change a row twice, so only the last of each key goes on.
             columns, order = listed(names), quoted(f"aiodata {os.urandom(4).hex()}")
@@ -178,7 +177,7 @@ class Postgres(Database):
                 f"CREATE TEMP TABLE aiodata_rows AS SELECT {columns} FROM {self.table} LIMIT 0;"
                 f"ALTER TABLE pg_temp.aiodata_rows ADD {order} serial"
             )
-            await self._copy(("pg_temp", "aiodata_rows"), names, rows, careful)
+            await self._copy(("pg_temp", "aiodata_rows"), rows, careful)
             await self.run(
                 f"INSERT INTO {self.table} ({columns}) SELECT DISTINCT ON ({listed(key)}) "
                 f"{columns} FROM pg_temp.aiodata_rows ORDER BY {listed(key)}, {order} DESC"
@@ -196,13 +195,12 @@ class Postgres(Database):
             )
             raise Rejected("; ".join(filter(None, parts))) from error
 
-    async def _copy(
-        self, table: tuple[str | None, str], names: Sequence[str], rows: list[Row], careful: bool
-    ) -> None:
+    async def _copy(self, table: tuple[str | None, str], rows: Rows, careful: bool) -> None:
+        names = rows.names
         where = {"schema_name": table[0], "table_name": table[1], "columns": list(names)}
-        if not careful and self._can_be_binary(names, rows):
+        if not careful and self._can_be_binary(rows):
             try:
-                await self._connection.copy_records_to_table(records=rows, **where)
+                await self._connection.copy_records_to_table(records=iter(rows), **where)
             except (TypeError, ValueError, OverflowError, AttributeError) as error:
                 raise Rejected(str(error)) from error  # as text, the server may still take it
             return
@@ -210,10 +208,10 @@ class Postgres(Database):
         text = await in_thread("".join, lines)
         await self._connection.copy_to_table(source=memoryview(text.encode()), **where)
 
-    def _can_be_binary(self, names: Sequence[str], rows: list[Row]) -> bool:
+    def _can_be_binary(self, rows: Rows) -> bool:
         """asyncpg would cut 1.5 down to 1, and take a naive time for a local one."""
-        for at, kind in enumerate(map(self._types.get, names)):
-            cells = map(itemgetter(at), rows)
+        for name in rows.names:
+            kind, cells = self._types[name], rows.column(name)
             if (
                 kind not in _BINARY
                 or (kind in _INTEGERS and not {int, type(None)}.issuperset(map(type, cells)))

@@ -15,6 +15,7 @@ from aiodata.integrations.sql.database import (
     Database,
     Rejected,
     Row,
+    Rows,
     as_json,
     converted,
     listed,
@@ -99,9 +100,8 @@ class Sqlite(Database):
         # Without a type, a column keeps every value as it is given.
         return _TYPES.get(frozenset(int if type(x) is bool else type(x) for x in values), "")
 
-    async def insert(
-        self, names: Sequence[str], rows: list[Row], key: Sequence[str], *, careful: bool
-    ) -> None:
+    async def insert(self, rows: Rows, key: Sequence[str], *, careful: bool) -> None:
+        names = rows.names
         marks = ", ".join("?" * len(names))
         sql = f"INSERT INTO {self.table} ({listed(names)}) VALUES ({marks})"
 

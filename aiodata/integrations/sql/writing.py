@@ -1,21 +1,23 @@
 """write_table: a `Sink` that commits rows and the pipeline's state in one transaction."""
 
+import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 import anyio
 
 from aiodata import AiodataError, CheckpointError, Failure, Roll, Sink, arguments, write
 from aiodata.codec import values
+from aiodata.elements.sizes import nbytes
 from aiodata.engine.running.consume import plan_of
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import add_note
 from aiodata.integrations.brokers import Readable, checked_name
-from aiodata.integrations.sql.database import Database, Rejected, Row, listed, plain, quoted
+from aiodata.integrations.sql.database import Database, Rejected, Rows, listed, plain, quoted
+from aiodata.integrations.sql.postgres import Postgres
 from aiodata.integrations.sql.reading import database
 from aiodata.io.writing.job import other_workers, share_of
 from aiodata.log import logger
@@ -23,7 +25,8 @@ from aiodata.plan.calls.functions import Function, is_awaitable
 from aiodata.plan.node import Trait
 from aiodata.plan.tree import find
 
-_BATCH_ROWS = 16384  # fewer are sent with their commit, so a slow stream holds no transaction open
+_BATCH_BYTES = 16 << 20  # less is sent with its commit, so a slow stream holds no transaction open
+_ROW_BYTES = 64
 _LOCK_TRIES, _LOCK_SECONDS = 40, 0.05  # the server needs a moment to notice a killed run
 _JOBS_VERSION = 1
 _PIECE_BYTES = 8 << 10
@@ -166,8 +169,6 @@ def _pieces(state: bytes) -> list[tuple[str, memoryview]]:
 class _Table(Sink[Any]):
     """It keeps what is not committed, to send it again in a new transaction."""
 
-    batch_size = _BATCH_ROWS
-
     def __init__(
         self, db: Database, key: Sequence[str], job: _StoredJob | None, on_error: Function | None
     ) -> None:
@@ -176,7 +177,10 @@ class _Table(Sink[Any]):
         self.start_again = "give job= another name"
         self.rejected = 0
         self._columns: dict[str, str] = {}
-        self._batches: list[list[Any]] = [[]]  # the last is still growing
+        self._batches: list[list[Any]] = []
+        self._sending: asyncio.Future[None] | None = None
+        self._unsent: list[Any] = []
+        self._unsent_bytes = 0
         self._sent: int | None = None  # how many are in the open transaction, if there is one
         self._careful = False  # a row has been rejected, so each insert gets a savepoint
 
@@ -198,10 +202,25 @@ class _Table(Sink[Any]):
         return state
 
     async def write(self, elements: list[Any]) -> None:
-        self._batches[-1] += elements
-        if len(self._batches[-1]) >= _BATCH_ROWS:
-            await self._db.retrying(self._connect, self._send)
-            self._batches.append([])
+        self._unsent += elements
+        self._unsent_bytes += len(elements) * (nbytes(elements[0]) + _ROW_BYTES)
+        if self._unsent_bytes >= _BATCH_BYTES:
+            await self._finish_sending()
+            self._close_batch()
+            sending = self._db.retrying(self._connect, self._send)
+            if isinstance(self._db, Postgres):  # the next rows are read while the server works
+                self._sending = asyncio.ensure_future(sending)
+            else:
+                await sending
+
+    def _close_batch(self) -> None:
+        self._batches.append(self._unsent)
+        self._unsent, self._unsent_bytes = [], 0
+
+    async def _finish_sending(self) -> None:
+        if self._sending is not None:
+            await self._sending
+            self._sending = None
 
     async def commit(self, state: bytes | None) -> None:
         db, job = self._db, self._job
@@ -223,12 +242,17 @@ class _Table(Sink[Any]):
                 unanswered = lambda: db.was_committed(transaction)  # noqa: E731
             await db.run("COMMIT")
 
+        await self._finish_sending()
+        self._close_batch()
         await db.retrying(self._connect, commit)
-        self._batches, self._sent = [[]], None
+        self._batches, self._sent = [], None
         if job is not None:
             job.committed()
 
     async def aclose(self) -> None:
+        if self._sending is not None:
+            self._sending.cancel()
+            await asyncio.gather(self._sending, return_exceptions=True)
         await self._db.close()
 
     async def _send(self) -> None:
@@ -244,7 +268,7 @@ class _Table(Sink[Any]):
             else:
                 try:
                     await self._insert(batch)
-                except Rejected:
+                except (Rejected, KeyError):
                     await db.run("ROLLBACK")
                     self._careful, self._sent = True, None
                     return await self._send()
@@ -266,16 +290,16 @@ class _Table(Sink[Any]):
 
     async def _insert(self, elements: list[Any]) -> None:
         db = self._db
-        for names, rows in _by_fields(elements, in_order=bool(self._key)):
-            for name in names:
+        for rows in _by_fields(elements, careful=self._careful, in_order=bool(self._key)):
+            for name in (names := rows.names):
                 if not isinstance(name, str) or not db.has(self._columns, name):
                     raise Rejected(f"there is no column {name!r}, only {list(self._columns)}")
             for name in self._key:
-                if name not in names or any(row[names.index(name)] is None for row in rows):
+                if name not in names or any(cell is None for cell in rows.column(name)):
                     raise Rejected(f"column {name!r} is part of the key, and has no value")
             if not names:
                 raise Rejected("it has no field")
-            await db.insert(names, rows, self._key, careful=self._careful)
+            await db.insert(rows, self._key, careful=self._careful)
 
     async def _insert_carefully(self, batch: list[Any], part: list[Any]) -> None:
         """Halves what the table rejects, and takes the culprits out of the batch."""
@@ -328,25 +352,20 @@ def _fields(element: Any) -> Mapping[str, Any]:
     )
 
 
-def _by_fields(elements: list[Any], *, in_order: bool) -> Iterator[tuple[list[str], list[Row]]]:
-    """The rows as tuples, in groups that have the same fields."""
+def _by_fields(elements: list[Any], *, careful: bool, in_order: bool) -> Iterator[Rows]:
+    """Unless `careful`, dicts of one length are taken to have the same fields."""
     if not elements:
         return
     kinds, first = set(map(type, elements)), elements[0]
     if len(kinds) == 1 and isinstance(first, tuple):
-        yield list(_fields(first)), elements
+        yield Rows(list(_fields(first)), elements)
         return
-    dicts = elements if kinds == {dict} else list(map(_fields, elements))
-    if len(names := list(dicts[0])) > 1 and len(set(map(len, dicts))) == 1:
-        try:
-            rows = list(map(itemgetter(*names), dicts))
-        except KeyError:
-            pass
-        else:
-            yield names, rows
-            return
+    dicts = elements if kinds == {dict} else [dict(_fields(each)) for each in elements]
+    if not careful and len(set(map(len, dicts))) == 1:
+        yield Rows(list(dicts[0]), dicts)
+        return
     if not in_order:
         ranks = {fields: rank for rank, fields in enumerate(dict.fromkeys(map(tuple, dicts)))}
         dicts = sorted(dicts, key=lambda each: ranks[tuple(each)])
     for fields, group in groupby(dicts, tuple):
-        yield list(fields), [tuple(each.values()) for each in group]
+        yield Rows(fields, list(group))

@@ -34,6 +34,7 @@ from aiodata.sink import Sink
 
 _CLOSE_SECONDS = 10  # A sink that hangs must not keep a cancelled writer for ever.
 _POSITION_SECONDS = 1.0
+_MOST_UNCOMMITTED = 250_000  # without a Roll; a sink may keep them in memory
 _WRITING_PER_COMMIT = 20  # Without a Roll, a busy stream spends this much more time on writing.
 
 
@@ -248,7 +249,7 @@ class _Gauge:
     def __init__(self, sink: Sink[Any], roll: Roll | None) -> None:
         self._sink = sink
         self._batch_size = arguments.integer("batch_size", sink.batch_size, 1)
-        self._most_rows = (roll and roll.rows) or math.inf
+        self._most_rows = (roll.rows or math.inf) if roll else _MOST_UNCOMMITTED
         self._most_bytes = (roll and roll.bytes) or math.inf
         self._rows_each = self._bytes_each = 1.0
         # It grows, since the first elements may be unlike the others.
