@@ -394,6 +394,8 @@ class Dataset(HasPlan, Generic[T_co]):
     def merge(*datasets: Dataset[U], name: str | None = None) -> Dataset[U]:
         """Whichever dataset has an element first. Those that are ready take turns.
 
+        An error in one ends the whole.
+
         >>> sorted(Dataset.merge(Dataset.range(2), Dataset.range(10, 12)))
         [0, 1, 10, 11]
         """
@@ -1148,7 +1150,9 @@ class Dataset(HasPlan, Generic[T_co]):
     ) -> Dataset[T_co]:
         """The first element with each `key(element)`; without `key`, with each value.
 
-        It remembers every key, or only the newest `limit` of them, each for `ttl` seconds.
+        It remembers every key, or only the newest `limit` of them, each for `ttl` seconds from
+        when it passed: a repeat does not renew that, and it also runs between a checkpoint and its
+        resume. `stats()` counts the keys that `limit` pushes out as `forgotten`.
 
         >>> list(Dataset.from_iterable("aAbcA").unique(str.lower, limit=2))
         ['a', 'b', 'c', 'A']

@@ -22,6 +22,7 @@ from pathlib import Path
 from aiohttp import web
 
 import aiodata
+from aiodata.errors import describe
 
 LARGEST_REQUEST = 2**20
 STREAM, GROUP = "messages", "ingest"
@@ -147,7 +148,8 @@ class Store:
             )
 
     def bury(self, failure):
-        letter = {"message": failure.element, "stage": failure.stage, "error": repr(failure.error)}
+        reason = describe(failure.error)  # repr() may show a request's credentials
+        letter = {"message": failure.element, "stage": failure.stage, "error": reason}
         with open(self.dead_letters, "a", encoding="utf-8") as file:
             file.write(json.dumps(letter) + "\n")
             file.flush()

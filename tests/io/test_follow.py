@@ -10,6 +10,7 @@ import pytest
 import aiodata
 from aiodata import DataLossError, Dataset
 from aiodata.io.reading import following
+from support.loops import until
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -259,3 +260,21 @@ async def test_objects_of_a_store_are_followed_and_resumed(tmp_path, looks):
 def test_a_missing_folder_is_refused(tmp_path, place):
     with pytest.raises(FileNotFoundError, match="missing"):
         aiodata.read_lines(tmp_path / place, follow=True)
+
+
+async def test_a_drain_that_comes_before_the_writer_has_begun_flushes_no_window(tmp_path):
+    append(tmp_path / "a.log", "1\n2\n")
+    times = aiodata.read_lines(tmp_path / "a.log", follow=True)
+    counts = times.reduce_by_time(0, lambda n, _: n + 1, time=int, size=10).map(lambda w: w.value)
+
+    async def serve(lines):
+        async with counts.open() as it:
+            roll = aiodata.Roll(rows=1)
+            writing = asyncio.ensure_future(aiodata.write_jsonl(it, tmp_path / "out", roll=roll))
+            await until(lambda: it.stats().stages[0].elements >= lines)
+            it.drain()
+            return await writing
+
+    assert [await serve(lines) for lines in (0, 2, 0)] == [[], [], []]
+    append(tmp_path / "a.log", "3\n11\n")
+    assert await aiodata.read_jsonl(await serve(2)).to_list() == [3]

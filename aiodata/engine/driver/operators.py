@@ -188,7 +188,8 @@ class OperatorStage(HoldingStage):
 
     def _accept(self, chunk: Chunk) -> None:
         outputs = None
-        if self._takes_chunks and not (self.tracked or self.run.pauses):
+        is_being_saved = self.run.pauses and self.gives_users_objects
+        if self._takes_chunks and not (self.tracked or is_being_saved):
             may_have_gaps = self.upstream.context.gaps and isinstance(chunk, list)
             if not may_have_gaps or not any(element is GAP for element in chunk):
                 outputs = self.operator.process_many(chunk)

@@ -16,6 +16,7 @@ from aiodata.engine.core.stage import LARGEST_CHUNK
 from aiodata.engine.running.pipeline import CLOSED_UNREAD, OpenPipeline
 from aiodata.engine.tasks.threads import in_thread, result_of, settled, start_call
 from aiodata.errors import AiodataError
+from aiodata.plan.nodes.operator import is_endless
 
 if TYPE_CHECKING:
     from aiodata.engine.stats.statistics import Stats
@@ -174,7 +175,8 @@ class DatasetIterator(_Handle, Generic[T_co]):
 
     async def __aenter__(self) -> Self:
         pipeline = await self._restored()
-        if not pipeline.receipts.commits:  # a writer may still have to give it a position
+        # A writer may still have to give it a position.
+        if not (pipeline.receipts.commits or is_endless(pipeline.plan)):
             pipeline.start()
         return self
 

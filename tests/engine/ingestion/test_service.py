@@ -100,7 +100,7 @@ def test_on_an_inbox_it_refuses_bad_requests_and_drains_the_good_ones(service):
     assert service.dead_letters()[1] == {
         "message": {"id": "1000", "text": " "},
         "stage": "map(enrich)",
-        "error": "ValueError('the text has no words')",
+        "error": "ValueError: the text has no words",
     }
 
 

@@ -367,6 +367,7 @@ SOURCES = {
     ),
     "inbox": Row(lambda _: filled_inbox(), N, resumes=False),
     "map processes": Row(lambda _: Dataset.range(3).map(double, 1, executor="process"), [0, 2, 4]),
+    "distribute": Row(lambda _: Dataset.range(3).map(double).distribute(1), [0, 2, 4]),
     "cache on disk": Row(lambda folder: Dataset.range(9).cache(folder / "cache"), N),
     "load": Row(saved_and_loaded, N),
     "snapshot": Row(lambda folder: Dataset.range(9).snapshot(folder / "snapshot"), N),
