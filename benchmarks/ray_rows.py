@@ -57,11 +57,9 @@ cluster.target("distribute", BEST_PEER, at_least=1)
 
 @cluster.entrant("distribute", needs="ray")
 async def ray_distribute(trial):
-    from aiodata.integrations.ray import distribute
-
     ds = aiodata.Dataset.range(trial.size).map(aiodata.stateless(tokenize)).batch(BATCH)
     with two_nodes(), trial.timed():
-        return await async_checksum(distribute(ds, WORKERS))
+        return await async_checksum(ds.distribute(WORKERS, executor="ray"))
 
 
 @cluster.entrant('map(executor="ray")', needs="ray")

@@ -16,7 +16,7 @@ import numpy as np
 import ray
 
 import aiodata
-from aiodata.integrations.ray import RayExecutor, distribute
+from aiodata.integrations.ray import RayExecutor
 
 VOCABULARY = 1 << 14
 WORDS = ("stream", "shard", "batch", "worker", "record", "epoch", "buffer", "cluster")
@@ -50,7 +50,7 @@ async def preprocess(folder, documents, workers):
     # The whole pipeline runs on the cluster: each actor reads and tokenizes its own files.
     tokens = aiodata.read_jsonl(texts).map(tokenize).filter(lambda d: len(d["tokens"]) >= 5)
     half = RayExecutor(num_cpus=0.5)  # so that both steps fit on `workers` CPUs
-    tokens = distribute(tokens, workers, executor=half)
+    tokens = tokens.distribute(workers, executor=half)
 
     # Only this function runs on the cluster. A real model would ask for num_gpus=1.
     embedded = tokens.map(Embedder(), num_parallel_calls=workers, executor=half)

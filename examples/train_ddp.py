@@ -67,6 +67,7 @@ def training_batches(paths, device):
         .shuffle(2000, seed=0)
         .batch(128)
         .map(decode)
+        .distribute()
         .apply(to_torch(device))
     )
 

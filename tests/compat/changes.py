@@ -19,7 +19,13 @@ class Changed(NamedTuple):
     pipeline: str
 
 
-CHANGES = []
+_TRAINERS = "Trainers that would skip data are refused", "tests/integrations/trainer_recipes.py"
+
+CHANGES = [
+    Upgrade(*_TRAINERS, "numbers, num_ranks=4, rank=0)", "numbers)"),
+    Upgrade(*_TRAINERS, "samples.filter(bool)", "samples.filter(bool).assert_cardinality(64)"),
+    Upgrade(*_TRAINERS, '{"samples": unknown})', '{"samples": unknown.assert_cardinality(64)})'),
+]
 
 UPGRADES = [change for change in CHANGES if isinstance(change, Upgrade)]
 CHANGED = {change.pipeline for change in CHANGES if isinstance(change, Changed)}
