@@ -30,28 +30,6 @@ def unseal(kind: bytes, newest_version: int, data: bytes) -> tuple[int, bytes]:
 
     The `ValueError` says "not this kind of data", "cut short", "damaged" or "newer version".
     """
-    version = verify(kind, newest_version, data)
-    view, payload = payload_of(kind, newest_version, data), io.BytesIO()
-    for offset in range(0, len(view), _PIECE_BYTES):  # One large copy would hold the GIL.
-        payload.write(view[offset : offset + _PIECE_BYTES])
-    return version, payload.getvalue()
-
-
-def verify(kind: bytes, newest_version: int, data: bytes) -> int:
-    """The version of sealed data whose content matches its checksum."""
-    version, checksum, payload = _opened(kind, newest_version, data)
-    if zlib.crc32(payload) != checksum:
-        name = kind.decode("ascii", "replace")
-        raise ValueError(f"the {name} is damaged: its content does not match its checksum")
-    return version
-
-
-def payload_of(kind: bytes, newest_version: int, data: bytes) -> memoryview:
-    """The payload, neither copied nor verified. Only the header and the length are checked."""
-    return _opened(kind, newest_version, data)[2]
-
-
-def _opened(kind: bytes, newest_version: int, data: bytes) -> tuple[int, int, memoryview]:
     view = memoryview(data)
     signature = _signature(kind)
     name = kind.decode("ascii", "replace")
@@ -73,4 +51,9 @@ def _opened(kind: bytes, newest_version: int, data: bytes) -> tuple[int, int, me
         raise ValueError(f"the {name} is cut short: {len(view)} of {start + length} bytes")
     if len(view) > start + length:
         raise ValueError(f"the {name} is damaged: {len(view) - start - length} bytes follow it")
-    return version, checksum, view[start:]
+    if zlib.crc32(view[start:]) != checksum:
+        raise ValueError(f"the {name} is damaged: its content does not match its checksum")
+    payload = io.BytesIO()
+    for offset in range(start, len(view), _PIECE_BYTES):  # One large copy would hold the GIL.
+        payload.write(view[offset : offset + _PIECE_BYTES])
+    return version, payload.getvalue()

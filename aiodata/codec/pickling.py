@@ -20,7 +20,7 @@ from typing import Any
 
 import cloudpickle
 
-from aiodata.codec.lazy_imports import import_for
+from aiodata.codec.code_names import import_for
 
 _CACHED_FUNCTION: type = type(functools.cache(len))
 # Pickle looks these up by name, as it does classes and functions.

@@ -6,7 +6,7 @@ loop run beside it.
 
 import io
 import struct
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from operator import length_hint
 from typing import Any
@@ -286,7 +286,7 @@ class Reader:
         self._codecs: dict[str, Codec] = {}
         self._unpack: Any = None
 
-    def read(self, left_out: Collection[str] = ()) -> Any:
+    def read(self) -> Any:
         from msgspec import DecodeError, msgpack
 
         data = self._data
@@ -303,10 +303,7 @@ class Reader:
             raise ValueError("the encoded value is cut short or damaged")
         self._unpack = msgpack.Decoder(ext_hook=self._extension).decode
         try:
-            if left_out:
-                value = self._fields(data[end - length : end], left_out)
-            else:
-                (value,) = self._unpack(data[end - length : end])
+            (value,) = self._unpack(data[end - length : end])
         except Exception as error:
             if isinstance(error, ValueError) and not isinstance(error, DecodeError):
                 raise
@@ -314,20 +311,6 @@ class Reader:
         finally:
             self._unpack = None  # A cycle would keep the data alive until a collection.
         return value
-
-    def _fields(self, root: memoryview, left_out: Collection[str]) -> dict[str, Any]:
-        from msgspec.msgpack import Ext, decode, encode
-
-        # Without a hook, `decode` leaves the extensions, and so all long content, unread.
-        def listed(items: Any) -> list[Any]:
-            blocks, last = decode(items.data) if isinstance(items, Ext) else ((), items)
-            parts = [decode(self._extension(_BLOCK, block.data)) for block in blocks]
-            return [item for part in (*parts, last) for item in part]
-
-        (fields,) = listed(decode(root))
-        if isinstance(fields, Ext):
-            fields = dict(zip(*map(listed, decode(fields.data)), strict=True))
-        return {key: self._unpack(encode(fields[key])) for key in fields if key not in left_out}
 
     def _extension(self, code: int, payload: memoryview) -> Any:
         if code == _VALUE:

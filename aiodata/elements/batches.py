@@ -24,7 +24,7 @@ def slicer(batch: Any, *, keep_arrow: bool) -> tuple[int, Callable[[int, int], S
     if is_arrow_batch(type(batch)) or not can_be_columns(batch):
         rows = rows_of(batch, keep_arrow=keep_arrow)
         return len(rows), lambda start, stop: rows[start:stop]
-    return leading_length(batch), BatchColumns.slicer(batch)
+    return leading_length(batch), lambda start, stop: BatchColumns.copied(batch, range(start, stop))
 
 
 def restack(rows: list[Any]) -> Any:

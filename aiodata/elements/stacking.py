@@ -12,12 +12,8 @@ from numpy.typing import NDArray
 from aiodata.elements.allocator import placed_stack
 from aiodata.elements.structure import (
     FieldPath,
-    children_of,
     describe_field,
-    field_names,
     is_tensor_type,
-    keys_of,
-    kind_of,
     transpose_fields,
 )
 
@@ -272,37 +268,3 @@ def _stack_lists(values: list[Any], path: FieldPath) -> Any:
     if isinstance(stacked, list):
         return list(values)
     return stacked.reshape((*shape, *stacked.shape[1:]))
-
-
-def pack_rows(elements: list[Any]) -> Any | None:
-    """`stack(elements)` if `unstack` would give the same elements back, else None.
-
-    >>> pack_rows([np.zeros(2), np.ones(2)]).shape
-    (2, 2)
-    >>> pack_rows([1, 2]) is None
-    True
-    """
-    return stack(elements) if elements and _survives_stacking(elements) else None
-
-
-def _survives_stacking(nodes: list[Any]) -> bool:
-    first = nodes[0]
-    cls = first.__class__
-    kind = kind_of(cls)
-    if (kind == "leaf" and cls is not np.ndarray) or len(set(map(type, nodes))) > 1:
-        return False
-    if kind == "leaf":
-        layouts = [(node.shape, node.dtype) for node in nodes]
-        uniform = layouts.count(layouts[0]) == len(nodes)
-        return uniform and first.ndim > 0 and not first.dtype.hasobject
-    if kind == "dict" and cls is not dict:
-        return False
-    if hasattr(first, "__dict__"):
-        fields = set(field_names(cls)) if kind == "dataclass" else set()
-        if any(vars(node).keys() != fields for node in nodes):
-            return False
-    keys = keys_of(first, kind)
-    if not keys or any(keys_of(node, kind) != keys for node in nodes):
-        return False
-    columns = zip(*[children_of(node, kind) for node in nodes], strict=True)
-    return all(_survives_stacking(list(column)) for column in columns)

@@ -1,6 +1,7 @@
 """split: disjoint parts whose members depend only on a seed, and on a position or a key."""
 
 from collections.abc import Sequence
+from hashlib import blake2b
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -38,8 +39,6 @@ def _canonical(key: Any) -> Any:
 
 
 def _hash(seed: int, key: Any) -> int:
-    from hashlib import blake2b
-
     return int.from_bytes(blake2b(repr([seed, _canonical(key)]).encode(), digest_size=8).digest())
 
 

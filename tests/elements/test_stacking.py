@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from aiodata import Dataset
-from aiodata.elements.stacking import pack_rows, stack
+from aiodata.elements.stacking import stack
 from aiodata.elements.unstacking import gather, leading_length, unstack
 
 
@@ -98,23 +98,6 @@ def test_gathered_rows_are_copies(positions):
     assert [(r["x"].tolist(), r["y"].x, r["z"]) for r in rows] == [([4, 5], 2, 2), ([0, 1], 0, 0)]
     assert rows[0]["y"].x.dtype == "i2"
     assert not np.shares_memory(rows[0]["x"], source["x"])
-
-
-def test_rows_are_packed_only_where_they_come_back_the_same():
-    one = np.ones(2, "i4")
-    packed = pack_rows([{"a": one, "b": Row(one)}] * 3)
-    assert [row["b"].x.tolist() for row in unstack(packed)] == [[1, 1]] * 3
-    for elements in (
-        [],
-        [(), ()],
-        [one, one.astype("i8")],
-        [one, one[:1]],
-        [np.array(1)] * 2,
-        [[1, 2]] * 2,
-        [(one, 1)] * 2,
-        [{"a": one, "b": one}, {"b": one, "a": one}],
-    ):
-        assert pack_rows(elements) is None
 
 
 @pytest.mark.heavy

@@ -1,7 +1,7 @@
 """The rows of lists, arrays and tensors in a structure, as a block of columns."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -56,14 +56,6 @@ class ArrayColumns(Columns[Any]):
     def stacked(self) -> Any:
         return _each_leaf(self._stacked_leaf, self.source, ())
 
-    def batches(self, size: int) -> Iterator[Any]:
-        source, positions = self.source, self.positions
-        leaves = source.values() if type(source) is dict else [None]
-        if isinstance(positions, range) or not all(map(_is_quick_to_take, leaves)):
-            return super().batches(size)
-        runs = (positions[start : start + size] for start in range(0, len(positions), size))
-        return ({name: leaf.take(run, 0) for name, leaf in source.items()} for run in runs)
-
     def _stacked_leaf(self, leaf: Any, path: FieldPath) -> Any:
         if _holds_numbers(leaf) or _is_dense_tensor(leaf):
             return _copied(leaf, self.positions)
@@ -84,32 +76,7 @@ class ArrayColumns(Columns[Any]):
 class BatchColumns(ArrayColumns):
     """Rows copied out of a batch, since its maker may fill the same arrays again."""
 
-    __slots__ = ("_is_batch",)
-
-    def __init__(self, source: Any, positions: Positions, *, is_batch: bool = False) -> None:
-        """`is_batch`: the source is just what stacking all its rows would give."""
-        super().__init__(source, positions)
-        self._is_batch = is_batch
-
-    @classmethod
-    def slicer(cls, batch: Any) -> Callable[[int, int], "BatchColumns"]:
-        """A function that copies a run of the batch's rows."""
-        leaves = batch.values() if type(batch) is dict else [None]
-        if not all(type(leaf) is np.ndarray and _holds_numbers(leaf) for leaf in leaves):
-            return lambda start, stop: cls.copied(batch, range(start, stop))
-
-        def of_numbers(start: int, stop: int) -> BatchColumns:
-            copy = {name: leaf[start:stop].copy() for name, leaf in batch.items()}
-            return cls(copy, range(stop - start), is_batch=True)
-
-        return of_numbers
-
-    def at(self, positions: Positions) -> Self:
-        is_whole = isinstance(positions, range) and self._is_batch and positions == self.positions
-        return self if is_whole else type(self)(self.source, positions)
-
-    def stacked(self) -> Any:
-        return self.source if self._is_batch else super().stacked()
+    __slots__ = ()
 
     @classmethod
     def copied(cls, batch: Any, positions: Positions) -> Self:
@@ -146,15 +113,6 @@ def _holds_numbers(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufcmM" and leaf.dtype.isnative
 
 
-def _is_quick_to_take(leaf: Any) -> bool:
-    return type(leaf) is np.ndarray and _holds_numbers(leaf) and _is_packed(leaf)
-
-
-def _is_packed(array: "np.ndarray[Any, Any]") -> bool:
-    """If not, `take` first copies all of it."""
-    return array.flags.c_contiguous and array.flags.aligned
-
-
 def _each_leaf(make: Callable[[Any, FieldPath], Any], node: Any, path: FieldPath) -> Any:
     if type(node) is np.ndarray:
         return make(node, path)
@@ -175,7 +133,7 @@ def _copied(leaf: Any, positions: Positions) -> Any:
     leaf = np.asarray(leaf)
     if isinstance(positions, range):
         return leaf[as_index(positions)].copy()
-    if _is_packed(leaf):
+    if leaf.flags.c_contiguous and leaf.flags.aligned:  # or `take` would first copy all of it
         return leaf.take(positions, 0)
     return np.ascontiguousarray(leaf[positions])
 

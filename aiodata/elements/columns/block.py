@@ -35,10 +35,6 @@ class Columns(Sequence[Any], Generic[_Source]):
     def stacked(self) -> Any:
         """What `stack(self.rows())` returns or raises."""
 
-    def batches(self, size: int) -> Iterator[Any]:
-        """Each run of `size` rows, stacked."""
-        return (self[start : start + size].stacked() for start in range(0, len(self), size))
-
     def holds_dicts(self) -> bool:
         return True
 

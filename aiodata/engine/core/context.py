@@ -68,9 +68,7 @@ class Run:
         self.stall_listeners: set[Signal] = set()
         self._followed: list[Run] = []  # the pipelines that `route` feeds this one from
         self.drain_listeners: list[Drain] = []
-        self.drainer: Callable[[], Drain | None] = lambda: (
-            None
-        )  # a weak reference to the consumer's
+        self.drainer: Callable[[], Drain | None] = lambda: None  # a weak reference
         self.exit_checks: dict[object, Callable[[], None]] = {}
 
     def follow(self, source: "Run") -> None:

@@ -5,8 +5,8 @@ from aiodata.engine.calls import map  # noqa: A004, F401
 from aiodata.engine.driver import operators  # noqa: F401
 from aiodata.engine.stages import (  # noqa: F401
     batch,
-    flat_map,
     grouped,
+    interleave,
     mix,
     repeat,
     replay,

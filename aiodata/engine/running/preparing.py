@@ -8,16 +8,13 @@ from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.passing import WithOptions
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.numbering import numbered
-from aiodata.plan.optimizer.concurrency import is_declined
-from aiodata.plan.optimizer.rule import Rule, counts_failures
-from aiodata.plan.optimizer.rules import optimize, rules_for
+from aiodata.plan.optimizer.rule import counts_failures
+from aiodata.plan.optimizer.rules import is_declined, optimize, rules_for
 from aiodata.plan.optimizer.shard_pushdown import SHARD_PUSHDOWN
 from aiodata.plan.placing import Placed, options_of, place
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.text import plan_text, printable
 from aiodata.plan.tree import find, refuse_unresumable, rewrite, walk
-
-_MOST_SHAPES = 256
 
 
 class Preparer:
@@ -30,10 +27,9 @@ class Preparer:
         ignores = find(placed.plan, Trait.IGNORES_ERRORS) is not None
         self._pushes: bool = placed.placement["pushdown"] and not ignores
         self._last: tuple[Node, tuple[Node, dict[int, Node]]] | None = None
-        self._useful: dict[tuple[object, ...], list[Rule]] = {}
         injects = not is_declined(placed.plan)
         rules = rules_for(placed.options.optimization, in_step=self._in_step, injects=injects)
-        self.plan, _ = optimize(placed.plan, rules)
+        self.plan = optimize(placed.plan, rules)
         resumes = not any(node.cannot_resume() for node in placed.nodes.values())
         self.marks = placed.by_position and resumes
         if self.marks:
@@ -46,30 +42,18 @@ class Preparer:
         return self._last[1]
 
     def _prepare(self, plan: Node) -> tuple[Node, dict[int, Node]]:
-        nodes = list(walk(plan))
         options = self._options
-        has_options = any(isinstance(node, WithOptions) for node in nodes)
-        if has_options or any(isinstance(node, Shard | AutoShard) for node in nodes):
+        if any(isinstance(node, WithOptions | Shard | AutoShard) for node in walk(plan)):
             pushes = self._pushes and SHARD_PUSHDOWN.is_on(options_of(plan).optimization)
             placed = place(plan, {"policies": None, "pushdown": pushes}, options)
             placed.warn()
             plan, keyed, options = placed.plan, placed.nodes, placed.options
         else:
             plan, keyed = numbered(rewrite(plan, lambda node: node.configured(options)))
-        if not self._in_step and counts_failures(plan):
-            self._in_step = True  # from now on, since this dataset may have inner ones of its own
-            self._useful.clear()
-
-        # Datasets that the same lines have made need the same rules. Rules change only speed,
-        # so passing over the others is safe even where the arguments differ.
-        shape = tuple([(type(node), node.origin) for node in nodes])
-        if not has_options and (useful := self._useful.get(shape)) is not None:
-            return optimize(plan, useful)[0], keyed
+        # From now on, since this dataset may have inner ones of its own.
+        self._in_step = self._in_step or counts_failures(plan)
         rules = rules_for(options.optimization, in_step=self._in_step, injects=False)
-        plan, fired = optimize(plan, rules)
-        if not has_options and len(self._useful) < _MOST_SHAPES:
-            self._useful[shape] = fired
-        return plan, keyed
+        return optimize(plan, rules), keyed
 
 
 def explain(plan: Node) -> str:

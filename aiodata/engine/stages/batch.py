@@ -107,8 +107,8 @@ class _BatchStage(BatchingStage):
         batches: Chunk = []
         if count > 1 and isinstance(block, Columns):
             with suppress(Exception):  # `make` reports it, after the batches before it
-                for batch in block[: count * size].batches(size):
-                    batches.append(batch)
+                for start in range(0, count * size, size):
+                    batches.append(block[start : start + size].stacked())
             del self.held[: len(batches) * size]
         return batches
 

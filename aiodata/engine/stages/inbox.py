@@ -41,9 +41,8 @@ class Mailbox:
         with self.accepting:
             if self.closed and not self.items:
                 return None
-            chunk = (
-                [self.items.popleft()] if most == 1 and self.items else pop_many(self.items, most)
-            )
+            items = self.items
+            chunk = [items.popleft()] if most == 1 and items else pop_many(items, most)
         if self.room.waiters:
             self.room.notify(len(chunk))
         return chunk

@@ -106,10 +106,8 @@ class _MixStage(TurnTakingStage):
 
     def __init__(self, node: Mix, context: Context) -> None:
         super().__init__(node, context)
-        state, common = (
-            context.state(node),
-            [node.seed % 2**64, *shard_identity(node), *context.path],
-        )
+        state = context.state(node)
+        common = [node.seed % 2**64, *shard_identity(node), *context.path]
         salts = [
             int(raw_numbers([zlib.crc32(name.encode(errors="surrogatepass")), *common], 1)[0])
             for name in node.names
@@ -232,13 +230,8 @@ class _MixStage(TurnTakingStage):
     def saver(self) -> Saver | None:
         if not self._is_marked:
             return None
-        before, turns, costs, ended, until = (
-            self._before,
-            self.turns,
-            self._costs,
-            self._ended,
-            self._until,
-        )
+        before, turns, costs = self._before, self.turns, self._costs
+        ended, until = self._ended, self._until
         inputs = self.input_savers()
 
         def save(snapshot: Snapshot, unread: int) -> None:

@@ -208,43 +208,32 @@ class StreamStage(BufferedStage):
                 await aclose(iterator)
 
     async def _read_all(self, iterator: AsyncIterator[Any]) -> None:
+        run, channel, meter = self.run, self.channel, self.meter
+        items, readers = channel.items, channel.readable.waiters
         while not self._cancelled:
             if not self.has_room():
-                await self.blocked(self.channel.room.wait(self.has_room))
-            if (started := perf_counter()) > self.run.next_turn:
-                await self.run.give_turn()
+                await self.blocked(channel.room.wait(self.has_room))
+            if (started := perf_counter()) > run.next_turn:
+                await run.give_turn()
                 continue
-            self.meter.waiting_since = started
+            meter.waiting_since = started
             try:
                 self.deliver(await iterator.__anext__())
+                # The rest that was asked for goes without the other checks, until one is due.
+                until = min(run.next_turn, meter.next_sample)
+                for _ in range(self.room() if self._skipped == self._to_skip else 0):
+                    if perf_counter() > until or run.draining or run.stopping or self._cancelled:
+                        break
+                    items.append(await iterator.__anext__())
+                    channel.written += 1
+                    meter.elements += 1
+                    if readers:
+                        channel.readable.notify()
             except StopAsyncIteration:
                 self._check_end()
                 return
             finally:
                 self._count_time(started)
-            if self._skipped == self._to_skip and not await self._read_burst(iterator):
-                return
-
-    async def _read_burst(self, iterator: AsyncIterator[Any]) -> bool:
-        """Reads what was asked for without the other checks, until one is due. False at the end."""
-        run, channel, meter = self.run, self.channel, self.meter
-        items, readers = channel.items, channel.readable.waiters
-        until = min(run.next_turn, meter.next_sample)
-        started = meter.waiting_since = perf_counter()
-        try:
-            for _ in range(self.room()):
-                if perf_counter() > until or run.draining or run.stopping or self._cancelled:
-                    break
-                items.append(await iterator.__anext__())
-                channel.written += 1
-                meter.elements += 1
-                if readers:
-                    channel.readable.notify()
-        except StopAsyncIteration:
-            return False
-        finally:
-            self._count_time(started)
-        return True
 
     def _count_time(self, started: float) -> None:
         self.meter.waiting_since = None

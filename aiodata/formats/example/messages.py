@@ -243,6 +243,9 @@ def encode_example(features: Mapping[str, Any]) -> bytes:
     message = message_class("Example")()
     for name, value in named_items(features):
         target = message.features.feature[name]
+        if type(value) in (int, float) and abs(value) < 2**24:  # NumPy would take most of the time
+            (target.int64_list if type(value) is int else target.float_list).value.append(value)
+            continue
         kind, values = as_feature_values(value, f"feature {name!r}")
         if kind == FLOAT:
             check_whole_units(value, values, f"feature {name!r}")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from aiodata.errors import DataLossError
 from aiodata.formats.base.blocks import END, MAX_RECORD_BYTES, Block
-from aiodata.formats.base.content import Content, Stream
+from aiodata.formats.base.content import Content, Stream, read_at
 from aiodata.formats.base.rows import Partitions, RowFormat
 
 if TYPE_CHECKING:
@@ -155,16 +155,12 @@ class SeekingSource(Source):
             return b""
         self.lowest_read = min(self.lowest_read, self._offset)
         try:
-            self.stream.seek(self._offset)
-            pieces = []
-            while size and (piece := self.stream.read(size)):
-                pieces.append(piece)
-                size -= len(piece)
-                self._offset += len(piece)
+            data = read_at(self.stream, self._offset, size)
         except Exception as error:
             self.fault = error
             raise
-        return b"".join(pieces)
+        self._offset += len(data)
+        return data
 
 
 class ForwardSource(Source):

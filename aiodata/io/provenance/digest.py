@@ -28,8 +28,7 @@ from typing import Any
 import numpy as np
 
 from aiodata.codec import values
-from aiodata.codec.code_names import names_in
-from aiodata.codec.lazy_imports import import_for
+from aiodata.codec.code_names import import_for, names_in
 from aiodata.codec.wire import PlainPacker
 from aiodata.elements.structure import IMMUTABLE, is_tensor_type
 from aiodata.migrations.moved import is_ours
