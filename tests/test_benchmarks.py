@@ -1,12 +1,18 @@
+import ast
+import inspect
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+import aiodata
 from benchmarks import publish
 from benchmarks.__main__ import main
+from benchmarks.features.__main__ import main as features
+from benchmarks.features.row import all_rows
 from benchmarks.race import judge, race
 from benchmarks.row import BEST_PEER, Row, Target, groups, rows_of
 
@@ -48,7 +54,7 @@ def test_rows_have_distinct_names_and_targets_that_name_their_entrants():
     rows = [row for group in groups() for row in rows_of(group).values()]
     assert len({row.name for row in rows}) == len(rows)
     for row in rows:
-        assert row.targets, row.name
+        assert row.targets or row.name in rows_of("trainer"), row.name  # theirs go by the cores
         for target in row.targets:
             assert {target.subject, *target.against} <= {*row.entrants, BEST_PEER}, row.name
 
@@ -103,3 +109,35 @@ def test_a_run_prints_its_ratios_and_only_a_whole_one_is_published(tmp_path, cap
         assert re.search(rf"\| {row} \|.*aiodata, fused / generator chain: \S+ \(≥ 1.20x\)", text)
     chart = ElementTree.parse(tmp_path / "performance.svg")
     assert "generator chain" in [each.text for each in chart.iter()]
+
+
+# These move no elements, or need a cluster and have a row in `python -m benchmarks`.
+WITHOUT_ROWS = {
+    *["cardinality", "explain", "options", "open_sync", "stateless"],
+    *["load_checkpoint", "save_checkpoint", "sharded_filename", "sharded_filespec"],
+    *["otel.observe", "ray.distribute", "torch.gather_checkpoints"],
+}
+
+
+def public_functions():
+    yield from (name for name in vars(aiodata.Dataset) if not name.startswith("_"))
+    yield from (name for name in aiodata.__all__ if inspect.isfunction(getattr(aiodata, name)))
+    folder = Path(aiodata.__file__).with_name("integrations")
+    for path in [*folder.glob("*.py"), *folder.glob("*/__init__.py")]:  # an import needs an extra
+        module = path.parent.name if path.stem == "__init__" else path.stem
+        for names in re.findall(r"__all__ = (\[[^]]*])", path.read_text()):
+            yield from (f"{module}.{name}" for name in ast.literal_eval(names) if name.islower())
+
+
+def test_every_public_function_has_a_row_among_the_features():
+    words = {word for row in all_rows() for word in re.findall(r"[\w.]+", row.title)}
+    assert set(public_functions()) - words == WITHOUT_ROWS
+
+
+def test_features_are_listed_with_the_worst_first(tmp_path):
+    table = tmp_path / "features.md"
+    options = ["--rounds", "1", "--scale", "0.002", "--markdown", str(table)]
+    assert features(["range", "flat_map, small mapped*", "write_csv", *options]) == 0
+    rows = [line.split(" | ") for line in table.read_text().splitlines()[2:]]
+    overs = [float(row[1]) for row in rows]
+    assert len(rows) == 3 and overs == sorted(overs, reverse=True)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import importlib
+import sqlite3
 
 from aiodata import Dataset
 from benchmarks.features.row import row
@@ -73,6 +74,36 @@ row(
     lambda d: ours("torch").lockstep(iter(d.items), even="stop"),
     lambda d: iter(d.items),
     needs="torch",
+)
+
+
+def inserted(d):
+    """The URL of a new SQLite file."""
+    names, path = ", ".join(d.rows[0]), d.new_path()
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        db.execute(f"CREATE TABLE t ({names}, PRIMARY KEY (id))")
+        db.executemany(f"INSERT INTO t VALUES (:{names.replace(' ', ' :')})", d.rows)
+    return f"sqlite:///{path}"
+
+
+def selected(url):
+    with contextlib.closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as db:
+        cursor = db.execute("SELECT * FROM t ORDER BY id")
+        names = [column[0] for column in cursor.description]
+        yield from (dict(zip(names, values, strict=True)) for values in cursor)
+
+
+async def written(d):
+    await ours("sql").write_table(d.from_rows(), url := f"sqlite:///{d.new_path()}", "t", key="id")
+    return url
+
+
+stored = functools.cache(inserted)
+row("sql.write_table, SQLite", written, inserted, same=lambda url: list(selected(url)))
+row(
+    "sql.read_table, SQLite",
+    lambda d: ours("sql").read_table(stored(d), "t", cursor="id"),
+    lambda d: selected(stored(d)),
 )
 
 

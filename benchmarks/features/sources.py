@@ -210,6 +210,11 @@ row(
     lambda d: json_lines(*small_files(d)),
     size=2000,
 )
+row(
+    "read_jsonl(follow=)",
+    lambda d: aiodata.read_jsonl(d.rows_jsonl, follow=True).take(d.size),
+    lambda d: json_lines(d.rows_jsonl),
+)
 row("read_csv", lambda d: aiodata.read_csv(d.rows_csv), lambda d: csv_rows(d.rows_csv))
 row(
     "read_parquet",

@@ -123,6 +123,36 @@ row(
 )
 
 
+def running_counts(d):
+    counts = defaultdict(int)
+    for key in map(d.key, d.items):
+        counts[key] += 1
+        yield counts[key]
+
+
+def counted_windows(d):
+    counts = defaultdict(int)
+    for item in d.items:
+        counts[d.number(item) // d.buffer, d.key(item)] += 1
+    return list(counts.values())
+
+
+row("scan(key=)", lambda d: d.ds.scan(0, lambda n, _: (n + 1, n + 1), key=d.key), running_counts)
+row(
+    "reduce_by_time",
+    lambda d: d.ds.reduce_by_time(
+        0, lambda n, _: n + 1, time=d.number, size=d.buffer, key=d.key
+    ).map(lambda window: window.value),
+    counted_windows,
+    same=sorted,
+)
+row(
+    "map_batches",
+    lambda d: d.ds.map_batches(list, d.batch),
+    lambda d: chain.from_iterable(map(list, batched(d.items, d.batch))),
+)
+
+
 class Passing(aiodata.Operator):
     def process(self, element):
         yield element

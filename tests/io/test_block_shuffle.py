@@ -343,3 +343,16 @@ def test_mixes_sorted_files_far_better_than_a_buffer_of_the_same_size(tmp_path):
     assert by_more_blocks[1] > 26
     assert by_blocks[0] < 0.15 and by_buffer[0] > 0.9
     assert by_blocks[1] > 12 and by_blocks[1] > 1.2 * by_buffer[1]
+
+
+def test_wide_rows_come_in_the_same_order_as_rows_and_as_columns(tmp_path):
+    numbers = np.arange(6000)
+    wide = {f"n{n}": numbers + n for n in range(40)}
+    pq.write_table(
+        pa.table({**wide, "text": ["x" * (n % 300) for n in numbers]}),
+        path := tmp_path / "wide.parquet",
+        row_group_size=2000,
+    )
+    shuffled = aiodata.read_parquet(path).block_shuffle(0, blocks=2)
+    found = [n for batch in shuffled.batch(500) for n in batch["n0"].tolist()]
+    assert found == [row["n0"] for row in shuffled] != sorted(found) == numbers.tolist()

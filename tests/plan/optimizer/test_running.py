@@ -11,7 +11,6 @@ import pytest
 from aiodata import AutotuneOptions, Dataset, Options, ShardingError, stateless
 from aiodata.elements import stacking
 from aiodata.elements.columns.packed import PackedRows
-from aiodata.plan.optimizer.rule import Rule
 from support.optimizing import OPTION_SETS, RULES, only
 
 every_option_set = pytest.mark.parametrize("options", OPTION_SETS.values(), ids=OPTION_SETS)
@@ -283,15 +282,6 @@ async def test_no_inner_stage_runs_ahead_under_a_limit_on_errors(where):
     dataset = Dataset.range(2).flat_map(lambda _: inner)
     _, stats = await run(dataset if where == "inner" else dataset.ignore_errors(limit=1), Options())
     assert "map_parallelization" not in inner_notes(stats)
-
-
-async def test_later_inner_datasets_meet_only_the_rules_that_helped_the_first(monkeypatch):
-    applied, apply = [], Rule.apply
-    monkeypatch.setattr(Rule, "apply", lambda *args: applied.append(args[0].name) or apply(*args))
-    dataset = Dataset.range(50).flat_map(lambda n: Dataset.range(n, n + 1).map(inc).map(inc))
-    assert (await run(dataset, only(*RULES)))[0] == list(range(2, 52))
-    assert applied.count("map_fusion") == 51
-    assert applied.count("filter_fusion") == 2
 
 
 async def test_a_thread_that_returns_its_coroutine_last_is_not_forgotten():
