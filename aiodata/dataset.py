@@ -701,7 +701,7 @@ class Dataset(HasPlan, Generic[T_co]):
         """A `Window` for each `key(element)` and span of `time(element)`, ordered by their ends.
 
         Its value is folded with `fn(value, element)`, from a copy of `initial`. Times are seconds
-        or `datetime`s. The end of the data closes every window.
+        or datetimes. The end of the data closes every window.
 
         - `size`: windows of that many seconds, one after another, or one every `step`.
         - `gap`: sessions, each ended by that long a pause. A session keeps its elements until it

@@ -184,18 +184,24 @@ class _Windows(Operator[Any, Any]):
         ):
             self._arm()
 
+    def _note_partitions(self) -> Mapping[Hashable, bool]:
+        """They are kept, since after a resume a source that has ended lists none."""
+        if (partitions := self.source_partitions()) is not self._listed:
+            self._listed = partitions
+            self.newest = {p: -math.inf for p in partitions if p is not None} | self.newest
+        return partitions
+
     def _advance(self) -> None:
-        self._listed = partitions = self.source_partitions()
-        newest, idle = self.newest, self.node.idle
-        names = [*partitions, None] if None in newest else [*partitions]
+        partitions, idle = self._note_partitions(), self.node.idle
+        newest, names = self.newest, list(self.newest)
         if idle:
-            now = self._clock()
+            now, busy = self._clock(), partitions.get(None)
             heard = self._heard = {name: self._heard.get(name, now) for name in names}
-            names = [p for p in names if partitions.get(p) or now < heard[p] + idle - 1e-9]
+            names = [p for p in names if partitions.get(p, busy) or now < heard[p] + idle - 1e-9]
         if names:
-            self._slowest = min([newest.get(name, -math.inf) for name in names])
+            self._slowest = min([newest[name] for name in names])
             self.watermark = max(self.watermark, self._slowest - self.lateness)
-        elif newest:
+        elif self.ends:
             self._slowest = math.inf
             self.watermark = max(self.watermark, self.last_end(max(newest.values())))
 
@@ -239,6 +245,7 @@ class _Windows(Operator[Any, Any]):
     # State.
 
     def get_state(self) -> Any:
+        self._note_partitions()
         state = {"kind": self.kind, "watermark": self.watermark, "newest": dict(self.newest)}
         return LargeState(lambda allow_pickle: {**state, "open": self.stored(allow_pickle)})
 

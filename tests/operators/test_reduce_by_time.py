@@ -92,6 +92,11 @@ def test_windows_equal_a_plain_model_through_resumes_and_drains(first):
         check_against_the_model(seed)
 
 
+@pytest.mark.parametrize("seed", [4348, 5898])
+def test_a_resume_after_the_source_has_ended_knows_its_partitions(seed):
+    check_against_the_model(seed)
+
+
 async def moments_of(ds, count):
     async with ds.open() as it:
         return [((await anext(it)).start, round(anyio.current_time(), 3)) for _ in range(count)]

@@ -116,7 +116,7 @@ class SourceStage(BufferedStage):
         finally:
             self._is_reading, self.meter.waiting_since = False, None
             self._changed.notify()
-            if self._is_live:
+            if self._is_live or self.source.endless:
                 self.meter.starved += perf_counter() - started
             else:
                 self.meter.work(perf_counter() - started)

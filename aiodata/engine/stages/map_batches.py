@@ -22,7 +22,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.snapshot import Redo, Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, runs
-from aiodata.engine.failures import blame
+from aiodata.engine.failures import GAP, blame
 from aiodata.engine.tasks.channel import pop_many
 from aiodata.engine.tasks.signal import Signal
 from aiodata.options import Options
@@ -50,6 +50,8 @@ class MapBatches(Node):
 
     def traits(self) -> Trait:
         traits = Trait.ONE_TO_ONE | Trait.CONCURRENT
+        if self.call.deterministic is not False:
+            traits |= Trait.KEEPS_GAPS
         return traits | Trait.STATELESS if self.call.fn.stateless else traits
 
     def configured(self, options: Options) -> Node:
@@ -176,11 +178,11 @@ class _MapBatchesStage(HoldingStage, BufferedStage):
         while unread and batch.cost < node.size and len(batch.items) != node.call.window:
             element, cost = self.value(unread[0]), 1.0
             try:
-                if node.cost_of:
+                if node.cost_of and element is not GAP:
                     cost = arguments.real("a cost", node.cost_of.call(element), allow_zero=True)
                 if batch.items and batch.cost + cost > node.size:
                     break
-                if node.call.key_of:
+                if node.call.key_of and element is not GAP:
                     batch.keys.add(as_key(node.call.key_of.call(element)))
             except Exception as error:
                 self._begin()
@@ -195,7 +197,8 @@ class _MapBatchesStage(HoldingStage, BufferedStage):
 
     def _begin(self) -> None:
         if (batch := self._open).items:
-            self._open, batch.results = _Batch(), [_UNSETTLED] * len(batch.items)
+            self._open = _Batch()
+            batch.results = [GAP if x is GAP else _UNSETTLED for x in self.values(batch.items)]
             before = [each for each in self._batches if not batch.keys.isdisjoint(each.keys)]
             self._batches.append(batch)
             self.spawn(lambda: self._settle(batch, before))
@@ -204,24 +207,24 @@ class _MapBatchesStage(HoldingStage, BufferedStage):
 
     async def _settle(self, batch: _Batch, before: list[_Batch]) -> None:
         await self._changed.wait(lambda: all(each.is_settled for each in before))
-        whole = range(len(batch.items))
-        if not await self._try(batch, whole) and len(whole) > 1:
+        whole = [at for at, result in enumerate(batch.results) if result is _UNSETTLED]
+        if whole and not await self._try(batch, whole) and len(whole) > 1:
             async with self._probing:
-                untried = await self._probe(batch)
+                untried = await self._probe(batch, whole)
             await self._halve(batch, untried)
         batch.is_settled = True
         self._changed.notify()
         self._work.changed.notify()
 
-    async def _probe(self, batch: _Batch) -> list[int]:
+    async def _probe(self, batch: _Batch, whole: list[int]) -> list[int]:
         """Sends lone elements until one succeeds, and gives the rest. In an outage, gives none."""
-        count, probes = len(batch.items), _PROBES
+        count, probes = len(whole), _PROBES
         if self._lone_failures >= _PROBES:
             self._failed_batches = failed = self._failed_batches + 1
             probes = int(failed & (failed + 1) == 0 or failed % _MOST_BATCHES_UNPROBED == 0)
         # Bad elements often come in a row, but those with one key must keep their order.
         spread = [] if batch.keys else [count // 2, count - 1, 0, (count - 1) // 2]
-        untried = list(dict.fromkeys([*spread, *range(count)]))
+        untried = [whole[at] for at in dict.fromkeys([*spread, *range(count)])]
         while untried and probes:
             if await self._try(batch, [untried.pop(0)]):
                 return sorted(untried)
@@ -243,7 +246,7 @@ class _MapBatchesStage(HoldingStage, BufferedStage):
         await ended.wait(lambda: slot.collected)
         del self._slots[slot]
         self.run.call_ended.notify()
-        if len(part) < len(batch.items):
+        if batch.errors:
             self.meter.count("split")
         try:
             if slot.outcome == FAILED:
@@ -321,15 +324,16 @@ class _MapBatchesStage(HoldingStage, BufferedStage):
             raise self._input_error
 
     async def _deliver(self, batch: _Batch) -> None:
+        gaps = self.context.gaps and self.node.has(Trait.KEEPS_GAPS)
         failed = sorted(at for at in batch.errors if batch.results[at] is _UNSETTLED)
         for at in [*failed, len(batch.items)]:
             if at > (start := batch.delivered):
                 self.put(self.replaced(batch.items[start:at], batch.results[start:at]))
             batch.delivered = at
             if at < len(batch.items):
-                item = batch.items[at]
-                await self.report(self.value(item), batch.errors[at], items=[item])
-                self.discard([item])
+                item, error = batch.items[at], batch.errors[at]
+                await self.report(self.value(item), error, leaves_gap=gaps, items=[item])
+                self.put(self.replaced([item], [GAP])) if gaps else self.discard([item])
                 batch.delivered += 1
         self._batches.remove(batch)
         self._changed.notify()

@@ -25,7 +25,7 @@ from aiodata.io.reading.blocks import read_steps
 from aiodata.io.reading.names import Partitioning, as_path
 from aiodata.io.reading.rotation import Known, Places, Stamp, continued, mark_of, renamed, stamp
 from aiodata.operators.keyed import KeyedState
-from aiodata.plan.calls.functions import Function, stateless
+from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.calls import Map
 from aiodata.storage.calls import DaemonThread
@@ -78,8 +78,7 @@ def followed(
     poll = _REMOTE_POLL_SECONDS if any(map(is_url, paths)) else _LOCAL_POLL_SECONDS
     name = name or f"read_{file_format.name}"
     source = from_source(partial(Follower, places, file_format, compression, options, poll), name)
-    check = Function.of("fn", stateless(_raise_damage))
-    return Map(inputs=(source,), fn=check, name=name, internal=True)
+    return Map(inputs=(source,), fn=Function.of("fn", _raise_damage), name=name, internal=True)
 
 
 class _Unfinished(DataLossError):

@@ -170,14 +170,27 @@ def test_a_checkpoint_waits_for_no_call_and_a_failure_after_the_resume_has_its_s
     events = [(0, "a", 0, n) for n in range(8)]
 
     async def main():
-        service, failures = Service([6]), []
-        ds = log(events, partitions=[0]).map(lambda event: event[3]).map_batches(service, 4, 2)
+        resumed, failures = asyncio.Event(), []
+
+        async def call(numbers):
+            if numbers[0]:
+                await resumed.wait()
+            return await Service([6])(numbers)
+
+        ds = log(events, partitions=[0]).map(lambda event: event[3]).map_batches(call, 4, 2)
         ds = ds.ignore_errors(on_error=failures.append)
         async with ds.open() as it:
             found = [await anext(it)]
             state = await it.checkpoint(wait=False)
-            assert anyio.current_time() == 1
+        resumed.set()
         assert found + await whole(ds, state) == [0, 2, 4, 6, 8, 10, 14]
         assert [failure.source for failure in failures] == [events[6]]
 
     run_in_virtual_time(main())
+
+
+def test_ignored_failures_before_it_and_in_it_shift_no_pair_of_a_zip():
+    checked = Dataset.range(9).map(lambda n: n + 0 // (n - 2))
+    checked = checked.map_batches(lambda ns: [n + 0 // (n - 5) for n in ns], 4)
+    pairs = Dataset.zip(checked, Dataset.range(9)).ignore_errors()
+    assert list(pairs) == [(n, n) for n in range(9) if n not in (2, 5)]
