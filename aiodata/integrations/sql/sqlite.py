@@ -49,7 +49,7 @@ class Sqlite(Database):
                 needed := os.path.dirname(self._path) or "." if writes else self._path
             ):
                 raise not_found(needed, "No such file or folder")
-            self._connections.append(sqlite3.connect(self._path, 1.0, isolation_level=None))
+            self._connections.append(sqlite3.connect(self._path, timeout=1.0, isolation_level=None))
             if is_new:  # so that readers and the writer never wait for each other
                 self._connections[0].execute("PRAGMA journal_mode = WAL").fetchall()
 
@@ -84,7 +84,9 @@ class Sqlite(Database):
     async def lock(self, name: str) -> bool:
         def lock() -> bool:
             path = f"{os.path.realpath(self._path)}-aiodata-{zlib.crc32(name.encode()):08x}.lock"
-            self._connections.append(holder := sqlite3.connect(path, 0, isolation_level=None))
+            self._connections.append(
+                holder := sqlite3.connect(path, timeout=0, isolation_level=None)
+            )
             try:
                 holder.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
             except sqlite3.OperationalError as error:
