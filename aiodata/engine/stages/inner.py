@@ -10,7 +10,7 @@ import numpy as np
 from aiodata.arguments import AUTOTUNE
 from aiodata.elements.copies import Original, are_immutable
 from aiodata.elements.fingerprint import fingerprint
-from aiodata.engine.acks.tickets import copied
+from aiodata.engine.acks.tickets import Ticket, copied
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.originals import Originals, changed_input
 from aiodata.engine.core.snapshot import Snapshot
@@ -173,7 +173,8 @@ class Inner:
 
     @classmethod
     def restored(cls, owner: NestingStage, saved: State) -> "Inner":
-        inner = cls(owner, saved.get("element"), saved["number"])
+        item = saved.get("element", Ticket(None, ()) if owner.tracked else None)
+        inner = cls(owner, item, saved["number"])
         inner.channel.put(saved["ready"])
         inner._saved = {name: saved[name] for name in ("plan", "snapshot") if name in saved}
         if "element" not in saved:

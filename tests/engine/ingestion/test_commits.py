@@ -329,3 +329,12 @@ async def test_a_sink_without_state_is_refused():
 
     with pytest.raises(CheckpointError, match="each run would start again"):
         await write(log(3, []), Printer)
+
+
+async def test_a_checkpoint_in_the_middle_of_a_list_of_flat_map_resumes():
+    ds = log(2, []).flat_map(lambda n: [n] * 3).prefetch(0)
+    async with ds.open() as it:
+        assert await anext(it) == 0
+        state = await it.checkpoint()
+    async with ds.open(resume=state) as it:
+        assert [await anext(it) for _ in range(5)] == [0, 0, 1, 1, 1]
