@@ -5,6 +5,7 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from aiodata.arguments import AUTOTUNE as AUTOTUNE
     from aiodata.contract import Operator as Operator
+    from aiodata.contract import Sink as Sink
     from aiodata.contract import Source as Source
     from aiodata.dataset import Dataset as Dataset
     from aiodata.engine.failures import Failure as Failure
@@ -29,8 +30,8 @@ if _typing.TYPE_CHECKING:
     from aiodata.inbox import InboxFullError as InboxFullError
     from aiodata.io.state_files import load_checkpoint as load_checkpoint
     from aiodata.io.state_files import save_checkpoint as save_checkpoint
+    from aiodata.io.writing.consuming import Roll as Roll
     from aiodata.io.writing.consuming import write as write
-    from aiodata.io.writing.roll import Roll as Roll
     from aiodata.operators.event_time import Window as Window
     from aiodata.options import AutoShardPolicy as AutoShardPolicy
     from aiodata.options import AutotuneOptions as AutotuneOptions
@@ -52,7 +53,6 @@ if _typing.TYPE_CHECKING:
     from aiodata.readers import read_tfrecord as read_tfrecord
     from aiodata.readers import read_webdataset as read_webdataset
     from aiodata.routing import route as route
-    from aiodata.sink import Sink as Sink
     from aiodata.storage.shard_names import sharded_filename as sharded_filename
     from aiodata.storage.shard_names import sharded_filespec as sharded_filespec
     from aiodata.writers import write_csv as write_csv
@@ -66,7 +66,7 @@ else:
     # needs few of the file formats.
     _HOMES = {
         "arguments": ["AUTOTUNE"],
-        "contract": ["Operator", "Source"],
+        "contract": ["Operator", "Sink", "Source"],
         "dataset": ["Dataset"],
         "errors": [
             "AiodataError",
@@ -114,10 +114,8 @@ else:
         "plan.node": ["INFINITE", "UNKNOWN"],
         "plan.calls.rate_limit": ["RateLimit"],
         "plan.calls.retry": ["Retry"],
-        "sink": ["Sink"],
         "operators.event_time": ["Window"],
-        "io.writing.consuming": ["write"],
-        "io.writing.roll": ["Roll"],
+        "io.writing.consuming": ["Roll", "write"],
         "engine.failures": ["Failure"],
         "engine.running.iterator": ["DatasetIterator", "SyncDatasetIterator"],
         "engine.stats.records": ["StageStats"],

@@ -10,6 +10,10 @@ _T = TypeVar("_T")
 
 AUTOTUNE = -1
 
+# `field(metadata=NO_EFFECT)` keeps a field out of a disk cache's fingerprint. Any other field
+# counts, so a missing mark can at worst cause a needless refill.
+NO_EFFECT = {"affects_results": False}
+
 
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):

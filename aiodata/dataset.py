@@ -1439,7 +1439,7 @@ class Dataset(HasPlan, Generic[T_co]):
 
     def _repr_html_(self) -> str:
         from aiodata.engine.running.preparing import Preparer
-        from aiodata.engine.stats.page import plan_fragment
+        from aiodata.engine.stats.display import plan_fragment
         from aiodata.plan.placing import place
 
         return plan_fragment(Preparer(place(self._node)).plan)
@@ -1675,7 +1675,7 @@ def _identify(path: str, storage_options: Any) -> str:
 
 
 def _unpickled(data: bytes) -> Dataset[Any]:
-    from aiodata.codec.moved import unpickle
+    from aiodata.migrations.moved import unpickle
 
     node, opener = unpickle(data)
     dataset: Dataset[Any] = Dataset(node)

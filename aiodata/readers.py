@@ -9,9 +9,8 @@ import numpy as np
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
-from aiodata.formats.base.blocks import MAX_RECORD_BYTES
 from aiodata.formats.base.compression import check_compression
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.format import MAX_RECORD_BYTES, Format
 from aiodata.io.reading.names import reader_input
 from aiodata.io.reading.stage import Read
 from aiodata.io.tables.footers import Survey

@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
-from aiodata.engine.running.consume import plan_of
+from aiodata.engine.running.consume import Readable, plan_of
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.extras import import_extra
 from aiodata.formats.base.encoder import PartEncoder
-from aiodata.io.writing.consuming import write_set
+from aiodata.io.writing.consuming import Roll, write, write_set
 from aiodata.io.writing.files import Target
-from aiodata.io.writing.roll import Roll
-from aiodata.io.writing.rolling import write_parts
+from aiodata.io.writing.job import CannotGoOn
+from aiodata.io.writing.part_set import PartSet
 
 
 async def _write(
-    ds: Dataset[Any] | DatasetIterator[Any],
-    file_format: str,
-    encoder: PartEncoder,
-    target: Target,
-    roll: Roll | None,
+    ds: Readable, file_format: str, encoder: PartEncoder, target: Target, roll: Roll | None
 ) -> list[str]:
     if roll is None:
         return await write_set(ds, encoder, target)
-    return await write_parts(ds, file_format, encoder, target, roll)
+    if target.num_shards not in (None, 1):
+        raise ValueError(
+            f"roll= writes one part after another, so leave out num_shards, got {target.num_shards}"
+        )
+    parts = PartSet(target, file_format, encoder, await plan_of(ds))
+    try:
+        await write(ds, lambda: parts, roll=roll)
+    except CannotGoOn as error:
+        message = f"{error}. Pass overwrite=True to remove the parts and start again"
+        raise FileExistsError(errno.EEXIST, message, parts.shown) from None
+    return parts.paths
 
 
 async def write_lines(

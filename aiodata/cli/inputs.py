@@ -12,7 +12,7 @@ from aiodata import readers
 from aiodata.cli.terminal import UsageError, error_line, say
 from aiodata.dataset import Dataset
 from aiodata.formats.base.compression import codec_of_name, decompressed
-from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import Content
 from aiodata.io.reading.names import is_data
 from aiodata.storage.files import open_stream
 from aiodata.storage.listing.paths import list_paths

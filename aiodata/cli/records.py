@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aiodata.cli.terminal import UsageError
-from aiodata.formats.base.blocks import brief
+from aiodata.formats.base.format import brief
 from aiodata.formats.jsonl import to_json
 
 Change = Callable[[Any], Any]

@@ -142,7 +142,7 @@ def _read_batches(plain: Any) -> tuple[list[Any], Any]:
         import pyarrow as pa
     except ImportError:
         raise ValueError("the data holds Arrow batches: pip install pyarrow") from None
-    from aiodata.elements.arrow.validation import validated
+    from aiodata.elements.arrow.types import validated
 
     try:
         reader = pa.ipc.open_stream(bytes(plain[0]))

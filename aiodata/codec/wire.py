@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from aiodata.codec.registry import Codec, Items, Raw, UnsupportedValue, type_name
+from aiodata.migrations.moved import unpickle
 
 MAX_DEPTH = 128
 
@@ -350,6 +351,4 @@ class Reader:
             raise ValueError(
                 "the data holds pickled values: pass allow_pickle=True if you trust it"
             )
-        from aiodata.codec.moved import unpickle
-
         return unpickle(buffer)

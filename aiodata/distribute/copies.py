@@ -5,22 +5,20 @@ from dataclasses import field
 from functools import cached_property
 from typing import Any
 
-from aiodata.arguments import AUTOTUNE
+from aiodata.arguments import AUTOTUNE, NO_EFFECT
 from aiodata.distribute import division as divisions
 from aiodata.distribute.division import Divider, Division, virtual_share, with_drawn_seeds
 from aiodata.distribute.sizes import Sizes
 from aiodata.engine.calls.pool.processes import Processes
 from aiodata.engine.calls.pool.ray import RayExecutor
 from aiodata.errors import ShardingError
-from aiodata.fields import NO_EFFECT
 from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node, total_cardinality
 from aiodata.plan.nodes.calls import Call
 from aiodata.plan.nodes.mix import Mix
 from aiodata.plan.nodes.shard import Even
 from aiodata.plan.placing import Placed, first_unordered, place
-from aiodata.plan.sharding.policies import AutoShard, Sharder
-from aiodata.plan.sharding.requests import requests, with_requests
+from aiodata.plan.sharding.policies import AutoShard, Sharder, requests, with_requests
 from aiodata.plan.text import signature
 from aiodata.plan.tree import find, first_varying, rewrite, walk
 

@@ -20,8 +20,13 @@ from aiodata.plan.nodes.passing import DeclaredLength, Repeat
 from aiodata.plan.nodes.shard import BlockShard, PermutesBlocks, Shard, element_shards
 from aiodata.plan.optimizer.shard_pushdown import SHARD_PUSHDOWN
 from aiodata.plan.seeds import Seeded, mix
-from aiodata.plan.sharding.policies import AutoShard, Sharder
-from aiodata.plan.sharding.requests import after_requests, requests, unsharded_inputs
+from aiodata.plan.sharding.policies import (
+    AutoShard,
+    Sharder,
+    after_requests,
+    requests,
+    unsharded_inputs,
+)
 from aiodata.plan.tree import find, rewrite, walk
 
 MOST_SHARDS = 16  # under AUTOTUNE

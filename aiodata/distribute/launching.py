@@ -19,7 +19,7 @@ from aiodata.plan.nodes.numbers import Range
 from aiodata.plan.nodes.passing import WithOptions
 from aiodata.plan.placing import first_unordered
 from aiodata.plan.seeds import mix
-from aiodata.plan.sharding.requests import requests
+from aiodata.plan.sharding.policies import requests
 from aiodata.plan.tree import walk
 from aiodata.workers.shipment import Shipment
 

@@ -15,7 +15,7 @@ from aiodata.distribute import protocol
 from aiodata.distribute.protocol import Check, Checkpoint, Claimed, Opening, Reply
 from aiodata.elements.allocator import allocating_with
 from aiodata.elements.columns.packed import PackedRows
-from aiodata.elements.fingerprint import fingerprint
+from aiodata.elements.keys import fingerprint
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import PassStage, runs

@@ -32,7 +32,7 @@ from aiodata.plan.nodes.shard import element_shards
 from aiodata.plan.numbering import last_node
 from aiodata.plan.placing import Placed
 from aiodata.plan.seeds import mix
-from aiodata.plan.sharding.requests import requests
+from aiodata.plan.sharding.policies import requests
 from aiodata.plan.tree import walk
 from aiodata.workers.shipment import Shipment
 

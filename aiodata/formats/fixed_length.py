@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from aiodata import arguments
-from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block
-from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.format import MAX_RECORD_BYTES, Block, Content, Format
 
 _MAX_BLOCK_RECORDS = 1 << 16
 

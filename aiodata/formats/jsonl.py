@@ -20,19 +20,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiodata import arguments
-from aiodata.formats.base.blocks import (
+from aiodata.formats.base.encoder import RecordEncoder
+from aiodata.formats.base.format import (
     BLOCK_BYTES,
+    DESCRIPTIONS,
     END,
     MAX_RECORD_BYTES,
     Block,
+    Content,
     Deferred,
     blocks_of,
     brief,
     too_large,
 )
-from aiodata.formats.base.content import Content
-from aiodata.formats.base.encoder import RecordEncoder
-from aiodata.formats.base.format import DESCRIPTIONS
 from aiodata.formats.base.line_ranges import LineFormat
 from aiodata.formats.base.rows import Partitions, RowFormat
 from aiodata.formats.base.text import LINE_END, Overflow, Text, check_encoding

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from aiodata.formats.base.blocks import MAX_RECORD_BYTES, Block, brief
-from aiodata.formats.base.content import Content
 from aiodata.formats.base.encoder import RecordEncoder
+from aiodata.formats.base.format import MAX_RECORD_BYTES, Block, Content, brief
 from aiodata.formats.base.line_ranges import LineFormat
 from aiodata.formats.base.text import (
     LF_OR_CRLF,

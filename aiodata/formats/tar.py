@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import Content
 
 BLOCK = 512
 #: tar pads an archive to a multiple of this.

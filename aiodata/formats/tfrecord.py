@@ -11,19 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiodata.elements.allocator import keep_freed_memory
-from aiodata.formats.base.blocks import (
+from aiodata.formats.base.encoder import RecordEncoder
+from aiodata.formats.base.format import (
     BLOCK_BYTES,
+    DESCRIPTIONS,
     END,
     MAX_RECORD_BYTES,
     Block,
+    Content,
     Deferred,
+    FramedFormat,
+    Framer,
     RecordError,
     brief,
     too_large,
 )
-from aiodata.formats.base.content import Content
-from aiodata.formats.base.encoder import RecordEncoder
-from aiodata.formats.base.format import DESCRIPTIONS, FramedFormat, Framer
 
 _HEADER = struct.Struct("<QI")
 _FRAMING_BYTES = 16

@@ -12,17 +12,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from aiodata.formats import tar
-from aiodata.formats.base.blocks import (
+from aiodata.formats.base.encoder import PartEncoder, Sink, as_scalar
+from aiodata.formats.base.format import (
+    DESCRIPTIONS,
     END,
     MAX_RECORD_BYTES,
     Block,
+    Content,
+    Format,
     RecordError,
     brief,
     too_large,
 )
-from aiodata.formats.base.content import Content
-from aiodata.formats.base.encoder import PartEncoder, Sink, as_scalar
-from aiodata.formats.base.format import DESCRIPTIONS, Format
 from aiodata.formats.jsonl import to_json
 
 _FILE_KINDS = (b"0", b"\0", b"7")

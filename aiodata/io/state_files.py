@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiodata.storage.calls import run_blocking
-from aiodata.storage.folders import folder_of
+from aiodata.storage.files import folder_of
 
 
 def save_checkpoint(

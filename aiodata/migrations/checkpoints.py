@@ -1,7 +1,7 @@
-"""Checkpoints of versions 1 and 2."""
+"""Checkpoints of versions 1 and 2, and what holds one: a manifest and a TorchDataset's state."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 Digest = Callable[[Sequence[str | None]], bytes]
@@ -35,3 +35,16 @@ def _file_record(files: Sequence[tuple[str, str, str | None]], digest: Digest) -
     contents = b"".join(digest([identity]) for _, identity, _ in files)
     stamps = b"".join(digest([stamp]) for _, _, stamp in files)
     return len(paths), "", b"", paths, 1, 0, 1, contents, stamps
+
+
+def manifest_from_version_1(
+    manifest: dict[str, Any], encode_state: Callable[..., bytes]
+) -> dict[str, Any]:
+    """A rolling writer's. That version has the fields of the sink's state among its own."""
+    state = {name: manifest.pop(name) for name in ("live", "checkpoint", "finished")}
+    return {**manifest, "state": encode_state(**state)}
+
+
+def torch_state_from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A pass that has begun must go on with that version's division among the workers."""
+    return {**state, "version": 2, "by_rank": state.get("checkpoint") is None}

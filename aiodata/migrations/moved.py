@@ -1,6 +1,8 @@
 """Finds our own classes and functions by name alone: stored data names their module of the time."""
 
 import importlib
+import io
+import pickle
 from typing import Any
 
 _PACKAGE = "aiodata"
@@ -47,3 +49,13 @@ def _homes(package: Any, name: str) -> list[str]:
                 homes.append(module.__name__)
             homes += _homes(module, name) if is_package else ()
     return homes
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(present_module(module, name.partition(".")[0]), name)
+
+
+def unpickle(data: bytes | memoryview) -> Any:
+    """The data may name our own classes and functions by an earlier module."""
+    return _Unpickler(io.BytesIO(data)).load()

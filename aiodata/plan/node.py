@@ -6,7 +6,7 @@ from enum import IntFlag, auto
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform
 
-from aiodata.fields import NO_EFFECT
+from aiodata.arguments import NO_EFFECT
 from aiodata.log import user_line
 from aiodata.options import Options
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field
 from typing import Any
 
-from aiodata.fields import NO_EFFECT
+from aiodata.arguments import NO_EFFECT
 from aiodata.plan.node import INFINITE, Node, Trait, argument, plan_node
 from aiodata.plan.nodes.numbers import Range, length, positions
 from aiodata.plan.nodes.shard import Slicing

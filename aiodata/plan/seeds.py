@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from aiodata.arguments import NO_EFFECT
 from aiodata.codec import values
-from aiodata.fields import NO_EFFECT
 from aiodata.plan.node import Node, Pass, Trait, plan_node
 
 _BLOCK = 512

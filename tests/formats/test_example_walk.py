@@ -9,7 +9,6 @@ import pytest
 
 from aiodata.formats.example import parsing as example
 from aiodata.formats.example.features import FixedLenFeature, VarLenFeature
-from aiodata.formats.example.layout import Layout
 from aiodata.formats.example.messages import (
     BYTES,
     FLOAT,
@@ -19,7 +18,7 @@ from aiodata.formats.example.messages import (
     encode_example,
 )
 from aiodata.formats.example.parsing import parse_example
-from aiodata.formats.example.walk import PADDING, Irregular, Walk
+from aiodata.formats.example.walk import PADDING, Irregular, Layout, Walk
 
 KINDS = {"a": INT64, "ab": FLOAT, "": BYTES, "é/long key name": INT64, "é/long key namf": BYTES}
 DTYPES = {INT64: np.int64, FLOAT: np.float32, BYTES: bytes}

@@ -8,7 +8,7 @@ import fsspec
 import pytest
 
 from aiodata.formats.lines import Lines, LinesEncoder
-from aiodata.storage import folders
+from aiodata.storage import local
 from aiodata.storage.calls import run_blocking
 from aiodata.storage.listing.paths import list_paths
 from support.files import read, shard_set, write
@@ -103,7 +103,7 @@ def test_a_writer_killed_at_any_moment_shows_no_part_and_can_be_run_again(
 @pytest.mark.parametrize("method", ["append", "store", "rename"])
 def test_a_full_disk_at_any_step_leaves_the_earlier_set(tmp_path, monkeypatch, method):
     paths = write(tmp_path / "t", LinesEncoder(), OLD, 3)
-    real = getattr(folders.LocalFolder, method)
+    real = getattr(local.LocalFolder, method)
     for fatal in range({"append": 3, "store": 1, "rename": 6}[method]):
         steps = itertools.count()
 
@@ -112,7 +112,7 @@ def test_a_full_disk_at_any_step_leaves_the_earlier_set(tmp_path, monkeypatch, m
                 raise OSError(errno.ENOSPC, "No space left on device")
             return real(*args, **options)
 
-        monkeypatch.setattr(folders.LocalFolder, method, failing)
+        monkeypatch.setattr(local.LocalFolder, method, failing)
         with pytest.raises(OSError, match="No space"):
             write(tmp_path / "t", LinesEncoder(), NEW, 3, overwrite=True)
         assert rows(tmp_path / "*") == sorted(OLD)

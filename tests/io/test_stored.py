@@ -10,7 +10,7 @@ import pytest
 from aiodata import AiodataError, CheckpointError, DataLossError, Dataset
 from aiodata.codec.envelope import seal
 from aiodata.io.stored import file as stored_file
-from aiodata.storage.folders import LocalFolder
+from aiodata.storage.files import LocalFolder
 
 
 @dataclass(frozen=True)

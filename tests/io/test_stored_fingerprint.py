@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from aiodata import Dataset, read_lines
-from aiodata.fields import NO_EFFECT
+from aiodata.arguments import NO_EFFECT
 from aiodata.io.provenance.recipe import Recipe
 from aiodata.plan.node import plan_node
 

@@ -3,7 +3,7 @@
 import json
 from contextlib import closing
 
-from aiodata.formats.base.blocks import blocks_of
+from aiodata.formats.base.format import blocks_of
 from aiodata.io.reading.blocks import read_steps
 from aiodata.io.writing.files import Target
 from aiodata.io.writing.shard_set import ShardSet

@@ -1,4 +1,4 @@
-"""Questions about Arrow types."""
+"""Questions about Arrow types, and whether an array is sound for its type."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,13 +11,13 @@ import pyarrow as pa
 _NUMBERS: dict[int, np.dtype[Any]] = {
     pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, "?bBhHiIlLefd")
 }
-_LISTS = (
-    pa.ListType,
-    pa.LargeListType,
-    pa.FixedSizeListType,
-    pa.ListViewType,
-    pa.LargeListViewType,
-)
+_LIST_MAKERS = {
+    pa.ListType: pa.list_,
+    pa.LargeListType: pa.large_list,
+    pa.ListViewType: pa.list_view,
+    pa.LargeListViewType: pa.large_list_view,
+}
+_LISTS = (*_LIST_MAKERS, pa.FixedSizeListType)
 
 
 def number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
@@ -174,3 +174,41 @@ def without_range_index(schema: pa.Schema, stored_as: str | None = None) -> pa.S
 
 def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+
+
+def validated(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """For data that was read, since pyarrow trusts its offsets afterwards."""
+    batch.validate()
+    for array in batch.columns:
+        validate(array)
+    return batch
+
+
+def validate(array: pa.Array) -> None:
+    """Raises if the array's offsets or text are damaged.
+
+    pyarrow's full check also refuses times that databases allow, such as 24:00:00.
+    """
+    kind = array.type
+    if not any(time_dtype(each) is not None for each in nested_types(kind)):
+        array.validate(full=True)
+    elif is_list(kind) or isinstance(kind, pa.StructType | pa.MapType):
+        array.view(_without_times(kind)).validate(full=True)
+    else:
+        array.validate(full=time_dtype(kind) is None)
+
+
+def _without_times(kind: pa.DataType) -> pa.DataType:
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(_without_times(field.type))
+
+    if time_dtype(kind) is not None:
+        return pa.int32() if kind.bit_width == 32 else pa.int64()
+    if isinstance(kind, pa.MapType):
+        return pa.map_(inner(kind.key_field), inner(kind.item_field))
+    if isinstance(kind, pa.StructType):
+        return pa.struct(map(inner, kind))
+    if isinstance(kind, pa.FixedSizeListType):
+        return pa.list_(inner(kind.value_field), kind.list_size)
+    make = _LIST_MAKERS.get(type(kind))
+    return make(inner(kind.value_field)) if make else kind

@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol
 
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.acks.tracker import AckTracker, Holdings
-from aiodata.engine.tasks.atomic import atomic
+from aiodata.engine.tasks.threads import atomic
 from aiodata.errors import AiodataError
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import find

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from aiodata.codec import values as codec
 from aiodata.elements.structure import detach
-from aiodata.engine.tasks.atomic import atomic
+from aiodata.engine.tasks.threads import atomic
 
 _MADE = object()  # stands for the source of a ticket that was made from others
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property, reduce
 from typing import Any
 
-from aiodata.elements.fingerprint import fingerprint
+from aiodata.elements.keys import fingerprint
 from aiodata.engine.checkpoint.file_records import FileRecord, Identify, ListedFiles
 from aiodata.engine.stages.lookup import Items, listed_texts
 from aiodata.errors import CheckpointError

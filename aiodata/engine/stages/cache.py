@@ -6,6 +6,7 @@ from dataclasses import field
 from functools import cached_property
 from typing import Any
 
+from aiodata.arguments import NO_EFFECT
 from aiodata.elements.structure import detach
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Resharder, reshards
@@ -14,7 +15,6 @@ from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.failures import Failure
 from aiodata.engine.stages.passing import IgnoreErrors
 from aiodata.errors import DataLossError
-from aiodata.fields import NO_EFFECT
 from aiodata.log import advise
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import Node, State, Trait, plan_node

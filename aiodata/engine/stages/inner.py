@@ -9,7 +9,7 @@ import numpy as np
 
 from aiodata.arguments import AUTOTUNE
 from aiodata.elements.copies import Original, are_immutable
-from aiodata.elements.fingerprint import fingerprint
+from aiodata.elements.keys import fingerprint
 from aiodata.engine.acks.tickets import Ticket, copied
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.originals import Originals, changed_input

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from aiodata.arguments import NO_EFFECT
 from aiodata.elements.columns.arrays import ArrayColumns, can_be_columns
 from aiodata.elements.columns.block import as_array, as_positions
 from aiodata.elements.copies import are_immutable, own_copy
@@ -23,7 +24,6 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.fields import NO_EFFECT
 from aiodata.log import user_line
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.numbers import Range, length, positions

@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from aiodata.arguments import NO_EFFECT
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
@@ -14,7 +15,6 @@ from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs
 from aiodata.engine.failures import GAP, Failure, blame
 from aiodata.engine.tasks.backend import shared_clock
 from aiodata.errors import CheckpointError, ShardingError, add_note
-from aiodata.fields import NO_EFFECT
 from aiodata.log import logger
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.calls.rate_limit import Claim, RateLimit, room_in

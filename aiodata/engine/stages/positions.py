@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from aiodata.elements.columns.arrays import ArrayColumns
-from aiodata.elements.fingerprint import fingerprint
+from aiodata.elements.keys import fingerprint
 from aiodata.elements.structure import detach
 from aiodata.engine.core.buffered import RelayStage
 from aiodata.engine.core.context import Context

@@ -4,7 +4,7 @@ from collections import deque
 from time import perf_counter
 from typing import Any
 
-from aiodata.elements.fingerprint import fingerprint
+from aiodata.elements.keys import fingerprint
 from aiodata.engine.calls.parallel import ParallelStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Redo, Rewind, Snapshot, Unfinished

@@ -17,7 +17,8 @@ from typing import Any
 
 import anyio
 
-from aiodata.elements.fingerprint import fingerprint
+from aiodata.arguments import NO_EFFECT
+from aiodata.elements.keys import fingerprint
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
@@ -26,7 +27,6 @@ from aiodata.engine.failures import blame
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.threads import ThreadReader, aclose, close
 from aiodata.errors import AiodataError, CheckpointError
-from aiodata.fields import NO_EFFECT
 from aiodata.log import warn
 from aiodata.plan.calls.functions import identity_of, is_awaitable
 from aiodata.plan.node import Node, State, Trait, plan_node

@@ -1,20 +1,25 @@
-"""What `stats()` returns: each stage's figures, and which stage limits the rate."""
+"""What `stats()` returns: each stage's figures, which stage limits the rate, and what to do."""
 
 import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from aiodata.engine.stats import advice
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.stats.records import CONSUMER, INPUT, Figures, StageStats
 from aiodata.plan.node import Node, Trait
-from aiodata.plan.nodes.calls import Calls
+from aiodata.plan.nodes.calls import Calls, Filter
 from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.text import settings_text
 
 _LONG_BLOCK_SECONDS = 0.1
 _MOSTLY = 0.8  # of the elapsed time
+
+_UNREAD = "Nothing has been read yet."
+_UNTIMED = "Times are not measured with Options(statistics=False)."
+_DISTRIBUTE = " If it computes, and does not wait, distribute() runs the pipeline on every core."
+_UNEXPLAINED = " Finished work explains little of the wait, though: a call may still be running."
 
 
 @dataclass(frozen=True)
@@ -29,18 +34,18 @@ class Stats(Figures):
     """
 
     def __str__(self) -> str:
-        from aiodata.engine.stats.table import stats_table
+        from aiodata.engine.stats.display import stats_table
 
         return stats_table(self)
 
     def _repr_html_(self) -> str:
-        from aiodata.engine.stats.page import stats_fragment
+        from aiodata.engine.stats.display import stats_fragment
 
         return stats_fragment(self)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained page that draws the pipeline with its figures."""
-        from aiodata.engine.stats.page import stats_page
+        from aiodata.engine.stats.display import stats_page
 
         with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(stats_page(self))
@@ -53,20 +58,20 @@ def collect(consumer: Meter, elapsed: float, waited: float, *, timed: bool = Tru
     slowest = max(range(len(rows)), key=lambda index: rows[index].working, default=None)
     if not timed:
         rows = [replace(row, working=0.0, starved=0.0, blocked=0.0) for row in rows]
-        bottleneck, sentence = "unknown", advice.UNTIMED
+        bottleneck, sentence = "unknown", _UNTIMED
     elif slowest is None or not elapsed:
-        bottleneck, sentence = CONSUMER, advice.UNREAD
+        bottleneck, sentence = CONSUMER, _UNREAD
     elif _consumer_limits(rows[slowest].working, table.loop_held, elapsed, waited):
-        bottleneck, sentence = CONSUMER, advice.for_consumer(elapsed, waited)
+        bottleneck, sentence = CONSUMER, _advice_for_consumer(elapsed, waited)
     elif (quiet := table.quietest(waited)) is not None:
-        bottleneck, sentence = INPUT, advice.for_input(quiet)
+        bottleneck, sentence = INPUT, _advice_for_input(quiet)
     else:
         rows[slowest] = row = replace(rows[slowest], is_bottleneck=True)
-        bottleneck, sentence = row.name, advice.for_stage(table.nodes[slowest], row)
+        bottleneck, sentence = row.name, _advice_for_stage(table.nodes[slowest], row)
         if table.own_process_limits(table.nodes[slowest]):
-            sentence += advice.DISTRIBUTE
+            sentence += _DISTRIBUTE
         if sum(each.working for each in rows) < (1 - _MOSTLY) * waited:
-            sentence += advice.UNEXPLAINED
+            sentence += _UNEXPLAINED
     return Stats(tuple(rows), bottleneck, sentence, tuple(table.warnings), elapsed, waited)
 
 
@@ -129,7 +134,7 @@ class _Table:
             self.loop_held += working
         if meter.longest_block > _LONG_BLOCK_SECONDS:
             culprit = parts[shares.index(max(shares))]
-            self.warnings.append(advice.for_blocking(culprit, meter.longest_block))
+            self.warnings.append(_advice_for_blocking(culprit, meter.longest_block))
         fill = meter.fill_total / meter.fill_samples if meter.fill_samples else None
         for index, part in enumerate(parts):
             last = index == len(parts) - 1
@@ -194,3 +199,57 @@ def _open_at_once(node: Node | None, feeders: list[Meter]) -> int:
     if not (calls or node.prefetches_inputs):
         return 1
     return max(1, min(calls if calls and calls > 0 else cycle, cycle, feeders[0].elements))
+
+
+def _advice_for_consumer(elapsed: float, waited: float) -> str:
+    if waited < 0.1 * elapsed:
+        return "The pipeline is ahead of its consumer: speed up the loop that reads it."
+    return (
+        f"Most time goes to the loop that reads the pipeline. That loop also waits "
+        f"{min(waited / elapsed, 1):.0%} of the time; if it blocks, open(background=True) helps."
+    )
+
+
+def _advice_for_input(node: Node) -> str:
+    return (
+        f"The pipeline is waiting for input from '{node.label}' ({os.path.basename(node.origin)}), "
+        "and keeps up with what arrives."
+    )
+
+
+def _advice_for_stage(node: Node, row: StageStats) -> str:
+    place = os.path.basename(row.origin)
+    return f"Most time goes to '{row.name}' ({place}): {_fix(node, row.settings)}."
+
+
+def _fix(node: Node, tuned: Mapping[str, Any]) -> str:
+    if node.kind == "distribute":
+        return "make it faster, or give distribute more shards and workers if cores are idle"
+    if node.has(Trait.READS_FILES):
+        return "raise num_parallel_reads, or use faster storage or lighter compression"
+    if node.has(Trait.PACED):
+        return "it holds elements back as it was told to, so only a higher limit helps"
+    if node.has(Trait.LOOKUP):
+        return "look the items up in a parallel map over Dataset.range"
+    if not node.inputs or node.has(Trait.STREAMS):
+        return "make the source faster, read several with interleave, or move its work to a map"
+    if isinstance(node, Interleave):
+        if node.calls or node.prefetches_inputs:
+            return "read more inputs at once, with a larger cycle_length and num_parallel_calls"
+        return "read several inputs at once, in an interleave with num_parallel_calls=AUTOTUNE"
+    if not isinstance(node, Calls):
+        return "give it less to do"
+    if node.calls is None and isinstance(node, Filter):
+        return "mark it stateless and switch on filter_parallelization, or move its work to a map"
+    if node.calls is None or tuned.get("num_parallel_calls") == "inline":
+        if node.calls is not None:
+            return "each call is too quick for threads, so batch first and work on whole arrays"
+        return "run it in parallel, with num_parallel_calls=AUTOTUNE"
+    return "allow more parallel calls, or make each call faster"
+
+
+def _advice_for_blocking(node: Node, seconds: float) -> str:
+    fix = "Move its work to a map with num_parallel_calls"
+    if isinstance(node, Calls | Interleave) and not isinstance(node, Filter):
+        fix = "Move its function to a thread with num_parallel_calls"
+    return f"{node.place} held the event loop for {seconds:.2f} s. {fix}, or make it async."

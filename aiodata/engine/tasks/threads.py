@@ -1,15 +1,23 @@
 """Blocking work on daemon threads, so that a call that hangs never blocks closing or exit."""
 
 import contextvars
+import functools
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_BUSY_PATIENCE_SECONDS = 0.1  # a thread that is inside the user's code for longer is left behind
 
 
 def close(iterator: object) -> None:
@@ -24,11 +32,6 @@ async def aclose(iterator: object) -> None:
     except BaseExceptionGroup as group:  # a task group in the generator wraps the GeneratorExit
         if (others := group.split(GeneratorExit)[1]) is not None:
             raise others from None
-
-
-T = TypeVar("T")
-
-_BUSY_PATIENCE_SECONDS = 0.1  # a thread that is inside the user's code for longer is left behind
 
 
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
@@ -135,3 +138,33 @@ class ThreadReader:
     async def stop(self) -> None:
         self.cancel()
         await join(self._thread, busy=self._busy, told_at=self._told_at)
+
+
+# Steps that the GIL keeps whole, such as `count -= 1`, are kept whole without it too.
+
+_lock = threading.RLock()  # one for all, since a lock for each element would cost more
+
+
+def _renew_after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_renew_after_fork)
+
+
+def atomic(fn: Callable[P, T]) -> Callable[P, T]:
+    """On free-threaded Python, one thread at a time runs these functions. They must not wait.
+
+    With the GIL this is `fn` itself, which other threads can interrupt only at a call or a loop.
+    """
+    if "free-threading" not in sys.version:
+        return fn
+
+    @functools.wraps(fn)
+    def locked(*args: P.args, **kwargs: P.kwargs) -> T:
+        with _lock:
+            return fn(*args, **kwargs)
+
+    return locked

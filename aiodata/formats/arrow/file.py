@@ -7,11 +7,9 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from aiodata.elements.arrow.types import nested_types
-from aiodata.elements.arrow.validation import validated
+from aiodata.elements.arrow.types import nested_types, validated
 from aiodata.errors import DataLossError
-from aiodata.formats.base.blocks import Block, RecordError, too_large
-from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import Block, Content, RecordError, too_large
 from aiodata.formats.tables.format import Part, SeekingSource, Source, TableFormat, block_rows
 from aiodata.formats.tables.shaping import Shaper
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from aiodata.extras import import_extra
-from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import DESCRIPTIONS
+from aiodata.formats.base.format import DESCRIPTIONS, Content
 from aiodata.formats.tables.format import ForwardSource, TableFile, TableFormat, seeking
 
 _FILE_MARK, _STREAM_MARK = b"ARROW1", b"\xff\xff\xff\xff"

@@ -1,1 +1,1 @@
-"""What the formats share: blocks, encoders, compression and text."""
+"""What the formats share: their contract, encoders, compression and text."""

@@ -8,8 +8,7 @@ from typing import Any
 
 from aiodata.errors import DataLossError
 from aiodata.extras import import_extra
-from aiodata.formats.base.content import Content, Derived
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.format import Content, Derived, Format
 
 CODECS = ("gzip", "zlib", "bz2", "xz", "zstd")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from aiodata.elements.columns.block import Columns
 from aiodata.elements.structure import is_tensor_type
-from aiodata.formats.base.blocks import brief
+from aiodata.formats.base.format import brief
 
 #: Appends bytes to one output file.
 Sink = Callable[[bytes], None]

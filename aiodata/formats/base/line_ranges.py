@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from aiodata.errors import DataLossError
-from aiodata.formats.base.blocks import Block, all_blocks
-from aiodata.formats.base.content import Content, Fetching, Span, Stream
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.format import Block, Content, Fetching, Format, Span, Stream, all_blocks
 from aiodata.formats.base.text import Text
 
 _HEAD_BYTES = 8  # more than a byte-order mark

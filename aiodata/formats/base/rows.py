@@ -8,9 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 from urllib.parse import unquote
 
-from aiodata.formats.base.blocks import brief
-from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import DESCRIPTIONS, Format
+from aiodata.formats.base.format import DESCRIPTIONS, Content, Format, brief
 
 #: Keys, with pyarrow's names for their types. "hive": the keys that each path turns out to have.
 Partitions = tuple[tuple[str, str], ...] | str

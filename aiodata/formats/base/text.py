@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from aiodata.formats.base.blocks import Block, RecordError, too_large
-from aiodata.formats.base.content import Content, Derived
+from aiodata.formats.base.format import Block, Content, Derived, RecordError, too_large
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",

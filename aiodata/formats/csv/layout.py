@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-from aiodata.formats.base.blocks import brief
+from aiodata.formats.base.format import brief
 from aiodata.formats.csv.types import readings
 
 DELIMITERS = ",;\t|"

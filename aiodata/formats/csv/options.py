@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiodata import arguments
-from aiodata.fields import NO_EFFECT
-from aiodata.formats.base.blocks import MAX_RECORD_BYTES
+from aiodata.arguments import NO_EFFECT
+from aiodata.formats.base.format import MAX_RECORD_BYTES
 from aiodata.formats.base.rows import Partitions
 from aiodata.formats.base.text import check_encoding
 from aiodata.formats.csv.types import Converter

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, ClassVar
 
-from aiodata.formats.base.blocks import Block, brief, too_large
-from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import Block, Content, brief, too_large
 from aiodata.formats.base.rows import RowFormat
 from aiodata.formats.base.text import Overflow, Text
 from aiodata.formats.csv.layout import find_layout

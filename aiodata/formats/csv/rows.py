@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block, brief, too_large
+from aiodata.formats.base.format import BLOCK_BYTES, END, Block, brief, too_large
 from aiodata.formats.base.text import LINE_END, RUN_BYTES, Overflow, Text
 from aiodata.formats.csv.options import CsvOptions, Table
 from aiodata.formats.csv.types import converter

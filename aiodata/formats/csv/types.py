@@ -6,7 +6,7 @@ from decimal import Decimal
 from math import isinf
 from typing import Any
 
-from aiodata.formats.base.blocks import brief
+from aiodata.formats.base.format import brief
 
 Converter = Callable[[str], Any]
 

@@ -6,8 +6,8 @@ import io
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from aiodata.formats.base.blocks import brief
 from aiodata.formats.base.encoder import RecordEncoder, Sink, as_row, as_scalar
+from aiodata.formats.base.format import brief
 from aiodata.formats.base.text import unmistakable
 from aiodata.formats.csv.layout import DELIMITERS
 from aiodata.formats.csv.types import readings

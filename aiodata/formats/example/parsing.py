@@ -11,7 +11,6 @@ from aiodata.formats.example.features import (
     FixedLenSequenceFeature,
     shape_column,
 )
-from aiodata.formats.example.layout import Layout
 from aiodata.formats.example.messages import (
     Column,
     column_of,
@@ -20,7 +19,7 @@ from aiodata.formats.example.messages import (
     parse_message,
     values_of,
 )
-from aiodata.formats.example.walk import PADDING, Irregular, Walk
+from aiodata.formats.example.walk import PADDING, Irregular, Layout, Walk
 
 # There are three parsers. Protobuf reads any record. The walk is four to six times as fast on short
 # ones, and a layout four times as fast again where they differ only in their values.

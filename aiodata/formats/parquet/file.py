@@ -9,11 +9,17 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from aiodata.elements.arrow.types import has_dtype
-from aiodata.elements.arrow.validation import validate
+from aiodata.elements.arrow.types import has_dtype, validate
 from aiodata.errors import DataLossError
-from aiodata.formats.base.blocks import Block, RecordError, too_large
-from aiodata.formats.base.content import Content, Fetching, Span, Stream
+from aiodata.formats.base.format import (
+    Block,
+    Content,
+    Fetching,
+    RecordError,
+    Span,
+    Stream,
+    too_large,
+)
 from aiodata.formats.parquet.int96 import Int96Times, int96_columns
 from aiodata.formats.tables.format import Part, SeekingSource, TableFormat, block_rows
 from aiodata.formats.tables.shaping import Shaper

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from aiodata.extras import import_extra
-from aiodata.formats.base.content import Content
+from aiodata.formats.base.format import Content
 from aiodata.formats.tables.format import TableFile, TableFormat, seeking
 
 

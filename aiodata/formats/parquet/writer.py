@@ -13,8 +13,8 @@ from aiodata.elements.arrow.types import nested_types
 from aiodata.elements.columns.block import Columns
 from aiodata.elements.columns.buffer import RowBuffer
 from aiodata.elements.structure import is_arrow_batch
-from aiodata.formats.base.blocks import brief
 from aiodata.formats.base.encoder import PartEncoder, Sink, as_table_rows
+from aiodata.formats.base.format import brief
 from aiodata.log import advise
 
 _ROW_GROUPS_BYTES = 32 << 20

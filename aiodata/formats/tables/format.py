@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from aiodata.errors import DataLossError
-from aiodata.formats.base.blocks import END, MAX_RECORD_BYTES, Block
-from aiodata.formats.base.content import Content, Stream, read_at
+from aiodata.formats.base.format import END, MAX_RECORD_BYTES, Block, Content, Stream, read_at
 from aiodata.formats.base.rows import Partitions, RowFormat
 
 if TYPE_CHECKING:

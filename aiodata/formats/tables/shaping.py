@@ -16,7 +16,7 @@ from aiodata.elements.arrow.types import (
     repeated_names,
     without_range_index,
 )
-from aiodata.formats.base.blocks import Block, brief
+from aiodata.formats.base.format import Block, brief
 from aiodata.formats.tables.format import Part, TableFormat
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import anyio
 
 from aiodata import Dataset, Source, arguments
 from aiodata.codec import values
-from aiodata.elements.fingerprint import fingerprint
+from aiodata.elements.keys import fingerprint
 from aiodata.integrations.brokers import check_state, checked_name, new_state
 from aiodata.integrations.sql.database import Database, Row, listed, quoted
 from aiodata.integrations.sql.postgres import Postgres

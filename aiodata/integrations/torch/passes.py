@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from aiodata.errors import CheckpointError
+from aiodata.migrations.checkpoints import torch_state_from_version_1
 
 State = dict[str, Any]
 
@@ -84,7 +85,7 @@ def checked(state: object) -> State:
     if not isinstance(state, Mapping):
         raise TypeError(f"state_dict must be a dict, got {type(state).__name__}")
     if state.get("version") == 1:
-        state = {**state, "version": _VERSION, "by_rank": state.get("checkpoint") is None}
+        state = torch_state_from_version_1(state)
     if (version := state.get("version", _VERSION)) != _VERSION:
         raise CheckpointError(
             f"the state has version {version!r}, and this aiodata reads up to {_VERSION}"

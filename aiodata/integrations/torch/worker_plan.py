@@ -15,8 +15,7 @@ from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.shard import BlockShard, Shard, element_shards
 from aiodata.plan.placing import options_of, place
 from aiodata.plan.sharding.launcher import ALONE, Share
-from aiodata.plan.sharding.policies import AutoShard
-from aiodata.plan.sharding.requests import requests, with_requests
+from aiodata.plan.sharding.policies import AutoShard, requests, with_requests
 from aiodata.plan.tree import find, first_varying, rewrite, walk
 
 _AMONG_WORKERS = "shard among the DataLoader's workers"

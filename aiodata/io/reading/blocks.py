@@ -4,10 +4,8 @@ from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any
 
-from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block, Deferred
 from aiodata.formats.base.compression import check_compression, decompressed
-from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.format import BLOCK_BYTES, END, Block, Content, Deferred, Format
 from aiodata.storage.files import File, open_stream
 from aiodata.urls import redacted
 

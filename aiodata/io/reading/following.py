@@ -13,13 +13,19 @@ import anyio
 
 from aiodata.contract import Source
 from aiodata.elements.columns.block import as_rows
-from aiodata.elements.fingerprint import fingerprint
+from aiodata.elements.keys import fingerprint
 from aiodata.engine.driver.sources import from_source
 from aiodata.errors import DataLossError
-from aiodata.formats.base.blocks import END, Block, RecordError, all_blocks
 from aiodata.formats.base.compression import decompressed
-from aiodata.formats.base.content import Content, read_at
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.format import (
+    END,
+    Block,
+    Content,
+    Format,
+    RecordError,
+    all_blocks,
+    read_at,
+)
 from aiodata.formats.base.rows import RowFormat, declared_types
 from aiodata.io.reading.blocks import read_steps
 from aiodata.io.reading.names import Partitioning, as_path

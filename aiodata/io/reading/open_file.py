@@ -17,10 +17,19 @@ from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import ThreadReader, in_thread
 from aiodata.errors import CheckpointError
-from aiodata.formats.base.blocks import BLOCK_BYTES, END, Block, Deferred, all_blocks, blocks_of
 from aiodata.formats.base.compression import decompressed
-from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format, FramedFormat, Framer
+from aiodata.formats.base.format import (
+    BLOCK_BYTES,
+    END,
+    Block,
+    Content,
+    Deferred,
+    Format,
+    FramedFormat,
+    Framer,
+    all_blocks,
+    blocks_of,
+)
 from aiodata.io.reading.blocks import read_steps
 from aiodata.plan.node import State
 from aiodata.storage.calls import DaemonThread

@@ -11,10 +11,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from aiodata.errors import not_found
-from aiodata.formats.base.blocks import END
 from aiodata.formats.base.compression import decompressed
-from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.format import END, Content, Format
 from aiodata.io.reading.names import is_data
 from aiodata.storage.listing.finding import finder_for
 from aiodata.storage.listing.tables import current_files

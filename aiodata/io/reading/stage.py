@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, cast
 
-from aiodata.arguments import AUTOTUNE
+from aiodata.arguments import AUTOTUNE, NO_EFFECT
 from aiodata.elements.columns.block import as_rows
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
@@ -26,7 +26,6 @@ from aiodata.engine.stages.signing import (
 )
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.fields import NO_EFFECT
 from aiodata.formats.base.format import Format
 from aiodata.io.reading.blockwise import stage as _runs_blocks  # noqa: F401
 from aiodata.io.reading.names import GivenNames, Partitioning, as_path, files_in

@@ -22,8 +22,8 @@ from aiodata.codec.registry import UnsupportedValue
 from aiodata.codec.wire import joined
 from aiodata.errors import AiodataError, DataLossError
 from aiodata.formats.base.compression import Compressor, codec_module
-from aiodata.formats.base.content import read_at
 from aiodata.formats.base.encoder import Encoder, Sink
+from aiodata.formats.base.format import read_at
 from aiodata.storage.files import File, open_stream
 from aiodata.urls import is_url, redacted
 

@@ -7,10 +7,10 @@ from dataclasses import field
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
+from aiodata.arguments import NO_EFFECT
 from aiodata.engine.core.context import Context
 from aiodata.engine.stages.cache import treatment_of_failures
 from aiodata.errors import DataLossError
-from aiodata.fields import NO_EFFECT
 from aiodata.io.provenance.digest import Digester
 from aiodata.io.provenance.recipe import Provenance, Recipe, Stages
 from aiodata.io.stored.file import SUFFIX, Index, read_index

@@ -7,13 +7,13 @@ from dataclasses import field
 from typing import Any
 
 from aiodata import arguments
+from aiodata.arguments import NO_EFFECT
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.failures import GAP
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import DataLossError, not_found
-from aiodata.fields import NO_EFFECT
 from aiodata.formats.base.compression import Compressor, check_compression
 from aiodata.io.provenance.recipe import checked_version
 from aiodata.io.stored import cache  # noqa: F401  (its stage)

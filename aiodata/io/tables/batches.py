@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from aiodata.arguments import NO_EFFECT
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.extras import import_extra
-from aiodata.fields import NO_EFFECT
 from aiodata.formats.base.encoder import as_table_rows
 from aiodata.io.tables.footers import template_of
 from aiodata.plan.node import Node

@@ -14,9 +14,7 @@ from aiodata.engine.running.opener import Opener
 from aiodata.engine.stages.lookup import file_list
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import DataLossError
-from aiodata.formats.base.blocks import END, Block
-from aiodata.formats.base.content import Content
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.format import END, Block, Content, Format
 from aiodata.formats.base.rows import RowFormat
 from aiodata.formats.tables.format import TableFormat
 from aiodata.io.reading.names import given_names

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import anyio
 
 from aiodata import arguments
+from aiodata.contract import Sink
 from aiodata.elements.sizes import nbytes
 from aiodata.engine.running.consume import (
     CommittingIterator,
@@ -22,20 +24,55 @@ from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError, CheckpointError, add_note
 from aiodata.formats.base.encoder import Encoder
 from aiodata.io.provenance.files import watching
+from aiodata.io.provenance.recipe import checked_version
 from aiodata.io.writing.files import Target
 from aiodata.io.writing.job import Job
-from aiodata.io.writing.roll import Roll
 from aiodata.io.writing.shard_set import ShardSet
 from aiodata.log import logger
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.operator import is_endless
 from aiodata.plan.tree import find
-from aiodata.sink import Sink
 
 _CLOSE_SECONDS = 10  # A sink that hangs must not keep a cancelled writer for ever.
 _POSITION_SECONDS = 1.0
 _MOST_UNCOMMITTED = 250_000  # without a Roll; a sink may keep them in memory
 _WRITING_PER_COMMIT = 20  # Without a Roll, a busy stream spends this much more time on writing.
+
+
+@dataclass(frozen=True)
+class Roll:
+    """For `roll=`: a writer commits a numbered part, or its `Sink`, at the first of these bounds.
+
+    `bytes` counts before compression, and `seconds` from the part's first row. The source's
+    elements are acknowledged after each part. If the dataset can be checkpointed, the same call
+    after a kill goes on where the last part ended. `allow_pickle` is for those checkpoints.
+
+    A finished job is refused if its data, functions or files have changed since. As in `cache`,
+    `version` stands for your own code and for the files that it opens.
+
+    >>> import aiodata, asyncio, os, tempfile
+    >>> ds = aiodata.Dataset.range(5)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     paths = asyncio.run(aiodata.write_jsonl(ds, f"{folder}/a", roll=Roll(rows=3)))
+    ...     [(os.path.basename(path), list(aiodata.read_jsonl(path))) for path in paths]
+    [('a-00000000', [0, 1, 2]), ('a-00000001', [3, 4])]
+    """
+
+    rows: int | None = None
+    bytes: int | None = None
+    seconds: float | None = None
+    _: KW_ONLY
+    allow_pickle: bool = False
+    version: str | int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("rows", "bytes"):
+            vars(self)[name] = arguments.optional_integer(name, getattr(self, name), 1)
+        vars(self)["seconds"] = arguments.optional_seconds("seconds", self.seconds)
+        arguments.flag("allow_pickle", self.allow_pickle)
+        checked_version(self.version)
+        if self.rows is None and self.bytes is None and self.seconds is None:
+            raise ValueError("Roll needs at least one of rows, bytes and seconds, got none")
 
 
 async def write(

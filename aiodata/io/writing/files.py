@@ -14,7 +14,7 @@ from aiodata import arguments
 from aiodata.formats.base.compression import Compressor, check_compression, codec_of_name
 from aiodata.formats.base.encoder import Encoder, Sink
 from aiodata.storage.calls import DaemonThread, run_blocking
-from aiodata.storage.folders import folder_of
+from aiodata.storage.files import folder_of
 from aiodata.urls import is_url, redacted
 
 # A cancelled writer waits this long for its files to be removed. On hung storage it then leaves

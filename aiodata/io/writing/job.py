@@ -15,7 +15,7 @@ from aiodata.log import logger
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.shard import shard_identity
 from aiodata.plan.placing import place
-from aiodata.plan.sharding.requests import requests
+from aiodata.plan.sharding.policies import requests
 from aiodata.plan.tree import walk
 
 _KIND = b"sink"

@@ -13,16 +13,16 @@ from typing import Any
 
 from aiodata.codec import values
 from aiodata.codec.envelope import seal, unseal
+from aiodata.contract import Sink
 from aiodata.engine.running.consume import is_live
 from aiodata.errors import CheckpointError, DataLossError, another_writer
 from aiodata.formats.base.encoder import PartEncoder
 from aiodata.formats.base.encoder import Sink as Output
 from aiodata.io.writing.files import FileSet, GrowingFile, Target
 from aiodata.io.writing.job import SinkState
-from aiodata.migrations.parts import from_version_1
+from aiodata.migrations.checkpoints import manifest_from_version_1
 from aiodata.plan.node import Node
 from aiodata.plan.tree import walk
-from aiodata.sink import Sink
 from aiodata.urls import is_url, redacted
 
 _BUFFER_BYTES = 1 << 20
@@ -49,7 +49,7 @@ class PartManifest:
         version, payload = unseal(_KIND, _VERSION, data)
         fields = values.decode(payload)
         if version == 1:
-            fields = from_version_1(fields, lambda **state: SinkState(**state).encode())
+            fields = manifest_from_version_1(fields, lambda **state: SinkState(**state).encode())
         return cls(**fields)
 
     def describe(self) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from typing import Any
 
+from aiodata.arguments import NO_EFFECT
 from aiodata.elements.batches import restack
 from aiodata.elements.columns.block import Columns
 from aiodata.elements.stacking import stack
-from aiodata.fields import NO_EFFECT
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node, tuning
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from typing import Any, ClassVar
 
-from aiodata.arguments import AUTOTUNE
-from aiodata.fields import NO_EFFECT
+from aiodata.arguments import AUTOTUNE, NO_EFFECT
 from aiodata.options import Options
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.calls.rate_limit import RateLimit

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import field
 from typing import Any, ClassVar
 
+from aiodata.arguments import NO_EFFECT
 from aiodata.contract import Operator, Source, defines
-from aiodata.fields import NO_EFFECT
 from aiodata.plan.node import Node, Pass, State, Trait, plan_node
 from aiodata.plan.tree import walk
 

@@ -1,11 +1,11 @@
 """auto_shard: turns each request into shards, by the policy in the options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from aiodata.arguments import NO_EFFECT
 from aiodata.errors import DataLossError, ShardingError
-from aiodata.fields import NO_EFFECT
 from aiodata.options import AutoShardPolicy as Policy
 from aiodata.options import Options
 from aiodata.plan.node import Node, Trait, plan_node, tuning
@@ -285,3 +285,32 @@ def _at_sources(node: Node, shard: SourceShard, even: Even) -> Node:
 
 def _without_hint(node: Node) -> Node | None:
     return node.input if _is_hint(node) else None
+
+
+# For adapters that divide a worker's share further.
+
+
+def requests(plan: Node) -> list[AutoShard]:
+    return [node for node in walk(plan) if isinstance(node, AutoShard)]
+
+
+def with_requests(plan: Node, change: Callable[[AutoShard], Node]) -> Node:
+    """The plan with each request changed, and no longer up to the launcher."""
+    return rewrite(
+        plan,
+        lambda node: (
+            change(node).changed(asks_launcher=False) if isinstance(node, AutoShard) else None
+        ),
+    )
+
+
+def after_requests(node: Node) -> Iterator[Node]:
+    """The nodes that come after a request, each before its inputs."""
+    if not isinstance(node, AutoShard) and requests(node):
+        yield node
+        for each in node.inputs:
+            yield from after_requests(each)
+
+
+def unsharded_inputs(node: Node) -> list[Node]:
+    return [branch for branch in node.inputs if not requests(branch)]

@@ -4,7 +4,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from aiodata.formats.base.content import Span
+from aiodata.formats.base.format import Span
 from aiodata.storage.remote.fetcher import (
     LARGEST_PIECE,
     NO_END,

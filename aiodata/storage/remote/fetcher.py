@@ -16,7 +16,7 @@ from time import perf_counter
 
 from aiodata.engine.calls.concurrency import CallTuner
 from aiodata.engine.tasks.signal import Signal
-from aiodata.formats.base.content import Span
+from aiodata.formats.base.format import Span
 from aiodata.storage.calls import storage_loop
 from aiodata.storage.remote.access import Remote, RemoteFile
 

@@ -10,7 +10,7 @@ import pytest
 
 import aiodata
 from aiodata import Dataset, Roll
-from aiodata.storage.folders import folder_of
+from aiodata.storage.files import folder_of
 from support.cloud_servers import with_generations
 
 pytestmark = [pytest.mark.heavy, pytest.mark.parametrize("scheme", ["s3", "az", "gs"])]

@@ -11,7 +11,7 @@ import pytest
 
 import aiodata
 from aiodata import Dataset
-from aiodata.storage.folders import folder_of
+from aiodata.storage.files import folder_of
 from aiodata.storage.remote import lock
 from support.loops import until
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiodata.elements.columns.block import Columns, taken
-from aiodata.formats.base.blocks import END, Block
+from aiodata.formats.base.format import END, Block
 from aiodata.io.reading.blockwise.layout import ALL_ROWS, Lane
 from aiodata.io.reading.blockwise.splitting import FileBlocks
 from aiodata.storage.files import File

@@ -8,10 +8,8 @@ from os import SEEK_END
 from typing import Any
 
 from aiodata.errors import DataLossError
-from aiodata.formats.base.blocks import Block, all_blocks
 from aiodata.formats.base.compression import decompressed
-from aiodata.formats.base.content import Content, Fetching
-from aiodata.formats.base.format import Format
+from aiodata.formats.base.format import Block, Content, Fetching, Format, all_blocks
 from aiodata.formats.base.line_ranges import LineFormat, read_range
 from aiodata.formats.tables.format import Part, TableFormat
 from aiodata.io.reading.blocks import read_steps
