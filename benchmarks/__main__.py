@@ -8,6 +8,8 @@ import contextlib
 import json
 import os
 import platform
+import shutil
+import subprocess
 import sys
 import time
 from fnmatch import fnmatch
@@ -20,7 +22,7 @@ from benchmarks.row import groups, rows_of
 
 LIBRARIES = (
     "aiodata-pipelines anyio uvloop numpy aiostream grain ray spdl streamable tensorflow "
-    "tensorflow-cpu tfrecord torch pyarrow datasets webdataset aiohttp aiokafka zephon"
+    "tensorflow-cpu tfrecord torch pyarrow datasets webdataset aiohttp aiokafka zephon bytewax"
 )
 
 
@@ -35,7 +37,12 @@ def describe_machine() -> dict:
     for library in LIBRARIES.split():
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
+    gpu = None
+    if shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader", "--id=0"]
+        gpu = subprocess.run(query, capture_output=True, text=True, check=False).stdout.strip()
     return {
+        "gpu": gpu,
         "processor": processor,
         "cores": cores,
         "system": platform.system(),
@@ -46,7 +53,9 @@ def describe_machine() -> dict:
 
 def main(arguments=None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("rows", nargs="*", help="names of rows or groups, or globs (default: all)")
+    parser.add_argument(
+        "rows", nargs="*", help="names of rows or groups, or globs (default: all with a target)"
+    )
     parser.add_argument("--list", action="store_true", help="list the rows and run nothing")
     parser.add_argument("--rounds", type=int, help="default: 3, or 1 with --quick")
     parser.add_argument("--quick", action="store_true", help="a tenth of the input: a smoke test")
@@ -67,7 +76,9 @@ def main(arguments=None) -> int:
 
     everything = [(group, row) for group in groups() for row in rows_of(group).values()]
     chosen = {}
-    for pattern in args.rows or ["*"]:
+    if not args.rows:
+        chosen = {row.name: (group, row) for group, row in everything if row.targets or args.list}
+    for pattern in args.rows:
         matches = {
             row.name: (group, row)
             for group, row in everything

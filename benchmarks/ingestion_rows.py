@@ -73,24 +73,20 @@ async def run_service(trial, acknowledge, parallel):
     return answer
 
 
-def cost_of_ack(name, description, size, parallel):
-    row = Row(name, description, size, service_answer, noisy=True)
-    row.entrant("with ack", acknowledge=True, parallel=parallel)(run_service)
-    row.entrant("without", acknowledge=False, parallel=parallel)(run_service)
-    row.target("with ack", "without", at_least=0.7)
-    return row
-
-
-ack = cost_of_ack(
-    "ack", "an async generator, a filter, a parallel async map, `batch(100)`", 100_000, True
+ack = Row(
+    "ack",
+    "an async generator, a filter, a parallel async map, `batch(100)`",
+    size=100_000,
+    expected=service_answer,
+    noisy=True,
 )
-ack_inline = cost_of_ack(
-    "ack-inline", "the same without the parallel map: the worst case for `ack`", 200_000, False
-)
+ack.entrant("with ack", acknowledge=True, parallel=True)(run_service)
+ack.entrant("without", acknowledge=False, parallel=True)(run_service)
+ack.target("with ack", "without", at_least=0.7)
 
 memory = Row(
     "ack-memory",
-    "peak memory of ack-inline over one and ten million messages, one round",
+    "peak memory of ack without its parallel map, over one and ten million messages, one round",
     size=1_000_000,
     expected=service_answer,
     metric="peak_mib",

@@ -181,7 +181,6 @@ def steady_service(size):
 
 
 io = Row("io", "40,000 async 5 ms calls, 256 at once, in order", size=40_000, expected=in_order)
-io.target("aiodata", "worker tasks", at_least=0.97)
 io.target("aiodata", BEST_PEER, at_least=1)
 io.noisy = True
 

@@ -1,4 +1,7 @@
-"""Put the results of `python -m benchmarks --json FILE` into the manual."""
+"""Write the results of `python -m benchmarks --json FILE` as a page of the manual.
+
+It takes a whole run on two cores, or a run of the trainer's rows on more.
+"""
 
 import argparse
 import json
@@ -8,49 +11,49 @@ from benchmarks.chart import svg
 from benchmarks.report import machine_text, medians_table, summary, targets_table
 from benchmarks.row import groups, rows_of
 
-DOCS = Path(__file__).parent.parent / "docs"
-START, END = "<!-- results: written by benchmarks.publish -->", "<!-- end of results -->"
+RESULTS = Path(__file__).parent.parent / "docs" / "results"
 
-# The rows of performance.md, by heading. benchmarks.md has the others.
+# The rows that come first, by heading, and that the chart shows.
 MAIN_ROWS = {
-    "Training data": "pretrain parquet csv arrays rebatch huggingface tfrecord tar jsonl",
-    "Object stores": "many large remote-parquet",
-    "Calls and services": "io tail keyed stream expand kafka latency",
+    "Feeding a trainer": "clicks text images fast-images photos",
+    "With a training step": "clicks-step text-step images-step photos-step",
+    "Training data": "pretrain shuffled parquet csv arrays rebatch huggingface tfrecord tar jsonl",
+    "Object stores": "many files large remote-parquet",
+    "Calls and services": "io tail keyed stream expand kafka latency windows sql",
     "Work on the CPU": "jpeg python no-gil tiny",
 }
 
 
-def main_page(run: dict, rows: dict[str, dict]) -> list[str]:
-    parts = [f"From one run on {machine_text(run)}. A result in bold misses its target."]
-    for heading, names in MAIN_ROWS.items():
-        parts += [f"### {heading}", targets_table([rows[name] for name in names.split()])]
-    return parts
+def sections(rows: list[dict]) -> dict[str, list[dict]]:
+    left = {row["name"]: row for row in rows}
+    main = {
+        heading: [left.pop(name) for name in names.split() if name in left]
+        for heading, names in MAIN_ROWS.items()
+    }
+    return {
+        heading: own for heading, own in (main | {"Further rows": [*left.values()]}).items() if own
+    }
 
 
-def detail_page(run: dict, others: list[dict]) -> list[str]:
+def page(run: dict, title: str, chart: str) -> str:
     versions = ", ".join(f"{name} {each}" for name, each in run["machine"]["versions"].items())
-    return [
-        f"{summary(run)} It had {versions}.",
-        "![Elements a second, for aiodata, the baselines and the peers](performance.svg)",
-        "### Further rows",
-        targets_table(others),
-        "### Every entrant",
-        medians_table(run["rows"]),
+    parts = [
+        "<!-- Written by benchmarks.publish. -->",
+        f"# {title}",
+        f"One run on {machine_text(run)}. {summary(run)}",
+        "A result in bold misses its target. [Benchmarks](../benchmarks.md) has the method.",
+        f"![Elements a second, for aiodata, the baselines and the peers]({chart})",
     ]
-
-
-def with_results(page: Path, parts: list[str]) -> str:
-    before, _, rest = page.read_text().partition(START)
-    _, found, after = rest.partition(END)
-    if not found:
-        raise ValueError(f"{page} must hold {START} and then {END}")
-    return before + "\n\n".join([START, *parts, END]) + after
+    for heading, rows in sections(run["rows"]).items():
+        parts += [f"## {heading}", targets_table(rows)]
+    parts += ["## Every entrant", medians_table(run["rows"]), f"Versions: {versions}."]
+    return "\n\n".join(parts) + "\n"
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("--docs", type=Path, default=DOCS)
+    parser.add_argument("--folder", type=Path, default=RESULTS)
     args = parser.parse_args(arguments)
 
     run = json.loads(args.results.read_text())
@@ -58,20 +61,18 @@ def main(arguments=None):
         parser.error(f"{args.results} is not a results file of version 1")
     if run["quick"] or run["rounds"] < 3:
         parser.error(f"{args.results} is from a run with --quick or with fewer than three rounds")
-    rows = {row["name"]: row for row in run["rows"]}
-    if missing := [name for group in groups() for name in rows_of(group) if name not in rows]:
+    if run["machine"]["cores"] > 2:
+        name, title, needed = "many-cores", "Results on a trainer's machine", rows_of("trainer")
+    else:
+        name, title = "two-cores", "Results on two cores"
+        needed = [row.name for each in groups() for row in rows_of(each).values() if row.targets]
+    if missing := [each for each in needed if each not in {row["name"] for row in run["rows"]}]:
         parser.error(f"{args.results} is not from a whole run: it lacks {', '.join(missing)}")
 
     shown = " ".join(MAIN_ROWS.values()).split()
-    others = [row for name, row in rows.items() if name not in shown]
-    pages = {"performance.md": main_page(run, rows), "benchmarks.md": detail_page(run, others)}
-    try:
-        texts = {name: with_results(args.docs / name, parts) for name, parts in pages.items()}
-    except ValueError as error:
-        parser.error(str(error))
-    texts["performance.svg"] = svg([rows[name] for name in shown])
-    for name, text in texts.items():
-        (args.docs / name).write_text(text)
+    chart = svg([row for row in run["rows"] if row["name"] in shown])
+    (args.folder / f"{name}.svg").write_text(chart, encoding="utf-8")
+    (args.folder / f"{name}.md").write_text(page(run, title, f"{name}.svg"), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ UNITS = {
     "longest_pause_ms": " ms without a new call",
     "bytes": " bytes",
     "cpu_percent": "% of a core",
+    "consumer": " of the cores' time in the consumer",
+    "pause_ms": " ms for the longest pause",
 }
 RATIO_OF = {"rate": "rate", "peak_mib": "peak memory", "seconds": "time", "ms": "time"}
 TARGET_HEADINGS = ("Row", "Comparison", "Result", "Target", "Verdict")
@@ -65,7 +67,10 @@ def entrant_figures(row: dict) -> str:
         if result["error"]:
             return f"{name}: failed"
         cap = f" (first {result['size']:,})" if result["capped"] else ""
-        return f"{name}: {format_figure(row['metric'], result['median'][row['metric']])}{cap}"
+        median = result["median"]
+        if "start" in median:
+            cap += f" (first batch in {median['start']:.2f} s, consumer {median['consumer']:.1%})"
+        return f"{name}: {format_figure(row['metric'], median[row['metric']])}{cap}"
 
     return "; ".join(show(name, result) for name, result in row["entrants"].items())
 
@@ -95,6 +100,7 @@ def markdown_table(headings, rows) -> str:
 def machine_text(run: dict) -> str:
     machine = run["machine"]
     host = f"{machine['cores']} cores of {machine['processor']}"
+    host += f" and an {machine['gpu']}" if machine.get("gpu") else ""
     return f"{host}, {machine['system']}, Python {machine['python']}"
 
 

@@ -107,6 +107,49 @@ def windows_bytewax(trial):
     return sum(count for _, (_, count) in found)
 
 
+class Pairs(aiodata.Operator):
+    """Holds an event until the next of its key, so that it gives as many outputs for any keys."""
+
+    names_inputs = True
+
+    def __init__(self):
+        self.waiting = {}
+
+    def process(self, event):
+        if (first := self.waiting.pop(event[0], None)) is None:
+            self.waiting[event[0]] = event
+        else:
+            yield self.made_from(2, [first, event])
+
+
+held = Row(
+    "held-keys",
+    "an `Operator` that holds an event for each key, behind a source that acknowledges",
+    size=400_000,
+    expected=lambda size: [size, size],
+)
+held.target("20,000 keys", "20 keys", at_least=0.9)
+
+
+@held.entrant("20 keys", keys=20)
+@held.entrant("20,000 keys", keys=20_000)
+async def held_keys(trial, keys):
+    events, acknowledged = pages(trial.size, keys), []
+
+    class Broker(aiodata.Source):
+        left = iter(events)
+
+        async def read(self):
+            return next(self.left, None)
+
+        async def ack(self, elements):
+            acknowledged.append(len(elements))
+
+    with trial.timed():
+        paired = sum([n async for n in aiodata.Dataset.from_source(Broker).through(Pairs)])
+    return [paired, sum(acknowledged)]
+
+
 keys = Row(
     "keys",
     "a million open windows, committed to SQLite as they are updated: the loop's longest pause",

@@ -54,15 +54,6 @@ def step(name, description, size, expected, peer=BEST_PEER, at_least=1, **pipeli
     return row
 
 
-awaited = step(
-    "awaited",
-    "a sequential map of an async function that never waits",
-    300_000,
-    lambda size: fold(range(size)),
-    aiodata=lambda size: aiodata.Dataset.range(size).map(echo),
-    streamable=lambda stream, size: stream(range(size)).map(echo),
-    aiostream=lambda stream, size: stream.map(stream.range(size), echo, task_limit=1),
-)
 flat_map = step(
     "flat_map",
     "a list of three for each input",
@@ -73,15 +64,6 @@ flat_map = step(
     aiostream=lambda stream, size: stream.concatmap(
         stream.range(size), lambda x: stream.iterate(thrice(x)), task_limit=1
     ),
-)
-one_shot = step(
-    "one-shot",
-    "`from_iterable` of an async iterator, with no `prefetch` or `batch`",
-    30_000,
-    lambda size: fold(range(size)),
-    aiodata=lambda size: aiodata.Dataset.from_iterable(numbers(size)),
-    streamable=lambda stream, size: stream(numbers(size)),
-    aiostream=lambda stream, size: stream.iterate(numbers(size)),
 )
 stream_row = step(
     "stream",

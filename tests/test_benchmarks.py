@@ -90,24 +90,21 @@ def test_a_run_prints_its_ratios_and_only_a_whole_one_is_published(tmp_path, cap
     assert main(["tiny", "--quick", "--no-peers", "--json", str(results)]) == 0
     assert "at least 1.20x" in capsys.readouterr().out
 
-    pages = [tmp_path / "performance.md", tmp_path / "benchmarks.md"]
-    for page in pages:
-        page.write_text(f"before\n{publish.START}\nstale\n{publish.END}\nafter\n")
-    run = json.loads(results.read_text())
+    run, page = json.loads(results.read_text()), tmp_path / "two-cores.md"
+    run["machine"]["cores"] = 2
     for change, refusal in [({}, "--quick"), ({"quick": False, "rounds": 3}, "it lacks io, ")]:
         results.write_text(json.dumps(run := {**run, **change}))
         with pytest.raises(SystemExit):
-            publish.main([str(results), "--docs", str(tmp_path)])
-        assert refusal in capsys.readouterr().err and "stale" in pages[0].read_text()
+            publish.main([str(results), "--folder", str(tmp_path)])
+        assert refusal in capsys.readouterr().err and not page.exists()
 
     rows = [{**run["rows"][0], "name": name} for group in groups() for name in rows_of(group)]
     results.write_text(json.dumps({**run, "rows": rows}))
-    publish.main([str(results), "--docs", str(tmp_path)])
-    for page, row in zip(pages, ["tiny", "growth-tiny"], strict=True):
-        text = page.read_text()
-        assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text
-        assert re.search(rf"\| {row} \|.*aiodata, fused / generator chain: \S+ \(≥ 1.20x\)", text)
-    chart = ElementTree.parse(tmp_path / "performance.svg")
+    publish.main([str(results), "--folder", str(tmp_path)])
+    for row in ("tiny", "growth-tiny"):
+        ratio = rf"\| {row} \|.*aiodata, fused / generator chain: \S+ \(≥ 1.20x\)"
+        assert re.search(ratio, page.read_text(encoding="utf-8"))
+    chart = ElementTree.parse(tmp_path / "two-cores.svg")
     assert "generator chain" in [each.text for each in chart.iter()]
 
 
@@ -138,6 +135,6 @@ def test_features_are_listed_with_the_worst_first(tmp_path):
     table = tmp_path / "features.md"
     options = ["--rounds", "1", "--scale", "0.002", "--markdown", str(table)]
     assert features(["range", "flat_map, small mapped*", "write_csv", *options]) == 0
-    rows = [line.split(" | ") for line in table.read_text().splitlines()[2:]]
+    rows = [line.split(" | ") for line in table.read_text("utf-8").splitlines()[8:]]
     overs = [float(row[1]) for row in rows]
     assert len(rows) == 3 and overs == sorted(overs, reverse=True)

@@ -203,8 +203,8 @@ class _Copy:
             identify = identity if job.checks_files else _unread
             pipeline = Opener(entropy={"all": seed}).open(plan, identify, **settings)
         # The consumer's checkpoint notices ranks that resumed from different states.
-        header = pipeline._checkpointer.header
-        pipeline._checkpointer.header = lambda: header() | {"deal": None}
+        header = pipeline.checkpointer.header
+        pipeline.checkpointer.header = lambda: header() | {"deal": None}
         pipeline.run.budget.has_own_loop = True
         self._opened_at = perf_counter()
         return ChunkIterator(pipeline)
@@ -212,7 +212,7 @@ class _Copy:
     async def _catch_up(self, opening: Opening) -> None:
         """Makes again what the consumer has received since the checkpoint."""
         if opening.skip == protocol.TO_THE_END:
-            self._marks.append((0, self._iterator._pipeline._checkpointer.at_end(False), (0, 0)))
+            self._marks.append((0, self._iterator._pipeline.checkpointer.at_end(False), (0, 0)))
             return
         left, last = opening.skip, []
         affordable = self._iterator._pipeline.affordable
@@ -310,7 +310,7 @@ class _Copy:
         return bool(self._marks) and self._marks[-1][0] == len(self._rows)
 
     def _failed(self) -> int:
-        return _count_failures(self._iterator._pipeline._meter)
+        return _count_failures(self._iterator._pipeline.meter)
 
     def _check(self) -> Check:
         if self._job.keeps_places or not self._rows:
@@ -336,7 +336,7 @@ class _Copy:
                 else:  # nothing runs meanwhile, and threads would take several times as long
                     assert pipeline.host.root is not None
                     (snapshot := Snapshot(allow_pickle=self._pickles)).add(pipeline.host.root)
-                    data = pipeline._checkpointer._encode(snapshot)
+                    data = pipeline.checkpointer.encode(snapshot)
                 self._mark_bytes = len(data)
                 return protocol.PickledCheckpoint(data) if self._pickles else data
             except CheckpointError as error:

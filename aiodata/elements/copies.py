@@ -134,5 +134,6 @@ def _are_equal(twin: Any, value: Any) -> bool:
     if isinstance(twin, np.ndarray):
         return bool(twin.tobytes() == value.tobytes())
     if is_tensor_type(type(twin)):
-        return twin.device.type == "cpu" and bool(twin.equal(value))
+        is_plain = twin.device.type == "cpu" and str(twin.layout) == "torch.strided"
+        return is_plain and not twin.is_nested and bool(twin.equal(value))
     return hasattr(twin, "__dict__") and _are_equal(vars(twin), vars(value))

@@ -153,7 +153,9 @@ def _check_same_in_each_epoch(plan: Node) -> None:
     if cause := plan if plan.has(Trait.PER_EPOCH) else cause:
         raise ValueError(
             f"split goes by position, and {cause.place} changes the positions in each epoch. "
-            "Split before it, or pass key=; or pass it reshuffle_each_iteration=False"
+            "Split before it, or pass key="
+            + "; or pass it reshuffle_each_iteration=False"
+            * reshuffles(cause)
         )
     for node in plan.inputs:
         _check_same_in_each_epoch(node)

@@ -15,8 +15,10 @@ from pathlib import Path
 
 import uvloop
 
+from benchmarks.__main__ import describe_machine
 from benchmarks.features.inputs import Inputs, OtherInputs
 from benchmarks.features.row import FEW, Row, Times, all_rows, measure
+from benchmarks.report import machine_text
 
 HEADINGS = [
     *["Feature", "Over", "`async for`, µs each", "`for`", "Plain"],
@@ -90,7 +92,12 @@ def main(arguments=None) -> int:
     lines = [line for _, line in sorted(results, reverse=True)]
     print(text_table(lines))
     if args.markdown:
-        args.markdown.write_text(markdown_table(lines), encoding="utf-8")
+        host = machine_text({"machine": describe_machine()})
+        about = " ".join(__doc__.partition(" The exit")[0].split())
+        head = (
+            f"<!-- Written by benchmarks.features. -->\n\n# Every feature\n\n{about} On {host}.\n\n"
+        )
+        args.markdown.write_text(head + markdown_table(lines), encoding="utf-8")
     return int(failed)
 
 

@@ -200,6 +200,11 @@ async def test_batches_are_acknowledged_only_once_finished(device):
     assert acked == [0, 1]
 
 
+def test_sparse_tensors_pass_through_a_map():
+    ds = Dataset.from_sequence([{"x": torch.eye(2).to_sparse()}] * 2).map(lambda row: dict(row))
+    assert [row["x"].to_dense().tolist() for row in ds] == [[[1, 0], [0, 1]]] * 2
+
+
 def test_cuda_gets_every_tensor_of_a_structure(cuda):
     tensors = [
         torch.arange(3).expand(2, 3),

@@ -5,6 +5,11 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
+from hypothesis.internal.conjecture import providers
+
+# Hypothesis mixes in the constants of whichever of our modules are loaded, so that a seeded test
+# would draw other examples after an edit, or after other tests.
+providers.is_local_module_file = lambda _: False
 
 HEAVY_SOURCES = (
     "engine/calls/pool/ray",

@@ -334,9 +334,22 @@ class Recipe:
         return not self.names.isdisjoint(VARYING | UNORDERED | UNSEEDED_SOURCES)
 
     @property
-    def ignores_before_the_shard(self):
-        """Refused, unless the failed element's position stays open as far as the shard."""
-        return not {"ignored", "slow_failures", "failing"}.isdisjoint(dict(self.before))
+    def may_not_shard(self):
+        """Refused for some workers: a dropped failure shifts positions, or `shard` is theirs."""
+        return not {"ignored", "slow_failures", "failing", "shard"}.isdisjoint(dict(self.before))
+
+    @property
+    def splits_what_changes(self):
+        """Refused: a split by position, after a step whose positions differ between epochs."""
+        names = [self.source, *(name for name, _ in self.before + self.after)]
+        changing = ("shuffle", "permut", "sample", "random", "unseeded", "unordered", "timed")
+        splits = [index for index, name in enumerate(names) if name == "split"]
+        return any(
+            word in name and not (index == at - 1 and name in ("shuffle", "permuted"))
+            for at in splits
+            for index, name in enumerate(names[:at])
+            for word in changing
+        )
 
     def build(self, root, worker=None, tuning=0):
         """`worker` is (count, index), or None for no sharding."""
@@ -380,11 +393,12 @@ def is_small(recipe, most=160):
 
 
 def _is_sound(recipe):
-    return not recipe.ignores_before_the_shard
+    return not recipe.may_not_shard
 
 
 def recipes(*fields, **named):
-    return st.builds(Recipe, *fields, **named).filter(is_small)
+    built = st.builds(Recipe, *fields, **named)
+    return built.filter(lambda recipe: is_small(recipe) and not recipe.splits_what_changes)
 
 
 lengths = st.lists(st.integers(0, 7), min_size=1, max_size=9).map(tuple)
@@ -418,9 +432,9 @@ by_data = recipes(
     st.builds(tuple.__add__, steps(_steady, 3), steps(_pushed, 3)),
     _after,
     st.sampled_from(["DATA", "HINT"]),
-)
+).filter(_is_sound)
 by_auto = recipes(sources(FILE_SOURCES), lengths, steps(ANYWHERE | BEFORE_THE_SHARD, 2), _after)
-sharded = by_data.filter(_is_sound) | by_file | by_auto.filter(_is_sound)
+sharded = by_data | by_file | by_auto.filter(_is_sound)
 evened = recipes(
     sources(FILE_SOURCES, MEMORY_SOURCES),
     lengths,

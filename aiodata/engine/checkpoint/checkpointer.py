@@ -138,7 +138,7 @@ class Checkpointer:
         if isinstance(root, LastBufferStage):  # marks are copies, so the stream need not pause
             refuse_if_draining(run)
             snapshot.add(root)
-            return await in_thread(self._encode, snapshot)
+            return await in_thread(self.encode, snapshot)
         # No call starts until the state is copied or encoded: it might change what that holds.
         run.pauses += 1
         try:
@@ -153,18 +153,18 @@ class Checkpointer:
             snapshot.add(root)
             request.covers = run.uncommitted[-1] if run.uncommitted else None
             if request.wait or (copied := quick_copy(snapshot)) is None:
-                return await in_thread(self._encode, snapshot)
+                return await in_thread(self.encode, snapshot)
         finally:
             run.pauses -= 1
             run.resumed.notify()
-        return await in_thread(self._encode, copied)
+        return await in_thread(self.encode, copied)
 
     def at_end(self, allow_pickle: bool) -> bytes:
         snapshot = Snapshot(allow_pickle=allow_pickle)
         snapshot.ended.append(last_node(self.nodes).key)
-        return self._encode(snapshot)
+        return self.encode(snapshot)
 
-    def _encode(self, snapshot: Snapshot) -> bytes:
+    def encode(self, snapshot: Snapshot) -> bytes:
         for step in snapshot.blocking_steps:
             step()
         epochs = {**self.later_epochs, self.epoch: snapshot.plain}

@@ -166,7 +166,7 @@ def _with_channel(plan: Node, context: Context) -> Node:
     """The iterator only reads a channel: the last stage's own, where it has one."""
     if not plan.has(Trait.CONCURRENT):
         return relayed(plan)
-    if context.saved is None or plan.has(Trait.TRANSPARENT):
+    if not (context.saved and context.saved.mentions(plan.key)) or plan.has(Trait.TRANSPARENT):
         return plan
     # Restored elements come before the stage's own channel. One hand-off each would be slow.
     return relayed(plan, 0 if isinstance(plan, Calls) and plan.window else AUTOTUNE)

@@ -53,8 +53,8 @@ class OpenPipeline:
         self.closed = False
         self.waited = 0.0
         self.reading_since: float | None = None  # while a read waits
-        self._meter = meter
-        self._checkpointer = checkpointer
+        self.meter = meter
+        self.checkpointer = checkpointer
         self._background = background
         self._on_complete = on_complete
         self._failure: BaseException | None = None
@@ -70,11 +70,11 @@ class OpenPipeline:
 
     @property
     def epoch(self) -> int:
-        return self._checkpointer.epoch
+        return self.checkpointer.epoch
 
     @property
     def plan(self) -> Node:
-        return last_node(self._checkpointer.nodes)
+        return last_node(self.checkpointer.nodes)
 
     def start(self) -> None:
         if self._started_at is None:
@@ -186,7 +186,7 @@ class OpenPipeline:
         request = CheckpointRequest(
             arguments.flag("allow_pickle", allow_pickle), arguments.flag("wait", wait)
         )
-        self._checkpointer.refuse_if_unresumable()
+        self.checkpointer.refuse_if_unresumable()
         refuse_if_draining(self.run)
         if self.host.complete:
             self.receipts.checkpointed(next(reversed(self.run.uncommitted), None))
@@ -207,14 +207,14 @@ class OpenPipeline:
         host = self.host
         await host.changed.wait(lambda: host.checked)
         assert host.root is not None
-        return await self._checkpointer.take(host.root, request)
+        return await self.checkpointer.take(host.root, request)
 
     def checkpoint_result(self, request: Future[bytes] | None, allow_pickle: bool) -> bytes:
         """May block, if the stream has ended."""
         if request is not None and request.done():
             return result_of(request)
         if self.host.complete:
-            return self._checkpointer.at_end(allow_pickle)
+            return self.checkpointer.at_end(allow_pickle)
         if isinstance(self.run.error, CheckpointError):
             raise self.run.error
         raise CheckpointError(
@@ -228,4 +228,4 @@ class OpenPipeline:
         now = self._ended_at or perf_counter()
         waited = self.waited + max(now - (self.reading_since or now), 0.0)
         elapsed = now - (self._started_at or now)
-        return collect(self._meter, elapsed, waited, timed=self.run.measuring)
+        return collect(self.meter, elapsed, waited, timed=self.run.measuring)

@@ -82,7 +82,7 @@ def _saver_of(stage: Stage) -> Saver:
     return cast("Saver", stage.saver())
 
 
-class _PlanningStage(TurnTakingStage):
+class PlanningStage(TurnTakingStage):
     """Knows its next turns beforehand, and so how many elements it needs of each input."""
 
     def __init__(self, node: Node, context: Context) -> None:
@@ -118,7 +118,7 @@ class _PlanningStage(TurnTakingStage):
 
 
 @runs(Choose)
-class _ChooseStage(_PlanningStage):
+class _ChooseStage(PlanningStage):
     node: Choose
     in_step = True
 
@@ -165,7 +165,7 @@ class _ChooseStage(_PlanningStage):
 
 
 @runs(Sample)
-class _SampleStage(_PlanningStage):
+class _SampleStage(PlanningStage):
     node: Sample
 
     def __init__(self, node: Sample, context: Context) -> None:

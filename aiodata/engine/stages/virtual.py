@@ -11,7 +11,7 @@ from aiodata.engine.core.resharding import Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Saver, Stage, build, runs
 from aiodata.engine.stages.positions import MarksStage
-from aiodata.engine.stages.turns import _PlanningStage
+from aiodata.engine.stages.turns import PlanningStage
 from aiodata.errors import ShardingError
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.shard import VirtualShards, for_shard
@@ -19,7 +19,7 @@ from aiodata.plan.tree import find, walk
 
 
 @runs(VirtualShards)
-class _VirtualShardsStage(_PlanningStage):
+class _VirtualShardsStage(PlanningStage):
     """A shard's state is whole in itself, so it can move to any worker.
 
     The next element comes from the shard that has given the fewest, so the turns go on rightly

@@ -11,6 +11,7 @@ from aiodata.engine.stats.records import CONSUMER, INPUT, Figures, StageStats
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.calls import Calls, Filter
 from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.nodes.operator import is_endless
 from aiodata.plan.text import settings_text
 
 _LONG_BLOCK_SECONDS = 0.1
@@ -188,7 +189,7 @@ class _Table:
 
 
 def _is_live_source(node: Node) -> bool:
-    return node.has(Trait.LIVE) and not node.inputs
+    return not node.inputs and (node.has(Trait.LIVE) or is_endless(node))
 
 
 def _open_at_once(node: Node | None, feeders: list[Meter]) -> int:

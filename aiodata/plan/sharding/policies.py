@@ -115,7 +115,7 @@ class Sharder:
             ):
                 raise ShardingError(
                     f"{node.place} has already picked this worker's share, and {request.place} "
-                    "would divide that again. Keep one of the two"
+                    "would divide that again. Keep one of the two, or use split to take a part"
                 )
         return plan
 

@@ -64,7 +64,7 @@ def draw_recipe(draw, sharded):
         passes_twice = source == "one_shot" and recipe.names & {"repeat", "shuffle_repeat"}
         # With AUTO these may be sharded by file, which gives other values on each worker count.
         by_file = source in p.FILE_SOURCES and sharded and recipe.names & p.BY_DATA.keys()
-        is_unsound = passes_twice or by_file or (sharded and recipe.ignores_before_the_shard)
+        is_unsound = passes_twice or by_file or (sharded and recipe.may_not_shard)
         if before + after and p.is_small(recipe, 24) and not is_unsound:
             return recipe
 
