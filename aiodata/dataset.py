@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
+import sys
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
@@ -72,6 +73,8 @@ from aiodata.plan.tree import find, make_room
 
 # Methods import their stages, and the engine, on first use: a program needs few of them.
 if TYPE_CHECKING:
+    from pyarrow.compute import Expression
+
     from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator, SyncDatasetIterator
     from aiodata.engine.running.pipeline import OpenPipeline
     from aiodata.operators.event_time import Window
@@ -604,14 +607,26 @@ class Dataset(HasPlan, Generic[T_co]):
     ) -> Dataset[T_co]: ...
     @overload
     def filter(
-        self, predicate: Callable[..., object], *, name: str | None = ...
+        self, predicate: Callable[..., object] | Expression, *, name: str | None = ...
     ) -> Dataset[T_co]: ...
-    def filter(self, predicate: Callable[..., object], *, name: str | None = None) -> Dataset[Any]:
+    def filter(self, predicate: Any, *, name: str | None = None) -> Dataset[Any]:
         """The elements for which `predicate` is true.
+
+        Dicts can also be filtered by a `pyarrow.compute.Expression`, which drops a row where it
+        gives null, and fails one that lacks a field. Rows in columns stay in columns. Straight
+        after `read_parquet` or `read_arrow`, partitions and Parquet's row groups that cannot match
+        are not read, so faults in them go unseen; shards of blocks read them all.
 
         >>> list(Dataset.range(5).filter(lambda n: n % 2))
         [1, 3]
+        >>> from pyarrow.compute import field
+        >>> list(Dataset.from_sequence([{"n": 1}, {"n": None}, {"n": 3}]).filter(field("n") > 2))
+        [{'n': 3}]
         """
+        if isinstance(predicate, getattr(sys.modules.get("pyarrow.compute"), "Expression", ())):
+            from aiodata.io.tables.filtering import Where
+
+            return self._then(Where, expression=predicate, name=name)
         return self._then(Filter, fn=Function.of("predicate", predicate), name=name)
 
     def flat_map(
@@ -770,7 +785,7 @@ class Dataset(HasPlan, Generic[T_co]):
 
     def batch(
         self,
-        batch_size: int,
+        batch_size: float,
         drop_remainder: bool = False,
         *,
         timeout: float | None = None,
@@ -788,7 +803,7 @@ class Dataset(HasPlan, Generic[T_co]):
           a batch is whatever is ready.
         - `key`: each `key(element)` gets batches of its own. Past `max_keys` unfinished ones, the
           oldest goes out short.
-        - `cost`: `batch_size` then bounds the sum of `cost(element)`.
+        - `cost`: `batch_size` then bounds the sum of `cost(element)`, and may be a float.
 
         >>> list(Dataset.range(3).map(lambda n: (n, str(n))).batch(2))
         [(array([0, 1]), ['0', '1']), (array([2]), ['2'])]
@@ -797,11 +812,9 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         settings = _batch_settings(drop_remainder, timeout)
         settings.update(collate=_collate(collate, self._node), name=name)
-        size = check.integer("batch_size", batch_size, 1)
+        size = _batch_size(batch_size, cost, drop_remainder)
         if key is None and cost is None and timeout != 0:
             return self._then(Batch, sizes=(size,), **settings)
-        if drop_remainder and cost is not None:
-            raise ValueError("cost gives batches of any length, which drop_remainder=True forbids")
         return self._then(
             GroupedBatch,
             size=size,
@@ -813,26 +826,46 @@ class Dataset(HasPlan, Generic[T_co]):
 
     def padded_batch(
         self,
-        batch_size: int,
+        batch_size: float,
         padded_shapes: Any = None,
         padding_values: Any = None,
         drop_remainder: bool = False,
         *,
         timeout: float | None = None,
+        cost: Callable[..., Any] | None = None,
+        sort_window: int | None = None,
+        seed: int | None = None,
         name: str | None = None,
     ) -> Dataset[Any]:
         """Like `batch`, but pads each dimension at its end, to the longest or to `padded_shapes`.
 
+        - `cost`: `batch_size` then bounds the number of rows times the largest `cost(element)`,
+          and may be a float. An element that costs more by itself is an error.
+        - `sort_window`: sorts so many elements at a time by cost, which leaves little to pad, and
+          shuffles the batches that they make, by `seed` and anew in each epoch. A checkpoint holds
+          the window, so sort small elements, such as a manifest's rows, where you can.
+
         >>> list(Dataset.from_iterable([[1], [2, 3]]).padded_batch(2))[0].tolist()
         [[1, 0], [2, 3]]
+        >>> rows = Dataset.from_iterable([[1], [2, 3], [4], [5, 6, 7]])
+        >>> [batch.tolist() for batch in rows.padded_batch(5, cost=len)]
+        [[[1, 0], [2, 3]], [[4]], [[5, 6, 7]]]
         """
         from aiodata.elements.padding import pad_and_stack
 
-        size = check.integer("batch_size", batch_size, 1)
+        size, cost_of = (
+            _batch_size(batch_size, cost, drop_remainder),
+            Function.optional("cost", cost),
+        )
         pad = partial(pad_and_stack, padded_shapes=padded_shapes, padding_values=padding_values)
         settings = {**_batch_settings(drop_remainder, timeout), "stacker": pad, "name": name}
-        if timeout == 0:
-            return self._then(GroupedPaddedBatch, size=size, **settings)
+        if sort_window is not None or seed is not None:
+            from aiodata.operators.grouping import sorted_batches
+
+            plan = sorted_batches(self._node, size, cost_of, sort_window, seed, pad, timeout, name)
+            return Dataset(plan)
+        if timeout == 0 or cost_of:
+            return self._then(GroupedPaddedBatch, size=size, cost_of=cost_of, **settings)
         return self._then(PaddedBatch, sizes=(size,), **settings)
 
     def pack(
@@ -1605,6 +1638,14 @@ def _nodes(datasets: Any, argument: str = "datasets") -> tuple[Node, ...]:
         if not isinstance(dataset, Dataset):
             raise TypeError(f"{argument} must be Dataset objects, got {dataset!r}")
     return tuple(dataset._node for dataset in datasets)
+
+
+def _batch_size(size: Any, cost: Any, drop_remainder: Any) -> float:
+    if drop_remainder is True and cost is not None:
+        raise ValueError("cost gives batches of any length, which drop_remainder=True forbids")
+    if cost is None or hasattr(size, "__index__"):
+        return check.integer("batch_size", size, 1)
+    return check.real("batch_size", size)
 
 
 def _batch_settings(drop_remainder: Any, timeout: Any) -> dict[str, Any]:

@@ -134,6 +134,7 @@ class OptimizationOptions(_Group):
     noop_elimination: bool | None
     shuffle_and_repeat_fusion: bool | None
     shard_pushdown: bool | None
+    filter_pushdown: bool | None
     map_fusion: bool | None
     filter_fusion: bool | None
     map_and_filter_fusion: bool | None

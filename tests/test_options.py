@@ -28,7 +28,7 @@ def test_defaults():
 
 def test_every_switch_has_a_rule_and_every_rule_a_switch():
     assert sorted(rule.name for rule in (*RULES, SHARD_PUSHDOWN)) == sorted(optimizing.RULES)
-    assert len(optimizing.RULES) == 13
+    assert len(optimizing.RULES) == 14
 
 
 def test_a_tf_data_snippet_runs():

@@ -1,8 +1,9 @@
-"""Grouping by key: group_by_window and bucket_by_sequence_length."""
+"""Groups: group_by_window, bucket_by_sequence_length and padded_batch with a sort_window."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,12 @@ from aiodata.elements.padding import pad_and_stack
 from aiodata.elements.stacking import stack
 from aiodata.elements.structure import IMMUTABLE
 from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import Node, Pass, Trait, plan_node
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Pass, Trait, plan_node
+from aiodata.plan.nodes.batch import checked_cost
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.interleave import FlatMap
 from aiodata.plan.nodes.operator import OperatorNode
+from aiodata.plan.seeds import Draws, Seeded
 
 
 @plan_node
@@ -179,3 +182,94 @@ class Buckets:
             internal=True,
         )
         return _PadBuckets(inputs=(groups,), fn=Function(self.batch, self.batch), name=name)
+
+
+@plan_node
+class _SortByCost(Seeded, OperatorNode):
+    """Gives the list of each batch's elements."""
+
+    kind = "padded_batch"
+    declares = Trait.READS_VALUES
+    budget: float
+    window: int
+    cost_of: Function
+
+    def cardinality(self) -> int:
+        size = self.input.cardinality()
+        return size if size in (0, INFINITE) else UNKNOWN
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"batch_size": self.budget, "sort_window": self.window, "seed": self.seed}
+
+    def operator(self, context: Pass) -> Operator[Any, Any]:
+        return _Sorting(self, Draws(self, context))
+
+
+class _Sorting(Operator[Any, Any]):
+    names_inputs = flushes_early = True
+
+    def __init__(self, node: _SortByCost, draws: Draws) -> None:
+        self.node, self.draws = node, draws
+        self.window: list[tuple[float, Any]] = []
+
+    def inputs_needed(self, outputs: int) -> int:
+        return self.node.window - len(self.window)
+
+    def process(self, element: Any) -> Any:
+        return then(self.node.cost_of.call(element), lambda cost: self.add(cost, element))
+
+    def add(self, cost: Any, element: Any) -> list[Any]:
+        self.window.append((checked_cost(cost, self.node.budget), element))
+        return self.flush() if len(self.window) == self.node.window else []
+
+    def flush(self) -> list[Any]:
+        batches: list[list[Any]] = []
+        largest = 0.0
+        for cost, element in sorted(self.window, key=itemgetter(0), reverse=True):
+            if not batches or largest * (len(batches[-1]) + 1) > self.node.budget:
+                batches.append([])
+                largest = cost
+            batches[-1].append(element)
+        self.window = []
+        drawn = sorted(zip(self.draws.take(len(batches)), batches, strict=True), key=itemgetter(0))
+        return [self.made_from(batch, batch) for _, batch in drawn]
+
+    def held_as_input(self) -> Iterable[Any]:
+        return [element for _, element in self.window]
+
+    def get_state(self) -> Any:
+        return self.draws.state()
+
+    def set_state(self, state: Any) -> None:
+        """`Draws` has read it."""
+
+
+class _PadSorted(Map):
+    kind = "padded_batch"
+
+
+def sorted_batches(
+    plan: Node,
+    budget: float,
+    cost_of: Function | None,
+    window: Any,
+    seed: Any,
+    pad: Callable[[list[Any]], Any],
+    timeout: float | None,
+    name: str | None,
+) -> Node:
+    if window is None:
+        raise ValueError("seed orders the batches of a sort_window, so pass that too")
+    if cost_of is None:
+        raise ValueError("sort_window sorts by cost, so pass that too, such as cost=len")
+    if timeout is not None:
+        raise ValueError("sort_window waits for a whole window, which timeout forbids")
+    batches = _SortByCost(
+        inputs=(plan,),
+        budget=budget,
+        window=arguments.integer("sort_window", window, 1),
+        cost_of=cost_of,
+        seed=arguments.optional_integer("seed", seed),
+        name=name,
+    )
+    return _PadSorted(inputs=(batches,), fn=Function(pad, pad), name=name, internal=True)

@@ -45,7 +45,7 @@ class Trait(IntFlag):
     CONCURRENT = auto()  # works ahead of its consumer, into a buffer of its own
     PACED = auto()  # when an element is delivered matters, so nothing may read it ahead
     MAKES_COLUMNS = auto()  # can give blocks of columns in place of lists of rows
-    PASSES_COLUMNS = auto()  # chooses rows without looking at them, so also from such blocks
+    PASSES_COLUMNS = auto()  # chooses rows without making them, so also from such blocks
     IGNORES_ERRORS = auto()
     WORKER_SHARD = auto()  # placed by auto_shard: above it, all workers see the same sequence
     REDEALT = auto()  # a resume may give it other weights, datasets or shards

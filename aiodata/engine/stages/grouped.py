@@ -10,7 +10,6 @@ from typing import Any
 
 import anyio
 
-from aiodata import arguments
 from aiodata.elements.keys import as_key
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
@@ -18,7 +17,7 @@ from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, runs
 from aiodata.engine.stages.batch import BatchingStage
 from aiodata.errors import AiodataError
 from aiodata.plan.calls.functions import is_awaitable, then
-from aiodata.plan.nodes.batch import GroupedBatch
+from aiodata.plan.nodes.batch import GroupedBatch, checked_cost
 
 Place = tuple[Hashable, float]  # an element's key and cost
 
@@ -28,6 +27,7 @@ class _Group:
     deadline: float
     items: Chunk = field(default_factory=list)
     cost: float = 0
+    largest: float = 0
 
 
 @runs(GroupedBatch)
@@ -146,7 +146,7 @@ class _GroupedBatchStage(BatchingStage):
 
     def _sort(self) -> list[Hashable]:
         unread, groups, size, tracked = self._unread, self._groups, self.node.size, self.tracked
-        until = self.run.next_turn
+        until, pads = self.run.next_turn, self.node.pads
         while unread:
             place: Any = self._next_place or self._place(unread[0].value if tracked else unread[0])
             if type(place) is not tuple:
@@ -159,12 +159,15 @@ class _GroupedBatchStage(BatchingStage):
                     self._next_place = place
                     return [self._key_to_evict()]
                 group = groups[key] = _Group(self._deadline)
-            elif group.cost + cost > size:
+            if pads:
+                group.largest = max(group.largest, cost)
+            total = group.largest * (len(group.items) + 1) if pads else group.cost + cost
+            if total > size:
                 self._next_place = place
                 return [key]
             group.items.append(unread.popleft())
-            group.cost += cost
-            if group.cost >= size:
+            group.cost = total
+            if (group.largest * (len(group.items) + 1) > size) if pads else total >= size:
                 return [key]
             if perf_counter() > until:
                 break
@@ -187,13 +190,7 @@ class _GroupedBatchStage(BatchingStage):
         return key, self._checked(await cost if is_awaitable(cost) else cost)
 
     def _checked(self, cost: Any) -> float:
-        if type(cost) is not int or cost < 0:
-            cost = arguments.real("an element's cost", cost, allow_zero=True)
-        if cost > self.node.size:
-            raise ValueError(
-                f"one element costs {cost:g}, which is more than batch_size={self.node.size}. "
-                "To give it a batch of its own, let cost return min(its cost, batch_size)"
-            )
+        cost = checked_cost(cost, self.node.size)
         self._usual_cost += (cost - self._usual_cost) / 8 if self._usual_cost else cost
         return cost  # type: ignore[no-any-return]
 

@@ -4,6 +4,7 @@ Each gets only some. That is right for readers that share the work. But what one
 drops counts as finished, so the reader that wanted it never sees it.
 """
 
+import pickle
 import weakref
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from aiodata.plan.calls.functions import identity_of
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.calls import Call, Filter
 from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.nodes.operator import ExpressionFilter
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.text import signature
 
@@ -29,7 +31,8 @@ class _Reading:
     path: tuple[Node, ...]  # the consumer's end first
 
     def selection(self) -> list[Hashable]:
-        return [_behaviour(node) for node in self.path if isinstance(node, Filter | Shard)]
+        kinds = Filter, ExpressionFilter, Shard
+        return [_behaviour(node) for node in self.path if isinstance(node, kinds)]
 
     def functions(self) -> list[Hashable]:
         return [_behaviour(node) for node in self.path if isinstance(node, Call | Interleave)]
@@ -92,5 +95,7 @@ def _split_up(reading: _Reading, how: str) -> str:
 
 
 def _behaviour(node: Node) -> Hashable:
+    if isinstance(node, ExpressionFilter):
+        return pickle.dumps(node.expression)  # Its text leaves out most of a long list.
     fn = identity_of(node.fn.given) if isinstance(node, Call | Interleave) else None
     return signature(node), fn

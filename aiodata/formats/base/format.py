@@ -47,6 +47,8 @@ class Block:
     lost_one: bool = False
     #: Keys of the records that `block_shuffle` must not weigh: it would change a seed's order.
     unweighed: Collection[str] = ()
+    #: How many rows a filter let it leave unread. A resumed position may lie among them.
+    pruned: int = 0
 
 
 #: Decodes bytes that are already read. Each must be run to its end, in turn, on any one thread.

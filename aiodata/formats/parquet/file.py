@@ -3,7 +3,7 @@
 import io
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 import pyarrow as pa
@@ -119,17 +119,27 @@ class ParquetFile:
 
     def read(self, groups: range, skip: int) -> Iterator[Block]:
         """The blocks of these row groups, after `skip` rows of the first."""
-        source, ranges = self._source, None
+        source, ranges, wanted = self._source, None, self._may_match(groups)
         if isinstance(source.stream, Fetching):
             columns = self._shaper.stored
-            ranges = ColumnRanges(source.stream, source, self._metadata, columns, groups)
+            ranges = ColumnRanges(source.stream, source, self._metadata, columns, sorted(wanted))
         elif self._int96 is None and source.size >= _LEAST_DIRECT_BYTES:
             self._direct = _direct_reader(source.stream, self._metadata)
         for group in groups:
-            if ranges is not None:
-                ranges.reach(group)
-            yield from self.blocks(group, skip)
+            if group in wanted:
+                if ranges is not None:
+                    ranges.reach(group)
+                yield from self.blocks(group, skip)
+            else:
+                yield Block([], [group + 1, 0], pruned=self.rows(group) - skip)
             skip = 0
+
+    def _may_match(self, groups: range) -> Collection[int]:
+        table, found = self._table, None
+        if table.pruner is not None and self._int96 is None:
+            schemas = self._schema, self._shaper.schema
+            found = table.pruner.row_groups(table, self._content.path, self._metadata, *schemas)
+        return groups if found is None else found.intersection(groups)
 
     def blocks(self, group: int, skip: int) -> Iterator[Block]:
         self._source.lowest_read = self._source.size
@@ -269,7 +279,7 @@ class ColumnRanges:
         source: SeekingSource,
         metadata: pq.FileMetaData,
         columns: Sequence[str],
-        groups: range,
+        groups: Sequence[int],
     ) -> None:
         self._stream = stream
         self._recorder = _Recorder(source)

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from aiodata.errors import DataLossError
 from aiodata.formats.base.format import END, MAX_RECORD_BYTES, Block, Content, Stream, read_at
@@ -48,6 +48,7 @@ class TableFile(Protocol):
 @dataclass(frozen=True)
 class TableFormat(RowFormat):
     columnar = True
+    pruner: ClassVar[Any] = None  # A `Pruner` sets it on a copy: it is no argument of the reader.
     columns: tuple[str, ...] | None = None
     max_record_bytes: int = MAX_RECORD_BYTES
     values: str = "python"

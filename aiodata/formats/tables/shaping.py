@@ -85,7 +85,7 @@ class Shaper:
             (name, self._made[name](0, 0, 0).type) if name in self._made else schema.field(name)
             for name in self._names
         ]
-        self._schema = pa.schema(fields, metadata)
+        self.schema = pa.schema(fields, metadata)
         each = dict(table.fill_null) if isinstance(table.fill_null, tuple) else None
         if unknown := [name for name in each or () if name not in present]:
             raise ValueError(
@@ -112,9 +112,7 @@ class Shaper:
     def template(self, batch: pa.RecordBatch | None = None) -> pa.RecordBatch:
         """No rows, with the dictionaries of `batch`."""
         return (
-            empty_batch(self._schema)
-            if batch is None
-            else self._arranged(batch.slice(0, 0), [0, 0])
+            empty_batch(self.schema) if batch is None else self._arranged(batch.slice(0, 0), [0, 0])
         )
 
     def blocks(self, batch: pa.RecordBatch, end: list[int]) -> Iterator[Block]:
@@ -136,13 +134,13 @@ class Shaper:
 
     def _arranged(self, batch: pa.RecordBatch, end: list[int]) -> pa.RecordBatch:
         if not self._made and batch.schema.names == self._names:
-            return batch.replace_schema_metadata(self._schema.metadata)
+            return batch.replace_schema_metadata(self.schema.metadata)
         rows = batch.num_rows
         arrays = [
             self._made[name](end[0], end[1] - rows, rows) if name in self._made else batch[name]
             for name in self._names
         ]
-        return _with_arrays(self._schema, arrays)
+        return _with_arrays(self.schema, arrays)
 
     def _filled(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         if not self._fillers:

@@ -68,6 +68,8 @@ class Reading:
         if read.survey is not None:
             async with self._run.shared.setdefault(read.survey, anyio.Lock()):
                 self.file_format = await read.survey(read)
+        if (pruner := getattr(read, "pruner", None)) is not None:
+            self.file_format = pruner.added_to(self.file_format)
 
     @property
     def fetcher(self) -> Fetcher:
@@ -112,6 +114,7 @@ class OpenFile:
             if block.damage is not None and self.skip == len(block.records):
                 break
             self.skip -= len(block.records) + (block.damage is not None)
+            self.skip -= min(self.skip, block.pruned)
             self.start, self.block = block.end, None
             if block.end == END:  # A decoder that has read on can only find more damage.
                 self.cancel()

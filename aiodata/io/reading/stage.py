@@ -53,6 +53,7 @@ class Read(Node):
     partitioning: Partitioning = field(default=None, metadata=NO_EFFECT)  # as it was given
     # Gives the format that knows the columns of all the files, if they may differ.
     survey: Callable[["Read"], Awaitable[Format]] | None = field(default=None, metadata=NO_EFFECT)
+    pruner: Any = field(default=None, metadata=NO_EFFECT)  # from filter_pushdown
 
     def traits(self) -> Trait:
         return self.declares | Trait.MAKES_COLUMNS if self.file_format.columnar else self.declares
@@ -105,6 +106,8 @@ class _ReadStage(Stage):
     async def generate(self) -> Chunks:
         await self.reading.reconcile(self.node)
         while not self._is_stopped() and (self.files or await self._add_file()):
+            if not self.files:
+                continue
             file = self.files[0]
             if chunk := file.take(self.want):
                 yield self._outputs(file, chunk)
@@ -132,7 +135,12 @@ class _ReadStage(Stage):
         if self._names_ended or not (chunk := await self.pull(most)):
             self._names_ended = True
             return False
-        self.files += [OpenFile(self.reading, x, as_path(self.value(x)), {}) for x in chunk]
+        for item in chunk:
+            path, pruner = as_path(self.value(item)), self.node.pruner
+            if pruner is not None and pruner.skips_file(self.reading.file_format, path):
+                self.discard([item])
+            else:
+                self.files.append(OpenFile(self.reading, item, path, {}))
         return True
 
     async def _next_step(self, file: OpenFile) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
-from typing import Any
+from typing import Any, ClassVar
 
+from aiodata import arguments
 from aiodata.arguments import NO_EFFECT
 from aiodata.elements.batches import restack
 from aiodata.elements.columns.block import Columns
@@ -12,6 +13,17 @@ from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node, tuning
 
 MAX_KEYS = 10_000
+
+
+def checked_cost(cost: Any, budget: float) -> float:
+    if type(cost) is not int or cost < 0:
+        cost = arguments.real("an element's cost", cost, allow_zero=True)
+    if cost > budget:
+        raise ValueError(
+            f"one element costs {cost:g}, which is more than batch_size={budget}. "
+            "To give it a batch of its own, let cost return min(its cost, batch_size)"
+        )
+    return cost  # type: ignore[no-any-return]
 
 
 class ColumnCollate:
@@ -83,7 +95,9 @@ class Rebatch(Batch):
 class GroupedBatch(Batching):
     """One for each key, bounded by cost, or of whatever is ready."""
 
-    size: int
+    pads: ClassVar[bool] = False  # every row costs as much as the largest
+
+    size: float
     key_of: Function | None = None
     cost_of: Function | None = None
     max_keys: int = MAX_KEYS
@@ -100,7 +114,7 @@ class GroupedBatch(Batching):
         return size if size in (0, INFINITE) else UNKNOWN
 
     def rows(self) -> int | None:
-        return self.size if self.drop_remainder and self.collate is None else None
+        return int(self.size) if self.drop_remainder and self.collate is None else None
 
     def arguments(self) -> Mapping[str, Any]:
         return {
@@ -113,3 +127,4 @@ class GroupedBatch(Batching):
 
 class GroupedPaddedBatch(GroupedBatch):
     kind = "padded_batch"
+    pads = True

@@ -46,6 +46,25 @@ class WholeStates(OperatorNode):
 
 
 @plan_node
+class ExpressionFilter(OperatorNode):
+    """What the planner knows of `filter(expression)`, without importing pyarrow."""
+
+    kind = "filter"
+    declares = (
+        Trait.SELECTS
+        | Trait.READS_VALUES
+        | Trait.STATELESS
+        | Trait.SELF_CONTAINED
+        | Trait.PASSES_COLUMNS
+    )
+    expression: Any
+
+    def pushed_down(self) -> Node | None:
+        """This node, over a reader that leaves out what cannot match. None if there is none."""
+        raise NotImplementedError
+
+
+@plan_node
 class FromSource(Node):
     kind = "from_source"
     make: Callable[[], Source[Any]]

@@ -2,6 +2,7 @@
 
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.batch import Batch
+from aiodata.plan.nodes.operator import ExpressionFilter
 from aiodata.plan.nodes.shard import Slicing
 from aiodata.plan.optimizer.rule import Rule
 from aiodata.plan.tree import find
@@ -33,7 +34,7 @@ def _marked(node: Node) -> Node:
 
 
 def _keep_columns(node: Node) -> Node | None:
-    if isinstance(node, Batch) and node.takes_columns():
+    if isinstance(node, ExpressionFilter) or (isinstance(node, Batch) and node.takes_columns()):
         columns = giving_columns(node.input)
     elif isinstance(node, Slicing) and node.passes_over_rows and not node.has(Trait.NOOP):
         # Rows that a shard or a skip drops are never made. A buffer is better off with rows.

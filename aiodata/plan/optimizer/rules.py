@@ -9,6 +9,7 @@ from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.batch import Batch
 from aiodata.plan.nodes.calls import Calls, Fused
 from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.nodes.operator import ExpressionFilter
 from aiodata.plan.nodes.passing import Prefetch, Repeat
 from aiodata.plan.optimizer.columnar_batching import COLUMNAR_BATCHING
 from aiodata.plan.optimizer.rule import Rule, loses_read_ahead
@@ -100,6 +101,14 @@ def _drop_noop(node: Node) -> Node | None:
 NOOP_ELIMINATION = Rule("noop_elimination", True, _drop_noop)
 
 
+def _push_filter(node: Node) -> Node | None:
+    return node.pushed_down() if isinstance(node, ExpressionFilter) else None
+
+
+# A reader leaves out the partitions and row groups that the expression after it cannot match.
+FILTER_PUSHDOWN = Rule("filter_pushdown", True, _push_filter)
+
+
 _INJECTED = "inject_prefetch"
 
 
@@ -173,6 +182,7 @@ INJECT_PREFETCH = Rule(_INJECTED, True, whole=_inject, reads_ahead=True)
 # pass each stage, so a checkpoint records whether it ran.
 RULES = (
     NOOP_ELIMINATION,
+    FILTER_PUSHDOWN,
     SHUFFLE_AND_REPEAT_FUSION,
     MAP_FUSION,
     FILTER_FUSION,

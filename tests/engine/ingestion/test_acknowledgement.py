@@ -286,6 +286,8 @@ FLUSHING = {
     "batch": lambda ds: ds.batch(50).unbatch(),
     "timed batch": lambda ds: ds.batch(50, timeout=1e6).unbatch(),
     "padded_batch": lambda ds: ds.padded_batch(50).unbatch(),
+    "padded_batch by cost": lambda ds: ds.padded_batch(50, cost=lambda _: 1).unbatch(),
+    "sorted": lambda ds: ds.padded_batch(4, cost=lambda _: 1, sort_window=50).unbatch(),
     "rebatch": lambda ds: ds.batch(2).rebatch(50).unbatch(),
     "two batches": lambda ds: ds.batch(3).unbatch().batch(50).unbatch(),
     "shuffle": lambda ds: ds.shuffle(50, seed=0),

@@ -13,6 +13,7 @@ import anyio
 import anyio.lowlevel
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 import aiodata
@@ -167,6 +168,10 @@ TRANSFORMS = {
     ),
     "random_map": Row(lambda ds: ds.random_map(lambda x, rng: x + rng.random(), seed=1), None),
     "filter": Row(lambda ds: ds.filter(lambda x: x % 2), [1, 3, 5, 7]),
+    "filter expression": Row(
+        lambda ds: ds.map(lambda x: {"x": x}).filter(pc.field("x") != 3).map(itemgetter("x")),
+        N[:3] + N[4:],
+    ),
     "flat_map": Row(lambda ds: ds.flat_map(pair), PAIRS),
     "flat_map lists": Row(lambda ds: ds.flat_map(lambda x: [x, -x]), PAIRS),
     "flat_map generators": Row(lambda ds: ds.flat_map(lambda x: (y for y in (x, -x))), PAIRS),
@@ -185,6 +190,14 @@ TRANSFORMS = {
     "padded_batch": Row(
         lambda ds: ds.map(lambda x: [x] * (1 + x % 2)).padded_batch(2, drop_remainder=True),
         [[[x, 0], [x + 1, x + 1]] for x in (0, 2, 4, 6)],
+    ),
+    "padded_batch by cost": Row(
+        lambda ds: ds.padded_batch(12.5, cost=lambda x: x), [[0, 1, 2, 3], [4, 5], [6], [7], [8]]
+    ),
+    "padded_batch sorted": Row(
+        lambda ds: ds.padded_batch(18, cost=double_later, sort_window=4, seed=1),
+        [[3, 2, 1], [0], [7], [6], [5], [4], [8]],
+        any_order=True,
     ),
     "pack": Row(
         lambda ds: ds.map(lambda x: [x, x]).pack(5).map(lambda row: row["tokens"]),
@@ -359,6 +372,10 @@ SOURCES = {
             aiodata.read_arrow(arrow_file(folder)).shuffle(4, 1).batch(2).map(itemgetter("x"))
         ),
         None,
+    ),
+    "reader with an expression": Row(
+        lambda folder: aiodata.read_arrow(arrow_file(folder)).filter(pc.field("x") > 2),
+        [{"x": x} for x in N[3:]],
     ),
     "block_shuffle": Row(
         lambda folder: aiodata.read_lines(text_files(folder)).block_shuffle(1, blocks=2),

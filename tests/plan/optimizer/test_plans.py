@@ -3,8 +3,12 @@
 import pytest
 
 from aiodata import AUTOTUNE, Dataset, Inbox, OptimizationOptions, Options, stateless
-from support.optimizing import RULES, fires, only, plan
+from support.optimizing import RULES as ALL_RULES
+from support.optimizing import fires, only, plan
 
+RULES = [
+    rule for rule in ALL_RULES if rule != "filter_pushdown"
+]  # It needs files: see its own tests.
 NUMBERS = Dataset.range(8)
 RANGE = "range(start=0, stop=8)"
 SLICES = Dataset.from_tensor_slices(list(range(8)))

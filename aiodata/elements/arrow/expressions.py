@@ -1,0 +1,119 @@
+"""Which rows a `pyarrow.compute.Expression` holds for."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice, product
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pyarrow import acero
+
+from aiodata.elements.arrow.columns import ArrowColumns
+from aiodata.elements.arrow.tables import TableBuilder
+from aiodata.elements.columns.block import Columns, as_index
+
+# A None has no type, and most of Arrow's functions need one. These are tried in turn.
+_TYPES_OF_NONE = (pa.string(), pa.bool_(), pa.int64(), pa.timestamp("us"), pa.list_(pa.int64()))
+_MOST_TRIES = 125
+_MOST_KNOWN_NAMES = 4096
+
+
+class Condition:
+    """A row's answer depends on that row alone, not on those that it is asked with."""
+
+    def __init__(self, expression: pc.Expression) -> None:
+        self.expression = expression
+        #: The types that the rows had in their files, if they come from Parquet or Arrow.
+        self.template: pa.RecordBatch | None = None
+        self._text = str(expression)
+        self._is_named: dict[Any, bool] = {}
+        self._source: Any = None  # of the latest block, with the answers for all of its rows
+        self._answers: NDArray[np.bool_] | None = None
+
+    def named(self, names: Iterable[Any]) -> list[str]:
+        """Those that it may read. pyarrow cannot list them, but prints each as it is."""
+        if len(known := self._is_named) > _MOST_KNOWN_NAMES:
+            known.clear()
+        return [name for name in names if (known[name] if name in known else self._names(name))]
+
+    def _names(self, name: Any) -> bool:
+        found = isinstance(name, str) and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self._text)
+        return self._is_named.setdefault(name, bool(found))
+
+    def holds_for(self, rows: Sequence[Any]) -> NDArray[np.bool_]:
+        """False where the answer is null."""
+        if isinstance(rows, ArrowColumns) and rows.source.typed:
+            if rows.source is not self._source:
+                self._source, self._answers = rows.source, None
+                with suppress(pa.ArrowException):  # The row at fault may not be among these.
+                    self._answers = self._evaluate(rows.source.batch)
+            if self._answers is None:
+                return self._evaluate(rows.record_batch())
+            return self._answers[as_index(rows.positions)]
+        if isinstance(rows, Columns) and rows.holds_dicts():
+            columns = rows.named_columns()
+            columns = {name: columns[name] for name in self.named(columns)}
+            if columns and all(isinstance(each, pa.Array) for each in columns.values()):
+                return self._evaluate(pa.record_batch(columns))
+        return self._of_dicts(rows)
+
+    def _of_dicts(self, rows: Sequence[Any]) -> NDArray[np.bool_]:
+        # A 3 among floats must stay an integer, so rows with the same keys and types go together.
+        groups: dict[Any, dict[int, Any]] = defaultdict(dict)
+        keys: Any = None
+        for place, row in enumerate(rows):
+            if type(row) is not dict and not isinstance(row, Mapping):
+                raise TypeError(f"an expression filters dicts of columns, got {type(row).__name__}")
+            if row.keys() != keys:
+                keys, names = {*row}, tuple(self.named(row))
+            groups[names, *[type(row[name]) for name in names]][place] = row
+        answers = np.empty(len(rows), np.bool_)
+        for (names, *_), members in groups.items():
+            answers[list(members)] = self._of_alike(names, list(members.values()))
+        return answers
+
+    def _of_alike(self, names: Sequence[str], rows: list[Any]) -> NDArray[np.bool_]:
+        batch, problem = pa.record_batch([pa.nulls(len(rows))], [""]).select([]), None
+        for name in names:
+            builder = TableBuilder()
+            if self.template is not None and name in self.template.schema.names:
+                builder.template = self.template.select([name])
+            try:
+                column = builder.batch([{name: row[name]} for row in rows]).column(0)
+                batch = pa.record_batch([*batch.columns, column], [*batch.schema.names, name])
+            except ValueError as error:  # It matters only if the expression does read it.
+                problem = error
+        try:
+            return self._evaluate(batch)
+        except pa.ArrowInvalid as error:
+            raise error from problem
+
+    def _evaluate(self, batch: pa.RecordBatch) -> NDArray[np.bool_]:
+        table = pa.Table.from_batches([batch])
+        try:
+            return self._answers_in(table)
+        except (pa.ArrowNotImplementedError, pa.ArrowTypeError):
+            untyped = [field.name for field in table.schema if field.type == pa.null()]
+            untyped = self.named(untyped)
+            for kinds in islice(product(_TYPES_OF_NONE, repeat=len(untyped)), _MOST_TRIES):
+                for name, kind in zip(untyped, kinds, strict=True):
+                    place = table.schema.get_field_index(name)
+                    table = table.set_column(place, name, pa.nulls(len(table), kind))
+                with suppress(pa.ArrowException):
+                    return self._answers_in(table)
+            raise
+
+    def _answers_in(self, table: pa.Table) -> NDArray[np.bool_]:
+        source = acero.Declaration("table_source", acero.TableSourceNodeOptions(table))
+        plan = acero.Declaration("project", acero.ProjectNodeOptions([self.expression]), [source])
+        answers = plan.to_table(use_threads=False).column(0)
+        if answers.type not in (pa.bool_(), pa.null()):
+            raise TypeError(f"{self._text} must be true or false, but is of type {answers.type}")
+        if answers.null_count:
+            answers = answers.cast(pa.bool_()).fill_null(False)
+        return answers.to_numpy()  # type: ignore[no-any-return]

@@ -1,0 +1,89 @@
+"""Finds the files and row groups in which no row can pass a filter. In doubt, they are read."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import reduce
+from itertools import combinations
+from operator import and_, or_
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
+from pyarrow.fs import LocalFileSystem
+
+from aiodata.elements.arrow.expressions import Condition
+from aiodata.elements.arrow.types import nested_types
+from aiodata.formats.tables.format import TableFormat
+
+_MOST_FLOATS = 4  # each doubles the work
+_MOST_FILLED = 256
+
+
+class Pruner:
+    def __init__(self, condition: Condition, table: TableFormat) -> None:
+        self.condition = condition
+        self._fills = table.values == "numpy" or table.fill_null is not None
+
+    def added_to(self, table: TableFormat) -> TableFormat:
+        pruning = copy.copy(table)
+        vars(pruning)["pruner"] = self
+        return pruning
+
+    def skips_file(self, table: TableFormat, path: str) -> bool:
+        """Judges by the folders on its path, without opening it."""
+        with suppress(ValueError, pa.ArrowException):
+            if not self._fills and (folders := _folders(table, path, table.common)):
+                kinds = {**table.common, **{key: value.type for key, value in folders.items()}}
+                files = ds.FileSystemDataset.from_paths(
+                    ["unopened"],
+                    pa.schema(kinds),
+                    ds.IpcFileFormat(),
+                    LocalFileSystem(),
+                    [_all_equal(folders)],
+                )
+                return not list(files.get_fragments(self.condition.expression))
+        return False
+
+    def row_groups(
+        self, table: TableFormat, path: str, footer: Any, stored: pa.Schema, given: pa.Schema
+    ) -> set[int] | None:
+        """Those of a Parquet file that may match, or None for all. Rows have the schema `given`."""
+        wanted = self.condition.expression
+        named = [given.field(name) for name in self.condition.named(given.names)]
+        floats = [f for f in named if any(map(pa.types.is_floating, nested_types(f.type)))]
+        if len(floats) > _MOST_FLOATS or (self._fills and len(given) > _MOST_FILLED):
+            return None
+        if self._fills:  # A null becomes another value, or an error.
+            wanted = reduce(or_, (pc.field(name).is_null() for name in given.names), wanted)
+        with suppress(ValueError, TypeError, OSError, pa.ArrowException):
+            folders = _folders(table, path, stored.names)
+            footer.write_metadata_file(sink := pa.BufferOutputStream())
+            index, found = sink.getvalue(), set[int]()
+            # Statistics leave NaN out, so any row may have it in any of these columns.
+            for nans in _subsets([field for field in floats if field.name not in folders]):
+                known = folders | {field.name: pa.scalar(math.nan, field.type) for field in nans}
+                file = ds.ParquetFileFormat().make_fragment(index, None, _all_equal(known))
+                found.update(group.id for group in file.subset(wanted, given).row_groups)
+            return found
+        return None
+
+
+def _folders(table: TableFormat, path: str, stored: Any) -> dict[str, pa.Scalar]:
+    return {
+        key: pa.scalar(value, pa.type_for_alias(kind))
+        for key, (value, kind) in table.partition_columns(path).items()
+        if key not in stored and key in (table.columns or (key,))
+    }
+
+
+def _all_equal(values: Mapping[str, pa.Scalar]) -> pc.Expression:
+    each = (pc.field(k) == v if v.is_valid else pc.field(k).is_null() for k, v in values.items())
+    return reduce(and_, each, pc.scalar(True))
+
+
+def _subsets(fields: list[pa.Field]) -> Iterator[tuple[pa.Field, ...]]:
+    for size in range(len(fields) + 1):
+        yield from combinations(fields, size)
