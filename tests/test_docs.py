@@ -2,11 +2,15 @@
 
 import ast
 import inspect
+import json
 import re
 import runpy
+import sqlite3
 import subprocess
 import sys
+import time
 import types
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -42,11 +46,37 @@ async def test_the_code_runs(page, marks, tmp_path, monkeypatch):
                 await result
 
 
-def test_the_first_example_of_the_readme_runs_as_pasted(tmp_path):
-    (tmp_path / "example.py").write_text(BLOCK.search((ROOT / "README.md").read_text())[2])
-    command = [sys.executable, "-W", "error", "example.py"]
+def readme_example(number, folder):
+    """The command that runs it as it was pasted."""
+    (folder / "example.py").write_text(BLOCK.findall((ROOT / "README.md").read_text())[number][1])
+    return [sys.executable, "-W", "error", "example.py"]
+
+
+def test_the_trainer_of_the_readme_runs_as_pasted(tmp_path):
+    command = readme_example(0, tmp_path)
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert (result.stdout.split(), result.stderr) == (["(400,)", "(400,)", "(200,)"], "")
+    assert (result.stdout.splitlines(), result.stderr) == (["(64, 32, 32, 3)"] * 16, "")
+
+
+def test_the_service_of_the_readme_keeps_an_open_window_across_a_kill(tmp_path):
+    command = readme_example(1, tmp_path)
+
+    def counts():
+        with closing(sqlite3.connect(tmp_path / "stats.db")) as db:
+            with suppress(sqlite3.OperationalError):  # the service has not made the table yet
+                return db.execute("select start, value from counts order by start").fetchall()
+        return []
+
+    for times, expected in (((5, 61), [(0, 1)]), ((70, 125), [(0, 1), (60, 2)])):
+        with (tmp_path / "clicks.log").open("a") as log:
+            log.writelines(json.dumps({"user": "ada", "time": t}) + "\n" for t in times)
+        with subprocess.Popen(command, cwd=tmp_path) as service:
+            try:
+                while len(counts()) < len(expected) and service.poll() is None:
+                    time.sleep(0.02)  # another process commits, so there is no event to wait on
+            finally:
+                service.kill()
+        assert counts() == expected
 
 
 async def test_the_first_batch_job_can_be_run_again(tmp_path, monkeypatch):
