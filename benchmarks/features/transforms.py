@@ -12,10 +12,12 @@ import numpy as np
 
 import aiodata
 from aiodata import Dataset
+from benchmarks.features.inputs import write_parquet
 from benchmarks.features.row import anything, as_plain, row
 from benchmarks.features.sources import (
     parquet_arrays,
     parquet_columns,
+    parquet_rows,
     shuffled,
     shuffled_arrays,
     slices,
@@ -73,6 +75,23 @@ def noisy(element, rng):
     return element, rng.random()
 
 
+def busy_users():
+    import pyarrow.compute as pc
+
+    return pc.field("user") > 99
+
+
+def filtered_table(d, columns=None):
+    import pyarrow.parquet as pq
+
+    return pq.read_table(d.rows_parquet, columns=columns, filters=busy_users())
+
+
+def filtered_batches(d):
+    for batch in filtered_table(d, ["id", "user"]).combine_chunks().to_batches(d.batch):
+        yield {name: batch[name].to_numpy() for name in batch.schema.names}
+
+
 def skipping_errors(d):
     for item in d.items:
         try:
@@ -109,6 +128,29 @@ row(
     size=10_000,
 )
 row("filter", lambda d: d.ds.filter(d.key), lambda d: filter(d.key, d.items))
+row(
+    "filter(expression), dicts",
+    lambda d: d.from_rows().filter(busy_users()),
+    lambda d: (each for each in d.rows if each["user"] > 99),
+    needs="pyarrow",
+)
+row(
+    "filter(expression), Parquet to batch",
+    lambda d: (
+        aiodata.read_parquet(d.rows_parquet, ["id", "user"]).filter(busy_users()).batch(d.batch)
+    ),
+    filtered_batches,
+    needs="pyarrow",
+)
+row(
+    "filter(expression), Parquet to write_parquet",
+    lambda d: aiodata.write_parquet(
+        aiodata.read_parquet(d.rows_parquet).filter(busy_users()), d.new_path()
+    ),
+    lambda d: write_parquet(filtered_table(d), d.new_path()),
+    same=lambda paths: list(parquet_rows(*paths)),
+    needs="pyarrow",
+)
 row("apply", lambda d: d.ds.apply(lambda ds: ds.map(d.key)), lambda d: map(d.key, d.items))
 row(
     "ignore_errors",
@@ -263,6 +305,21 @@ def padded(rows):
     return batch
 
 
+def within(budget, documents):
+    rows, longest = [], 0
+    for tokens in documents:
+        if (longest := max(longest, len(tokens))) * (len(rows) + 1) > budget:
+            yield padded(rows)
+            rows, longest = [], len(tokens)
+        rows.append(tokens)
+    yield padded(rows)
+
+
+def sorted_within(budget, d):
+    for window in batched(d.documents, d.buffer):
+        yield from shuffled(list(within(budget, sorted(window, key=len, reverse=True))))
+
+
 def packed(d):
     tokens, segments, positions = [], [], []
     for number, document in enumerate(d.documents):
@@ -302,6 +359,19 @@ row(
     "padded_batch",
     lambda d: documents(d).padded_batch(d.batch),
     lambda d: map(padded, batched(d.documents, d.batch)),
+    size=10_000,
+)
+row(
+    "padded_batch(cost=)",
+    lambda d: documents(d).padded_batch(4096, cost=len),
+    lambda d: within(4096, d.documents),
+    size=10_000,
+)
+row(
+    "padded_batch(sort_window=)",
+    lambda d: documents(d).padded_batch(4096, cost=len, sort_window=d.buffer, seed=0),
+    lambda d: sorted_within(4096, d),
+    same=unordered,
     size=10_000,
 )
 row(

@@ -56,6 +56,8 @@ class Pruner:
         floats = [f for f in named if any(map(pa.types.is_floating, nested_types(f.type)))]
         if len(floats) > _MOST_FLOATS or (self._fills and len(given) > _MOST_FILLED):
             return None
+        if floats and "is_in(" in str(wanted):
+            return None  # pyarrow prunes by other rules than it matches by, for -0.0 and float32.
         if self._fills:  # A null becomes another value, or an error.
             wanted = reduce(or_, (pc.field(name).is_null() for name in given.names), wanted)
         with suppress(ValueError, TypeError, OSError, pa.ArrowException):

@@ -80,6 +80,22 @@ def test_it_keeps_the_rows_that_pyarrow_keeps(seed, tmp_path):
         assert ids(rows.filter(wanted).with_options(only())) == one_by_one(table, wanted)
 
 
+@pytest.mark.parametrize(
+    ("values", "wanted"),
+    [
+        (pa.array([1.0, math.nan]), field("x") != 1),
+        (pa.array([1.0, math.nan]), ~(field("x") < 5)),
+        (pa.array([1.0, math.nan]), field("x").is_null(nan_is_null=True)),
+        (pa.array([{"y": 1.0}, {"y": math.nan}]), field("x", "y") != 1),
+        (pa.array([None, 0.0]), field("x").isin([0.0])),
+        (pa.array([1, 0.1], pa.float32()), field("x").isin([0.1])),
+    ],
+)
+def test_floats_that_statistics_misjudge_are_found(values, wanted, tmp_path):
+    pq.write_table(pa.table({"id": [0, 1], "x": values}), path := tmp_path / "a.parquet")
+    assert ids(aiodata.read_parquet(path).filter(wanted)) == [1]
+
+
 SHAPES = {
     "plain": lambda ds: ds,
     "files": lambda ds: ds.auto_shard(2, 1),
