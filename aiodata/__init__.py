@@ -46,6 +46,7 @@ if _typing.TYPE_CHECKING:
     from aiodata.plan.nodes.shard import SHARD_HINT as SHARD_HINT
     from aiodata.readers import read_arrow as read_arrow
     from aiodata.readers import read_csv as read_csv
+    from aiodata.readers import read_files as read_files
     from aiodata.readers import read_fixed_length as read_fixed_length
     from aiodata.readers import read_jsonl as read_jsonl
     from aiodata.readers import read_lines as read_lines
@@ -86,6 +87,7 @@ else:
         "readers": [
             "read_arrow",
             "read_csv",
+            "read_files",
             "read_fixed_length",
             "read_jsonl",
             "read_lines",

@@ -567,6 +567,17 @@ class Dataset(HasPlan, Generic[T_co]):
         deterministic: bool | None = ...,
         **settings: Unpack[_MapSettings],
     ) -> Dataset[U]: ...
+    @overload
+    def random_map(
+        self,
+        fn: Callable[..., U],
+        seed: int | None = ...,
+        num_parallel_calls: int | None = ...,
+        deterministic: bool | None = ...,
+        *,
+        global_rng: Literal[True],
+        **settings: Unpack[_MapSettings],
+    ) -> Dataset[U]: ...
     def random_map(
         self,
         fn: Callable[..., Any],
@@ -574,6 +585,7 @@ class Dataset(HasPlan, Generic[T_co]):
         num_parallel_calls: int | None = None,
         deterministic: bool | None = None,
         *,
+        global_rng: bool = False,
         executor: ExecutorChoice = None,
         window: int | None = None,
         retries: int | Retry = 0,
@@ -582,20 +594,25 @@ class Dataset(HasPlan, Generic[T_co]):
     ) -> Dataset[Any]:
         """`fn(element, rng)`, with a NumPy generator for each element, epoch and shard.
 
-        The arguments after `seed` are those of `map`.
+        With `global_rng=True` the call is `fn(element)`, and the global generators of Python, NumPy
+        and torch are seeded for it, as torchvision's transforms need. So that yours stay as they
+        are, it runs in the workers of a later `distribute`, or else in a process of its own;
+        threads are refused. The other arguments are those of `map`.
 
         >>> noisy = Dataset.range(3).random_map(lambda x, rng: x + rng.random(), seed=0)
         >>> [int(x) for x in noisy]
         [0, 1, 2]
         """
-        from aiodata.operators.random_map import RandomMap, seeded_call
+        from aiodata.operators.random_map import random_map
 
         settings = _map_settings(
             num_parallel_calls, deterministic, executor, window, retries, timeout
         )
         seed = check.optional_integer("seed", seed)
-        seeds, call = seeded_call(self._node, Function.of("fn", fn), seed, name)
-        return Dataset(RandomMap(inputs=(seeds,), fn=call, name=name, **settings))
+        is_global = check.flag("global_rng", global_rng)
+        return Dataset(
+            random_map(self._node, Function.of("fn", fn), seed, is_global, settings, name)
+        )
 
     @overload
     def filter(
@@ -1059,7 +1076,9 @@ class Dataset(HasPlan, Generic[T_co]):
     ) -> Dataset[T_co]:
         """A permutation of a whole random-access source, in constant memory.
 
-        A `map`, `take`, `skip` or `shard` may stand between the source and this call.
+        Those are `range`, `from_sequence`, `from_tensor_slices`, `list_files`, `load`, `read_files`
+        and `read_arrow`. A `map`, `take`, `skip`, `shard`, `split`, `concatenate` or `zip` may
+        stand between the sources and this call.
 
         >>> next(iter(Dataset.range(10**9).global_shuffle(seed=0))) < 10**9
         True
@@ -1069,6 +1088,28 @@ class Dataset(HasPlan, Generic[T_co]):
         seed = check.optional_integer("seed", seed)
         reshuffle = check.flag("reshuffle_each_iteration", reshuffle_each_iteration)
         return Dataset(global_shuffle(self._node, seed, reshuffle, name))
+
+    def weighted_sample(
+        self,
+        weights: Sequence[float] | np.ndarray[Any, Any],
+        count: int | None = None,
+        *,
+        seed: int | None = None,
+        name: str | None = None,
+    ) -> Dataset[T_co]:
+        """`count` draws with replacement, anew in each epoch; as many as it has elements if unset.
+
+        `weights` has a number for each element, and need not add up to 1. The input needs random
+        access, as for `global_shuffle`, and only the elements that are drawn are read.
+
+        >>> list(Dataset.from_sequence("ab").weighted_sample([0, 5], 3, seed=0))
+        ['b', 'b', 'b']
+        """
+        from aiodata.plan.random_access import weighted_sample
+
+        count = check.optional_integer("count", count, 0)
+        seed = check.optional_integer("seed", seed)
+        return Dataset(weighted_sample(self._node, weights, count, seed, name))
 
     def block_shuffle(
         self,

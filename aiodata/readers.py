@@ -14,6 +14,7 @@ from aiodata.formats.base.format import MAX_RECORD_BYTES, Format
 from aiodata.io.reading.names import reader_input
 from aiodata.io.reading.stage import Read
 from aiodata.io.tables.footers import Survey
+from aiodata.io.tables.mapped import ReadArrow
 from aiodata.storage.listing.paths import Files
 
 Partitioning = Literal["infer", "hive"] | Mapping[str, type] | None
@@ -220,7 +221,9 @@ def read_arrow(
 ) -> Dataset[dict[str, Any]]:
     """Like `read_parquet`, for Arrow IPC files (Feather) and streams.
 
-    A folder that Hugging Face's `save_to_disk` wrote is one of these.
+    A folder that Hugging Face's `save_to_disk` wrote is one of these. Local files have random
+    access, for `global_shuffle` and `weighted_sample`: they are mapped into memory, or, if their
+    columns are compressed, held there up to 1 GiB.
 
     >>> import aiodata, pyarrow as pa, tempfile
     >>> table = pa.table({"x": pa.array([1], pa.int8())})
@@ -316,6 +319,33 @@ def read_fixed_length(
     return _read(files, file_format, follow, compression, num_parallel_reads, storage_options, name)
 
 
+def read_files(
+    files: Files | Dataset[Any],
+    *,
+    num_parallel_reads: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Dataset[dict[str, Any]]:
+    """Read `{"path": str, "data": bytes}` for each whole file as it is stored, local or remote.
+
+    Its length is known, and `global_shuffle`, `weighted_sample`, `split` and shards fetch only the
+    files that they give. Remote files are fetched many at once, or `num_parallel_reads` at a time.
+    A file that is missing is a failure of that element. A resume checks the files' names, and
+    not their contents.
+
+    >>> import aiodata, pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = pathlib.Path(folder, "a.jpg").write_bytes(b"JFIF")
+    ...     [(file["path"][-5:], file["data"]) for file in aiodata.read_files(folder)]
+    [('a.jpg', b'JFIF')]
+    """
+    from aiodata.io.reading.whole_files import whole_files
+
+    reads = arguments.parallelism(num_parallel_reads, "num_parallel_reads")
+    given = files._node if isinstance(files, Dataset) else files
+    return Dataset(whole_files(given, reads, storage_options, name))
+
+
 def _fills(fill_null: Any) -> Any:
     """`fill_null` as a format stores it."""
 
@@ -353,7 +383,7 @@ def _read(
         )
     names, file_format = reader_input(given, file_format, partitioning, storage_options)
     return Dataset(
-        Read(
+        (ReadArrow if file_format.name == "arrow" else Read)(
             inputs=(names,),
             file_format=file_format,
             compression=compression,

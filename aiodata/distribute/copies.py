@@ -110,7 +110,8 @@ class Copies(Node):
 
     def files(self) -> tuple[tuple[str, ...], Mapping[str, Any] | None]:
         """Checked here before any element, as far as they have the same storage options."""
-        listed = [files for node in self._fixed_stages() if (files := node.files())[0]]
+        nodes = (node for node in self._fixed_stages() if node.checks_contents)
+        listed = [files for node in nodes if (files := node.files())[0]]
         options = listed[0][1] if listed else None
         return tuple(path for paths, own in listed if own == options for path in paths), options
 

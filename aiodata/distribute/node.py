@@ -14,7 +14,7 @@ from aiodata.errors import ShardingError
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.passing import Prefetch, WithOptions
 from aiodata.plan.placing import options_of
-from aiodata.plan.tree import find
+from aiodata.plan.tree import find, rewrite
 
 
 class Distributed(Copies):
@@ -42,7 +42,7 @@ def distributed(
     _check(plan, str(executor) if isinstance(executor, Processes) else "ray")
     is_ordered = arguments.optional_flag("deterministic", deterministic)
     node = Distributed(
-        plan=plan,
+        plan=rewrite(plan, lambda each: each.in_worker()),
         workers=workers if workers == AUTOTUNE else arguments.integer("num_workers", workers, 1),
         shards=arguments.optional_integer("shards", shards, 1),
         balances=balances,

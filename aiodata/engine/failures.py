@@ -12,6 +12,7 @@ from aiodata.plan.node import Node
 from aiodata.plan.nodes.shard import Shard
 
 _NOTE = "aiodata: raised in "
+ORIGIN = "the element is from "
 _OTHER_LOOP = (
     "under `for` and background=True each pass has a new event loop. Make locks and connections "
     "anew for each pass, feed it through an Inbox, or use `async for` on your own loop"
@@ -40,6 +41,18 @@ class Failure:
     def source(self) -> Any:
         """The one element in `sources`. None if there are several, as for a batch, or none."""
         return self.sources[0] if len(self.sources) == 1 else None
+
+    @property
+    def origin(self) -> str | None:
+        """The file or row that the element was read from, where the reader can still tell.
+
+        `read_files` and `read_webdataset` know an element by its `path` or `__key__`. Other readers
+        know the rows that they have just given, and not what a function has made of those.
+        """
+        notes = (str(note).partition(ORIGIN) for note in getattr(self.error, "__notes__", ()))
+        return next(
+            (origin for start, _, origin in reversed([*notes]) if start == "aiodata: "), None
+        )
 
 
 Handler = Callable[[Failure], Awaitable[bool]]  # says whether the failure is ignored

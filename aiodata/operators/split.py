@@ -1,11 +1,13 @@
 """split: disjoint parts whose members depend only on a seed, and on a position or a key."""
 
+from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from aiodata.elements.columns.block import as_array, taken
 from aiodata.operators.positions import Counting
@@ -13,9 +15,10 @@ from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.leakage import reshuffles
 from aiodata.plan.node import UNKNOWN, Node, Pass, Trait, argument, plan_node
 from aiodata.plan.nodes.calls import Filter
+from aiodata.plan.nodes.numbers import positions
 from aiodata.plan.nodes.operator import OperatorNode
-from aiodata.plan.nodes.shard import PermutesBlocks
-from aiodata.plan.random_access import Choosing, Permute, global_shuffle
+from aiodata.plan.nodes.shard import PermutesBlocks, Slicing
+from aiodata.plan.random_access import Choosing, Draw, Fetching, Permute, global_shuffle, looked_up
 from aiodata.plan.seeds import Permutation, Seeded, mix
 from aiodata.plan.tree import find, first_varying, past_transparent, walk
 
@@ -42,6 +45,11 @@ def _hash(seed: int, key: Any) -> int:
     return int.from_bytes(blake2b(repr([seed, _canonical(key)]).encode(), digest_size=8).digest())
 
 
+def _table(places: NDArray[np.intp]) -> Sequence[int]:
+    """It gives Python's integers, and can be sent to workers."""
+    return array("q", places.astype(np.int64).tobytes())
+
+
 @plan_node
 class _SplitByKey(Filter):
     kind = "split"
@@ -54,7 +62,7 @@ class _SplitByPosition(Choosing, OperatorNode):
     """With a known length the parts have exact sizes; else each position is hashed."""
 
     kind = "split"
-    declares = Trait.POSITIONAL | Trait.SELECTS | Trait.COUNTS_FAILURES | Trait.PASSES_COLUMNS
+    declares = Slicing.declares & ~Trait.KEEPS_GAPS | Trait.COUNTS_FAILURES
     reads_epoch_zero = True  # another order would mean other members
     share: tuple[float, float] = argument()
     seed: int = argument()
@@ -73,7 +81,15 @@ class _SplitByPosition(Choosing, OperatorNode):
         for start in range(0, count, _STEP):
             ranks = permutation.of_array(np.arange(start, min(start + _STEP, count)))
             found.append(start + np.flatnonzero((ranks >= own.start) & (ranks < own.stop)))
-        return np.concatenate(found).data
+        return _table(np.concatenate(found))
+
+    def indexed(self) -> Node:
+        """The members stay those of the other parts, which may never learn the length."""
+        rows = self.input.indexed()
+        if (size := rows.cardinality()) < 0 or self.input.cardinality() >= 0:
+            return self.over(rows)
+        own = _Splitting(self).places_in(range(size))
+        return looked_up(rows, self.choice(*positions(len(own)), size, _table(own)))
 
     def operator(self, context: Pass) -> Counting:
         _check_steady(self.input)  # again, since options may have given up the order
@@ -86,13 +102,15 @@ class _Splitting(Counting):
         self.permutation = Permutation(size, [self.salt]) if 0 <= size < 2**62 else None
         self.own = node.bounds(_SCALE if self.permutation is None else size)
 
-    def at(self, position: int, chunk: Sequence[Any]) -> Sequence[Any]:
-        places, own = range(position, position + len(chunk)), self.own
+    def places_in(self, positions: range) -> NDArray[np.intp]:
         if self.permutation is not None:
-            ranks = self.permutation.of_range(places)
+            ranks = self.permutation.of_range(positions)
         else:
-            ranks = mix(as_array(places).astype(np.uint64) ^ np.uint64(self.salt))
-        return taken(chunk, np.flatnonzero((ranks >= own.start) & (ranks < own.stop)))
+            ranks = mix(as_array(positions).astype(np.uint64) ^ np.uint64(self.salt))
+        return np.flatnonzero((ranks >= self.own.start) & (ranks < self.own.stop))
+
+    def at(self, position: int, chunk: Sequence[Any]) -> Sequence[Any]:
+        return taken(chunk, self.places_in(range(position, position + len(chunk))))
 
 
 def split(
@@ -113,9 +131,10 @@ def split(
             )
             for share in shares
         ]
-    # Splitting first keeps the members, and the shuffle's effect.
+    # Splitting first keeps the members and the shuffle's effect, and fetches only the members.
     last = past_transparent(plan)
-    if last.has(Trait.SHUFFLES) and not isinstance(last, PermutesBlocks):
+    is_shuffle = last.has(Trait.SHUFFLES) and not isinstance(last, PermutesBlocks)
+    if is_shuffle or isinstance(last, Fetching):
         return [plan.over(part) for part in split(plan.input, fractions, seed, None, name)]
     _check_steady(plan)
     later: list[Node] = []
@@ -123,9 +142,11 @@ def split(
     while not reshuffles(above) and above.has(Trait.ONE_TO_ONE) and not above.has(Trait.POSITIONAL):
         later.append(above)
         above = above.input
-    if not (isinstance(above, Seeded) and reshuffles(above)) or isinstance(above, PermutesBlocks):
+    is_shuffled = isinstance(above, Seeded) and reshuffles(above)
+    if not is_shuffled or isinstance(above, PermutesBlocks | Draw):
         _check_same_in_each_epoch(plan)
         return [_SplitByPosition(inputs=(plan,), share=s, seed=seed, name=name) for s in shares]
+    assert isinstance(above, Seeded)
     # The members are those of epoch 0's order, and they are shuffled again.
     _check_same_in_each_epoch(first_order := above.changed(reshuffle=False))
     parts = []

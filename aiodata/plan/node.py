@@ -79,6 +79,7 @@ class Node:
 
     kind: ClassVar[str]
     declares: ClassVar[Trait] = Trait.NONE
+    checks_contents: ClassVar[bool] = True  # of its `files`, and not only their names
     _known_traits: ClassVar[Trait | None] = None  # each node keeps its own, once asked
 
     inputs: tuple["Node", ...] = field(default=(), metadata=NO_EFFECT)
@@ -171,6 +172,18 @@ class Node:
     def configured(self, options: Options) -> "Node":
         """This node with the settings that it leaves to the options filled in."""
         return self
+
+    def in_step(self) -> "Node":
+        """This node, made to keep the order and never to wait for more input before it gives."""
+        return self
+
+    def in_worker(self) -> "Node":
+        """This node, for a process that does nothing but run the pipeline."""
+        return self
+
+    def indexed(self) -> "Node":
+        """The same elements, from readers that go by position where they can. It may block."""
+        return self.over(*(node.indexed() for node in self.inputs))
 
     def files(self) -> tuple[tuple[str, ...], Mapping[str, Any] | None]:
         """The paths that a checkpoint must find unchanged, and their storage options."""

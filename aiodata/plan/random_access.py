@@ -3,15 +3,22 @@
 A shard moves up past all those stages, so a worker touches only its own elements.
 """
 
+import zlib
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import field
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from aiodata.arguments import NO_EFFECT
+from aiodata.options import Options
 from aiodata.plan.node import INFINITE, Node, Trait, argument, plan_node
 from aiodata.plan.nodes.numbers import Range, length, positions
 from aiodata.plan.nodes.shard import Slicing
 from aiodata.plan.seeds import Seeded
+from aiodata.plan.tree import rewrite
 
 LOOKS_UP = Trait.LOOKUP | Trait.ONE_TO_ONE | Trait.STATELESS
 
@@ -24,6 +31,77 @@ class Permute(Seeded):
 
     def arguments(self) -> dict[str, object]:
         return {**super().arguments(), "of": self.numbers}
+
+
+@plan_node
+class Draw(Seeded):
+    """Turns the number of a draw into the position that is drawn."""
+
+    kind = "weighted_sample"
+    declares = LOOKS_UP | Trait.SELF_CONTAINED
+    bounds: NDArray[np.float64]  # the running sum of the weights, which ends at 1
+    checksum: int
+
+    def arguments(self) -> dict[str, object]:
+        return {**super().arguments(), "of": len(self.bounds), "weights": f"{self.checksum:08x}"}
+
+
+class Fetching(Node):
+    """A lookup for which each element costs a request, so that none is read only to be dropped."""
+
+    declares = LOOKS_UP | Trait.SELF_CONTAINED
+
+
+class Joining(Node):
+    """Puts the elements of its inputs end to end or, if it goes by position, side by side."""
+
+
+@plan_node
+class Asked(Node):
+    """The positions that a `Gather` wants of one of its parts."""
+
+    kind = "positions"
+    size: int = argument()
+
+    def cardinality(self) -> int:
+        return self.size
+
+
+@plan_node
+class Numbering(Node):
+    """Counts its elements. In a part of a `Gather` it is told the numbers, and has no state."""
+
+    counted: deque[int] | None = field(default=None, metadata=NO_EFFECT)
+    shard: tuple[int, ...] = field(default=(), metadata=NO_EFFECT)
+
+    def numbers_from(self, first: int, count: int) -> Sequence[int]:
+        if self.counted is None:
+            return range(first, first + count)
+        return [self.counted.popleft() for _ in range(count)]
+
+
+@plan_node
+class Gather(Numbering):
+    """Looks up the positions that its first input gives. The others are the parts of `joined`."""
+
+    kind = "gather"
+    declares = LOOKS_UP
+    joined: Joining  # without its inputs
+
+    @property
+    def title(self) -> str:
+        return self.joined.title
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"structure": getattr(self.joined, "layout", None)}
+
+    def over(self, *inputs: Node) -> Self:
+        """A shard or a permutation that moves past it changes only the positions."""
+        return self.changed(inputs=(*inputs, *self.inputs[len(inputs) :]))
+
+    def configured(self, options: Options) -> Node:
+        parts = (rewrite(part, lambda node: node.in_step()) for part in self.inputs[1:])
+        return self.over(self.input, *parts)
 
 
 @plan_node
@@ -44,6 +122,11 @@ class Choosing(Node):
 
     def chosen(self, count: int) -> Sequence[int]:
         raise NotImplementedError
+
+    def choice(self, wanted: Node, count: int, *known: Sequence[int]) -> Node:
+        """Turns positions among its outputs into those among its `count` inputs."""
+        by, numbers = self.over(), range(count)
+        return _Chosen(inputs=(wanted,), numbers=numbers, by=by, known=[*known], origin=self.origin)
 
 
 @plan_node
@@ -68,7 +151,8 @@ def global_shuffle(plan: Node, seed: int | None, reshuffle: bool, name: str | No
     """Moves the one-to-one stages after the permutation, and folds slices into its range."""
     later: list[Node] = []
     slices: list[Slicing] = []
-    while not isinstance(plan, Range | Choosing):
+    plan = plan.indexed()
+    while not isinstance(plan, Range | Choosing | Joining):
         if isinstance(plan, Slicing) and plan.is_slice:
             slices.append(plan)
         elif _is_elementwise(plan):
@@ -76,9 +160,8 @@ def global_shuffle(plan: Node, seed: int | None, reshuffle: bool, name: str | No
         else:
             raise _not_random_access(plan)
         plan = plan.input
-    numbers = plan.numbers if isinstance(plan, Range) else range(plan.cardinality())
-    if not 0 <= plan.cardinality() < 2**62:
-        raise _not_random_access(plan)
+    size = plan.cardinality()
+    numbers = plan.numbers if isinstance(plan, Range) else range(2**62 if size < 0 else size)
     for selection in reversed(slices):
         numbers = selection.sliced(numbers)
     shuffled: Node = Permute(
@@ -88,11 +171,43 @@ def global_shuffle(plan: Node, seed: int | None, reshuffle: bool, name: str | No
         reshuffle=reshuffle,
         name=name,
     )
-    if isinstance(plan, Choosing):
+    if not isinstance(plan, Range):
         shuffled = looked_up(plan, shuffled)
+    if not 0 <= size < 2**62:
+        raise _not_random_access(plan)
     for node in reversed(later):
         shuffled = node.over(shuffled)
     return shuffled
+
+
+def weighted_sample(
+    plan: Node, weights: Any, count: int | None, seed: int | None, name: str | None
+) -> Node:
+    plan = plan.indexed()
+    looked_up(plan, *positions(0))  # names the stage that has no random access
+    if (size := plan.cardinality()) < 0:
+        raise _not_random_access(plan)
+    try:
+        given = np.asarray(weights).astype(np.float64, casting="same_kind")
+    except (TypeError, ValueError):
+        raise TypeError(f"weights must be a sequence of numbers, got {weights!r:.80}") from None
+    if given.shape != (size,):
+        raise ValueError(
+            f"weights must have one number for each of the {size:,} elements, "
+            f"got the shape {given.shape}"
+        )
+    if not (np.isfinite(given).all() and (given >= 0).all() and given.any()):
+        raise ValueError("weights must be finite and not negative, and one must be above 0")
+    bounds = (given / given.max()).cumsum()
+    bounds /= bounds[-1]
+    draws = Draw(
+        inputs=positions(size if count is None else count),
+        bounds=bounds,
+        checksum=zlib.crc32(bounds.astype("<f8").data),
+        seed=seed,
+        name=name,
+    )
+    return looked_up(plan, draws)
 
 
 def looked_up(plan: Node, wanted: Node) -> Node:
@@ -104,9 +219,15 @@ def looked_up(plan: Node, wanted: Node) -> Node:
         )
     if _is_elementwise(plan):
         return plan.over(looked_up(plan.input, wanted))
+    if isinstance(plan, Joining):
+        parts = [looked_up(p, Asked(size=p.cardinality(), internal=True)) for p in plan.inputs]
+        if not plan.has(Trait.POSITIONAL) and plan.cardinality() < 0:
+            raise _not_random_access(plan)
+        return Gather(
+            inputs=(wanted, *parts), joined=plan.over(), name=plan.name, origin=plan.origin
+        )
     if isinstance(plan, Choosing):
-        numbers = range(plan.input.cardinality())
-        wanted = _Chosen(inputs=(wanted,), numbers=numbers, by=plan.over(), origin=plan.origin)
+        wanted = plan.choice(wanted, plan.input.cardinality())
     elif isinstance(plan, Slicing) and plan.is_slice:
         size = plan.input.cardinality()
         numbers = plan.sliced(range(2**62 if size == INFINITE else size))
@@ -122,6 +243,7 @@ def _is_elementwise(node: Node) -> bool:
 
 def _not_random_access(node: Node) -> ValueError:
     return ValueError(
-        f"global_shuffle needs a finite random-access input, and {node.place} is not one. Call it "
-        "straight after range, from_sequence or from_tensor_slices, or use shuffle(buffer_size)"
+        f"global_shuffle and weighted_sample need a finite random-access input, and {node.place} "
+        "is not one. Call them after range, from_sequence, from_tensor_slices, load, read_files "
+        "or read_arrow, or use shuffle(buffer_size)"
     )

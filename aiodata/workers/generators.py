@@ -7,7 +7,7 @@ stays reproducible with one worker, and the original is never touched.
 import gc
 import random
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import compress
 from typing import Any
 
@@ -46,6 +46,17 @@ def reseed(generators: Iterable[Any], number: int) -> None:
             generator.manual_seed(random.Random(f"{draw} {number}").getrandbits(63))
         else:  # a RandomState, which keeps one normal draw beside its BitGenerator
             generator.set_state({**generator.get_state(legacy=False), "has_gauss": 0})
+
+
+def call_seeded(fn: Callable[[Any], Any], element: Any, seeds: list[int]) -> Any:
+    """For a worker: calls `fn` with the global generators of Python, NumPy and torch seeded."""
+    global_generator("random").seed(seeds[0])
+    global_generator("numpy.random").seed(divmod(seeds[1], 2**32))
+    if has_torch := "torch" in sys.modules:
+        global_generator("torch").manual_seed(seeds[2])
+    result = fn(element)
+    # A function that imported torch itself has drawn from an unseeded generator.
+    return result if has_torch or "torch" not in sys.modules else call_seeded(fn, element, seeds)
 
 
 def find_imported() -> bool:

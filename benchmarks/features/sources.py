@@ -245,6 +245,30 @@ row(
     lambda d: iter(small_files(d)),
     size=2000,
 )
+row(
+    "read_files",
+    lambda d: aiodata.read_files(d.small_files),
+    lambda d: ({"path": path, "data": Path(path).read_bytes()} for path in small_files(d)),
+    size=2000,
+)
+row(
+    "read_arrow, global_shuffle",
+    lambda d: aiodata.read_arrow(d.rows_arrow).global_shuffle(0),
+    lambda d: shuffled(arrow_rows(d.rows_arrow)),
+    same=len,
+)
+row(
+    "concatenate, global_shuffle",
+    lambda d: d.ds.take(d.size // 2).concatenate(d.ds.skip(d.size // 2)).global_shuffle(0),
+    lambda d: shuffled(d.items),
+    same=len,
+)
+row(
+    "weighted_sample",
+    lambda d: d.ds.weighted_sample(range(1, d.size + 1), seed=0),
+    lambda d: iter(random.choices(d.items, range(1, d.size + 1), k=d.size)),
+    same=len,
+)
 row("load", lambda d: Dataset.load(d.rows_saved), lambda d: iter(unpickled(d.rows_pickle)))
 row(
     "load, global_shuffle",

@@ -43,11 +43,16 @@ class ListedFiles:
     """A list of files as it is now, and the share of it that this worker answers for."""
 
     def __init__(
-        self, paths: Sequence[str], storage_options: Any, share: tuple[int, int], identify: Identify
+        self,
+        paths: Sequence[str],
+        storage_options: Any,
+        share: tuple[int, int],
+        identify: Identify | None,
     ) -> None:
+        """Without `identify`, only the names are recorded."""
         self._given = paths
         self._workers, self._worker = share
-        self._identify: Callable[[str], str] = lambda path: identify(path, storage_options)
+        self._identify, self._options = identify, storage_options
         self._known: dict[range, tuple[bytes, bytes]] = {}  # the content and stamp of a group
 
     @cached_property
@@ -77,6 +82,8 @@ class ListedFiles:
         paths = list(self._paths) if length <= _MOST_NAMES else None
         share = self._workers, self._worker, group
         record = FileRecord(length, self._folder, self._names, paths, *share, b"", b"")
+        if self._identify is None:
+            return record
         self._look_at(groups := record.groups())
         contents, stamps = (b"".join(self._known[each][n] for each in groups) for n in (0, 1))
         return record._replace(contents=contents, stamps=stamps)
@@ -102,7 +109,7 @@ class ListedFiles:
     def check(self, saved: FileRecord) -> None:
         """Reads from each file of the worker's share that may have been touched since."""
         wanted = {}
-        for number, group in enumerate(saved.groups()):
+        for number, group in enumerate(saved.groups() if saved.contents else ()):
             if saved.paths or any(n % self._workers == self._worker for n in group):
                 part = slice(number * _DIGEST_BYTES, (number + 1) * _DIGEST_BYTES)
                 wanted[group] = saved.contents[part], saved.stamps[part]
@@ -142,7 +149,7 @@ class ListedFiles:
 
     def _identity(self, path: str) -> str:
         try:
-            return self._identify(path)
+            return self._identify(path, self._options) if self._identify else ""
         except IsADirectoryError:
             return "folder"
         except FileNotFoundError:

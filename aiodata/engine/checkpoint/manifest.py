@@ -52,7 +52,7 @@ class Manifest:
         by_file = any(isinstance(node, Shard) and node.of_files for node in nodes.values())
         share = self.placed.worker if by_file else (1, 0)
         return {
-            key: ListedFiles(*files, share, self._identify)
+            key: ListedFiles(*files, share, self._identify if node.checks_contents else None)
             for key, node in nodes.items()
             if (files := node.files())[0]
         }

@@ -249,7 +249,7 @@ def _cut(old: Snapshot, keys: set[int], source: int) -> State:
 def _down_to_block_shard(node: Node) -> list[Node]:
     """The nodes from `node` to a worker's shard, if it is the first batch that the shard passed."""
     nodes: list[Node] = []
-    while len(node.inputs) == 1 and not node.has(Trait.POSITIONAL):
+    while (len(node.inputs) == 1 or node.has(Trait.LOOKUP)) and not node.has(Trait.POSITIONAL):
         nodes.append(node)
         node = node.input
     batches = [each for each in nodes if not each.has(Trait.ONE_TO_ONE)]

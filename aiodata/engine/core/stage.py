@@ -8,11 +8,12 @@ from typing import Any, Protocol, TypeVar
 from aiodata.engine.acks.tickets import Ticket, joined, sources_of
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
-from aiodata.engine.failures import Failure, Suspended, blame, refuse_shift
+from aiodata.engine.failures import ORIGIN, Failure, Suspended, blame, refuse_shift
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
-from aiodata.errors import AiodataError
+from aiodata.errors import AiodataError, add_note
 from aiodata.plan.calls.functions import is_awaitable
 from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.text import printable
 from aiodata.plan.tree import is_self_contained
 
 Chunk = list[Any]
@@ -91,6 +92,10 @@ class Stage:
 
         For a checkpoint, which cannot save that call by its input: the function may have used it.
         """
+
+    def origin_of(self, element: Any) -> str | None:
+        """For a reader: the file or row that a failed element is, if it can still tell."""
+        return None
 
     def partitions(self) -> Iterable[Any]:
         """Those that its sources are reading."""
@@ -182,6 +187,9 @@ class Stage:
         """
         node = node or self.node
         blamed = blame(error, node)
+        origins = (stage.origin_of(element) for stage in self.tree())
+        if origin := next(filter(None, origins), None):
+            add_note(blamed, ORIGIN + printable(origin))
         sources = sources_of(items if self.tracked else filter(None, [self.context.outer]))
         for handler in self.context.handlers:
             if await handler(Failure(node.label, element, error, sources)):

@@ -1,19 +1,27 @@
-"""Several inputs: concatenate and zip, and the nodes of choose and sample."""
+"""Several inputs: concatenate and zip, in order or by position, and the nodes of the choices."""
 
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import accumulate
+from typing import Any, cast
 
 from aiodata.elements.structure import map_leaves
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.core.context import Context
+from aiodata.engine.core.resharding import Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, build, runs
 from aiodata.engine.failures import GAP
+from aiodata.engine.tasks.channel import Channel, pop_many
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node, total_cardinality
+from aiodata.plan.nodes.shard import shard_identity
+from aiodata.plan.random_access import Asked, Gather, Joining, Numbering
 from aiodata.plan.seeds import Seeded
-from aiodata.plan.tree import find
+from aiodata.plan.tree import find, is_self_contained, walk
 
 _LONG_CHAIN = 16
+_ASKED_AHEAD = 512
 
 
 class AligningStage(Stage):
@@ -75,7 +83,7 @@ class JoiningStage(Stage):
         return stages
 
 
-class Concatenate(Node):
+class Concatenate(Joining):
     kind = "concatenate"
     declares = Trait.SELECTS | Trait.KEEPS_GAPS | Trait.PASSES_COLUMNS
 
@@ -105,7 +113,7 @@ class _ConcatenateStage(JoiningStage):
 
 
 @plan_node
-class Zip(Node):
+class Zip(Joining):
     kind = "zip"
     declares = Trait.POSITIONAL | Trait.KEEPS_GAPS
     layout: Any = None  # None for a flat tuple; else the structure, with input numbers as leaves
@@ -118,6 +126,11 @@ class Zip(Node):
 
     def arguments(self) -> Mapping[str, Any]:
         return {"inputs": len(self.inputs), "structure": self.layout}
+
+    def element(self, values: tuple[Any, ...]) -> Any:
+        if any(value is GAP for value in values):
+            return GAP
+        return values if self.layout is None else map_leaves(values.__getitem__, self.layout)
 
 
 @runs(Zip)
@@ -147,18 +160,116 @@ class _ZipStage(JoiningStage, AligningStage):
                 yield rows
 
     def _element(self, row: tuple[Any, ...]) -> Any:
-        values = tuple(map(self.value, row))
-        if any(value is GAP for value in values):
-            return self.combined(GAP, row)
-        layout = self.node.layout
-        return self.combined(
-            values if layout is None else map_leaves(values.__getitem__, layout), row
-        )
+        return self.combined(self.node.element(tuple(map(self.value, row))), row)
 
     def state(self, snapshot: Snapshot) -> dict[str, Any]:
         for stage, held in zip(self.inputs, self.held, strict=True):
             snapshot.hold(stage, held)
         return {}
+
+
+@plan_node
+class _Fed(Asked):
+    channel: Channel
+
+
+@runs(_Fed)
+class _FedStage(Stage):
+    node: _Fed
+
+    async def generate(self) -> Chunks:
+        channel = self.node.channel
+        while True:
+            await channel.readable.wait(lambda: channel.items)
+            yield channel.pop(self.want)
+
+
+@runs(Gather)
+class _GatherStage(AligningStage):
+    """A checkpoint has only the positions that are still to be given. So it is small, and other
+    workers can share it out; a resume asks the parts for those again."""
+
+    node: Gather
+
+    def __init__(self, node: Gather, context: Context) -> None:
+        super().__init__(node, context, node.inputs[:1])
+        parts = node.inputs[1:]
+        self.wanted: deque[int] = deque()
+        self.given: int = context.state(node).get("given", 0)
+        self._asked = [Channel() for _ in parts]
+        self._counted: list[list[deque[int]]] = [[] for _ in parts]
+        self._answers: list[deque[Any]] = [deque() for _ in parts]
+        self._is_zip = isinstance(node.joined, Zip)
+        self._starts = [0, *accumulate(_source_of(part).cardinality() for part in parts)]
+        self._owners: deque[int] = deque()  # the part of each wanted position, if it has one
+        fresh = self.input_context().but(saved=None)
+        self.inputs += [build(self._fed(n, part), fresh) for n, part in enumerate(parts)]
+
+    def _fed(self, number: int, node: Node) -> Node:
+        if isinstance(node, Asked):
+            return _Fed(**vars(node), channel=self._asked[number])
+        if isinstance(node, Numbering):
+            self._counted[number].append(counted := deque[int]())
+            node = node.changed(counted=counted, shard=self.node.shard or shard_identity(self.node))
+        return node.over(self._fed(number, node.input))
+
+    def _ask(self, positions: Chunk) -> None:
+        numbers = self.node.numbers_from(self.given + len(self.wanted), len(positions))
+        self.wanted += positions
+        asked: list[Any] = [(positions, numbers) if self._is_zip else ([], []) for _ in self._asked]
+        if not self._is_zip:
+            for position, number in zip(positions, numbers, strict=True):
+                self._owners.append(owner := bisect_right(self._starts, position) - 1)
+                asked[owner][0].append(position - self._starts[owner])
+                asked[owner][1].append(number)
+        for channel, counted, own in zip(self._asked, self._counted, asked, strict=True):
+            for each in counted:
+                each.extend(own[1])
+            channel.put(own[0])
+
+    async def generate(self) -> Chunks:
+        wanted, answers, owners = self.wanted, self._answers, self._owners
+        fewest = _ASKED_AHEAD // 2 if is_self_contained(self.node.input) else 0
+        while True:
+            if len(wanted) <= fewest:
+                self._ask(await self.pull(_ASKED_AHEAD - len(wanted)))
+            if not wanted:
+                return
+            for number in range(len(answers)) if self._is_zip else (owners[0],):
+                if not answers[number]:
+                    answers[number] += await self.pull(self.want, self.inputs[number + 1])
+            chunk = self._pairs() if self._is_zip else self._in_turn()
+            self.given += len(pop_many(wanted, len(chunk)))
+            if chunk := self.without_gaps(chunk):
+                yield chunk
+
+    def _pairs(self) -> Chunk:
+        count = min(self.want, *map(len, self._answers))
+        rows = zip(*(pop_many(each, count) for each in self._answers), strict=True)
+        return list(map(cast("Zip", self.node.joined).element, rows))
+
+    def _in_turn(self) -> Chunk:
+        chunk: Chunk = []
+        owners, answers = self._owners, self._answers
+        while owners and len(chunk) < self.want and answers[owners[0]]:
+            chunk.append(answers[owners.popleft()].popleft())
+        return chunk
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.states[self.node.key] = {"given": self.given}
+        snapshot.hold_at(self.node.input.key, self.wanted)
+        snapshot.add(self.upstream)
+
+
+def _source_of(part: Node) -> Node:
+    return next(node for node in walk(part) if not node.inputs)
+
+
+@reshards(Gather)
+def _reshard_gather(node: Gather, resharder: Resharder) -> None:
+    counts = [state["given"] for state in resharder.states(node) if state]
+    resharder.new.states[node.key] = {"given": max(counts, default=0)}
+    resharder.visit(node.input)
 
 
 @plan_node

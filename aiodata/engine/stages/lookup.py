@@ -4,6 +4,7 @@ A shard or a permutation goes between the two, so only the wanted elements are e
 """
 
 import os
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from functools import cached_property, partial
@@ -23,12 +24,14 @@ from aiodata.engine.calls.slot import Step
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
+from aiodata.engine.failures import GAP
 from aiodata.engine.tasks.threads import in_thread
+from aiodata.errors import DataLossError
 from aiodata.log import user_line
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.numbers import Range, length, positions
-from aiodata.plan.random_access import LOOKS_UP, Permute, Renumber
-from aiodata.plan.seeds import Permutation
+from aiodata.plan.random_access import LOOKS_UP, Draw, Permute, Renumber
+from aiodata.plan.seeds import Permutation, mix, raw_numbers
 
 _MOST_COPIED_BYTES = 4 * 2**20  # in one go, on the loop
 _SAMPLED_ITEMS = 256
@@ -224,6 +227,68 @@ class _PermuteStage(GatherStage):
 
     def state(self, snapshot: Snapshot) -> State:
         return {"seed": self.words}
+
+
+@runs(Draw)
+class _DrawStage(GatherStage):
+    node: Draw
+
+    def __init__(self, node: Draw, context: Context) -> None:
+        super().__init__(node, context, self._drawn)
+        self.words = node.seed_words(context)
+        self._keys = raw_numbers(self.words, 2)
+
+    def _drawn(self, wanted: Sequence[int]) -> Any:
+        numbers = mix(mix(np.array(wanted, np.uint64) ^ self._keys[0]) ^ self._keys[1])
+        return self.node.bounds.searchsorted((numbers >> 11) / 2**53, "right").tolist()
+
+    def state(self, snapshot: Snapshot) -> State:
+        return {"seed": self.words}
+
+
+class RowsStage(Stage):
+    """Looks up the positions of stored rows on a thread. A checkpoint has only the positions."""
+
+    def __init__(self, node: Node, context: Context, at_once: int) -> None:
+        super().__init__(node, context)
+        self.wanted: list[int] = []
+        self._at_once = at_once
+        self._recent: deque[tuple[list[int], list[Any]]] = deque(maxlen=2)
+
+    def read(self, positions: list[int]) -> list[Any]:
+        """The rows at the first positions. A fault is raised only when its position comes first."""
+        raise NotImplementedError
+
+    def row_name(self, position: int) -> str:
+        raise NotImplementedError
+
+    def origin_of(self, element: Any) -> str | None:
+        if isinstance(element, dict | list | tuple | np.ndarray | str | bytes):
+            for wanted, rows in reversed(self._recent):
+                if len(at := [n for n, row in enumerate(rows) if row is element]) == 1:
+                    return self.row_name(wanted[at[0]])
+        return None
+
+    async def generate(self) -> Chunks:
+        while True:
+            self.wanted = self.wanted or list(await self.pull(max(self.want, self._at_once)))
+            if not self.wanted:
+                return
+            try:
+                found = await in_thread(self.read, self.wanted)
+            except DataLossError as error:
+                await self.report(self.wanted[0], error, leaves_gap=self.context.gaps)
+                del self.wanted[0]
+                if self.context.gaps:
+                    yield [GAP]
+                continue
+            self._recent.append((self.wanted[: len(found)], found[:]))
+            while chunk := found[: self.want]:
+                del found[: len(chunk)], self.wanted[: len(chunk)]
+                yield chunk
+
+    def state(self, snapshot: Snapshot) -> None:
+        snapshot.hold_at(self.node.input.key, self.wanted)
 
 
 @runs(Renumber)

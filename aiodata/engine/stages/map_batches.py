@@ -63,6 +63,9 @@ class MapBatches(Node):
     def subject(self) -> str | None:
         return self.call.subject()
 
+    def in_step(self) -> Node:
+        return self.changed(call=self.call.in_step(), max_wait=0.0)
+
     def tuning(self) -> Mapping[str, Any]:
         return {**self.call.tuning(), "batch_size": self.size, "max_wait": self.max_wait}
 

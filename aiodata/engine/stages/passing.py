@@ -73,7 +73,8 @@ class _IgnoreErrorsStage(PassStage):
                 self.ignored -= 1
                 raise blame(own_error, node)  # noqa: B904
         self.meter.count("ignored")
-        logger.warning("stage %r: skipped an element after %r", failure.stage, error)
+        origin = f" from {failure.origin}" if failure.origin else ""
+        logger.warning("stage %r: skipped an element%s after %r", failure.stage, origin, error)
         return True
 
     def state(self, snapshot: Snapshot) -> State:

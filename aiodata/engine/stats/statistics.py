@@ -226,7 +226,7 @@ def _advice_for_stage(node: Node, row: StageStats) -> str:
 def _fix(node: Node, tuned: Mapping[str, Any]) -> str:
     if node.kind == "distribute":
         return "make it faster, or give distribute more shards and workers if cores are idle"
-    if node.has(Trait.READS_FILES):
+    if node.has(Trait.READS_FILES) or node.kind == "read_files":
         return "raise num_parallel_reads, or use faster storage or lighter compression"
     if node.has(Trait.PACED):
         return "it holds elements back as it was told to, so only a higher limit helps"

@@ -12,6 +12,7 @@ from typing import Any
 
 import anyio
 
+from aiodata.engine.core.context import Run
 from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
@@ -73,13 +74,17 @@ class Reading:
 
     @property
     def fetcher(self) -> Fetcher:
-        """All readers of a pipeline share one, and with it one buffer's part of `ram_budget`."""
-        shared, budget = self._run.shared, self._run.budget
-        if Fetcher not in shared:
-            shared[Fetcher] = Fetcher(lambda: budget.elements(1), tuning=budget.tuning)
-            budget.buffers.add(Fetcher)
-        fetcher: Fetcher = shared[Fetcher]
-        return fetcher
+        return shared_fetcher(self._run)
+
+
+def shared_fetcher(run: Run) -> Fetcher:
+    """All readers of a pipeline share one, and with it one buffer's part of `ram_budget`."""
+    shared, budget = run.shared, run.budget
+    if Fetcher not in shared:
+        shared[Fetcher] = Fetcher(lambda: budget.elements(1), tuning=budget.tuning)
+        budget.buffers.add(Fetcher)
+    fetcher: Fetcher = shared[Fetcher]
+    return fetcher
 
 
 class OpenFile:

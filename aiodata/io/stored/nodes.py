@@ -9,11 +9,9 @@ from typing import Any
 from aiodata import arguments
 from aiodata.arguments import NO_EFFECT
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.snapshot import Snapshot
-from aiodata.engine.core.stage import Chunks, Stage, runs
-from aiodata.engine.failures import GAP
-from aiodata.engine.tasks.threads import in_thread
-from aiodata.errors import DataLossError, not_found
+from aiodata.engine.core.stage import runs
+from aiodata.engine.stages.lookup import RowsStage
+from aiodata.errors import not_found
 from aiodata.formats.base.compression import Compressor, check_compression
 from aiodata.io.provenance.recipe import checked_version
 from aiodata.io.stored import cache  # noqa: F401  (its stage)
@@ -136,34 +134,19 @@ class Load(Node):
 
 
 @runs(Load)
-class _LoadStage(Stage):
+class _LoadStage(RowsStage):
+    node: Load
+
     def __init__(self, node: Load, context: Context) -> None:
-        super().__init__(node, context)
-        self.wanted: list[int] = []
-        self._reader = BlockReader(node.paths, node.index, node.allow_pickle)
         in_a_block = BLOCK_BYTES * node.index.count // (sum(node.index.sizes) or 1)
-        self._at_once = min(max(in_a_block, _FEWEST_A_READ), _MOST_A_READ)
+        super().__init__(node, context, min(max(in_a_block, _FEWEST_A_READ), _MOST_A_READ))
+        self._reader = BlockReader(node.paths, node.index, node.allow_pickle)
 
-    async def generate(self) -> Chunks:
-        found: list[Any] = []  # the elements at the first of the wanted positions
-        while True:
-            self.wanted = self.wanted or list(await self.pull(max(self.want, self._at_once)))
-            if not self.wanted:
-                return
-            try:
-                found = found or await in_thread(self._reader.read, self.wanted)
-            except DataLossError as error:
-                await self.report(self.wanted[0], error, leaves_gap=self.context.gaps)
-                del self.wanted[0]
-                if self.context.gaps:
-                    yield [GAP]
-                continue
-            chunk = found[: self.want]
-            del found[: len(chunk)], self.wanted[: len(chunk)]
-            yield chunk
+    def read(self, positions: list[int]) -> list[Any]:
+        return self._reader.read(positions)
 
-    def state(self, snapshot: Snapshot) -> None:
-        snapshot.hold_at(self.node.input.key, self.wanted)
+    def row_name(self, position: int) -> str:
+        return f"row {position} of {redacted(os.path.dirname(self.node.paths[0]))}"
 
     async def release(self) -> None:
         self._reader.close()

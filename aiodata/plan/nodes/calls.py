@@ -31,6 +31,9 @@ class Reorderable(Node):
         order = False if wish is False and (self.calls or self.is_parallel) else None
         return self if order is self.deterministic else self.changed(deterministic=order)
 
+    def in_step(self) -> Node:
+        return self.changed(deterministic=None)
+
     def varies(self) -> str | None:
         is_unordered = self.deterministic is False and (self.calls or self.is_parallel)
         return _UNORDERED if is_unordered else None

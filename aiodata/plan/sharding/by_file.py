@@ -8,6 +8,7 @@ from aiodata.plan.node import UNKNOWN, Node, Trait
 from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.passing import DeclaredLength
 from aiodata.plan.nodes.shard import BlockShard, PermutesBlocks, Shard, why_no_blocks
+from aiodata.plan.random_access import Fetching
 from aiodata.plan.tree import find, first_varying, walk
 
 _LOOKS_LIKE_A_FILE = re.compile(r"\S*[/\\]|\S+\.[A-Za-z]\S*$")
@@ -26,6 +27,8 @@ class FilePlacement:
         if _gives_names(node):
             return self._shard_names(node)
         if node.has(Trait.READS_FILES) or (self.takes_lists and _listed_name(node)):
+            return node.over(self._shard_names(node.input))
+        if self.takes_lists and isinstance(node, Fetching):
             return node.over(self._shard_names(node.input))
         if not node.inputs or node.has(Trait.LOOKUP):
             raise ShardingError(

@@ -355,6 +355,28 @@ SOURCES = {
         lambda _: Dataset.range(9).auto_shard(2, 0, virtual_shards=4), [0, 2, 4, 6, 8]
     ),
     "global_shuffle": Row(lambda _: Dataset.range(9).global_shuffle(1), N, any_order=True),
+    "global_shuffle of several": Row(
+        lambda _: Dataset.range(5).concatenate(Dataset.range(5, 9).map(int, 2)).global_shuffle(1),
+        N,
+        any_order=True,
+    ),
+    "global_shuffle of pairs": Row(
+        lambda _: Dataset.zip(Dataset.range(9).map(double), Dataset.counter()).global_shuffle(1),
+        [[2 * x, x] for x in N],
+        any_order=True,
+    ),
+    "global_shuffle of columns": Row(
+        lambda folder: (
+            aiodata.read_arrow(arrow_file(folder)).global_shuffle(1).map(itemgetter("x"))
+        ),
+        N,
+        any_order=True,
+    ),
+    "weighted_sample": Row(lambda _: Dataset.range(9).weighted_sample(N, 7, seed=1), None),
+    "read_files": Row(
+        lambda folder: aiodata.read_files(text_files(folder)).map(itemgetter("data")),
+        [b"0a\n0b\n", b"1a\n1b\n", b"2a\n2b\n"],
+    ),
     "split by position": Row(lambda _: Dataset.range(9).split([0.7, 0.3])[0], None),
     "list_files": Row(
         lambda folder: Dataset.list_files(text_files(folder)).map(lambda path: path[-5:]),
