@@ -13,9 +13,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import acero
 
-from aiodata.elements.arrow.columns import ArrowColumns
+from aiodata.elements.arrow.columns import ArrowColumns, DecodedColumns
 from aiodata.elements.arrow.tables import TableBuilder
-from aiodata.elements.columns.block import Columns, as_index
+from aiodata.elements.columns.arrays import ArrayColumns
+from aiodata.elements.columns.block import Columns, taken
 
 # A None has no type, and most of Arrow's functions need one. These are tried in turn.
 _TYPES_OF_NONE = (pa.string(), pa.bool_(), pa.int64(), pa.timestamp("us"), pa.list_(pa.int64()))
@@ -32,8 +33,8 @@ class Condition:
         self.template: pa.RecordBatch | None = None
         self._text = str(expression)
         self._is_named: dict[Any, bool] = {}
-        self._source: Any = None  # of the latest block, with the answers for all of its rows
-        self._answers: NDArray[np.bool_] | None = None
+        self._source: Any = None  # of the latest block
+        self._kept: tuple[NDArray[np.intp], DecodedColumns] | None = None  # its places, and rows
 
     def named(self, names: Iterable[Any]) -> list[str]:
         """Those that it may read. pyarrow cannot list them, but prints each as it is."""
@@ -45,16 +46,24 @@ class Condition:
         found = isinstance(name, str) and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self._text)
         return self._is_named.setdefault(name, bool(found))
 
-    def holds_for(self, rows: Sequence[Any]) -> NDArray[np.bool_]:
-        """False where the answer is null."""
-        if isinstance(rows, ArrowColumns) and rows.source.typed:
+    def kept(self, rows: Sequence[Any]) -> Sequence[Any]:
+        """Those for which it is true, and so neither false nor null."""
+        run = getattr(rows, "positions", None)
+        if isinstance(rows, DecodedColumns) and isinstance(run, range) and run.step == 1:
+            # A reader's block comes in slices. Filtered once, its slices can be joined again.
             if rows.source is not self._source:
-                self._source, self._answers = rows.source, None
+                self._source, self._kept = rows.source, None
                 with suppress(pa.ArrowException):  # The row at fault may not be among these.
-                    self._answers = self._evaluate(rows.source.batch)
-            if self._answers is None:
-                return self._evaluate(rows.record_batch())
-            return self._answers[as_index(rows.positions)]
+                    places = np.flatnonzero(self._evaluate(rows.source.batch))
+                    self._kept = places, rows.at(places).compact()
+            if self._kept is not None:
+                places, block = self._kept
+                return block[slice(*places.searchsorted([run.start, run.stop]).tolist())]
+        return taken(rows, np.flatnonzero(self._answers(rows)))
+
+    def _answers(self, rows: Sequence[Any]) -> NDArray[np.bool_]:
+        if isinstance(rows, ArrowColumns) and rows.source.typed:
+            return self._evaluate(rows.record_batch())
         if isinstance(rows, Columns) and rows.holds_dicts():
             columns = rows.named_columns()
             columns = {name: columns[name] for name in self.named(columns)}
@@ -64,6 +73,10 @@ class Condition:
 
     def _of_dicts(self, rows: Sequence[Any]) -> NDArray[np.bool_]:
         # A 3 among floats must stay an integer, so rows with the same keys and types go together.
+        if set(map(type, rows)) == {dict}:
+            names = tuple(self.named(set().union(*rows)))
+            if all(len({type(row.get(name, ...)) for row in rows}) == 1 for name in names):
+                return self._of_alike(names, rows)
         groups: dict[Any, dict[int, Any]] = defaultdict(dict)
         keys: Any = None
         for place, row in enumerate(rows):
@@ -77,14 +90,15 @@ class Condition:
             answers[list(members)] = self._of_alike(names, list(members.values()))
         return answers
 
-    def _of_alike(self, names: Sequence[str], rows: list[Any]) -> NDArray[np.bool_]:
+    def _of_alike(self, names: Sequence[str], rows: Sequence[Any]) -> NDArray[np.bool_]:
         batch, problem = pa.record_batch([pa.nulls(len(rows))], [""]).select([]), None
         for name in names:
             builder = TableBuilder()
             if self.template is not None and name in self.template.schema.names:
                 builder.template = self.template.select([name])
             try:
-                column = builder.batch([{name: row[name]} for row in rows]).column(0)
+                values = ArrayColumns({name: [row[name] for row in rows]}, range(len(rows)))
+                column = builder.batch(values).column(0)
                 batch = pa.record_batch([*batch.columns, column], [*batch.schema.names, name])
             except ValueError as error:  # It matters only if the expression does read it.
                 problem = error

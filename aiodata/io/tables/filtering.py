@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import pyarrow.compute as pc
 
 from aiodata.contract import Operator
 from aiodata.elements.arrow.expressions import Condition
-from aiodata.elements.columns.block import Columns, taken
+from aiodata.elements.columns.block import Columns
 from aiodata.formats.tables.format import TableFormat
 from aiodata.formats.tables.pruning import Pruner
 from aiodata.io.reading.stage import Read
@@ -60,16 +59,14 @@ class _Filtering(Operator[Any, Any]):
     def process_many(self, elements: Sequence[Any]) -> Sequence[Any] | None:
         if self.unasked is None or isinstance(elements, Columns):
             with suppress(Exception):  # `process` then finds the row at fault
-                return self.kept(elements)
+                return self.condition.kept(elements)
         return None
 
     def process(self, element: Any) -> Any:
-        return self.kept([element]) if self.unasked is None else self.first(self.unasked, element)
+        if self.unasked is not None:
+            return self.first(self.unasked, element)
+        return self.condition.kept([element])
 
     async def first(self, rows: Node, element: Any) -> Any:
         self.condition.template, self.unasked = await template_of(rows), None
-        return self.kept([element])
-
-    def kept(self, rows: Sequence[Any]) -> Sequence[Any]:
-        answers = self.condition.holds_for(rows)
-        return rows if answers.all() else taken(rows, np.flatnonzero(answers))
+        return self.condition.kept([element])
