@@ -1,7 +1,9 @@
 """examples/train_chat.py, with a model and a tokenizer that are made here."""
 
+import ast
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -10,11 +12,15 @@ from pathlib import Path
 
 import pytest
 
+import aiodata
+
 pytestmark = pytest.mark.heavy
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_chat.py"
+GUIDE = EXAMPLE.parents[1] / "docs" / "fine-tuning.md"
 TEMPLATE = (
-    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% for m in messages %}<s>{{ m.role }}: {% if m.role == 'user' %}{{ m.content }}</s>{% else %}"
+    "{% generation %}{{ m.content }}</s>{% endgeneration %}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant: {% endif %}"
 )
 
@@ -55,6 +61,24 @@ def test_only_the_answers_count_in_the_loss(example, tokenizer):
     answers = [each["content"] for each in chat["messages"][1::2]]
     counted = tokenizer.decode(row["input_ids"][row["loss_mask"] == 1])
     assert counted == "".join(f" {answer}</s>" for answer in answers)
+
+
+async def test_the_guide_runs_as_written(example, tokenizer, model, tmp_path, monkeypatch):
+    import transformers
+
+    monkeypatch.chdir(tmp_path)
+    chats = (json.dumps(example["made_up"](number)) + "\n" for number in range(60))
+    (tmp_path / "chats.jsonl").write_text("".join(chats))
+    model = transformers.AutoModelForCausalLM.from_pretrained(model)
+    names = {"aiodata": aiodata, "tokenizer": tokenizer, "model": model, "steps": 3}
+    guide = GUIDE.read_text().partition("## From a Hugging")[0].replace("2048", "128")
+    for source in re.findall(r"(?ms)^```python\n(.*?)^```", guide):
+        code = compile(source, GUIDE, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        if running := eval(code, names):
+            await running
+    assert (tmp_path / "checkpoints/checkpoint-3").exists()
+    whole, mended = ([batch["id"] for batch in names[n].take(4)] for n in ("packed", "mended"))
+    assert (whole[2], mended[:3]) == (names["bad"]["id"], [*whole[:2], whole[3]])
 
 
 @pytest.mark.timeout(300)

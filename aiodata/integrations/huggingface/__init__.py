@@ -20,7 +20,20 @@ def from_dataset(
     """The rows of a `datasets.Dataset` or `IterableDataset`, in the format that it is set to.
 
     A `Dataset` has random access, so `global_shuffle` may follow, and a worker reads only its own
-    rows. The shards of an `IterableDataset` are dealt to the workers like files.
+    rows. A `batch` straight after those is filled from the table's columns. Rows that need
+    decoding, or pass through `with_transform`, are fetched singly on the pipeline's loop: to decode
+    in parallel, cast the column to `Image(decode=False)`, and decode in a `map`.
+
+    An `IterableDataset` has no length. Its shards are dealt to the workers like files, if there is
+    one for each. A resume reads the open shard again, so it must give the same rows each time:
+
+    - `map`, `filter`, choosing columns and concatenating apply to each shard. A resume runs them
+      again, so put slow work in the pipeline.
+    - `shuffle(seed)` gives each epoch a new order, unless a later `take` or `skip` holds rows out.
+    - After `take`, `skip`, `repeat`, interleaving, `with_indices`, `batch` or a function with
+      `batched=True`, it is one shard, which every worker reads. Wrap such a function in
+      `aiodata.stateless` if it treats each row by itself, as a tokenizer does.
+    - `auto_shard` refuses `shuffle()` without a seed, and `split_dataset_by_node`.
 
     >>> import datasets
     >>> rows = datasets.Dataset.from_dict({"text": ["a", "b", "c"]})

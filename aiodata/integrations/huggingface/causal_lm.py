@@ -22,8 +22,10 @@ def to_causal_lm(*, name: str | None = None) -> Callable[[Dataset[Any]], Dataset
     segments taken one by one. The targets are `labels`, or else the tokens, without those where
     `loss_mask`, `assistant_masks` or `completion_mask` is 0. Per-document fields are left out.
 
-    It needs transformers 5, and a model that takes `position_ids`. Recurrent models, and those
-    with ALiBi, cannot keep documents apart: give them `padded_batch` in place of `pack`.
+    It needs transformers 5, and a model that takes `position_ids`, such as Llama, Qwen, Gemma or
+    GPT-2, with eager, SDPA or flex attention. Flash attention gets the segments' bounds too, but
+    has not been run. Recurrent models, and those with ALiBi, cannot keep documents apart: give them
+    `padded_batch` in place of `pack`.
 
     >>> [batch] = Dataset.from_sequence([[7, 8], [5, 6]]).pack(5).batch(1).apply(to_causal_lm())
     >>> batch["labels"].tolist(), batch["position_ids"].tolist()
