@@ -281,6 +281,16 @@ async def test_rows_that_tie_are_read_once_from_any_checkpoint(db):
     assert sorted(row["n"] for share in shares for row in share) == list(range(40))
 
 
+async def test_workers_share_the_rows_though_these_change_between_their_reads(db):
+    await write_table(numbers(100), db.url, "t", key="n")
+    ds, shares = read_table(db.url, "t", cursor="n"), []
+    for index in range(3):
+        shares.append([row["n"] for row in await ds.auto_shard(3, index).to_list()])
+        await db.run("UPDATE t SET square = square + 1")
+    assert sorted(n for share in shares for n in share) == list(range(100))
+    assert min(map(len, shares)) > 20
+
+
 async def test_following_gives_a_new_row_that_ties_with_the_last(db):
     await db.run("CREATE TABLE t (id int PRIMARY KEY, day int)")
     ds, state = read_table(db.url, "t", cursor="day", follow=True), None

@@ -1,5 +1,6 @@
 """read_table: the rows of a table in the order of a column, page by page."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
@@ -9,7 +10,6 @@ import anyio
 
 from aiodata import Dataset, Source, arguments
 from aiodata.codec import values
-from aiodata.elements.keys import fingerprint
 from aiodata.integrations.brokers import check_state, checked_name, new_state
 from aiodata.integrations.sql.database import Database, Row, listed, quoted
 from aiodata.integrations.sql.postgres import Postgres
@@ -130,8 +130,12 @@ class TableRows(Source[dict[str, Any]]):
             if not rows:
                 self._rest = min(_POLL_SECONDS + _REST_PER_POLL * (monotonic() - started), 5.0)
         if self._workers > 1:
-            rows = [row for row in rows if fingerprint(tuple(row)) % self._workers == self._index]
+            rows = [row for row in rows if self._is_own(row[len(names) + 1 :])]
         return [dict(zip(names, row, strict=False)) for row in rows]
+
+    def _is_own(self, row_id: Row) -> bool:
+        """By the id alone: the other columns may change between two workers' reads."""
+        return zlib.crc32(ascii(row_id).encode()) % self._workers == self._index
 
     async def _page(self) -> list[Row]:
         db, cursor = self._db, quoted(self._cursor)
