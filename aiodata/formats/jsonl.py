@@ -134,6 +134,8 @@ def _ends_of_objects(whole: bytes) -> NDArray[np.intp] | None:
     """
     if len(whole) < _FIRST_RUN_BYTES or whole[:1] + whole[-2:] != b"{}\n" or b"\r" in whole:
         return None
+    if whole.find(b"\n") > 2 * MAX_DEPTH:  # Only short lines gain, by an eighth.
+        return None
     data = np.frombuffer(whole, np.uint8)
     ends = np.flatnonzero(data == ord("\n")) + 1
     starts = np.concatenate(([0], ends[:-1]))
