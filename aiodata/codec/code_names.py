@@ -15,7 +15,7 @@ class Names(NamedTuple):
 
     read: list[str]  # globals
     attributes: list[str]
-    assigned: list[str]  # globals, and variables that nested functions share
+    imported: list[str]  # modules
 
 
 def instructions(code: CodeType) -> Iterator[list[dis.Instruction]]:
@@ -36,7 +36,7 @@ def names_in(code: CodeType) -> Names:
     return Names(
         read=used_by("LOAD_GLOBAL", "LOAD_NAME"),
         attributes=used_by("LOAD_ATTR", "LOAD_METHOD"),
-        assigned=used_by("STORE_GLOBAL", "STORE_DEREF"),
+        imported=used_by("IMPORT_NAME"),
     )
 
 

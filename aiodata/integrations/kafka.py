@@ -539,20 +539,13 @@ class KafkaPosition(_Topic):
         self._commit_due.set()
 
 
+@dataclass(repr=False)
 class _Writer(BrokerSink):
+    _topic: str
+    _settings: dict[str, Any]
+    _key: Callable[[Any], Any] | None
+    batch_size: int
     _producer: Any = None
-
-    def __init__(
-        self,
-        topic: str,
-        settings: dict[str, Any],
-        key: Callable[[Any], Any] | None,
-        batch_size: int,
-    ) -> None:
-        self._topic = topic
-        self._settings = settings
-        self._key = key
-        self.batch_size = batch_size
 
     async def open(self) -> None:
         self._producer = AIOKafkaProducer(**self._settings)

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import math
 import uuid
 from collections import deque
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
 from time import monotonic
@@ -114,6 +114,7 @@ async def write_stream(
         raise TypeError(f"message_id must be a function of the element, got {message_id!r}")
     batch_size = arguments.integer("batch_size", batch_size, 1)
     patience = arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True)
+    patience = math.inf if patience is None else patience
     return await write(ds, partial(_Writer, js, subject, message_id, patience, batch_size))
 
 
@@ -154,7 +155,7 @@ class _Consumer(BrokerSource[Msg]):
         self._backlog = 0  # as the last message told it
 
     async def _subscribe(self, **changes: Any) -> ConsumerInfo:
-        config = dataclasses.replace(self._config, **changes)
+        config = replace(self._config, **changes)
         self._subscription = await self._js.pull_subscribe(
             config.filter_subject or "", self._consumer, self._stream, config
         )
@@ -424,21 +425,14 @@ class NatsPosition(_Consumer):
 _Outgoing = tuple[str, bytes, dict[str, str]]  # subject, data and headers
 
 
+@dataclass(repr=False)
 class _Writer(BrokerSink):
-    def __init__(
-        self,
-        js: JetStreamContext,
-        subject: str | Callable[[Any], str],
-        message_id: Callable[[Any], str] | None,
-        patience: float | None,
-        batch_size: int,
-    ) -> None:
-        self._js = js
-        self._subject = subject
-        self._message_id = message_id
-        self._patience = math.inf if patience is None else patience
-        self.batch_size = batch_size
-        self._own_id = uuid.uuid4().hex
+    _js: JetStreamContext
+    _subject: str | Callable[[Any], str]
+    _message_id: Callable[[Any], str] | None
+    _patience: float
+    batch_size: int
+    _own_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def _outgoing(self, number: int, element: Any) -> _Outgoing:
         data, headers = element, {}

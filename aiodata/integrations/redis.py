@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
@@ -104,9 +105,9 @@ async def write_stream(
         _Writer,
         _checked_client(client),
         checked_name("stream", stream),
-        arguments.integer("batch_size", batch_size, 1),
         arguments.optional_integer("maxlen", maxlen, 0),
         arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True),
+        arguments.integer("batch_size", batch_size, 1),
     )
     return await write(ds, make)
 
@@ -453,20 +454,13 @@ class RedisPosition(_Stream):
         await self._client.xgroup_setid(self._stream, self._group, position, passed)
 
 
+@dataclass(repr=False)
 class _Writer(BrokerSink):
-    def __init__(
-        self,
-        client: Redis,
-        stream: str,
-        batch_size: int,
-        maxlen: int | None,
-        patience: float | None,
-    ) -> None:
-        self._client = client
-        self._stream = stream
-        self.batch_size = batch_size
-        self._maxlen = maxlen
-        self._patience = patience
+    _client: Redis
+    _stream: str
+    _maxlen: int | None
+    _patience: float | None
+    batch_size: int
 
     async def write(self, elements: list[Any]) -> None:
         rows = [_fields(*each) for each in self._numbered(elements)]

@@ -1,7 +1,6 @@
 """scan: a map that carries a state from each element to the next."""
 
 import copy
-import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
@@ -10,7 +9,7 @@ from typing import Any
 from aiodata.contract import LargeState, Operator
 from aiodata.elements.keys import as_key
 from aiodata.elements.structure import IMMUTABLE
-from aiodata.engine.tasks.backend import shared_clock
+from aiodata.engine.tasks.backend import wall_clock
 from aiodata.errors import AiodataError
 from aiodata.operators.keyed import KeyedState
 from aiodata.plan.calls.functions import Function, then
@@ -131,9 +130,7 @@ class _Expiring(_ByKey):
 
     @cached_property
     def clock(self) -> Callable[[], float]:
-        clock = shared_clock()
-        offset = time.time() - clock()
-        return lambda: clock() + offset
+        return wall_clock()
 
     def carried(self, key: Hashable) -> Any:
         entries, queue = self.states.entries, self.queue

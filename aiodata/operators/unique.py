@@ -1,16 +1,15 @@
 """unique: the first occurrence of each element."""
 
 import math
-import time
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
-import anyio
-
 from aiodata.contract import Operator
 from aiodata.elements.keys import as_key
+from aiodata.engine.tasks.backend import wall_clock
 from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.history import Journal, Later
 from aiodata.plan.node import Pass, Trait, plan_node
@@ -74,14 +73,11 @@ class _Forgetting(_Deduplicating):
         self.limit, self.ttl = node.limit or math.inf, node.ttl
         self.expiry: OrderedDict[Hashable, float] = OrderedDict()  # by the wall clock
         self.next_expiry = -math.inf
-        self.offset: float | None = None
         self.forgotten = Journal()
 
-    def now(self) -> float:
-        """The loop's clock, set to the wall clock once, so that a checkpoint's times hold."""
-        if self.offset is None:
-            self.offset = time.time() - anyio.current_time()
-        return anyio.current_time() + self.offset
+    @cached_property
+    def now(self) -> Callable[[], float]:
+        return wall_clock()
 
     def remember(self, key: Hashable) -> bool:
         expiry, until = self.expiry, math.inf

@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from aiodata.engine.tasks.backend import new_loop
-from aiodata.engine.tasks.threads import result_of, settled, start_thread
+from aiodata.engine.tasks.threads import Job, make_calls, result_of, settled, start_thread
 
 T = TypeVar("T")
 
@@ -87,13 +87,13 @@ class DaemonThread(Executor):
 
     def __init__(self, name: str = "storage") -> None:
         self._name = name
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self.thread: threading.Thread | None = None
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
         self._jobs.put((future, partial(fn, *args, **kwargs)))
-        self.thread = self.thread or start_thread(self._name, partial(_work, self._jobs))
+        self.thread = self.thread or start_thread(self._name, partial(make_calls, self._jobs))
         return future
 
     async def call(self, fn: Callable[..., T], *args: Any) -> T:
@@ -113,14 +113,3 @@ class DaemonThread(Executor):
             self._jobs, self.thread = SimpleQueue(), None
 
     __del__ = shutdown
-
-
-def _work(jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]) -> None:
-    while job := jobs.get():
-        future, call = job
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-        del job, future, call

@@ -1,7 +1,6 @@
 """The user's code, with all that it captured, on its way to workers."""
 
 import contextvars
-import dis
 import itertools
 import mmap
 import os
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from aiodata.codec.code_names import names_in
 from aiodata.workers import generators, memory, messages
 
 _ALIGNMENT = 64
@@ -163,17 +163,11 @@ class _Pickler(messages.Pickler):
         elif issubclass(kind, ModuleType):
             self._needs(value.__name__)
         elif kind is CodeType:  # it may import them when it is called
-            self._needs(*_imported_in(value))
+            self._needs(*names_in(value).imported)
         return reduced
 
     def _needs(self, *names: Any) -> None:
         self.modules += [name for name in names if name in sys.modules and name != "__main__"]
-
-
-def _imported_in(code: CodeType) -> list[str]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
-    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
-    return names + [name for each in inner for name in _imported_in(each)]
 
 
 def _default_of(variable: contextvars.ContextVar[Any]) -> list[Any]:

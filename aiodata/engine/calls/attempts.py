@@ -18,7 +18,7 @@ from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks import backend
 from aiodata.engine.tasks.backend import shared_clock
 from aiodata.engine.tasks.signal import Signal
-from aiodata.engine.tasks.threads import join, result_of, settled, start_thread
+from aiodata.engine.tasks.threads import Job, join, make_calls, result_of, settled, start_thread
 from aiodata.errors import add_note
 from aiodata.log import logger
 from aiodata.plan.calls.functions import is_awaitable
@@ -30,7 +30,6 @@ _MOST_ABANDONED = 256  # against a server that hangs, threads would otherwise pi
 
 
 _NO_KEY = object()
-_Job = tuple[Future[Any], Callable[[], Any]]
 
 
 class _Hold:
@@ -149,7 +148,7 @@ class _Threads:
         self._label = label
         self._abandoned: dict[Future[Any], Hashable] = {}  # with the key of each
         self._ended = Signal()
-        self._idle: list[tuple[Thread, SimpleQueue[_Job | None]]] = []
+        self._idle: list[tuple[Thread, SimpleQueue[Job | None]]] = []
 
     async def wait_for_room(self) -> None:
         if (count := len(self._abandoned)) >= _MOST_ABANDONED:
@@ -165,7 +164,7 @@ class _Threads:
         if self._idle:
             thread, jobs = self._idle.pop()
         else:
-            thread = start_thread("attempt", partial(_make_calls, jobs := SimpleQueue()))
+            thread = start_thread("attempt", partial(make_calls, jobs := SimpleQueue()))
         future: Future[Any] = Future()
         jobs.put((future, partial(copy_context().run, fn, element)))
         try:
@@ -193,12 +192,3 @@ class _Threads:
             result.close()
         del self._abandoned[future]
         self._ended.notify()
-
-
-def _make_calls(jobs: SimpleQueue[_Job | None]) -> None:
-    while job := jobs.get():
-        try:
-            job[0].set_result(job[1]())
-        except BaseException as error:
-            job[0].set_exception(error)
-        del job

@@ -174,3 +174,10 @@ def shared_clock() -> Callable[[], float]:
         owner = next(cls for cls in type(loop).__mro__ if "time" in vars(cls))
         is_real = owner.__module__.startswith(("asyncio.", "uvloop.")) and "time" not in vars(loop)
     return time.monotonic if is_real else anyio.current_time
+
+
+def wall_clock() -> Callable[[], float]:
+    """`shared_clock`, set to the wall clock once, so that a checkpoint's times hold."""
+    clock = shared_clock()
+    offset = time.time() - clock()
+    return lambda: clock() + offset

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from queue import SimpleQueue
 from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
@@ -66,6 +67,21 @@ def start_call(name: str, fn: Callable[..., T], *args: Any) -> Future[T]:
 
     start_thread(name, call)
     return future
+
+
+Job = tuple[Future[Any], Callable[[], Any]]
+
+
+def make_calls(jobs: SimpleQueue[Job | None]) -> None:
+    """For a thread that makes calls in turn, until it gets None."""
+    while job := jobs.get():
+        future, call = job
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+        del job, future, call
 
 
 async def in_thread(fn: Callable[..., T], *args: Any) -> T:

@@ -114,8 +114,7 @@ def _remote_content(url: str, options: StorageOptions) -> str:
     with closing(open_stream(url, options)) as stream:
         assert isinstance(stream, Download)
         stream.read(1)
-        reader = stream.file._reader
-        return f"{sampled} {reader and reader.version}"  # such as its ETag
+        return f"{sampled} {stream.file.version}"  # such as its ETag
 
 
 class Watch:

@@ -39,12 +39,8 @@ class Reader(ABC, Generic[S]):
     def __init__(self, url: str, store: S) -> None:
         self.url, self._store = url, store
         self.size: int | None = None
-        self._version: Any = None
-
-    @property
-    def version(self) -> Any:
-        """What changes when the file is replaced, such as its ETag, if the server tells."""
-        return self._version
+        #: What changes when the file is replaced, such as its ETag, if the server tells.
+        self.version: Any = None
 
     @abstractmethod
     def read(self, start: int, end: int) -> AsyncGenerator[bytes, None]:
@@ -55,11 +51,11 @@ class Reader(ABC, Generic[S]):
 
     def saw(self, size: int | None, version: object) -> None:
         """Takes note of what a reply says of the whole file."""
-        for old, new in ((self.size, size), (self._version, version)):
+        for old, new in ((self.size, size), (self.version, version)):
             if old is not None and new is not None and old != new:
                 raise RuntimeError(f"{redacted(self.url)} was replaced while it was being read")
         self.size = self.size if size is None else size
-        self._version = self._version if version is None else version
+        self.version = self.version if version is None else version
 
     def saw_range(self, content_range: str | None, start: int, version: object) -> None:
         """`saw`, for a reply to an HTTP request for the bytes from `start`."""
