@@ -135,11 +135,34 @@ class ParquetFile:
             skip = 0
 
     def _may_match(self, groups: range) -> Collection[int]:
-        table, found = self._table, None
-        if table.pruner is not None and self._int96 is None:
-            schemas = self._schema, self._shaper.schema
-            found = table.pruner.row_groups(table, self._content.path, self._metadata, *schemas)
+        table, source, pruner = self._table, self._source, self._table.pruner
+        if (
+            pruner is None
+            or self._int96
+            or not self._is_sound(pruner.consulted(self._schema.names))
+        ):
+            return groups
+        source.seek(-8, os.SEEK_END)
+        source.seek(-8 - int.from_bytes(source.read(4), "little"), os.SEEK_END)
+        footer, schemas = b"PAR1" + source.read(), (self._schema, self._shaper.schema)
+        found = pruner.row_groups(table, self._content.path, footer, *schemas)
         return groups if found is None else found.intersection(groups)
+
+    def _is_sound(self, names: list[str]) -> bool:
+        """Whether pyarrow accepts the index of these columns. Pruning aborts the process if not.
+
+        It also does for a minimum or maximum that is too short, which no public call can detect.
+        """
+        schema, dry_run = self._metadata.schema, _DryRun(self._source, self._metadata, names)
+        prefixes = tuple(f"{name}." for name in names)
+        leaves = [n for n in range(len(schema)) if f"{schema[n].path}.".startswith(prefixes)]
+        for group in range(self.row_groups):
+            if len(dry_run.spans(group)) != len(leaves):
+                return False
+            chunk = self._metadata.row_group(group).column  # safe to call after the dry run
+            if any(chunk(n).physical_type != schema[n].physical_type for n in leaves):
+                return False
+        return True
 
     def blocks(self, group: int, skip: int) -> Iterator[Block]:
         self._source.lowest_read = self._source.size
@@ -267,11 +290,28 @@ class _Recorder(SeekingSource):
         return bytes(size)
 
 
-class ColumnRanges:
-    """Finds the ranges by a dry run: pyarrow asks for every column chunk before it decodes one.
+class _DryRun:
+    """Finds the ranges of a row group: pyarrow asks for every column chunk before it decodes one.
 
     `RowGroupMetaData.column` would give them too, but on a damaged index it aborts the process.
     """
+
+    def __init__(
+        self, source: SeekingSource, metadata: pq.FileMetaData, columns: Sequence[str]
+    ) -> None:
+        self._recorder = _Recorder(source)
+        self._file = pq.ParquetFile(self._recorder, metadata=metadata, pre_buffer=False)
+        self._columns = list(columns)
+
+    def spans(self, group: int) -> list[Span]:
+        self._recorder.spans = []
+        with suppress(pa.ArrowException, OSError, MemoryError):  # Zeros are no page.
+            next(self._file.iter_batches(1, [group], self._columns, use_threads=False), None)
+        return self._recorder.spans
+
+
+class ColumnRanges:
+    """Has the column chunks of a remote file fetched ahead."""
 
     def __init__(
         self,
@@ -282,9 +322,7 @@ class ColumnRanges:
         groups: Sequence[int],
     ) -> None:
         self._stream = stream
-        self._recorder = _Recorder(source)
-        self._file = pq.ParquetFile(self._recorder, metadata=metadata, pre_buffer=False)
-        self._columns = list(columns)
+        self._dry_run = _DryRun(source, metadata, columns)
         self._unplanned = iter(groups)
         self._planned: deque[tuple[int, list[Span]]] = deque()
         self._bytes = 0
@@ -297,15 +335,9 @@ class ColumnRanges:
         while len(planned) < _PLANNED_GROUPS and self._bytes < _PLANNED_BYTES:
             if (later := next(self._unplanned, None)) is None:
                 break
-            planned.append((later, self._spans(later)))
+            planned.append((later, self._dry_run.spans(later)))
             self._bytes += _total(planned[-1][1])
         self._stream.expect([span for _, spans in planned for span in spans])
-
-    def _spans(self, group: int) -> list[Span]:
-        self._recorder.spans = []
-        with suppress(pa.ArrowException, OSError, MemoryError):  # Zeros are no page.
-            next(self._file.iter_batches(1, [group], self._columns, use_threads=False), None)
-        return self._recorder.spans
 
 
 def _total(spans: list[Span]) -> int:

@@ -47,8 +47,12 @@ class Pruner:
                 return not list(files.get_fragments(self.condition.expression))
         return False
 
+    def consulted(self, names: list[str]) -> list[str]:
+        """The columns whose statistics `row_groups` may read."""
+        return names if self._fills else self.condition.named(names)
+
     def row_groups(
-        self, table: TableFormat, path: str, footer: Any, stored: pa.Schema, given: pa.Schema
+        self, table: TableFormat, path: str, footer: bytes, stored: pa.Schema, given: pa.Schema
     ) -> set[int] | None:
         """Those of a Parquet file that may match, or None for all. Rows have the schema `given`."""
         wanted = self.condition.expression
@@ -62,8 +66,7 @@ class Pruner:
             wanted = reduce(or_, (pc.field(name).is_null() for name in given.names), wanted)
         with suppress(ValueError, TypeError, OSError, pa.ArrowException):
             folders = _folders(table, path, stored.names)
-            footer.write_metadata_file(sink := pa.BufferOutputStream())
-            index, found = sink.getvalue(), set[int]()
+            index, found = pa.py_buffer(footer), set[int]()
             # Statistics leave NaN out, so any row may have it in any of these columns.
             for nans in _subsets([field for field in floats if field.name not in folders]):
                 known = folders | {field.name: pa.scalar(math.nan, field.type) for field in nans}

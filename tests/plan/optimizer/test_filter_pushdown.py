@@ -178,6 +178,15 @@ def test_a_partition_that_cannot_match_is_not_opened(kind, tmp_path):
         list(wanted.with_options(OFF))
 
 
+def test_a_damaged_index_is_an_error_and_not_a_crash(tmp_path):
+    pq.write_table(pa.table({"id": [1, 2]}), path := tmp_path / "a.parquet", row_group_size=1)
+    before, found, after = path.read_bytes().rpartition(b"\x1c\x15\x04\x19")  # a chunk of INT64
+    assert found
+    path.write_bytes(before + b"\x1c\x15\x02\x19" + after)
+    with pytest.raises(aiodata.DataLossError, match="row group 1"):
+        list(aiodata.read_parquet(path).filter(field("id") > 1))
+
+
 def test_skipping_hides_neither_a_wrong_name_nor_a_refused_null(tmp_path):
     table = pa.table({"id": [1, 2], "n": [None, 1]})
     pq.write_table(table, path := tmp_path / "a.parquet", row_group_size=1)
