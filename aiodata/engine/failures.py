@@ -10,9 +10,10 @@ from aiodata.codec import values
 from aiodata.errors import AiodataError, DataLossError, ShardingError, add_note, describe
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.text import printable
 
 _NOTE = "aiodata: raised in "
-ORIGIN = "the element is from "
+_ORIGIN = "the element is from "
 _OTHER_LOOP = (
     "under `for` and background=True each pass has a new event loop. Make locks and connections "
     "anew for each pass, feed it through an Inbox, or use `async for` on your own loop"
@@ -49,7 +50,7 @@ class Failure:
         `read_files` and `read_webdataset` know an element by its `path` or `__key__`. Other readers
         know the rows that they have just given, and not what a function has made of those.
         """
-        notes = (str(note).partition(ORIGIN) for note in getattr(self.error, "__notes__", ()))
+        notes = (str(note).partition(_ORIGIN) for note in getattr(self.error, "__notes__", ()))
         return next(
             (origin for start, _, origin in reversed([*notes]) if start == "aiodata: "), None
         )
@@ -94,6 +95,15 @@ def blame(error: BaseException, node: Node) -> BaseException:
         if _is_of_another_loop(error):
             add_note(error, _OTHER_LOOP)
     return error
+
+
+def note_origin(error: BaseException, element: Any, place: str | None) -> None:
+    """`place` is the file or row, if a reader knows. A sample of a tar also names itself."""
+    key = element.get("__key__") if type(element) is dict else None
+    names = [f"sample {key!r}"] * (type(key) is str) + [place or ""] * bool(place)
+    is_known = any(_ORIGIN in str(note) for note in getattr(error, "__notes__", ()))
+    if names and (place or not is_known):  # A worker may have known more.
+        add_note(error, _ORIGIN + printable(" of ".join(names)))
 
 
 def refuse_shift(failed: Node, matcher: Node, error: Exception) -> None:

@@ -141,9 +141,9 @@ async def test_a_failure_says_which_file_or_row_it_was(kind, calls, folder, tmp_
         ds, origin = aiodata.read_files(folder).map(dict).shuffle(9), f"{folder}/09.gz"
     elif kind == "tars":
         (path,) = await aiodata.write_webdataset(rows, tmp_path / "a.tar")
-        ds, origin = aiodata.read_webdataset(path), "sample 'k7'" + ("" if calls else f" of {path}")
+        ds, origin = aiodata.read_webdataset(path), f"sample 'k7' of {path}"
     elif kind == "saved":
-        await rows.save(tmp_path / "saved")
+        await Dataset.range(20).map(lambda n: {"id": n}).save(tmp_path / "saved")
         ds, origin = Dataset.load(tmp_path / "saved").global_shuffle(), f"row 7 of {tmp_path}/saved"
     else:
         with pa.ipc.new_file(path := tmp_path / "a.arrow", pa.schema({"id": pa.int64()})) as writer:

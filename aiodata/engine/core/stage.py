@@ -8,12 +8,11 @@ from typing import Any, Protocol, TypeVar
 from aiodata.engine.acks.tickets import Ticket, joined, sources_of
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
-from aiodata.engine.failures import ORIGIN, Failure, Suspended, blame, refuse_shift
+from aiodata.engine.failures import Failure, Suspended, blame, note_origin, refuse_shift
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
-from aiodata.errors import AiodataError, add_note
+from aiodata.errors import AiodataError
 from aiodata.plan.calls.functions import is_awaitable
 from aiodata.plan.node import Node, State, Trait
-from aiodata.plan.text import printable
 from aiodata.plan.tree import is_self_contained
 
 Chunk = list[Any]
@@ -187,9 +186,8 @@ class Stage:
         """
         node = node or self.node
         blamed = blame(error, node)
-        origins = (stage.origin_of(element) for stage in self.tree())
-        if origin := next(filter(None, origins), None):
-            add_note(blamed, ORIGIN + printable(origin))
+        places = (stage.origin_of(element) for stage in self.tree())
+        note_origin(blamed, element, next(filter(None, places), None))
         sources = sources_of(items if self.tracked else filter(None, [self.context.outer]))
         for handler in self.context.handlers:
             if await handler(Failure(node.label, element, error, sources)):

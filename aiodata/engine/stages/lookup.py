@@ -5,7 +5,7 @@ A shard or a permutation goes between the two, so only the wanted elements are e
 
 import os
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import field
 from functools import cached_property, partial
 from time import perf_counter
@@ -35,6 +35,7 @@ from aiodata.plan.seeds import Permutation, mix, raw_numbers
 
 _MOST_COPIED_BYTES = 4 * 2**20  # in one go, on the loop
 _SAMPLED_ITEMS = 256
+_RECENT_PIECES = 4  # of rows, in which one that fails later is looked for
 _BULK_SECONDS = 0.003
 
 
@@ -253,10 +254,10 @@ class RowsStage(Stage):
         super().__init__(node, context)
         self.wanted: list[int] = []
         self._at_once = at_once
-        self._recent: deque[tuple[list[int], list[Any]]] = deque(maxlen=2)
+        self._recent: deque[tuple[list[int], list[Any]]] = deque(maxlen=_RECENT_PIECES)
 
-    def read(self, positions: list[int]) -> list[Any]:
-        """The rows at the first positions. A fault is raised only when its position comes first."""
+    def read(self, positions: list[int]) -> Iterable[list[Any]]:
+        """The rows at the first positions, in pieces. It raises only for the very first."""
         raise NotImplementedError
 
     def row_name(self, position: int) -> str:
@@ -275,17 +276,18 @@ class RowsStage(Stage):
             if not self.wanted:
                 return
             try:
-                found = await in_thread(self.read, self.wanted)
+                pieces = await in_thread(self.read, self.wanted)
             except DataLossError as error:
                 await self.report(self.wanted[0], error, leaves_gap=self.context.gaps)
                 del self.wanted[0]
                 if self.context.gaps:
                     yield [GAP]
                 continue
-            self._recent.append((self.wanted[: len(found)], found[:]))
-            while chunk := found[: self.want]:
-                del found[: len(chunk)], self.wanted[: len(chunk)]
-                yield chunk
+            for rows in pieces:
+                self._recent.append((self.wanted[: len(rows)], rows[:]))
+                while chunk := rows[: self.want]:
+                    del rows[: len(chunk)], self.wanted[: len(chunk)]
+                    yield chunk
 
     def state(self, snapshot: Snapshot) -> None:
         snapshot.hold_at(self.node.input.key, self.wanted)

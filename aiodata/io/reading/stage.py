@@ -96,7 +96,7 @@ class _ReadStage(Stage):
         self._most_open = _TUNED_READS if node.reads == AUTOTUNE else node.reads or 1
         self._permits = asyncio.Semaphore(node.reads) if node.reads and node.reads > 0 else None
         self._names_ended = False
-        self._recent: list[tuple[str, Chunk]] = []  # the last chunk, and its file
+        self._last_chunk: Chunk | None = None  # until the next is asked for
         self._group = 1  # how many local files to try on one thread
         self._stops = find(node, Trait.STREAMS) is None  # a stream's names cannot be read again
         self._relay: Channel | None = None
@@ -109,7 +109,7 @@ class _ReadStage(Stage):
         while not self._is_stopped() and (self.files or await self._add_file()):
             if not self.files:
                 continue
-            file = self.files[0]
+            file, self._last_chunk = self.files[0], None
             if chunk := file.take(self.want):
                 yield self._outputs(file, chunk)
             elif (block := file.block) is not None and block.damage is not None:
@@ -122,19 +122,19 @@ class _ReadStage(Stage):
                 await self._next_step(file)
 
     def origin_of(self, element: Any) -> str | None:
-        key = element.get("__key__") if type(element) is dict else None
-        sample = f"sample {key!r}" if key and self.node.file_format.name == "webdataset" else None
-        for path, records in self._recent if isinstance(element, dict | list | str | bytes) else ():
-            if any(record is element for record in records):
-                return f"{sample} of {redacted(path)}" if sample else redacted(path)
-        return sample
+        if not self.files or not isinstance(element, dict | list | str | bytes):
+            return None
+        file = self.files[0]
+        held = (self._last_chunk, file.block.records if file.block else None)
+        is_here = any(row is element for rows in held if type(rows) is list for row in rows)
+        return redacted(file.path) if is_here else None
 
     def at_hand(self, want: int) -> Chunk:
         return self._outputs(self.files[0], self.files[0].take(want)) if self.files else []
 
     def _outputs(self, file: OpenFile, records: Sequence[Any]) -> Chunk:
         chunk = cast("Chunk", records) if self.node.columnar else as_rows(records)
-        self._recent = [(file.path, chunk)] if type(chunk) is list else []
+        self._last_chunk = chunk
         outputs: Chunk = file.item.expand(chunk) if self.tracked else chunk
         return outputs
 

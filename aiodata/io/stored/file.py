@@ -7,10 +7,10 @@ import struct
 import threading
 import zlib
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import accumulate, count, pairwise, takewhile
+from itertools import accumulate, chain, count, pairwise, takewhile
 from typing import IO, Any, cast
 
 import numpy as np
@@ -36,6 +36,7 @@ _TRAILER = struct.Struct("<Q16s")  # The index's length, and the digest of the w
 _ENTRY = np.dtype([("start", "<u4"), ("checksum", "<u4")])  # of an element, in its block's table
 _UNIT = np.dtype("V64")  # Mapped files are copied in these. Their last bytes are never a block's.
 _BYTES_A_READ = 1 << 20
+_BYTES_A_PIECE, _FEWEST_A_PIECE = 40 << 10, 4
 _SPARSE = 8  # Elements are read singly if fewer than one in so many of a block is wanted.
 _MOST_OPEN_FILES = 32
 _MOST_MAPS = 128  # Each keeps its file open.
@@ -203,6 +204,13 @@ class BlockReader:
     def read(self, positions: Sequence[int]) -> list[Any]:
         """The elements at the first positions: at least one, and as many as are worth one trip to
         a thread. A fault is raised only when its position comes first."""
+        return list(chain.from_iterable(self.pieces(positions)))
+
+    def pieces(self, positions: Sequence[int]) -> Iterable[list[Any]]:
+        """`read`, where scattered elements are decoded a few at a time as the result is iterated.
+
+        That holds the GIL on any thread, and so they stay in the cache of the core that uses them.
+        """
         try:
             with self._reading:
                 return self._read(np.array(positions, np.int64))
@@ -220,7 +228,7 @@ class BlockReader:
             finally:
                 self._reading.release()
 
-    def _read(self, positions: Numbers) -> list[Any]:
+    def _read(self, positions: Numbers) -> Iterable[list[Any]]:
         blocks = self._firsts.searchsorted(positions, "right") - 1
         counts = self._firsts[blocks + 1] - self._firsts[blocks]
         sizes = self._sizes[blocks] // counts
@@ -229,7 +237,12 @@ class BlockReader:
         starts = [0, *(np.flatnonzero(np.diff(blocks)) + 1).tolist()]  # of each run in one block
         sparse = _SPARSE * len(positions)
         if self._can_map and counts[starts].sum() > sparse and np.ptp(positions) > sparse:
-            return self._decode(self._packed(positions, blocks, self._gather), int(blocks[0]))
+            packed = self._packed(positions, blocks, self._gather)
+            step = _BYTES_A_PIECE // (int(sizes[:most].max()) or 1)
+            if not packed or step < _FEWEST_A_PIECE or self._allow_pickle:  # which may take long
+                return [self._decode(packed, int(blocks[0]))]
+            starts = list(range(0, len(packed), step))
+            return (self._decoded(joined(packed[at : at + step])) for at in starts)
 
         found: list[Any] = []
         spent = 0
@@ -243,7 +256,7 @@ class BlockReader:
             spent += max(self._index.sizes[block], 0 if self._index.has_tables else BLOCK_BYTES)
             if len(found) < end or spent >= _BYTES_A_READ:
                 break
-        return found
+        return [found]
 
     def _from_block(self, block: int, positions: Numbers, blocks: Numbers) -> list[Any]:
         index = self._index

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import field
 from typing import Any
 
@@ -142,8 +142,8 @@ class _LoadStage(RowsStage):
         super().__init__(node, context, min(max(in_a_block, _FEWEST_A_READ), _MOST_A_READ))
         self._reader = BlockReader(node.paths, node.index, node.allow_pickle)
 
-    def read(self, positions: list[int]) -> list[Any]:
-        return self._reader.read(positions)
+    def read(self, positions: list[int]) -> Iterable[list[Any]]:
+        return self._reader.pieces(positions)
 
     def row_name(self, position: int) -> str:
         return f"row {position} of {redacted(os.path.dirname(self.node.paths[0]))}"

@@ -113,7 +113,7 @@ class _MappedRowsStage(RowsStage):
         path, row = self._place(position)
         return f"row {row} of {path}"
 
-    def read(self, positions: list[int]) -> list[Any]:
+    def read(self, positions: list[int]) -> list[list[Any]]:
         mapped, places, size = self.node.mapped, [], 0.0
         by_file = defaultdict(list)
         try:
@@ -129,4 +129,4 @@ class _MappedRowsStage(RowsStage):
             if len(places) < 2:
                 raise
             return self.read(positions[: len(places) // 2])
-        return [next(rows[path]) for path in places]
+        return [[next(rows[path]) for path in places]]
