@@ -201,7 +201,9 @@ async def test_batches_are_acknowledged_only_once_finished(device):
 
 
 def test_sparse_tensors_pass_through_a_map():
-    ds = Dataset.from_sequence([{"x": torch.eye(2).to_sparse()}] * 2).map(lambda row: dict(row))
+    ds = Dataset.from_sequence([{"x": torch.eye(2).to_sparse()}] * 2).map(
+        lambda row: {"x": row["x"]}
+    )
     assert [row["x"].to_dense().tolist() for row in ds] == [[[1, 0], [0, 1]]] * 2
 
 

@@ -47,7 +47,8 @@ class InlineStage(CallingStage):
         self._inputs: Chunk = []
         self._given: Chunk = []  # their values
         self._kept: list[Original] | None = None  # one for each of `_inputs`
-        originals = Originals(context, MOST_COPIED_BYTES)  # one trial for all passes
+        # One trial for all passes.
+        originals = Originals(context, MOST_COPIED_BYTES, steps=len(self.steps))
         self._originals: Originals = self.run.shared.setdefault((self.meter, Originals), originals)
         self._unread: Iterator[Any] = iter(())
         self._stopped: Slot | None = None  # failed, or has something to await

@@ -65,7 +65,9 @@ class ParallelStage(BufferedStage, CallingStage):
         self._failures = 0  # collected, and waiting for their turn
         self._originals: Originals | None = None  # a worker process changes only its own copy
         if not isinstance(node.executor, WorkerSource):
-            self._originals = Originals(context, MOST_COPIED_BYTES, needed=True)
+            self._originals = Originals(
+                context, MOST_COPIED_BYTES, needed=True, steps=len(self.parts)
+            )
         self._input_ended = False
         self._input_error: Exception | None = None
         if node.window is None:

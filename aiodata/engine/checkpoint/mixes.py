@@ -1,18 +1,21 @@
 """New weights for a mix whose elements a later shard deals out.
 
 Every shard makes the whole mixture and keeps its part, and each has stopped at another point. So
-all must keep the old weights up to the furthest of those, and change them there together.
+all must keep the old weights up to the furthest of those, and change them there together. If
+one has read the mixture to its end, they hold for the rest of the pass.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
 from aiodata.errors import CheckpointError
-from aiodata.plan.node import Node, State
+from aiodata.plan.node import INFINITE, Node, State
 from aiodata.plan.nodes.mix import Mix
 from aiodata.plan.nodes.passing import Repeat
-from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.nodes.shard import Shard, VirtualShards
 from aiodata.plan.tree import walk
+
+_THE_END = 2**62
 
 
 def carry_over_weights(plan: Node, checkpoints: list[State]) -> None:
@@ -32,13 +35,22 @@ def _carry_over(plan: Node, mix: Mix, checkpoints: list[State]) -> None:
     is_same = all(state["weights"] == mix.weights_at(state["delivered"]) for state in states)
     repeats = any(isinstance(n, Repeat) and mix in walk(n) for n in walk(plan))
     in_one_pass = not repeats and len({each["epoch"] for each in checkpoints}) == 1
-    is_complete = len(checkpoints) == checkpoints[0]["workers"] <= len(states)
-    earlier: list[Any] = [state.get("earlier", state["weights"]) for state in states]
-    can_go_on = all(each == earlier[0] for each in earlier) and earlier[0].keys() <= {*mix.names}
-    if in_one_pass and is_complete and can_go_on and not callable(mix.weights):
-        until = max(max(state["count"], state.get("until", 0)) for state in states)
+    virtual = (n.count for n in walk(plan) if isinstance(n, VirtualShards) and mix in walk(n))
+    has_ended = len(states) < next(virtual, checkpoints[0]["workers"])  # for some shard
+    weights = states[0]["weights"]
+    earlier = {until: each for state in states for until, each in state.get("earlier", ())}
+    furthest = _THE_END if has_ended else max(state["count"] for state in states)
+    if not is_same and furthest > max(earlier, default=0):
+        earlier[furthest] = weights
+    if (
+        in_one_pass
+        and len(checkpoints) == checkpoints[0]["workers"]
+        and not callable(mix.weights)
+        and all(each.keys() <= {*mix.names} for each in (weights, *earlier.values()))
+        and not (has_ended and (len(weights) < len(mix.names) or _may_be_endless(mix)))
+    ):
         for state in states:
-            state.update(earlier=earlier[0], until=until)
+            state["earlier"] = sorted(map(list, earlier.items()))
     elif not is_same:
         raise CheckpointError(
             f"{mix.place} has other weights or datasets than the checkpoint, and comes before the "
@@ -46,6 +58,10 @@ def _carry_over(plan: Node, mix: Mix, checkpoints: list[State]) -> None:
             "workers' states, and give a dataset weight 0 to leave it out; or put auto_shard on "
             "each dataset of the mix"
         )
+
+
+def _may_be_endless(mix: Mix) -> bool:
+    return any(node.cardinality() == INFINITE for node in walk(mix))
 
 
 def _states_of(key: int, snapshots: Any) -> Iterator[State]:

@@ -20,7 +20,10 @@ class Originals:
     """Decides which inputs to copy. Where copies cost much beside the calls, the first calls
     decide: they go on only if `needed` was set."""
 
-    def __init__(self, context: Context, most_bytes: int, *, needed: bool = False) -> None:
+    def __init__(
+        self, context: Context, most_bytes: int, *, needed: bool = False, steps: int = 1
+    ) -> None:
+        self._is_fused = steps > 1  # a later step may change what an earlier one has made
         self._nodes = context.nodes
         self._most_bytes = most_bytes
         self._calls = 0
@@ -34,7 +37,7 @@ class Originals:
         if not self._resumable or (self._calls >= _TRIAL_CALLS and not self.needed):
             return None
         self._calls += len(inputs)
-        if are_immutable(map(type, inputs)):
+        if not self._is_fused and are_immutable(map(type, inputs)):
             return None
         return [Original(each, self._most_bytes) for each in inputs]
 

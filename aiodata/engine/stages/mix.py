@@ -118,12 +118,11 @@ class _MixStage(TurnTakingStage):
         # Until an input is known to have ended, it takes a share of every cost.
         self._ended = frozenset(() if node.stops else state.get("ended", ()))
         self._scheduled: Any = None
-        self._weights = () if callable(node.weights) else node.weights
-        self._until: int = state.get("until", 0)  # so many elements come by the earlier weights
-        self._earlier: dict[str, float] = state.get("earlier", {})
-        if self.ledger.count < self._until:
-            self._weights = tuple(self._earlier.get(name, 0) for name in node.names)
-        self._weigh()
+        self._weights: tuple[float, ...] = ()
+        # Weights from before a resume, each with the count up to which they hold.
+        self._earlier: list[Any] = state.get("earlier", [])
+        self._until = 0
+        self._next_weights()
         self._is_marked = isinstance(self.upstream, MarksStage)
         self._begin_chunk()
 
@@ -133,11 +132,22 @@ class _MixStage(TurnTakingStage):
             [(n, w) for n, (w, name) in weights if w and name not in self._ended]
         )
 
+    def _next_weights(self) -> None:
+        node = self.node
+        if pending := self._pending(self.ledger):
+            self._until, weights = pending[0]
+            self._weights = tuple(weights.get(name, 0) for name in node.names)
+        else:
+            self._until, self._weights = 0, () if callable(node.weights) else node.weights
+        self._weigh()
+
+    def _pending(self, ledger: _Ledger) -> list[Any]:
+        return [each for each in self._earlier if ledger.count < each[0]]
+
     def _follow_schedule(self) -> None:
         if not callable(schedule := self.node.weights):
             if self._until and self.ledger.count >= self._until:
-                self._until, self._weights = 0, schedule
-                self._weigh()
+                self._next_weights()
         elif (given := schedule(self.ledger.delivered)) != self._scheduled or given is None:
             self._weights, self._scheduled = checked_weights(self.node.names, given), dict(given)
             self._weigh()
@@ -216,29 +226,28 @@ class _MixStage(TurnTakingStage):
 
     def state(self, snapshot: Snapshot) -> State:
         self.hold_queues(snapshot)
-        return self._state(self.ledger, self._ended, self._until)
+        return self._state(self.ledger, self._ended)
 
-    def _state(self, ledger: _Ledger, ended: frozenset[str], until: int) -> State:
+    def _state(self, ledger: _Ledger, ended: frozenset[str]) -> State:
         return {
             "balances": dict(zip(self.node.names, map(float, ledger.balances), strict=True)),
             "delivered": ledger.delivered,
             "count": ledger.count,
             "ended": [name for name in self.node.names if name in ended],
             "weights": self.node.weights_at(ledger.delivered),
-        } | ({"until": until, "earlier": self._earlier} if ledger.count < until else {})
+        } | ({"earlier": pending} if (pending := self._pending(ledger)) else {})
 
     def saver(self) -> Saver | None:
         if not self._is_marked:
             return None
         before, turns, costs = self._before, self.turns, self._costs
-        ended, until = self._ended, self._until
-        inputs = self.input_savers()
+        ended, inputs = self._ended, self.input_savers()
 
         def save(snapshot: Snapshot, unread: int) -> None:
             ledger, read = before.copy(), len(turns) - unread
             for number, cost in zip(turns[:read], costs, strict=False):
                 ledger.book(number, cost)
-            snapshot.states[self.node.key] = self._state(ledger, ended, until)
+            snapshot.states[self.node.key] = self._state(ledger, ended)
             for save_input in inputs(turns[read:]):
                 save_input(snapshot)
 

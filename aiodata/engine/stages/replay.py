@@ -113,7 +113,8 @@ class ReplayStage(Stage):
     def save(self, snapshot: Snapshot) -> None:
         key = self.node.key
         if self.redoing is not None:
-            snapshot.hold_at(key, [Unfinished(snapshot.nested(self.redoing))])
+            # A copy would miss what a mark fills in later.
+            snapshot.hold_shared(key, [Unfinished(snapshot.nested(self.redoing))])
         snapshot.hold_at(key, self.waiting)
         if self.rest is None:
             snapshot.ended.append(key)

@@ -78,6 +78,37 @@ async def test_new_weights_of_a_mix_before_the_shard_give_each_element_once(weig
     assert share == pytest.approx(weights["a"] / sum(weights.values()), abs=0.2)
 
 
+@pytest.mark.parametrize("virtual", [None, 4])
+@pytest.mark.parametrize("counts", [(1000, 10), (3, 30)], ids=["one has ended", "one is behind"])
+async def test_weights_change_twice_wherever_the_workers_are(counts, virtual):
+    found, states = [], None
+    for weights, taken in [({"a": 1, "b": 1}, counts), ({"a": 9, "b": 1}, (1, 20))]:
+        earlier, states = states, []
+        for index, count in enumerate(taken):
+            async with mixed(weights, index, virtual).open(resume=earlier) as it:
+                found += await head(it, count)
+                states.append(await it.checkpoint())
+    for index in range(2):
+        found += await rest(mixed({"a": 1, "b": 5}, index, virtual), states)
+    assert sorted(found) == [*range(200), *range(1000, 1200)]
+
+
+async def test_work_taken_over_from_another_worker_keeps_its_progress_by_position():
+    def groups(workers, index):
+        prompts = Dataset.range(6).auto_shard(workers, index, virtual_shards=2)
+        samples = prompts.flat_map(lambda x: Dataset.range(10 * x, 10 * x + 6).map(abs))
+        pairs = samples.group_by_window(lambda x: x // 10, lambda _, group: group, 2)
+        return pairs.with_options(Options(checkpoint="positions"))
+
+    found, state = await saved_after(groups(1, 0), 1)
+    for index in range(2):
+        async with groups(2, index).open(resume=[state]) as it:
+            found += await head(it, 2)
+            own = await it.checkpoint()
+        found += await rest(groups(2, index), own)
+    assert sorted(found) == [10 * x + n for x in range(6) for n in range(6)]
+
+
 @pytest.mark.parametrize(
     "then", [lambda ds: ds, lambda ds: ds.shuffle(3, seed=0).batch(2).unbatch().map(int, 2)]
 )

@@ -5,6 +5,7 @@ AIODATA_SEED sets the first pipeline's seed, to repeat a failure.
 """
 
 import asyncio
+import logging
 import os
 import random
 import shutil
@@ -65,7 +66,11 @@ def draw_recipe(draw, sharded):
         # With AUTO these may be sharded by file, which gives other values on each worker count.
         by_file = source in p.FILE_SOURCES and sharded and recipe.names & p.BY_DATA.keys()
         is_unsound = passes_twice or by_file or (sharded and recipe.may_not_shard)
-        if before + after and p.is_small(recipe, 24) and not is_unsound:
+        if (
+            before + after
+            and p.is_small(recipe, 24)
+            and not (is_unsound or recipe.splits_what_changes)
+        ):
             return recipe
 
 
@@ -334,10 +339,11 @@ KINDS = [
 ]
 
 
-def test_nothing_is_lost_or_repeated_and_nothing_hangs(tmp_path, monkeypatch):
+def test_nothing_is_lost_or_repeated_and_nothing_hangs(tmp_path, monkeypatch, caplog):
     # In virtual time that would pass before a thread has unlocked the files.
     monkeypatch.setattr(consuming, "_CLOSE_SECONDS", None)
     counts, failures = Counter(), []
+    caplog.set_level(logging.ERROR, "aiodata")  # thousands of ignored failures
     for seed in range(FIRST_SEED, FIRST_SEED + PIPELINES):
         run = KINDS[seed % len(KINDS)](seed, tmp_path, counts)
         try:

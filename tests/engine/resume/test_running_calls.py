@@ -180,6 +180,25 @@ async def test_without_waiting_a_running_call_is_saved_and_made_again(way, gate)
     assert in_order([first, *went_on]) == in_order([first, *resumed]) == list(range(40))
 
 
+@pytest.mark.parametrize("calls", [None, 3])
+async def test_a_fused_call_that_changes_what_the_one_before_made_is_made_again_whole(calls):
+    began, may_end = asyncio.Event(), asyncio.Event()
+
+    async def increment(row):
+        row["x"] += 1
+        began.set()
+        await may_end.wait()
+        return row["x"]
+
+    rows = Dataset.range(5).map(lambda x: {"x": x}, calls)
+    ds = rows.map(increment, calls).prefetch(1).with_options(FUSED)
+    async with ds.open() as it:
+        await began.wait()
+        state = await it.checkpoint(wait=False)
+    may_end.set()
+    assert [x async for x in ds.open(resume=state)] == [1, 2, 3, 4, 5]
+
+
 def test_a_blocking_iterator_takes_a_checkpoint_without_waiting(gate):
     ds = Dataset.range(9).map(gate.blocking, 4)
     with ds.open_sync() as it:
