@@ -181,7 +181,7 @@ class Dataset(HasPlan, Generic[T_co]):
     def from_tensor_slices(tensors: Any, *, name: str | None = None) -> Dataset[Any]:
         """Slices lists and arrays along their first axis, inside tuples, dicts and dataclasses.
 
-        Rows of arrays are copies. The items of a list are not, so do not change them in place.
+        Rows are copies, so a function may change them.
 
         >>> list(Dataset.from_tensor_slices({"x": [1, 2], "y": ["a", "b"]}))
         [{'x': 1, 'y': 'a'}, {'x': 2, 'y': 'b'}]

@@ -168,7 +168,7 @@ class DistributeOptions(_Group):
 class AutotuneOptions(_Group):
     """Limits for `AUTOTUNE`, for each open pipeline.
 
-    - `cpu_budget`: threads and processes; by default, the cores that the process may use.
+    - `cpu_budget`: threads and processes; by default, this rank's share of the cores.
     - `ram_budget`: bytes in all tuned buffers together; by default 256 MiB.
     - `enabled`: False keeps fixed settings.
 

@@ -20,7 +20,7 @@ def table_of(rows):
     return pa.Table.from_pylist(rows)
 
 
-def filtered_table(d):
+def kept_rows(d):
     import pyarrow.compute as pc
     import pyarrow.parquet as pq
 
@@ -83,7 +83,7 @@ row(
     lambda d: aiodata.write_parquet(
         aiodata.read_parquet(d.rows_parquet).filter(lambda row: row["user"] > 99), d.new_path()
     ),
-    lambda d: inputs.write_parquet(filtered_table(d), d.new_path()),
+    lambda d: inputs.write_parquet(kept_rows(d), d.new_path()),
     same=read_with(sources.parquet_rows),
 )
 row(

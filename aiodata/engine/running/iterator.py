@@ -195,7 +195,7 @@ class DatasetIterator(_Handle, Generic[T_co]):
         """What remains after the elements received, for `Dataset.open(resume=...)`.
 
         It waits for the calls that are running. With `wait=False` it saves their inputs instead,
-        and a resume makes them again, so the functions must not change their inputs.
+        and a resume makes them again.
         """
         pipeline = await self._restored()
         with pipeline.checkpointing(allow_pickle, wait) as request:

@@ -35,7 +35,8 @@ class Where(ExpressionFilter):
         return _Filtering(self.expression, context.nodes.get(self.key, self).input)
 
     def pushed_down(self) -> Node | None:
-        return _pruned(self, self.expression)
+        # pyarrow prunes wrongly by coalesce, where one of its arguments is dictionary-encoded.
+        return None if "coalesce(" in str(self.expression) else _pruned(self, self.expression)
 
 
 def _pruned(node: Node, expression: pc.Expression) -> Node | None:
