@@ -4,6 +4,7 @@ The consumer sends `(verb, number, argument)`, where `number` names a copy or a 
 """
 
 from collections.abc import Sequence
+from logging import LogRecord
 from typing import Any, NamedTuple
 
 from aiodata.engine.stats.records import StageStats
@@ -47,6 +48,7 @@ class Reply(NamedTuple):
     error: CarriedError | None = None  # comes after the rows
     no_checkpoint: str | None = None  # why there will be no more of them
     stages: tuple[StageStats, ...] = ()
+    log: Sequence[LogRecord] = ()
 
 
 class Claimed(NamedTuple):

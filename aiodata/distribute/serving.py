@@ -3,9 +3,13 @@
 import math
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
+from logging import LogRecord
+from logging.handlers import QueueHandler
+from queue import SimpleQueue
 from time import perf_counter, process_time, thread_time
 from typing import Any, Protocol
 
@@ -25,6 +29,7 @@ from aiodata.engine.running.opener import Opener
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import AiodataWarning, CheckpointError, WorkerError
+from aiodata.log import logger
 from aiodata.plan.calls import rate_limit
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import PASSES_THROUGH, Prefetch
@@ -75,7 +80,11 @@ class Line(Protocol):
 async def serve(line: Line, shipment: Shipment, number: int) -> None:
     """Runs until `receive` raises."""
     server = _Server(line, shipment, number)
-    with allocating_with(line.allocate), rate_limit.kept_elsewhere(server.claim):
+    with (
+        allocating_with(line.allocate),
+        rate_limit.kept_elsewhere(server.claim),
+        _logging_into(server.log),
+    ):
         async with anyio.create_task_group() as group:
             try:
                 while True:
@@ -92,11 +101,24 @@ async def serve(line: Line, shipment: Shipment, number: int) -> None:
                 group.cancel_scope.cancel()
 
 
+@contextmanager
+def _logging_into(records: SimpleQueue[LogRecord]) -> Iterator[None]:
+    """The user has set up logging in the consumer, which must hear of a skipped element."""
+    logger.addHandler(handler := QueueHandler(records))
+    propagates, logger.propagate = logger.propagate, False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagates
+
+
 class _Server:
     def __init__(self, line: Line, shipment: Shipment, number: int) -> None:
         self.requests: dict[int, deque[int | None]] = defaultdict(deque)  # None asks for a mark
         self.asked: dict[int, Signal] = defaultdict(Signal)
         self.claims: set[int] = set()
+        self.log: SimpleQueue[LogRecord] = SimpleQueue()
         self.granted = Signal()
         # One copy computes at a time, so that the reply that is needed first is ready first.
         self.turn = anyio.Lock(fast_acquire=True)
@@ -362,6 +384,7 @@ class _Copy:
             None if error is None else CarriedError(error),
             self._no_checkpoint,
             self._stages(is_last=self._ended or error is not None),
+            [self._server.log.get() for _ in range(self._server.log.qsize())],
         )
         self._rows, self._marks, self._failures = [], [], []
         try:

@@ -24,7 +24,7 @@ from aiodata.engine.failures import Suspended
 from aiodata.engine.tasks.channel import ColumnChannel
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import CheckpointError
-from aiodata.log import advise
+from aiodata.log import advise, logger
 from aiodata.plan.node import State, Trait
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.passing import Repeat
@@ -124,6 +124,9 @@ class _DistributedStage(BufferedStage):
     def _accept(self, feed: Feed | None = None, reply: Reply | None = None) -> None:
         """Also called without a reply, when a worker has started or failed."""
         if feed is not None and reply is not None:
+            for record in reply.log:
+                if logger.isEnabledFor(record.levelno):
+                    logger.handle(record)
             rows = reply.rows if self.node.columnar else as_rows(reply.rows)
             # Each feed has had at most this share of what is still unread.
             sharing = 1 if self.node.deterministic is False else len(self._turns) or 1

@@ -377,3 +377,10 @@ def test_a_resume_may_change_the_weights_and_the_datasets_of_a_mix(tmp_path):
             first, state = list(islice(it, 7)), it.checkpoint()
         found.append(first + list(build({"a": 5, "b": 1, "c": 2}, then).open_sync(resume=state)))
     assert found[0] == found[1] and len(set(chain(*found[1]))) == 900
+
+
+def test_what_the_workers_skip_is_logged_here(caplog):
+    inverses = Dataset.range(-3, 4).map(lambda x: 1 / x).ignore_errors().distribute(2)
+    assert len(list(inverses)) == 6
+    (message,) = caplog.messages
+    assert "skipped an element after ZeroDivisionError" in message

@@ -231,7 +231,7 @@ def _fix(node: Node, tuned: Mapping[str, Any]) -> str:
     if node.has(Trait.PACED):
         return "it holds elements back as it was told to, so only a higher limit helps"
     if node.has(Trait.LOOKUP):
-        return "look the items up in a parallel map over Dataset.range"
+        return "end the pipeline with distribute(), or look the items up in a parallel map"
     if not node.inputs or node.has(Trait.STREAMS):
         return "make the source faster, read several with interleave, or move its work to a map"
     if isinstance(node, Interleave):

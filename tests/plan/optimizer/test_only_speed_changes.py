@@ -16,7 +16,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from aiodata import AUTOTUNE, Dataset, OptimizationOptions, Options, stateless
+from aiodata import AUTOTUNE, Dataset, OptimizationOptions, Options, ShardingError, stateless
 from support.optimizing import RULES, only
 
 
@@ -231,7 +231,12 @@ async def outcome(recipe, options):
 )
 @given(pipelines.filter(lambda recipe: not limit_is_a_race(recipe)), switches)
 def test_options_change_no_element_order_error_or_limit(recipe, chosen):
-    expected = asyncio.run(outcome(recipe, only()))
+    try:
+        expected = asyncio.run(outcome(recipe, only()))
+    except ShardingError:  # an ignored failure would shift the positions of a shard
+        with pytest.raises(ShardingError, match="drops on one worker alone"):
+            asyncio.run(outcome(recipe, Options(optimization=OptimizationOptions(**chosen))))
+        return
     if any(each[0] == "shard" for each in all_steps(recipe)):
         # A worker may be spared the errors of other workers' elements, and then gets further.
         spared = asyncio.run(outcome(recipe, only("shard_pushdown")))
