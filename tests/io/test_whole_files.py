@@ -141,7 +141,7 @@ async def test_a_failure_says_which_file_or_row_it_was(kind, calls, folder, tmp_
         ds, origin = aiodata.read_files(folder).map(dict).shuffle(9), f"{folder}/09.gz"
     elif kind == "tars":
         (path,) = await aiodata.write_webdataset(rows, tmp_path / "a.tar")
-        ds, origin = aiodata.read_webdataset(path), f"sample 'k7' of {path}"
+        ds, origin = aiodata.read_webdataset(path).shuffle(20), f"sample 'k7' of {path}"
     elif kind == "saved":
         await Dataset.range(20).map(lambda n: {"id": n}).save(tmp_path / "saved")
         ds, origin = Dataset.load(tmp_path / "saved").global_shuffle(), f"row 7 of {tmp_path}/saved"

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiodata.elements.structure import IMMUTABLE
-from aiodata.engine.acks.tickets import copied
 from aiodata.engine.calls.pool.sources import WorkerSource
 from aiodata.engine.calls.slot import DONE, DROPPED, Slot, Step
 from aiodata.engine.core.originals import changed_input
@@ -37,7 +36,7 @@ class CallingStage(Stage):
             if not slot.original.is_intact():
                 raise changed_input(self.parts[step])
             step, value = 0, slot.original.value
-        return step, copied(slot.ticket, value) if self.tracked else value
+        return step, self.for_snapshot(slot.ticket, value)
 
     async def settle_failure(self, slot: Slot) -> None:
         """Raises the slot's error, unless it is ignored."""

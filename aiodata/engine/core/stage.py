@@ -3,12 +3,12 @@
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, partial, singledispatch
 from time import perf_counter
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
-from aiodata.engine.acks.tickets import Ticket, joined, sources_of
+from aiodata.engine.acks.tickets import Ticket, copied, joined, sources_of
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
-from aiodata.engine.failures import Failure, Suspended, blame, note_origin, refuse_shift
+from aiodata.engine.failures import GAP, Failure, Suspended, blame, note_origin, refuse_shift
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.errors import AiodataError
 from aiodata.plan.calls.functions import is_awaitable
@@ -197,6 +197,26 @@ class Stage:
                 return
         raise blamed
 
+    async def skipped(
+        self,
+        element: Any,
+        error: Exception,
+        node: Node | None = None,
+        *,
+        items: Chunk | None = None,
+        had_place: bool = True,
+    ) -> Chunk:
+        """Reports a failure, and gives what to yield in the element's place, which may be nothing.
+
+        `items` has the input that failed. Without `had_place`, it was not exactly one output.
+        """
+        leaves_gap = self.context.gaps and had_place
+        await self.report(element, error, node, leaves_gap=leaves_gap, items=items or ())
+        if leaves_gap:
+            return self.replaced(items, [GAP]) if items else [GAP]
+        self.discard(items or ())
+        return []
+
     def value(self, item: Any) -> Any:
         return item.value if self.tracked else item
 
@@ -214,6 +234,18 @@ class Stage:
     def combined(self, value: Any, parts: Sequence[Ticket]) -> Any:
         """The output that was made from all of `parts`."""
         return joined(value, parts) if self.tracked else value
+
+    def expanded(self, item: Any, values: Chunk) -> Chunk:
+        """Outputs that were made from `item`, which stays unfinished until it is discarded."""
+        return cast("Chunk", item.expand(values)) if self.tracked else values
+
+    def adopted(self, values: Iterable[Any]) -> Chunk:
+        """Outputs for which no source waits."""
+        return [Ticket(value, ()) for value in values] if self.tracked else list(values)
+
+    def for_snapshot(self, item: Any, value: Any) -> Any:
+        """What a checkpoint holds of an input that has become `value`."""
+        return copied(item, value) if self.tracked else value
 
     def discard(self, items: Iterable[Any]) -> None:
         """Marks inputs as finished: nothing more will be made from them."""

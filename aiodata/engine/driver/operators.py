@@ -16,7 +16,7 @@ from aiodata.codec.registry import UnsupportedValue
 from aiodata.contract import LargeState, defines
 from aiodata.elements.columns.block import as_rows
 from aiodata.engine.acks.operators import OperatorTickets
-from aiodata.engine.acks.tickets import Ticket, partition_of
+from aiodata.engine.acks.tickets import partition_of
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.resharding import Resharder, reshard_inputs, reshards
@@ -348,7 +348,7 @@ class OperatorStage(HoldingStage):
             snapshot.ended.append(node.key)
             return
         held = operator.held_as_input()
-        snapshot.hold_at(node.input.key, [Ticket(x, ()) for x in held] if self.tracked else held)
+        snapshot.hold_at(node.input.key, self.adopted(held))
         if defines(type(operator), "get_state"):
             self._save_state(snapshot)
         if operator._stopped:

@@ -10,7 +10,6 @@ import numpy as np
 from aiodata.arguments import AUTOTUNE
 from aiodata.elements.copies import Original, are_immutable
 from aiodata.elements.keys import fingerprint
-from aiodata.engine.acks.tickets import Ticket, copied
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.originals import Originals, changed_input
 from aiodata.engine.core.snapshot import Snapshot
@@ -173,7 +172,7 @@ class Inner:
 
     @classmethod
     def restored(cls, owner: NestingStage, saved: State) -> "Inner":
-        item = saved.get("element", Ticket(None, ()) if owner.tracked else None)
+        item = saved.get("element", owner.adopted([None])[0])
         inner = cls(owner, item, saved["number"])
         inner.channel.put(saved["ready"])
         inner._saved = {name: saved[name] for name in ("plan", "snapshot") if name in saved}
@@ -224,7 +223,7 @@ class Inner:
             self.channel.close()
 
     def _put(self, chunk: list[Any]) -> None:
-        self.channel.put(self.item.expand(chunk) if self.owner.tracked else chunk)
+        self.channel.put(self.owner.expanded(self.item, chunk))
 
     async def _open(self) -> None:
         owner = self.owner
@@ -350,7 +349,7 @@ class Inner:
             return self.item
         if original is None or not original.is_intact():
             raise changed_input(self.owner.node)
-        return copied(self.item, original.value) if self.owner.tracked else original.value
+        return self.owner.for_snapshot(self.item, original.value)
 
     def close(self) -> None:
         """Lets go of what the function returned."""

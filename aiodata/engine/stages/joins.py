@@ -7,7 +7,6 @@ from itertools import accumulate
 from typing import Any, cast
 
 from aiodata.elements.structure import map_leaves
-from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
@@ -60,7 +59,7 @@ class _TicketStage(Stage):
 
     async def generate(self) -> Chunks:
         while chunk := await self.upstream.take(self.want):
-            yield [Ticket(element, ()) for element in chunk]
+            yield self.adopted(chunk)
 
 
 def _urgency(node: Node) -> int:

@@ -24,7 +24,6 @@ from aiodata.engine.calls.slot import Step
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.engine.failures import GAP
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import DataLossError
 from aiodata.log import user_line
@@ -278,10 +277,10 @@ class RowsStage(Stage):
             try:
                 pieces = await in_thread(self.read, self.wanted)
             except DataLossError as error:
-                await self.report(self.wanted[0], error, leaves_gap=self.context.gaps)
+                in_its_place = await self.skipped(self.wanted[0], error)
                 del self.wanted[0]
-                if self.context.gaps:
-                    yield [GAP]
+                if in_its_place:
+                    yield in_its_place
                 continue
             for rows in pieces:
                 self._recent.append((self.wanted[: len(rows)], rows[:]))

@@ -12,7 +12,6 @@ import anyio
 from aiodata import arguments
 from aiodata.elements.copies import own_copy
 from aiodata.elements.keys import as_key
-from aiodata.engine.acks.tickets import copied
 from aiodata.engine.calls.calling import Caller
 from aiodata.engine.calls.concurrency import TunedLimit, lanes_for
 from aiodata.engine.calls.lanes import Lanes, TaskLanes, ThreadLanes, Work
@@ -327,7 +326,7 @@ class _MapBatchesStage(HoldingStage, BufferedStage):
             raise self._input_error
 
     async def _deliver(self, batch: _Batch) -> None:
-        gaps = self.context.gaps and self.node.has(Trait.KEEPS_GAPS)
+        has_places = self.node.has(Trait.KEEPS_GAPS)
         failed = sorted(at for at in batch.errors if batch.results[at] is _UNSETTLED)
         for at in [*failed, len(batch.items)]:
             if at > (start := batch.delivered):
@@ -335,8 +334,9 @@ class _MapBatchesStage(HoldingStage, BufferedStage):
             batch.delivered = at
             if at < len(batch.items):
                 item, error = batch.items[at], batch.errors[at]
-                await self.report(self.value(item), error, leaves_gap=gaps, items=[item])
-                self.put(self.replaced([item], [GAP])) if gaps else self.discard([item])
+                element = self.value(item)
+                if chunk := await self.skipped(element, error, items=[item], had_place=has_places):
+                    self.put(chunk)
                 batch.delivered += 1
         self._batches.remove(batch)
         self._changed.notify()
@@ -359,7 +359,7 @@ class _MapBatchesStage(HoldingStage, BufferedStage):
                 if result is _UNSETTLED:
                     outputs.append(Redo(self.node.input.key, item))
                 else:
-                    outputs.append(copied(item, result) if self.tracked else result)
+                    outputs.append(self.for_snapshot(item, result))
         if self._call.deterministic is False:
             outputs.sort(key=lambda output: type(output) is Redo)
         inputs: deque[Any] = deque()

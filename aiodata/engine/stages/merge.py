@@ -7,7 +7,6 @@ from typing import Any
 
 import anyio.lowlevel
 
-from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
@@ -58,8 +57,7 @@ class _MergeStage(Stage):
                     size = min(share, -(-room // remaining))
                     part = relay.channel.pop(size)
                     room -= len(part)
-                    lacks_tickets = self.tracked and not relay.tracked
-                    parts.append([Ticket(x, ()) for x in part] if lacks_tickets else part)
+                    parts.append(part if relay.tracked == self.tracked else self.adopted(part))
                     if size == share:  # one with a smaller turn goes first next time
                         turns.append(turns.pop(turns.index(relay)))
                 elif relay.channel.is_spent() and not parts:

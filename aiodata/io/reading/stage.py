@@ -15,8 +15,7 @@ from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
-from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
-from aiodata.engine.failures import GAP
+from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, Stage, runs
 from aiodata.engine.stages.lookup import FileList
 from aiodata.engine.stages.signing import (
     has_plain_names,
@@ -97,6 +96,9 @@ class _ReadStage(Stage):
         self._permits = asyncio.Semaphore(node.reads) if node.reads and node.reads > 0 else None
         self._names_ended = False
         self._last_chunk: Chunk | None = None  # until the next is asked for
+        self._samples: deque[tuple[str, str]] | None = None  # the latest keys, with their tars
+        if node.file_format.name == "webdataset":
+            self._samples = deque(maxlen=LARGEST_CHUNK)
         self._group = 1  # how many local files to try on one thread
         self._stops = find(node, Trait.STREAMS) is None  # a stream's names cannot be read again
         self._relay: Channel | None = None
@@ -113,15 +115,18 @@ class _ReadStage(Stage):
             if chunk := file.take(self.want):
                 yield self._outputs(file, chunk)
             elif (block := file.block) is not None and block.damage is not None:
-                leaves_gap = self.context.gaps and block.lost_one
-                await self.report(redacted(file.path), block.damage, leaves_gap=leaves_gap)
+                path = redacted(file.path)
+                chunk = await self.skipped(path, block.damage, had_place=block.lost_one)
                 file.skip += 1
-                if leaves_gap:
-                    yield self._outputs(file, [GAP])
+                if chunk:
+                    yield self._outputs(file, chunk)
             else:
                 await self._next_step(file)
 
     def origin_of(self, element: Any) -> str | None:
+        if self._samples and isinstance(element, dict) and type(element.get("__key__")) is str:
+            paths = {path for key, path in self._samples if key == element["__key__"]}
+            return redacted(paths.pop()) if len(paths) == 1 else None
         if not self.files or not isinstance(element, dict | list | str | bytes):
             return None
         file = self.files[0]
@@ -135,8 +140,9 @@ class _ReadStage(Stage):
     def _outputs(self, file: OpenFile, records: Sequence[Any]) -> Chunk:
         chunk = cast("Chunk", records) if self.node.columnar else as_rows(records)
         self._last_chunk = chunk
-        outputs: Chunk = file.item.expand(chunk) if self.tracked else chunk
-        return outputs
+        if self._samples is not None:
+            self._samples += [(row["__key__"], file.path) for row in chunk if type(row) is dict]
+        return self.expanded(file.item, chunk)
 
     def _is_stopped(self) -> bool:
         return self._stops and self.drained
@@ -240,7 +246,7 @@ class _ReadStage(Stage):
         settings = self.node.file_format, self.node.storage_options, self.node.partitioning
         if not (paths := await in_thread(files_in, folder.path, *settings)):
             return False
-        items = folder.item.expand(paths) if self.tracked else paths
+        items = self.expanded(folder.item, paths)
         self.files.popleft().cancel()
         self.discard([folder.item])
         members = [OpenFile(self.reading, *each, {}) for each in zip(items, paths, strict=True)]

@@ -13,7 +13,6 @@ from aiodata.arguments import AUTOTUNE, NO_EFFECT
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunks, Stage, runs
-from aiodata.engine.failures import GAP
 from aiodata.engine.stages.lookup import FileList, file_list
 from aiodata.engine.stages.signing import has_plain_names, may_hold_signatures, save_unsigned
 from aiodata.engine.tasks.channel import pop_many
@@ -122,13 +121,10 @@ class _WholeFilesStage(Stage):
             try:
                 found = await (self._fetch() if is_url(paths[0]) else self._read())
             except (FileNotFoundError, IsADirectoryError) as error:
-                gaps = self.context.gaps
-                await self.report(redacted(paths[0]), error, leaves_gap=gaps, items=[names[0]])
-                paths.popleft()
-                if gaps:
-                    yield self.replaced([names.popleft()], [GAP])
-                else:
-                    self.discard([names.popleft()])
+                in_its_place = await self.skipped(redacted(paths[0]), error, items=[names[0]])
+                del paths[0], names[0]
+                if in_its_place:
+                    yield in_its_place
                 continue
             while found:
                 count = min(self.want, len(found))

@@ -10,7 +10,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import REFUSAL, Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, build, runs
-from aiodata.engine.failures import GAP, blame
+from aiodata.engine.failures import blame
 from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import CheckpointError
 from aiodata.io.reading.blockwise.layout import Layout
@@ -82,11 +82,10 @@ class _BlocksStage(Stage):
             if self.drained:
                 return
             for path, error, lost_one in window.damages[self._offset - len(rows) :: step]:
-                leaves_gap = self.context.gaps and lost_one
-                await self.report(redacted(path), error, self._reader, leaves_gap=leaves_gap)
+                chunk = await self.skipped(redacted(path), error, self._reader, had_place=lost_one)
                 self._offset += step
-                if leaves_gap:
-                    yield [GAP]
+                if chunk:
+                    yield chunk
             self._progress, self._offset = window.after, None
             window = rows = ready = chunk = []  # type: ignore[assignment]
 
