@@ -1250,7 +1250,11 @@ class Dataset(HasPlan, Generic[T_co]):
         *,
         name: str | None = None,
     ) -> Dataset[tuple[int, T_co]]:
-        """`(class, element)` pairs, thinned out so that the classes follow `target_dist`."""
+        """`(class, element)` pairs, thinned out so that the classes follow `target_dist`.
+
+        `initial_dist` has the classes' shares in the input. Without it they are estimated, by each
+        worker anew, and the first thousands of elements have too many of the common classes.
+        """
         from aiodata.operators.rejection_resample import rejection_resample
 
         fn, seed = Function.of("class_func", class_func), check.optional_integer("seed", seed)

@@ -83,12 +83,12 @@ def pipelines(args):
     )
 
     def batches(images):
-        return (
-            images.batch(args.batch)
-            .distribute(args.workers, shards=args.shards)
-            .ignore_errors(OSError)  # It logs the name of each file that it skips.
-            .with_options(Options(checkpoint="positions"))  # and no pixels
-        )
+        if is_tars:  # Each copy reads its own tars, and a batch should draw on all.
+            ds = images.distribute(args.workers, shards=args.shards).batch(args.batch)
+        else:
+            ds = images.batch(args.batch).distribute(args.workers, shards=args.shards)
+        ds = ds.ignore_errors(OSError)  # It logs the name of each file that it skips.
+        return ds.with_options(Options(checkpoint="positions"))  # and no pixels
 
     return (
         batches(train.repeat().random_map(partial(augment, side=args.side), seed=0)),

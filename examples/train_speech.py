@@ -103,6 +103,7 @@ def main(args):
     args.folder.mkdir(parents=True, exist_ok=True)
     train, held_out = pipelines(args.manifest or make_up_clips(args.folder), args.seconds)
     train = train.distribute(args.workers, shards=args.shards).apply(to_torch())
+    train = train.with_options(aiodata.Options(checkpoint="positions"))  # and no sound
 
     torch.manual_seed(0)
     model = Recognizer()

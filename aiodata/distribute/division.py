@@ -47,6 +47,7 @@ class Division:
     note: str = ""
     draws_apart: bool = False  # random stages after the shard differ between the copies
     by_blocks: frozenset[int] = frozenset()  # the requests whose files are cut once more, in turn
+    advice: str | None = None
 
     def share(self, index: int, seed: int = 0) -> Node:
         """The plan of one copy. Stages without a seed draw from `seed`."""
@@ -113,6 +114,9 @@ def virtual_share(plan: Node) -> int | None:
     return counts.pop() or None if len(counts) == 1 else None
 
 
+SHARD_EARLIER = "Put auto_shard() before it, and stages such as take after distribute"
+
+
 class _Fit(IntEnum):
     POOR = 0  # copies would be idle, or repeat the user's functions
     FAIR = 1  # some data is read twice
@@ -124,6 +128,7 @@ class _Cut(NamedTuple):
     fit: _Fit = _Fit.GOOD
     why: str = ""  # it is no better
     by_blocks: bool = False
+    fix: str | None = None
 
 
 class Divider:
@@ -138,9 +143,11 @@ class Divider:
             for count in range(MOST_SHARDS if needed else 1, fewest - 1, -1):
                 division, cut = tried[count] = tried.get(count) or self._divide(count)
                 if cut.fit >= needed:
-                    why = tried[count + 1][1].why if count < MOST_SHARDS else "it never takes more"
+                    more = tried[count + 1][1] if count < MOST_SHARDS else _Cut(None)
+                    why = more.why or "it never takes more"
                     note = f"AUTOTUNE chose {count} shard{'s' * (count > 1)}, since {why}"
-                    return replace(division, note=note)
+                    advice = more.fix and f"distribute uses one core: {note}. {more.fix}"
+                    return replace(division, note=note, advice=advice)
         raise AssertionError
 
     def into(self, count: int) -> Division:
@@ -250,7 +257,10 @@ def _by_rows(request: AutoShard, count: int, policy: Policy | None) -> _Cut:
     shard = Shard(inputs=request.inputs, count=2, index=0, automatic=True, block=request.block)
     shard = element_shards(SHARD_PUSHDOWN.apply(shard))[0]
     if policy is not None and (repeated := next(filter(_is_users, walk(shard)), None)):
-        return _Cut(policy, _Fit.POOR, f"each would run '{repeated.label}' on all elements")
+        why = f"each would run '{repeated.label}' on all elements"
+        return _Cut(
+            policy, _Fit.POOR, why, fix=SHARD_EARLIER if isinstance(repeated, Calls) else None
+        )
     if policy is not None and find(shard, Trait.READS_FILES):
         fit = _Fit.FAIR if count <= _MOST_REREADING else _Fit.POOR
         return _Cut(policy, fit, "each must read all the files")

@@ -11,6 +11,7 @@ import numpy as np
 
 from aiodata.distribute.copies import Copies, refuse_keys
 from aiodata.distribute.crew import Crew
+from aiodata.distribute.division import SHARD_EARLIER
 from aiodata.distribute.feed import Feed
 from aiodata.distribute.launching import allows_replays, launch, shifting
 from aiodata.distribute.protocol import TO_THE_END, Checkpoint, Reply, is_pickled
@@ -55,6 +56,8 @@ class _DistributedStage(BufferedStage):
         placed.warn()
         refuse_keys(node)
         _warn_of_repeated_maps(placed)
+        if node.division.advice:
+            advise(node.division.advice)
         self._replays = allows_replays(node) and not (context.handlers or shifting(placed.plan))
         self._seed: int = saved.get("seed", mix(context.entropy["all"] ^ node.key % 2**64))
         self._given: int = saved.get("given", 0)
@@ -295,7 +298,7 @@ def _warn_of_repeated_maps(placed: Placed) -> None:
         if maps and not is_tiny and not any(node.is_parallel for node in maps):
             advise(
                 f"every copy runs {maps[0].place} on all elements, as it comes before the shard. "
-                "Put auto_shard() before it, and stages such as take after distribute"
+                + SHARD_EARLIER
             )
 
 

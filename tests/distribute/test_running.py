@@ -384,3 +384,9 @@ def test_what_the_workers_skip_is_logged_here(caplog):
     assert len(list(inverses)) == 6
     (message,) = caplog.messages
     assert "skipped an element after ZeroDivisionError" in message
+
+
+def test_a_map_before_the_shard_that_leaves_one_core_is_pointed_out():
+    ds = Dataset.range(64).map(lambda x: -x).auto_shard(1, 0).distribute()
+    with pytest.warns(aiodata.AiodataWarning, match="uses one core.*Put auto_shard"):
+        assert list(ds) == [-x for x in range(64)]
