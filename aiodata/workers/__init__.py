@@ -1,9 +1,11 @@
 """Worker processes on this machine, each with a two-way connection. Nothing here knows of plans.
 
     shipment = Shipment(scale)  # the user's code: pickled once, for any number of workers
-    async with Worker(serve, shipment, threads=threads_each(4)) as worker:
-        await worker.connection.send(np.arange(3))
-        print(await worker.connection.receive())
+    worker = Worker(serve, shipment, threads=threads_each(4))
+    await in_thread(worker.start)
+    await worker.connection.send(np.arange(3))
+    print(await worker.connection.receive())
+    await in_thread(worker.stop)
     shipment.close()
 
     def serve(connection, shipment):  # in the worker; it may also be async

@@ -157,11 +157,6 @@ class Connection:
         return self._arrived.popleft().result()
 
     @property
-    def waiting(self) -> int:
-        """How many messages have been read, so that `receive` gives them without a wait."""
-        return len(self._arrived)
-
-    @property
     def has_ended(self) -> bool:
         """Tells the end from a message that could not be unpickled."""
         return self._ending is not None and not self._arrived

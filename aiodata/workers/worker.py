@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent import futures
-from typing import Any, Self
+from typing import Any
 
 import anyio
 
@@ -26,7 +26,7 @@ _DYING_SECONDS = 0.5
 class Worker:
     """Calls `fn(connection, shipment, *args)` in a process, on uvloop if it is async.
 
-    `async with` starts and stops it. `connection.receive` reports how it ends: by returning, by
+    Call `start`, and then `stop`. `connection.receive` reports how it ends: by returning, by
     raising, or by dying. Its libraries use at most `threads` threads. It sees the environment,
     folder and `sys.path` of the moment that it starts, ignores Ctrl-C, and ends with this process.
     Random generators that its modules hold draw other numbers than in any other worker.
@@ -43,23 +43,6 @@ class Worker:
         self._process: Process | None = None
         self._is_stopped = False
         self._lifetime = threading.Lock()
-
-    async def __aenter__(self) -> Self:
-        try:
-            await anyio.to_thread.run_sync(self.start)
-        except BaseException:
-            await self.__aexit__()
-            raise
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(self.stop)
-
-    @property
-    def pid(self) -> int | None:
-        """None until the process exists, and after `stop`."""
-        return process.pid if (process := self._process) else None
 
     def start(self) -> None:
         """Does not wait until the function runs: messages can be sent at once. May block."""
@@ -83,11 +66,6 @@ class Worker:
                     _send(job, process, theirs, files)
                 undoing.pop_all()
             self.connection, self._process = connection, process
-
-    def kill(self) -> None:
-        """Does not wait. Any thread may call it at any time. `stop` must follow."""
-        if (process := self._process) is not None:
-            process.kill()
 
     def stop(self, patience: float = _PATIENCE_SECONDS) -> None:
         """Ends the connection, and frees its memory. No task may be waiting on it. May block.

@@ -11,7 +11,7 @@ import pytest
 from aiodata.elements.allocator import allocating_with, placed_stack
 from aiodata.workers import memory
 from aiodata.workers.shipment import Shipment
-from aiodata.workers.worker import Worker
+from support.workers import Worker
 
 pytestmark = pytest.mark.skipif(not memory.IS_AVAILABLE, reason="needs Linux")
 

@@ -8,7 +8,7 @@ import pytest
 
 from aiodata.workers import processes
 from aiodata.workers.shipment import Shipment
-from aiodata.workers.worker import Worker
+from support.workers import Worker
 
 pytestmark = pytest.mark.skipif(not processes.USES_TEMPLATE, reason="needs Linux")
 

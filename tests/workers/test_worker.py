@@ -14,8 +14,8 @@ import pytest
 from aiodata.workers import cores, memory, processes
 from aiodata.workers.errors import ConnectionClosed, WorkerDied
 from aiodata.workers.shipment import Shipment
-from aiodata.workers.worker import Worker
 from support.loops import on_every_loop
+from support.workers import Worker
 
 linux = pytest.mark.skipif(not processes.USES_TEMPLATE, reason="needs a template")
 
@@ -90,7 +90,7 @@ async def test_posted_messages_arrive_in_one_read():
 
     async with Worker(burst, Shipment(None), 100) as worker:
         assert await worker.connection.receive() == 0
-        assert worker.connection.waiting == 99
+        assert worker.waiting == 99
 
 
 @on_every_loop
