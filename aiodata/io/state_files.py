@@ -21,7 +21,7 @@ def save_checkpoint(
     """
     if not isinstance(state, bytes):
         raise TypeError(f"state must be the bytes that checkpoint() gives, got {state!r}")
-    folder, name = folder_of(os.fsdecode(path), storage_options)
+    folder, name = folder_of(_located(path), storage_options)
     try:
         run_blocking(folder.put(name, state))
     finally:
@@ -36,8 +36,14 @@ def load_checkpoint(
     >>> load_checkpoint("no-such-file") is None
     True
     """
-    folder, name = folder_of(os.fsdecode(path), storage_options)
+    folder, name = folder_of(_located(path), storage_options)
     try:
         return run_blocking(folder.get(name))
     finally:
         run_blocking(folder.close())
+
+
+def _located(path: str | os.PathLike[str]) -> str:
+    """As for the readers, "~" is the home folder, unless a file has that very name."""
+    name = os.fsdecode(path)
+    return name if os.path.exists(name) else os.path.expanduser(name)
