@@ -1,7 +1,9 @@
 """The exceptions and the warning that aiodata raises, and what it says of other exceptions."""
 
 import errno
+import importlib
 import re
+from typing import Any
 
 from aiodata.urls import redacted, redacted_text
 
@@ -95,3 +97,12 @@ def message_of(error: BaseException) -> str:
 def safe_text(text: str) -> str:
     """Text of unknown origin, without the secrets of the URLs and headers in it."""
     return redacted_text(_HEADERS.sub(r"\1\2***", text))
+
+
+def import_extra(module: str, purpose: str, package: str | None = None) -> Any:
+    """Imports an optional library, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = package or module.partition(".")[0]
+        raise ImportError(f"{purpose} needs {package}: pip install {package}") from error

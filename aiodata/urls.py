@@ -1,11 +1,12 @@
 """Telling URLs from paths, and keeping their secrets out of whatever is stored or shown."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 StorageOptions = Mapping[str, Any] | None
 
+_REQUESTS_AT_ONCE = 32
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 _CHAIN = re.compile(r"(.*?://(?:[^/]*:[^/]*@|\[[0-9A-Fa-f:]+\])?)(.*?)((?:::.*://.*)?)", re.DOTALL)
 _LINK = re.compile(r"::(?=[\w+.-]+://)")
@@ -32,6 +33,18 @@ _TOKEN = re.compile(r"[?&][\w.-]*(?:token|jwt)[\w.-]*=([^&]*)", re.IGNORECASE)
 
 def is_url(path: str) -> bool:
     return "://" in path and _URL.match(path) is not None
+
+
+def for_each_file(
+    look: Callable[[Any], Any], items: Iterable[Any], paths: Iterable[str]
+) -> list[Any]:
+    """Blocks. Many at once if one of the `paths` that they stand for is remote."""
+    if not any(map(is_url, paths)):
+        return list(map(look, items))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(look, items))
 
 
 def is_http(url: str) -> bool:

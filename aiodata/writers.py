@@ -12,7 +12,7 @@ from aiodata.dataset import Dataset
 from aiodata.engine.running.consume import Readable, plan_of
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.extras import import_extra
+from aiodata.errors import import_extra
 from aiodata.formats.base.encoder import PartEncoder
 from aiodata.io.writing.consuming import Roll, write, write_set
 from aiodata.io.writing.files import Target

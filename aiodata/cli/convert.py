@@ -12,7 +12,7 @@ from aiodata import writers
 from aiodata.cli.inputs import TABLES, WRITABLE, Inputs, split_name
 from aiodata.cli.records import changes
 from aiodata.cli.terminal import UsageError, progress_bar, shows_progress
-from aiodata.extras import import_extra
+from aiodata.errors import import_extra
 from aiodata.formats.base.compression import codec_of_name
 from aiodata.plan.text import printable
 

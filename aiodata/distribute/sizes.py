@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
@@ -11,11 +10,10 @@ from aiodata.io.reading.stage import Read
 from aiodata.plan.node import Trait
 from aiodata.plan.tree import find
 from aiodata.storage.files import open_stream
-from aiodata.urls import is_url
+from aiodata.urls import for_each_file, is_url
 
 _MOST_LOOKED_AT = 1024  # with more files, shares even out by themselves
 _USUAL_BYTES = 1 << 30
-_REQUESTS_AT_ONCE = 32
 _LEFT_TO_THE_READER = (FileNotFoundError, IsADirectoryError)
 
 
@@ -37,12 +35,8 @@ class Sizes:
         if len(paths) > _MOST_LOOKED_AT:
             return [_USUAL_BYTES] * len(paths)
         new = [path for path in paths if path not in self._bytes]
-        options = [reader.storage_options] * len(new)
-        if any(map(is_url, new)):
-            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-                self._bytes.update(zip(new, pool.map(_size, new, options), strict=True))
-        else:
-            self._bytes.update(zip(new, map(_size, new, options), strict=True))
+        sizes = for_each_file(lambda path: _size(path, reader.storage_options), new, new)
+        self._bytes.update(zip(new, sizes, strict=True))
         return [self._bytes[path] for path in paths]
 
     def parts(self, reader: Read, paths: Sequence[str]) -> int:

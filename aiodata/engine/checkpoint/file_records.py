@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from aiodata.errors import CheckpointError
-from aiodata.urls import redacted, without_signature
+from aiodata.urls import for_each_file, redacted, without_signature
 
 _MOST_NAMES = 64  # a longer list is recorded by a digest, and a worker checks only its share
 _MOST_GROUPS = 128
@@ -139,13 +139,7 @@ class ListedFiles:
                 self._known[group] = digest(list(map(self._identity, paths))), stamp
 
         unknown = [group for group in groups if group not in self._known]
-        if "://" not in self._paths[0]:
-            list(map(look, unknown))
-        elif unknown:
-            from concurrent.futures import ThreadPoolExecutor
-
-            with ThreadPoolExecutor(16) as pool:
-                list(pool.map(look, unknown))
+        for_each_file(look, unknown, self._paths[:1])
 
     def _identity(self, path: str) -> str:
         try:

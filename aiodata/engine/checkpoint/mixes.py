@@ -36,11 +36,11 @@ def _carry_over(plan: Node, mix: Mix, checkpoints: list[State]) -> None:
     repeats = any(isinstance(n, Repeat) and mix in walk(n) for n in walk(plan))
     in_one_pass = not repeats and len({each["epoch"] for each in checkpoints}) == 1
     virtual = (n.count for n in walk(plan) if isinstance(n, VirtualShards) and mix in walk(n))
-    has_ended = len(states) < next(virtual, checkpoints[0]["workers"])  # for some shard
     weights = states[0]["weights"]
     earlier = {until: each for state in states for until, each in state.get("earlier", ())}
+    has_ended = len(states) < next(virtual, checkpoints[0]["workers"]) or _THE_END in earlier
     furthest = _THE_END if has_ended else max(state["count"] for state in states)
-    if not is_same and furthest > max(earlier, default=0):
+    if furthest > max(earlier, default=0):  # also for the same weights: new workers forget it
         earlier[furthest] = weights
     if (
         in_one_pass

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
-from aiodata.extras import import_extra
+from aiodata.errors import import_extra
 from aiodata.formats.base.format import DESCRIPTIONS, Content
 from aiodata.formats.tables.format import ForwardSource, TableFile, TableFormat, seeking
 

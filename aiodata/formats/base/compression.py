@@ -6,8 +6,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from aiodata.errors import DataLossError
-from aiodata.extras import import_extra
+from aiodata.errors import DataLossError, import_extra
 from aiodata.formats.base.format import Content, Derived, Format
 
 CODECS = ("gzip", "zlib", "bz2", "xz", "zstd")

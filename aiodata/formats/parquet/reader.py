@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
-from aiodata.extras import import_extra
+from aiodata.errors import import_extra
 from aiodata.formats.base.format import Content
 from aiodata.formats.tables.format import TableFile, TableFormat, seeking
 

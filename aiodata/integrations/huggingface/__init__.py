@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from aiodata.dataset import Dataset
-from aiodata.extras import import_extra
+from aiodata.errors import import_extra
 from aiodata.integrations.huggingface.causal_lm import to_causal_lm
 
 if TYPE_CHECKING:

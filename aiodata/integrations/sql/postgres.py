@@ -13,7 +13,7 @@ from typing import Any
 from uuid import UUID
 
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.extras import import_extra
+from aiodata.errors import import_extra
 from aiodata.integrations.sql.database import (
     Database,
     Rejected,

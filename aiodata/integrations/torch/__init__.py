@@ -1,7 +1,7 @@
 """PyTorch: tensors on a device, a DataLoader's dataset, and ranks that keep in step."""
 
 # ruff: noqa: E402
-from aiodata.extras import import_extra as _import_extra
+from aiodata.errors import import_extra as _import_extra
 
 _import_extra("torch", __name__)
 

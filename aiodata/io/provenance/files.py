@@ -6,7 +6,6 @@ import os
 import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 from aiodata.engine.checkpoint.file_records import stamp_of
 from aiodata.io.provenance.digest import installed_folders
 from aiodata.storage.files import identity, open_stream
-from aiodata.urls import StorageOptions, is_url, redacted
+from aiodata.urls import StorageOptions, for_each_file, is_url, redacted
 
 _SMALL_BYTES = 1 << 20
 _HASHED_BYTES = 256 << 20  # for one result; further files count by their size and their time
@@ -51,7 +50,7 @@ def marks_of(files: Mapping[str, StorageOptions], *, small_too: bool = False) ->
             left -= size
         return Mark(redacted(path), stamp, _content(path, files[path], hashes))
 
-    return _for_each(mark, files)
+    return for_each_file(mark, files, files)
 
 
 def first_change(marks: Iterable[Mark], urls: Mapping[str, StorageOptions]) -> str | None:
@@ -68,14 +67,7 @@ def first_change(marks: Iterable[Mark], urls: Mapping[str, StorageOptions]) -> s
         same = _content(path, urls.get(path), mark.is_exact) == mark.content
         return None if same else f"{name} has changed"
 
-    return next(filter(None, _for_each(change, by_name)), None)
-
-
-def _for_each(look: Any, paths: Iterable[str]) -> list[Any]:
-    if not any(map(is_url, paths)):
-        return list(map(look, paths))
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(look, paths))
+    return next(filter(None, for_each_file(change, by_name, by_name)), None)
 
 
 def _size(path: str) -> int:

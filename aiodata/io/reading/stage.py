@@ -134,9 +134,6 @@ class _ReadStage(Stage):
         is_here = any(row is element for rows in held if type(rows) is list for row in rows)
         return redacted(file.path) if is_here else None
 
-    def at_hand(self, want: int) -> Chunk:
-        return self._outputs(self.files[0], self.files[0].take(want)) if self.files else []
-
     def _outputs(self, file: OpenFile, records: Sequence[Any]) -> Chunk:
         chunk = cast("Chunk", records) if self.node.columnar else as_rows(records)
         self._last_chunk = chunk

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiodata.arguments import NO_EFFECT
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.extras import import_extra
+from aiodata.errors import import_extra
 from aiodata.formats.base.encoder import as_table_rows
 from aiodata.io.tables.footers import template_of
 from aiodata.plan.node import Node

@@ -14,7 +14,7 @@ from aiodata.arguments import NO_EFFECT
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, runs
 from aiodata.engine.stages.lookup import FileList, RowsStage
-from aiodata.extras import import_extra
+from aiodata.errors import import_extra
 from aiodata.formats.tables.format import TableFormat
 from aiodata.io.reading.stage import Read
 from aiodata.plan.node import Node, Trait, plan_node

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.extras import import_extra
+from aiodata.errors import import_extra
 from aiodata.storage.remote import stores
 from aiodata.storage.remote.retrying import Attempts, split_options
 from aiodata.storage.remote.stores.base import Reader, Store

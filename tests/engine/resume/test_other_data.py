@@ -93,6 +93,20 @@ async def test_weights_change_twice_wherever_the_workers_are(counts, virtual):
     assert sorted(found) == [*range(200), *range(1000, 1200)]
 
 
+async def test_weights_change_after_the_workers_have():
+    def share(weights, workers, index):
+        sources = {"a": Dataset.range(50), "b": Dataset.range(50, 100)}
+        return Dataset.mix(sources, weights).auto_shard(workers, index)
+
+    same = {"a": 1, "b": 1}
+    (far, far_state), (near, near_state) = [
+        await saved_after(share(same, 2, index), count) for index, count in enumerate((30, 2))
+    ]
+    async with share(same, 1, 0).open(resume=[far_state, near_state]) as it:
+        state = await it.checkpoint()
+    assert sorted(far + near + await rest(share({"a": 9, "b": 1}, 1, 0), state)) == [*range(100)]
+
+
 async def test_work_taken_over_from_another_worker_keeps_its_progress_by_position():
     def groups(workers, index):
         prompts = Dataset.range(6).auto_shard(workers, index, virtual_shards=2)
