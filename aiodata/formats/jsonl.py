@@ -41,7 +41,7 @@ MAX_DEPTH = 256
 
 # With few values alive at once, they stay in the cache and the garbage collector stays asleep.
 # A little under the largest AUTOTUNE buffer, so that a run is handed over whole.
-_RUN_LINES = 240
+_RUN_LINES = 250
 _FIRST_RUN_BYTES = 16 << 10
 _LONGEST_RUN_BYTES = 256 << 10
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)

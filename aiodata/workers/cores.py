@@ -5,7 +5,6 @@ import functools
 import math
 import os
 import sys
-from pathlib import Path
 
 # torch, OpenBLAS, MKL, NumExpr and Arrow fall back on the first.
 _THREAD_COUNTS = (
@@ -15,10 +14,15 @@ _THREAD_COUNTS = (
     "OPENCV_FOR_THREADS_NUM",
     "POLARS_MAX_THREADS",
 )
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP = "/sys/fs/cgroup"
 # A container's CPU time in each period, and that period: version 2 of cgroups, then version 1.
 _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 _MEMORY_FILES = ("memory.max", "memory/memory.limit_in_bytes")
+
+
+def _setting(name: str) -> bytes:
+    with open(os.path.join(_CGROUP, name), "rb") as file:  # pathlib takes 3 ms to import
+        return file.read()
 
 
 def _visible_cores() -> int:
@@ -32,7 +36,7 @@ def _machine_cores() -> int:
     cores = os.cpu_count() or 1
     for names in _QUOTA_FILES:
         with contextlib.suppress(OSError, ValueError):  # no such file, or "max" for no limit
-            quota, period = (int(n) for name in names for n in (_CGROUP / name).read_text().split())
+            quota, period = (int(n) for name in names for n in _setting(name).split())
             if quota > 0:
                 return min(cores, math.ceil(quota / period))
     return cores
@@ -46,7 +50,7 @@ def machine_memory() -> int:
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for name in _MEMORY_FILES:
         with contextlib.suppress(OSError, ValueError):
-            limits.append(int((_CGROUP / name).read_text()))
+            limits.append(int(_setting(name)))
     return min(limits)
 
 

@@ -9,7 +9,7 @@ from aiodata.workers.cores import machine_memory, usable_cores
 
 _OF_MEMORY = 4  # by default, the buffers of all ranks take at most this part
 _FIRST_CAPACITY = 2
-_MOST_ELEMENTS = 256  # more saves few hand-offs, and keeps the garbage collector busy
+MOST_ELEMENTS = 256  # more saves few hand-offs, and keeps the garbage collector busy
 
 
 class Budget:
@@ -59,7 +59,7 @@ class TunedCapacity:
 
     def grow(self) -> None:
         if self._budget.tuning and self() == self._size:
-            self._size = min(2 * self._size, _MOST_ELEMENTS)
+            self._size = min(2 * self._size, MOST_ELEMENTS)
         self._meter.settings["buffer_size"] = self._size
 
     def release(self) -> None:

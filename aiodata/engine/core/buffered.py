@@ -8,7 +8,7 @@ import anyio
 import anyio.lowlevel
 
 from aiodata.arguments import AUTOTUNE
-from aiodata.engine.core.budget import TunedCapacity
+from aiodata.engine.core.budget import MOST_ELEMENTS, TunedCapacity
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunks, Stage, runs
@@ -152,9 +152,11 @@ class RelayStage(BufferedStage):
                 if channel.misses > misses and not self._outgrows_cpu_cache():
                     self.tuned.grow()
                 misses = channel.misses
+            is_awaited = bool(channel.readable.waiters)
             self.put(chunk)
             del chunk  # a delivered element must not be kept alive while this waits
-            if len(channel.items) == self._half:
+            held = len(channel.items)
+            if held == self._half or (is_awaited and room == MOST_ELEMENTS < 2 * held):
                 # A waiting reader makes room now. Filling the last of it takes ever shorter reads.
                 await anyio.lowlevel.checkpoint()
 
