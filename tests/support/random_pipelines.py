@@ -341,7 +341,8 @@ class Recipe:
     @property
     def splits_what_changes(self):
         """Refused: a split by position, after a step whose positions differ between epochs."""
-        names = [self.source, *(name for name, _ in self.before + self.after)]
+        steps = (*self.before, ("the shard", 0), *self.after)
+        names = [self.source, *(name for name, _ in steps)]
         changing = ("shuffle", "permut", "sample", "random", "unseeded", "unordered", "timed")
         splits = [index for index, name in enumerate(names) if name == "split"]
         return any(
