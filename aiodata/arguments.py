@@ -124,3 +124,7 @@ def names(name: str, value: Any) -> tuple[str, ...] | None:
     if not given or len(set(given)) != len(given):
         raise ValueError(f"{name} must hold one or more names, all different, got {value!r}")
     return given
+
+
+def shown(size: int | None) -> int | str | None:
+    return "AUTOTUNE" if size == AUTOTUNE else size

@@ -330,7 +330,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.choose_from_datasets(sources, Dataset.from_iterable([1, 0, 1])))
         ['x', 'a', 'y']
         """
-        from aiodata.engine.stages.joins import Choose
+        from aiodata.engine.stages.turns import Choose
 
         inputs = (*_nodes(datasets), *_nodes([choice_dataset], "choice_dataset"))
         stops = check.flag("stop_on_empty_dataset", stop_on_empty_dataset)
@@ -351,7 +351,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> sorted(Dataset.sample_from_datasets(sources, [0.9, 0.1], seed=0))
         [0, 1, 10, 11]
         """
-        from aiodata.engine.stages.joins import Sample
+        from aiodata.engine.stages.turns import Sample
 
         nodes = _nodes(datasets)
         shares = check.weights("weights", [1.0] * len(nodes) if weights is None else weights)

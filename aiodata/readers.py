@@ -374,6 +374,8 @@ def _read(
     arguments.integer("max_record_bytes", file_format.max_record_bytes, 1)
     compression = check_compression(compression)
     reads = arguments.parallelism(num_parallel_reads, "num_parallel_reads")
+    if not isinstance(partitioning, Mapping):
+        arguments.choice("partitioning", partitioning, ("infer", "hive", None))
     given = files._node if isinstance(files, Dataset) else files
     if arguments.flag("follow", follow):
         from aiodata.io.reading.following import followed

@@ -5,7 +5,7 @@ from dataclasses import field
 from functools import cached_property
 from typing import Any
 
-from aiodata.arguments import AUTOTUNE, NO_EFFECT
+from aiodata.arguments import AUTOTUNE, NO_EFFECT, shown
 from aiodata.distribute import division as divisions
 from aiodata.distribute.division import Divider, Division, virtual_share, with_drawn_seeds
 from aiodata.distribute.sizes import Sizes
@@ -126,7 +126,7 @@ class Copies(Node):
     def tuning(self) -> Mapping[str, Any]:
         ranks = [f"{index} of {count}" for count, index in self.worker_shares() if count > 1]
         return {
-            "num_workers": "AUTOTUNE" if self.workers == AUTOTUNE else self.workers,
+            "num_workers": shown(self.workers),
             "shards": self.division.count if "division" in vars(self) else self.shards,
             "rank": ", ".join(ranks) or None,
             "deterministic": False if self.deterministic is False else None,

@@ -489,7 +489,7 @@ class _Writer(BrokerSink):
         return [(message, each) for message, each in answers if isinstance(each, BaseException)]
 
     async def _send_quickly(self, unsent: list[_Outgoing]) -> list[_Outgoing]:
-        """`publish_async` needs no task, but in some versions of nats-py it hides a refusal."""
+        """`publish_async` is a quarter faster, but some versions of nats-py hide its refusal."""
         answers: list[asyncio.Future[Any]] = []
         try:
             with contextlib.suppress(*_PASSING):

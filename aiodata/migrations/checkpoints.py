@@ -37,6 +37,11 @@ def _file_record(files: Sequence[tuple[str, str, str | None]], digest: Digest) -
     return len(paths), "", b"", paths, 1, 0, 1, contents, stamps
 
 
+def unused_draws(state: Mapping[str, Any]) -> int:
+    """`sample_from_datasets` counted the draw of a choice that it had yet to follow."""
+    return int(state.get("choice") is not None)
+
+
 def manifest_from_version_1(
     manifest: dict[str, Any], encode_state: Callable[..., bytes]
 ) -> dict[str, Any]:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from aiodata import arguments
 from aiodata.codec import values
 from aiodata.contract import Operator
@@ -16,7 +14,7 @@ from aiodata.elements.padding import pad_and_stack
 from aiodata.elements.stacking import stack
 from aiodata.elements.structure import IMMUTABLE
 from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Pass, Trait, plan_node
+from aiodata.plan.node import Node, Pass, Trait, plan_node, regrouped_cardinality
 from aiodata.plan.nodes.batch import checked_cost
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.interleave import FlatMap
@@ -78,7 +76,7 @@ class _Grouping(Operator[Any, Any]):
         return then(key, lambda key: self.sort(key, element))
 
     def sort(self, key: Any, element: Any) -> Any:
-        key = key.item() if isinstance(key, np.generic) else key
+        key = key.item() if getattr(key, "ndim", None) == 0 else key  # tensors hash by address
         if key in self.groups:
             return self.add(key, element)
         return then(self.node.size_of(key), lambda size: self.begin(key, size, element))
@@ -195,8 +193,7 @@ class _SortByCost(Seeded, OperatorNode):
     cost_of: Function
 
     def cardinality(self) -> int:
-        size = self.input.cardinality()
-        return size if size in (0, INFINITE) else UNKNOWN
+        return regrouped_cardinality(self.input)
 
     def arguments(self) -> Mapping[str, Any]:
         return {"batch_size": self.budget, "sort_window": self.window, "seed": self.seed}

@@ -76,29 +76,26 @@ class _SplitByPosition(Choosing, OperatorNode):
         return len(self.bounds(size)) if size >= 0 else UNKNOWN
 
     def chosen(self, count: int) -> Sequence[int]:
-        own, permutation = self.bounds(count), Permutation(count, [_hash(self.seed, "position")])
-        found = [np.empty(0, np.intp)]
-        for start in range(0, count, _STEP):
-            ranks = permutation.of_array(np.arange(start, min(start + _STEP, count)))
-            found.append(start + np.flatnonzero((ranks >= own.start) & (ranks < own.stop)))
-        return _table(np.concatenate(found))
+        splitting, every = _Splitting(self, count), range(count)
+        found = [at + splitting.places_in(every[at : at + _STEP]) for at in every[::_STEP]]
+        return _table(np.concatenate([np.empty(0, np.intp), *found]))
 
     def indexed(self) -> Node:
         """The members stay those of the other parts, which may never learn the length."""
         rows = self.input.indexed()
         if (size := rows.cardinality()) < 0 or self.input.cardinality() >= 0:
             return self.over(rows)
-        own = _Splitting(self).places_in(range(size))
+        own = _Splitting(self, UNKNOWN).places_in(range(size))
         return looked_up(rows, self.choice(*positions(len(own)), size, _table(own)))
 
     def operator(self, context: Pass) -> Counting:
         _check_steady(self.input)  # again, since options may have given up the order
-        return _Splitting(self)
+        return _Splitting(self, self.input.cardinality())
 
 
 class _Splitting(Counting):
-    def __init__(self, node: _SplitByPosition) -> None:
-        size, self.salt = node.input.cardinality(), _hash(node.seed, "position")
+    def __init__(self, node: _SplitByPosition, size: int) -> None:
+        self.salt = _hash(node.seed, "position")
         self.permutation = Permutation(size, [self.salt]) if 0 <= size < 2**62 else None
         self.own = node.bounds(_SCALE if self.permutation is None else size)
 

@@ -266,6 +266,12 @@ class Pass(Protocol):
         """The node's own saved state; empty on a fresh start."""
 
 
+def regrouped_cardinality(node: Node) -> int:
+    """Of groups whose sizes depend on the elements of `node`."""
+    size = node.cardinality()
+    return size if size in (0, INFINITE) else UNKNOWN
+
+
 def total_cardinality(nodes: Iterable[Node]) -> int:
     sizes = [node.cardinality() for node in nodes]
     return INFINITE if INFINITE in sizes else UNKNOWN if UNKNOWN in sizes else sum(sizes)

@@ -200,6 +200,13 @@ async def test_batches_are_acknowledged_only_once_finished(device):
     assert acked == [0, 1]
 
 
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+def test_elements_are_grouped_by_the_value_of_a_key_that_is_an_array(library):
+    scalar = torch.tensor if library == "torch" else np.array
+    ds = Dataset.range(4).group_by_window(lambda x: scalar(x % 2), lambda _, ds: ds.batch(2), 2)
+    assert [batch.tolist() for batch in ds] == [[0, 2], [1, 3]]
+
+
 def test_sparse_tensors_pass_through_a_map():
     ds = Dataset.from_sequence([{"x": torch.eye(2).to_sparse()}] * 2).map(
         lambda row: {"x": row["x"]}

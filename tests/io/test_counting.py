@@ -95,3 +95,8 @@ async def test_a_drain_may_end_a_declared_length_early():
         await anext(it)
         it.drain()
         assert len([element async for element in it]) < 10**6 - 1
+
+
+@pytest.mark.parametrize(("workers", "expected"), [(1, 40), (2, 35)])
+async def test_each_virtual_shard_counts_its_own_files(rows, workers, expected):
+    assert await rows.auto_shard(workers, 0, virtual_shards=4).count() == expected

@@ -195,6 +195,18 @@ def test_a_folder_that_is_found_late_does_not_lose_its_partitions(root, kind):
     assert list(read(kind, names, partitioning="hive")) == [{"x": "a", "n": "1", "spam": False}]
 
 
+def test_names_in_bytes_have_their_partitions(tmp_path):
+    put(path := f"{tmp_path}/n=1/a.jsonl", {"x": ["a"]})
+    names = Dataset.from_sequence([path.encode()])
+    assert list(aiodata.read_jsonl(names, partitioning="hive")) == [{"x": "a", "n": 1}]
+
+
+@pytest.mark.parametrize("follow", [False, True])
+def test_an_unknown_partitioning_is_refused(tmp_path, follow):
+    with pytest.raises(ValueError, match="partitioning must be"):
+        aiodata.read_jsonl(tmp_path, partitioning="none", follow=follow)
+
+
 # Files that differ.
 
 

@@ -11,6 +11,5 @@ from aiodata.engine.stages import (  # noqa: F401
     repeat,
     replay,
     shard,
-    turns,
     virtual,
 )

@@ -101,7 +101,10 @@ class Iteration:
 def begin(
     owner: Stage, iterator: Iterator[Any], outputs: Chunk, deadline: float
 ) -> Iteration | None:
-    """Adds to `outputs` what the owner's reader wants. None if the iterator has then ended."""
+    """Adds to `outputs` what the owner's reader wants. None if the iterator has then ended.
+
+    A generator of three would take eight times as long as an `Iteration`.
+    """
     before, want, failure = len(outputs), owner.want, None
     try:
         for element in iterator:

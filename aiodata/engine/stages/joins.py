@@ -1,4 +1,4 @@
-"""Several inputs: concatenate and zip, in order or by position, and the nodes of the choices."""
+"""Several inputs: concatenate and zip, in order or by position."""
 
 from bisect import bisect_right
 from collections import deque
@@ -16,7 +16,6 @@ from aiodata.engine.tasks.channel import Channel, pop_many
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node, total_cardinality
 from aiodata.plan.nodes.shard import shard_identity
 from aiodata.plan.random_access import Asked, Gather, Joining, Numbering
-from aiodata.plan.seeds import Seeded
 from aiodata.plan.tree import find, is_self_contained, walk
 
 _LONG_CHAIN = 16
@@ -269,36 +268,3 @@ def _reshard_gather(node: Gather, resharder: Resharder) -> None:
     counts = [state["given"] for state in resharder.states(node) if state]
     resharder.new.states[node.key] = {"given": max(counts, default=0)}
     resharder.visit(node.input)
-
-
-@plan_node
-class Choose(Node):
-    """The last input gives the choices."""
-
-    kind = "choose_from_datasets"
-    declares = Trait.POSITIONAL
-    stop_on_empty: bool
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"datasets": len(self.inputs) - 1, "stop_on_empty_dataset": self.stop_on_empty}
-
-
-@plan_node
-class Sample(Seeded):
-    kind = "sample_from_datasets"
-    declares = Trait.PASSES_COLUMNS
-    weights: tuple[float, ...]
-    stop_on_empty: bool
-
-    def traits(self) -> Trait:
-        return super().traits() | (Trait.POSITIONAL if self.stop_on_empty else Trait.NONE)
-
-    def cardinality(self) -> int:
-        return UNKNOWN if self.stop_on_empty else total_cardinality(self.inputs)
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {
-            "weights": self.weights,
-            "seed": self.seed,
-            "stop_on_empty_dataset": self.stop_on_empty,
-        }

@@ -114,7 +114,7 @@ def _spread(count: int) -> range:
     return range(0, count, count // _SAMPLED_ITEMS + 1)
 
 
-def items(data: Sequence[Any], kind: type[Items] = Items, name: str | None = None) -> Items:
+def items(data: Any, kind: type[Items] = Items, name: str | None = None) -> Items:
     origin = user_line()
     return kind(inputs=positions(len(data), origin), data=data, name=name, origin=origin)
 

@@ -103,6 +103,9 @@ def save_unsigned(reader: Stage, save: Callable[[Snapshot], None], snapshot: Sna
 
     The reader's own state also holds what it has read, which must stay as it is.
     """
+    if not may_hold_signatures(reader):
+        save(snapshot)
+        return
     part = Snapshot(allow_pickle=snapshot.allow_pickle, copies=snapshot.copies)
     save(part)
     snapshot.states[reader.node.key] = part.states.pop(reader.node.key)

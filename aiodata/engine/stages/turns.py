@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, cast
@@ -14,10 +14,11 @@ from aiodata.elements.columns.block import joined, taken
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Saver, Stage, runs
-from aiodata.engine.stages.joins import Choose, JoiningStage, Sample
+from aiodata.engine.stages.joins import JoiningStage
 from aiodata.engine.tasks.channel import pop_many
-from aiodata.plan.node import Node, State, Trait
-from aiodata.plan.seeds import Draws
+from aiodata.migrations.checkpoints import unused_draws
+from aiodata.plan.node import UNKNOWN, Node, State, Trait, plan_node, total_cardinality
+from aiodata.plan.seeds import Draws, Seeded
 from aiodata.plan.tree import find
 
 
@@ -117,6 +118,18 @@ class PlanningStage(TurnTakingStage):
                     return
 
 
+@plan_node
+class Choose(Node):
+    """The last input gives the choices."""
+
+    kind = "choose_from_datasets"
+    declares = Trait.POSITIONAL
+    stop_on_empty: bool
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"datasets": len(self.inputs) - 1, "stop_on_empty_dataset": self.stop_on_empty}
+
+
 @runs(Choose)
 class _ChooseStage(PlanningStage):
     node: Choose
@@ -164,6 +177,27 @@ class _ChooseStage(PlanningStage):
         return {"exhausted": sorted(self.exhausted)}
 
 
+@plan_node
+class Sample(Seeded):
+    kind = "sample_from_datasets"
+    declares = Trait.PASSES_COLUMNS
+    weights: tuple[float, ...]
+    stop_on_empty: bool
+
+    def traits(self) -> Trait:
+        return super().traits() | (Trait.POSITIONAL if self.stop_on_empty else Trait.NONE)
+
+    def cardinality(self) -> int:
+        return UNKNOWN if self.stop_on_empty else total_cardinality(self.inputs)
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {
+            "weights": self.weights,
+            "seed": self.seed,
+            "stop_on_empty_dataset": self.stop_on_empty,
+        }
+
+
 @runs(Sample)
 class _SampleStage(PlanningStage):
     node: Sample
@@ -172,7 +206,7 @@ class _SampleStage(PlanningStage):
         super().__init__(node, context)
         state = context.state(node)
         self.draws = Draws(node, context)
-        self.draws.count -= state.get("choice") is not None  # it is drawn again
+        self.draws.count -= unused_draws(state)
         self.open: list[int] = list(state.get("open", range(len(node.inputs))))
         self._bounds: list[float] = []
 

@@ -62,6 +62,10 @@ def codec_of_name(path: str) -> str | None:
     return _EXTENSIONS.get(match[1].lower()) if match else None
 
 
+def is_uncompressed(raw: Content, compression: str | None, file_format: Format) -> bool:
+    return decompressed(raw, compression, file_format) is raw
+
+
 def decompressed(raw: Content, compression: str | None, file_format: Format) -> Content:
     """Return the content of `raw` with its compression, if it has any, undone."""
     if compression is None:

@@ -23,7 +23,6 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Stage, runs
 from aiodata.engine.stages.lookup import GatherStage, Indexed, Items, items
 from aiodata.plan.node import Node, Trait
-from aiodata.plan.nodes.numbers import positions
 
 _MOST_ROWS = 128  # to make in one go, on the loop
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -73,7 +72,7 @@ def table_rows(ds: datasets.Dataset, name: str | None) -> Node:
     ds = copy.copy(ds)  # set_format changes a dataset in place
     if _has_plain_rows(ds):
         return items(ds, _PlainRows, name)
-    return _SingleRows(inputs=positions(len(ds)), data=_OneAtATime(ds), name=name)
+    return items(_OneAtATime(ds), _SingleRows, name)
 
 
 def is_plain(feature: Any) -> bool:

@@ -209,7 +209,7 @@ class Postgres(Database):
         await self._connection.copy_to_table(source=memoryview(text.encode()), **where)
 
     def _can_be_binary(self, rows: Rows) -> bool:
-        """asyncpg would cut 1.5 down to 1, and take a naive time for a local one."""
+        """That is 5x as fast. But asyncpg would cut 1.5 to 1, and take a naive time as local."""
         for name in rows.names:
             kind, cells = self._types[name], rows.column(name)
             if (

@@ -16,7 +16,7 @@ from aiodata.elements.columns.block import as_rows
 from aiodata.elements.keys import fingerprint
 from aiodata.engine.driver.sources import from_source
 from aiodata.errors import DataLossError
-from aiodata.formats.base.compression import decompressed
+from aiodata.formats.base.compression import is_uncompressed
 from aiodata.formats.base.format import (
     END,
     Block,
@@ -246,7 +246,7 @@ class Follower(Source[Any]):
             whole = partial(_Prefix, file, size, may_go_on=False)
             content = partial(Content, path=known.path, block_bytes=4096)
             raw = content(whole())
-            is_plain = decompressed(raw, self._compression, self._format) is raw
+            is_plain = is_uncompressed(raw, self._compression, self._format)
             is_begun, length = known.position not in (None, END), known.mark[0]
             if inode != known.stamp[0] or (
                 is_begun and is_plain and mark_of(content(whole()), length) != known.mark

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from aiodata import arguments
 from aiodata.engine.stages.lookup import FileList, Items, file_list, listed_texts
 from aiodata.formats.base.format import Format
 from aiodata.formats.base.rows import Partitions, RowFormat, declared_types, partition_types
@@ -46,7 +45,7 @@ def reader_input(
     found: Partitions = ()
     if isinstance(partitioning, Mapping):
         found = tuple((dict(partition_types(below)) | declared_types(partitioning)).items())
-    elif arguments.choice("partitioning", partitioning, ("infer", "hive", None)) == "infer":
+    elif partitioning == "infer":
         found = partition_types(below)
     elif partitioning == "hive":
         given = given_names(files)
@@ -129,7 +128,7 @@ def given_names(names: Node, unless: Trait = Trait.NONE) -> list[str] | None:
         names = names.input
     if not isinstance(names, Items) or type(names) not in (Items, FileList):
         return None
-    return [os.fsdecode(name) for name in names.data if isinstance(name, str | os.PathLike)]
+    return [os.fsdecode(name) for name in names.data if isinstance(name, str | bytes | os.PathLike)]
 
 
 class GivenNames:

@@ -18,7 +18,7 @@ from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import ThreadReader, in_thread
 from aiodata.errors import CheckpointError
-from aiodata.formats.base.compression import decompressed
+from aiodata.formats.base.compression import is_uncompressed
 from aiodata.formats.base.format import (
     BLOCK_BYTES,
     END,
@@ -223,7 +223,7 @@ class OpenFile:
         if download is None or not (self.is_small() and download.is_in_memory()):
             return False
         raw = Content(download, self.path)
-        is_plain = decompressed(raw, reading.compression, reading.file_format) is raw
+        is_plain = is_uncompressed(raw, reading.compression, reading.file_format)
         download.seek(0)
         return is_plain
 
@@ -242,7 +242,7 @@ class OpenFile:
             return None
         with closing(open_stream(self.path)) as stream:
             raw = Content(stream, self.path, block_bytes=4096)
-            is_plain = decompressed(raw, reading.compression, reading.file_format) is raw
+            is_plain = is_uncompressed(raw, reading.compression, reading.file_format)
         return reading.file_format.framer(raw, self.start) if is_plain else None
 
     async def _feed(self, framer: Framer, channel: Channel) -> None:

@@ -14,12 +14,11 @@ from aiodata.errors import not_found
 from aiodata.formats.base.compression import decompressed
 from aiodata.formats.base.format import END, Content, Format
 from aiodata.io.reading.names import is_data
-from aiodata.storage.listing.finding import finder_for
+from aiodata.storage.listing.finding import WILDCARD, finder_for
 from aiodata.storage.listing.tables import current_files
 from aiodata.urls import StorageOptions, is_url, redacted
 
 _SAMPLE_BYTES = 1024
-_WILDCARD = re.compile(r"[*?\[]")
 _UNFINISHED = re.compile(r"(\.(tmp|temp|part|partial|filepart|crdownload|swp)|~)$")
 _ROTATED = re.compile(r"(.*?)(?:[.-]\d[\d_.-]*)?(\.(?:gz|zst|xz|bz2))?", re.DOTALL)
 
@@ -49,14 +48,14 @@ class Places:
         for path in given:
             if is_url(path) and not finder_for(path, options).can_list:
                 raise ValueError(f"follow=True needs a place that can be listed: {redacted(path)}")
-            if is_url(path) and not _WILDCARD.search(path):
+            if is_url(path) and not WILDCARD.search(path):
                 self.folders.append(path.rstrip("/") + "/")
             elif os.path.isdir(path := os.path.expanduser(path)):
                 self.folders.append(path)
             else:
                 self._patterns.append(path)
         for pattern in self._patterns:
-            needed = _WILDCARD.split(pattern)[0]
+            needed = WILDCARD.split(pattern)[0]
             if needed != pattern or os.path.splitext(pattern)[1]:  # a log may be yet to come
                 needed = os.path.dirname(needed)
             if not is_url(pattern) and not os.path.exists(needed or os.curdir):

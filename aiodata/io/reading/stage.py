@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, cast
 
-from aiodata.arguments import AUTOTUNE, NO_EFFECT
+from aiodata.arguments import AUTOTUNE, NO_EFFECT, shown
 from aiodata.elements.columns.block import as_rows
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
@@ -19,7 +19,6 @@ from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, Stage, runs
 from aiodata.engine.stages.lookup import FileList
 from aiodata.engine.stages.signing import (
     has_plain_names,
-    may_hold_signatures,
     save_unsigned,
     unsigned,
 )
@@ -30,7 +29,6 @@ from aiodata.io.reading.blockwise import stage as _runs_blocks  # noqa: F401
 from aiodata.io.reading.names import GivenNames, Partitioning, as_path, files_in
 from aiodata.io.reading.open_file import OpenFile, Reading, decode_small
 from aiodata.plan.node import Node, State, Trait, plan_node
-from aiodata.plan.nodes.calls import shown
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.tree import find
 from aiodata.urls import is_url, redacted
@@ -265,10 +263,7 @@ class _ReadStage(Stage):
         self.files.clear()
 
     def save(self, snapshot: Snapshot) -> None:
-        if may_hold_signatures(self):
-            save_unsigned(self, super().save, snapshot)
-        else:
-            super().save(snapshot)
+        save_unsigned(self, super().save, snapshot)
 
     def state(self, snapshot: Snapshot) -> State:
         saved = []

@@ -9,18 +9,17 @@ from itertools import islice, takewhile
 from time import perf_counter
 from typing import Any
 
-from aiodata.arguments import AUTOTUNE, NO_EFFECT
+from aiodata.arguments import AUTOTUNE, NO_EFFECT, shown
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.stages.lookup import FileList, file_list
-from aiodata.engine.stages.signing import has_plain_names, may_hold_signatures, save_unsigned
+from aiodata.engine.stages.signing import has_plain_names, save_unsigned
 from aiodata.engine.tasks.channel import pop_many
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.io.reading.names import as_path
 from aiodata.io.reading.open_file import shared_fetcher
 from aiodata.plan.node import Node, State, Trait, plan_node
-from aiodata.plan.nodes.calls import shown
 from aiodata.plan.random_access import Fetching
 from aiodata.plan.tree import find, rewrite
 from aiodata.storage.listing.paths import Files, list_paths
@@ -170,10 +169,7 @@ class _WholeFilesStage(Stage):
         _downloading.discard(self)
 
     def save(self, snapshot: Snapshot) -> None:
-        if may_hold_signatures(self):
-            save_unsigned(self, super().save, snapshot)
-        else:
-            super().save(snapshot)
+        save_unsigned(self, super().save, snapshot)
 
     def state(self, snapshot: Snapshot) -> State:
         snapshot.hold_at(self.node.input.key, self.names)

@@ -14,8 +14,9 @@ from aiodata.engine.stages.cache import FillingStage
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError, CheckpointError, DataLossError
 from aiodata.io.provenance.files import note_opened, watching
-from aiodata.io.stored.file import BLOCK_BYTES, BlockEncoder, BlockReader, Index, read_index
+from aiodata.io.stored.file import BLOCK_BYTES, BlockEncoder, Index, read_index
 from aiodata.io.stored.finding import CacheFinder, DiskCache
+from aiodata.io.stored.reader import BlockReader
 from aiodata.io.writing.files import Target
 from aiodata.io.writing.shard_set import ShardSet
 from aiodata.log import advise

@@ -15,8 +15,9 @@ from aiodata.errors import not_found
 from aiodata.formats.base.compression import Compressor, check_compression
 from aiodata.io.provenance.recipe import checked_version
 from aiodata.io.stored import cache  # noqa: F401  (its stage)
-from aiodata.io.stored.file import BLOCK_BYTES, SUFFIX, BlockEncoder, BlockReader, Index, read_index
+from aiodata.io.stored.file import BLOCK_BYTES, SUFFIX, BlockEncoder, Index, read_index
 from aiodata.io.stored.finding import DiskCache, SnapshotCache, names_in_folder
+from aiodata.io.stored.reader import BlockReader
 from aiodata.io.writing.consuming import write_set
 from aiodata.io.writing.files import Target
 from aiodata.plan.node import Node, Trait, plan_node

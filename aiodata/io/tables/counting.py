@@ -25,6 +25,8 @@ async def known_count(plan: Node) -> int:
     """The length, `INFINITE`, or `UNKNOWN` if only a pass over the elements can tell."""
     plan = place(plan).plan
     reads = [node for node in walk(plan) if isinstance(node, Read) and _has_footers(node)]
+    if find(plan, Trait.VIRTUAL_SHARDS):  # the plan has the files of one of them only
+        reads = [read for read in reads if not find(read, Trait.WORKER_SHARD)]
     if _count(plan, dict.fromkeys(reads, 1), trusting=True) == UNKNOWN:
         return UNKNOWN
     counts = {}

@@ -10,7 +10,14 @@ from aiodata import arguments
 from aiodata.operators.packing.documents import Fields
 from aiodata.operators.packing.packers import BestFitting, Concatenating, Packer
 from aiodata.operators.packing.rows import PackState
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Pass, State, Trait, plan_node
+from aiodata.plan.node import (
+    Node,
+    Pass,
+    State,
+    Trait,
+    plan_node,
+    regrouped_cardinality,
+)
 from aiodata.plan.nodes.operator import WholeStates
 
 
@@ -24,8 +31,7 @@ class Pack(WholeStates):
     padding_values: Any
 
     def cardinality(self) -> int:
-        size = self.input.cardinality()
-        return size if size in (0, INFINITE) else UNKNOWN
+        return regrouped_cardinality(self.input)
 
     def rows(self) -> int:
         return self.length

@@ -10,7 +10,15 @@ from aiodata.elements.batches import restack
 from aiodata.elements.columns.block import Columns
 from aiodata.elements.stacking import stack
 from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node, tuning
+from aiodata.plan.node import (
+    INFINITE,
+    UNKNOWN,
+    Node,
+    Trait,
+    plan_node,
+    regrouped_cardinality,
+    tuning,
+)
 
 MAX_KEYS = 10_000
 
@@ -110,8 +118,7 @@ class GroupedBatch(Batching):
         return traits | Trait.PACED if self.timeout == 0 else traits
 
     def cardinality(self) -> int:
-        size = self.input.cardinality()
-        return size if size in (0, INFINITE) else UNKNOWN
+        return regrouped_cardinality(self.input)
 
     def rows(self) -> int | None:
         return int(self.size) if self.drop_remainder and self.collate is None else None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from typing import Any, ClassVar
 
-from aiodata.arguments import AUTOTUNE, NO_EFFECT
+from aiodata.arguments import AUTOTUNE, NO_EFFECT, shown
 from aiodata.options import Options
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.calls.rate_limit import RateLimit
@@ -13,10 +13,6 @@ from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import NOOP
 
 _UNORDERED = "has deterministic=False, so its order differs between workers; let it keep the order"
-
-
-def shown(size: int | None) -> int | str | None:
-    return "AUTOTUNE" if size == AUTOTUNE else size
 
 
 @plan_node

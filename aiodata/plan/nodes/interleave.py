@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import field
 from typing import Any
 
-from aiodata.arguments import NO_EFFECT
+from aiodata.arguments import NO_EFFECT, shown
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import UNKNOWN, Trait, plan_node
-from aiodata.plan.nodes.calls import Reorderable, shown
+from aiodata.plan.nodes.calls import Reorderable
 
 
 @plan_node

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from aiodata.arguments import AUTOTUNE
+from aiodata.arguments import shown
 from aiodata.options import Options
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, argument, plan_node
 from aiodata.plan.tree import find
@@ -47,7 +47,7 @@ class Prefetch(Relay):
         return self.declares | (Trait.CONCURRENT if self.size else Trait.NOOP)
 
     def tuning(self) -> Mapping[str, Any]:
-        return {"buffer_size": "AUTOTUNE" if self.size == AUTOTUNE else self.size}
+        return {"buffer_size": shown(self.size)}
 
 
 @plan_node

@@ -17,8 +17,8 @@ from aiodata.urls import StorageOptions, is_http, is_url, split_chain
 
 T = TypeVar("T")
 
-_WILDCARD = re.compile(r"[*?\[]")
-_HTTP_WILDCARD = re.compile(r"[*\[]")
+WILDCARD = re.compile(r"[*?\[]")
+_HTTPWILDCARD = re.compile(r"[*\[]")
 _LISTINGS_AT_ONCE = 32
 
 
@@ -52,9 +52,9 @@ class LocalFinder:
         while name:
             below = os.path.join(parent, "**") if name == "**" else parent or os.curdir
             for folder in glob.iglob(os.path.join(below, ""), recursive=True):
-                if os.path.basename(folder[:-1]) != "lost+found" and _WILDCARD.search(name):
+                if os.path.basename(folder[:-1]) != "lost+found" and WILDCARD.search(name):
                     os.scandir(folder).close()
-            parent, name = os.path.split(parent) if _WILDCARD.search(parent) else ("", "")
+            parent, name = os.path.split(parent) if WILDCARD.search(parent) else ("", "")
         return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
 
     def below(self, path: str) -> Listing | None:
@@ -83,7 +83,7 @@ class RemoteFinder:
 
     def __init__(self, url: str, options: StorageOptions) -> None:
         self.can_list = not is_http(url)
-        self._wildcard = _WILDCARD if self.can_list else _HTTP_WILDCARD
+        self._wildcard = WILDCARD if self.can_list else _HTTPWILDCARD
         self.options = options
         self._remote = Remote(options)
         self._kinds: dict[str, Kind | None] = {}

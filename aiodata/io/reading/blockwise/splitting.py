@@ -8,7 +8,7 @@ from os import SEEK_END
 from typing import Any
 
 from aiodata.errors import DataLossError
-from aiodata.formats.base.compression import decompressed
+from aiodata.formats.base.compression import is_uncompressed
 from aiodata.formats.base.format import Block, Content, Fetching, Format, all_blocks
 from aiodata.formats.base.line_ranges import LineFormat, read_range
 from aiodata.formats.tables.format import Part, TableFormat
@@ -102,7 +102,7 @@ def split(path: str, stream: File, file_format: Format, compression: str | None)
     size = stream.seek(0, SEEK_END)
     stream.seek(0)
     raw = Content(stream, redacted(path), block_bytes=_HEAD_BYTES)
-    if isinstance(file_format, TableFormat) and decompressed(raw, compression, file_format) is raw:
+    if isinstance(file_format, TableFormat) and is_uncompressed(raw, compression, file_format):
         try:
             if parts := file_format.parts(raw):
                 return _TableParts(path, file_format, size, parts)
@@ -111,7 +111,7 @@ def split(path: str, stream: File, file_format: Format, compression: str | None)
     elif isinstance(file_format, LineFormat) and size > _RANGE_BYTES:
         if isinstance(stream, Fetching):
             stream.expect([(0, _HEAD_BYTES)])
-        is_plain = decompressed(raw, compression, file_format) is raw
+        is_plain = is_uncompressed(raw, compression, file_format)
         if is_plain and (line_end := file_format.range_line_end(raw)):
             return _LineRanges(path, file_format, size, line_end)
     return WholeFile(path, file_format, compression, size)
