@@ -48,7 +48,7 @@ def add_navigation(app, page, source):
     """The sidebar repeats the lists of index.md, and reference.md lists the generated pages."""
     if page == "index":
         for section in source[0].split("\n## ")[1:]:
-            pages = re.findall(r"(?m)^- \[.*?\]\(([\w-]+)\.md\)", section)
+            pages = re.findall(r"(?m)^- \[.*?\]\(([\w/-]+)\.md\)", section)
             source[0] += toctree(pages, ":hidden:", f":caption: {section.splitlines()[0]}")
     elif page == "reference":
         source[0] += toctree([f"api/{name}" for name in api_pages.pages()], ":maxdepth: 1")

@@ -1,4 +1,4 @@
-"""Time every public source, transform and writer beside its plain alternative, the worst first.
+"""Every public source, transform and writer beside its plain alternative, the worst first.
 
 The target is 0.3 times the plain code's speed, or within 1.5 µs of it for each element. "Over"
 is the slower of `async for` and `for` as a multiple of that allowance. Times are CPU times of all
