@@ -39,18 +39,17 @@ from aiodata.codec.registry import UnsupportedValue
 from aiodata.contract import Operator, Source
 from aiodata.elements.structure import map_leaves
 from aiodata.engine.acks.orders import AckOrder, checked_order
-from aiodata.engine.calls.pool.sources import WorkerSource
+from aiodata.engine.calls.pool.sources import ExecutorSource, WorkerSource
 from aiodata.engine.failures import Failure
 from aiodata.engine.stages import sources
-from aiodata.engine.stages.lookup import Copies, items
-from aiodata.engine.stages.sources import Random
+from aiodata.engine.stages.lookup import Copies, file_list, items
 from aiodata.engine.stages.streams import Generated
 from aiodata.errors import AiodataError
+from aiodata.migrations.moved import unpickle
 from aiodata.options import Options
 from aiodata.plan.calls.functions import Function, is_awaitable, stateless
 from aiodata.plan.calls.rate_limit import RateLimit, checked_limits
 from aiodata.plan.calls.retry import Retry
-from aiodata.plan.leakage import check_cut
 from aiodata.plan.node import INFINITE, UNKNOWN, HasPlan, Node, Trait
 from aiodata.plan.nodes.batch import (
     MAX_KEYS,
@@ -62,7 +61,7 @@ from aiodata.plan.nodes.batch import (
 )
 from aiodata.plan.nodes.calls import Filter, Map
 from aiodata.plan.nodes.interleave import FlatMap, Interleave
-from aiodata.plan.nodes.mix import mix
+from aiodata.plan.nodes.mix import Mix, checked_weights
 from aiodata.plan.nodes.numbers import Counter, Range
 from aiodata.plan.nodes.passing import Prefetch, Repeat, WithOptions
 from aiodata.plan.nodes.shard import SHARD_HINT, Shard
@@ -154,9 +153,8 @@ class Dataset(HasPlan, Generic[T_co]):
         start, step = check.integer("start", start), check.integer("step", step)
         if step == 0:
             return Dataset.from_tensors(start, name=name).repeat()
-        return Dataset(
-            Counter(numbers=builtins.range(start, start + step * 2**100, step), name=name)
-        )
+        numbers = builtins.range(start, start + step * 2**100, step)
+        return Dataset(Counter(numbers=numbers, name=name))
 
     @staticmethod
     def random(seed: int | None = None, *, name: str | None = None) -> Dataset[int]:
@@ -166,7 +164,7 @@ class Dataset(HasPlan, Generic[T_co]):
         True
         """
         seed = check.optional_integer("seed", seed)
-        return Dataset(Random(seed=seed, reshuffle=seed is None, name=name))
+        return Dataset(sources.Random(seed=seed, reshuffle=seed is None, name=name))
 
     @staticmethod
     def from_tensors(tensors: U, *, name: str | None = None) -> Dataset[U]:
@@ -271,7 +269,6 @@ class Dataset(HasPlan, Generic[T_co]):
 
         `file_pattern` is tf.data's name for `pattern`.
         """
-        from aiodata.engine.stages.lookup import file_list
         from aiodata.storage.listing.paths import list_paths
 
         wanted = check.either("pattern", pattern, "file_pattern", file_pattern)
@@ -303,9 +300,8 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         from aiodata.engine.stages.joins import Zip
 
-        layout = (
-            datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
-        )
+        is_nested = len(datasets) == 1 and not isinstance(datasets[0], Dataset)
+        layout = datasets[0] if is_nested else datasets
         found: list[Any] = []
 
         def number(dataset: Any) -> int:
@@ -390,8 +386,19 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         if not isinstance(datasets, Mapping):
             raise TypeError(f"datasets must be a dict of datasets by name, got {datasets!r}")
-        inputs = dict(zip(datasets, _nodes(list(datasets.values())), strict=True))
-        return Dataset(mix(inputs, weights, cost, seed, exhausted, name))
+        if not all(isinstance(each, str) for each in datasets):
+            raise TypeError(f"the names of the datasets must be strings, got {list(datasets)}")
+        names = tuple(sorted(datasets))
+        node = Mix(
+            inputs=_nodes([datasets[each] for each in names]),
+            names=names,
+            weights=weights if callable(weights) else checked_weights(names, weights),
+            cost=Function.optional("cost", cost),
+            seed=check.optional_integer("seed", seed) or 0,
+            stops=check.choice("exhausted", exhausted, ("continue", "stop")) == "stop",
+            name=name,
+        )
+        return Dataset(node)
 
     @staticmethod
     def merge(*datasets: Dataset[U], name: str | None = None) -> Dataset[U]:
@@ -495,12 +502,8 @@ class Dataset(HasPlan, Generic[T_co]):
         [0, 2, 4]
         """
         fn = Function.of("map_func", map_func)
-        settings = _map_settings(
-            num_parallel_calls, deterministic, executor, window, retries, timeout
-        )
-        return self._then(
-            Map, fn=fn, name=name, **settings, **_call_settings(key, limits, resource)
-        )
+        settings = _execution(num_parallel_calls, deterministic, executor, window, retries, timeout)
+        return self._then(Map, fn=fn, name=name, **settings, **_resources(key, limits, resource))
 
     def map_batches(
         self,
@@ -537,12 +540,10 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         from aiodata.engine.stages.map_batches import MapBatches
 
-        settings = _map_settings(
-            num_parallel_calls, deterministic, executor, window, retries, timeout
-        )
+        settings = _execution(num_parallel_calls, deterministic, executor, window, retries, timeout)
         return self._then(
             MapBatches,
-            call=Map(fn=Function.of("fn", fn), **settings, **_call_settings(key, limits, resource)),
+            call=Map(fn=Function.of("fn", fn), **settings, **_resources(key, limits, resource)),
             size=check.integer("batch_size", batch_size, 1),
             max_wait=check.optional_seconds("max_wait", max_wait, allow_zero=True),
             cost_of=Function.plain("cost", cost),
@@ -605,14 +606,11 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         from aiodata.operators.random_map import random_map
 
-        settings = _map_settings(
-            num_parallel_calls, deterministic, executor, window, retries, timeout
-        )
+        settings = _execution(num_parallel_calls, deterministic, executor, window, retries, timeout)
         seed = check.optional_integer("seed", seed)
         is_global = check.flag("global_rng", global_rng)
-        return Dataset(
-            random_map(self._node, Function.of("fn", fn), seed, is_global, settings, name)
-        )
+        call = Function.of("fn", fn)
+        return Dataset(random_map(self._node, call, seed, is_global, name, **settings))
 
     @overload
     def filter(
@@ -676,8 +674,8 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         calls = check.parallelism(num_parallel_calls)
         cycle = check.parallelism(cycle_length, "cycle_length")
-        cycle = 8 if cycle in (None, check.AUTOTUNE) else cycle
-        if calls is not None and cycle is not None and calls > cycle:
+        cycle = 8 if cycle is None or cycle == check.AUTOTUNE else cycle
+        if calls is not None and calls > cycle:
             raise ValueError(
                 f"num_parallel_calls must be at most cycle_length ({cycle}), got {calls}"
             )
@@ -827,9 +825,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable(["a", "bb", "ccc", "d"]).batch(4, cost=len))
         [['a', 'bb'], ['ccc', 'd']]
         """
-        settings = _batch_settings(drop_remainder, timeout)
+        size, settings = _batch_settings(batch_size, drop_remainder, timeout, cost)
         settings.update(collate=_collate(collate, self._node), name=name)
-        size = _batch_size(batch_size, cost, drop_remainder)
         if key is None and cost is None and timeout != 0:
             return self._then(Batch, sizes=(size,), **settings)
         return self._then(
@@ -870,20 +867,28 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         from aiodata.elements.padding import pad_and_stack
 
-        size, cost_of = (
-            _batch_size(batch_size, cost, drop_remainder),
-            Function.optional("cost", cost),
-        )
+        size, settings = _batch_settings(batch_size, drop_remainder, timeout, cost)
+        cost_of = Function.optional("cost", cost)
         pad = partial(pad_and_stack, padded_shapes=padded_shapes, padding_values=padding_values)
-        settings = {**_batch_settings(drop_remainder, timeout), "stacker": pad, "name": name}
-        if sort_window is not None or seed is not None:
-            from aiodata.operators.grouping import sorted_batches
+        if sort_window is None:
+            if seed is not None:
+                raise ValueError("seed orders the batches of a sort_window, so pass that too")
+            settings.update(stacker=pad, name=name)
+            if timeout == 0 or cost_of:
+                return self._then(GroupedPaddedBatch, size=size, cost_of=cost_of, **settings)
+            return self._then(PaddedBatch, sizes=(size,), **settings)
+        from aiodata.operators.grouping import PadSorted, SortByCost
 
-            plan = sorted_batches(self._node, size, cost_of, sort_window, seed, pad, timeout, name)
-            return Dataset(plan)
-        if timeout == 0 or cost_of:
-            return self._then(GroupedPaddedBatch, size=size, cost_of=cost_of, **settings)
-        return self._then(PaddedBatch, sizes=(size,), **settings)
+        if cost_of is None:
+            raise ValueError("sort_window sorts by cost, so pass that too, such as cost=len")
+        if timeout is not None:
+            raise ValueError("sort_window waits for a whole window, which timeout forbids")
+        window = check.integer("sort_window", sort_window, 1)
+        seed = check.optional_integer("seed", seed)
+        rows = self._then(
+            SortByCost, budget=size, window=window, cost_of=cost_of, seed=seed, name=name
+        )
+        return rows._then(PadSorted, fn=Function(pad, pad), name=name, internal=True)
 
     def pack(
         self,
@@ -912,9 +917,20 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> {name: array.tolist() for name, array in row.items()}
         {'tokens': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
         """
-        from aiodata.operators.packing.node import pack
+        from aiodata.operators.packing.packers import Pack, checked_padding
 
-        return Dataset(pack(self._node, length, method, bins, overlong, padding_values, name, eos))
+        check.choice("method", method, ("concat", "best_fit"))
+        check.choice("overlong", overlong, ("error", "split", "truncate", "drop"))
+        bins = check.integer("bins", bins, 1)
+        return self._then(
+            Pack,
+            length=check.integer("length", length, 1),
+            bins=bins if method == "best_fit" else None,
+            overlong="split" if (method, overlong) == ("concat", "error") else overlong,
+            padding_values=checked_padding(padding_values),
+            eos=check.optional_integer("eos", eos, 0),
+            name=name,
+        )
 
     def unbatch(self, *, name: str | None = None) -> Dataset[Any]:
         """Splits each batch into its rows, along the first axis of every field.
@@ -961,10 +977,10 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> [list(window) for window in Dataset.range(4).window(2, shift=1, drop_remainder=True)]
         [[0, 1], [1, 2], [2, 3]]
         """
-        from aiodata.operators import window
+        from aiodata.operators.grouping import SlidingWindows
 
         return self._then(
-            window.Window,
+            SlidingWindows,
             size=check.integer("size", size, 1),
             shift=check.integer("shift", size if shift is None else shift, 1),
             stride=check.integer("stride", stride, 1),
@@ -993,17 +1009,14 @@ class Dataset(HasPlan, Generic[T_co]):
 
         if (window_size is None) == (window_size_func is None):
             raise ValueError("give exactly one of window_size and window_size_func")
-        size = Function.optional("window_size_func", window_size_func)
+        key_of = Function.of("key_func", key_func)
         reduce = Function.of("reduce_func", reduce_func).given
-        return Dataset(
-            group_by_window(
-                self._node,
-                Function.of("key_func", key_func),
-                lambda key, elements: reduce(key, Dataset(items(elements))),
-                size or check.integer("window_size", window_size, 1),
-                name,
-            )
+        size_of = Function.optional("window_size_func", window_size_func)
+        size = size_of or check.integer("window_size", window_size, 1)
+        node = group_by_window(
+            self._node, key_of, lambda key, rows: reduce(key, Dataset(items(rows))), size, name
         )
+        return Dataset(node)
 
     def bucket_by_sequence_length(
         self,
@@ -1152,9 +1165,7 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         from aiodata.operators.positions import Take
 
-        if check.integer("count", count) > 0:
-            check_cut(self._node, "take", count)
-        return self._then(Take, count=int(count), name=name)
+        return self._then(Take, count=check.integer("count", count), name=name)
 
     def skip(self, count: int, *, name: str | None = None) -> Dataset[T_co]:
         """All but the first `count` elements; none, if it is negative.
@@ -1164,9 +1175,7 @@ class Dataset(HasPlan, Generic[T_co]):
         """
         from aiodata.operators.positions import Skip
 
-        if check.integer("count", count) > 0:
-            check_cut(self._node, "skip", count)
-        return self._then(Skip, count=int(count), name=name)
+        return self._then(Skip, count=check.integer("count", count), name=name)
 
     def assert_cardinality(
         self, expected_cardinality: int, *, name: str | None = None
@@ -1550,15 +1559,8 @@ class Dataset(HasPlan, Generic[T_co]):
           you call `ack()`. It matters only where the source acknowledges.
         - `allow_pickle`: lets `resume` hold pickled objects. Use it only on states that you trust.
         """
-        return self._opener.iterator(
-            self._node,
-            _identify,
-            resume=resume,
-            epoch=epoch,
-            background=background,
-            ack=ack,
-            allow_pickle=allow_pickle,
-        )
+        settings = {"resume": resume, "epoch": epoch, "ack": ack, "allow_pickle": allow_pickle}
+        return self._opener.iterator(self._node, _identify, background=background, **settings)
 
     def open_sync(
         self,
@@ -1685,19 +1687,15 @@ def _nodes(datasets: Any, argument: str = "datasets") -> tuple[Node, ...]:
     return tuple(dataset._node for dataset in datasets)
 
 
-def _batch_size(size: Any, cost: Any, drop_remainder: Any) -> float:
-    if drop_remainder is True and cost is not None:
-        raise ValueError("cost gives batches of any length, which drop_remainder=True forbids")
-    if cost is None or hasattr(size, "__index__"):
-        return check.integer("batch_size", size, 1)
-    return check.real("batch_size", size)
-
-
-def _batch_settings(drop_remainder: Any, timeout: Any) -> dict[str, Any]:
-    if check.flag("drop_remainder", drop_remainder) and timeout is not None:
+def _batch_settings(size: Any, drops: Any, timeout: Any, cost: Any) -> tuple[float, dict[str, Any]]:
+    if check.flag("drop_remainder", drops) and timeout is not None:
         raise ValueError("timeout gives short batches, which drop_remainder=True forbids")
+    if drops and cost is not None:
+        raise ValueError("cost gives batches of any length, which drop_remainder=True forbids")
+    is_count = cost is None or hasattr(size, "__index__")
+    size = check.integer("batch_size", size, 1) if is_count else check.real("batch_size", size)
     seconds = check.optional_seconds("timeout", timeout, allow_zero=True)
-    return {"drop_remainder": drop_remainder, "timeout": seconds}
+    return size, {"drop_remainder": drops, "timeout": seconds}
 
 
 def _collate(collate: Any, rows: Node) -> Function | None:
@@ -1710,7 +1708,7 @@ def _collate(collate: Any, rows: Node) -> Function | None:
     return Function.of("collate", stateless(ArrowCollate(rows)))
 
 
-def _map_settings(
+def _execution(
     calls: Any, deterministic: Any, executor: Any, window: Any, retries: Any, timeout: Any
 ) -> dict[str, Any]:
     calls = check.parallelism(calls)
@@ -1726,7 +1724,7 @@ def _map_settings(
     }
 
 
-def _call_settings(key: Any, limits: Any, resource: Any) -> dict[str, Any]:
+def _resources(key: Any, limits: Any, resource: Any) -> dict[str, Any]:
     if resource is not None and not callable(resource):
         raise TypeError(
             f"resource must be a function that returns a context manager, got {resource!r}"
@@ -1739,8 +1737,6 @@ def _executor(choice: Any) -> Any:
     if choice is None or choice == "thread" or isinstance(choice, WorkerSource):
         return choice
     if isinstance(choice, Executor):
-        from aiodata.engine.calls.pool.sources import ExecutorSource
-
         return ExecutorSource(choice)
     if choice == "process":
         from aiodata.engine.calls.pool.processes import Processes
@@ -1761,8 +1757,6 @@ def _identify(path: str, storage_options: Any) -> str:
 
 
 def _unpickled(data: bytes) -> Dataset[Any]:
-    from aiodata.migrations.moved import unpickle
-
     node, opener = unpickle(data)
     dataset: Dataset[Any] = Dataset(node)
     dataset._opener = opener

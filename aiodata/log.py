@@ -1,8 +1,8 @@
 """The library's logger and warnings. The logger is silent until logging is configured."""
 
+import inspect
 import logging
 import os
-import sys
 import warnings
 from numbers import Number
 from types import FrameType
@@ -55,9 +55,10 @@ logger.addHandler(logging.NullHandler())
 logger.addFilter(_remove_secrets)
 
 
-def user_frame() -> tuple[FrameType, int]:
+def _user_frame() -> tuple[FrameType, int]:
     """The nearest frame outside this package, and its `stacklevel` for the caller."""
-    frame, depth = sys._getframe(1), 1
+    frame, depth = inspect.currentframe(), 0
+    assert frame is not None
     # A dataclass's generated __init__ belongs to the module of its class, but has no file.
     while frame.f_back and frame.f_globals.get("__file__", "").startswith(_PACKAGE):
         frame, depth = frame.f_back, depth + 1
@@ -65,7 +66,7 @@ def user_frame() -> tuple[FrameType, int]:
 
 
 def warn(message: str) -> None:
-    warnings.warn(redacted_text(message), AiodataWarning, stacklevel=user_frame()[1])
+    warnings.warn(redacted_text(message), AiodataWarning, stacklevel=_user_frame()[1])
 
 
 def advise(message: str) -> None:
@@ -78,7 +79,7 @@ def advise(message: str) -> None:
 
 def user_line() -> str:
     """Where the user called the library, for errors and warnings."""
-    frame, _ = user_frame()
+    frame, _ = _user_frame()
     if frame.f_globals.get("__name__", "").partition(".")[0] in _RUNNERS:
         return "a call by another stage"  # such as flat_map(read_jsonl)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

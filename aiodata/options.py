@@ -38,86 +38,81 @@ def _policy(name: str, value: Any) -> AutoShardPolicy:
 
 
 _positive = partial(arguments.integer, minimum=1)
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {  # any other field is a flag, or a group
+    "auto_shard_policy": _policy,
+    "checkpoint": partial(arguments.choice, options=("values", "positions")),
+    **dict.fromkeys(["cpu_budget", "ram_budget", "max_unacked"], _positive),
+}
+_ALIAS = "experimental_"  # begins tf.data's names for some fields
 
 
 class _Group:
-    """Checked fields that remember whether they were set, so that options can be merged."""
+    """Checked fields. The class has the defaults, and an instance only what was set."""
 
-    _FIELDS: ClassVar[dict[str, tuple[Callable[[str, Any], Any], Any]]] = {}  # check, default
-    _GROUPS: ClassVar[dict[str, type["_Group"]]] = {}
-    _ALIASES: ClassVar[dict[str, str]] = {}
-    _set: dict[str, Any]
+    _types: ClassVar[dict[str, Any]] = {}
+    _names: ClassVar[list[str]]  # without the aliases
+    _groups: ClassVar[list[str]]  # the fields that have no default
+
+    def __init_subclass__(cls) -> None:
+        cls._types = {**cls._types, **cls.__annotations__}
+        cls._names = [name for name in cls._types if not name.startswith(_ALIAS)]
+        cls._groups = [name for name in cls._names if not hasattr(cls, name)]
 
     def __init__(self, **fields: Any) -> None:
-        object.__setattr__(self, "_set", {name: kind() for name, kind in self._GROUPS.items()})
+        vars(self).update({name: self._types[name]() for name in self._groups})
         for name, value in fields.items():
-            if not self._knows(name):
-                raise TypeError(self._unknown(name))
-            setattr(self, name, value)
+            setattr(self, self._resolved(name, TypeError), value)
 
-    def _knows(self, name: str) -> bool:
-        return name in self._FIELDS or name in self._GROUPS or name in self._ALIASES
-
-    def _unknown(self, name: str) -> str:
+    def _resolved(self, name: str, error: type[Exception] = AttributeError) -> str:
+        if name in self._types:
+            return name.removeprefix(_ALIAS)
         import difflib
 
-        known = [*self._FIELDS, *self._GROUPS]
-        close = [f"{at}.{name}" for at, kind in self._GROUPS.items() if name in kind._FIELDS]
-        close = close or difflib.get_close_matches(name, known, 1)
-        hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(known)}"
-        return f"{type(self).__name__} has no option {name!r}; {hint}"
-
-    def _resolved(self, name: str) -> str:
-        if not self._knows(name):
-            raise AttributeError(self._unknown(name))
-        return self._ALIASES.get(name, name)
+        close = [f"{group}.{name}" for group in self._groups if name in self._types[group]._names]
+        close = close or difflib.get_close_matches(name, self._names, 1)
+        hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(self._names)}"
+        raise error(f"{type(self).__name__} has no option {name!r}; {hint}")
 
     def __getattr__(self, name: str) -> Any:
-        name = name if name in self._FIELDS else self._resolved(name)
-        return self._set[name] if name in self._set else self._FIELDS[name][1]
+        return object.__getattribute__(self, self._resolved(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        name = self._resolved(name)
-        if kind := self._GROUPS.get(name):
-            if not isinstance(value, kind):
+        if (name := self._resolved(name)) in self._groups:
+            if not isinstance(value, kind := self._types[name]):
                 raise TypeError(f"{name} must be {kind.__name__}, got {value!r}")
-            self._set[name] = value
+            vars(self)[name] = value
         elif value is None:
-            self._set.pop(name, None)
+            vars(self).pop(name, None)
         else:
-            self._set[name] = self._FIELDS[name][0](name, value)
+            vars(self)[name] = _CHECKS.get(name, arguments.flag)(name, value)
 
-    def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self._FIELDS, *self._GROUPS]
-
-    def __copy__(self) -> Self:
+    def __copy__(self, memo: object = None) -> Self:
         return type(self)().merge(self)  # with groups of its own
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self.__copy__()
+    __deepcopy__ = __copy__
+    __hash__ = None  # type: ignore[assignment]
 
     def __eq__(self, other: object) -> bool:
         if type(other) is not type(self):
             return NotImplemented
-        return all(getattr(self, n) == getattr(other, n) for n in (*self._FIELDS, *self._GROUPS))
-
-    __hash__ = None  # type: ignore[assignment]
+        return all(getattr(self, name) == getattr(other, name) for name in self._names)
 
     def __repr__(self) -> str:
-        shown = (f"{n}={v!r}" for n, v in self._set.items() if n in self._FIELDS or v != type(v)())
+        unset = [name for name in self._groups if getattr(self, name) == self._types[name]()]
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name not in unset)
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), **self._set), ()
+        return partial(type(self), **vars(self)), ()
 
     def _chosen(self, name: str) -> Any:
         """The value that the user set, or None where the default depends on the pipeline."""
-        return self._set.get(name)
+        return vars(self).get(name)
 
     def merge(self, other: Self) -> Self:
         """A copy of these options in which each field that `other` sets has its value."""
-        groups = {name: self._set[name].merge(other._set[name]) for name in self._GROUPS}
-        return type(self)(**{**self._set, **other._set, **groups})
+        groups = {name: getattr(self, name).merge(getattr(other, name)) for name in self._groups}
+        return type(self)(**{**vars(self), **vars(other), **groups})
 
 
 class OptimizationOptions(_Group):
@@ -130,26 +125,21 @@ class OptimizationOptions(_Group):
     OptimizationOptions(map_fusion=True)
     """
 
-    apply_default_optimizations: bool | None
-    noop_elimination: bool | None
-    shuffle_and_repeat_fusion: bool | None
-    shard_pushdown: bool | None
-    filter_pushdown: bool | None
-    map_fusion: bool | None
-    filter_fusion: bool | None
-    map_and_filter_fusion: bool | None
-    map_parallelization: bool | None
-    filter_parallelization: bool | None
-    map_and_batch_fusion: bool | None
-    parallel_batch: bool | None
-    columnar_batching: bool | None
-    seq_interleave_prefetch: bool | None
-    inject_prefetch: bool | None
-
-
-OptimizationOptions._FIELDS = dict.fromkeys(
-    OptimizationOptions.__annotations__, (arguments.flag, None)
-)
+    apply_default_optimizations: bool | None = None
+    noop_elimination: bool | None = None
+    shuffle_and_repeat_fusion: bool | None = None
+    shard_pushdown: bool | None = None
+    filter_pushdown: bool | None = None
+    map_fusion: bool | None = None
+    filter_fusion: bool | None = None
+    map_and_filter_fusion: bool | None = None
+    map_parallelization: bool | None = None
+    filter_parallelization: bool | None = None
+    map_and_batch_fusion: bool | None = None
+    parallel_batch: bool | None = None
+    columnar_batching: bool | None = None
+    seq_interleave_prefetch: bool | None = None
+    inject_prefetch: bool | None = None
 
 
 class DistributeOptions(_Group):
@@ -161,8 +151,7 @@ class DistributeOptions(_Group):
     <AutoShardPolicy.FILE: 1>
     """
 
-    auto_shard_policy: AutoShardPolicy
-    _FIELDS: ClassVar = {"auto_shard_policy": (_policy, AutoShardPolicy.AUTO)}
+    auto_shard_policy: AutoShardPolicy = AutoShardPolicy.AUTO
 
 
 class AutotuneOptions(_Group):
@@ -176,14 +165,9 @@ class AutotuneOptions(_Group):
     268435456
     """
 
-    enabled: bool
-    cpu_budget: int | None
-    ram_budget: int
-    _FIELDS: ClassVar = {
-        "enabled": (arguments.flag, True),
-        "cpu_budget": (_positive, None),
-        "ram_budget": (_positive, 256 * 2**20),
-    }
+    enabled: bool = True
+    cpu_budget: int | None = None
+    ram_budget: int = 256 * 2**20
 
 
 class Options(_Group):
@@ -206,29 +190,13 @@ class Options(_Group):
     True
     """
 
-    checkpoint: Literal["values", "positions"]
-    deterministic: bool | None
-    max_unacked: int
-    statistics: bool
+    checkpoint: Literal["values", "positions"] = "values"
+    deterministic: bool | None = None
+    max_unacked: int = 100_000
+    statistics: bool = True
     optimization: OptimizationOptions
     distribute: DistributeOptions
     autotune: AutotuneOptions
     experimental_optimization: OptimizationOptions
     experimental_distribute: DistributeOptions
-
-    _FIELDS: ClassVar = {
-        "checkpoint": (partial(arguments.choice, options=("values", "positions")), "values"),
-        "deterministic": (arguments.flag, None),
-        "max_unacked": (_positive, 100_000),
-        "statistics": (arguments.flag, True),
-    }
-    _GROUPS: ClassVar = {
-        "optimization": OptimizationOptions,
-        "distribute": DistributeOptions,
-        "autotune": AutotuneOptions,
-    }
-    _ALIASES: ClassVar = {
-        "experimental_optimization": "optimization",
-        "experimental_distribute": "distribute",
-        "experimental_deterministic": "deterministic",
-    }
+    experimental_deterministic: bool | None

@@ -1,5 +1,6 @@
 """The package imports each public name on first use."""
 
+import pickle
 import re
 import subprocess
 import sys
@@ -35,3 +36,9 @@ def test_type_checkers_see_the_names_that_are_exported():
     declared = re.findall(r"\b(\w+) as \1\b", source)
 
     assert sorted(declared) == sorted(aiodata.__all__)
+
+
+def test_a_pipeline_of_windows_can_be_pickled_though_a_public_class_is_called_window():
+    windows = pickle.loads(pickle.dumps(aiodata.Dataset.range(4).window(2)))
+
+    assert [list(window) for window in windows] == [[0, 1], [2, 3]]

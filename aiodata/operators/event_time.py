@@ -20,7 +20,7 @@ from aiodata.engine.tasks.threads import close
 from aiodata.operators.keyed import KeyedState
 from aiodata.operators.scan import Folding
 from aiodata.plan.calls.functions import Function, is_awaitable, then
-from aiodata.plan.node import Pass, Trait, plan_node
+from aiodata.plan.node import Pass, Trait
 
 _MILLION = 1_000_000
 _MICROSECOND = timedelta(microseconds=1)
@@ -52,7 +52,6 @@ def seconds(name: str, value: Any, *, allow_zero: bool = False) -> float | None:
     return int(number) if number.is_integer() else number
 
 
-@plan_node
 class ReduceByTime(Folding):
     kind = "reduce_by_time"
     declares = Trait.POSITIONAL | Trait.READS_VALUES

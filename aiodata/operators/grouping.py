@@ -1,7 +1,7 @@
-"""Groups: group_by_window, bucket_by_sequence_length and padded_batch with a sort_window."""
+"""Groups: window, group_by_window, bucket_by_sequence_length and a padded_batch that sorts."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from aiodata.contract import Operator
 from aiodata.elements.keys import ascending
 from aiodata.elements.padding import pad_and_stack
 from aiodata.elements.stacking import stack
-from aiodata.elements.structure import IMMUTABLE
+from aiodata.elements.structure import IMMUTABLE, transpose
 from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import Node, Pass, Trait, plan_node, regrouped_cardinality
+from aiodata.plan.node import Node, Pass, Trait, argument, regrouped_cardinality
 from aiodata.plan.nodes.batch import checked_cost
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.interleave import FlatMap
@@ -22,7 +22,72 @@ from aiodata.plan.nodes.operator import OperatorNode
 from aiodata.plan.seeds import Draws, Seeded
 
 
-@plan_node
+class SlidingWindows(OperatorNode):
+    kind = "window"
+    declares = Trait.POSITIONAL | Trait.SELF_CONTAINED
+    size: int = argument()
+    shift: int = argument()
+    stride: int = argument()
+    drop_remainder: bool = argument()
+    as_dataset: Callable[[list[Any]], Any]
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.stride + 1
+
+    def cardinality(self) -> int:
+        size = self.input.cardinality()
+        if size < 0:
+            return size
+        if self.drop_remainder:
+            return max(0, (size - self.span) // self.shift + 1)
+        return -(-size // self.shift)
+
+    def operator(self, context: Pass) -> Operator[Any, Any]:
+        return _Windowing(self)
+
+
+class _Windowing(Operator[Any, Any]):
+    names_inputs = True
+
+    def __init__(self, node: SlidingWindows) -> None:
+        self.node, self.span = node, node.span
+        self.elements: list[Any] = []
+        self.to_skip = 0
+
+    def inputs_needed(self, outputs: int) -> int:
+        return self.to_skip + self.span - len(self.elements) + (outputs - 1) * self.node.shift
+
+    def process(self, element: Any) -> list[Any]:
+        if self.to_skip:
+            self.to_skip -= 1
+            self.let_go([element])
+            return []
+        self.elements.append(element)
+        return [self.next_window()] if len(self.elements) == self.span else []
+
+    def flush(self) -> Iterator[Any]:
+        while self.elements and not self.node.drop_remainder:
+            yield self.next_window()
+
+    def next_window(self) -> Any:
+        node = self.node
+        members = self.elements[:: node.stride]
+        self.to_skip = max(0, node.shift - len(self.elements))
+        self.let_go(self.elements[: node.shift])
+        del self.elements[: node.shift]
+        return self.made_from(transpose(members, node.as_dataset), members, keep=True)
+
+    def held_as_input(self) -> list[Any]:
+        return self.elements
+
+    def get_state(self) -> Any:
+        return {"to_skip": self.to_skip}
+
+    def set_state(self, state: Any) -> None:
+        self.to_skip = state["to_skip"]
+
+
 class Group(OperatorNode):
     """Gives (key, elements) when a group is full, and the rest in key order at the end."""
 
@@ -182,8 +247,7 @@ class Buckets:
         return _PadBuckets(inputs=(groups,), fn=Function(self.batch, self.batch), name=name)
 
 
-@plan_node
-class _SortByCost(Seeded, OperatorNode):
+class SortByCost(Seeded, OperatorNode):
     """Gives the list of each batch's elements."""
 
     kind = "padded_batch"
@@ -205,7 +269,7 @@ class _SortByCost(Seeded, OperatorNode):
 class _Sorting(Operator[Any, Any]):
     names_inputs = flushes_early = True
 
-    def __init__(self, node: _SortByCost, draws: Draws) -> None:
+    def __init__(self, node: SortByCost, draws: Draws) -> None:
         self.node, self.draws = node, draws
         self.window: list[tuple[float, Any]] = []
 
@@ -241,32 +305,5 @@ class _Sorting(Operator[Any, Any]):
         """`Draws` has read it."""
 
 
-class _PadSorted(Map):
+class PadSorted(Map):
     kind = "padded_batch"
-
-
-def sorted_batches(
-    plan: Node,
-    budget: float,
-    cost_of: Function | None,
-    window: Any,
-    seed: Any,
-    pad: Callable[[list[Any]], Any],
-    timeout: float | None,
-    name: str | None,
-) -> Node:
-    if window is None:
-        raise ValueError("seed orders the batches of a sort_window, so pass that too")
-    if cost_of is None:
-        raise ValueError("sort_window sorts by cost, so pass that too, such as cost=len")
-    if timeout is not None:
-        raise ValueError("sort_window waits for a whole window, which timeout forbids")
-    batches = _SortByCost(
-        inputs=(plan,),
-        budget=budget,
-        window=arguments.integer("sort_window", window, 1),
-        cost_of=cost_of,
-        seed=arguments.optional_integer("seed", seed),
-        name=name,
-    )
-    return _PadSorted(inputs=(batches,), fn=Function(pad, pad), name=name, internal=True)

@@ -1,15 +1,19 @@
 """The operators that go by position: take, skip, take_while, enumerate and assert_cardinality."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from aiodata.contract import Operator
 from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import INFINITE, UNKNOWN, Pass, Trait, argument, plan_node
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Pass, Trait, argument
 from aiodata.plan.nodes.operator import OperatorNode
-from aiodata.plan.nodes.passing import NOOP, DeclaredLength
+from aiodata.plan.nodes.passing import NOOP, DeclaredLength, Repeat
 from aiodata.plan.nodes.shard import Slicing
+from aiodata.plan.text import signature
 from aiodata.plan.tree import is_self_contained
+
+_cuts: weakref.WeakKeyDictionary[Node, set[Hashable]] = weakref.WeakKeyDictionary()
 
 
 class Counting(Operator[Any, Any]):
@@ -17,9 +21,12 @@ class Counting(Operator[Any, Any]):
 
     position = 0
 
+    def __init__(self, count: int) -> None:
+        self.count = count  # what the subclass counts to, or from
+
     def at(self, position: int, elements: Sequence[Any]) -> Sequence[Any]:
         """The outputs for elements of which the first has this position."""
-        raise NotImplementedError
+        return elements
 
     def inputs_needed(self, outputs: int) -> int:
         return outputs
@@ -41,11 +48,39 @@ class Counting(Operator[Any, Any]):
         self.position = state["position"]
 
 
-@plan_node
-class Take(Slicing, OperatorNode):
+def reshuffles(node: Node) -> bool:
+    return node.has(Trait.PER_EPOCH) and node.has(Trait.SHUFFLES | Trait.LOOKUP)
+
+
+class _Cut(Slicing, OperatorNode):
+    """`take` or `skip`. After a reshuffle either is sound alone, but not the two at one place."""
+
+    count: int = argument()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.count > 0:
+            self._check(self.input)
+
+    def _check(self, node: Node, *between: str) -> None:
+        if reshuffles(node):
+            cuts, other = _cuts.setdefault(node, set()), "skip" if self.kind == "take" else "take"
+            if (other, self.count, between) in cuts:
+                raise ValueError(
+                    f"take({self.count}) and skip({self.count}) after {node.place} pick other "
+                    "elements in each epoch, so held-out ones would be trained on. Use split(), or "
+                    "pass reshuffle_each_iteration=False"
+                )
+            cuts.add((self.kind, self.count, between))
+        elif not isinstance(node, Repeat) and not node.has(Trait.UNTRACKABLE):  # a cache: one order
+            between += (signature(node),) if isinstance(node, Slicing) else ()
+            for each in node.inputs:
+                self._check(each, *between)
+
+
+class Take(_Cut):
     kind = "take"
     passes_over_rows = False
-    count: int = argument()
 
     def traits(self) -> Trait:
         return NOOP if self.count < 0 else self.declares
@@ -64,20 +99,12 @@ class Take(Slicing, OperatorNode):
 
 
 class _Taking(Counting):
-    def __init__(self, count: int) -> None:
-        self.count = count
-
     def inputs_needed(self, outputs: int) -> int:
         return min(outputs, self.count - self.position)
 
-    def at(self, position: int, elements: Sequence[Any]) -> Sequence[Any]:
-        return elements
 
-
-@plan_node
-class Skip(Slicing, OperatorNode):
+class Skip(_Cut):
     kind = "skip"
-    count: int = argument()
 
     def traits(self) -> Trait:
         return NOOP if self.count == 0 else self.declares
@@ -96,9 +123,6 @@ class Skip(Slicing, OperatorNode):
 
 
 class _Skipping(Counting):
-    def __init__(self, count: int) -> None:
-        self.count = count
-
     def inputs_needed(self, outputs: int) -> int:
         return 4096 if self.count < 0 else max(self.count - self.position, 0) or outputs
 
@@ -106,20 +130,18 @@ class _Skipping(Counting):
         return elements if 0 <= self.count <= position else []
 
 
-@plan_node
 class TakeWhile(OperatorNode):
     kind = "take_while"
     declares = Trait.POSITIONAL | Trait.SELECTS
     predicate: Function
 
     def operator(self, context: Pass) -> Operator[Any, Any]:
-        return _TakingWhile(self.predicate, is_self_contained(self.input))
+        return _TakingWhile(self)
 
 
 class _TakingWhile(Operator[Any, Any]):
-    def __init__(self, predicate: Function, reads_early: bool) -> None:
-        self.predicate = predicate.call
-        self.reads_early = reads_early
+    def __init__(self, node: TakeWhile) -> None:
+        self.predicate, self.reads_early = node.predicate.call, is_self_contained(node.input)
 
     def inputs_needed(self, outputs: int) -> int:
         return outputs if self.reads_early else 1  # any element may be the last that is wanted
@@ -128,7 +150,6 @@ class _TakingWhile(Operator[Any, Any]):
         return then(self.predicate(element), lambda passes: [element] if passes else self.stop())
 
 
-@plan_node
 class Enumerate(OperatorNode):
     kind = "enumerate"
     declares = Trait.POSITIONAL | Trait.ONE_TO_ONE | Trait.KEEPS_GAPS | Trait.COUNTS_FAILURES
@@ -139,11 +160,8 @@ class Enumerate(OperatorNode):
 
 
 class _Enumerating(Counting):
-    def __init__(self, first: int) -> None:
-        self.first = first
-
     def at(self, position: int, elements: Sequence[Any]) -> list[Any]:
-        return list(enumerate(elements, self.first + position))
+        return list(enumerate(elements, self.count + position))
 
 
 class AssertCardinality(DeclaredLength, OperatorNode):
@@ -154,9 +172,6 @@ class AssertCardinality(DeclaredLength, OperatorNode):
 
 
 class _Checking(Counting):
-    def __init__(self, count: int) -> None:
-        self.count = count
-
     def inputs_needed(self, outputs: int) -> int:
         """The first element too many comes alone, after all the others."""
         if self.count == INFINITE:
@@ -165,14 +180,13 @@ class _Checking(Counting):
 
     def at(self, position: int, elements: Sequence[Any]) -> Sequence[Any]:
         if self.count != INFINITE and position >= self.count:
-            raise ValueError(
-                f"the dataset was declared to have {self.count:,} elements, but has more"
-            )
+            raise self._differs("more")
         return elements
 
     def flush(self) -> None:
         if (self.count == INFINITE or self.position < self.count) and not self.was_drained:
-            declared = "no end" if self.count == INFINITE else f"{self.count:,} elements"
-            raise ValueError(
-                f"the dataset was declared to have {declared}, but has {self.position:,}"
-            )
+            raise self._differs(f"{self.position:,}")
+
+    def _differs(self, found: str) -> ValueError:
+        declared = "no end" if self.count == INFINITE else f"{self.count:,} elements"
+        return ValueError(f"the dataset was declared to have {declared}, but has {found}")

@@ -6,7 +6,7 @@ from typing import Any
 from aiodata import arguments
 from aiodata.contract import Operator
 from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import Node, Pass, plan_node
+from aiodata.plan.node import Node, Pass
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.operator import OperatorNode
 from aiodata.plan.seeds import Draws, Seeded
@@ -16,7 +16,6 @@ class _Classify(Map):
     kind = "rejection_resample"
 
 
-@plan_node
 class _Reject(Seeded, OperatorNode):
     """Keeps each (class, element) with the chance that turns one distribution into the other."""
 

@@ -13,14 +13,13 @@ from aiodata.engine.tasks.backend import wall_clock
 from aiodata.errors import AiodataError
 from aiodata.operators.keyed import KeyedState
 from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import Pass, Trait, plan_node
+from aiodata.plan.node import Pass, Trait
 from aiodata.plan.nodes.operator import OperatorNode
 from aiodata.plan.tree import find
 
 _EXPIRIES_A_CALL = 3  # more than a call can add, and few enough to cause no pause
 
 
-@plan_node
 class Folding(OperatorNode):
     """Calls `fn(state, element)`, starting from a copy of `initial`."""
 
@@ -47,7 +46,6 @@ class Folding(OperatorNode):
         return given
 
 
-@plan_node
 class Scan(Folding):
     kind = "scan"
     declares = Trait.POSITIONAL | Trait.ONE_TO_ONE | Trait.KEEPS_GAPS
@@ -61,9 +59,8 @@ class Scan(Folding):
         return {"ttl": self.ttl}
 
     def varies(self) -> str | None:
-        return (
-            "forgets by time, which differs between workers; shard before it" if self.ttl else None
-        )
+        reason = "forgets by time, which differs between workers; shard before it"
+        return reason if self.ttl else None
 
     def operator(self, context: Pass) -> Operator[Any, Any]:
         if self.ttl is not None:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from functools import partial
 from hashlib import blake2b
 from itertools import accumulate, pairwise
 from typing import Any
@@ -10,17 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiodata.elements.columns.block import as_array, taken
-from aiodata.operators.positions import Counting
+from aiodata.operators.positions import Counting, reshuffles
 from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.leakage import reshuffles
-from aiodata.plan.node import UNKNOWN, Node, Pass, Trait, argument, plan_node
+from aiodata.plan.node import UNKNOWN, Node, Pass, Trait, argument
 from aiodata.plan.nodes.calls import Filter
 from aiodata.plan.nodes.numbers import positions
 from aiodata.plan.nodes.operator import OperatorNode
 from aiodata.plan.nodes.shard import PermutesBlocks, Slicing
 from aiodata.plan.random_access import Choosing, Draw, Fetching, Permute, global_shuffle, looked_up
 from aiodata.plan.seeds import Permutation, Seeded, mix
-from aiodata.plan.tree import find, first_varying, past_transparent, walk
+from aiodata.plan.tree import find, first_varying, of_kind, past_transparent, rewrite
 
 _SCALE = 2**64
 _STEP = 1 << 18
@@ -50,14 +50,12 @@ def _table(places: NDArray[np.intp]) -> Sequence[int]:
     return array("q", places.astype(np.int64).tobytes())
 
 
-@plan_node
 class _SplitByKey(Filter):
     kind = "split"
     share: tuple[float, float] = argument()
     seed: int = argument()
 
 
-@plan_node
 class _SplitByPosition(Choosing, OperatorNode):
     """With a known length the parts have exact sizes; else each position is hashed."""
 
@@ -122,39 +120,31 @@ def split(
             "another has taken. Use aiodata.route, or filter for a single part"
         )
     if key is not None:
-        return [
-            _SplitByKey(
-                inputs=(plan,), fn=_member(key, seed, share), share=share, seed=seed, name=name
-            )
-            for share in shares
-        ]
+        by_key = partial(_SplitByKey, inputs=(plan,), seed=seed, name=name)
+        return [by_key(fn=_member(key, seed, share), share=share) for share in shares]
     # Splitting first keeps the members and the shuffle's effect, and fetches only the members.
     last = past_transparent(plan)
     is_shuffle = last.has(Trait.SHUFFLES) and not isinstance(last, PermutesBlocks)
     if is_shuffle or isinstance(last, Fetching):
         return [plan.over(part) for part in split(plan.input, fractions, seed, None, name)]
     _check_steady(plan)
-    later: list[Node] = []
     above = plan
     while not reshuffles(above) and above.has(Trait.ONE_TO_ONE) and not above.has(Trait.POSITIONAL):
-        later.append(above)
         above = above.input
-    is_shuffled = isinstance(above, Seeded) and reshuffles(above)
-    if not is_shuffled or isinstance(above, PermutesBlocks | Draw):
+    parts = [_SplitByPosition(share=share, seed=seed, name=name) for share in shares]
+    is_shuffled = reshuffles(above) and not isinstance(above, PermutesBlocks | Draw)
+    if not (is_shuffled and isinstance(above, Seeded)):
         _check_same_in_each_epoch(plan)
-        return [_SplitByPosition(inputs=(plan,), share=s, seed=seed, name=name) for s in shares]
-    assert isinstance(above, Seeded)
+        return [part.over(plan) for part in parts]
     # The members are those of epoch 0's order, and they are shuffled again.
     _check_same_in_each_epoch(first_order := above.changed(reshuffle=False))
-    parts = []
-    for share in shares:
-        part: Node = _SplitByPosition(inputs=(first_order,), share=share, seed=seed, name=name)
+
+    def shuffled_again(part: Node) -> Node:
         is_global = isinstance(above, Permute)
         part = global_shuffle(part, above.seed, True, above.name) if is_global else above.over(part)
-        for node in reversed(later):
-            part = node.over(part)
-        parts.append(part)
-    return parts
+        return rewrite(plan, lambda node: part if node is above else None)
+
+    return [shuffled_again(part.over(first_order)) for part in parts]
 
 
 def _check_steady(plan: Node) -> None:
@@ -166,14 +156,13 @@ def _check_same_in_each_epoch(plan: Node) -> None:
     """What a cache gives is the same anyway."""
     if plan.has(Trait.UNTRACKABLE) and plan.has(Trait.SELECTS):
         return
-    noise = (n for n in walk(plan) if isinstance(n, Seeded) and n.has(Trait.KEEPS_GAPS))
+    noise = (node for node in of_kind(plan, Seeded) if node.has(Trait.KEEPS_GAPS))
     cause: Node | None = next(noise, None) if plan.has(Trait.READS_VALUES) else None
     if cause := plan if plan.has(Trait.PER_EPOCH) else cause:
+        also = "; or pass it reshuffle_each_iteration=False" if reshuffles(cause) else ""
         raise ValueError(
             f"split goes by position, and {cause.place} changes the positions in each epoch. "
-            "Split before it, or pass key="
-            + "; or pass it reshuffle_each_iteration=False"
-            * reshuffles(cause)
+            f"Split before it, or pass key={also}"
         )
     for node in plan.inputs:
         _check_same_in_each_epoch(node)

@@ -5,12 +5,11 @@ from typing import Any
 
 from aiodata.contract import Operator, defines
 from aiodata.errors import AiodataError
-from aiodata.plan.node import Node, Pass, Trait, plan_node
+from aiodata.plan.node import Node, Pass, Trait
 from aiodata.plan.nodes.operator import WholeStates
 from aiodata.plan.tree import find
 
 
-@plan_node
 class Through(WholeStates):
     kind = "through"
     gives_users_objects = True

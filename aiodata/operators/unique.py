@@ -1,10 +1,11 @@
 """unique: the first occurrence of each element."""
 
 import math
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 from aiodata.contract import Operator
@@ -12,11 +13,10 @@ from aiodata.elements.keys import as_key
 from aiodata.engine.tasks.backend import wall_clock
 from aiodata.plan.calls.functions import Function, then
 from aiodata.plan.history import Journal, Later
-from aiodata.plan.node import Pass, Trait, plan_node
+from aiodata.plan.node import Pass, Trait
 from aiodata.plan.nodes.operator import OperatorNode
 
 
-@plan_node
 class Unique(OperatorNode):
     kind = "unique"
     declares = Trait.POSITIONAL | Trait.SELECTS
@@ -33,45 +33,16 @@ class Unique(OperatorNode):
         return "forgets by time, which differs between workers; use limit=, or shard before it"
 
     def operator(self, context: Pass) -> Operator[Any, Any]:
-        bounded = self.limit is not None or self.ttl is not None
-        return _Forgetting(self) if bounded else _Deduplicating(self)
+        return _Deduplicating(self)
 
 
 class _Deduplicating(Operator[Any, Any]):
-    def __init__(self, node: Unique) -> None:
-        self.key_of = node.key_of
-        self.seen: dict[Hashable, None] = {}  # in order, so its start is each earlier state
-
-    def process(self, element: Any) -> Any:
-        if self.key_of is None:
-            return self.first(element, element)
-        return then(self.key_of.call(element), lambda key: self.first(key, element))
-
-    def first(self, key: Any, element: Any) -> tuple[Any, ...]:
-        return (element,) if self.remember(as_key(key)) else ()
-
-    def remember(self, key: Hashable) -> bool:
-        """Whether the key is new."""
-        if key in self.seen:
-            return False
-        self.seen[key] = None
-        return True
-
-    def get_state(self) -> Any:
-        seen, count = self.seen, len(self.seen)
-        return Later(lambda: {"seen": list(islice(seen, count))})
-
-    def set_state(self, state: Any) -> None:
-        self.seen = dict.fromkeys(state["seen"])
-
-
-class _Forgetting(_Deduplicating):
     """Forgets keys in the order in which they came. A repeat does not renew its key."""
 
     def __init__(self, node: Unique) -> None:
-        super().__init__(node)
-        self.limit, self.ttl = node.limit or math.inf, node.ttl
-        self.expiry: OrderedDict[Hashable, float] = OrderedDict()  # by the wall clock
+        self.key_of, self.limit, self.ttl = node.key_of, node.limit or sys.maxsize, node.ttl
+        # By the wall clock. A plain dict takes half the memory, but is slow to lose its first key.
+        self.expiry: Any = OrderedDict() if node.limit or node.ttl else {}
         self.next_expiry = -math.inf
         self.forgotten = Journal()
 
@@ -79,19 +50,24 @@ class _Forgetting(_Deduplicating):
     def now(self) -> Callable[[], float]:
         return wall_clock()
 
-    def remember(self, key: Hashable) -> bool:
-        expiry, until = self.expiry, math.inf
+    def process(self, element: Any) -> Any:
+        if self.key_of is None:
+            return self.first(element, element)
+        return then(self.key_of.call(element), lambda key: self.first(key, element))
+
+    def first(self, key: Any, element: Any) -> tuple[Any, ...]:
+        key, expiry, until = as_key(key), self.expiry, None
         if self.ttl is not None:
             if (now := self.now()) >= self.next_expiry:
                 self.forget_expired(now)
             until = now + self.ttl
         if key in expiry:
-            return False
+            return ()
         expiry[key] = until
         if len(expiry) > self.limit:
             self.forgotten.add(expiry.popitem(last=False))
             self.record("forgotten")
-        return True
+        return (element,)
 
     def forget_expired(self, now: float) -> None:
         while self.expiry:
@@ -104,11 +80,12 @@ class _Forgetting(_Deduplicating):
         forgotten, count = self.forgotten.from_now(), len(self.expiry)
 
         def state() -> dict[str, Any]:
-            then = dict(islice(chain(forgotten(), self.expiry.items()), count))
-            return {"seen": list(then), "expiry": self.ttl and list(then.values())}
+            gone = forgotten()
+            seen = list(islice(chain((key for key, _ in gone), self.expiry), count))
+            times = islice(chain((until for _, until in gone), self.expiry.values()), count)
+            return {"seen": seen, "expiry": self.ttl and list(times)}
 
         return Later(state)
 
     def set_state(self, state: Any) -> None:
-        times = state["expiry"] or [math.inf] * len(state["seen"])
-        self.expiry = OrderedDict(zip(state["seen"], times, strict=True))
+        self.expiry.update(zip_longest(state["seen"], state.get("expiry") or ()))

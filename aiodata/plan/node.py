@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import MISSING, FrozenInstanceError, dataclass, field
 from enum import IntFlag, auto
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform
 
 from aiodata.arguments import NO_EFFECT
 from aiodata.log import user_line
@@ -54,9 +54,9 @@ class Trait(IntFlag):
     TRANSPARENT = auto()  # passes the sequence on as it is, so a checkpoint does not know of it
 
 
-def argument(shown_as: str = "") -> Any:
+def argument(shown_as: str = "", *, default: Any = MISSING) -> Any:
     """A field that is one of the node's `arguments`, under its own name unless another is given."""
-    return field(metadata={"arguments": shown_as})
+    return field(default=default, metadata={"arguments": shown_as})
 
 
 def tuning(shown_as: str = "", *, default: Any = MISSING) -> Any:
@@ -67,14 +67,33 @@ def tuning(shown_as: str = "", *, default: Any = MISSING) -> Any:
 @dataclass_transform(
     kw_only_default=True, frozen_default=True, field_specifiers=(field, argument, tuning)
 )
+class _Frozen:
+    """Each subclass is a frozen dataclass. They share these methods, since generating them for
+    each would double the import time."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = cls.__doc__ or cls.__name__
+        dataclass(init=False, kw_only=True, eq=False, repr=False, match_args=False)(cls)
+
+    def __init__(self, **given: Any) -> None:
+        for name, declared in self.__dataclass_fields__.items():
+            if name not in given and declared.default_factory is not MISSING:
+                given[name] = declared.default_factory()
+        self.__dict__.update(given)
+        self.__post_init__()  # type: ignore[attr-defined]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise FrozenInstanceError(f"cannot assign to {name!r}: use changed()")
+
+
 def plan_node(cls: type[_N]) -> type[_N]:
-    # Node has one __init__ and __setattr__ for all: generating them would double the import time.
-    cls.__doc__ = cls.__doc__ or cls.__name__
-    return dataclass(init=False, kw_only=True, eq=False, repr=False, match_args=False)(cls)
+    """Does nothing: every subclass of `Node` is a dataclass already."""
+    return cls
 
 
-@plan_node
-class Node:
+class Node(_Frozen):
     """One step of a plan. A subclass declares its properties, and the engine has its stage."""
 
     kind: ClassVar[str]
@@ -94,18 +113,6 @@ class Node:
     fused_with_input: bool = field(default=False, metadata=NO_EFFECT)
     # Its reader takes blocks of columns as well as lists.
     columnar: bool = field(default=False, metadata=NO_EFFECT)
-
-    if not TYPE_CHECKING:
-
-        def __init__(self, **given):
-            for name, declared in self.__dataclass_fields__.items():
-                if name not in given and declared.default_factory is not MISSING:
-                    given[name] = declared.default_factory()
-            self.__dict__.update(given)
-            self.__post_init__()
-
-        def __setattr__(self, name, value):
-            raise FrozenInstanceError(f"cannot assign to {name!r}: use changed()")
 
     def __post_init__(self) -> None:
         if self.name is not None and not isinstance(self.name, str):
@@ -128,18 +135,15 @@ class Node:
 
     def arguments(self) -> Mapping[str, Any]:
         """The settings that decide the sequence. A checkpoint only resumes on equal ones."""
-        return self._marked_fields("arguments")
+        return {shown: getattr(self, name) for shown, name in self._marked("arguments")}
 
     def tuning(self) -> Mapping[str, Any]:
         """Further settings to show in the plan's text."""
-        return self._marked_fields("tuning")
-
-    def _marked_fields(self, mark: str) -> dict[str, Any]:
-        return {shown: getattr(self, name) for shown, name in self._marked_names(mark)}
+        return {shown: getattr(self, name) for shown, name in self._marked("tuning")}
 
     @classmethod
     @cache
-    def _marked_names(cls, mark: str) -> list[tuple[str, str]]:
+    def _marked(cls, mark: str) -> list[tuple[str, str]]:
         marked = (each for each in cls.__dataclass_fields__.values() if mark in each.metadata)
         return [(each.metadata[mark] or each.name, each.name) for each in marked]
 
@@ -242,8 +246,8 @@ class Node:
     def over(self, *inputs: "Node") -> Self:
         return self.changed(inputs=inputs)
 
-    def noting(self, note: str) -> Self:
-        return self if note in self.notes else self.changed(notes=(*self.notes, note))
+    def noting(self, *notes: str) -> Self:
+        return self.changed(notes=tuple(dict.fromkeys((*self.notes, *notes))))
 
 
 class Pass(Protocol):

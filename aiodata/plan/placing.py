@@ -8,7 +8,7 @@ from aiodata.options import Options
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.passing import WithOptions
 from aiodata.plan.numbering import numbered
-from aiodata.plan.optimizer.shard_pushdown import SHARD_PUSHDOWN, shard_positions
+from aiodata.plan.optimizer.shard_pushdown import SHARD_PUSHDOWN, lower_shards
 from aiodata.plan.sharding.policies import Sharder
 from aiodata.plan.tree import find, rewrite, walk
 
@@ -40,9 +40,7 @@ class Placed:
         """Whether its checkpoints hold positions, and not what was read ahead."""
         chosen: str | None = self.options._chosen("checkpoint")
         if chosen is None:
-            return (
-                bool(find(self.plan, Trait.VIRTUAL_SHARDS)) and first_unordered(self.plan) is None
-            )
+            return bool(find(self.plan, Trait.VIRTUAL_SHARDS)) and not first_unordered(self.plan)
         if chosen == "positions" and (node := first_unordered(self.plan)):
             raise CheckpointError(
                 f'Options(checkpoint="positions") needs the same order in every run, but '
@@ -62,7 +60,7 @@ def place(plan: Node, placement: State | None = None, base: Options | None = Non
     workers = {share for node in walk(plan) for share in node.worker_shares()}
     saved_policies = placement["policies"] if placement else None
     sharder = Sharder(options.distribute.auto_shard_policy, saved_policies)
-    plan = shard_positions(sharder.apply(plan))
+    plan = lower_shards(sharder.apply(plan), only_lookups=True)  # whatever the options say
     pushes = placement["pushdown"] if placement else SHARD_PUSHDOWN.is_on(options.optimization)
     if pushes:
         plan = SHARD_PUSHDOWN.apply(plan)

@@ -5,8 +5,9 @@ A shard moves up past all those stages, so a worker touches only its own element
 
 import zlib
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from aiodata.arguments import NO_EFFECT
 from aiodata.options import Options
-from aiodata.plan.node import INFINITE, Node, Trait, argument, plan_node
+from aiodata.plan.node import INFINITE, Node, Trait, argument
 from aiodata.plan.nodes.numbers import Range, length, positions
 from aiodata.plan.nodes.shard import Slicing
 from aiodata.plan.seeds import Seeded
@@ -23,7 +24,6 @@ from aiodata.plan.tree import rewrite
 LOOKS_UP = Trait.LOOKUP | Trait.ONE_TO_ONE | Trait.STATELESS
 
 
-@plan_node
 class Permute(Seeded):
     kind = "global_shuffle"
     declares = LOOKS_UP | Trait.SELF_CONTAINED
@@ -33,7 +33,6 @@ class Permute(Seeded):
         return {**super().arguments(), "of": self.numbers}
 
 
-@plan_node
 class Draw(Seeded):
     """Turns the number of a draw into the position that is drawn."""
 
@@ -56,7 +55,6 @@ class Joining(Node):
     """Puts the elements of its inputs end to end or, if it goes by position, side by side."""
 
 
-@plan_node
 class Asked(Node):
     """The positions that a `Gather` wants of one of its parts."""
 
@@ -67,7 +65,6 @@ class Asked(Node):
         return self.size
 
 
-@plan_node
 class Numbering(Node):
     """Counts its elements. In a part of a `Gather` it is told the numbers, and has no state."""
 
@@ -80,7 +77,6 @@ class Numbering(Node):
         return [self.counted.popleft() for _ in range(count)]
 
 
-@plan_node
 class Gather(Numbering):
     """Looks up the positions that its first input gives. The others are the parts of `joined`."""
 
@@ -104,7 +100,6 @@ class Gather(Numbering):
         return self.over(self.input, *parts)
 
 
-@plan_node
 class Renumber(Node):
     """Turns a position among chosen elements into their position in what they were chosen from."""
 
@@ -129,7 +124,6 @@ class Choosing(Node):
         return _Chosen(inputs=(wanted,), numbers=numbers, by=by, known=[*known], origin=self.origin)
 
 
-@plan_node
 class _Chosen(Renumber):
     by: Choosing  # without its input
     known: list[Sequence[int]] = field(default_factory=list, metadata=NO_EFFECT)
@@ -148,35 +142,25 @@ class _Chosen(Renumber):
 
 
 def global_shuffle(plan: Node, seed: int | None, reshuffle: bool, name: str | None) -> Node:
+    return _permuted(plan.indexed(), partial(Permute, seed=seed, reshuffle=reshuffle, name=name))
+
+
+def _permuted(plan: Node, permute: Callable[..., Permute], *slices: Slicing) -> Node:
     """Moves the one-to-one stages after the permutation, and folds slices into its range."""
-    later: list[Node] = []
-    slices: list[Slicing] = []
-    plan = plan.indexed()
-    while not isinstance(plan, Range | Choosing | Joining):
+    if not isinstance(plan, Range | Choosing | Joining):
         if isinstance(plan, Slicing) and plan.is_slice:
-            slices.append(plan)
-        elif _is_elementwise(plan):
-            later.append(plan)
-        else:
+            return _permuted(plan.input, permute, plan, *slices)
+        if not is_elementwise(plan):
             raise _not_random_access(plan)
-        plan = plan.input
+        return plan.over(_permuted(plan.input, permute, *slices))
     size = plan.cardinality()
     numbers = plan.numbers if isinstance(plan, Range) else range(2**62 if size < 0 else size)
-    for selection in reversed(slices):
+    for selection in slices:
         numbers = selection.sliced(numbers)
-    shuffled: Node = Permute(
-        inputs=positions(length(numbers)),
-        numbers=numbers,
-        seed=seed,
-        reshuffle=reshuffle,
-        name=name,
-    )
-    if not isinstance(plan, Range):
-        shuffled = looked_up(plan, shuffled)
+    wanted = permute(inputs=positions(length(numbers)), numbers=numbers)
+    shuffled = wanted if isinstance(plan, Range) else looked_up(plan, wanted)
     if not 0 <= size < 2**62:
         raise _not_random_access(plan)
-    for node in reversed(later):
-        shuffled = node.over(shuffled)
     return shuffled
 
 
@@ -200,32 +184,24 @@ def weighted_sample(
         raise ValueError("weights must be finite and not negative, and one must be above 0")
     bounds = (given / given.max()).cumsum()
     bounds /= bounds[-1]
-    draws = Draw(
-        inputs=positions(size if count is None else count),
-        bounds=bounds,
-        checksum=zlib.crc32(bounds.astype("<f8").data),
-        seed=seed,
-        name=name,
-    )
+    wanted, checksum = size if count is None else count, zlib.crc32(bounds.astype("<f8").data)
+    draws = Draw(inputs=positions(wanted), bounds=bounds, checksum=checksum, seed=seed, name=name)
     return looked_up(plan, draws)
 
 
 def looked_up(plan: Node, wanted: Node) -> Node:
     """The plan that gives the elements of `plan` at the positions that `wanted` gives."""
     if isinstance(plan, Range):
-        is_plain = plan.numbers.start == 0 and plan.numbers.step == 1
-        return (
-            wanted if is_plain else Renumber(inputs=(wanted,), numbers=plan.numbers, internal=True)
-        )
-    if _is_elementwise(plan):
+        if plan.numbers.start == 0 and plan.numbers.step == 1:
+            return wanted
+        return Renumber(inputs=(wanted,), numbers=plan.numbers, internal=True)
+    if is_elementwise(plan):
         return plan.over(looked_up(plan.input, wanted))
     if isinstance(plan, Joining):
         parts = [looked_up(p, Asked(size=p.cardinality(), internal=True)) for p in plan.inputs]
         if not plan.has(Trait.POSITIONAL) and plan.cardinality() < 0:
             raise _not_random_access(plan)
-        return Gather(
-            inputs=(wanted, *parts), joined=plan.over(), name=plan.name, origin=plan.origin
-        )
+        return Gather(joined=plan.over(), name=plan.name, origin=plan.origin).over(wanted, *parts)
     if isinstance(plan, Choosing):
         wanted = plan.choice(wanted, plan.input.cardinality())
     elif isinstance(plan, Slicing) and plan.is_slice:
@@ -237,7 +213,7 @@ def looked_up(plan: Node, wanted: Node) -> Node:
     return looked_up(plan.input, wanted)
 
 
-def _is_elementwise(node: Node) -> bool:
+def is_elementwise(node: Node) -> bool:
     return node.has(Trait.ONE_TO_ONE) and not node.has(Trait.POSITIONAL)
 
 

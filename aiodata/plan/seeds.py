@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from aiodata.arguments import NO_EFFECT
 from aiodata.codec import values
-from aiodata.plan.node import Node, Pass, Trait, plan_node
+from aiodata.plan.node import Node, Pass, Trait
 
 _BLOCK = 512
 _LARGEST_TABLE = 4096  # a Feistel network over few bits mixes badly
@@ -25,7 +25,6 @@ def fresh_entropy() -> int:
     return int.from_bytes(os.urandom(8))
 
 
-@plan_node
 class Seeded(Node):
     """A node that draws random numbers."""
 

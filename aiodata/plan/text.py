@@ -1,8 +1,7 @@
 """A plan as text."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiodata.plan.node import Node
 from aiodata.urls import redacted_text
@@ -35,8 +34,7 @@ def _calls(parts: tuple[Node, ...]) -> str:
     )
 
 
-@dataclass(frozen=True)
-class ShownStage:
+class ShownStage(NamedTuple):
     """A stage as it is shown: hidden nodes are left out, and fused ones share a step."""
 
     parts: tuple[Node, ...]

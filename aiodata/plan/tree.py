@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from aiodata.errors import AiodataError, CheckpointError
 from aiodata.plan.node import Node, Trait
 
-MOST_STAGES = 500
+_N = TypeVar("_N")
+
+_MOST_STAGES = 500
 _FRAMES_A_STAGE = 14
 _SPARE_FRAMES = 500  # for the program around the pipeline, and for the user's functions
 
@@ -27,6 +30,10 @@ def find(plan: Node, traits: Trait) -> Node | None:
     return None
 
 
+def of_kind(plan: Node, kind: type[_N]) -> list[_N]:
+    return [node for node in walk(plan) if isinstance(node, kind)]
+
+
 def is_self_contained(plan: Node) -> bool:
     """Whether reading it early runs none of the user's code."""
     return all(node.has(Trait.SELF_CONTAINED) for node in walk(plan))
@@ -45,10 +52,7 @@ def rewrite(plan: Node, change: Callable[[Node], Node | None]) -> Node:
 
 def first_varying(plan: Node) -> str | None:
     """Says which stage makes the sequence differ between workers, if one does."""
-    for node in walk(plan):
-        if reason := node.varies():
-            return f"{node.place} {reason}"
-    return None
+    return next((f"{node.place} {why}" for node in walk(plan) if (why := node.varies())), None)
 
 
 def past_transparent(node: Node) -> Node:
@@ -68,9 +72,9 @@ def make_room(depth: int) -> None:
     needed = _SPARE_FRAMES + _FRAMES_A_STAGE * depth
     if needed <= sys.getrecursionlimit():
         return
-    if depth > MOST_STAGES:
+    if depth > _MOST_STAGES:
         raise AiodataError(
-            f"a pipeline may have {MOST_STAGES} stages in a row, those of inner datasets "
+            f"a pipeline may have {_MOST_STAGES} stages in a row, those of inner datasets "
             "included, and this one has more. Join neighbouring functions into one"
         )
     sys.setrecursionlimit(needed)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from aiodata import Dataset
-from aiodata.operators.generators import generator
+from aiodata.operators.random_map import generator
 
 
 @pytest.mark.parametrize("words", [(), (0,), (7, 0, 2**32), (2**64 - 1, 3, 2**40, 8, 0, 1, 2**70)])

@@ -27,7 +27,7 @@ from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import DataLossError
 from aiodata.log import user_line
-from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.numbers import Range, length, positions
 from aiodata.plan.random_access import LOOKS_UP, Draw, Permute, Renumber
 from aiodata.plan.seeds import Permutation, mix, raw_numbers
@@ -38,7 +38,6 @@ _RECENT_PIECES = 4  # of rows, in which one that fails later is looked for
 _BULK_SECONDS = 0.003
 
 
-@plan_node
 class Items(Node):
     """The items of a list or tuple."""
 
@@ -305,7 +304,6 @@ class _RenumberStage(GatherStage):
         return await super().pull(want, stage)
 
 
-@plan_node
 class FileList(Items):
     kind = "list_files"
     declares = LOOKS_UP | Trait.LISTS_FILES | Trait.SELF_CONTAINED
@@ -329,12 +327,8 @@ def file_list(
     paths: tuple[str, ...], storage_options: Mapping[str, Any] | None, name: str | None = None
 ) -> FileList:
     # The count is left out of the signature: the files' own check says better what has changed.
-    return FileList(
-        inputs=(_FilePositions(numbers=range(len(paths)), internal=True),),
-        data=paths,
-        storage_options=storage_options,
-        name=name,
-    )
+    numbers = _FilePositions(numbers=range(len(paths)), internal=True)
+    return FileList(inputs=(numbers,), data=paths, storage_options=storage_options, name=name)
 
 
 class _FilePositions(Range):

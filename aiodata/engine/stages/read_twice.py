@@ -7,7 +7,7 @@ drops counts as finished, so the reader that wanted it never sees it.
 import pickle
 import weakref
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from aiodata.engine.core.context import Run
 from aiodata.engine.stages.joins import Concatenate
@@ -23,8 +23,7 @@ from aiodata.plan.text import signature
 _FIX = "To send each element to the branches that want it, read the source once, with aiodata.route"
 
 
-@dataclass(frozen=True)
-class _Reading:
+class _Reading(NamedTuple):
     """One way from a live source down to the consumer."""
 
     source: Node
@@ -57,13 +56,11 @@ def check_live_sources(plan: Node, run: Run) -> None:
         _of_open_pipelines.setdefault(run, {}).setdefault(queue, first)
 
 
-def _readings(plan: Node) -> Iterator[_Reading]:
-    stack: list[tuple[Node, tuple[Node, ...]]] = [(plan, ())]
-    while stack:
-        node, path = stack.pop()
-        if node.has(Trait.LIVE) and not node.inputs:
-            yield _Reading(node, path)
-        stack += [(each, (*path, node)) for each in reversed(node.inputs)]
+def _readings(node: Node, *path: Node) -> Iterator[_Reading]:
+    if node.has(Trait.LIVE) and not node.inputs:
+        yield _Reading(node, path)
+    for each in node.inputs:
+        yield from _readings(each, *path, node)
 
 
 def _compare_branches(one: _Reading, other: _Reading) -> None:

@@ -11,7 +11,8 @@ from aiodata.engine.core.snapshot import Rewind, Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, runs
 from aiodata.engine.tasks.signal import Signal
 from aiodata.plan.history import Journal
-from aiodata.plan.node import State, Trait, plan_node, tuning
+from aiodata.plan.node import State, Trait, tuning
+from aiodata.plan.nodes.passing import CHOOSES_ROWS
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.seeds import Draws, Seeded
 from aiodata.plan.tree import walk
@@ -21,10 +22,9 @@ _STEP_ROWS = 2048
 _STEP_BYTES = 2 << 20
 
 
-@plan_node
 class Shuffle(Seeded):
     kind = "shuffle"
-    declares = Trait.SHUFFLES | Trait.SELECTS | Trait.SELF_CONTAINED | Trait.PASSES_COLUMNS
+    declares = CHOOSES_ROWS | Trait.SHUFFLES
     size: int = tuning("buffer_size")
 
 

@@ -1,4 +1,4 @@
-"""The operators of pack's two methods."""
+"""The node of pack, and the operators of its two methods."""
 
 import copy
 from bisect import bisect_left, insort
@@ -13,12 +13,61 @@ from aiodata.contract import Operator
 from aiodata.elements.stacking import end_to_end
 from aiodata.operators.packing.documents import ADDED, Array, Fields
 from aiodata.operators.packing.rows import Packed, PackState, Row, contents
+from aiodata.plan.node import Pass, State, Trait, regrouped_cardinality
+from aiodata.plan.nodes.operator import WholeStates
 
 Placed = list[Packed | Callable[[], Packed]]  # rows, and calls that make one
 
 _FEWEST_AT_ONCE = 8
 _MOST_TOKENS_AT_ONCE = 1 << 20  # of one document
 _room = attrgetter("room")
+
+
+class Pack(WholeStates):
+    kind = "pack"
+    declares = Trait.READS_VALUES | Trait.SELF_CONTAINED
+    length: int
+    bins: int | None  # None for "concat"
+    overlong: str
+    padding_values: Any
+    eos: int | None = None
+
+    def cardinality(self) -> int:
+        return regrouped_cardinality(self.input)
+
+    def rows(self) -> int:
+        return self.length
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {
+            "length": self.length,
+            "method": "concat" if self.bins is None else "best_fit",
+            "bins": self.bins,
+            "overlong": self.overlong,
+            "padding_values": self.padding_values or None,
+            "eos": self.eos,
+        }
+
+    def operator(self, context: Pass) -> "Packer":
+        return (Concatenating if self.bins is None else BestFitting)(self, context.tracking)
+
+    def stored(self, state: PackState) -> State:
+        return super().stored(state.plain())
+
+    def state_that_flushes(self, outputs: list[Any]) -> PackState:
+        return PackState.of_finished(outputs)
+
+
+def checked_padding(given: Any) -> Any:
+    is_dict = isinstance(given, Mapping)
+    return {name: _number(value) for name, value in given.items()} if is_dict else _number(given)
+
+
+def _number(value: Any) -> float:
+    plain = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(plain, int | float):
+        raise TypeError(f"padding_values must be a number or a dict of numbers, got {value!r}")
+    return plain
 
 
 class _RowsOnDemand(Sequence[Packed]):
@@ -42,13 +91,12 @@ def _made(row: Any) -> Any:
 class Packer(Operator[Any, Packed]):
     positional = False
 
-    def __init__(self, length: int, overlong: str, fields: Fields, *, tracks: bool) -> None:
-        self.length = length
+    def __init__(self, node: Pack, tracks: bool) -> None:
+        self.length, self._overlong, self._bins = node.length, node.overlong, node.bins or 1
         self.open: list[Row] = []
-        self.fields = fields
+        self.fields = Fields(node.padding_values, node.eos)
         self.tracks = tracks
-        self._overlong = overlong
-        self._ramp = np.arange(length, dtype=np.int32)
+        self._ramp = np.arange(node.length, dtype=np.int32)
 
     def place(self, arrays: list[Array], size: int, values: Any, document: Any) -> Placed:
         """Puts a document into the open rows, and gives those that this finishes."""
@@ -192,12 +240,6 @@ class Concatenating(Packer):
 
 class BestFitting(Packer):
     """The open rows are sorted by their room. The fullest makes way when a new one is needed."""
-
-    def __init__(
-        self, length: int, overlong: str, fields: Fields, *, tracks: bool, bins: int
-    ) -> None:
-        super().__init__(length, overlong, fields, tracks=tracks)
-        self._bins = bins
 
     def place(self, arrays: list[Array], size: int, values: Any, document: Any) -> Placed:
         rows, length = self.open, self.length

@@ -120,9 +120,8 @@ class PackState:
 
 def _stored(saved: SavedRows) -> Any:
     rows = list(map(_used, saved.rows))
-    columns = [
-        _narrowed(np.concatenate(parts)) for parts in zip(*[r[0] for r in rows], strict=True)
-    ]
+    by_field = zip(*[row[0] for row in rows], strict=True)
+    columns = [_narrowed(np.concatenate(parts)) for parts in by_field]
     packed = [(column.dtype.str, zlib.compress(column.tobytes(), 1)) for column in columns]
     values = [row[2] for row in rows]
     return [row[1] for row in rows], packed, *([values] if any(values) else [])

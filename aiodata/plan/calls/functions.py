@@ -1,12 +1,11 @@
 """What the plan knows about a user's function."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
@@ -14,10 +13,17 @@ from aiodata.elements.structure import IMMUTABLE
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+_IDENTITY = (lambda x: x).__code__.co_code
+_UNEVALUATED: dict[str, Any] = {}
+if sys.version_info >= (3, 14):  # Evaluating an annotation may fail, and none is needed.
+    from annotationlib import Format
+
+    _UNEVALUATED["annotation_format"] = Format.STRING
+
 
 class _Stateless:
     def __init__(self, fn: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, fn, updated=())
+        update_wrapper(self, fn, updated=())
         self.fn = fn
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,19 +71,11 @@ class _Unpacking:
         return self.fn(*element) if isinstance(element, tuple) else self.fn(element)
 
 
-def _signature(fn: Callable[..., Any]) -> inspect.Signature:
-    if sys.version_info >= (3, 14):  # Evaluating an annotation may fail, and none is needed.
-        from annotationlib import Format
-
-        return inspect.signature(fn, annotation_format=Format.STRING)
-    return inspect.signature(fn)
-
-
 def _required_positionals(fn: Callable[..., Any]) -> int:
     if type(fn) is FunctionType and not fn.__dict__:
         return fn.__code__.co_argcount - len(fn.__defaults__ or ())
     try:
-        parameters = _signature(fn).parameters.values()
+        parameters = inspect.signature(fn, **_UNEVALUATED).parameters.values()
     except (TypeError, ValueError):  # some builtins have no signature
         return 1
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -100,7 +98,7 @@ class Function:
             raise TypeError(f"{argument} must be callable, got {fn!r}")
         given = fn.fn if isinstance(fn, _Stateless) else fn
         core, marked = fn, False
-        while isinstance(core, functools.partial | _Stateless):
+        while isinstance(core, partial | _Stateless):
             marked = marked or isinstance(core, _Stateless)
             core = core.fn if isinstance(core, _Stateless) else core.func
         name = str(getattr(core, "__name__", type(core).__name__))
@@ -123,6 +121,9 @@ class Function:
             raise TypeError(f"{argument} must be a plain function, not an async one, got {fn!r}")
         return function
 
+    def __str__(self) -> str:
+        return self.name or "<lambda>"
+
     @property
     def spreads_beside_another(self) -> bool:
         """For a function that takes one more argument: whether a tuple element is unpacked."""
@@ -130,15 +131,8 @@ class Function:
 
     @property
     def is_identity(self) -> bool:
-        fn = self.call
-        return (
-            type(fn) is FunctionType
-            and fn.__code__.co_code == _IDENTITY
-            and fn.__code__.co_argcount >= 1
-        )
-
-
-_IDENTITY = (lambda x: x).__code__.co_code
+        code = self.call.__code__ if type(self.call) is FunctionType else None
+        return code is not None and code.co_code == _IDENTITY and code.co_argcount >= 1
 
 
 def identity_of(value: object, depth: int = 4) -> Hashable:

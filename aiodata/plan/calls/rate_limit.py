@@ -85,7 +85,7 @@ class RateLimit:
         return None if self._cost is None else self._cost.given
 
     def __repr__(self) -> str:
-        cost = "" if self._cost is None else f", cost={self._cost.name or '<lambda>'}"
+        cost = "" if self._cost is None else f", cost={self._cost}"
         return f"RateLimit({self._count}, per={self._per:g}{cost})"
 
     def __reduce__(self) -> tuple[Any, ...]:

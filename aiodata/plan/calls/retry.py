@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import UTC
 from typing import Any
 
 from aiodata import arguments
@@ -89,7 +90,6 @@ def _retry_after(headers: Mapping[str, str]) -> float:
 
 
 def _seconds_until(date: str) -> float:
-    from datetime import UTC
     from email.utils import parsedate_to_datetime
 
     moment = parsedate_to_datetime(date)

@@ -10,15 +10,7 @@ from aiodata.elements.batches import restack
 from aiodata.elements.columns.block import Columns
 from aiodata.elements.stacking import stack
 from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import (
-    INFINITE,
-    UNKNOWN,
-    Node,
-    Trait,
-    plan_node,
-    regrouped_cardinality,
-    tuning,
-)
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, regrouped_cardinality, tuning
 
 MAX_KEYS = 10_000
 
@@ -38,7 +30,6 @@ class ColumnCollate:
     """The base of a collate function that also takes a block of columns in place of a list."""
 
 
-@plan_node
 class Batching(Node):
     """What the two kinds of batch have in common."""
 
@@ -60,7 +51,6 @@ class Batching(Node):
         return "batches by time, which differs between workers; batch after the shard"
 
 
-@plan_node
 class Batch(Batching):
     sizes: tuple[int, ...]  # used in turn
 
@@ -99,7 +89,6 @@ class Rebatch(Batch):
         return elements.stacked() if isinstance(elements, Columns) else restack(list(elements))
 
 
-@plan_node
 class GroupedBatch(Batching):
     """One for each key, bounded by cost, or of whatever is ready."""
 

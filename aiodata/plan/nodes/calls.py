@@ -9,13 +9,12 @@ from aiodata.options import Options
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.calls.rate_limit import RateLimit
 from aiodata.plan.calls.retry import Retry
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.passing import NOOP
 
 _UNORDERED = "has deterministic=False, so its order differs between workers; let it keep the order"
 
 
-@plan_node
 class Reorderable(Node):
     """May overlap its calls, and give up their order."""
 
@@ -35,7 +34,6 @@ class Reorderable(Node):
         return _UNORDERED if is_unordered else None
 
 
-@plan_node
 class Calls(Reorderable):
     """Runs each element through one or more functions."""
 
@@ -89,22 +87,16 @@ class Calls(Reorderable):
         members = self.members()
         filters = [call.is_filter for call in members]
         traits = self.declares
-        if not any(filters):
-            traits |= Trait.ONE_TO_ONE | Trait.KEEPS_GAPS
-        else:
-            traits |= Trait.READS_VALUES
+        traits |= Trait.READS_VALUES if any(filters) else Trait.ONE_TO_ONE | Trait.KEEPS_GAPS
         if all(filters):
             traits |= Trait.SELECTS
         if all(call.fn.stateless for call in members):
             traits |= Trait.STATELESS
         if self.is_parallel and not self.is_adaptive:
             traits |= Trait.CONCURRENT
-        if self.deterministic is False:
-            traits &= ~Trait.KEEPS_GAPS
-        return traits
+        return traits & ~Trait.KEEPS_GAPS if self.deterministic is False else traits
 
 
-@plan_node
 class Call(Calls):
     is_filter: ClassVar[bool] = False
 
@@ -130,10 +122,9 @@ class Call(Calls):
             "window": self.window,
             "retries": self.retry.retries if self.retry else None,
             "timeout": self.timeout,
-            "key": self.key_of and (self.key_of.name or "<lambda>"),
+            "key": self.key_of and str(self.key_of),
             "limits": list(self.limits) or None,
-            "resource": self.resource
-            and (Function.of("resource", self.resource).name or "<lambda>"),
+            "resource": self.resource and str(Function.of("resource", self.resource)),
         }
 
 
@@ -154,7 +145,6 @@ class Filter(Call):
     is_filter = True
 
 
-@plan_node
 class Fused(Calls):
     kind = "fused"
     fused: tuple[Call, ...]

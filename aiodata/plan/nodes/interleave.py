@@ -7,17 +7,16 @@ from typing import Any
 
 from aiodata.arguments import NO_EFFECT, shown
 from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import UNKNOWN, Trait, plan_node
+from aiodata.plan.node import UNKNOWN, Trait, argument
 from aiodata.plan.nodes.calls import Reorderable
 
 
-@plan_node
 class Interleave(Reorderable):
     kind = "interleave"
     declares = Trait.READS_VALUES | Trait.EXPANDS
     fn: Function
-    cycle_length: int = 1
-    block_length: int = sys.maxsize
+    cycle_length: int = argument(default=1)
+    block_length: int = argument(default=sys.maxsize)
     prefetches_inputs: bool = field(default=False, metadata=NO_EFFECT)
 
     def subject(self) -> str | None:
@@ -25,9 +24,6 @@ class Interleave(Reorderable):
 
     def cardinality(self) -> int:
         return 0 if self.input.cardinality() == 0 else UNKNOWN
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"cycle_length": self.cycle_length, "block_length": self.block_length}
 
     def tuning(self) -> Mapping[str, Any]:
         return {

@@ -6,12 +6,11 @@ from typing import Any
 
 from aiodata import arguments
 from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node, total_cardinality
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, total_cardinality
 
 Schedule = Callable[[float], Mapping[str, float]]
 
 
-@plan_node
 class Mix(Node):
     """Its weights and names are not among its arguments, since a resume may change them."""
 
@@ -43,9 +42,8 @@ class Mix(Node):
         return total_cardinality(compress(self.inputs, self.weights))
 
     def tuning(self) -> Mapping[str, Any]:
-        weights = self.weights
         return {
-            "weights": "a schedule" if callable(weights) else dict(zip(self.names, weights)),  # noqa: B905
+            "weights": "a schedule" if callable(self.weights) else self.weights_at(0),
             "cost": self.cost and (self.cost.name or "a function"),
             "seed": self.seed,
             "exhausted": "stop" if self.stops else None,
@@ -62,20 +60,3 @@ def checked_weights(names: tuple[str, ...], weights: object) -> tuple[float, ...
     if not any(checked):
         raise ValueError(f"weights must hold a number above 0, got {dict(weights)}")
     return checked
-
-
-def mix(
-    inputs: Mapping[str, Node], weights: Any, cost: Any, seed: Any, exhausted: Any, name: str | None
-) -> Mix:
-    if not all(isinstance(each, str) for each in inputs):
-        raise TypeError(f"the names of the datasets must be strings, got {list(inputs)}")
-    names = tuple(sorted(inputs))
-    return Mix(
-        inputs=tuple(inputs[each] for each in names),
-        names=names,
-        weights=weights if callable(weights) else checked_weights(names, weights),
-        cost=Function.optional("cost", cost),
-        seed=arguments.optional_integer("seed", seed) or 0,
-        stops=arguments.choice("exhausted", exhausted, ("continue", "stop")) == "stop",
-        name=name,
-    )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiodata.log import user_line
-from aiodata.plan.node import INFINITE, Node, Trait, plan_node
+from aiodata.plan.node import INFINITE, Node, Trait
 
 
 def length(numbers: range) -> int:
@@ -12,7 +12,6 @@ def length(numbers: range) -> int:
     return max(0, -((numbers.start - numbers.stop) // numbers.step))
 
 
-@plan_node
 class Range(Node):
     kind = "range"
     declares = Trait.SELF_CONTAINED

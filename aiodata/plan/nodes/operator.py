@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 from aiodata.arguments import NO_EFFECT
 from aiodata.contract import Operator, Source, defines
-from aiodata.plan.node import Node, Pass, State, Trait, plan_node
-from aiodata.plan.tree import walk
+from aiodata.plan.node import Node, Pass, State, Trait
+from aiodata.plan.nodes.passing import CHOOSES_ROWS
+from aiodata.plan.tree import of_kind
 
 
 class OperatorNode(Node):
@@ -45,18 +46,11 @@ class WholeStates(OperatorNode):
         return saved["operator"]
 
 
-@plan_node
 class ExpressionFilter(OperatorNode):
     """What the planner knows of `filter(expression)`, without importing pyarrow."""
 
     kind = "filter"
-    declares = (
-        Trait.SELECTS
-        | Trait.READS_VALUES
-        | Trait.STATELESS
-        | Trait.SELF_CONTAINED
-        | Trait.PASSES_COLUMNS
-    )
+    declares = CHOOSES_ROWS | Trait.READS_VALUES | Trait.STATELESS
     expression: Any
 
     def pushed_down(self) -> Node | None:
@@ -64,7 +58,6 @@ class ExpressionFilter(OperatorNode):
         raise NotImplementedError
 
 
-@plan_node
 class FromSource(Node):
     kind = "from_source"
     make: Callable[[], Source[Any]]
@@ -73,9 +66,8 @@ class FromSource(Node):
     identity: Hashable = field(default=None, metadata=NO_EFFECT)
     endless: bool = field(default=False, metadata=NO_EFFECT)
 
-    @property
-    def label(self) -> str:
-        return self.name or f"{self.kind}({self.source_type.__name__})"
+    def subject(self) -> str:
+        return self.source_type.__name__
 
     def traits(self) -> Trait:
         kind, traits = self.source_type, Trait.STREAMS
@@ -96,4 +88,4 @@ class FromSource(Node):
 
 
 def is_endless(plan: Node) -> bool:
-    return any(isinstance(node, FromSource) and node.endless for node in walk(plan))
+    return any(source.endless for source in of_kind(plan, FromSource))

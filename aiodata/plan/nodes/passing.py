@@ -5,16 +5,16 @@ from typing import Any
 
 from aiodata.arguments import shown
 from aiodata.options import Options
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, argument, plan_node
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, argument
 from aiodata.plan.tree import find
 
 _EPOCHS_OF_FOREVER = 2**20
 
 PASSES_THROUGH = Trait.TRANSPARENT | Trait.ONE_TO_ONE | Trait.SELECTS | Trait.KEEPS_GAPS
 NOOP = PASSES_THROUGH | Trait.STATELESS | Trait.NOOP
+CHOOSES_ROWS = Trait.SELECTS | Trait.SELF_CONTAINED | Trait.PASSES_COLUMNS
 
 
-@plan_node
 class Relay(Node):
     """Runs its input in a task, `size` elements ahead; with size 0, only as far as was asked.
 
@@ -30,7 +30,6 @@ def relayed(node: Node, size: int = 0) -> Relay:
     return Relay(inputs=(node,), size=size, key=node.key, origin=node.origin, internal=True)
 
 
-@plan_node
 class WithOptions(Node):
     kind = "with_options"
     declares = PASSES_THROUGH | Trait.STATELESS
@@ -50,7 +49,6 @@ class Prefetch(Relay):
         return {"buffer_size": shown(self.size)}
 
 
-@plan_node
 class DeclaredLength(Node):
     """Says how many elements its input has."""
 
@@ -61,10 +59,9 @@ class DeclaredLength(Node):
         return self.count
 
 
-@plan_node
 class Repeat(Node):
     kind = "repeat"
-    declares = Trait.SELECTS | Trait.KEEPS_GAPS | Trait.SELF_CONTAINED | Trait.PASSES_COLUMNS
+    declares = CHOOSES_ROWS | Trait.KEEPS_GAPS
     count: int | None = argument()
 
     def traits(self) -> Trait:

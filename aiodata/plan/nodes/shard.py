@@ -4,31 +4,15 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from aiodata.errors import ShardingError
-from aiodata.plan.node import (
-    INFINITE,
-    UNKNOWN,
-    Node,
-    Trait,
-    argument,
-    plan_node,
-    total_cardinality,
-    tuning,
-)
-from aiodata.plan.nodes.passing import NOOP
-from aiodata.plan.tree import find, rewrite, walk
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, argument, total_cardinality, tuning
+from aiodata.plan.nodes.passing import CHOOSES_ROWS, NOOP
+from aiodata.plan.tree import find, of_kind, rewrite, walk
 
 
 class Slicing(Node):
     """A node that does to its input what a slice does to a list."""
 
-    declares = (
-        Trait.POSITIONAL
-        | Trait.SELECTS
-        | Trait.KEEPS_GAPS
-        | Trait.SELF_CONTAINED
-        | Trait.PASSES_COLUMNS
-    )
-
+    declares = CHOOSES_ROWS | Trait.POSITIONAL | Trait.KEEPS_GAPS
     # Whether it reads inputs only to drop them. Its stage then makes rows of the others.
     passes_over_rows = True
 
@@ -40,7 +24,6 @@ class Slicing(Node):
         raise NotImplementedError
 
 
-@plan_node
 class VirtualShards(Node):
     """Its input is the plan of the worker's first shard. The others differ only in their index."""
 
@@ -79,7 +62,6 @@ SHARD_HINT = -1
 Even = Literal["drop", "pad"] | None
 
 
-@plan_node
 class Shard(Slicing):
     """Deals blocks of `block` elements in turn. A last block below `least` does not count."""
 
@@ -138,10 +120,8 @@ class Shard(Slicing):
         return self.even == "pad" and is_due and own < self.least <= rest
 
     def arguments(self) -> Mapping[str, Any]:
-        return {
-            "block": self.block if self.block > 1 else None,
-            **({} if self.automatic else self._share()),
-        }
+        share = {} if self.automatic else self._share()
+        return {"block": self.block if self.block > 1 else None, **share}
 
     def tuning(self) -> Mapping[str, Any]:
         return {**self._share(), "even": self.even}
@@ -173,8 +153,7 @@ class SourceShard(Shard):
 
 def element_shards(plan: Node) -> list[Shard]:
     """Those of auto_shard that deal out elements, so that every worker runs all above them."""
-    shards = (node for node in walk(plan) if isinstance(node, Shard))
-    return [shard for shard in shards if shard.automatic and shard.count > 1 and not shard.of_files]
+    return [s for s in of_kind(plan, Shard) if s.automatic and s.count > 1 and not s.of_files]
 
 
 def shard_identity(plan: Node) -> tuple[int, ...]:

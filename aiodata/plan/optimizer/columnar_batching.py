@@ -7,8 +7,6 @@ from aiodata.plan.nodes.shard import Slicing
 from aiodata.plan.optimizer.rule import Rule
 from aiodata.plan.tree import find
 
-_NAME = "columnar_batching"
-
 
 def giving_columns(node: Node, passes: Trait = Trait.PASSES_COLUMNS) -> Node | None:
     """The node, for a reader that takes blocks of columns. None if none can reach it."""
@@ -30,7 +28,7 @@ def _giving_columns(node: Node, passes: Trait) -> Node | None:
 
 def _marked(node: Node) -> Node:
     marked = node.changed(columnar=True)
-    return marked if node.internal else marked.noting(_NAME)
+    return marked if node.internal else marked.noting(COLUMNAR_BATCHING.name)
 
 
 def _keep_columns(node: Node) -> Node | None:
@@ -44,4 +42,4 @@ def _keep_columns(node: Node) -> Node | None:
     return None if columns is None else node.over(columns)
 
 
-COLUMNAR_BATCHING = Rule(_NAME, True, _keep_columns)
+COLUMNAR_BATCHING = Rule("columnar_batching", _keep_columns)

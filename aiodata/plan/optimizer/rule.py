@@ -13,21 +13,19 @@ class Rule:
     """`name` is its option. It rewrites each node in turn, or the `whole` plan at once."""
 
     name: str
-    on_by_default: bool
     each: Callable[[Node], Node | None] | None = None
     whole: Callable[[Node], Node] | None = None
+    on_by_default: bool = True
     reads_ahead: bool = False
 
     def is_on(self, options: OptimizationOptions) -> bool:
-        wish: bool | None = options._chosen(self.name)
+        wish: bool | None = getattr(options, self.name)
         if wish is not None:
             return wish
-        return self.on_by_default and options._chosen("apply_default_optimizations") is not False
+        return self.on_by_default and options.apply_default_optimizations is not False
 
     def apply(self, plan: Node) -> Node:
-        if self.whole is not None:
-            return self.whole(plan)
-        return rewrite(plan, self._noted)
+        return self.whole(plan) if self.whole else rewrite(plan, self._noted)
 
     def _noted(self, node: Node) -> Node | None:
         changed = self.each(node) if self.each else None

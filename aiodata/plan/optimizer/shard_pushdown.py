@@ -7,11 +7,9 @@ from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.optimizer.rule import Rule
 from aiodata.plan.tree import find, rewrite
 
-_NAME = "shard_pushdown"
 
-
-def _can_pass_batch(node: Node) -> bool:
-    if not isinstance(node, Batch) or node.timeout is not None or len(node.sizes) > 1:
+def _can_pass_batch(node: Batch) -> bool:
+    if node.timeout is not None or len(node.sizes) > 1:
         return False
     if node.collate is not None and not (node.collate.stateless or node.collate.given is list):
         return False
@@ -31,40 +29,34 @@ def _can_pass_map(node: Node) -> bool:
     return node.has(Trait.ONE_TO_ONE) and node.has(Trait.STATELESS) and not node.varies()
 
 
-def _lowered(shard: Shard, *, only_lookups: bool) -> Node:
+def _lowered(shard: Shard, only_lookups: bool) -> Node:
     above = shard.input
     if _past_buffers(above).has(Trait.LOOKUP) or (above.has(Trait.NOOP) and not only_lookups):
         moved = shard
-    elif only_lookups:
-        return shard
-    elif _can_pass_map(above):
-        moved = shard.noting(_NAME)
-    elif isinstance(above, Batch) and _can_pass_batch(above):
+    elif not only_lookups and _can_pass_map(above):
+        moved = shard.noting(SHARD_PUSHDOWN.name)
+    elif not only_lookups and isinstance(above, Batch) and _can_pass_batch(above):
         size = above.sizes[0]
         least = shard.least * size if above.drop_remainder else (shard.least - 1) * size + 1
         moved = shard.changed(block=shard.block * size, least=least, batches=shard.batches + 1)
-        moved = moved.noting(_NAME)
+        moved = moved.noting(SHARD_PUSHDOWN.name)
     else:
         return shard
-    return above.over(_lowered(moved.over(above.input), only_lookups=only_lookups))
+    return above.over(_lowered(moved.over(above.input), only_lookups))
 
 
-def _lower_all(plan: Node, *, only_lookups: bool) -> Node:
+def lower_shards(plan: Node, *, only_lookups: bool = False) -> Node:
+    """With `only_lookups`, a shard only goes inside a random-access source that it follows."""
+    only_lookups = only_lookups or find(plan, Trait.IGNORES_ERRORS) is not None
+
     def lower(node: Node) -> Node | None:
         if not isinstance(node, Shard) or node.is_hint or node.has(Trait.NOOP):
             return None
-        return _lowered(node, only_lookups=only_lookups or node.of_files)
+        return _lowered(node, only_lookups or node.of_files)
 
     return rewrite(plan, lower)
 
 
-def shard_positions(plan: Node) -> Node:
-    """Whatever the options say, a shard directly over a random-access source goes inside it."""
-    return _lower_all(plan, only_lookups=True)
-
-
-def _push_down(plan: Node) -> Node:
-    return _lower_all(plan, only_lookups=find(plan, Trait.IGNORES_ERRORS) is not None)
-
-
-SHARD_PUSHDOWN = Rule(_NAME, True, whole=_push_down)
+# It runs before the other rules, and before the nodes get their keys: it changes which elements
+# pass each stage, so a checkpoint records whether it ran.
+SHARD_PUSHDOWN = Rule("shard_pushdown", whole=lower_shards)

@@ -64,20 +64,6 @@ def ranks_per_replica() -> int:
     return math.prod(mesh[name].size() for name in ("tp", "cp") if name in mesh.mesh_dim_names)
 
 
-def _torch_replicas() -> Share | None:
-    count, rank = torch_ranks() or ALONE
-    size = ranks_per_replica()
-    return (count // size, rank // size) if count > 1 else None
-
-
-def _jax_processes() -> Share | None:
-    # Asking for the count any earlier would start JAX's backend, and bar `initialize`.
-    distributed = sys.modules.get("jax.distributed")
-    if distributed and "is_initialized" in vars(distributed) and distributed.is_initialized():
-        return sys.modules["jax"].process_count(), sys.modules["jax"].process_index()
-    return None
-
-
 def _ray_train_context() -> Any:
     """None outside a training function. Ray Train V2 raises there, and V1 warns."""
     if (train := sys.modules.get("ray.train")) is None or "get_context" not in vars(train):
@@ -92,10 +78,15 @@ def _ray_train_context() -> Any:
 
 def _joined_workers() -> Share | None:
     """A group of one says nothing: libraries make those inside the workers of other launchers."""
-    if replicas := _torch_replicas():
-        return replicas
-    if (processes := _jax_processes()) not in (None, ALONE):
-        return processes
+    count, rank = torch_ranks() or ALONE
+    if count > 1:
+        size = ranks_per_replica()
+        return count // size, rank // size
+    # Asking for the count any earlier would start JAX's backend, and bar `initialize`.
+    jax, joining = sys.modules.get("jax"), sys.modules.get("jax.distributed")
+    is_joined = joining and "is_initialized" in vars(joining) and joining.is_initialized()
+    if jax and is_joined and jax.process_count() > 1:
+        return jax.process_count(), jax.process_index()
     context = _ray_train_context()
     return None if context is None else (context.get_world_size(), context.get_world_rank())
 

@@ -1,29 +1,118 @@
 """auto_shard: turns each request into shards, by the policy in the options."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from aiodata.arguments import NO_EFFECT
 from aiodata.errors import DataLossError, ShardingError
 from aiodata.options import AutoShardPolicy as Policy
 from aiodata.options import Options
-from aiodata.plan.node import Node, Trait, plan_node, tuning
-from aiodata.plan.nodes.passing import Relay
+from aiodata.plan.node import UNKNOWN, Node, Trait, tuning
+from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.nodes.passing import DeclaredLength, Relay
 from aiodata.plan.nodes.shard import (
+    BlockShard,
     Even,
     PermutesBlocks,
     Shard,
     SourceShard,
     VirtualShards,
     element_shards,
+    why_no_blocks,
 )
-from aiodata.plan.sharding.by_file import BlockPlacement, FilePlacement, opener_of_unlisted_files
+from aiodata.plan.random_access import Fetching
 from aiodata.plan.sharding.launcher import current_workers
-from aiodata.plan.tree import find, first_varying, rewrite, walk
+from aiodata.plan.tree import find, first_varying, of_kind, rewrite, walk
+
+_LOOKS_LIKE_A_FILE = re.compile(r"\S*[/\\]|\S+\.[A-Za-z]\S*$")
 
 
-@plan_node
+@dataclass(eq=False, repr=False)
+class FilePlacement:
+    """Puts `shard` before each stage that opens file names, and notes what AUTO must know."""
+
+    shard: Shard
+    takes_lists: bool = False  # whether a plain list of text before an interleave counts too
+    positional: list[Node] = field(default_factory=list)  # stages that now apply per worker
+    counts: list[int] = field(default_factory=list)  # the names that reach each shard
+
+    def place(self, node: Node) -> Node:
+        if _gives_names(node):
+            return self._shard_names(node)
+        is_listed = self.takes_lists and (isinstance(node, Fetching) or _listed_name(node))
+        if node.has(Trait.READS_FILES) or is_listed:
+            return node.over(self._shard_names(node.input))
+        if not node.inputs or node.has(Trait.LOOKUP):
+            raise ShardingError(
+                f"the FILE policy needs files in every branch, but {node.place} has 0 files for "
+                f"{self.shard.count} workers. Use the AUTO or DATA policy"
+            )
+        if node.has(Trait.POSITIONAL):
+            self.positional.append(node)
+        if isinstance(node, DeclaredLength):  # It is not true of one worker's files.
+            return self.place(node.input)
+        return node.over(*map(self.place, node.inputs))
+
+    def _shard_names(self, names: Node) -> Node:
+        if (reason := first_varying(names)) is None:
+            self.counts.append(names.cardinality())
+            return self.shard.over(names)
+        # Each worker may shuffle its own names in its own way, as long as it keeps all of them.
+        permutes = names.has(Trait.LOOKUP) and names.varies()  # so it picks other names for a share
+        if names.has(Trait.POSITIONAL | Trait.LIVE) or permutes or not names.inputs:
+            raise ShardingError(f"cannot shard the file names before {names.place}: {reason}")
+        return names.over(*map(self._shard_names, names.inputs))
+
+    def too_few(self) -> int | None:
+        return next((count for count in self.counts if 0 <= count < self.shard.count), None)
+
+    def obstacle(self) -> str | None:
+        """Why this placement might not give every record exactly once."""
+        if self.positional:
+            return f"'{self.positional[0].label}' depends on position"
+        if (count := self.too_few()) is not None:
+            return f"{count} files are too few for {self.shard.count} workers"
+        return "the number of files is not known" if UNKNOWN in self.counts else None
+
+
+def _gives_names(node: Node) -> bool:
+    if node.has(Trait.LISTS_FILES):
+        return True
+    return node.has(Trait.SELECTS) and all(map(_gives_names, node.inputs))
+
+
+def _listed_name(node: Node) -> str:
+    """For the first interleave after a plain list of text, the list's first item. Else ""."""
+    if not isinstance(node, Interleave) or find(node.input, Trait.LISTS_FILES | Trait.READS_FILES):
+        return ""
+    before = () if of_kind(node.input, Interleave) else walk(node.input)
+    return next(filter(None, (each.first_name() for each in before)), "")
+
+
+def opener_of_unlisted_files(plan: Node) -> Node | None:
+    """A stage that seems to open files from a plain list of names, which AUTO leaves whole."""
+    return next((n for n in walk(plan) if _LOOKS_LIKE_A_FILE.match(_listed_name(n)[:1000])), None)
+
+
+class BlockPlacement(FilePlacement):
+    """Shards each reader by blocks. Files that a function opens can only be dealt out whole."""
+
+    def place(self, node: Node) -> Node:
+        if not isinstance(node, PermutesBlocks) and not node.has(Trait.READS_FILES):
+            if not find(node, Trait.READS_FILES | Trait.LISTS_FILES):
+                raise ShardingError(
+                    f"the BLOCK policy needs files in every branch, but {node.place} reads none. "
+                    "Use the AUTO or DATA policy"
+                )
+            return super().place(node)
+        reader = node.input if isinstance(node, PermutesBlocks) else node
+        if reason := why_no_blocks(reader) or first_varying(node):
+            raise ShardingError(f"cannot deal out the blocks of {reader.place}: {reason}")
+        return BlockShard(**vars(self.shard)).over(node)
+
+
 class AutoShard(Node):
     """A request, which stays in the plan until it is opened, so that later options count."""
 
@@ -49,7 +138,7 @@ class AutoShard(Node):
         return self.changed(workers=workers, index=index, asks_launcher=False)
 
 
-def _is_hint(node: Node) -> bool:
+def _is_hint(node: Node) -> TypeGuard[Shard]:
     return isinstance(node, Shard) and node.is_hint
 
 
@@ -64,15 +153,11 @@ class Sharder:
         for node in walk(plan):
             if isinstance(node, Shard) and node.count > 1 and (reason := first_varying(node.input)):
                 raise ShardingError(f"{node.place} would lose and repeat elements: {reason}")
-            if isinstance(node, AutoShard) and any(
-                isinstance(above, AutoShard) for above in walk(node.input)
-            ):
+            if isinstance(node, AutoShard) and requests(node.input):
                 raise ShardingError(
                     f"{node.place} comes after another auto_shard, so elements would be lost"
                 )
-        return rewrite(
-            plan, lambda node: self._place(node) if isinstance(node, AutoShard) else None
-        )
+        return with_requests(plan, self._place)
 
     def _place(self, request: AutoShard) -> Node:
         count, workers = request.virtual_shards, request.workers
@@ -102,17 +187,15 @@ class Sharder:
         except ShardingError:
             if request.workers > 1:
                 raise
-            policy, plan = Policy.OFF, rewrite(request.input, _without_hint)
+            plan = rewrite(request.input, lambda node: node.input if _is_hint(node) else None)
+            policy = Policy.OFF
         self.chosen.append(int(policy))
         if request.workers == 1:
             # Its shards keep everything. They stay, so that more workers can resume from it.
             del self.advice[advised:]
             return plan.noting("auto_shard: one worker")
-        for node in walk(request.input) if policy is not Policy.OFF else ():
-            if isinstance(node, Shard) and (node.count, node.index) == (
-                request.workers,
-                request.index,
-            ):
+        for node in of_kind(request.input, Shard) if policy is not Policy.OFF else ():
+            if (node.count, node.index) == (request.workers, request.index):
                 raise ShardingError(
                     f"{node.place} has already picked this worker's share, and {request.place} "
                     "would divide that again. Keep one of the two, or use split to take a part"
@@ -123,23 +206,23 @@ class Sharder:
         if policy is Policy.OFF:
             return policy, request.input.noting("auto_shard: OFF")
         if policy is not Policy.HINT and find(request, Trait.SHARDS_ITSELF):
-            shard = _shard(request, "auto_shard: the source reads its own share", of_files=True)
+            shard = _shard(request, "the source reads its own share", of_files=True)
             try:
                 return policy, _at_sources(request.input, SourceShard(**vars(shard)), request.even)
             except ShardingError:
                 if find(request, Trait.LIVE):  # no other policy can divide it
                     raise
         if policy is Policy.HINT:
-            return policy, self._fill_hints(request, request.input)
+            return policy, _fill_hints(request, request.input)
         if policy in (Policy.FILE, Policy.BLOCK):
             return policy, self._by_files(request, policy)
         if policy is Policy.DATA:
-            return policy, self._by_data(request, "auto_shard: DATA")
-        if any(isinstance(node, PermutesBlocks) for node in walk(request)):
-            policy, note = Policy.BLOCK, "auto_shard: AUTO chose BLOCK, for block_shuffle"
+            return policy, _by_data(request.input, _shard(request, "DATA"))
+        if of_kind(request, PermutesBlocks):
+            policy, note = Policy.BLOCK, "AUTO chose BLOCK, for block_shuffle"
             files: FilePlacement = BlockPlacement(_shard(request, note, of_files=True))
         else:
-            note = "auto_shard: AUTO chose FILE, since every branch has a file for each worker"
+            note = "AUTO chose FILE, since every branch has a file for each worker"
             policy, files = Policy.FILE, FilePlacement(_shard(request, note, of_files=True))
         try:
             plan = files.place(request.input)
@@ -154,7 +237,8 @@ class Sharder:
                 f"every worker reads all the files that {opener.place} opens, as their names come "
                 "from a plain list. Use Dataset.list_files(names), or the FILE policy"
             )
-        return Policy.DATA, self._by_data(request, f"auto_shard: AUTO chose DATA, since {obstacle}")
+        shard = _shard(request, f"AUTO chose DATA, since {obstacle}")
+        return Policy.DATA, _by_data(request.input, shard)
 
     def _by_files(self, request: AutoShard, policy: Policy) -> Node:
         """Deals out whole files, or their blocks."""
@@ -164,11 +248,9 @@ class Sharder:
                 f"{policy.name.lower()}s differ in length. Use the AUTO or DATA policy"
             )
         checks = self.saved is None and request.workers > 1
-        note = f"auto_shard: {policy.name}"
-        shard = _shard(request, note, of_files=True, require_non_empty=checks)
-        files = (FilePlacement if policy is Policy.FILE else BlockPlacement)(
-            shard, takes_lists=True
-        )
+        shard = _shard(request, policy.name, of_files=True, require_non_empty=checks)
+        kind = FilePlacement if policy is Policy.FILE else BlockPlacement
+        files = kind(shard, takes_lists=True)
         plan = files.place(request.input)
         if (count := files.too_few()) is not None:
             if checks:
@@ -177,9 +259,9 @@ class Sharder:
                 f"the checkpoint's pass is sharded by file, and has {count} files for "
                 f"{request.workers} workers, so some get few elements or none until it ends"
             )
-        for placed in walk(plan):
-            if isinstance(placed, Shard) and placed.of_files:
-                self._check_same_sequence(placed.input)
+        for placed in of_kind(plan, Shard):
+            if placed.of_files:
+                _check_same_sequence(placed.input)
         if files.positional and checks:
             self.advice.append(  # as in tf.data, and only where the user chose the policy
                 f"under the {policy.name} policy, {files.positional[0].place} applies to each "
@@ -188,42 +270,10 @@ class Sharder:
             )
         return plan
 
-    def _by_data(self, request: AutoShard, note: str) -> Node:
-        def before_prefetch(node: Node) -> Node:
-            if isinstance(node, Relay):
-                return node.over(before_prefetch(node.input))
-            self._check_same_sequence(node)
-            return _shard(request, note).over(node)
-
-        return before_prefetch(request.input)
-
-    def _fill_hints(self, request: AutoShard, node: Node) -> Node:
-        if _is_hint(node):
-            if second := next(filter(_is_hint, walk(node.input)), None):
-                raise ShardingError(
-                    f"{second.place} and {node.place} both have SHARD_HINT, so elements would "
-                    "be lost. Keep one on each path"
-                )
-            self._check_same_sequence(node.input)
-            assert isinstance(node, Shard)
-            strict = node.require_non_empty
-            shard = _shard(request, "auto_shard: HINT", require_non_empty=strict)
-            return shard.changed(inputs=node.inputs, name=node.name, origin=node.origin)
-        if not any(map(_is_hint, walk(node))):
-            raise ShardingError(
-                f"the HINT policy found no shard(SHARD_HINT, SHARD_HINT) up to {node.place}, so "
-                "every worker would get all of it. Add one, or use the AUTO policy"
-            )
-        return node.over(*(self._fill_hints(request, each) for each in node.inputs))
-
-    def _check_same_sequence(self, plan: Node) -> None:
-        if reason := first_varying(plan):
-            raise ShardingError(f"auto_shard would lose and repeat elements: {reason}")
-
     def check_placed(self, plan: Node) -> None:
         """Called once the shards are in their final places."""
-        for shard in walk(plan):
-            if isinstance(shard, Shard) and shard.count > 1:
+        for shard in of_kind(plan, Shard):
+            if shard.count > 1:
                 _check_ignored_failures(shard, shard.input, closed_by=None)
         if Policy.DATA not in self.chosen:
             return
@@ -247,10 +297,40 @@ def _shard(request: AutoShard, note: str, **settings: Any) -> Shard:
         automatic=True,
         name=request.name,
         origin=request.origin,
-        notes=() if alone else (note,),
+        notes=() if alone else (f"auto_shard: {note}",),
         internal=alone,
         **settings,
     )
+
+
+def _check_same_sequence(plan: Node) -> None:
+    if reason := first_varying(plan):
+        raise ShardingError(f"auto_shard would lose and repeat elements: {reason}")
+
+
+def _by_data(node: Node, shard: Shard) -> Node:
+    if isinstance(node, Relay):  # a prefetch should hold only this worker's elements
+        return node.over(_by_data(node.input, shard))
+    _check_same_sequence(node)
+    return shard.over(node)
+
+
+def _fill_hints(request: AutoShard, node: Node) -> Node:
+    if _is_hint(node):
+        if second := next(filter(_is_hint, walk(node.input)), None):
+            raise ShardingError(
+                f"{second.place} and {node.place} both have SHARD_HINT, so elements would be "
+                "lost. Keep one on each path"
+            )
+        _check_same_sequence(node.input)
+        shard = _shard(request, "HINT", require_non_empty=node.require_non_empty)
+        return shard.changed(inputs=node.inputs, name=node.name, origin=node.origin)
+    if not any(map(_is_hint, walk(node))):
+        raise ShardingError(
+            f"the HINT policy found no shard(SHARD_HINT, SHARD_HINT) up to {node.place}, so "
+            "every worker would get all of it. Add one, or use the AUTO policy"
+        )
+    return node.over(*(_fill_hints(request, each) for each in node.inputs))
 
 
 def _check_ignored_failures(shard: Shard, node: Node, closed_by: Node | None) -> None:
@@ -283,24 +363,17 @@ def _at_sources(node: Node, shard: SourceShard, even: Even) -> Node:
     return node.over(*(_at_sources(each, shard, even) for each in node.inputs))
 
 
-def _without_hint(node: Node) -> Node | None:
-    return node.input if _is_hint(node) else None
-
-
 # For adapters that divide a worker's share further.
 
 
 def requests(plan: Node) -> list[AutoShard]:
-    return [node for node in walk(plan) if isinstance(node, AutoShard)]
+    return of_kind(plan, AutoShard)
 
 
 def with_requests(plan: Node, change: Callable[[AutoShard], Node]) -> Node:
     """The plan with each request changed, and no longer up to the launcher."""
     return rewrite(
-        plan,
-        lambda node: (
-            change(node).changed(asks_launcher=False) if isinstance(node, AutoShard) else None
-        ),
+        plan, lambda n: change(n.changed(asks_launcher=False)) if isinstance(n, AutoShard) else None
     )
 
 
