@@ -2,11 +2,11 @@
 
 import dataclasses
 import enum
-import functools
 import gc
 import sys
 from collections import OrderedDict
 from collections.abc import Mapping
+from functools import lru_cache, partial
 from types import MemberDescriptorType
 from typing import Any
 
@@ -17,27 +17,23 @@ from aiodata.migrations.moved import is_ours, present_module
 TAG_PREFIX = "class "
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def codec_of(cls: type) -> Codec | None:
     """The codec of a class that can be found again by its name, or None."""
     tag = f"{TAG_PREFIX}{_module_of(cls)}:{cls.__qualname__}"
     kind = kind_of(cls)
     if issubclass(cls, enum.Enum):
-        return Codec(tag, _member_to_plain, functools.partial(_member_from_plain, cls))
+        return Codec(tag, _member_to_plain, partial(_member_from_plain, cls))
     if kind == "namedtuple":
-        return Codec(tag, _tuple_to_plain, functools.partial(_tuple_from_plain, cls))
+        return Codec(tag, _tuple_to_plain, partial(_tuple_from_plain, cls))
     if kind == "dataclass":
-        return Codec(tag, _record_to_plain, functools.partial(_record_from_plain, cls))
+        return Codec(tag, _record_to_plain, partial(_record_from_plain, cls))
     # Stored data must not be able to make an object whose finalizer then acts on its attributes.
-    if (
-        issubclass(cls, Mapping)
-        and is_pure_python(cls, _storage(cls))
-        and not hasattr(cls, "__del__")
-    ):
-        # Pickle asks the class which of its attributes to leave out.
-        restore = functools.partial(_mapping_from_plain, cls)
-        return Codec(tag, _mapping_to_plain, restore, prefers_pickle=True)
-    return None
+    if not issubclass(cls, Mapping) or hasattr(cls, "__del__"):
+        return None
+    # Pickle asks the class which of its attributes to leave out.
+    codec = Codec(tag, _mapping_to_plain, partial(_mapping_from_plain, cls), prefers_pickle=True)
+    return codec if is_pure_python(cls, _storage(cls)) else None
 
 
 def codec_named(tag: str) -> Codec:
@@ -48,9 +44,7 @@ def codec_named(tag: str) -> Codec:
     for name in qualname.split("."):
         # Not getattr: a module's own __getattr__ may import.
         found = vars(found).get(name) if isinstance(found, (type, type(sys))) else None
-    if not isinstance(found, type):
-        found = _only_live_class(module, qualname)
-    codec = codec_of(found)
+    codec = codec_of(found if isinstance(found, type) else _only_live_class(module, qualname))
     if codec is None:
         raise ValueError(
             f"{module}.{qualname} is not a dataclass, a named tuple or an enum, nor a mapping"
@@ -71,28 +65,21 @@ def _only_live_class(module: str, qualname: str) -> type:
             cache.cache_clear()
         gc.collect()
         matches = _live_classes(module, qualname)
+    if len(matches) == 1:
+        return matches[0]
+    problem = f", and {len(matches)} classes have that name: define it once, at the top of a module"
     if not matches:
-        raise ValueError(
-            f"the data holds instances of {module}.{qualname}: import or define that class "
-            "before reading it"
-        )
-    if len(matches) > 1:
-        raise ValueError(
-            f"the data holds instances of {module}.{qualname}, and {len(matches)} classes have "
-            "that name: define it once, at the top of a module"
-        )
-    return matches[0]
+        problem = ": import or define that class before reading it"
+    raise ValueError(f"the data holds instances of {module}.{qualname}{problem}")
 
 
 def _live_classes(module: str, qualname: str) -> list[type]:
     seen: dict[int, type] = {}
     waiting: list[type] = [object]
     while waiting:
-        subclasses: list[type] = type.__subclasses__(waiting.pop())
-        for cls in subclasses:
-            if id(cls) not in seen:
-                seen[id(cls)] = cls
-                waiting.append(cls)
+        if id(cls := waiting.pop()) not in seen:
+            seen[id(cls)] = cls
+            waiting += type.__subclasses__(cls)
     return [c for c in seen.values() if c.__qualname__ == qualname and _module_of(c) == module]
 
 
@@ -180,15 +167,3 @@ def _mapping_from_plain(cls: type, plain: Any) -> Any:
     for key, item in items.items():
         base.__setitem__(mapping, key, item)
     return _restore(mapping, attributes)
-
-
-def _encoding_from_plain(state: bytes) -> Any:
-    if (tokenizers := sys.modules.get("tokenizers")) is None:
-        raise ValueError("the data holds a tokenizer's output: import tokenizers before reading it")
-    encoding = tokenizers.Encoding()
-    encoding.__setstate__(state)
-    return encoding
-
-
-# A fast tokenizer keeps these in the mapping that it returns. Their state is JSON.
-ENCODING = Codec("tokenizers.Encoding", lambda each: each.__getstate__(), _encoding_from_plain)

@@ -55,17 +55,13 @@ def import_for(code: CodeType, namespace: dict[str, Any]) -> None:
         module = reached.pop()
         if isinstance(module, types.ModuleType) and module not in visited:
             visited.add(module)
+            pending = list(getattr(sys, "lazy_modules", ()))
             for name in names.attributes:
                 # After `lazy import a.b`, the module a has not even a placeholder for b.
-                if _is_pending(f"{module.__name__}.{name}"):
+                if any(f"{each}.".startswith(f"{module.__name__}.{name}.") for each in pending):
                     with suppress(ImportError):
                         getattr(module, name, None)
                 reached.append(_resolved(vars(module), name))
-
-
-def _is_pending(module_name: str) -> bool:
-    pending = list(getattr(sys, "lazy_modules", ()))
-    return any(f"{name}.".startswith(f"{module_name}.") for name in pending)
 
 
 def _resolved(namespace: dict[str, Any], name: str) -> Any:

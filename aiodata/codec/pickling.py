@@ -22,7 +22,6 @@ import cloudpickle
 
 from aiodata.codec.code_names import import_for
 
-_CACHED_FUNCTION: type = type(functools.cache(len))
 # Pickle looks these up by name, as it does classes and functions.
 _TYPING_NAMES = (typing.NewType, typing.ParamSpec, typing.TypeVarTuple)
 _TYPE_ALIAS = getattr(typing, "TypeAliasType", None)
@@ -47,13 +46,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is FunctionType:
             return self._function(value)
-        if issubclass(kind, type):
-            reduced = super().reducer_override(value)
-            is_by_value = reduced is not NotImplemented and len(reduced) > 2
-            return _class_by_value(value, reduced) if is_by_value else reduced
         if (reduce := _REDUCERS.get(kind)) is not None:
             return reduce(value)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        is_by_value = issubclass(kind, type) and reduced is not NotImplemented and len(reduced) > 2
+        return _class_by_value(value, reduced) if is_by_value else reduced
 
     def _function(self, fn: FunctionType) -> Any:
         if _is_importable(fn):
@@ -189,7 +186,7 @@ def _missing() -> object:
 
 
 _REDUCERS: dict[Any, Callable[[Any], Any]] = {
-    _CACHED_FUNCTION: _by_value(_reduce_cached_function),
+    type(functools.cache(len)): _by_value(_reduce_cached_function),
     functools.cached_property: lambda it: (type(it), (it.func,), {"attrname": it.attrname}),
     weakref.WeakKeyDictionary: _reduce_weak_mapping,  # singledispatch has one
     weakref.WeakValueDictionary: _reduce_weak_mapping,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
+MAX_DEPTH = 128  # of an encoded value
 
 
 class UnsupportedValue(TypeError):
@@ -33,9 +33,9 @@ class Items(NamedTuple):
 
 
 class Raw(NamedTuple):
-    """In a plain form: a flat uint8 array, made only when written and read back as a buffer."""
+    """In a plain form: a flat buffer of bytes, made only when written."""
 
-    make: Callable[[], NDArray[Any]]
+    make: Callable[[], Any]
 
 
 BY_CLASS: dict[type, Codec] = {}

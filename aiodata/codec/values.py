@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from aiodata.codec import registry
 from aiodata.codec.registry import BY_CLASS, BY_TAG, Codec, Items, Raw, UnsupportedValue, type_name
-from aiodata.codec.wire import MAX_DEPTH, Reader, Writer
 
 _SIMPLE = frozenset({type(None), bool, int, float, str, bytes, np.int64, np.float32, np.float64})
 _SAMPLED_ITEMS = 8
@@ -23,6 +23,8 @@ def encode(value: Any, *, allow_pickle: bool = False) -> bytes:
     >>> decode(encode({"pair": (1, 2.5), 3: {b"x"}}))
     {'pair': (1, 2.5), 3: {b'x'}}
     """
+    from aiodata.codec.wire import Writer
+
     return Writer(allow_pickle).write(value)
 
 
@@ -33,11 +35,15 @@ def encode_each(values: list[Any], *, allow_pickle: bool = False) -> list[bytes]
     >>> decode(joined(encode_each([1, "a", (2, {3})])[::-2]))
     [(2, {3}), 1]
     """
+    from aiodata.codec.wire import Writer
+
     return Writer(allow_pickle).write_each(values)
 
 
 def decode(data: bytes | memoryview, *, allow_pickle: bool = False) -> Any:
     """The value that `encode` was given, or a `ValueError` that says why it cannot be made."""
+    from aiodata.codec.wire import Reader
+
     return Reader(data, allow_pickle).read()
 
 
@@ -75,10 +81,8 @@ def _find_foreign(value: Any, visits: list[int], depth: int) -> str | None:
     cls = type(value)
     sample: Iterable[Any]
     if cls is dict:
-        if len(value) <= _SAMPLED_FIELDS:
-            sample = value.values() if _SIMPLE.issuperset(map(type, value)) else value.items()
-        else:
-            sample = islice(value.items(), _SAMPLED_FIELDS)
+        has_plain_keys = len(value) <= _SAMPLED_FIELDS and _SIMPLE.issuperset(map(type, value))
+        sample = value.values() if has_plain_keys else islice(value.items(), _SAMPLED_FIELDS)
     elif cls is tuple or cls is list:
         step = len(value) // (_SAMPLED_FIELDS if cls is tuple else _SAMPLED_ITEMS)
         sample = value if step < 2 else [*value[::step], value[-1]]
@@ -92,7 +96,7 @@ def _find_foreign(value: Any, visits: list[int], depth: int) -> str | None:
         if (codec := codec_for(cls)) is None:
             return type_name(cls)
         sample = (codec.to_plain(value),)
-    if depth >= MAX_DEPTH:
+    if depth >= registry.MAX_DEPTH:
         return type_name(cls)
     for child in sample:
         cls = type(child)

@@ -1,22 +1,24 @@
 """The bytes of an encoded value: MessagePack, with long content moved out into blocks.
 
 Blocks keep every call into C short, so that a thread that encodes a large state lets an event
-loop run beside it.
+loop run beside it. This module is slow to import, so `values` does that on first use.
 """
 
 import io
 import struct
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from itertools import chain
-from operator import length_hint
+from operator import iadd, length_hint
 from typing import Any
 
 import numpy as np
+from msgspec import DecodeError, msgpack
+from msgspec import Raw as Verbatim
 
-from aiodata.codec.registry import Codec, Items, Raw, UnsupportedValue, type_name
+from aiodata.codec.lookup import codec_for, codec_tagged
+from aiodata.codec.registry import MAX_DEPTH, Codec, Items, Raw, UnsupportedValue, type_name
 from aiodata.migrations.moved import unpickle
-
-MAX_DEPTH = 128
 
 _MAGIC = b"AV"
 _VERSION = 1
@@ -46,10 +48,7 @@ class PlainPacker:
     It makes `save` of small rows 2.4x as fast."""
 
     def __init__(self) -> None:
-        from msgspec import msgpack
-
         self._pack = msgpack.Encoder(enc_hook=self._array).encode
-        self._extension = msgpack.Ext
         self._weight = 0
 
     def runs(self, values: list[Any]) -> Iterator[tuple[list[Any], list[bytes] | None]]:
@@ -71,7 +70,7 @@ class PlainPacker:
             packed = list(map(self._pack, values))
         except (OverflowError, UnicodeEncodeError, UnsupportedValue):
             return None  # a huge integer, a lone surrogate, or another kind of array
-        return [self._pack(self._extension(_TUPLE, p)) for p in packed] if are_tuples else packed
+        return [self._pack(msgpack.Ext(_TUPLE, p)) for p in packed] if are_tuples else packed
 
     def _are_plain(self, level: list[Any]) -> bool:
         """msgspec takes other types too, but would not give them back as they were."""
@@ -96,8 +95,11 @@ class PlainPacker:
         self._weight += array.nbytes
         if dtype.kind not in "biuf" or dtype.isbuiltin == 2 or self._weight > _MOST_WEIGHT:
             raise UnsupportedValue("numpy.ndarray")
-        plain = (dtype.str, array.tobytes(), *array.shape)
-        return self._extension(_TAGGED, self._pack(("ndarray", plain)))
+        return _wrap(_TAGGED, ("ndarray", (dtype.str, array.tobytes(), *array.shape)))
+
+
+def _wrap(code: int, content: Any) -> msgpack.Ext:
+    return msgpack.Ext(code, msgpack.encode(content))
 
 
 def _only(cls: type, values: list[Any], kinds: set[type]) -> list[Any]:
@@ -121,16 +123,7 @@ class Writer:
     """Encodes one value."""
 
     def __init__(self, allow_pickle: bool) -> None:
-        import msgspec
-        from msgspec import msgpack
-
-        from aiodata.codec.lookup import codec_for
-
-        self._codec_for = codec_for
         self._allow_pickle = allow_pickle
-        self._pack = msgpack.Encoder().encode
-        self._extension = msgpack.Ext
-        self._verbatim = msgspec.Raw
         self._output = io.BytesIO()
         self._weight = 0  # Of what has been converted but not yet written.
 
@@ -148,8 +141,8 @@ class Writer:
     def _alone(self, value: Any) -> list[bytes]:
         root = self._begin(value)
         if self._output.tell() == len(_HEADER):
-            return [self._pack(root[0])]
-        return [self._pack(self._extension(_VALUE, self._finish(root)))]
+            return [msgpack.encode(root[0])]
+        return [msgpack.encode(msgpack.Ext(_VALUE, self._finish(root)))]
 
     def _begin(self, value: Any) -> Any:
         self._output = io.BytesIO()
@@ -157,7 +150,7 @@ class Writer:
         return self._items([value], 0)
 
     def _finish(self, root: Any) -> bytes:
-        self._output.write(_ROOT_LENGTH.pack(self._output.write(self._pack(root))))
+        self._output.write(_ROOT_LENGTH.pack(self._output.write(msgpack.encode(root))))
         return self._output.getvalue()
 
     def _in_runs(self, rows: list[Any]) -> Iterator[Any]:
@@ -176,7 +169,7 @@ class Writer:
                 weight += _ITEM_WEIGHT
             elif cls is _Packed:
                 weight += sum(map(len, value)) + _ITEM_WEIGHT * len(value)
-                items += map(self._verbatim, value)
+                items += map(Verbatim, value)
                 value = items.pop()
             elif (cls is bytes or (cls is str and value.isascii())) and len(value) < _INLINE_BYTES:
                 weight += _ITEM_WEIGHT + len(value)
@@ -186,20 +179,17 @@ class Writer:
                 weight += _ITEM_WEIGHT + self._weight
             items.append(value)
             if weight > _BLOCK_WEIGHT:
-                blocks.append(self._block([self._pack(items)]))
+                blocks.append(self._block([msgpack.encode(items)]))
                 items = []
                 weight = 0
         self._weight = outer + weight
-        return self._wrap(_LONG_LIST, [blocks, items]) if blocks else items
-
-    def _wrap(self, code: int, content: Any) -> Any:
-        return self._extension(code, self._pack(content))
+        return _wrap(_LONG_LIST, [blocks, items]) if blocks else items
 
     def _block(self, pieces: Iterable[Any]) -> Any:
         start = self._output.tell()
         for piece in pieces:
             self._output.write(piece)
-        return self._wrap(_BLOCK, [start, self._output.tell() - start])
+        return _wrap(_BLOCK, [start, self._output.tell() - start])
 
     def _buffer(self, data: Any) -> Any:
         view = memoryview(data)
@@ -217,10 +207,10 @@ class Writer:
         if cls is str:
             return self._text(value)
         if cls is bytes:
-            return self._wrap(_BYTES, self._buffer(value))
+            return _wrap(_BYTES, self._buffer(value))
         if cls is int:
             size = value.bit_length() // 8 + 1
-            return self._wrap(_INTEGER, self._buffer(value.to_bytes(size, "little", signed=True)))
+            return _wrap(_INTEGER, self._buffer(value.to_bytes(size, "little", signed=True)))
         if depth >= MAX_DEPTH:
             reason = f"contains itself or is nested more than {MAX_DEPTH} deep"
             raise UnsupportedValue(type_name(cls), reason)
@@ -230,21 +220,21 @@ class Writer:
             is_shallow = depth + _PLAIN_DEPTH < MAX_DEPTH
             return self._items(self._in_runs(value) if has_rows and is_shallow else value, depth)
         if cls is tuple:
-            return self._wrap(_TUPLE, self._items(value, depth))
+            return _wrap(_TUPLE, self._items(value, depth))
         if cls is dict:
             return self._dict(value, depth)
         if cls is Items:
             return self._items(value.values, depth)
         try:
-            codec = self._codec_for(cls)
+            codec = codec_for(cls)
             if codec is None or (codec.prefers_pickle and self._allow_pickle):
                 raise UnsupportedValue(type_name(cls))
             plain = codec.to_plain(value)
         except UnsupportedValue:
             if not self._allow_pickle:
                 raise
-            return self._wrap(_PICKLE, self._buffer(_pickled(value)))
-        return self._wrap(_TAGGED, self._items((codec.tag, plain), depth))
+            return _wrap(_PICKLE, self._buffer(_pickled(value)))
+        return _wrap(_TAGGED, self._items((codec.tag, plain), depth))
 
     def _text(self, text: str) -> Any:
         if len(text) < _INLINE_BYTES:
@@ -255,42 +245,36 @@ class Writer:
             else:
                 return text
         pieces = (text[i : i + _PIECE_BYTES] for i in range(0, len(text), _PIECE_BYTES))
-        return self._wrap(_TEXT, self._block(p.encode("utf-8", "surrogatepass") for p in pieces))
+        return _wrap(_TEXT, self._block(p.encode("utf-8", "surrogatepass") for p in pieces))
 
     def _dict(self, mapping: dict[Any, Any], depth: int) -> Any:
         keys = self._items(mapping, depth)
         values = self._items(mapping.values(), depth)
         if type(keys) is list and type(values) is list and set(map(type, keys)) <= {str}:
             return dict(zip(keys, values, strict=True))
-        return self._wrap(_DICT, [keys, values])
+        return _wrap(_DICT, [keys, values])
 
 
 def _pickled(value: Any) -> bytes:
     from aiodata.codec.pickling import dumps
 
     try:
-        data: bytes = dumps(value, protocol=5)
+        return dumps(value, protocol=5)
     except Exception as error:
         raise UnsupportedValue(type_name(type(value)), f"cannot be pickled: {error}") from error
-    return data
 
 
 class Reader:
     """Decodes one value."""
 
     def __init__(self, data: bytes | memoryview, allow_pickle: bool) -> None:
-        from aiodata.codec.lookup import codec_tagged
-
         self._data = memoryview(data)
         self._allow_pickle = allow_pickle
         self._unread = len(self._data)
-        self._codec_tagged = codec_tagged
         self._codecs: dict[str, Codec] = {}
         self._unpack: Any = None
 
     def read(self) -> Any:
-        from msgspec import DecodeError, msgpack
-
         data = self._data
         start, end = len(_MAGIC) + 1, len(data) - _ROOT_LENGTH.size
         if end < start or data[: len(_MAGIC)] != _MAGIC:
@@ -320,7 +304,7 @@ class Reader:
         content = self._unpack(payload)
         if code == _TAGGED:
             tag, plain = content
-            codec = self._codecs.get(tag) or self._codecs.setdefault(tag, self._codec_tagged(tag))
+            codec = self._codecs.get(tag) or self._codecs.setdefault(tag, codec_tagged(tag))
             return codec.from_plain(plain)
         if code == _TUPLE:
             return tuple(content)
@@ -334,11 +318,7 @@ class Reader:
             return dict(zip(*content, strict=True))
         if code == _LONG_LIST:
             blocks, last = content
-            items: list[Any] = []
-            for block in blocks:
-                items += self._unpack(block)
-            items += last
-            return items
+            return reduce(iadd, chain(map(self._unpack, blocks), [last]), [])
         buffer = memoryview(content)
         if code == _BYTES:
             return buffer.tobytes()

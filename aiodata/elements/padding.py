@@ -2,7 +2,9 @@
 
 import operator
 import sys
-from itertools import chain
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,9 @@ from aiodata.elements.stacking import (
 )
 from aiodata.elements.structure import (
     FieldPath,
-    children_of,
     describe_field,
     is_tensor_type,
-    keys_of,
+    items_of,
     kind_with_mappings,
     transpose_fields,
 )
@@ -43,14 +44,12 @@ def pad_and_stack(
     >>> pad_and_stack([[1], [2, 3]], padding_values=-1).tolist()
     [[1, -1], [2, 3]]
     """
-    if not elements:
-        raise ValueError("cannot combine an empty list of elements")
     shapes = _by_field("padded_shapes", padded_shapes, elements[0], ())
     fills = _by_field("padding_values", padding_values, elements[0], ())
 
     def pad(values: list[Any], types: set[type], path: FieldPath) -> Any:
-        field = _Field(path, shapes.get(path), fills.get(path), pad_unknown_to)
-        return field.pad(values, types)
+        dimensions = _dimensions(shapes[path], path) if path in shapes else None
+        return _Field(path, dimensions, fills.get(path), pad_unknown_to).pad(values, types)
 
     return transpose_fields(elements, pad, kinds=kind_with_mappings)
 
@@ -62,51 +61,48 @@ def _by_field(argument: str, setting: Any, node: Any, path: FieldPath) -> dict[F
     kind = kind_with_mappings(node.__class__)
     if kind == "leaf":
         return {path: setting}
-    keys = keys_of(node, kind)
+    children = dict(items_of(node, kind))
     setting_kind = kind_with_mappings(setting.__class__)
     positional = setting_kind == "tuple" or isinstance(setting, list)
     parts: dict[Any, Any] | None = None
     if positional or (setting_kind == "namedtuple" and kind == "tuple"):
-        if kind != "dict" and len(setting) == len(keys):
-            parts = dict(zip(keys, setting, strict=True))
+        if kind != "dict" and len(setting) == len(children):
+            parts = dict(zip(children, setting, strict=True))
     elif setting_kind != "leaf":
-        names = keys_of(setting, setting_kind)
-        parts = dict(zip(names, children_of(setting, setting_kind), strict=True))
+        parts = dict(items_of(setting, setting_kind))
     elif argument == "padding_values":
-        parts = dict.fromkeys(keys, setting)
-    if parts is None or not parts.keys() <= set(keys):
+        parts = dict.fromkeys(children, setting)
+    if parts is None or not parts.keys() <= children.keys():
         raise ValueError(
             f"{argument} must follow the structure of {describe_field(path)}, a "
-            f"{type(node).__name__} with the fields {list(keys)}, got {setting!r}"
+            f"{type(node).__name__} with the fields {list(children)}, got {setting!r}"
         )
     found: dict[FieldPath, Any] = {}
-    for key, child in zip(keys, children_of(node, kind), strict=True):
+    for key, child in children.items():
         found |= _by_field(argument, parts.get(key), child, (*path, key))
     return found
 
 
+def _dimensions(shape: Any, path: FieldPath) -> Shape:
+    with suppress(TypeError):
+        sizes = list(shape) if hasattr(shape, "__iter__") else [shape]
+        dimensions = tuple(-1 if size is None else operator.index(size) for size in sizes)
+        if min(dimensions, default=0) >= -1:
+            return dimensions
+    raise ValueError(
+        f"padded_shapes for {describe_field(path)} must list sizes, with None or -1 for the "
+        f"longest, got {shape!r}"
+    )
+
+
+@dataclass
 class _Field:
     """How one leaf is padded."""
 
-    def __init__(self, path: FieldPath, shape: Any, fill: Any, unknown: int | None) -> None:
-        self.path = path
-        self.name = describe_field(path)
-        self.dimensions = None if shape is None else self._read_dimensions(shape)
-        self.fill = fill
-        self.unknown = unknown
-
-    def _read_dimensions(self, shape: Any) -> Shape:
-        try:
-            sizes = list(shape) if hasattr(shape, "__iter__") else [shape]
-            dimensions = tuple(-1 if size is None else operator.index(size) for size in sizes)
-            if min(dimensions, default=0) >= -1:
-                return dimensions
-        except TypeError:
-            pass
-        raise ValueError(
-            f"padded_shapes for {self.name} must list sizes, with None or -1 for the longest, "
-            f"got {shape!r}"
-        )
+    path: FieldPath
+    dimensions: Shape | None
+    fill: Any
+    unknown: int | None
 
     def pad(self, values: list[Any], types: set[type]) -> Any:
         if all(cls is not np.ndarray for cls in types) and not any(map(_shape_of, values)):
@@ -132,45 +128,37 @@ class _Field:
         """The padded shape. An empty list stands for an empty leaf of any rank."""
         wanted = self.dimensions
         rank = max(map(len, shapes)) if wanted is None else len(wanted)
-        longest = [0] * rank
-        for shape in dict.fromkeys(shapes):
+        for shape in (shapes := list(dict.fromkeys(shapes))):
             if len(shape) != rank and not (0 < len(shape) < rank and shape[-1] == 0):
                 source = "others in its batch have" if wanted is None else "padded_shapes has"
-                raise ValueError(
-                    f"cannot pad {self.name}: it has shape {shape}, but {source} {rank} dimensions"
-                )
-            for axis, size in enumerate(shape):
-                longest[axis] = max(longest[axis], size)
-        free = longest if self.unknown is None else [self.unknown] * rank
-        target = tuple(
-            free[axis] if wanted is None or wanted[axis] == -1 else wanted[axis]
-            for axis in range(rank)
-        )
+                raise self._refusal(f": it has shape {shape}, but {source} {rank} dimensions")
+        longest = tuple(map(max, zip_longest([0] * rank, *shapes, fillvalue=0)))
+        free = longest if self.unknown is None else (self.unknown,) * rank
+        target = tuple(free[axis] if n == -1 else n for axis, n in enumerate(wanted or free))
         if any(map(operator.gt, longest, target)):
-            raise ValueError(
-                f"cannot pad {self.name} to shape {target}: the batch needs {tuple(longest)}"
-            )
+            raise self._refusal(f" to shape {target}: the batch needs {longest}")
         return target
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(f"cannot pad {describe_field(self.path)}{reason}")
 
     def _blank(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
         if self.fill is None:
             return np.zeros(shape, dtype)
         if dtype.kind in "US" and isinstance(self.fill, str if dtype.kind == "U" else bytes):
             return np.full(shape, self.fill, np.result_type(dtype, np.asarray(self.fill)))
-        try:
+        with suppress(ValueError, TypeError, ArithmeticError):
             with np.errstate(all="raise"):
                 cast = np.array(self.fill, dtype)
-            numeric = family_of(self.fill.__class__) in ("numeric", "tensor")
-            rounds = dtype.kind in "fc" and numeric
+            rounds = dtype.kind in "fc" and family_of(self.fill.__class__) in ("numeric", "tensor")
             if cast.ndim == 0 and (rounds or dtype.kind in "mMO" or cast.item() == self.fill):
                 return np.full(shape, cast, dtype)
-        except (ValueError, TypeError, ArithmeticError):
-            pass
         raise self._bad_fill(dtype)
 
     def _bad_fill(self, holds: Any) -> ValueError:
         return ValueError(
-            f"padding_values for {self.name} must be one value that fits {holds}, got {self.fill!r}"
+            f"padding_values for {describe_field(self.path)} must be one value that fits {holds}, "
+            f"got {self.fill!r}"
         )
 
     def _pad_flat(self, values: list[Any], items: Any) -> Any:
@@ -209,7 +197,7 @@ class _Field:
         items = values
         for _ in target:
             if not all(isinstance(item, (list, tuple)) for item in items):
-                raise ValueError(f"cannot pad {self.name}: its lists are nested unevenly")
+                raise self._refusal(": its lists are nested unevenly")
             items = list(chain.from_iterable(items))
         fill = self.fill
         for text in (str, bytes):

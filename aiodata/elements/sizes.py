@@ -10,28 +10,19 @@ from typing import Any
 import numpy as np
 
 _SMALL_OBJECT_BYTES = 32
-
 _SAMPLED_ITEMS = 8
-
 _SAMPLED_FIELDS = 64
-
 _VISITS = 512
 
 
-def nbytes(element: Any) -> int:
-    """An estimate of the memory that an element holds. Takes bounded time and never raises.
+def nbytes(value: Any, visits: int = _VISITS, ancestors: tuple[int, ...] = ()) -> int:
+    """An estimate of the memory that a value holds. It never raises.
+
+    `visits` is shared out among the children, which bounds both breadth and depth.
 
     >>> 4000 <= nbytes({"image": np.zeros(1000, np.float32)}) < 4500
     True
     """
-    try:
-        return _estimate(element, _VISITS, set())
-    except Exception:
-        return _SMALL_OBJECT_BYTES
-
-
-def _estimate(value: Any, visits: int, ancestors: set[int]) -> int:
-    """`visits` is shared out among the children, which bounds both breadth and depth."""
     cls = type(value)
     if cls is int or cls is float or cls is bool or value is None:
         return _SMALL_OBJECT_BYTES
@@ -39,21 +30,17 @@ def _estimate(value: Any, visits: int, ancestors: set[int]) -> int:
         return sys.getsizeof(value)
     if cls is np.ndarray and not value.dtype.hasobject:
         return int(value.nbytes) + 112
-    if isinstance(value, np.number):
-        return value.nbytes + _SMALL_OBJECT_BYTES
-    if visits < 1 or id(value) in ancestors:
-        return _SMALL_OBJECT_BYTES
     try:
+        if isinstance(value, np.number):
+            return value.nbytes + _SMALL_OBJECT_BYTES
+        if visits < 1 or id(value) in ancestors:
+            return _SMALL_OBJECT_BYTES
         own, count, sample = _contents(value)
+        share, ancestors = visits // max(len(sample), 2), (*ancestors, id(value))
+        sampled = sum([nbytes(child, share, ancestors) for child in sample])
+        return own + sampled * count // max(len(sample), 1)
     except Exception:  # A user's property may raise anything; the other fields still count.
         return _SMALL_OBJECT_BYTES
-    if not sample:
-        return own
-    ancestors.add(id(value))
-    share = visits // max(len(sample), 2)
-    sampled = sum([_estimate(child, share, ancestors) for child in sample])
-    ancestors.discard(id(value))
-    return own + sampled * count // len(sample)
 
 
 def _contents(value: Any) -> tuple[int, int, Sequence[Any]]:

@@ -14,34 +14,30 @@ from aiodata.elements.structure import (
     FieldPath,
     describe_field,
     is_tensor_type,
+    mismatch,
     transpose_fields,
 )
 
 Family = Literal["numeric", "tensor", "text", "list", "object"]
 
 _PYTHON_NUMBERS: dict[type, np.dtype[Any]] = {
-    bool: np.dtype(np.bool_),
-    int: np.dtype(np.int64),
-    float: np.dtype(np.float64),
-    complex: np.dtype(np.complex128),
+    cls: np.dtype(np.int64 if cls is int else cls) for cls in (bool, int, float, complex)
 }
 _NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG")
 _MAX_DIMENSIONS = 32
-_SHAPE_ADVICE = "use padded_batch, or batch(..., collate=list) to keep the elements as they are"
-_shape = attrgetter("shape")
-_form = attrgetter("shape", "strides", "dtype")
 _KEEPS_THE_GIL_SIZE = 500  # NumPy lets go of it to copy a longer row
 _BRIEF_BYTES = 1 << 20  # copying these takes less than waiting for the GIL
-_dtype = attrgetter("dtype")
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
+_layout = attrgetter("shape", "strides", "dtype")
 
 
-def stack(elements: list[Any]) -> Any:
+def stack(elements: list[Any], path: FieldPath = ()) -> Any:
     """One batch: numbers and arrays stacked through the structure, other leaves in lists.
 
     >>> stack([{"id": 1, "name": "a"}, {"id": 2, "name": "b"}])
     {'id': array([1, 2]), 'name': ['a', 'b']}
     """
-    return transpose_fields(elements, stack_leaves)
+    return transpose_fields(elements, stack_leaves, path)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -118,26 +114,24 @@ def _stack_mixed_numbers(values: list[Any], types: set[type], path: FieldPath) -
             if before != after and type(before) is int:
                 raise _changed_value(path, before, dtype)
         return stacked
-    arrays = [_number_as_array(value, path) for value in values]
+    arrays = [
+        _from_numbers([value], _PYTHON_NUMBERS[int], path).reshape(())
+        if isinstance(value, int) and not isinstance(value, bool)
+        else np.asanyarray(value)
+        for value in values
+    ]
     stacked = _stack_arrays(arrays, path)
     if any(hasattr(cls, "mask") for cls in types):
         return np.ma.MaskedArray(stacked, [np.ma.getmaskarray(array) for array in arrays])
     return stacked
 
 
-def _number_as_array(value: Any, path: FieldPath) -> NDArray[Any]:
-    if isinstance(value, int) and not isinstance(value, bool):
-        return _from_numbers([value], _PYTHON_NUMBERS[int], path).reshape(())
-    array: NDArray[Any] = np.asanyarray(value)
-    return array
-
-
-def _stack_arrays(arrays: list[Any], path: FieldPath) -> NDArray[Any]:
+def _stack_arrays(arrays: list[Any], path: FieldPath) -> Any:
     if (placed := placed_stack(arrays)) is not None:
-        return placed  # type: ignore[no-any-return]
+        return placed
     if _join_quickly(arrays):
         return end_to_end(arrays, arrays[0].dtype).reshape(len(arrays), *arrays[0].shape)
-    _check_shapes(list(map(_shape, arrays)), path)
+    _check_shapes(arrays, path)
     dtype = common_dtype(arrays, path)
     if dtype.hasobject or arrays[0].size == 0:
         stacked: NDArray[Any] = np.empty((len(arrays), *arrays[0].shape), dtype)
@@ -156,7 +150,7 @@ def _join_quickly(arrays: list[Any]) -> bool:
         and first.dtype.kind in "biuf"
         and first.dtype.isnative
         and first.flags.c_contiguous
-        and countOf(map(_form, arrays), _form(first)) == len(arrays)
+        and countOf(map(_layout, arrays), _layout(first)) == len(arrays)
     )
 
 
@@ -165,19 +159,17 @@ def end_to_end(parts: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.frombuffer(bytearray().join(parts), dtype)
 
 
-def _check_shapes(shapes: list[Any], path: FieldPath) -> None:
-    if shapes.count(shapes[0]) != len(shapes):
-        position = next(i for i, shape in enumerate(shapes) if shape != shapes[0])
-        raise ValueError(
-            f"{describe_field(path)} differs in shape: {tuple(shapes[0])} at position 0, "
-            f"{tuple(shapes[position])} at position {position}; {_SHAPE_ADVICE}"
-        )
+def _check_shapes(arrays: list[Any], path: FieldPath) -> None:
+    first = arrays[0].shape
+    if countOf(map(_shape, arrays), first) != len(arrays):
+        at, other = next((at, each.shape) for at, each in enumerate(arrays) if each.shape != first)
+        raise mismatch(path, "shape", tuple(first), tuple(other), at, "pad them with padded_batch")
 
 
 def common_dtype(arrays: list[Any], path: FieldPath) -> np.dtype[Any]:
     """The dtype that holds every value of the arrays unchanged. Empty arrays have no say."""
     dtype: np.dtype[Any] = arrays[0].dtype
-    if list(map(_dtype, arrays)).count(dtype) == len(arrays):
+    if countOf(map(_dtype, arrays), dtype) == len(arrays):
         return dtype
     filled = [array for array in arrays if array.size] or arrays[:1]
     dtypes = list(dict.fromkeys(map(_dtype, filled)))
@@ -219,7 +211,7 @@ def _changed_value(path: FieldPath, value: Any, dtype: Any) -> ValueError:
 def _stack_tensors(tensors: list[Any], path: FieldPath) -> Any:
     if (placed := placed_stack(tensors)) is not None:
         return placed
-    _check_shapes(list(map(_shape, tensors)), path)
+    _check_shapes(tensors, path)
     dtype = common_tensor_dtype(tensors, path)
     return sys.modules["torch"].stack([t if t.dtype is dtype else t.to(dtype) for t in tensors])
 
@@ -260,7 +252,7 @@ def _stack_lists(values: list[Any], path: FieldPath) -> Any:
     if uneven:
         raise ValueError(
             f"{describe_field(path)} differs in shape: it holds lists of length {min(uneven)} "
-            f"and {max(uneven)}; {_SHAPE_ADVICE}"
+            f"and {max(uneven)}; pad them with padded_batch, or use batch(..., collate=list)"
         )
     if not items:
         return np.empty(shape, np.int64)

@@ -11,7 +11,7 @@ import enum
 import functools
 import sys
 from collections import UserDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter, itemgetter
 from typing import Any, Literal
 
@@ -76,15 +76,15 @@ def is_arrow_batch(cls: type) -> bool:
     return cls.__module__ == "pyarrow.lib" and cls.__name__ in ("RecordBatch", "Table")
 
 
-def keys_of(node: Any, kind: Kind) -> Sequence[Any]:
-    """The keys, names or positions of a structure's children."""
-    if kind == "dict":
-        return tuple(node)
-    return range(len(node)) if kind == "tuple" else field_names(node.__class__)
+def items_of(node: Any, kind: Kind) -> Iterable[tuple[Any, Any]]:
+    """A structure's children, each with its key, name or position."""
+    if kind == "tuple":
+        return enumerate(node)
+    keys = node if kind == "dict" else field_names(node.__class__)
+    return zip(keys, children_of(node, kind), strict=True)
 
 
 def children_of(node: Any, kind: Kind) -> Iterable[Any]:
-    """A structure's children, in the order of `keys_of`."""
     if kind == "dataclass":
         return [getattr(node, name) for name in field_names(node.__class__)]
     children: Iterable[Any] = node.values() if kind == "dict" else node
@@ -105,23 +105,20 @@ def rebuild(template: Any, kind: Kind, children: Iterable[Any]) -> Any:
     if kind == "namedtuple":
         return tuple.__new__(cls, children)
     if kind == "dict":
-        if not isinstance(template, dict | UserDict):
-            return _construct_mapping(template, dict(zip(template, children, strict=True)))
-        node = copy.copy(template)
-        for key, child in zip(template, children, strict=True):
-            node[key] = child
-        return node
+        return _mapping_like(template, dict(zip(template, children, strict=True)))
     node = object.__new__(cls)
     for name, child in zip(field_names(cls), children, strict=True):
         object.__setattr__(node, name, child)
     return node
 
 
-def _construct_mapping(template: Any, items: dict[Any, Any]) -> Any:
-    """A mapping of the template's class if that can be made from `items`, or else `items`.
-
-    A shallow copy would share the template's storage, and writing to it would change both.
-    """
+def _mapping_like(template: Any, items: dict[Any, Any]) -> Any:
+    """A mapping of the template's class if that can be made from `items`, or else `items`."""
+    if isinstance(template, dict | UserDict):  # A copy of any other would share its storage.
+        node = copy.copy(template)
+        for key, child in items.items():
+            node[key] = child
+        return node
     try:
         if all(template[key] is child for key, child in items.items()):
             return template
@@ -144,11 +141,11 @@ def map_leaves(fn: Callable[[Any], Any], element: Any, kinds: KindOf = kind_of) 
     >>> map_leaves(len, {"text": "abc", "pair": ([1, 2], "")})
     {'text': 3, 'pair': (2, 0)}
     """
-    kind = kinds(element.__class__)
-    if kind == "leaf":
+    if type(element) is dict:
+        return {key: map_leaves(fn, child, kinds) for key, child in element.items()}
+    if (kind := kinds(element.__class__)) == "leaf":
         return fn(element)
-    children = [map_leaves(fn, child, kinds) for child in children_of(element, kind)]
-    return rebuild(element, kind, children)
+    return rebuild(element, kind, [map_leaves(fn, x, kinds) for x in children_of(element, kind)])
 
 
 def map_instances(cls: Any, fn: Callable[[Any], Any], element: Any) -> Any:
@@ -171,7 +168,7 @@ def fields_of(element: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, A
     if (kind := kind_of(element.__class__)) == "leaf":
         yield path, element
     else:
-        for key, child in zip(keys_of(element, kind), children_of(element, kind), strict=True):
+        for key, child in items_of(element, kind):
             yield from fields_of(child, (*path, key))
 
 
@@ -188,68 +185,58 @@ def transpose_fields(
     elements: list[Any], make_leaf: LeafMaker, path: FieldPath = (), kinds: KindOf = kind_of
 ) -> Any:
     """`transpose` for a `make_leaf` that also takes the values' types and the field's path."""
-    if not elements:
-        raise ValueError("cannot combine an empty list of elements")
-    types = set(map(type, elements))
-    first = elements[0]
+    types, first = set(map(type, elements)), elements[0]
     kind = kinds(first.__class__)
     if len(types) > 1:
         _check_same_kind(elements, kind, path, kinds)
     if kind == "leaf":
         return make_leaf(elements, types, path)
-    keys = keys_of(first, kind)
-    columns = _columns(elements, kind, keys, types, path)
-    fields = [
-        transpose_fields(column, make_leaf, (*path, key), kinds)
-        for key, column in zip(keys, columns, strict=True)
-    ]
+    columns = _columns(elements, kind, types, path)
+    fields = [transpose_fields(each, make_leaf, (*path, key), kinds) for key, each in columns]
     return rebuild(first, kind, fields)
+
+
+def mismatch(path: FieldPath, what: str, first: Any, other: Any, at: int, fix: str) -> ValueError:
+    return ValueError(
+        f"{describe_field(path)} differs in {what}: {first} at position 0, {other} at position "
+        f"{at}; {fix}, or use batch(..., collate=list)"
+    )
 
 
 def _check_same_kind(elements: list[Any], kind: Kind, path: FieldPath, kinds: KindOf) -> None:
     first = elements[0].__class__
-    for position, element in enumerate(elements):
+    for at, element in enumerate(elements):
         cls = element.__class__
         if cls is not first and (kinds(cls) != kind or kind not in ("leaf", "dict")):
-            advice = (
-                "replace each None in a map first"
-                if type(None) in (cls, first)
-                else "give all elements one structure"
-            )
-            raise ValueError(
-                f"{describe_field(path)} differs in structure: {first.__name__} at position 0, "
-                f"{cls.__name__} at position {position}; {advice}, or use batch(..., collate=list)"
-            )
+            fix = "give all elements one structure"
+            if type(None) in (cls, first):
+                fix = "replace each None in a map first"
+            raise mismatch(path, "structure", first.__name__, cls.__name__, at, fix)
 
 
 def _columns(
-    elements: list[Any], kind: Kind, keys: Sequence[Any], types: set[type], path: FieldPath
-) -> list[list[Any]]:
+    elements: list[Any], kind: Kind, types: set[type], path: FieldPath
+) -> list[tuple[Any, list[Any]]]:
+    """Each key of these structures, with its values."""
+    first = elements[0]
     if kind == "dataclass":
-        return [list(map(attrgetter(name), elements)) for name in keys]
-    same_length = len(set(map(len, elements))) == 1
+        return [(n, list(map(attrgetter(n), elements))) for n in field_names(first.__class__)]
+    has_one_length = len(set(map(len, elements))) == 1
+    if kind != "dict":
+        if has_one_length:
+            keys = range(len(first)) if kind == "tuple" else first._fields
+            return [(key, list(map(itemgetter(at), elements))) for at, key in enumerate(keys)]
+        at, other = next((at, len(e)) for at, e in enumerate(elements) if len(e) != len(first))
+        raise mismatch(path, "length", len(first), other, at, "give all elements one length")
     # A dict subclass may invent a missing key, so its keys are compared outright.
-    plain = kind != "dict" or types == {dict}
-    if same_length and (plain or all(e.keys() == elements[0].keys() for e in elements)):
-        lookups = keys if kind == "dict" else range(len(keys))
+    if has_one_length and (types == {dict} or all(e.keys() == first.keys() for e in elements)):
         try:
-            return [list(map(itemgetter(key), elements)) for key in lookups]
+            return [(key, list(map(itemgetter(key), elements))) for key in first]
         except KeyError:
             pass
-    what, summary = ("keys", list) if kind == "dict" else ("length", len)
-    compared: Callable[[Any], Any] = set if kind == "dict" else len
-    position = next(i for i, e in enumerate(elements) if compared(e) != compared(elements[0]))
-    advice = "give all elements one length"
-    if kind == "dict":
-        odd = set(elements[0]) ^ set(elements[position])
-        advice = (
-            f"only one has {', '.join(sorted(map(repr, odd)))}. Fill in missing keys in a map first"
-        )
-    raise ValueError(
-        f"{describe_field(path)} differs in {what}: {summary(elements[0])} at position 0, "
-        f"{summary(elements[position])} at position {position}; {advice}, or use "
-        "batch(..., collate=list)"
-    )
+    at, odd = next((at, odd) for at, e in enumerate(elements) if (odd := set(e) ^ set(first)))
+    fix = f"only one has {', '.join(sorted(map(repr, odd)))}. Fill in missing keys in a map first"
+    raise mismatch(path, "keys", list(first), list(elements[at]), at, fix)
 
 
 def detach(element: Any) -> Any:
@@ -269,18 +256,12 @@ def detach(element: Any) -> Any:
         return element.copy("K")
     if cls is dict:
         return {k: v if type(v) in IMMUTABLE else detach(v) for k, v in element.items()}
-    if cls is list:
-        return [item if type(item) in IMMUTABLE else detach(item) for item in element]
-    if cls is tuple:
-        return tuple([item if type(item) in IMMUTABLE else detach(item) for item in element])
-    return _detach_rare(element)
-
-
-def _detach_rare(element: Any) -> Any:
-    kind = kind_of(element.__class__)
-    if kind == "dataclass":
+    if cls is list or cls is tuple:
+        items = [item if type(item) in IMMUTABLE else detach(item) for item in element]
+        return items if cls is list else tuple(items)
+    if (kind := kind_of(cls)) == "dataclass":
         twin = copy.copy(element)  # Keeps the attributes that are not fields.
-        for name in field_names(element.__class__):
+        for name in field_names(cls):
             if hasattr(element, name):
                 object.__setattr__(twin, name, detach(getattr(element, name)))
         return twin

@@ -1,5 +1,6 @@
 """A batch back into elements."""
 
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any
@@ -24,39 +25,37 @@ def leading_length(tensors: Any) -> int:
     >>> leading_length({"x": np.zeros((3, 2)), "y": ["a", "b", "c"]})
     3
     """
-    lengths = [(path, _length(leaf, path)) for path, leaf in fields_of(tensors)]
-    if not lengths:
-        raise ValueError(f"cannot slice {tensors!r}: it holds no list or array")
-    first_path, first = lengths[0]
-    for path, length in lengths:
-        if length != first:
+    first: tuple[FieldPath, int] | None = None
+    for path, leaf in fields_of(tensors):
+        if type(leaf) is not list:
+            _check_has_rows(leaf, path)
+        first = first or (path, len(leaf))
+        if len(leaf) != first[1]:
             raise ValueError(
-                f"all fields must have the same length to be sliced, but "
-                f"{describe_field(first_path)} has {first} and {describe_field(path)} has {length}"
+                f"all fields must have the same length to be sliced, but {describe_field(first[0])}"
+                f" has {first[1]} and {describe_field(path)} has {len(leaf)}"
             )
-    return first
+    if first is None:
+        raise ValueError(f"cannot slice {tensors!r}: it holds no list or array")
+    return first[1]
 
 
-def _length(leaf: Any, path: FieldPath) -> int:
+def _check_has_rows(leaf: Any, path: FieldPath) -> None:
     if is_arrow_batch(type(leaf)):  # Its subscripts are columns.
         raise ValueError(
             f"cannot slice {describe_field(path)}, an Arrow {type(leaf).__name__}; "
             "Dataset.from_tensors(table).unbatch() gives the rows of one"
         )
-    if type(leaf) is not list and not _has_rows(leaf):
+    if hasattr(leaf, "shape"):
+        has_rows = len(leaf.shape) > 0
+    else:
+        is_single = isinstance(leaf, (str, bytes, bytearray, Mapping))
+        has_rows = not is_single and hasattr(leaf, "__len__") and hasattr(leaf, "__getitem__")
+    if not has_rows:
         raise ValueError(
             f"cannot slice {describe_field(path)}: a single {type(leaf).__name__} has no first "
             "dimension; give a list or an array"
         )
-    return len(leaf)
-
-
-def _has_rows(leaf: Any) -> bool:
-    if hasattr(leaf, "shape"):
-        return len(leaf.shape) > 0
-    if isinstance(leaf, (str, bytes, bytearray, Mapping)):
-        return False
-    return hasattr(leaf, "__len__") and hasattr(leaf, "__getitem__")
 
 
 def unstack(batch: Any) -> list[Any]:
@@ -87,11 +86,12 @@ def gather(tensors: Any, positions: Sequence[int]) -> list[Any]:
 def _pick(leaf: Any, positions: Sequence[int]) -> list[Any]:
     if type(leaf) is list:
         return [leaf[position] for position in positions]
+    if type(leaf) is array and type(positions) is range and positions.step == 1:
+        return leaf[positions.start : positions.stop].tolist()
     if hasattr(leaf, "iloc"):  # pandas subscripts by label.
         leaf, positions = leaf.iloc[list(positions)].to_numpy(), range(len(positions))
     if isinstance(leaf, np.ndarray):
-        if isinstance(leaf, np.memmap):
-            leaf = np.asarray(leaf)
+        leaf = np.asarray(leaf) if isinstance(leaf, np.memmap) else leaf
         if leaf.ndim == 1 and len(positions) == 1 and leaf.dtype.kind != "V":  # That is a view.
             return [leaf[positions[0]]]
         if leaf.ndim == 1:

@@ -7,6 +7,7 @@ a date loses its time. So values are converted by class, and only then brought t
 import datetime
 import decimal
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from itertools import chain
 from typing import Any
 
@@ -18,28 +19,23 @@ from aiodata.elements.arrow.types import common_type, is_list, number_dtype, tim
 from aiodata.elements.arrow.values import list_parts, validity, values_of
 from aiodata.elements.structure import is_tensor_type
 
+Vector = NDArray[Any]
+
 _SEQUENCES = (list, tuple, set, np.ndarray)
 _PLAIN = frozenset({int, float, bool, str, bytes})
-_FAILURES = (pa.ArrowException, OverflowError, TypeError)
+MISFITS = (ValueError, pa.ArrowException, OverflowError, TypeError)
 
 
-def built(values: Sequence[Any], kind: pa.DataType | None = None) -> pa.Array:
-    """The values in the type `kind`, or in the narrowest that holds all. Else a `ValueError`."""
-    try:
-        return _built(values, kind)
-    except _FAILURES as error:
-        raise ValueError(str(error)) from None
-
-
-def _built(values: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
+def built(values: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
+    """The values in the type `kind`, or in the narrowest that holds all. Else one of `MISFITS`."""
     classes = set(map(type, values)) - {type(None)}
     if not classes:
         return pa.nulls(len(values), pa.null() if kind is None else kind)
     if isinstance(kind, pa.BaseExtensionType):
         stored = [_stored(value, kind) for value in values]
-        return pa.ExtensionArray.from_storage(kind, _built(stored, kind.storage_type))
+        return pa.ExtensionArray.from_storage(kind, built(stored, kind.storage_type))
     if isinstance(kind, pa.DictionaryType):
-        return _built(values, kind.value_type).dictionary_encode().cast(kind)
+        return built(values, kind.value_type).dictionary_encode().cast(kind)
     if not classes <= _PLAIN:
         if any(issubclass(cls, np.ndarray) or is_tensor_type(cls) for cls in classes):
             values = list(map(_without_tensors, values))
@@ -72,7 +68,7 @@ def _without_tensors(value: Any) -> Any:
 
 
 def _present(values: Sequence[Any]) -> NDArray[np.bool_]:
-    return np.fromiter((value is not None for value in values), np.bool_, len(values))
+    return np.array([value is not None for value in values], np.bool_)
 
 
 def _structs(values: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
@@ -87,36 +83,30 @@ def _structs(values: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
     if not known:
         return pa.array([None if value is None else {} for value in values], pa.struct([]))
     arrays = [
-        _built([None if value is None else value.get(name) for value in values], inner)
+        built([None if value is None else value.get(name) for value in values], inner)
         for name, inner in known.items()
     ]
-    mask = pa.array(~_present(values))
+    present = _present(values)
+    mask = pa.array(~present)
     if kind is None:
         return pa.StructArray.from_arrays(arrays, names, mask=mask)
-    arrays = [
-        _without_hidden_nulls(array, field, mask) for array, field in zip(arrays, kind, strict=True)
-    ]
+    for at, field in enumerate(kind):
+        if not field.nullable and arrays[at].null_count:
+            if (present & ~(valid := validity(arrays[at]))).any():
+                raise ValueError(f"its field {field.name!r} may not be null")
+            # It needs some value also where its struct is null.
+            arrays[at] = arrays[at].take(np.where(valid, np.arange(len(valid)), valid.argmax()))
     return pa.StructArray.from_arrays(arrays, fields=list(kind), mask=mask)
-
-
-def _without_hidden_nulls(array: pa.Array, field: pa.Field, hidden: pa.Array) -> pa.Array:
-    """A field that may not be null needs some value also where its struct is null."""
-    if field.nullable or not array.null_count:
-        return array
-    valid = validity(array)
-    if (~valid & ~hidden.to_numpy(zero_copy_only=False)).any():
-        raise ValueError(f"its field {field.name!r} may not be null")
-    return array.take(np.where(valid, np.arange(len(array)), valid.argmax()))
 
 
 def _maps(values: Sequence[Any], kind: pa.MapType) -> pa.Array:
     pairs = [list(value.items()) if isinstance(value, Mapping) else value for value in values]
     entries = list(chain.from_iterable(each for each in pairs if each is not None))
     entries = [(e["key"], e["value"]) if isinstance(e, Mapping) else e for e in entries]
-    keys = _built([key for key, _ in entries], kind.key_type)
+    keys = built([key for key, _ in entries], kind.key_type)
     if keys.null_count:
         raise ValueError("the key of a map may not be null")
-    items = _built([item for _, item in entries], kind.item_type)
+    items = built([item for _, item in entries], kind.item_type)
     fields = [kind.key_field, kind.item_field]
     return _of_lengths(kind, pa.StructArray.from_arrays([keys, items], fields=fields), pairs)
 
@@ -125,42 +115,28 @@ def _lists(values: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
     if kind is not None and not is_list(kind):
         raise ValueError(f"{kind} cannot hold a list")
     inner = None if kind is None else kind.value_type
-    if isinstance(kind, pa.FixedSizeListType):
-        return _fixed_lists(values, kind)
     present = [value for value in values if value is not None]
+    if isinstance(kind, pa.FixedSizeListType):  # A null has items too.
+        if odd := set(map(len, present)) - {kind.list_size}:
+            raise ValueError(f"{kind} cannot hold a list of {odd.pop()}")
+        present = [present[0] if value is None else value for value in values]
     if all(type(value) is np.ndarray and value.ndim == 1 for value in present) and (
         len(dtypes := {value.dtype for value in present}) == 1 and dtypes.pop().kind in "biufmM"
     ):
         items = converted(from_numpy(np.concatenate(present), inner), inner)
     else:
-        items = _built(list(chain.from_iterable(present)), inner)
+        items = built(list(chain.from_iterable(present)), inner)
     return _of_lengths(pa.list_(items.type) if kind is None else kind, items, values)
 
 
-def _fixed_lists(values: Sequence[Any], kind: pa.FixedSizeListType) -> pa.Array:
-    present = [value for value in values if value is not None]
-    if odd := set(map(len, present)) - {kind.list_size}:
-        raise ValueError(f"{kind} cannot hold a list of {odd.pop()}")
-    padded = [present[0] if value is None else value for value in values]
-    items = _lists(padded, pa.large_list(kind.value_field)).values
-    starts = np.arange(len(values)) * kind.list_size
-    return rebuilt_lists(kind, items, starts, starts + kind.list_size, _present(values))
-
-
 def _of_lengths(kind: pa.DataType, items: pa.Array, lists: Sequence[Any]) -> pa.Array:
-    lengths = np.fromiter(
-        (0 if each is None else len(each) for each in lists), np.int64, len(lists)
-    )
+    lengths = np.array([0 if each is None else len(each) for each in lists], np.int64)
     stops = lengths.cumsum()
     return rebuilt_lists(kind, items, stops - lengths, stops, _present(lists))
 
 
 def rebuilt_lists(
-    kind: pa.DataType,
-    items: pa.Array,
-    starts: NDArray[Any],
-    stops: NDArray[Any],
-    valid: NDArray[Any],
+    kind: pa.DataType, items: pa.Array, starts: Vector, stops: Vector, valid: Vector
 ) -> pa.Array:
     """The reverse of `list_parts`."""
     large = isinstance(kind, pa.LargeListType | pa.LargeListViewType)
@@ -189,9 +165,7 @@ def _leaves(values: Sequence[Any], classes: set[type], kind: pa.DataType | None)
         for group in groups.values()
     ]
     if kind is None:
-        kind = pa.null()
-        for array in arrays:
-            kind = common_type(kind, array.type)
+        kind = reduce(common_type, (array.type for array in arrays))
     whole = pa.concat_arrays([*(converted(array, kind) for array in arrays), pa.nulls(1, kind)])
     places = np.full(len(values), len(whole) - 1)
     places[list(chain.from_iterable(groups.values()))] = np.arange(len(whole) - 1)
@@ -211,9 +185,8 @@ def _group(value: Any) -> object:
 
 def _has_nanoseconds(value: Any) -> bool:
     """Only pandas' subclasses can."""
-    if isinstance(value, datetime.datetime):
-        return type(value) is not datetime.datetime and getattr(value, "nanosecond", 0) > 0
-    return type(value) is not datetime.timedelta and getattr(value, "nanoseconds", 0) > 0
+    name = "nanosecond" if isinstance(value, datetime.datetime) else "nanoseconds"
+    return getattr(value, name, 0) > 0
 
 
 def _alike(values: Sequence[Any], cls: type, kind: pa.DataType | None) -> pa.Array:
@@ -231,7 +204,7 @@ def _alike(values: Sequence[Any], cls: type, kind: pa.DataType | None) -> pa.Arr
     if cls in (decimal.Decimal, int) and kind is not None and pa.types.is_decimal(kind):
         return pa.array(values, kind)
     if issubclass(cls, (*_SEQUENCES, Mapping)) and cls is not pa.MonthDayNano:
-        return _built(values, kind)
+        return built(values, kind)
     if cls is not int:
         return pa.array(values)
     try:
@@ -242,7 +215,7 @@ def _alike(values: Sequence[Any], cls: type, kind: pa.DataType | None) -> pa.Arr
         return pa.array(values, kind)
 
 
-def from_numpy(flat: NDArray[Any], kind: pa.DataType | None = None) -> pa.Array:
+def from_numpy(flat: Vector, kind: pa.DataType | None = None) -> pa.Array:
     """A vector in its own type, or already in `kind` if that is a time of the same unit."""
     if flat.dtype.kind not in "mM":
         return pa.array(flat.astype(flat.dtype.newbyteorder("="), copy=False))
@@ -263,13 +236,12 @@ def converted(array: pa.Array, kind: pa.DataType | None) -> pa.Array:
         return pa.nulls(len(array), kind)
     if is_list(own) and type(kind) is type(own) and not isinstance(own, pa.FixedSizeListType):
         items, starts, stops = list_parts(array)
-        return rebuilt_lists(
-            kind, converted(items, kind.value_type), starts, stops, validity(array)
-        )
-    if own.num_fields or kind.num_fields or isinstance(own, pa.DictionaryType):
-        if not own.num_fields and not isinstance(own, pa.DictionaryType):
-            raise ValueError(f"{kind} cannot hold {own}")
-        return _built(values_of(array, False), kind)  # A cast would drop the keys that kind lacks.
+        items = converted(items, kind.value_type)
+        return rebuilt_lists(kind, items, starts, stops, validity(array))
+    if own.num_fields or isinstance(own, pa.DictionaryType):
+        return built(values_of(array, False), kind)  # A cast would drop the keys that kind lacks.
+    if kind.num_fields:
+        raise ValueError(f"{kind} cannot hold {own}")
     if pa.types.is_integer(own) and pa.types.is_floating(kind):
         result = array.cast(pa.float64(), safe=False).cast(kind)
     else:

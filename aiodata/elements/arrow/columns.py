@@ -14,9 +14,10 @@ from aiodata.elements.arrow.values import (
     stacked_values,
     values_of,
 )
-from aiodata.elements.columns.block import Columns, Positions, as_array, as_index
+from aiodata.elements.columns.block import Columns, Positions, as_array, as_index, is_run
 
 _INFERRED = (pa.int64(), pa.float64(), pa.string(), pa.bool_())
+_MOST_ROWS_KEPT = 8  # for each row of a view, which keeps its whole column alive
 
 
 class _Batch:
@@ -50,13 +51,10 @@ class ArrowColumns(Columns[_Batch]):
     def __init__(self, batch: pa.RecordBatch, *, numpy: bool = False, typed: bool = False) -> None:
         super().__init__(_Batch(batch, numpy, typed), range(batch.num_rows))
 
-    def rows(self) -> list[Any]:
-        return self._rows(take_over=False)
-
     def into_rows(self) -> list[Any]:
-        return self._rows(take_over=True)
+        return self.rows(take_over=True)
 
-    def _rows(self, *, take_over: bool) -> list[Any]:
+    def rows(self, *, take_over: bool = False) -> list[Any]:
         source, index = self.source, as_index(self.positions)
         columns = [
             values_of(_chosen(array, self.positions), source.numpy, take_over=take_over)
@@ -66,11 +64,17 @@ class ArrowColumns(Columns[_Batch]):
         ]
         return dicts(source.names, columns, len(self))
 
+    def _may_share_columns(self) -> bool:
+        return False
+
     def stacked(self) -> dict[str, Any]:
-        source, index = self.source, as_index(self.positions)
+        source, index, shares = self.source, as_index(self.positions), self._may_share_columns()
         batch = {}
         for name, array, flat in zip(source.names, source.arrays, source.flat, strict=True):
-            column = None if flat is None else stacked_numbers(flat[index], source.numpy)
+            column = None
+            if flat is not None:
+                copy = not (shares and flat.flags.writeable)
+                column = stacked_numbers(flat[index], source.numpy, copy)
             if column is None:
                 column = stacked_values(_chosen(array, self.positions), source.numpy, (name,))
             batch[name] = column
@@ -89,10 +93,10 @@ class ArrowColumns(Columns[_Batch]):
 
     def record_batch(self) -> pa.RecordBatch:
         batch, positions = self.source.batch, self.positions
-        if _is_run(positions) or not batch.num_columns:
-            return batch.slice(
-                int(positions[0]) if len(self) and batch.num_columns else 0, len(self)
-            )
+        if not batch.num_columns:
+            return batch.slice(0, len(self))
+        if is_run(positions):
+            return batch.slice(positions.start, len(self))
         try:
             return batch.take(_indices(positions))
         except pa.ArrowNotImplementedError:
@@ -131,12 +135,22 @@ class ArrowColumns(Columns[_Batch]):
         return cls(batches[0], numpy=first.numpy, typed=first.typed) if len(batches) == 1 else None
 
 
+class DecodedColumns(ArrowColumns):
+    """Nothing else has its record batch, and each row goes on once. So a large run of a column
+    that already has its final dtype needs no copy."""
+
+    __slots__ = ()
+
+    def _may_share_columns(self) -> bool:
+        return is_run(self.positions) and _MOST_ROWS_KEPT * len(self) >= self.source.batch.num_rows
+
+
 class ArrowSlices(ArrowColumns):
     """Each row is a record batch itself, so that rows can be joined again with their types."""
 
     __slots__ = ()
 
-    def rows(self) -> list[Any]:
+    def rows(self, *, take_over: bool = False) -> list[Any]:
         return [self.source.batch.slice(at, 1) for at in as_array(self.positions).tolist()]
 
     def stacked(self) -> Any:
@@ -152,10 +166,6 @@ def blocks_of_table(
     return [kind(batch, typed=True) for batch in batches if batch.num_rows]
 
 
-def _is_run(positions: Positions) -> bool:
-    return isinstance(positions, range) and positions.step == 1
-
-
 def _indices(positions: Positions) -> pa.Array:
     """Not `pa.array`, whose first call imports pandas."""
     numbers = np.ascontiguousarray(as_array(positions), np.int64)
@@ -163,34 +173,9 @@ def _indices(positions: Positions) -> pa.Array:
 
 
 def _chosen(array: pa.Array, positions: Positions) -> pa.Array:
-    if _is_run(positions) or len(positions) < 2:
+    if is_run(positions) or len(positions) < 2:
         return array.slice(int(positions[0]) if len(positions) else 0, len(positions))
     try:
         return array.take(_indices(positions))
     except pa.ArrowNotImplementedError:  # String views and run-end encoding.
         return pa.concat_arrays([array.slice(at, 1) for at in as_array(positions).tolist()])
-
-
-_PYTHON_DTYPES = (np.dtype(np.int64), np.dtype(np.float64))
-_MOST_ROWS_KEPT = 8  # for each row of a view, which keeps its whole column alive
-
-
-class DecodedColumns(ArrowColumns):
-    """Nothing else has its record batch, and each row goes on once. So a large run of a column
-    that already has its final dtype needs no copy."""
-
-    __slots__ = ()
-
-    def stacked(self) -> dict[str, Any]:
-        source, run = self.source, self.positions
-        is_large = _MOST_ROWS_KEPT * len(run) >= source.batch.num_rows
-        if not (isinstance(run, range) and run.step == 1 and is_large):
-            return super().stacked()
-        return {
-            name: flat[run.start : run.stop]
-            if flat is not None
-            and flat.flags.writeable
-            and (source.numpy or flat.dtype in _PYTHON_DTYPES)
-            else stacked_values(array.slice(run.start, len(run)), source.numpy, (name,))
-            for name, array, flat in zip(source.names, source.arrays, source.flat, strict=True)
-        }

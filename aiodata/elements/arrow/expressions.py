@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice, product
 from typing import Any
 
@@ -15,13 +16,17 @@ from pyarrow import acero
 
 from aiodata.elements.arrow.columns import ArrowColumns, DecodedColumns
 from aiodata.elements.arrow.tables import TableBuilder
-from aiodata.elements.columns.arrays import ArrayColumns
-from aiodata.elements.columns.block import Columns, taken
+from aiodata.elements.arrow.types import without_columns
+from aiodata.elements.columns.block import Columns, is_run, taken
 
 # A None has no type, and most of Arrow's functions need one. These are tried in turn.
 _TYPES_OF_NONE = (pa.string(), pa.bool_(), pa.int64(), pa.timestamp("us"), pa.list_(pa.int64()))
 _MOST_TRIES = 125
-_MOST_KNOWN_NAMES = 4096
+
+
+@lru_cache(maxsize=4096)
+def _mentions(text: str, name: Any) -> bool:
+    return isinstance(name, str) and bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text))
 
 
 class Condition:
@@ -32,24 +37,16 @@ class Condition:
         #: The types that the rows had in their files, if they come from Parquet or Arrow.
         self.template: pa.RecordBatch | None = None
         self._text = str(expression)
-        self._is_named: dict[Any, bool] = {}
         self._source: Any = None  # of the latest block
         self._kept: tuple[NDArray[np.intp], DecodedColumns] | None = None  # its places, and rows
 
     def named(self, names: Iterable[Any]) -> list[str]:
         """Those that it may read. pyarrow cannot list them, but prints each as it is."""
-        if len(known := self._is_named) > _MOST_KNOWN_NAMES:
-            known.clear()
-        return [name for name in names if (known[name] if name in known else self._names(name))]
-
-    def _names(self, name: Any) -> bool:
-        found = isinstance(name, str) and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self._text)
-        return self._is_named.setdefault(name, bool(found))
+        return [name for name in names if _mentions(self._text, name)]
 
     def kept(self, rows: Sequence[Any]) -> Sequence[Any]:
         """Those for which it is true, and so neither false nor null."""
-        run = getattr(rows, "positions", None)
-        if isinstance(rows, DecodedColumns) and isinstance(run, range) and run.step == 1:
+        if isinstance(rows, DecodedColumns) and is_run(run := rows.positions):
             # A reader's block comes in slices. Filtered once, its slices can be joined again.
             if rows.source is not self._source:
                 self._source, self._kept = rows.source, None
@@ -91,19 +88,15 @@ class Condition:
         return answers
 
     def _of_alike(self, names: Sequence[str], rows: Sequence[Any]) -> NDArray[np.bool_]:
-        batch, problem = pa.record_batch([pa.nulls(len(rows))], [""]).select([]), None
+        builder, arrays, problem = TableBuilder(), {}, None
+        builder.template = self.template
         for name in names:
-            builder = TableBuilder()
-            if self.template is not None and name in self.template.schema.names:
-                builder.template = self.template.select([name])
             try:
-                values = ArrayColumns({name: [row[name] for row in rows]}, range(len(rows)))
-                column = builder.batch(values).column(0)
-                batch = pa.record_batch([*batch.columns, column], [*batch.schema.names, name])
+                _, arrays[name] = builder.column(name, [row[name] for row in rows])
             except ValueError as error:  # It matters only if the expression does read it.
                 problem = error
         try:
-            return self._evaluate(batch)
+            return self._evaluate(pa.record_batch(arrays) if arrays else without_columns(len(rows)))
         except pa.ArrowInvalid as error:
             raise error from problem
 
@@ -112,8 +105,7 @@ class Condition:
         try:
             return self._answers_in(table)
         except (pa.ArrowNotImplementedError, pa.ArrowTypeError):
-            untyped = [field.name for field in table.schema if field.type == pa.null()]
-            untyped = self.named(untyped)
+            untyped = self.named(field.name for field in table.schema if field.type == pa.null())
             for kinds in islice(product(_TYPES_OF_NONE, repeat=len(untyped)), _MOST_TRIES):
                 for name, kind in zip(untyped, kinds, strict=True):
                     place = table.schema.get_field_index(name)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from aiodata.elements.arrow.building import built, from_numpy, rebuilt_lists
-from aiodata.elements.arrow.types import is_list, is_text, number_dtype, time_dtype
+from aiodata.elements.arrow.building import MISFITS, built, from_numpy, rebuilt_lists
+from aiodata.elements.arrow.types import is_list, is_text, number_dtype, plain_type, time_dtype
 from aiodata.elements.arrow.values import flat_view, list_parts, validity
 
 
@@ -67,8 +67,7 @@ class Filler:
 
     def _leaves(self, array: pa.Array) -> pa.Array:
         kind, value = array.type, self.value
-        plain = kind.value_type if isinstance(kind, pa.DictionaryType) else kind
-        dtype = number_dtype(plain)
+        dtype = number_dtype(plain := plain_type(kind))
         is_number = isinstance(value, int | float)
         suits = is_number if dtype is not None else isinstance(value, str) and is_text(plain)
         if value is None or pa.types.is_null(kind) or not (suits or self.named):
@@ -82,10 +81,9 @@ class Filler:
             value = np.nan
         try:
             filling = built([value], plain)
-        except ValueError as error:
-            raise ValueError(
-                f"holds a null, and cannot take fill_null={value!r}: {error}"
-            ) from None
+        except MISFITS as error:
+            problem = f"holds a null, and cannot take fill_null={value!r}: {error}"
+            raise ValueError(problem) from None
         if plain != kind:
             return array.dictionary_decode().fill_null(filling[0]).dictionary_encode().cast(kind)
         if is_list(kind) or dtype is not None:  # Not every pyarrow fills these itself.

@@ -1,13 +1,14 @@
 """Rows as Arrow record batches, with the types that they had in their file."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from aiodata.elements.arrow.building import built, converted, from_numpy, rebuilt_lists
+from aiodata.elements.arrow.building import MISFITS, built, converted, from_numpy, rebuilt_lists
 from aiodata.elements.arrow.columns import ArrowColumns
 from aiodata.elements.arrow.types import (
     common_fields,
@@ -16,28 +17,26 @@ from aiodata.elements.arrow.types import (
     is_list,
     is_text,
     nested_types,
+    plain_type,
+    without_columns,
     without_range_index,
 )
 from aiodata.elements.arrow.values import list_parts, values_of
 from aiodata.elements.columns.block import Columns
 
 _MOST_CATEGORIES = 1 << 15
+_NO_FIELDS = pa.schema([])
 
 
 def common_template(templates: Sequence[pa.RecordBatch]) -> pa.RecordBatch | None:
     """A template for the rows of all these files, or None if no schema holds them."""
-    if not templates:
-        return None
     first = templates[0]
     if all(template.schema == first.schema for template in templates):
         return first
-    fields = list(first.schema)
     try:
-        for template in templates:
-            fields = common_fields(fields, list(template.schema))
+        return empty_batch(pa.schema(reduce(common_fields, (list(t.schema) for t in templates))))
     except ValueError:
         return None
-    return empty_batch(pa.schema(fields))
 
 
 class TableBuilder:
@@ -54,14 +53,13 @@ class TableBuilder:
         if self.template is None:
             batches = table.to_batches() if isinstance(table, pa.Table) else [table]
             first = batches[0].slice(0, 0) if batches else empty_batch(table.schema)
-            self.template = first.replace_schema_metadata(
-                without_range_index(first.schema).metadata
-            )
+            metadata = without_range_index(first.schema).metadata
+            self.template = first.replace_schema_metadata(metadata)
 
     def _known(self) -> pa.Schema:
         if self._schema is not None:
             return self._schema
-        return pa.schema([]) if self.template is None else self.template.schema
+        return _NO_FIELDS if self.template is None else self.template.schema
 
     def batch(self, rows: Sequence[Any]) -> pa.RecordBatch:
         """From mappings, or from a block that `holds_dicts`."""
@@ -72,23 +70,22 @@ class TableBuilder:
                 return batch.replace_schema_metadata(known.metadata)
         columns = rows.named_columns() if isinstance(rows, Columns) else _transposed(rows)
         known = self._known()
-        fields: dict[str, pa.Field | None] = {field.name: field for field in known}
+        names = dict.fromkeys(known.names)
         for name in columns:
             if not isinstance(name, str):
                 raise ValueError(f"a row's keys must be column names, got {name!r}")
-            if name not in fields and self._schema is not None:
+            if name not in names and self._schema is not None:
                 raise ValueError(f"a row has the key {name!r}, which schema= lacks")
-            fields.setdefault(name, None)
-        if not fields:
-            return pa.record_batch({"": pa.nulls(len(rows))}).select([])
-        made = [
-            self._column(name, columns.get(name, pa.nulls(len(rows))), field)
-            for name, field in fields.items()
-        ]
-        schema = pa.schema([field for field, _ in made], known.metadata)
-        return pa.RecordBatch.from_arrays([array for _, array in made], schema=schema)
+        if not (names := names | columns):
+            return without_columns(len(rows))
+        nulls = pa.nulls(len(rows))
+        made = [self.column(name, columns.get(name, nulls)) for name in names]
+        fields, arrays = zip(*made, strict=True)
+        return pa.RecordBatch.from_arrays(list(arrays), schema=pa.schema(fields, known.metadata))
 
-    def _column(self, name: str, values: Any, field: pa.Field | None) -> tuple[pa.Field, pa.Array]:
+    def column(self, name: str, values: Any) -> tuple[pa.Field, pa.Array]:
+        known = self._known()
+        field = known.field(at) if (at := known.get_field_index(name)) >= 0 else None
         try:
             if field is not None and self._schema is not None:
                 array = _array(values, field.type)
@@ -100,9 +97,8 @@ class TableBuilder:
             raise ValueError(f"column {name!r}: {error}{self._advice}") from None
         if field is None:
             return pa.field(name, array.type), array
-        return field.with_type(array.type).with_nullable(
-            field.nullable or array.null_count > 0
-        ), array
+        is_nullable = field.nullable or array.null_count > 0
+        return field.with_type(array.type).with_nullable(is_nullable), array
 
     def _as_stored(self, values: Any, field: pa.Field) -> pa.Array | None:
         """The values in the template's type. None if one of them is not of that type."""
@@ -133,11 +129,13 @@ class TableBuilder:
                 if other != schema:
                     schema = pa.schema(common_fields(list(schema), list(other)), schema.metadata)
             if fixed is not None and schema != fixed:
-                changed = [
-                    f"{field.name}: {field.type}" for field in schema if field not in list(fixed)
-                ]
+                changed = [f"{f.name}: {f.type}" for f in schema if f not in list(fixed)]
                 raise ValueError(f"later rows need {changed}, unlike the first ones")
-            return pa.Table.from_batches([_conformed(batch, schema) for batch in batches], schema)
+            convert = TableBuilder(schema).batch
+            alike = [
+                b if b.schema == schema else convert(ArrowColumns(b, typed=True)) for b in batches
+            ]
+            return pa.Table.from_batches(alike, schema)
         except (ValueError, pa.ArrowException) as error:
             raise ValueError(f"the rows do not share their types ({error}){self._advice}") from None
 
@@ -149,15 +147,15 @@ def _transposed(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
 
 def _array(values: Any, kind: pa.DataType | None) -> pa.Array:
     """From a list, an Arrow array, or a NumPy array of numbers with a row for each value."""
-    if isinstance(values, list):
-        return built(values, kind)
     try:
+        if isinstance(values, list):
+            return built(values, kind)
         if isinstance(values, np.ndarray):
             values = _nested(values)
         if isinstance(kind, pa.BaseExtensionType | pa.DictionaryType) and values.type != kind:
             return built(values_of(values, False), kind)
         return converted(values, kind)
-    except (pa.ArrowException, OverflowError, TypeError) as error:
+    except MISFITS as error:
         raise ValueError(str(error)) from None
 
 
@@ -170,9 +168,7 @@ def _nested(numbers: Any) -> pa.Array:
 
 
 def _decoded(kind: pa.DataType) -> pa.DataType:
-    if isinstance(kind, pa.BaseExtensionType):
-        return kind.storage_type
-    return kind.value_type if isinstance(kind, pa.DictionaryType) else kind
+    return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else plain_type(kind)
 
 
 def _is_text(values: Any) -> bool | None:
@@ -217,19 +213,6 @@ def _in_categories(plain: pa.Array, template: pa.Array) -> pa.Array:
     encoded = pa.concat_arrays([known, plain]).dictionary_encode()
     indices = encoded.indices.slice(len(known)).cast(kind.index_type)
     return pa.DictionaryArray.from_arrays(indices, encoded.dictionary, ordered=kind.ordered)
-
-
-def _conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    if batch.schema == schema:
-        return batch
-    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-    arrays = []
-    for field in schema:
-        try:
-            arrays.append(_array(columns.get(field.name, pa.nulls(batch.num_rows)), field.type))
-        except ValueError as error:
-            raise ValueError(f"{field.name!r}: {error}") from None
-    return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
 def weight_of(array: pa.Array) -> int:

@@ -45,6 +45,10 @@ def is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if isinstance(kind, pa.DictionaryType) else kind
+
+
 def nested_types(kind: pa.DataType) -> Iterator[pa.DataType]:
     """The type, and every type inside it."""
     yield kind
@@ -75,30 +79,24 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     if pa.types.is_null(first):
         return second
     if isinstance(first, pa.DictionaryType) or isinstance(second, pa.DictionaryType):
-        return common_type(
-            *(k.value_type if pa.types.is_dictionary(k) else k for k in (first, second))
-        )
+        return common_type(plain_type(first), plain_type(second))
     if is_list(first) and is_list(second):
         large = isinstance(first, pa.LargeListType) or isinstance(second, pa.LargeListType)
-        return (pa.large_list if large else pa.list_)(
-            common_type(first.value_type, second.value_type)
-        )
+        inner = common_type(first.value_type, second.value_type)
+        return pa.large_list(inner) if large else pa.list_(inner)
     if isinstance(first, pa.StructType) and isinstance(second, pa.StructType):
         return pa.struct(common_fields(list(first), list(second)))
     if pa.types.is_timestamp(first) and pa.types.is_timestamp(second) and first.tz and second.tz:
         second = pa.timestamp(second.unit, first.tz)
     decimals = pa.types.is_decimal(first) or pa.types.is_decimal(second)
     if decimals:  # pyarrow leaves an integer one digit too few.
-        first, second = (
-            pa.decimal128(20) if pa.types.is_integer(k) else k for k in (first, second)
-        )
+        widest = pa.decimal128(20)
+        first, second = (widest if pa.types.is_integer(k) else k for k in (first, second))
     floats = pa.types.is_floating(first) or pa.types.is_floating(second)
     if is_text(first) == is_text(second) and not (decimals and floats):
-        try:
+        with suppress(pa.ArrowException):
             schemas = [pa.schema([("", first)]), pa.schema([("", second)])]
             return pa.unify_schemas(schemas, promote_options="permissive").types[0]
-        except pa.ArrowException:
-            pass
     raise ValueError(f"it mixes {first} and {second}")
 
 
@@ -174,6 +172,10 @@ def without_range_index(schema: pa.Schema, stored_as: str | None = None) -> pa.S
 
 def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+
+
+def without_columns(rows: int) -> pa.RecordBatch:
+    return pa.record_batch({"": pa.nulls(rows)}).select([])
 
 
 def validated(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -9,8 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from aiodata.elements.arrow.types import has_dtype, is_list, nested_types, number_dtype, time_dtype
-from aiodata.elements.stacking import stack_leaves
-from aiodata.elements.structure import FieldPath, transpose_fields
+from aiodata.elements.stacking import stack
+from aiodata.elements.structure import FieldPath
 
 _NOT_A_TIME = -(2**63)
 _TICKS_A_DAY = {"s": 86_400, "ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9}
@@ -70,17 +70,17 @@ def stacked_values(array: pa.Array, numpy: bool, path: FieldPath) -> Any:
             field.name: stacked_values(array.field(index), numpy, (*path, field.name))
             for index, field in enumerate(array.type)
         }
-    return transpose_fields(values_of(array, numpy), stack_leaves, path)
+    return stack(values_of(array, numpy), path)
 
 
-def stacked_numbers(flat: NDArray[Any], numpy: bool) -> NDArray[Any] | None:
-    """A new array of the dtype that stacking gives. None if Python's integers would not fit."""
+def stacked_numbers(flat: NDArray[Any], numpy: bool, copy: bool = True) -> NDArray[Any] | None:
+    """An array of the dtype that stacking gives. None if Python's integers would not fit."""
     kind = flat.dtype.kind
     if numpy or kind == "b":
-        return flat.copy()
+        return flat.copy() if copy else flat
     if kind == "u" and flat.itemsize == 8 and flat.max() >= 2**63:
         return None
-    return flat.astype(np.float64 if kind == "f" else np.int64)
+    return flat.astype(np.float64 if kind == "f" else np.int64, copy=copy)
 
 
 def _dense(array: pa.Array, numpy: bool) -> NDArray[Any] | None:
@@ -171,10 +171,8 @@ def _value(scalar: pa.Scalar) -> Any:
     if (dtype := time_dtype(kind)) is not None:
         return _time(scalar, dtype)
     if isinstance(kind, pa.MapType):
-        pairs = scalar.values
-        return list(
-            zip(values_of(pairs.field(0), False), values_of(pairs.field(1), False), strict=True)
-        )
+        keys, items = (values_of(scalar.values.field(index), False) for index in (0, 1))
+        return list(zip(keys, items, strict=True))
     if is_list(kind):
         return values_of(scalar.values, False)
     if isinstance(kind, pa.StructType):

@@ -1,25 +1,19 @@
 """The rows of lists, arrays and tensors in a structure, as a block of columns."""
 
 import sys
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial, reduce
+from operator import iadd
 from typing import Any, Self
 
 import numpy as np
 
 from aiodata.elements.columns.block import Columns, Positions, as_array, as_index
 from aiodata.elements.sizes import nbytes
-from aiodata.elements.stacking import stack_leaves
-from aiodata.elements.structure import (
-    FieldPath,
-    children_of,
-    fields_of,
-    is_tensor_type,
-    keys_of,
-    kind_of,
-    rebuild,
-    transpose,
-    transpose_fields,
-)
+from aiodata.elements.stacking import stack
+from aiodata.elements.structure import fields_of, is_tensor_type, map_leaves, transpose
 from aiodata.elements.unstacking import gather
 
 
@@ -54,40 +48,55 @@ class ArrayColumns(Columns[Any]):
         return gather(self.source, _listed(self.positions))
 
     def stacked(self) -> Any:
-        return _each_leaf(self._stacked_leaf, self.source, ())
+        with suppress(ValueError):
+            return map_leaves(self._stacked_leaf, self.source)
+        return stack(self.rows())  # This error names the field.
 
-    def _stacked_leaf(self, leaf: Any, path: FieldPath) -> Any:
-        if _holds_numbers(leaf) or _is_dense_tensor(leaf):
-            return _copied(leaf, self.positions)
-        return transpose_fields(gather(leaf, _listed(self.positions)), stack_leaves, path)
+    def _stacked_leaf(self, leaf: Any) -> Any:
+        if _holds_numbers(leaf, "biufcmM") or _is_dense_tensor(leaf):
+            return _copied(self.positions, leaf)
+        return stack(gather(leaf, _listed(self.positions)))
 
     def holds_dicts(self) -> bool:
         return type(self.source) is dict
 
     def named_columns(self) -> dict[str, Any]:
         return {
-            name: _copied(leaf, self.positions)
-            if _holds_numbers(leaf) and leaf.size and leaf.dtype.kind in "biuf"
+            name: _copied(self.positions, leaf)
+            if _holds_numbers(leaf, "biuf") and np.size(leaf)
             else gather(leaf, _listed(self.positions))
             for name, leaf in self.source.items()
         }
 
 
-class BatchColumns(ArrayColumns):
+class CopiedColumns(ArrayColumns):
+    """Rows in arrays that were made for them, so that blocks of several sources can be merged."""
+
+    __slots__ = ()
+
+    @classmethod
+    def merge(cls, blocks: Sequence[Self]) -> Self | None:
+        parts = [map_leaves(partial(_part, block.positions), block.source) for block in blocks]
+        if len({tuple(map(_layout, fields_of(part))) for part in parts}) == 1:
+            with suppress(ValueError):  # Their structures are of different classes.
+                return cls(transpose(parts, _concatenated), range(sum(map(len, blocks))))
+        return None
+
+
+class BatchColumns(CopiedColumns):
     """Rows copied out of a batch, since its maker may fill the same arrays again."""
 
     __slots__ = ()
 
     @classmethod
     def copied(cls, batch: Any, positions: Positions) -> Self:
-        copy = _each_leaf(lambda leaf, _: _copied(leaf, positions), batch, ())
-        return cls(copy, range(len(positions)))
+        return cls(map_leaves(partial(_copied, positions), batch), range(len(positions)))
 
-    def _stacked_leaf(self, leaf: Any, path: FieldPath) -> Any:
-        positions = self.positions
-        if isinstance(positions, range) and positions == range(len(leaf)) and _holds_numbers(leaf):
+    def _stacked_leaf(self, leaf: Any) -> Any:
+        is_whole = isinstance(self.positions, range) and self.positions == range(len(leaf))
+        if is_whole and _holds_numbers(leaf, "biufcmM"):
             return leaf  # Nothing else has rows of this copy.
-        return super()._stacked_leaf(leaf, path)
+        return super()._stacked_leaf(leaf)
 
     def compact(self) -> Self:
         return self.copied(self.source, self.positions)
@@ -95,39 +104,24 @@ class BatchColumns(ArrayColumns):
     def row_bytes(self) -> float:
         return nbytes(self[0])
 
-    @classmethod
-    def merge(cls, blocks: Sequence[Self]) -> Self | None:
-        try:
-            merged = transpose([block.compact().source for block in blocks], _concatenated)
-        except ValueError:
-            return None
-        return cls(merged, range(sum(map(len, blocks))))
-
 
 def _listed(positions: Positions) -> Sequence[int]:
     return positions if isinstance(positions, range) else positions.tolist()
 
 
-def _holds_numbers(leaf: Any) -> bool:
-    """Whether stacking its rows gives its own dtype."""
-    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufcmM" and leaf.dtype.isnative
+def _holds_numbers(leaf: Any, kinds: str) -> bool:
+    """Whether stacking its rows gives its own dtype, which is of one of these kinds."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind in kinds and leaf.dtype.isnative
+    return type(leaf) is array
 
 
-def _each_leaf(make: Callable[[Any, FieldPath], Any], node: Any, path: FieldPath) -> Any:
-    if type(node) is np.ndarray:
-        return make(node, path)
-    if type(node) is dict:
-        return {key: _each_leaf(make, child, (*path, key)) for key, child in node.items()}
-    if (kind := kind_of(node.__class__)) == "leaf":
-        return make(node, path)
-    children = zip(keys_of(node, kind), children_of(node, kind), strict=True)
-    return rebuild(node, kind, [_each_leaf(make, child, (*path, key)) for key, child in children])
-
-
-def _copied(leaf: Any, positions: Positions) -> Any:
+def _copied(positions: Positions, leaf: Any) -> Any:
     if type(leaf) is list:
-        return [leaf[position] for position in _listed(positions)]
-    if not isinstance(leaf, np.ndarray):
+        return gather(leaf, _listed(positions))
+    if type(leaf) is array:
+        leaf = np.frombuffer(leaf, np.int64 if leaf.typecode == "q" else float)
+    elif not isinstance(leaf, np.ndarray):
         indices = sys.modules["torch"].from_numpy(as_array(positions).copy())
         return leaf[indices.to(leaf.device)].contiguous()
     leaf = np.asarray(leaf)
@@ -138,16 +132,24 @@ def _copied(leaf: Any, positions: Positions) -> Any:
     return np.ascontiguousarray(leaf[positions])
 
 
+def _part(positions: Positions, leaf: Any) -> Any:
+    """These rows of the leaf, in its own class, and without a copy where that is possible."""
+    if isinstance(positions, range):
+        return leaf[as_index(positions)]
+    part = _copied(positions, leaf)
+    return array(leaf.typecode, part.tobytes()) if type(leaf) is array else part
+
+
+def _layout(field: tuple[Any, Any]) -> tuple[Any, ...]:
+    path, leaf = field
+    if isinstance(leaf, list | array):
+        return path, getattr(leaf, "typecode", None)
+    return path, type(leaf), leaf.dtype, leaf.shape[1:], leaf.device
+
+
 def _concatenated(leaves: list[Any]) -> Any:
-    if all(type(leaf) is list for leaf in leaves):
-        return [item for leaf in leaves for item in leaf]
-    if (
-        len(set(map(type, leaves))) > 1
-        or len({(each.dtype, each.shape[1:]) for each in leaves}) > 1
-    ):
-        raise ValueError("the leaves differ")
-    if isinstance(leaves[0], np.ndarray):
-        return np.concatenate(leaves, dtype=leaves[0].dtype)
-    if len({leaf.device for leaf in leaves}) > 1:
-        raise ValueError("the devices differ")
+    if isinstance(first := leaves[0], np.ndarray):
+        return np.concatenate(leaves, dtype=first.dtype)
+    if isinstance(first, list | array):
+        return reduce(iadd, leaves, first[:0])
     return sys.modules["torch"].cat(leaves)

@@ -2,7 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Generic, Self, TypeVar, overload
+from functools import reduce
+from operator import iadd
+from typing import Any, Generic, Self, TypeGuard, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,40 +71,21 @@ class Columns(Sequence[Any], Generic[_Source]):
         block.source, block.positions = self.source, positions
         return block
 
-    def continued(self, later: "Columns[Any]") -> Self | None:
-        """This and `later` as one block, if that is the next run of rows of the same source."""
-        mine, theirs = self.positions, later.positions
-        if (
-            later.source is not self.source
-            or not isinstance(mine, range)
-            or not isinstance(theirs, range)
-        ):
-            return None
-        if mine.step != 1 or theirs.step != 1 or mine.stop != theirs.start:
-            return None
-        return self.at(range(mine.start, theirs.stop))
-
-    def take(self, indices: NDArray[np.intp]) -> Self:
-        positions = self.positions
-        if isinstance(positions, range):
-            return self.at(positions.start + positions.step * indices)
-        return self.at(positions[indices])
-
     def __len__(self) -> int:
         return len(self.positions)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.rows())
 
-    @overload
-    def __getitem__(self, index: int) -> Any: ...
-    @overload
-    def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return self.at(self.positions[index])
         position = int(self.positions[index])
         return self.at(range(position, position + 1)).rows()[0]
+
+
+def is_run(positions: Positions) -> TypeGuard[range]:
+    return isinstance(positions, range) and positions.step == 1
 
 
 def as_index(positions: Positions) -> slice | NDArray[np.intp]:
@@ -140,13 +123,12 @@ def joined(parts: Sequence[Sequence[Any]]) -> Sequence[Any]:
             return blocks[0].at(np.concatenate([as_array(block.positions) for block in blocks]))
         if (merged := blocks[0].merge(blocks)) is not None:
             return merged
-    rows: list[Any] = []
-    for part in parts:
-        rows += part
-    return rows
+    return reduce(iadd, parts, [])
 
 
 def taken(rows: Sequence[Any], places: NDArray[np.intp]) -> Sequence[Any]:
-    if isinstance(rows, Columns):
-        return rows.take(places)
-    return [rows[place] for place in places.tolist()]
+    if not isinstance(rows, Columns):
+        return [rows[place] for place in places.tolist()]
+    if isinstance(run := rows.positions, range):
+        return rows.at(run.start + run.step * places)
+    return rows.at(run[places])

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, Self
 
-from aiodata.elements.columns.block import Columns, joined
+from aiodata.elements.columns.block import Columns, is_run, joined
 
 
 class RowBuffer:
@@ -39,10 +39,13 @@ class RowBuffer:
                 last += chunk
             else:
                 self._parts.append(list(chunk))
-        elif isinstance(last, Columns) and (longer := last.continued(chunk)) is not None:
-            self._parts[-1] = longer
-        else:
-            self._parts.append(chunk)
+            return self
+        if isinstance(last, Columns) and last.source is chunk.source:
+            earlier, later = last.positions, chunk.positions
+            if is_run(earlier) and is_run(later) and earlier.stop == later.start:
+                chunk = chunk.at(range(earlier.start, later.stop))
+                self._parts.pop()
+        self._parts.append(chunk)
         return self
 
     def __getitem__(self, first: slice) -> Sequence[Any]:
