@@ -20,7 +20,6 @@ from aiodata.urls import is_url
 
 WRITABLE = ("lines", "jsonl", "csv", "parquet", "tfrecord", "webdataset")
 READABLE = (*WRITABLE, "arrow", "fixed-length")
-TABLES = ("parquet", "arrow")
 
 _EXTENSIONS = {
     **dict.fromkeys(["txt", "text", "log"], "lines"),
@@ -37,8 +36,7 @@ _SHARD_AT_THE_END = re.compile(r"-[0-9]+-of-[0-9]+$")  # as in train.tfrecord-00
 def split_name(path: str) -> tuple[str, str, str | None]:
     """The basename, the extensions that give the format and the codec, and that format."""
     basename, suffix = os.path.splitext(path)
-    found = _EXTENSIONS.get(suffix[1:].lower())
-    if found is not None:
+    if found := _EXTENSIONS.get(suffix[1:].lower()):
         return basename, suffix, found
     if codec_of_name(path) is None:
         return path, "", None
@@ -82,11 +80,10 @@ class Inputs:
 
     def __init__(self, args: Namespace, used_elsewhere: Sequence[str] = ()) -> None:
         self._args = args
-        patterns = ["/dev/stdin" if name == "-" else name for name in args.files]
-        self._patterns = patterns
+        self._patterns = ["/dev/stdin" if name == "-" else name for name in args.files]
         given = args.format or ("fixed-length" if args.record_bytes else None)
         self.paths = list_paths(
-            patterns, args.storage_options, choose=lambda _, paths: _data_files(paths, given)
+            self._patterns, args.storage_options, choose=lambda _, paths: _data_files(paths, given)
         )
         self._formats = {p: given or format_of(p, args.storage_options) for p in self.paths}
         present = sorted(set(self._formats.values()))
@@ -114,7 +111,6 @@ class Inputs:
 
     def read(self, path: str | None = None) -> Dataset[Any]:
         """The records of one file, or of all."""
-        args = self._args
         kind = self.one_format() if path is None else self._formats[path]
         settings = self._given(kind)
         for name in ("compression", "partitioning"):
@@ -126,7 +122,7 @@ class Inputs:
             records: Dataset[Any] = _reader(kind)(names, **settings)
         except (ValueError, TypeError, LookupError) as error:
             raise UsageError(error_line(error)) from error
-        if not getattr(args, "skip_damaged", False):
+        if not getattr(self._args, "skip_damaged", False):
             return records
         return records.ignore_errors(on_error=lambda f: say(f"skipped: {error_line(f.error)}"))
 

@@ -1,22 +1,24 @@
 """The commands, their options, and the exit status for each way in which one can end."""
 
 import argparse
+import csv
 import io
 import json
-import math
 import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NoReturn
 
-from aiodata.cli import convert, inspecting, profile
+from aiodata.cli import commands
 from aiodata.cli.inputs import READABLE, WRITABLE
 from aiodata.cli.terminal import UsageError, error_line, say, with_options
 from aiodata.formats.base.compression import CODECS
 
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
+_TYPES = {"str": str, "int": int, "float": float, "bool": bool, "decimal": Decimal}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,17 +27,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Records are UTF-8 in a pipe, whatever the locale; a terminal gets what it can show.
         encoding = None if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
-    args = None
+    args = argparse.Namespace(command=None, traceback=False)
     try:
         args = make_parser().parse_args(argv)
         with warnings.catch_warnings():
             worded = str if args.command == "profile" else with_options
             warnings.showwarning = lambda message, *_, **__: say(worded(f"warning: {message}"))
             try:
-                status: int = args.run(args)
+                return int(getattr(commands, args.command)(args))
             finally:
                 sys.stdout.flush()
-        return status
     except KeyboardInterrupt:
         # Left to Python, it ends the process by SIGINT, which also stops a shell's loop.
         sys.excepthook = lambda *_: None
@@ -44,9 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, BrokenPipeError) and not hasattr(error, "__notes__"):
             _discard_output()
             return _CLOSED_PIPE
-        if args is not None and args.traceback:
+        if args.traceback:
             raise
-        say(error_line(error, from_user_code=args is not None and args.command == "profile"))
+        say(error_line(error, from_user_code=args.command == "profile"))
         try:
             sys.stdout.flush()
         except OSError:
@@ -57,9 +58,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _discard_output() -> None:
     """Keeps Python from complaining, as it exits, about output that has nowhere to go."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-_TYPES = {"str": str, "int": int, "float": float, "bool": bool, "decimal": Decimal}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -78,35 +76,31 @@ class _Version(argparse.Action):
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="aiodata", description="Look at data files, and profile pipelines.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, run: Callable[..., int], about: str) -> argparse.ArgumentParser:
-        each = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        each.set_defaults(run=run)
+    def command(name: str, about: str) -> _Parser:
+        each = choices.add_parser(name, help=about, description=about, allow_abbrev=False)
         _flag(each, "-q", "--quiet", about="show no progress")
         _flag(each, "--traceback", about="show an error in full")
         return each
 
-    head = command("head", inspecting.head, "print the first records, one on each line")
+    head = command("head", "print the first records, one on each line")
     amount = head.add_mutually_exclusive_group()
     amount.add_argument("-n", "--records", type=_whole(0), metavar="N", help="default: 10")
     _flag(amount, "--all", about="print every record")
-    _add_input(head)
-    _add_values(head)
+    _add_input(head, has_values=True)
 
-    count = command("count", inspecting.count, "count the records")
+    count = command("count", "count the records")
     _flag(count, "--each", about="print each file's count and name, not the total")
     _add_input(count)
 
-    verify = command("verify", inspecting.verify, "read everything, and list all damage")
-    _add_input(verify, can_skip=False)
+    _add_input(command("verify", "read everything, and list all damage"), can_skip=False)
 
-    converter = command("convert", convert.convert, "write the records in another format")
-    _add_input(converter)
-    _add_values(converter)
-    _add_output(converter)
+    convert = command("convert", "write the records in another format")
+    _add_input(convert, has_values=True)
+    _add_output(convert)
 
-    _add_profile(command("profile", profile.profile, "run a dataset, and show where time goes"))
+    _add_profile(command("profile", "run a dataset, and show where time goes"))
     return parser
 
 
@@ -114,7 +108,7 @@ def _flag(parser: Any, *names: str, about: str) -> None:
     parser.add_argument(*names, action="store_true", help=about)
 
 
-def _add_input(parser: argparse.ArgumentParser, *, can_skip: bool = True) -> None:
+def _add_input(parser: _Parser, *, can_skip: bool = True, has_values: bool = False) -> None:
     """An option that is None was not given, and is not passed to the reader."""
     about = "a path, URL, glob or basename@N; - is standard input"
     parser.add_argument("files", nargs="+", metavar="FILE", help=about)
@@ -143,30 +137,21 @@ def _add_input(parser: argparse.ArgumentParser, *, can_skip: bool = True) -> Non
     add("--keep-empty-rows", action=argparse.BooleanOptionalAction, help="rows such as ,,")
 
     add = parser.add_argument_group("other formats").add_argument
-    add(
-        "--newline",
-        type=_newline,
-        metavar="END",
-        help="the only line end: '\\n', '\\r\\n' or '\\r'; or any",
-    )
+    about = "the only line end: '\\n', '\\r\\n' or '\\r'; or any"
+    add("--newline", type=_newline, metavar="END", help=about)
     add("--partitioning", choices=("infer", "hive", "none"), help="key=value folders as columns")
     add("--json-array", action=argparse.BooleanOptionalAction, help="the file is one JSON array")
-    add(
-        "--columns",
-        type=_names,
-        metavar="NAME,...",
-        help="of Parquet or Arrow input, or of CSV output",
-    )
+    about = "of Parquet or Arrow input, or of CSV output"
+    add("--columns", type=_names, metavar="NAME,...", help=about)
     add("--record-bytes", type=_whole(1), metavar="N", help="the size of a fixed-length record")
     add("--header-bytes", type=_whole(0), metavar="N", help="before the fixed-length records")
     add("--footer-bytes", type=_whole(0), metavar="N", help="after them")
 
-
-def _add_values(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("values")
-    _flag(group, "--raw", about="take TFRecord records as bytes, not as Examples")
-    _flag(group, "--squeeze", about="give an Example's feature of one value without its list")
-    _flag(group, "--base64", about="write all bytes as base64 where the output is text")
+    if has_values:
+        group = parser.add_argument_group("values")
+        _flag(group, "--raw", about="take TFRecord records as bytes, not as Examples")
+        _flag(group, "--squeeze", about="give an Example's feature of one value without its list")
+        _flag(group, "--base64", about="write all bytes as base64 where the output is text")
 
 
 def _add_output(parser: argparse.ArgumentParser) -> None:
@@ -208,13 +193,10 @@ def _whole(least: int) -> Callable[[str], int]:
 
 
 def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
-        raise _refusal("a positive number of seconds", text)
-    return seconds
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise _refusal("a positive number of seconds", text)
 
 
 def _delimiter(text: str) -> str:
@@ -227,8 +209,6 @@ def _newline(text: str) -> str:
 
 def _names(text: str) -> list[str]:
     """Parsed as a row of CSV, so that quotes can hold a name with a comma."""
-    import csv
-
     return next(csv.reader([text], skipinitialspace=True)) or [""]
 
 
@@ -247,10 +227,8 @@ def _types(text: str) -> dict[str, Any]:
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):  # not quoted in the error, since it may hold a secret
-        raise argparse.ArgumentTypeError("must be a JSON object, such as '{\"anon\": true}'")
-    return value
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    # The text is not quoted, since it may hold a secret.
+    raise argparse.ArgumentTypeError("must be a JSON object, such as '{\"anon\": true}'")

@@ -12,8 +12,6 @@ from aiodata.cli.terminal import UsageError
 from aiodata.formats.base.format import brief
 from aiodata.formats.jsonl import to_json
 
-Change = Callable[[Any], Any]
-
 
 def check_value_options(args: Namespace, source: str) -> None:
     for name in ("raw", "squeeze"):
@@ -76,7 +74,7 @@ def _text_or_error(data: bytes) -> str:
         raise ValueError(f"{brief(data)} is not UTF-8 text; pass --base64") from None
 
 
-def changes(args: Namespace, source: str, target: str) -> list[Change]:
+def changes(args: Namespace, source: str, target: str) -> list[Callable[[Any], Any]]:
     """What each record goes through on its way from one format to the other."""
 
     def example(record: bytes) -> dict[str, Any]:
@@ -88,7 +86,7 @@ def changes(args: Namespace, source: str, target: str) -> list[Change]:
     if source == target or (source, target) == ("arrow", "parquet"):
         return []
     of_bytes = in_base64 if args.base64 else _text_or_error
-    steps: list[Change] = []
+    steps: list[Callable[[Any], Any]] = []
     if source == "tfrecord" and not args.raw:
         steps.append(example)
     if target in ("lines", "jsonl", "csv") and source not in ("lines", "jsonl", "csv"):

@@ -17,22 +17,49 @@ from aiodata.plan.nodes.operator import FromSource
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.optimizer.rules import RULES
 from aiodata.plan.optimizer.shard_pushdown import SHARD_PUSHDOWN
+from aiodata.plan.placing import first_unordered, place
 from aiodata.plan.sharding.policies import AutoShard
 from aiodata.plan.tree import walk
-from aiodata.testing.comparing import (
-    Seen,
-    check_complete,
-    difference,
-    keeps_order,
-    made,
-    read,
-    read_all,
-)
+from aiodata.testing.comparing import Seen, difference, read, read_all, spread
 from aiodata.testing.leaks import Watch
-from aiodata.testing.operator_checks import check_operator
+from aiodata.testing.stage_checks import check_stage
 
 _MOST_CUTS = 32
 _RULES = (SHARD_PUSHDOWN, *RULES)
+
+
+class _Pipeline:
+    """The user's function that makes a dataset, and how its runs are compared."""
+
+    def __init__(self, make: Callable[[], Dataset[Any]], ordered: bool | None, limit: int) -> None:
+        self.limit = arguments.integer("limit", limit, 1)
+        ordered = arguments.optional_flag("ordered", ordered)
+        if not callable(make):
+            raise TypeError(f"make_dataset must be a function that makes one, got {make!r}")
+        self._make = make
+        self._entropy: dict[Any, int] = {}
+        self.plan = self.new()._node
+        self.ordered = (
+            first_unordered(place(self.plan).plan) is None if ordered is None else ordered
+        )
+
+    def new(self) -> Dataset[Any]:
+        if not isinstance(dataset := self._make(), Dataset):
+            raise TypeError(f"make_dataset must return a Dataset, got {dataset!r}")
+        return Dataset(dataset._node)  # at epoch 0, even if the function gives one object each time
+
+    def open(self, options: Options | None = None) -> DatasetIterator[Any]:
+        """Unseeded stages draw the same in all of these runs."""
+        dataset = self.new() if options is None else self.new().with_options(options)
+        dataset._opener.entropy = self._entropy
+        return dataset.open()
+
+    def check_complete(self, elements: list[Seen]) -> None:
+        if not self.ordered and len(elements) >= self.limit:
+            raise ValueError(
+                "a pipeline without a fixed order can only be compared as a whole, and this one "
+                f"has {self.limit} elements or more. Give it less data, or raise limit"
+            )
 
 
 async def assert_resumable(
@@ -51,34 +78,28 @@ async def assert_resumable(
     >>> asyncio.run(assert_resumable(lambda: Dataset.range(10).shuffle(4).batch(3)))
     """
     __tracebackhide__ = True
-    limit = arguments.integer("limit", limit, 1)
-    ordered = arguments.optional_flag("ordered", ordered)
-    ordered = keeps_order(made(make_dataset)) if ordered is None else ordered
-    trial = await read_all(made(make_dataset), limit)
-    check_complete(trial, limit, ordered=ordered)
+    pipeline = _Pipeline(make_dataset, ordered, limit)
+    pipeline.check_complete(trial := await read_all(pipeline.new(), limit))
 
     # One pass gives all the states and what must follow them, so unseeded stages can be checked.
     expected: list[Seen] = []
     states: dict[int, bytes] = {}
-    async with made(make_dataset).open() as elements:
-        for cut in sorted({len(trial) * step // _MOST_CUTS for step in range(_MOST_CUTS + 1)}):
+    async with pipeline.new().open() as elements:
+        for cut in spread(len(trial), _MOST_CUTS):
             await read(elements, expected, cut)
             states[len(expected)] = await elements.checkpoint(allow_pickle=allow_pickle)
         await read(elements, expected, limit)
 
     for cut, state in states.items():
-        rest = await read_all(
-            made(make_dataset), limit - cut, resume=state, allow_pickle=allow_pickle
-        )
-        if fault := difference(expected, expected[:cut] + rest, ordered=ordered):
+        rest = await read_all(pipeline.new(), limit - cut, resume=state, allow_pickle=allow_pickle)
+        if fault := difference(expected, expected[:cut] + rest, ordered=pipeline.ordered):
             raise AssertionError(
-                f"resuming after {cut} elements changes the stream: {fault}. "
-                + _suspect(make_dataset)
+                f"resuming after {cut} elements changes the stream: {fault}. {_suspect(pipeline)}"
             )
 
 
-def _suspect(make_dataset: Callable[[], Dataset[Any]]) -> str:
-    for node in walk(made(make_dataset)._node):
+def _suspect(pipeline: _Pipeline) -> str:
+    for node in walk(pipeline.plan):
         if node.kind in (Through.kind, FromSource.kind):
             return (
                 f"Does get_state() of {node.place} return all that it remembers, also at its end, "
@@ -99,20 +120,14 @@ async def assert_optimizer_safe(
     >>> asyncio.run(assert_optimizer_safe(lambda: Dataset.range(10).map(abs).map(str).batch(3)))
     """
     __tracebackhide__ = True
-    limit = arguments.integer("limit", limit, 1)
-    ordered = arguments.optional_flag("ordered", ordered)
-    first = made(make_dataset)
-    ordered = keeps_order(first) if ordered is None else ordered
-    sharded = any(isinstance(node, Shard | AutoShard) for node in walk(first._node))
-    entropy: dict[Any, int] = {}  # so that unseeded stages draw the same in every run
+    pipeline = _Pipeline(make_dataset, ordered, limit)
+    ordered = pipeline.ordered
+    sharded = any(isinstance(node, Shard | AutoShard) for node in walk(pipeline.plan))
 
     async def outcome(rules: set[str]) -> tuple[list[Seen], str | None]:
         switches: dict[str, Any] = {rule.name: rule.name in rules for rule in _RULES}
-        options = Options(optimization=OptimizationOptions(**switches))
-        dataset = made(make_dataset).with_options(options)
-        dataset._opener.entropy = entropy
         found: list[Seen] = []
-        async with dataset.open() as elements:
+        async with pipeline.open(Options(optimization=OptimizationOptions(**switches))) as elements:
             try:
                 await read(elements, found, limit)
             except Exception as error:
@@ -120,7 +135,7 @@ async def assert_optimizer_safe(
         return found, None
 
     expected, error = await outcome(set())
-    check_complete(expected, limit, ordered=ordered)
+    pipeline.check_complete(expected)
     trials = {rule.name: {rule.name} for rule in _RULES}
     trials["the default rules"] = {rule.name for rule in _RULES if rule.on_by_default}
     trials["all rules"] = {rule.name for rule in _RULES}
@@ -181,58 +196,52 @@ def _rows(batches: list[Seen]) -> list[Seen]:
 async def assert_contract(
     make_dataset: Callable[[], Dataset[Any]], *, resumes: bool = True, limit: int = 200
 ) -> None:
-    """Check that a pipeline with your own `Operator` or `Source` keeps the engine's promises.
+    """Check that a pipeline with your own operator, source or stage keeps the engine's promises.
 
     It is run many times, up to `limit` elements: whole, broken off, with cancelled reads, resumed
-    and optimized. Each operator also gets failing, acknowledging and drained inputs, and a change
-    of workers unless it is `positional`. `resumes=False` leaves out all that needs a checkpoint.
+    and optimized. Each `Operator`, and each stage of your own with one input, also gets failing,
+    acknowledging and drained inputs; an operator that is not `positional`, a change of workers.
+    `resumes=False` leaves out all that needs a checkpoint.
 
     >>> import asyncio
     >>> asyncio.run(assert_contract(lambda: Dataset.range(10).batch(3)))
     """
     __tracebackhide__ = True
-    limit = arguments.integer("limit", limit, 1)
     arguments.flag("resumes", resumes)
     watch = Watch(tasks=True)
-    await _check_runs_agree(make_dataset, limit)
+    await _check_runs_agree(pipeline := _Pipeline(make_dataset, None, limit))
     await assert_optimizer_safe(make_dataset, limit=limit)
     if resumes:
         await assert_resumable(make_dataset, limit=limit)
-    for node in walk(made(make_dataset)._node):
-        if isinstance(node, Through):
-            await check_operator(node, resumes=resumes, limit=limit)
-    async for _ in made(make_dataset):
+    for node in walk(pipeline.plan):
+        await check_stage(node, resumes=resumes, limit=limit)
+    async for _ in pipeline.new():
         break
     if left := await watch.left_after_turns():
         raise AssertionError(f"the pipeline left behind: {', '.join(left)}")
 
 
-async def _check_runs_agree(make_dataset: Callable[[], Dataset[Any]], limit: int) -> None:
+async def _check_runs_agree(pipeline: _Pipeline) -> None:
     __tracebackhide__ = True
-    ordered = keeps_order(made(make_dataset))
-    entropy: dict[Any, int] = {}  # so that unseeded stages draw the same in every run
 
     async def run(*, cancels: bool = False) -> list[Seen]:
-        dataset = made(make_dataset)
-        dataset._opener.entropy = entropy
         found: list[Seen] = []
-        async with dataset.open() as elements:
-            await (_read_cancelling if cancels else read)(elements, found, limit)
+        async with pipeline.open() as elements:
+            await (_read_cancelling if cancels else read)(elements, found, pipeline.limit)
         return found
 
-    expected = await run()
-    if not expected:
+    if not (expected := await run()):
         raise ValueError("the dataset is empty, so there is nothing to check")
-    check_complete(expected, limit, ordered=ordered)
-    if fault := difference(expected, await run(), ordered=ordered):
+    pipeline.check_complete(expected)
+    if fault := difference(expected, await run(), ordered=pipeline.ordered):
         raise AssertionError(
             f"a second run gives another stream: {fault}. Is a state shared between operators, "
             "such as a list on the class, or does something draw random numbers without a seed?"
         )
-    if fault := difference(expected, await run(cancels=True), ordered=ordered):
+    if fault := difference(expected, await run(cancels=True), ordered=pipeline.ordered):
         raise AssertionError(f"cancelling reads changes the stream: {fault}")
-    count = made(make_dataset).cardinality()
-    if count >= 0 and min(count, limit) != len(expected):
+    count = pipeline.new().cardinality()
+    if count >= 0 and min(count, pipeline.limit) != len(expected):
         raise AssertionError(f"cardinality() is {count}, but there are {len(expected)} elements")
 
 

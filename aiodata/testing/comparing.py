@@ -3,7 +3,7 @@
 import dataclasses
 import reprlib
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import AsyncIterator, Hashable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from aiodata.dataset import Dataset
 from aiodata.elements.structure import is_tensor_type
 from aiodata.engine.stages.lookup import Copies
-from aiodata.plan.placing import first_unordered, place
 
 _SHOWN = 3
 
@@ -58,18 +57,6 @@ def _frozen(x: Any) -> Any:
     return kind.__qualname__, _frozen(x.__reduce_ex__(4)[1:3])  # what pickle would keep
 
 
-def made(make_dataset: Callable[[], Dataset[Any]]) -> Dataset[Any]:
-    if not callable(make_dataset):
-        raise TypeError(f"make_dataset must be a function that makes one, got {make_dataset!r}")
-    if not isinstance(dataset := make_dataset(), Dataset):
-        raise TypeError(f"make_dataset must return a Dataset, got {dataset!r}")
-    return Dataset(dataset._node)  # at epoch 0, even if the function gives one object each time
-
-
-def keeps_order(dataset: Dataset[Any]) -> bool:
-    return first_unordered(place(dataset._node).plan) is None
-
-
 async def read(elements: AsyncIterator[Any], into: list[Seen], limit: int | None = None) -> None:
     """Reads until `into` holds `limit` elements, or to the end."""
     while limit is None or len(into) < limit:
@@ -84,6 +71,11 @@ async def read_all(dataset: Dataset[Any], limit: int | None = None, **opening: A
     async with dataset.open(**opening) as elements:
         await read(elements, found, limit)
     return found
+
+
+def spread(length: int, most: int) -> list[int]:
+    """Positions from 0 to `length`: all of them, or as many as `most` steps reach."""
+    return sorted({length * step // most for step in range(most + 1)})
 
 
 def difference(expected: list[Seen], found: list[Seen], *, ordered: bool) -> str | None:
@@ -106,11 +98,3 @@ def difference(expected: list[Seen], found: list[Seen], *, ordered: bool) -> str
         if was != now:
             return f"the order differs: element {position} is {now!r} instead of {was!r}"
     return None
-
-
-def check_complete(elements: list[Seen], limit: int, *, ordered: bool) -> None:
-    if not ordered and len(elements) >= limit:
-        raise ValueError(
-            f"a pipeline without a fixed order can only be compared as a whole, and this one has "
-            f"{limit} elements or more. Give it less data, or raise limit"
-        )

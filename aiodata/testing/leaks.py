@@ -17,7 +17,8 @@ _PATIENCE_SECONDS = 3.0  # a dropped pipeline's user code has 2 s to clean up
 _POLL_SECONDS = 0.002
 _COLLECT_AFTER_SECONDS = 0.05  # a collection is slow, and most tests do not need one
 
-# The threads of pools that outlive a pipeline: ours, and those of the event loops.
+# The threads of pools that outlive a pipeline: ours, and those of the event loops. A dummy stands
+# for a thread that Python did not start, and never goes away.
 _POOL_THREADS = (
     "aiodata pool worker",
     "storage loop",
@@ -25,6 +26,7 @@ _POOL_THREADS = (
     "AnyIO worker thread",
     "Trio thread",
     "asyncio_",
+    "Dummy-",
 )
 
 Resources = dict[Hashable, str]  # what identifies each, and how a report names it
@@ -35,27 +37,21 @@ def _tasks() -> Resources:
 
 
 def _threads() -> Resources:
-    return {
-        thread: f"thread {thread.name!r}"
-        for thread in threading.enumerate()
-        # A dummy stands for a thread that Python did not start, and never goes away.
-        if not thread.name.startswith(_POOL_THREADS) and type(thread).__name__ != "_DummyThread"
-    }
+    own = (each for each in threading.enumerate() if not each.name.startswith(_POOL_THREADS))
+    return {thread: f"thread {thread.name!r}" for thread in own}
 
 
 def _files() -> Resources:
     """Regular files only: idle pools and event loops keep pipes and sockets."""
     found: Resources = {}
     for entry in Path("/dev/fd").glob("*"):
-        try:
+        with suppress(OSError):  # closed meanwhile, as the listing's own descriptor is
             status = os.fstat(int(entry.name))
             # An idle worker's shared memory is an empty file without a name.
             is_used = stat.S_ISREG(status.st_mode) and (status.st_nlink or status.st_size)
             if is_used and not _takes_output(status):
                 name = entry.readlink() if entry.is_symlink() else entry
                 found[entry.name, status.st_dev, status.st_ino] = f"open file {name}"
-        except OSError:  # closed meanwhile, as the listing's own descriptor is
-            continue
     return found
 
 

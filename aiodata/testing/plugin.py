@@ -10,7 +10,12 @@ import pytest
 
 from aiodata.testing.leaks import Watch
 
-_PLUGINS = ("_pytest", "pytest_asyncio", "anyio", "aiodata")
+_PLUGINS = (
+    pytest.FixtureRequest.__module__.partition(".")[0],
+    "pytest_asyncio",
+    "anyio",
+    "aiodata",
+)
 
 
 def _fail_if_any(left: list[str]) -> None:

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from aiodata.cli import convert
+from aiodata.cli import commands
 
 TABLE = pa.table(
     {
@@ -21,7 +21,7 @@ TABLE = pa.table(
 @pytest.mark.parametrize("rows", [2, 0])
 @pytest.mark.parametrize("on_a_terminal", [False, True])
 def test_convert_keeps_the_schema_and_the_values(cli, monkeypatch, rows, on_a_terminal):
-    monkeypatch.setattr(convert, "shows_progress", lambda args: on_a_terminal)
+    monkeypatch.setattr(commands, "shows_progress", lambda args: on_a_terminal)
     pq.write_table(TABLE[:rows], "a.parquet")
     cli("convert", "a.parquet", "b.parquet", "--skip-damaged")
     assert pq.read_table("b.parquet").equals(pq.read_table("a.parquet"), check_metadata=True)

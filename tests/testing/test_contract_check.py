@@ -5,6 +5,8 @@ import threading
 import pytest
 
 from aiodata import Dataset, Operator, Source
+from aiodata.engine.core.stage import Stage, runs
+from aiodata.plan.node import Node, Trait, argument, plan_node
 from aiodata.testing import assert_contract
 
 
@@ -121,6 +123,57 @@ async def test_a_right_operator_passes(operator):
 async def test_a_wrong_operator_fails(operator, message):
     with pytest.raises(AssertionError, match=message):
         await assert_contract(lambda: Dataset.range(20).through(operator))
+
+
+class StopsAtFive(Triples):
+    def process(self, element):
+        if element >= 5:
+            self.stop()
+        return [element % 3] if element < 5 else []
+
+
+async def test_an_operator_that_stops_need_not_acknowledge_the_rest():
+    await assert_contract(lambda: Dataset.range(20).through(StopsAtFive), resumes=False)
+
+
+@plan_node
+class Seconds(Node):
+    kind = "test seconds"
+    declares = Trait.POSITIONAL
+    mistake: str = argument()
+
+
+@runs(Seconds)
+class SecondsStage(Stage):
+    """Gives the second of each pair, and an odd last element."""
+
+    async def generate(self):
+        while first := await self.pull(1):
+            if self.node.mistake == "discards early":
+                values = self.values(first)
+                self.discard(first)
+                first = self.adopted(values)
+            second = await self.pull(1)
+            if second and self.node.mistake != "never discards":
+                self.discard(first)
+            yield second or first
+
+
+async def check_seconds(mistake):
+    await assert_contract(lambda: Dataset.range(9)._then(Seconds, mistake=mistake), resumes=False)
+
+
+async def test_a_right_stage_passes():
+    await check_seconds("none")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [("never discards", "unacknowledged after a drain"), ("discards early", "a kill would lose")],
+)
+async def test_a_stage_that_acknowledges_wrongly_fails(mistake, message):
+    with pytest.raises(AssertionError, match=message):
+        await check_seconds(mistake)
 
 
 class Pages(Source):

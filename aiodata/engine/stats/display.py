@@ -1,11 +1,79 @@
-"""Statistics as a table of text, and a plan or its statistics as HTML."""
+"""What `stats()` returns, as a table of text and as HTML. A plan is drawn in the same way."""
 
 import os
+from dataclasses import dataclass
 from html import escape
 
-from aiodata.engine.stats.records import CONSUMER, Figures, StageStats
+from aiodata.engine.stats.records import StageStats
 from aiodata.plan.node import Node
 from aiodata.plan.text import ShownStage, printable, settings_text, steps_of
+
+CONSUMER = "consumer"
+_HEADINGS = ["  stage", "elements", "working", "starved", "blocked", "queue", ""]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The figures of an open or finished pipeline. `str()` gives a table.
+
+    >>> import aiodata
+    >>> with aiodata.Dataset.range(10).filter(lambda x: x < 4).batch(2).open_sync() as it:
+    ...     batches = list(it)
+    >>> [(stage.name, stage.elements) for stage in it.stats().stages]
+    [('range', 10), ('filter', 4), ('batch', 2), ('prefetch', 2)]
+    """
+
+    stages: tuple[StageStats, ...]  #: A `StageStats` for each stage, sources first.
+    bottleneck: str  #: A stage's name, "consumer" or "input"; "unknown" if statistics are off.
+    advice: str  #: What to try next.
+    warnings: tuple[str, ...]  #: One for each function that has blocked the event loop.
+    elapsed: float  #: Seconds that the pipeline has run.
+    consumer_waited: float  #: Seconds that your loop has waited for elements.
+
+    def __str__(self) -> str:
+        rows = [_HEADINGS]
+        for row, indent in zip(self.stages, _indents(self), strict=True):
+            name = ("> " if row.is_bottleneck else "  ") + indent + printable(row.name)
+            times = map(duration, (row.working, row.starved, row.blocked))
+            fill = "" if row.queue_fill is None else f"{row.queue_fill:.0%}"
+            rows.append([name, f"{row.elements:,}", *times, fill, ", ".join(remarks(row))])
+        name = ("> " if consumer_limits(self) else "  ") + CONSUMER
+        times = map(duration, (consumer_working(self), self.consumer_waited))
+        rows.append([name, "", *times, "", "", ""])
+
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), rest]).rstrip()
+            for name, *numbers, rest in rows
+        ]
+        summary = f"{delivered(self):,} elements in {self.elapsed:,.2f} s"
+        lines += ["", f"{summary}, {rate(self)} a second."]
+        lines.append(printable(f"Bottleneck: {self.bottleneck}. {self.advice}"))
+        lines += [printable(f"Warning: {warning}") for warning in self.warnings]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        totals = {
+            "elements": f"{delivered(self):,}",
+            "elapsed": duration(self.elapsed),
+            "elements a second": rate(self),
+            "of the time the consumer waited": f"{_share(self.consumer_waited, self):.0%}",
+        }
+        tiles = [_box("total", _text("value", it), _text("", name)) for name, it in totals.items()]
+        verdict = _text("value", f"Bottleneck: {self.bottleneck}"), _text("", self.advice)
+        keys = [_box("", _box(f"key {name}"), f"{name}: {it}") for name, it in _LEGEND.items()]
+        return _framed(
+            _box("totals", *tiles),
+            _box("verdict", *verdict),
+            *(_text("warning", f"Warning: {warning}") for warning in self.warnings),
+            _box("drawing", _box("flow", _joined(_stage_flows(self), _consumer_card(self)))),
+            _box("legend", *keys),
+        )
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained page that draws the pipeline with its figures."""
+        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"{_PAGE_START}{self._repr_html_()}</main></body></html>\n")
 
 
 def duration(seconds: float) -> str:
@@ -16,21 +84,21 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.{2 if seconds < 9.995 else 1}f} s"
 
 
-def delivered(stats: Figures) -> int:
+def delivered(stats: Stats) -> int:
     """The last stage's outputs. A few may still wait in its buffer."""
     return stats.stages[-1].elements if stats.stages else 0
 
 
-def rate(stats: Figures) -> str:
+def rate(stats: Stats) -> str:
     per_second = delivered(stats) / stats.elapsed if stats.elapsed else 0.0
     return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
 
 
-def consumer_working(stats: Figures) -> float:
+def consumer_working(stats: Stats) -> float:
     return max(stats.elapsed - stats.consumer_waited, 0.0)
 
 
-def consumer_limits(stats: Figures) -> bool:
+def consumer_limits(stats: Stats) -> bool:
     return stats.bottleneck == CONSUMER and not any(row.is_bottleneck for row in stats.stages)
 
 
@@ -39,38 +107,7 @@ def remarks(row: StageStats) -> list[str]:
     return tuned + [f"{number:,} {event}" for event, number in row.counts.items()]
 
 
-_HEADINGS = ["  stage", "elements", "working", "starved", "blocked", "queue", ""]
-
-
-def stats_table(stats: Figures) -> str:
-    rows = [_HEADINGS]
-    for row, indent in zip(stats.stages, _indents(stats), strict=True):
-        rows.append(
-            [
-                ("> " if row.is_bottleneck else "  ") + indent + printable(row.name),
-                f"{row.elements:,}",
-                *map(duration, (row.working, row.starved, row.blocked)),
-                "" if row.queue_fill is None else f"{row.queue_fill:.0%}",
-                ", ".join(remarks(row)),
-            ]
-        )
-    name = ("> " if consumer_limits(stats) else "  ") + CONSUMER
-    times = map(duration, (consumer_working(stats), stats.consumer_waited))
-    rows.append([name, "", *times, "", "", ""])
-
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), remarks]).rstrip()
-        for name, *numbers, remarks in rows
-    ]
-    summary = f"{delivered(stats):,} elements in {stats.elapsed:,.2f} s"
-    lines += ["", f"{summary}, {rate(stats)} a second."]
-    lines.append(printable(f"Bottleneck: {stats.bottleneck}. {stats.advice}"))
-    lines += [printable(f"Warning: {warning}") for warning in stats.warnings]
-    return "\n".join(lines)
-
-
-def _indents(stats: Figures) -> list[str]:
+def _indents(stats: Stats) -> list[str]:
     """Marks branches as `explain()` does. An interleave's own input stays on the main line."""
     indents = [""] * len(stats.stages)
     firsts: list[int] = []  # each row's branch reaches from this row to itself
@@ -85,10 +122,16 @@ def _indents(stats: Figures) -> list[str]:
     return indents
 
 
-PAGE_STYLE = """
+_PAGE_START = """<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Pipeline statistics</title><style>
 body { margin: 0; background: #f6f7f9; }
 main { max-width: 1080px; margin: 0 auto; padding: 16px 8px; }
 h1 { margin: 0 12px; font: 600 20px system-ui, sans-serif; color: #1c2430; }
+</style></head>
+<body><main><h1>Pipeline statistics</h1>
 """
 
 STYLE = """
@@ -147,45 +190,11 @@ STYLE = """
   border-radius: 2px; }
 """
 _MOST_SIDE_BY_SIDE = 3  # more branches wrap, in a frame
-
-
 _LEGEND = {
     "working": "in its own work, divided by its parallel calls",
     "starved": "waiting for input",
     "blocked": "waiting for room in its buffer",
 }
-
-
-def stats_page(stats: Figures) -> str:
-    return (
-        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<meta http-equiv="Content-Security-Policy" '
-        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<title>Pipeline statistics</title><style>{PAGE_STYLE}</style></head>\n"
-        f"<body><main><h1>Pipeline statistics</h1>\n{stats_fragment(stats)}</main></body></html>\n"
-    )
-
-
-def stats_fragment(stats: Figures) -> str:
-    totals = {
-        "elements": f"{delivered(stats):,}",
-        "elapsed": duration(stats.elapsed),
-        "elements a second": rate(stats),
-        "of the time the consumer waited": f"{_share(stats.consumer_waited, stats):.0%}",
-    }
-    tiles = [
-        _box("total", _text("value", value), _text("", name)) for name, value in totals.items()
-    ]
-    verdict = _text("value", f"Bottleneck: {stats.bottleneck}"), _text("", stats.advice)
-    keys = [_box("", _box(f"key {name}"), escape(f"{name}: {it}")) for name, it in _LEGEND.items()]
-    return _framed(
-        _box("totals", *tiles),
-        _box("verdict", *verdict),
-        *(_text("warning", f"Warning: {warning}") for warning in stats.warnings),
-        _box("drawing", _flow(_stage_flows(stats), _consumer_card(stats))),
-        _box("legend", *keys),
-    )
 
 
 def plan_fragment(plan: Node) -> str:
@@ -218,10 +227,6 @@ def _joined(inputs: list[str], card: str) -> str:
     return "".join([*inputs, _box("arrow") if inputs else "", card, "\n"])
 
 
-def _flow(inputs: list[str], card: str) -> str:
-    return _box("flow", _joined(inputs, card))
-
-
 def _heading(name: str, kind: str, arguments: str, origin: str, badge: str = "") -> str:
     shown = [each for each in arguments.split(", ") if f"{kind}({each[3:]})" != name]
     call = ", ".join(shown) if name.startswith(kind) else f"{kind}({', '.join(shown)})"
@@ -241,7 +246,7 @@ def _step(step: ShownStage) -> str:
     return _joined(list(map(_step, step.inputs)), _box("card", *parts, _tags(step.notes, [])))
 
 
-def _stage_flows(stats: Figures) -> list[str]:
+def _stage_flows(stats: Stats) -> list[str]:
     flows: dict[int, str] = {}
     for index, row in enumerate(stats.stages):
         inputs = [flows.pop(at) for at in row.inputs]
@@ -263,7 +268,7 @@ def _stage_flows(stats: Figures) -> list[str]:
     return list(flows.values())
 
 
-def _consumer_card(stats: Figures) -> str:
+def _consumer_card(stats: Stats) -> str:
     limits = consumer_limits(stats)
     times = {"working": consumer_working(stats), "starved": stats.consumer_waited}
     return _box(
@@ -277,11 +282,11 @@ def _badge(is_bottleneck: bool) -> str:
     return _text("badge", "bottleneck" if is_bottleneck else "")
 
 
-def _share(seconds: float, stats: Figures) -> float:
+def _share(seconds: float, stats: Stats) -> float:
     return min(seconds / stats.elapsed, 1.0) if stats.elapsed else 0.0
 
 
-def _times(times: dict[str, float], numbers: dict[str, str], stats: Figures) -> str:
+def _times(times: dict[str, float], numbers: dict[str, str], stats: Stats) -> str:
     """A bar whose length is the elapsed time. A parallel stage works while it waits: work wins."""
     segments, left = [], 1.0
     for name, seconds in times.items():

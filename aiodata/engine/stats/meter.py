@@ -62,11 +62,6 @@ class Meter:
         pause = (perf_counter() - started) / _SAMPLING_SHARE
         self.next_sample = now + min(max(pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
 
-    def present_wait(self) -> float:
-        """How long the source has been waiting. The other times count only finished waits."""
-        since = self.waiting_since
-        return 0.0 if since is None else perf_counter() - since
-
     def count(self, event: str, number: int = 1) -> None:
         self.counts[event] = self.counts.get(event, 0) + number
 

@@ -1,11 +1,8 @@
-"""The figures of a stage, and of a whole pipeline."""
+"""The figures of a stage."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-
-CONSUMER = "consumer"
-INPUT = "input"
 
 
 @dataclass(frozen=True)
@@ -28,15 +25,3 @@ class StageStats:
     counts: Mapping[str, int]  #: Events, such as "failed", "retried", "dropped" and "padded".
     is_bottleneck: bool = False  #: Tells the bottleneck from other stages of the same name.
     lag: int | None = None  #: Messages that wait at the broker, if the source knows.
-
-
-@dataclass(frozen=True)
-class Figures:
-    """The fields of `Stats`, which the table and the page draw."""
-
-    stages: tuple[StageStats, ...]  #: A `StageStats` for each stage, sources first.
-    bottleneck: str  #: A stage's name, "consumer" or "input"; "unknown" if statistics are off.
-    advice: str  #: What to try next.
-    warnings: tuple[str, ...]  #: One for each function that has blocked the event loop.
-    elapsed: float  #: Seconds that the pipeline has run.
-    consumer_waited: float  #: Seconds that your loop has waited for elements.

@@ -1,55 +1,28 @@
-"""What `stats()` returns: each stage's figures, which stage limits the rate, and what to do."""
+"""From the meters: each stage's figures, which stage limits the rate, and what to do."""
 
 import os
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
+from aiodata.engine.stats.display import CONSUMER, Stats
 from aiodata.engine.stats.meter import Meter
-from aiodata.engine.stats.records import CONSUMER, INPUT, Figures, StageStats
+from aiodata.engine.stats.records import StageStats
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.calls import Calls, Filter
 from aiodata.plan.nodes.interleave import Interleave
 from aiodata.plan.nodes.operator import is_endless
 from aiodata.plan.text import settings_text
 
+__all__ = ["Stats", "collect"]
+
 _LONG_BLOCK_SECONDS = 0.1
 _MOSTLY = 0.8  # of the elapsed time
 
-_UNREAD = "Nothing has been read yet."
-_UNTIMED = "Times are not measured with Options(statistics=False)."
 _DISTRIBUTE = " If it computes, and does not wait, distribute() runs the pipeline on every core."
 _UNEXPLAINED = " Finished work explains little of the wait, though: a call may still be running."
-
-
-@dataclass(frozen=True)
-class Stats(Figures):
-    """The figures of an open or finished pipeline. `str()` gives a table.
-
-    >>> import aiodata
-    >>> with aiodata.Dataset.range(10).filter(lambda x: x < 4).batch(2).open_sync() as it:
-    ...     batches = list(it)
-    >>> [(stage.name, stage.elements) for stage in it.stats().stages]
-    [('range', 10), ('filter', 4), ('batch', 2), ('prefetch', 2)]
-    """
-
-    def __str__(self) -> str:
-        from aiodata.engine.stats.display import stats_table
-
-        return stats_table(self)
-
-    def _repr_html_(self) -> str:
-        from aiodata.engine.stats.display import stats_fragment
-
-        return stats_fragment(self)
-
-    def to_html(self, path: str | os.PathLike[str]) -> None:
-        """Writes one self-contained page that draws the pipeline with its figures."""
-        from aiodata.engine.stats.display import stats_page
-
-        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(stats_page(self))
 
 
 def collect(consumer: Meter, elapsed: float, waited: float, *, timed: bool = True) -> Stats:
@@ -59,21 +32,24 @@ def collect(consumer: Meter, elapsed: float, waited: float, *, timed: bool = Tru
     slowest = max(range(len(rows)), key=lambda index: rows[index].working, default=None)
     if not timed:
         rows = [replace(row, working=0.0, starved=0.0, blocked=0.0) for row in rows]
-        bottleneck, sentence = "unknown", _UNTIMED
+        limit, advice = "unknown", "Times are not measured with Options(statistics=False)."
     elif slowest is None or not elapsed:
-        bottleneck, sentence = CONSUMER, _UNREAD
+        limit, advice = CONSUMER, "Nothing has been read yet."
     elif _consumer_limits(rows[slowest].working, table.loop_held, elapsed, waited):
-        bottleneck, sentence = CONSUMER, _advice_for_consumer(elapsed, waited)
+        limit, advice = CONSUMER, _advice_for_consumer(elapsed, waited)
     elif (quiet := table.quietest(waited)) is not None:
-        bottleneck, sentence = INPUT, _advice_for_input(quiet)
+        place = f"'{quiet.label}' ({os.path.basename(quiet.origin)})"
+        limit = "input"
+        advice = f"The pipeline is waiting for input from {place}, and keeps up with what arrives."
     else:
         rows[slowest] = row = replace(rows[slowest], is_bottleneck=True)
-        bottleneck, sentence = row.name, _advice_for_stage(table.nodes[slowest], row)
+        limit, fix = row.name, _fix(table.nodes[slowest], row.settings)
+        advice = f"Most time goes to '{row.name}' ({os.path.basename(row.origin)}): {fix}."
         if table.own_process_limits(table.nodes[slowest]):
-            sentence += _DISTRIBUTE
+            advice += _DISTRIBUTE
         if sum(each.working for each in rows) < (1 - _MOSTLY) * waited:
-            sentence += _UNEXPLAINED
-    return Stats(tuple(rows), bottleneck, sentence, tuple(table.warnings), elapsed, waited)
+            advice += _UNEXPLAINED
+    return Stats(tuple(rows), limit, advice, tuple(table.warnings), elapsed, waited)
 
 
 def _consumer_limits(most_work: float, loop_held: float, elapsed: float, waited: float) -> bool:
@@ -121,7 +97,9 @@ class _Table:
         own = meter.working if meter.working is not None else meter.seconds - meter.starved
         starved = meter.starved
         if node is not None and _is_live_source(node):  # its time passes until something arrives
-            own, starved = 0.0, starved + max(own, 0.0) + meter.present_wait()
+            own, starved = 0.0, starved + max(own, 0.0)
+            if (since := meter.waiting_since) is not None:  # The meter counts only finished waits.
+                starved += perf_counter() - since
         working = max(own, 0.0) / copies + hidden
         if node is None or node.internal:
             if node is not None and node.notes and inputs:
@@ -165,8 +143,8 @@ class _Table:
         self, node: Node, copies: list[tuple[StageStats, ...]], workers: int
     ) -> tuple[int, ...]:
         """One row for each stage inside `distribute`. Its times are those of a mean worker."""
-        first = len(self.rows)
-        for index, row in enumerate(copies[max(range(len(copies)), key=lambda n: len(copies[n]))]):
+        first, longest = len(self.rows), max(copies, key=len)
+        for index, row in enumerate(longest):
             same = [r[index] for r in copies if len(r) > index and r[index].kind == row.kind]
             counts: Counter[str] = Counter()
             for each in same:
@@ -211,18 +189,6 @@ def _advice_for_consumer(elapsed: float, waited: float) -> str:
     )
 
 
-def _advice_for_input(node: Node) -> str:
-    return (
-        f"The pipeline is waiting for input from '{node.label}' ({os.path.basename(node.origin)}), "
-        "and keeps up with what arrives."
-    )
-
-
-def _advice_for_stage(node: Node, row: StageStats) -> str:
-    place = os.path.basename(row.origin)
-    return f"Most time goes to '{row.name}' ({place}): {_fix(node, row.settings)}."
-
-
 def _fix(node: Node, tuned: Mapping[str, Any]) -> str:
     if node.kind == "distribute":
         return "make it faster, or give distribute more shards and workers if cores are idle"
@@ -242,10 +208,10 @@ def _fix(node: Node, tuned: Mapping[str, Any]) -> str:
         return "give it less to do"
     if node.calls is None and isinstance(node, Filter):
         return "mark it stateless and switch on filter_parallelization, or move its work to a map"
-    if node.calls is None or tuned.get("num_parallel_calls") == "inline":
-        if node.calls is not None:
-            return "each call is too quick for threads, so batch first and work on whole arrays"
+    if node.calls is None:
         return "run it in parallel, with num_parallel_calls=AUTOTUNE"
+    if tuned.get("num_parallel_calls") == "inline":
+        return "each call is too quick for threads, so batch first and work on whole arrays"
     return "allow more parallel calls, or make each call faster"
 
 
