@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import anyio
 
 from aiodata import CheckpointError, DataLossError, Dataset, DatasetIterator, Sink, Source
-from aiodata.arguments import choice
+from aiodata.arguments import choice, optional_seconds
 from aiodata.errors import describe
 from aiodata.log import logger
 
@@ -20,7 +21,7 @@ Readable = Dataset[Any] | DatasetIterator[Any]
 Position = Literal["broker", "checkpoint"]
 
 QUIET_SECONDS = 1.0  # how long one read waits for a message
-LAG_SECONDS = 1.0  # the broker is asked this often, since a stalled pipeline does not read
+_LAG_SECONDS = 1.0  # the broker is asked this often, since a stalled pipeline does not read
 _FINISH_SECONDS = 1.0
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.05, 1.0
 _STATE_VERSION = 1
@@ -57,25 +58,28 @@ def check_state(state: dict[str, Any], source: str) -> None:
         )
 
 
-async def reconnecting(
-    service: str,
-    command: Callable[[], Awaitable[T]],
-    may_pass: Callable[[Exception], bool],
-    patience: float | None,
-) -> T:
-    """Tries again for `patience` seconds from the first fault; for ever if that is None."""
-    give_up_at, backoff = None, _FIRST_BACKOFF_SECONDS
-    while True:
-        try:
-            return await command()
-        except Exception as error:
-            if give_up_at is None:
-                give_up_at = math.inf if patience is None else monotonic() + patience
-            if not may_pass(error) or monotonic() >= give_up_at:
-                raise
-            logger.warning("%s: trying again in %.2f s after %s", service, backoff, describe(error))
-        await anyio.sleep(backoff)
-        backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
+def checked_patience(reconnect_for: float | None) -> float:
+    seconds = optional_seconds("reconnect_for", reconnect_for, allow_zero=True)
+    return math.inf if seconds is None else seconds
+
+
+@dataclass
+class Retries:
+    """Paces the tries of one command, for `patience` seconds from its first fault."""
+
+    service: str
+    patience: float
+    _give_up_at: float = math.inf
+    _backoff: float = _FIRST_BACKOFF_SECONDS
+
+    async def wait_or_raise(self, error: BaseException) -> None:
+        self._give_up_at = min(self._give_up_at, monotonic() + self.patience)
+        if monotonic() >= self._give_up_at:
+            raise error
+        cause = describe(error)
+        logger.warning("%s: trying again in %.2f s after %s", self.service, self._backoff, cause)
+        await anyio.sleep(self._backoff)
+        self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF_SECONDS)
 
 
 async def finishing(work: Awaitable[T]) -> T:
@@ -101,41 +105,57 @@ def _cancel_again() -> None:
         task.cancel()
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class BrokerSource(Source[T]):
     """A source with chores that run beside its reads, such as renewing leases.
 
     The name of a subclass that has a state is stored in checkpoints, so it must not change.
     """
 
-    def __init__(self, skip_deleted: bool) -> None:
-        self._skip_deleted = skip_deleted
-        self._chores: list[asyncio.Task[None]] = []
-        self._closing = False
-        self._error: Exception | None = None
-        self._has_raised = False
+    # A chore goes on after these errors. Reads meet them too, if they last.
+    passing: ClassVar[tuple[type[Exception], ...]] = ()
 
-    async def open(self) -> None:
-        await self._open()
-        _cancel_again()  # a client may swallow one that comes together with an answer
-
-    async def read(self) -> list[T]:
-        self._raise_error()
-        elements = await self._read()
-        _cancel_again()
-        return elements
+    count: int
+    skip_deleted: bool
+    _chores: list[asyncio.Task[None]] = field(default_factory=list)
+    _error: Exception | None = None
+    _has_read = _has_raised = _closing = False
 
     async def _open(self) -> None:
+        """If this fails, `aclose` follows."""
         raise NotImplementedError
 
     async def _read(self) -> list[T]:
         raise NotImplementedError
 
-    def _every(self, seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    async def _look_at_lag(self) -> object:
+        raise NotImplementedError
+
+    async def open(self) -> None:
+        try:
+            await self._open()
+        except BaseException:
+            with anyio.CancelScope(shield=True):
+                await self.aclose()
+            raise
+        self._every(_LAG_SECONDS, self._look_at_lag)
+        _cancel_again()  # a client may swallow one that comes together with an answer
+
+    async def read(self) -> list[T]:
+        self._raise_error()
+        # The first is empty, so that a checkpoint of a quiet source has the position of its start.
+        elements = await self._read() if self._has_read else []
+        self._has_read = True
+        _cancel_again()
+        return elements
+
+    def _every(self, seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
         async def repeat() -> None:
             with self._keeping_errors():
                 while not self._closing:  # a client may swallow the cancellation
                     await asyncio.sleep(seconds)
-                    await chore()
+                    with contextlib.suppress(*self.passing):
+                        await chore()
 
         self._chores.append(asyncio.create_task(repeat()))
 
@@ -154,7 +174,7 @@ class BrokerSource(Source[T]):
 
     def _report_deleted(self, count: int, what: str) -> None:
         """Raises, unless the user has asked to go on past messages that the broker has lost."""
-        if not self._skip_deleted:
+        if not self.skip_deleted:
             raise DataLossError(f"{what}. To go on with what is left, pass skip_deleted=True")
         self.record("deleted", count)
         logger.warning("%s", what)
@@ -166,12 +186,13 @@ class BrokerSource(Source[T]):
         await asyncio.gather(*self._chores, return_exceptions=True)
 
 
+@dataclass(repr=False)
 class BrokerSink(Sink[Any]):
-    """A writer whose `write` returns once the broker has stored the elements."""
-
+    message: Callable[[int, Any], Any]  # of an element, whose number in the stream is for errors
+    send: Callable[[list[Any]], Awaitable[None]]  # returns once the broker has stored them
+    batch_size: int
     _written = 0
 
-    def _numbered(self, elements: list[Any]) -> Iterator[tuple[int, Any]]:
-        """Each with its place in the whole stream, for errors."""
+    async def write(self, elements: list[Any]) -> None:
+        await self.send([self.message(*each) for each in enumerate(elements, self._written)])
         self._written += len(elements)
-        return enumerate(elements, self._written - len(elements))

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import sys
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -81,13 +81,14 @@ def read_topic(
     overrides = {"auto_offset_reset": "none", "max_poll_interval_ms": sys.maxsize}
     own = {"group_id": checked_name("group", group), "enable_auto_commit": False}
     make = partial(
-        KafkaPosition if brokers.in_checkpoint(position) else partial(KafkaMember, handover),
-        checked_name("topic", topic),
-        _checked_settings(AIOKafkaConsumer, servers, defaults | settings | overrides, own),
-        arguments.choice("auto_offset_reset", start, ("earliest", "latest", "none")),
-        arguments.integer("count", count, 1),
-        arguments.real("commit_every", commit_every, allow_zero=True),
-        arguments.flag("skip_deleted", skip_deleted),
+        KafkaPosition if brokers.in_checkpoint(position) else KafkaMember,
+        topic=checked_name("topic", topic),
+        settings=_checked_settings(AIOKafkaConsumer, servers, defaults | settings | overrides, own),
+        start=arguments.choice("auto_offset_reset", start, ("earliest", "latest", "none")),
+        count=arguments.integer("count", count, 1),
+        commit_every=arguments.real("commit_every", commit_every, allow_zero=True),
+        handover=handover,
+        skip_deleted=arguments.flag("skip_deleted", skip_deleted),
     )
     return Dataset.from_source(make, name=name or "read_topic")
 
@@ -116,9 +117,8 @@ async def write_topic(
     defaults = {"enable_idempotence": settings.get("acks", "all") in ("all", -1)}
     settings = _checked_settings(AIOKafkaProducer, servers, defaults | settings, {})
     batch_size = arguments.integer("batch_size", batch_size, 1)
-    return await write(
-        ds, partial(_Writer, checked_name("topic", topic), settings, key, batch_size)
-    )
+    topic = checked_name("topic", topic)
+    return await write(ds, partial(_Writer, topic, settings, key, batch_size))
 
 
 def _checked_settings(
@@ -162,53 +162,34 @@ class _Progress:
     obsolete: int = 0  # the oldest of those in work, read before the offset jumped
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _Topic(BrokerSource[Any]):
     """Reads the partitions that a subclass takes, and commits their offsets in the background."""
 
-    ack_order = _partition_of
+    topic: str
+    settings: dict[str, Any]
+    start: str
+    commit_every: float
+    handover: float | None
+    # Also of lost partitions, which may come back.
+    _progress: dict[int, _Progress] = field(default_factory=dict)
+    _owned: set[int] = field(default_factory=set)
+    _lags: dict[int, int] = field(default_factory=dict)
+    _committing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _commit_due: asyncio.Event = field(default_factory=asyncio.Event)
+    _read_at: float = field(default_factory=monotonic)
+    _size = 1.0  # of the next read
     _note = ""  # is committed with each offset
+    ack_order = _partition_of
 
-    def __init__(
-        self,
-        topic: str,
-        settings: dict[str, Any],
-        start: str,
-        count: int,
-        commit_every: float,
-        skip_deleted: bool,
-    ) -> None:
-        super().__init__(skip_deleted)
-        self._topic = topic
-        self._settings = settings
-        self._start = start
-        self._count = count
-        self._commit_every = commit_every
-        self._progress: dict[int, _Progress] = {}  # also of lost partitions, which may come back
-        self._owned: set[int] = set()
-        self._lags: dict[int, int] = {}
-        self._size = 1.0  # of the next read
-        self._read_at = monotonic()
-        self._committing = asyncio.Lock()
-        self._commit_due = asyncio.Event()
-
-    async def _open(self) -> None:
-        self._consumer = AIOKafkaConsumer(**self._settings)
-        try:
-            await self._connect()
-        except BaseException:
-            self._closing = True
-            with anyio.CancelScope(shield=True):
-                await self._consumer.stop()
-            raise
-        self._every(self._commit_every, self._commit_when_due)
-        self._every(brokers.LAG_SECONDS, self._look_at_ends)
-
-    async def _connect(self) -> None:
-        raise NotImplementedError
+    async def open(self) -> None:
+        self._consumer = AIOKafkaConsumer(**self.settings)
+        await super().open()
+        self._every(self.commit_every, self._commit_when_due)
 
     async def _read(self) -> list[Any]:
         pace = _READ_SECONDS / max(monotonic() - self._read_at, _READ_SECONDS / 2)
-        size = max(1.0, min(self._count, self._size * pace))
+        size = max(1.0, min(self.count, self._size * pace))
         fetched = {}
         try:
             fetched = await self._consumer.getmany(
@@ -234,7 +215,7 @@ class _Topic(BrokerSource[Any]):
         for place, oldest in (await self._consumer.beginning_offsets(list(offsets))).items():
             self._report_deleted(
                 max(0, oldest - offsets[place]),
-                f"partition {place.partition} of {self._topic!r} does not have the offset "
+                f"partition {place.partition} of {self.topic!r} does not have the offset "
                 f"{offsets[place]}, where reading should go on. Its oldest is {oldest}",
             )
             if place.partition in self._owned:
@@ -253,7 +234,7 @@ class _Topic(BrokerSource[Any]):
     # Offsets.
 
     def _place(self, partition: int) -> TopicPartition:
-        return TopicPartition(self._topic, partition)
+        return TopicPartition(self.topic, partition)
 
     async def _first_offsets(self, partitions: Collection[int], start: str) -> dict[int, int]:
         if partitions and start == "none":
@@ -269,7 +250,7 @@ class _Topic(BrokerSource[Any]):
         self._consumer.seek(self._place(partition), offset)
         self._commit_due.set()
 
-    async def _look_at_ends(self) -> None:
+    async def _look_at_lag(self) -> None:
         try:
             ends = await self._first_offsets(self._owned, "latest")
         except errors.KafkaError:
@@ -307,12 +288,11 @@ class _Topic(BrokerSource[Any]):
         async with self._committing:
             owned = {self._place(each): self._progress[each] for each in self._owned}
             offsets = {at: p.finished for at, p in owned.items() if p.finished > p.committed}
+            if not offsets:
+                return True
             try:
-                if offsets:
-                    with anyio.fail_after(_REQUEST_SECONDS):
-                        await self._consumer.commit(
-                            {p: (at, self._note) for p, at in offsets.items()}
-                        )
+                with anyio.fail_after(_REQUEST_SECONDS):
+                    await self._consumer.commit({p: (at, self._note) for p, at in offsets.items()})
             except (errors.CommitFailedError, TimeoutError) as error:
                 self._commit_failed(error.__cause__ or error)
                 return False
@@ -322,28 +302,21 @@ class _Topic(BrokerSource[Any]):
 
     def _commit_failed(self, cause: BaseException) -> None:
         self.record("commit_failed")
-        logger.warning("kafka: a commit for %r failed: %r", self._topic, cause)
+        logger.warning("kafka: a commit for %r failed: %r", self.topic, cause)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class KafkaMember(_Topic, ConsumerRebalanceListener):  # type: ignore[misc]
     """A member of a group. aiokafka's rebalance takes all partitions away, and deals them anew."""
 
-    def __init__(self, handover: float | None, *others: Any) -> None:
-        super().__init__(*others)
-        self._handover = handover
-        self._expelled = False
-        self._changed = asyncio.Event()
+    _changed: asyncio.Event = field(default_factory=asyncio.Event)
+    _expelled = False
 
     def identity(self) -> Hashable:
-        return (
-            "kafka",
-            *self._settings["bootstrap_servers"],
-            self._topic,
-            self._settings["group_id"],
-        )
+        return "kafka", *self.settings["bootstrap_servers"], self.topic, self.settings["group_id"]
 
-    async def _connect(self) -> None:
-        self._consumer.subscribe([self._topic], listener=self)
+    async def _open(self) -> None:
+        self._consumer.subscribe([self.topic], listener=self)
         await _start(self._consumer)
 
     async def ack(self, elements: list[Any]) -> None:
@@ -384,10 +357,9 @@ class KafkaMember(_Topic, ConsumerRebalanceListener):  # type: ignore[misc]
         if not self._owned:
             return
         self.record("rebalanced")
-        if self._handover is None:
+        if (seconds := self.handover) is None:
             self.request_flush()
-        if (seconds := self._handover) is None:
-            allowed = self._settings["rebalance_timeout_ms"] / 1000
+            allowed = self.settings["rebalance_timeout_ms"] / 1000
             seconds = max(allowed - _REJOIN_SECONDS, allowed / 2)
         if not await self._finish_work(min(seconds, _REJOIN_SECONDS)):
             logger.warning("kafka: a rebalance finds %d records still in work", self._in_work())
@@ -412,7 +384,7 @@ class KafkaMember(_Topic, ConsumerRebalanceListener):  # type: ignore[misc]
         offsets = dict(zip(map(_partition_of, places), await asking, strict=True))
         self._check_nobody_has_our_work(offsets)
         new = [p for p, offset in offsets.items() if offset is None and p not in self._progress]
-        starts = await self._first_offsets(new, self._start)
+        starts = await self._first_offsets(new, self.start)
         for partition, committed in offsets.items():
             known = self._progress.get(partition)
             if known and (committed is None or known.committed <= committed <= known.read):
@@ -432,9 +404,9 @@ class KafkaMember(_Topic, ConsumerRebalanceListener):  # type: ignore[misc]
             if progress.in_work
             and (partition not in committed or (committed[partition] or 0) > progress.finished)
         )
-        if shared and self._handover is None and not self._closing:
+        if shared and self.handover is None and not self._closing:
             raise AiodataError(
-                f"the partitions {shared} of {self._topic!r} went to another consumer while their "
+                f"the partitions {shared} of {self.topic!r} went to another consumer while their "
                 "records were in work here. If the event loop was blocked, use "
                 "open(background=True). If calls take that long, raise rebalance_timeout_ms. To "
                 "let two consumers have one record, pass handover="
@@ -457,7 +429,7 @@ class KafkaPosition(_Topic):
         return sorted(self._progress)
 
     def _name(self) -> str:
-        return f"the Kafka topic {self._topic!r} as worker {self._index} of {self._num_workers}"
+        return f"the Kafka topic {self.topic!r} as worker {self._index} of {self._num_workers}"
 
     def get_state(self) -> dict[str, Any]:
         offsets = {partition: progress.read for partition, progress in self._progress.items()}
@@ -468,22 +440,21 @@ class KafkaPosition(_Topic):
         self._progress = {p: _Progress(at, at, -1) for p, at in state["offsets"].items()}
         self._known = state["partitions"]
 
-    async def _connect(self) -> None:
+    async def _open(self) -> None:
         self._consumer.assign([self._place(0)])  # so that starting looks the topic up
         await _start(self._consumer)
         self._note = f"{_WORKERS}{self._num_workers}"
         if not self._known:
             await self._check_number_of_workers()
         await self._take_share()
-        await self._look_at_ends()
-        self._is_new = True
+        await self._look_at_lag()
 
     async def _check_number_of_workers(self) -> None:
         """An added worker has no checkpoint to tell it that others have read its partitions."""
         known = inspect.signature(AIOKafkaAdminClient).parameters
-        admin = AIOKafkaAdminClient(**{k: v for k, v in self._settings.items() if k in known})
-        places = list(map(self._place, self._consumer.partitions_for_topic(self._topic)))
-        group = self._settings["group_id"]
+        admin = AIOKafkaAdminClient(**{k: v for k, v in self.settings.items() if k in known})
+        places = list(map(self._place, self._consumer.partitions_for_topic(self.topic)))
+        group = self.settings["group_id"]
         try:
             await _start(admin)
             offsets = await admin.list_consumer_group_offsets(group, partitions=places)
@@ -493,20 +464,20 @@ class KafkaPosition(_Topic):
         for note in {each.metadata or "" for each in offsets.values()} - {self._note}:
             if note.startswith(_WORKERS):
                 raise CheckpointError(
-                    f"the group {group!r} has read {self._topic!r} with the number of workers "
+                    f"the group {group!r} has read {self.topic!r} with the number of workers "
                     f"{note.removeprefix(_WORKERS)}, not {self._num_workers}, and each one's state "
                     "belongs to its partitions. Keep that number, or give a new job a new group"
                 )
 
     async def _take_share(self) -> None:
-        every = self._consumer.partitions_for_topic(self._topic)
+        every = self._consumer.partitions_for_topic(self.topic)
         if len(every) < self._known:
             raise CheckpointError(
-                f"{self._topic!r} had {self._known} partitions and has {len(every)}, so it is "
+                f"{self.topic!r} had {self._known} partitions and has {len(every)}, so it is "
                 "another topic. Start a new job"
             )
         own = {each for each in every if each % self._num_workers == self._index}
-        start = "earliest" if self._known else self._start  # all of an added partition is new
+        start = "earliest" if self._known else self.start  # all of an added partition is new
         starts = await self._first_offsets(own - self._progress.keys(), start)
         async with self._committing:
             # aiokafka fails on an assignment that comes while it looks for the group's coordinator.
@@ -523,10 +494,7 @@ class KafkaPosition(_Topic):
         self._commit_due.set()
 
     async def _read(self) -> list[Any]:
-        if self._is_new:  # so that a checkpoint of a quiet topic has the first offsets
-            self._is_new = False
-            return []
-        if len(self._consumer.partitions_for_topic(self._topic) or ()) > self._known:
+        if len(self._consumer.partitions_for_topic(self.topic) or ()) > self._known:
             await self._take_share()
         return await super()._read()
 
@@ -539,27 +507,24 @@ class KafkaPosition(_Topic):
         self._commit_due.set()
 
 
-@dataclass(repr=False)
 class _Writer(BrokerSink):
-    _topic: str
-    _settings: dict[str, Any]
-    _key: Callable[[Any], Any] | None
-    batch_size: int
-    _producer: Any = None
+    def __init__(self, topic: str, settings: dict[str, Any], key: Any, batch_size: int) -> None:
+        super().__init__(self._message, self._send, batch_size)
+        self.topic, self.settings, self.key = topic, settings, key
+        self._producer: Any = None
 
     async def open(self) -> None:
-        self._producer = AIOKafkaProducer(**self._settings)
+        self._producer = AIOKafkaProducer(**self.settings)
         await _start(self._producer)
 
-    async def write(self, elements: list[Any]) -> None:
-        messages = [self._message(*each) for each in self._numbered(elements)]
-        await asyncio.gather(*[await self._producer.send(self._topic, **each) for each in messages])
+    async def _send(self, messages: list[dict[str, Any]]) -> None:
+        await asyncio.gather(*[await self._producer.send(self.topic, **each) for each in messages])
 
     def _message(self, number: int, element: Any) -> dict[str, Any]:
         value, key, headers = element, None, None
         if isinstance(element, ConsumerRecord):
             value, key, headers = element.value, element.key, list(element.headers)
-        key = key if self._key is None else self._key(element)
+        key = key if self.key is None else self.key(element)
         if value is None and key is None:
             raise TypeError(f"element {number} is None, which deletes a key, but it has no key")
         return {
@@ -569,7 +534,7 @@ class _Writer(BrokerSink):
         }
 
     def _encoded(self, part: str, value: Any, number: int) -> Any:
-        if value is None or isinstance(value, bytes) or self._settings.get(f"{part}_serializer"):
+        if value is None or isinstance(value, bytes) or self.settings.get(f"{part}_serializer"):
             return value
         if isinstance(value, str | bytearray | memoryview):
             return value.encode() if isinstance(value, str) else bytes(value)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import math
+import sys
 import uuid
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -13,6 +13,7 @@ from time import monotonic
 from typing import Any
 
 from aiodata import AiodataError, Dataset, arguments, write
+from aiodata.errors import add_note
 from aiodata.integrations import brokers
 from aiodata.integrations.brokers import BrokerSink, BrokerSource, Position, Readable, checked_name
 from aiodata.log import logger
@@ -39,7 +40,7 @@ _SHORTEST_WAIT_SECONDS = 0.001  # the least max_expires that a server allows
 _PROBE_SECONDS = 5.0  # how often a fetch tries to ask for more again
 _ANSWER_SECONDS = 2.0
 _BACKOFF_SECONDS = 0.1
-_AT_ONCE = 1000
+_LARGEST_BATCH = 1000
 _YEAR_SECONDS = 365 * 24 * 3600
 _MESSAGE_ID = "Nats-Msg-Id"
 _OURS = "aiodata keeps this consumer's position in a checkpoint"
@@ -47,6 +48,8 @@ _NOT_READY, _TOO_BUSY = 10008, 429  # the server's codes for a refusal that pass
 # While the client reconnects, or the server starts. The client itself decides when to give up.
 _PASSING = (TimeoutError, errors.NoRespondersError, errors.OutboundBufferLimitError)
 _UNAVAILABLE = (*_PASSING, ServiceUnavailableError)
+
+_Outgoing = tuple[str, bytes, dict[str, str]]  # subject, data and headers
 
 
 def read_stream(
@@ -78,12 +81,12 @@ def read_stream(
         raise TypeError(f"config must be a nats.js.api.ConsumerConfig, got {config!r}")
     make = partial(
         NatsPosition if brokers.in_checkpoint(position) else NatsMember,
-        _checked_context(js),
-        checked_name("stream", stream),
-        checked_name("consumer", consumer),
-        config or ConsumerConfig(),
-        arguments.integer("count", count, 1),
-        arguments.flag("skip_deleted", skip_deleted),
+        js=_checked_context(js),
+        stream=checked_name("stream", stream),
+        consumer=checked_name("consumer", consumer),
+        config=config or ConsumerConfig(),
+        count=arguments.integer("count", count, 1),
+        skip_deleted=arguments.flag("skip_deleted", skip_deleted),
     )
     return Dataset.from_source(make, name=name or "read_stream")
 
@@ -112,10 +115,10 @@ async def write_stream(
         checked_name("subject", subject)
     if message_id is not None and not callable(message_id):
         raise TypeError(f"message_id must be a function of the element, got {message_id!r}")
-    batch_size = arguments.integer("batch_size", batch_size, 1)
-    patience = arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True)
-    patience = math.inf if patience is None else patience
-    return await write(ds, partial(_Writer, js, subject, message_id, patience, batch_size))
+    batch_size = min(arguments.integer("batch_size", batch_size, 1), _LARGEST_BATCH)
+    message = partial(_outgoing, subject, message_id, uuid.uuid4().hex)
+    send = partial(_publish, js, brokers.checked_patience(reconnect_for))
+    return await write(ds, partial(BrokerSink, message, send, batch_size))
 
 
 def _checked_context(js: Any) -> JetStreamContext:
@@ -128,6 +131,7 @@ def _number(message: Msg) -> int:
     return int(message.metadata.sequence.stream)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _Consumer(BrokerSource[Msg]):
     """Fetches within the consumer's max_batch and max_expires.
 
@@ -135,53 +139,39 @@ class _Consumer(BrokerSource[Msg]):
     gets nothing while messages wait halves what the next asks for. Now and then that is doubled.
     """
 
-    def __init__(
-        self,
-        js: JetStreamContext,
-        stream: str,
-        consumer: str,
-        config: ConsumerConfig,
-        count: int,
-        skip_deleted: bool,
-    ) -> None:
-        super().__init__(skip_deleted)
-        self._js = js
-        self._stream = stream
-        self._consumer = consumer
-        self._config = config
-        self._count = self._max_batch = count
-        self._max_wait = brokers.QUIET_SECONDS
-        self._probe_at = 0.0
-        self._backlog = 0  # as the last message told it
+    js: JetStreamContext
+    stream: str
+    consumer: str
+    config: ConsumerConfig
+    _subscription: Any = None
+    _max_batch: int = sys.maxsize
+    _max_wait = brokers.QUIET_SECONDS
+    _probe_at = 0.0
+    _backlog = 0  # as the last message told it
+    passing = (errors.Error, TimeoutError)
 
     async def _subscribe(self, **changes: Any) -> ConsumerInfo:
-        config = replace(self._config, **changes)
-        self._subscription = await self._js.pull_subscribe(
-            config.filter_subject or "", self._consumer, self._stream, config
+        config = replace(self.config, **changes)
+        self._subscription = await self.js.pull_subscribe(
+            config.filter_subject or "", self.consumer, self.stream, config
         )
-        try:
-            info = await self._info()
-            self._check(info.config)
-        except BaseException:
-            await self._subscription.unsubscribe()
-            raise
-        return info
+        return await self._info()
 
-    def _check(self, config: ConsumerConfig) -> None:
-        raise NotImplementedError
+    async def _unsubscribe(self) -> None:
+        if self._subscription is not None:
+            with contextlib.suppress(errors.Error):
+                await self._subscription.unsubscribe()
 
     async def _info(self) -> ConsumerInfo:
-        info = await self._js.consumer_info(self._stream, self._consumer)
+        info = await self.js.consumer_info(self.stream, self.consumer)
         self.lag = info.num_pending
         return info
 
-    async def _look_at_lag(self) -> None:
-        with contextlib.suppress(errors.Error, TimeoutError):  # reads meet it too, if it lasts
-            await self._info()
+    _look_at_lag = _info
 
     async def _fetch(self) -> list[Msg]:
         # The client holds messages back until it has as many as were asked for.
-        wanted = max(1, min(self._max_batch, self._backlog))
+        wanted = max(1, min(self.count, self._max_batch, self._backlog))
         wait = self._max_wait if wanted == 1 else min(self._max_wait, _BACKLOG_SECONDS)
         with contextlib.suppress(*_UNAVAILABLE):
             if fetched := await self._subscription.fetch(wanted, wait):
@@ -191,8 +181,9 @@ class _Consumer(BrokerSource[Msg]):
         self._backlog = 0
         try:
             info = await self._info()  # a deleted consumer looks like a quiet one, until this
-            is_full = 0 < (info.config.max_ack_pending or 0) <= info.num_ack_pending
-            if info.num_pending >= wanted and not is_full:
+            if 0 < (info.config.max_ack_pending or 0) <= info.num_ack_pending:
+                self.request_flush()  # other readers may have some of those
+            elif info.num_pending >= wanted:
                 await self._ask_for_less(wanted)
             await self._found_nothing(info)
         except _UNAVAILABLE:
@@ -202,7 +193,7 @@ class _Consumer(BrokerSource[Msg]):
     def _ask_for_more(self) -> None:
         if monotonic() > self._probe_at:
             self._probe_at = monotonic() + _PROBE_SECONDS
-            self._max_batch = min(self._count, 2 * self._max_batch)
+            self._max_batch = min(self.count, 2 * self._max_batch)
             self._max_wait = min(brokers.QUIET_SECONDS, 2 * self._max_wait)
 
     async def _ask_for_less(self, wanted: int) -> None:
@@ -215,7 +206,7 @@ class _Consumer(BrokerSource[Msg]):
             await asyncio.sleep(_BACKOFF_SECONDS)  # no limit is the cause: it may be paused
 
     async def _found_nothing(self, info: ConsumerInfo) -> None:
-        raise NotImplementedError
+        pass
 
     async def _confirm(self, messages: list[Msg]) -> None:
         """Acknowledges them. The answer to the last stands for all, since they go in order."""
@@ -226,37 +217,33 @@ class _Consumer(BrokerSource[Msg]):
                 await messages[-1].ack_sync(_ANSWER_SECONDS)
         except _PASSING as error:
             self.record("ack_failed")
-            logger.warning("nats: an ack for %r failed: %r", self._consumer, error)
+            logger.warning("nats: an ack for %r failed: %r", self.consumer, error)
 
     async def aclose(self) -> None:
         await super().aclose()
-        with contextlib.suppress(errors.Error):
-            await self._subscription.unsubscribe()
+        await self._unsubscribe()
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class NatsMember(_Consumer):
     """A reader of a consumer that keeps the position, and may have other readers."""
 
+    _in_work: dict[int, Msg] = field(default_factory=dict)  # by number in the stream
+    _old: list[Msg] = field(default_factory=list)  # in work at the last renewal
     ack_order = "any"
 
     def identity(self) -> Hashable:
-        return self._js, self._stream, self._consumer
+        return self.js, self.stream, self.consumer
 
     async def _open(self) -> None:
-        self._in_work: dict[int, Msg] = {}  # by number in the stream
-        self._old: list[Msg] = []
-        info = await self._subscribe(max_ack_pending=self._config.max_ack_pending or -1)
-        self._most_pending = info.config.max_ack_pending or 0
-        lease = min([info.config.ack_wait or 30.0, *(info.config.backoff or ())])
-        self._every(lease / 4, self._renew_leases)
-        self._every(brokers.LAG_SECONDS, self._look_at_lag)
-
-    def _check(self, config: ConsumerConfig) -> None:
+        config = (await self._subscribe(max_ack_pending=self.config.max_ack_pending or -1)).config
         if config.ack_policy != AckPolicy.EXPLICIT or config.deliver_subject:
             raise AiodataError(
-                f"the consumer {self._consumer!r} must be a pull consumer with the ack policy "
+                f"the consumer {self.consumer!r} must be a pull consumer with the ack policy "
                 "'explicit', since its messages are acknowledged one by one"
             )
+        self._most_pending = config.max_ack_pending or 0
+        self._every(min([config.ack_wait or 30.0, *(config.backoff or ())]) / 4, self._renew_leases)
 
     async def _read(self) -> list[Msg]:
         if 0 < self._most_pending <= len(self._in_work):
@@ -273,16 +260,11 @@ class NatsMember(_Consumer):
         self._in_work[number] = message
         return True
 
-    async def _found_nothing(self, info: ConsumerInfo) -> None:
-        if 0 < (info.config.max_ack_pending or 0) <= info.num_ack_pending:
-            self.request_flush()  # other readers have the rest
-
     async def _renew_leases(self) -> None:
-        with contextlib.suppress(errors.Error):  # `read` and `ack` meet it too, if it lasts
-            for message in self._old:
-                if not message.is_acked:
-                    await message.in_progress()
-        self._old = list(self._in_work.values())
+        old, self._old = self._old, list(self._in_work.values())
+        for message in old:
+            if not message.is_acked:
+                await message.in_progress()
 
     async def ack(self, elements: list[Msg]) -> None:
         # The user's own ack(), nak() or term() stands.
@@ -302,18 +284,16 @@ class NatsMember(_Consumer):
                     await message.nak()  # so that another reader gets it at once
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class NatsPosition(_Consumer):
     """The one reader of a consumer, which it makes anew wherever deliveries went missing."""
 
-    def __init__(self, *others: Any) -> None:
-        super().__init__(*others)
-        self._position: int | None = None  # the last number in the stream that it has passed
-        self._newest = 0  # the stream's last number, when a fetch last found nothing
-        self._unconfirmed: deque[Msg] = deque()  # the last message of each read
-        self._is_new = True
+    _position: int | None = None  # the last number in the stream that it has passed
+    _newest: int = 0  # the stream's last number, when a fetch last found nothing
+    _unconfirmed: deque[Msg] = field(default_factory=deque)  # the last message of each read
 
     def _name(self) -> str:
-        return f"the NATS stream {self._stream!r}"
+        return f"the NATS stream {self.stream!r}"
 
     def get_state(self) -> dict[str, Any]:
         return brokers.new_state(self._name(), sequence=self._position)
@@ -323,42 +303,43 @@ class NatsPosition(_Consumer):
         self._position = state["sequence"]
 
     async def _open(self) -> None:
-        retention = (await self._js.stream_info(self._stream)).config.retention
+        retention = (await self.js.stream_info(self.stream)).config.retention
         if retention != RetentionPolicy.LIMITS:
             raise AiodataError(
                 f"{self._name()} drops messages by its consumers' acks, so it cannot go back to "
                 'a checkpoint. Give it the retention "limits", or use position="broker"'
             )
         await self._start_over()
-        self._every(brokers.LAG_SECONDS, self._look_at_lag)
 
     def _check(self, config: ConsumerConfig) -> None:
         if config.description != _OURS:
             raise AiodataError(
-                f'position="checkpoint" makes its consumer anew, but {self._consumer!r} was made '
+                f'position="checkpoint" makes its consumer anew, but {self.consumer!r} was made '
                 "by something else. Name a consumer that does not exist"
             )
 
     async def _start_over(self) -> None:
+        await self._unsubscribe()
         if self._position is not None:
             self._position, _ = await self._going_on_from(self._position)
         with contextlib.suppress(NotFoundError):
             self._check((await self._info()).config)
-            await self._js.delete_consumer(self._stream, self._consumer)
+            await self.js.delete_consumer(self.stream, self.consumer)
         start: dict[str, Any] = {}
         if self._position is not None:
             start = {"deliver_policy": DeliverPolicy.BY_START_SEQUENCE, "opt_start_time": None}
             start["opt_start_seq"] = self._position + 1
         leases = {"ack_wait": _YEAR_SECONDS, "backoff": None, "max_ack_pending": -1}
         info = await self._subscribe(description=_OURS, ack_policy=AckPolicy.ALL, **leases, **start)
-        if self._position is None and self._config.deliver_policy != DeliverPolicy.ALL:
+        self._check(info.config)
+        if self._position is None and self.config.deliver_policy != DeliverPolicy.ALL:
             self._position = info.delivered.stream_seq
         self._delivered, self._is_broken, self._newest = 0, False, 0
         self._unconfirmed.clear()
 
     async def _going_on_from(self, position: int) -> tuple[int, int]:
         """The position, checked against what the stream still has, and the stream's last number."""
-        state = (await self._js.stream_info(self._stream)).state
+        state = (await self.js.stream_info(self.stream)).state
         if state.first_seq - 1 <= position <= state.last_seq:
             return position, state.last_seq
         self._report_deleted(
@@ -369,18 +350,13 @@ class NatsPosition(_Consumer):
         return max(0, state.first_seq - 1), state.last_seq
 
     async def _read(self) -> list[Msg]:
-        if self._is_new:  # so that a checkpoint of a quiet stream has the first position
-            self._is_new = False
-            return []
         try:
             if self._is_broken:
-                with contextlib.suppress(errors.BadSubscriptionError):
-                    await self._subscription.unsubscribe()
                 await self._start_over()
             return await self._read_in_order()
         except _UNAVAILABLE as error:
             self._is_broken = True
-            logger.warning("nats: making the consumer %r again after %r", self._consumer, error)
+            logger.warning("nats: making the consumer %r again after %r", self.consumer, error)
             await asyncio.sleep(_BACKOFF_SECONDS)
             return []
 
@@ -422,96 +398,70 @@ class NatsPosition(_Consumer):
         await self._confirm(last)
 
 
-_Outgoing = tuple[str, bytes, dict[str, str]]  # subject, data and headers
+def _outgoing(subject: Any, message_id: Any, own_id: str, number: int, element: Any) -> _Outgoing:
+    data, headers = element, {}
+    if isinstance(element, Msg):  # the server's own headers speak of the other stream
+        data = element.data
+        headers = {k: v for k, v in (element.headers or {}).items() if k[:5] != "Nats-"}
+    if not isinstance(data, str | bytes | bytearray | memoryview):
+        raise TypeError(f"element {number} must be bytes, text or a message, got {element!r}")
+    given = f"{own_id}-{number}" if message_id is None else message_id(element)
+    headers[_MESSAGE_ID] = text = str(given)
+    # Ids that a header would change may collide, and the server would drop them as repeats.
+    if given is None or text.strip().splitlines() != [text]:
+        raise ValueError(
+            f"the message_id of element {number} must be one line of text, with no white "
+            f"space around it, got {given!r}"
+        )
+    subject = subject(element) if callable(subject) else subject
+    if checked_name(f"the subject of element {number}", subject).split() != [subject]:
+        raise ValueError(f"the subject of element {number} has white space: {subject!r}")
+    return subject, data.encode() if isinstance(data, str) else bytes(data), headers
 
 
-@dataclass(repr=False)
-class _Writer(BrokerSink):
-    _js: JetStreamContext
-    _subject: str | Callable[[Any], str]
-    _message_id: Callable[[Any], str] | None
-    _patience: float
-    batch_size: int
-    _own_id: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-    def _outgoing(self, number: int, element: Any) -> _Outgoing:
-        data, headers = element, {}
-        if isinstance(element, Msg):  # the server's own headers speak of the other stream
-            data = element.data
-            headers = {k: v for k, v in (element.headers or {}).items() if k[:5] != "Nats-"}
-        if not isinstance(data, str | bytes | bytearray | memoryview):
-            raise TypeError(f"element {number} must be bytes, text or a message, got {element!r}")
-        headers[_MESSAGE_ID] = self._id_of(element, number)
-        subject = self._subject(element) if callable(self._subject) else self._subject
-        if checked_name(f"the subject of element {number}", subject).split() != [subject]:
-            raise ValueError(f"the subject of element {number} has white space: {subject!r}")
-        return subject, data.encode() if isinstance(data, str) else bytes(data), headers
-
-    def _id_of(self, element: Any, number: int) -> str:
-        if self._message_id is None:
-            return f"{self._own_id}-{number}"
-        text = str(given := self._message_id(element))
-        # Ids that a header would change may collide, and the server would drop them as repeats.
-        if given is None or text.strip().splitlines() != [text]:
-            raise ValueError(
-                f"the message_id of element {number} must be one line of text, with no white "
-                f"space around it, got {given!r}"
-            )
-        return text
-
-    async def write(self, elements: list[Any]) -> None:
-        unsent = [self._outgoing(*each) for each in self._numbered(elements)]
-        give_up_at = None
-        while failed := await self._try(unsent):
-            unsent = [message for message, _ in failed]
-            give_up_at = give_up_at or monotonic() + self._patience
-            # One error of each kind is enough to judge by, and a refusal counts before a timeout.
-            for (subject, _, _), error in {type(pair[1]): pair for pair in failed[::-1]}.values():
-                if not await self._may_pass(error, subject) or monotonic() >= give_up_at:
-                    error.add_note(f"aiodata: no stream took the subject {subject!r}")
-                    raise error
-            logger.warning("nats: sending %d messages again after %r", len(unsent), failed[0][1])
-            await asyncio.sleep(_BACKOFF_SECONDS)
-
-    async def _try(self, unsent: list[_Outgoing]) -> list[tuple[_Outgoing, BaseException]]:
-        """Gives those that were not stored."""
-        for start in range(0, len(unsent), _AT_ONCE):
-            if left := await self._send_quickly(unsent[start : start + _AT_ONCE]):
-                unsent = left + unsent[start + _AT_ONCE :]
-                break
-        else:
-            return []
-        sends = [
-            self._js.publish(subject, data, _ANSWER_SECONDS, headers=headers)
-            for subject, data, headers in unsent
-        ]
+async def _publish(js: JetStreamContext, patience: float, unsent: list[_Outgoing]) -> None:
+    retries = brokers.Retries("nats", patience)
+    while unsent := await _publish_quickly(js, unsent):
+        sends = [js.publish(to, data, _ANSWER_SECONDS, headers=head) for to, data, head in unsent]
         answers = zip(unsent, await asyncio.gather(*sends, return_exceptions=True), strict=True)
-        return [(message, each) for message, each in answers if isinstance(each, BaseException)]
+        if not (failed := [(sent, got) for sent, got in answers if isinstance(got, BaseException)]):
+            return
+        # The first error of each kind is enough to judge by.
+        for (subject, _, _), error in {type(pair[1]): pair for pair in failed[::-1]}.values():
+            add_note(error, f"no stream took the subject {subject!r}")
+            if not await _may_pass(js, error, subject):
+                raise error
+        await retries.wait_or_raise(failed[0][1])
+        unsent = [message for message, _ in failed]
 
-    async def _send_quickly(self, unsent: list[_Outgoing]) -> list[_Outgoing]:
-        """`publish_async` is a quarter faster, but some versions of nats-py hide its refusal."""
-        answers: list[asyncio.Future[Any]] = []
-        try:
-            with contextlib.suppress(*_PASSING):
-                for subject, data, headers in unsent:
-                    answers.append(await self._js.publish_async(subject, data, headers=headers))
-                await asyncio.wait(answers, timeout=_ANSWER_SECONDS)
-        except TooManyStalledMsgsError:
-            raise asyncio.CancelledError from None  # which the client has turned into that
-        finally:
-            is_stored = [not each.cancel() and not each.exception() for each in answers]
-        return [message for message, done in zip_longest(unsent, is_stored) if not done]
 
-    async def _may_pass(self, error: BaseException, subject: str) -> bool:
-        if isinstance(error, APIError):
-            return bool(error.err_code == _NOT_READY or error.code == _TOO_BUSY)
-        if isinstance(error, NoStreamResponseError):
-            # A server that is starting gives the same answer as one with no such stream.
-            try:
-                await self._js.find_stream_name_by_subject(subject)
-            except NotFoundError:
-                return False
-            except _UNAVAILABLE:
-                pass
-            return True
+async def _publish_quickly(js: JetStreamContext, unsent: list[_Outgoing]) -> list[_Outgoing]:
+    """Gives those that were not stored.
+
+    `publish_async` is twice as fast as `publish`, but some versions of nats-py hide its refusal.
+    """
+    answers: list[asyncio.Future[Any]] = []
+    try:
+        with contextlib.suppress(*_PASSING):
+            for subject, data, headers in unsent:
+                answers.append(await js.publish_async(subject, data, headers=headers))
+            await asyncio.wait(answers, timeout=_ANSWER_SECONDS)
+    except TooManyStalledMsgsError:
+        raise asyncio.CancelledError from None  # which the client has turned into that
+    finally:
+        is_stored = [not each.cancel() and not each.exception() for each in answers]
+    return [message for message, done in zip_longest(unsent, is_stored) if not done]
+
+
+async def _may_pass(js: JetStreamContext, error: BaseException, subject: str) -> bool:
+    if isinstance(error, APIError):
+        return bool(error.err_code == _NOT_READY or error.code == _TOO_BUSY)
+    if not isinstance(error, NoStreamResponseError):
         return isinstance(error, _PASSING)
+    try:  # A server that is starting gives the same answer as one with no such stream.
+        await js.find_stream_name_by_subject(subject)
+    except NotFoundError:
+        return False
+    except _UNAVAILABLE:
+        pass
+    return True

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, finalize
@@ -20,48 +20,30 @@ __all__ = ["observe"]
 
 _Handle = DatasetIterator[Any] | SyncDatasetIterator[Any]
 _Attributes = Mapping[str, str | bool | int | float]
-_Figures = Callable[[StageStats], Iterable[tuple[float, _Attributes]]]
+
+# Each name, after "aiodata.stage.", with its unit and description.
+_COUNTERS = {
+    "elements": ("{element}", "Elements that a stage has given"),
+    "time": ("s", "Time spent working, starved and blocked"),
+    "events": ("{event}", "Failures, retries, drops and the like"),
+}
+_GAUGES = {
+    "queue_fill": ("1", "How full a stage's buffer has been, on average"),
+    "setting": ("1", "What AUTOTUNE has chosen"),
+    "lag": ("{message}", "Messages that wait at a source's broker"),
+}
 
 
-def _elements(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
-    yield stage.elements, {}
-
-
-def _time(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
+def _figures(stage: StageStats) -> Iterator[tuple[str, float | None, _Attributes]]:
+    yield "elements", stage.elements, {}
+    yield "queue_fill", stage.queue_fill, {}
+    yield "lag", stage.lag, {}
     for state in ("working", "starved", "blocked"):
-        yield getattr(stage, state), {"aiodata.state": state}
-
-
-def _events(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
+        yield "time", getattr(stage, state), {"aiodata.state": state}
     for event, count in stage.counts.items():
-        yield count, {"aiodata.event": event}
-
-
-def _fill(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
-    if stage.queue_fill is not None:
-        yield stage.queue_fill, {}
-
-
-def _settings(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
+        yield "events", count, {"aiodata.event": event}
     for setting, value in stage.settings.items():
-        yield (0 if value == "inline" else value), {"aiodata.setting": setting}
-
-
-def _lag(stage: StageStats) -> Iterator[tuple[float, _Attributes]]:
-    if stage.lag is not None:
-        yield stage.lag, {}
-
-
-_COUNTERS = (
-    ("aiodata.stage.elements", _elements, "{element}", "Elements that a stage has given"),
-    ("aiodata.stage.time", _time, "s", "Time spent working, starved and blocked"),
-    ("aiodata.stage.events", _events, "{event}", "Failures, retries, drops and the like"),
-)
-_GAUGES = (
-    ("aiodata.stage.queue_fill", _fill, "1", "How full a stage's buffer has been, on average"),
-    ("aiodata.stage.setting", _settings, "1", "What AUTOTUNE has chosen"),
-    ("aiodata.stage.lag", _lag, "{message}", "Messages that wait at a source's broker"),
-)
+        yield "setting", 0 if value == "inline" else value, {"aiodata.setting": setting}
 
 
 class _Pipeline:
@@ -83,23 +65,25 @@ class _Pipeline:
         if self._watch is not None:
             self._watch()  # takes the final figures, unless dropping the iterator has done so
         for stats in self._final:
-            for _, figures, _, _ in _COUNTERS:
-                self.read(stats, figures, rising=True)
+            for metric in _COUNTERS:
+                self.read(stats, metric)
         self._earlier, self._watch, self._final = dict(self._highest), None, []
         if it is not None:
             final, pipeline = self._final, it._pipeline
             self._watch = finalize(it, lambda: final.append(pipeline.stats()))
             self._watch.atexit = False
 
-    def read(self, stats: Stats, figures: _Figures, rising: bool) -> list[metrics.Observation]:
+    def read(self, stats: Stats, metric: str) -> list[metrics.Observation]:
         found = []
         seen: Counter[str] = Counter()
         for stage in stats.stages:
             seen[stage.name] += 1
             name = stage.name if seen[stage.name] == 1 else f"{stage.name} #{seen[stage.name]}"
-            for value, own in figures(stage):
-                if rising:  # working time dips while a read is under way, which reads as a restart
-                    series = (figures, name, *own.values())
+            for kind, value, own in _figures(stage):
+                if kind != metric or value is None:
+                    continue
+                if metric in _COUNTERS:  # working time dips during a read, as if after a restart
+                    series = (metric, name, *own.values())
                     total = self._earlier.get(series, 0) + value
                     value = self._highest[series] = max(total, self._highest.get(series, 0))
                 attributes = {**self.attributes, "aiodata.stage": name, **own}
@@ -107,37 +91,29 @@ class _Pipeline:
         return found
 
 
-class _Instruments:
-    """One set for all pipelines of a provider: it ignores a second instrument of one name."""
-
-    def __init__(self, provider: metrics.MeterProvider | None) -> None:
-        self.pipelines: list[_Pipeline] = []
-        meter = metrics.get_meter("aiodata", meter_provider=provider)
-        for name, figures, unit, text in _COUNTERS:
-            meter.create_observable_counter(name, [partial(self._read, figures, True)], unit, text)
-        for name, figures, unit, text in _GAUGES:
-            meter.create_observable_gauge(name, [partial(self._read, figures, False)], unit, text)
-
-    def _read(self, figures: _Figures, rising: bool, _: object) -> list[metrics.Observation]:
-        with _lock:
-            live = [(it, own) for own in self.pipelines if (it := own.iterator) is not None]
-            return [each for it, own in live for each in own.read(it.stats(), figures, rising)]
-
-
 _lock = threading.Lock()  # an exporter reads on a thread of its own
 _registering = threading.Lock()  # apart: the SDK holds a lock of its own while it reads
-_by_provider: WeakKeyDictionary[metrics.MeterProvider, _Instruments] = WeakKeyDictionary()
-_global: _Instruments | None = None  # the global provider may be set later, so it is no key
+_by_provider: WeakKeyDictionary[object, list[_Pipeline]] = WeakKeyDictionary()
 
 
-def _instruments(provider: metrics.MeterProvider | None) -> _Instruments:
-    global _global
-    if provider is None or provider is metrics.get_meter_provider():
-        _global = _global or _Instruments(None)
-        return _global
-    if provider not in _by_provider:
-        _by_provider[provider] = _Instruments(provider)
-    return _by_provider[provider]
+def _pipelines_of(provider: metrics.MeterProvider | None) -> list[_Pipeline]:
+    """They share one set of instruments, as a provider ignores a second of one name."""
+    # The global provider may be set later, so the module stands for it.
+    key = metrics if provider in (None, metrics.get_meter_provider()) else provider
+    if key not in _by_provider:
+        pipelines = _by_provider[key] = []
+        meter = metrics.get_meter("aiodata", meter_provider=provider)
+        counter, gauge = meter.create_observable_counter, meter.create_observable_gauge
+        for metric, (unit, text) in (_COUNTERS | _GAUGES).items():
+            create: Any = counter if metric in _COUNTERS else gauge
+            create(f"aiodata.stage.{metric}", [partial(_collect, pipelines, metric)], unit, text)
+    return _by_provider[key]
+
+
+def _collect(pipelines: list[_Pipeline], metric: str, _: object) -> list[metrics.Observation]:
+    with _lock:
+        live = [(it, own) for own in pipelines if (it := own.iterator) is not None]
+        return [each for it, own in live for each in own.read(it.stats(), metric)]
 
 
 def observe(
@@ -164,7 +140,7 @@ def observe(
         raise TypeError(f"name must be a string, got {name!r}")
     common = {**(attributes or {}), "aiodata.pipeline": name}
     with _registering:
-        pipelines = _instruments(meter_provider).pipelines
+        pipelines = _pipelines_of(meter_provider)
     with _lock:
         if all(own.attributes != common for own in pipelines):
             pipelines.append(_Pipeline(common))

@@ -1,10 +1,9 @@
 """Redis streams: a source on a consumer group, and a writer. Both run on redis-py."""
 
-import contextlib
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
@@ -70,15 +69,16 @@ def read_stream(
     claim_after = arguments.optional_seconds("claim_after", claim_after)
     kind: Callable[..., _Stream] = RedisPosition
     if not brokers.in_checkpoint(position):
-        kind = partial(RedisMember, checked_name("consumer", consumer), claim_after)
+        consumer = checked_name("consumer", consumer)
+        kind = partial(RedisMember, consumer=consumer, claim_after=claim_after)
     make = partial(
         kind,
-        _checked_client(client),
-        checked_name("stream", stream),
-        checked_name("group", group),
-        arguments.integer("count", count, 1),
-        arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True),
-        arguments.flag("skip_deleted", skip_deleted),
+        client=_checked_client(client),
+        stream=checked_name("stream", stream),
+        group=checked_name("group", group),
+        count=arguments.integer("count", count, 1),
+        patience=brokers.checked_patience(reconnect_for),
+        skip_deleted=arguments.flag("skip_deleted", skip_deleted),
     )
     return Dataset.from_source(make, name=name or "read_stream")
 
@@ -101,15 +101,18 @@ async def write_stream(
     >>> async def copy(client):
     ...     await write_stream(read_stream(client, "in", "copy", "one"), client, "out")
     """
-    make = partial(
-        _Writer,
-        _checked_client(client),
-        checked_name("stream", stream),
-        arguments.optional_integer("maxlen", maxlen, 0),
-        arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True),
-        arguments.integer("batch_size", batch_size, 1),
-    )
-    return await write(ds, make)
+    client, stream = _checked_client(client), checked_name("stream", stream)
+    maxlen = arguments.optional_integer("maxlen", maxlen, 0)
+    batch_size = arguments.integer("batch_size", batch_size, 1)
+
+    async def add(rows: list[dict[Any, Any]]) -> None:
+        async with client.pipeline(transaction=False) as commands:
+            for fields in rows:
+                commands.xadd(stream, fields, maxlen=maxlen)
+            await commands.execute()
+
+    send = partial(_reconnecting, brokers.checked_patience(reconnect_for), add)
+    return await write(ds, partial(BrokerSink, _fields, send, batch_size))
 
 
 def _checked_client(client: Any) -> Redis:
@@ -118,11 +121,15 @@ def _checked_client(client: Any) -> Redis:
     return client
 
 
-async def _reconnecting(command: Callable[[], Awaitable[T]], patience: float | None) -> T:
-    def may_pass(error: Exception) -> bool:
-        return isinstance(error, _PASSING) and not isinstance(error, _LASTING)
-
-    return await brokers.reconnecting("redis", command, may_pass, patience)
+async def _reconnecting(patience: float, command: Callable[..., Awaitable[T]], *args: Any) -> T:
+    retries = brokers.Retries("redis", patience)
+    while True:
+        try:
+            return await command(*args)
+        except _LASTING:
+            raise
+        except _PASSING as error:
+            await retries.wait_or_raise(error)
 
 
 async def _execute_once(client: Any, commands: Any) -> list[Any]:
@@ -166,35 +173,25 @@ def _starts_after(stream: dict[str, Any], entry_id: bytes | str) -> bool:
     return _order(first) > _order(entry_id)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _Stream(BrokerSource[Entry]):
-    def __init__(
-        self,
-        client: Any,
-        stream: str,
-        group: str,
-        count: int,
-        patience: float | None,
-        skip_deleted: bool,
-    ) -> None:
-        super().__init__(skip_deleted)
-        self._client = client
-        self._stream = stream
-        self._group = group
-        self._count = count
-        self._patience = patience
+    client: Any
+    stream: str
+    group: str
+    patience: float
+    passing = (exceptions.RedisError,)
 
     async def _open(self) -> None:
-        await _reconnecting(self._prepare, self._patience)
-        self._every(brokers.LAG_SECONDS, partial(self._if_possible, self._look_at_lag))
+        await _reconnecting(self.patience, self._prepare)
 
     async def _read(self) -> list[Entry]:
         try:
-            return await _reconnecting(self._fetch, self._patience)
+            return await _reconnecting(self.patience, self._fetch)
         except exceptions.ResponseError as error:
             if "NOGROUP" not in str(error) and "no such key" not in str(error):
                 raise
             raise AiodataError(
-                f"the stream {self._stream!r} or its group {self._group!r} was deleted while it "
+                f"the stream {self.stream!r} or its group {self.group!r} was deleted while it "
                 "was read, and with it the record of what is finished. If the server restarted, "
                 "turn on its appendonly setting"
             ) from error
@@ -205,94 +202,82 @@ class _Stream(BrokerSource[Entry]):
     async def _fetch(self) -> list[Entry]:
         raise NotImplementedError
 
-    async def _look_at_lag(self) -> None:
-        raise NotImplementedError
+    def _own_group(self, groups: list[dict[str, Any]]) -> dict[str, Any]:
+        """From XINFO GROUPS. Empty if it is missing."""
+        return next((each for each in groups if _text(each["name"]) == self.group), {})
 
-    async def _if_possible(self, chore: Callable[[], Awaitable[None]]) -> None:
-        with contextlib.suppress(exceptions.RedisError):  # reads meet it too, if it lasts
-            await chore()
+    async def _group_info(self) -> dict[str, Any]:
+        return self._own_group(await self.client.xinfo_groups(self.stream))
 
-    def _own_group(self, groups: list[dict[str, Any]]) -> dict[str, Any] | None:
-        return next((each for each in groups if _text(each["name"]) == self._group), None)
-
-    async def _find_group(self) -> dict[str, Any]:
-        """Creates it only if it is missing: a server that is out of memory refuses even to try."""
-        while True:
-            groups = await self._client.exists(self._stream) and await self._groups()
-            if group := self._own_group(groups or []):
-                return group
+    async def _make_group(self) -> None:
+        """Only if it is missing: a server that is out of memory refuses even to try."""
+        if not (await self.client.exists(self.stream) and await self._group_info()):
             try:
-                await self._client.xgroup_create(self._stream, self._group, "0", mkstream=True)
+                await self.client.xgroup_create(self.stream, self.group, "0", mkstream=True)
             except exceptions.ResponseError as error:
                 if "BUSYGROUP" not in str(error):
                     raise
 
-    async def _groups(self) -> list[dict[str, Any]]:
-        return list(await self._client.xinfo_groups(self._stream))
-
     async def _wait_for_news(self, after: bytes | str, seconds: float = math.inf) -> None:
         """A plain XREAD takes nothing, so it is safe to cancel."""
-        timeout = self._client.get_connection_kwargs().get("socket_timeout") or math.inf
+        timeout = self.client.get_connection_kwargs().get("socket_timeout") or math.inf
         seconds = max(min(seconds, brokers.QUIET_SECONDS, timeout / 2), 0.001)
-        await self._client.xread({self._stream: after}, 1, math.ceil(1000 * seconds))
+        await self.client.xread({self.stream: after}, 1, math.ceil(1000 * seconds))
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class RedisMember(_Stream):
     """A consumer of a group. A command that takes entries never blocks, so a drain can await it."""
 
-    def __init__(self, consumer: str, claim_after: float | None, *others: Any) -> None:
-        super().__init__(*others)
-        self._consumer = consumer
-        self._claim_after = claim_after
-        self._replayed_to: str | None = "0"  # None once its own pending entries are through
-        self._claimed_to = "0-0"
-        self._next_claim = -math.inf if claim_after else math.inf
-        self._quiet_after: bytes | str | None = None  # the newest id, if there was nothing to take
-        self._in_work: set[str] = set()
-        self._old: set[str] = set()  # in work at the last renewal
-        self._acknowledged: list[str] = []
-        self._skipped = 0
+    consumer: str
+    claim_after: float | None
+    _replayed_to: str | None = "0"  # None once its own pending entries are through
+    _quiet_after: bytes | str | None = None  # the newest id, if there was nothing to take
+    _in_work: set[str] = field(default_factory=set)
+    _old: set[str] = field(default_factory=set)  # in work at the last renewal
+    _acknowledged: list[str] = field(default_factory=list)
+    _claimed_to = "0-0"
+    _skipped = 0
 
     def identity(self) -> Hashable:
-        settings = self._client.get_connection_kwargs()
+        settings = self.client.get_connection_kwargs()
         server = [settings.get(name) for name in ("host", "port", "path", "db")]
-        return "redis", *server[:3], server[3] or 0, self._stream, self._group
+        return "redis", *server[:3], server[3] or 0, self.stream, self.group
 
     async def _open(self) -> None:
         await super()._open()
-        lease = min(self._claim_after or math.inf, _LEASE_SECONDS)
-        self._every(lease / 4, partial(self._if_possible, self._renew_leases))
+        self._next_claim = -math.inf if self.claim_after else math.inf
+        self._every(min(self.claim_after or math.inf, _LEASE_SECONDS) / 4, self._renew_leases)
 
     async def _prepare(self) -> None:
-        await self._find_group()
-        self._check_unread(await self._client.xinfo_stream(self._stream), await self._groups())
+        await self._make_group()
+        self._check_unread(await self.client.xinfo_stream(self.stream), await self._group_info())
 
-    def _check_unread(self, stream: dict[str, Any], groups: list[dict[str, Any]]) -> None:
+    def _check_unread(self, stream: dict[str, Any], group: dict[str, Any]) -> None:
         """Redis passes over trimmed entries without a word. `stream` must be the older answer."""
-        group, removed = self._own_group(groups) or {}, _removed(stream)
-        if removed is None or (read := group.get("entries-read")) is None:
+        if (removed := _removed(stream)) is None or (read := group.get("entries-read")) is None:
             return
-        if _starts_after(stream, group["last-delivered-id"]) and removed - read > self._skipped:
-            lost = removed - read - self._skipped
+        lost = removed - read - self._skipped
+        if _starts_after(stream, group["last-delivered-id"]) and lost > 0:
             self._report_deleted(
                 lost,
-                f"{lost} entries were trimmed from {self._stream!r} before the group "
-                f"{self._group!r} had read them",
+                f"{lost} entries were trimmed from {self.stream!r} before the group "
+                f"{self.group!r} had read them",
             )
             self._skipped += lost
 
-    def _count_lag(self, stream: dict[str, Any], groups: list[Any], taken: int = 0) -> None:
-        lag = (self._own_group(groups) or {}).get("lag")
+    def _count_lag(self, stream: dict[str, Any], group: dict[str, Any], taken: int = 0) -> None:
+        lag = group.get("lag")
         self.lag = None if lag is None else max(0, min(lag, stream["length"]) - taken)
 
     async def _look_at_lag(self) -> None:
-        self._count_lag(await self._client.xinfo_stream(self._stream), await self._groups())
+        self._count_lag(await self.client.xinfo_stream(self.stream), await self._group_info())
 
     async def _renew_leases(self) -> None:
         """Claiming its own entries makes them young again, so that nobody else claims them."""
         held = self._in_work.difference(self._acknowledged)
         ids, self._old = list(self._old & held), held
-        claim = partial(self._client.xclaim, self._stream, self._group, self._consumer, 0)
+        claim = partial(self.client.xclaim, self.stream, self.group, self.consumer, 0)
         for start in range(0, len(ids), _IDS_AT_ONCE):
             await claim(ids[start : start + _IDS_AT_ONCE], justid=True)
 
@@ -319,10 +304,10 @@ class RedisMember(_Stream):
             if deleted := [entry.id for entry in entries if not entry.fields]:
                 self._report_deleted(
                     len(deleted),
-                    f"{len(deleted)} pending entries were deleted from {self._stream!r} "
+                    f"{len(deleted)} pending entries were deleted from {self.stream!r} "
                     f"unfinished, the first of them {deleted[0]}",
                 )
-                await self._client.xack(self._stream, self._group, *deleted)
+                await self.client.xack(self.stream, self.group, *deleted)
                 entries = [entry for entry in entries if entry.fields]
         except exceptions.RedisError:
             self._replayed_to = "0"  # the entries of an answer that was lost are pending
@@ -331,54 +316,52 @@ class RedisMember(_Stream):
         return entries
 
     async def _replay(self) -> list[Any]:
-        after = {self._stream: self._replayed_to}
-        rows = _rows(await self._client.xreadgroup(self._group, self._consumer, after, self._count))
+        after = {self.stream: self._replayed_to}
+        rows = _rows(await self.client.xreadgroup(self.group, self.consumer, after, self.count))
         self._replayed_to = _text(rows[-1][0]) if rows else None
         return rows
 
     async def _claim(self) -> list[Any]:
-        assert self._claim_after is not None
-        idle_ms = math.ceil(1000 * self._claim_after)
-        commands = self._client.pipeline(transaction=False).xautoclaim(
-            self._stream, self._group, self._consumer, idle_ms, self._claimed_to, self._count
+        assert self.claim_after is not None
+        idle_ms = math.ceil(1000 * self.claim_after)
+        commands = self.client.pipeline(transaction=False).xautoclaim(
+            self.stream, self.group, self.consumer, idle_ms, self._claimed_to, self.count
         )
-        (reply,) = await _execute_once(self._client, commands)
+        (reply,) = await _execute_once(self.client, commands)
         self._claimed_to = _text(reply[0])
         if self._claimed_to == "0-0":
-            self._next_claim = monotonic() + self._claim_after / 2
+            self._next_claim = monotonic() + self.claim_after / 2
         deleted = [(key, None) for keys in reply[2:] for key in keys]  # since Redis 7
         return [row for row in reply[1] if row[0] is not None] + deleted
 
     async def _read_new(self) -> list[Any]:
-        commands = self._client.pipeline(transaction=False)
-        commands.xinfo_stream(self._stream).xinfo_groups(self._stream)
-        commands.xreadgroup(self._group, self._consumer, {self._stream: ">"}, self._count)
-        stream, groups, reply = await _execute_once(self._client, commands)
-        self._check_unread(stream, groups)
-        if len(rows := _rows(reply)) < self._count:
+        commands = self.client.pipeline(transaction=False)
+        commands.xinfo_stream(self.stream).xinfo_groups(self.stream)
+        commands.xreadgroup(self.group, self.consumer, {self.stream: ">"}, self.count)
+        stream, groups, reply = await _execute_once(self.client, commands)
+        self._check_unread(stream, group := self._own_group(groups))
+        if len(rows := _rows(reply)) < self.count:
             self._quiet_after = rows[-1][0] if rows else stream["last-generated-id"]
-        self._count_lag(stream, groups, len(rows))
+        self._count_lag(stream, group, len(rows))
         return rows
 
     async def ack(self, elements: list[Entry]) -> None:
         ids = [entry.id for entry in elements]
-        xack = partial(self._client.xack, self._stream, self._group, *ids)
-        await _reconnecting(xack, self._patience)
+        await _reconnecting(self.patience, self.client.xack, self.stream, self.group, *ids)
         self._acknowledged += ids
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class RedisPosition(_Stream):
     """The one reader of a stream, with its position in the checkpoint."""
 
-    def __init__(self, *others: Any) -> None:
-        super().__init__(*others)
-        self._position = "0-0"  # the id of the last entry that it has passed
-        self._passed: int | None = None  # how many entries the stream has had up to there
-        self._unconfirmed: deque[tuple[str, int | None]] = deque()  # those two, after each read
-        self._is_quiet = False
+    _position: str = "0-0"  # the id of the last entry that it has passed
+    _passed: int | None = None  # how many entries the stream has had up to there
+    _unconfirmed: deque[tuple[str, int | None]] = field(default_factory=deque)  # both, by read
+    _is_quiet = False
 
     def _name(self) -> str:
-        return f"the Redis stream {self._stream!r}"
+        return f"the Redis stream {self.stream!r}"
 
     def get_state(self) -> dict[str, Any]:
         return brokers.new_state(self._name(), id=self._position, passed=self._passed)
@@ -388,13 +371,14 @@ class RedisPosition(_Stream):
         self._position, self._passed = state["id"], state["passed"]
 
     async def _prepare(self) -> None:
-        if (await self._find_group())["consumers"]:
+        await self._make_group()
+        if (await self._group_info()).get("consumers"):
             raise AiodataError(
-                f'position="checkpoint" sets the position of its group, but {self._group!r} has '
+                f'position="checkpoint" sets the position of its group, but {self.group!r} has '
                 "consumers of its own. Name another group"
             )
         if self._position != "0-0":
-            self._check_position(await self._client.xinfo_stream(self._stream))
+            self._check_position(await self.client.xinfo_stream(self.stream))
             await self._tell_group(self._position, self._passed)
 
     def _check_position(self, stream: dict[str, Any]) -> None:
@@ -417,20 +401,20 @@ class RedisPosition(_Stream):
             self.lag = max(0, min(stream["entries-added"] - self._passed, stream["length"]))
 
     async def _look_at_lag(self) -> None:
-        self._count_lag(await self._client.xinfo_stream(self._stream))
+        self._count_lag(await self.client.xinfo_stream(self.stream))
 
     async def _fetch(self) -> list[Entry]:
         if self._is_quiet:
             await self._wait_for_news(self._position)
-        commands = self._client.pipeline(transaction=False).xinfo_stream(self._stream)
-        commands.xread({self._stream: self._position}, self._count)
-        stream, reply = await _execute_once(self._client, commands)
+        commands = self.client.pipeline(transaction=False).xinfo_stream(self.stream)
+        commands.xread({self.stream: self._position}, self.count)
+        stream, reply = await _execute_once(self.client, commands)
         asked_after = self._position
         self._check_position(stream)
         if self._position != asked_after:
             return []
         entries = [Entry(_text(key), fields) for key, fields in _rows(reply)]
-        self._is_quiet = len(entries) < self._count
+        self._is_quiet = len(entries) < self.count
         if entries:
             self._position = entries[-1].id
             self._passed = None if self._passed is None else self._passed + len(entries)
@@ -448,29 +432,10 @@ class RedisPosition(_Stream):
         while self._unconfirmed and _order(self._unconfirmed[0][0]) <= finished:
             reached = self._unconfirmed.popleft()
         if reached is not None:
-            await _reconnecting(partial(self._tell_group, *reached), self._patience)
+            await _reconnecting(self.patience, self._tell_group, *reached)
 
     async def _tell_group(self, position: str, passed: int | None) -> None:
-        await self._client.xgroup_setid(self._stream, self._group, position, passed)
-
-
-@dataclass(repr=False)
-class _Writer(BrokerSink):
-    _client: Redis
-    _stream: str
-    _maxlen: int | None
-    _patience: float | None
-    batch_size: int
-
-    async def write(self, elements: list[Any]) -> None:
-        rows = [_fields(*each) for each in self._numbered(elements)]
-        await _reconnecting(partial(self._add, rows), self._patience)
-
-    async def _add(self, rows: list[dict[Any, Any]]) -> None:
-        async with self._client.pipeline(transaction=False) as commands:
-            for fields in rows:
-                commands.xadd(self._stream, fields, maxlen=self._maxlen)
-            await commands.execute()
+        await self.client.xgroup_setid(self.stream, self.group, position, passed)
 
 
 def _fields(number: int, element: Any) -> dict[Any, Any]:

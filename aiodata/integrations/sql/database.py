@@ -11,7 +11,7 @@ from uuid import UUID
 
 import numpy as np
 
-from aiodata.integrations.brokers import checked_name, reconnecting
+from aiodata.integrations.brokers import Retries, checked_name
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
@@ -38,6 +38,21 @@ class Rows:
     def column(self, name: str) -> Iterator[Any]:
         return map(itemgetter(self.names.index(name) if self._are_tuples else name), self._elements)
 
+    def converted(self, convert: Callable[[str, Any], Any]) -> Iterator[list[Any]]:
+        """With `convert(name, value)` in place of each value."""
+        for row in self:
+            cells = []
+            for name, value in zip(self.names, row, strict=True):
+                try:
+                    cells.append(convert(name, plain(value)))
+                except (TypeError, ValueError) as error:
+                    raise Rejected(f"column {name!r}: {error}") from error
+            yield cells
+
+    def on_conflict(self, key: Sequence[str]) -> str:
+        changes = ", ".join(f"{name} = excluded.{name}" for name in map(quoted, self.names))
+        return f" ON CONFLICT ({listed(key)}) DO UPDATE SET {changes}" if key else ""
+
 
 class Database:
     """One connection. In `run`, `$1` stands for the first value, and so on."""
@@ -46,7 +61,7 @@ class Database:
     bytes_type: str
     begin: str
 
-    def __init__(self, url: str, table: str, patience: float | None) -> None:
+    def __init__(self, url: str, table: str, patience: float) -> None:
         self.url, self.name, self.patience = url, table, patience
         self.table = quoted(table)
         self.is_connected = False
@@ -69,21 +84,17 @@ class Database:
         self, connect: Callable[[], Awaitable[None]], step: Callable[[], Awaitable[T]]
     ) -> T:
         """After a fault that may pass, both are called anew."""
-
-        was_lost = False
-
-        async def attempt() -> T:
-            nonlocal was_lost
+        retries = Retries(self.label, self.patience)
+        while True:
             try:
                 if not self.is_connected:
                     await connect()
                 return await step()
             except Exception as error:
-                if was_lost := error is not self.users_error and self.may_pass(error):
-                    await self.close()
-                raise
-
-        return await reconnecting(self.label, attempt, lambda _: was_lost, self.patience)
+                if error is self.users_error or not self.may_pass(error):
+                    raise
+                await self.close()
+                await retries.wait_or_raise(error)
 
     async def columns(self) -> dict[str, str]:
         """With their types. Empty if the table is missing."""
@@ -109,11 +120,10 @@ class Database:
         """Raises `Rejected`. If `careful`, that is certain, and names a lone row's column."""
         raise NotImplementedError
 
-    async def transaction(self) -> Any:
-        """Names the open transaction, if its commit might go unanswered."""
-        return None
+    async def note_transaction(self) -> None:
+        """Before a commit that might go unanswered, so that `was_committed` can ask after it."""
 
-    async def was_committed(self, transaction: Any) -> bool:
+    async def was_committed(self) -> bool:
         return False
 
     # For the reader.
@@ -136,13 +146,6 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(map(quoted, names))
 
 
-def on_conflict(names: Sequence[str], key: Sequence[str]) -> str:
-    if not key:
-        return ""
-    changes = ", ".join(f"{name} = excluded.{name}" for name in map(quoted, names))
-    return f" ON CONFLICT ({listed(key)}) DO UPDATE SET {changes}"
-
-
 def plain(value: Any) -> Any:
     """NumPy's values and enums as Python's own."""
     if isinstance(value, np.datetime64 | np.timedelta64):
@@ -161,13 +164,3 @@ def as_json(value: Any) -> str:
         return simpler
 
     return json.dumps(value, default=other, ensure_ascii=False)
-
-
-def converted(names: Sequence[str], row: Row, convert: Callable[[str, Any], Any]) -> Row:
-    cells = []
-    for name, value in zip(names, row, strict=True):
-        try:
-            cells.append(convert(name, plain(value)))
-        except (TypeError, ValueError) as error:
-            raise Rejected(f"column {name!r}: {error}") from error
-    return tuple(cells)

@@ -20,9 +20,7 @@ from aiodata.integrations.sql.database import (
     Row,
     Rows,
     as_json,
-    converted,
     listed,
-    on_conflict,
     plain,
     quoted,
 )
@@ -61,7 +59,7 @@ class Postgres(Database):
     bytes_type = "bytea"
     begin = "BEGIN; SET CONSTRAINTS ALL IMMEDIATE"
 
-    def __init__(self, url: str, table: str, patience: float | None) -> None:
+    def __init__(self, url: str, table: str, patience: float) -> None:
         super().__init__(url, table, patience)
         self._driver = import_extra("asyncpg", "PostgreSQL")
         self._connection: Any = None
@@ -87,13 +85,10 @@ class Postgres(Database):
             )
         self.is_connected = True
         # The server may not have noticed that the last connection is gone, and keep its locks.
-        activity = "FROM pg_stat_activity WHERE pid = $1"
-        await self.run(
-            f"SELECT pg_terminate_backend(pid) {activity} AND backend_start = $2", *self._session
-        )
-        [self._session] = await self.run(
-            "SELECT pid, backend_start FROM pg_stat_activity WHERE pid = pg_backend_pid()"
-        )
+        sessions = "FROM pg_stat_activity WHERE pid"
+        sql = f"SELECT pg_terminate_backend(pid) {sessions} = $1 AND backend_start = $2"
+        await self.run(sql, *self._session)
+        [self._session] = await self.run(f"SELECT pid, backend_start {sessions} = pg_backend_pid()")
         schema, _, name = self.name.partition(".")
         if name and await self.run("SELECT 1 FROM pg_namespace WHERE nspname = $1", schema):
             self.table, self._place = f"{quoted(schema)}.{quoted(name)}", (schema, name)
@@ -166,13 +161,12 @@ class Postgres(Database):
         return found.pop() if len(found) == 1 else "text"
 
     async def insert(self, rows: Rows, key: Sequence[str], *, careful: bool) -> None:
-        names = rows.names
         try:
             if not key:
                 await self._copy(self._place, rows, careful)
                 return
             # One statement may not change a row twice, so only the last of each key goes on.
-            columns, order = listed(names), quoted(f"aiodata {os.urandom(4).hex()}")
+            columns, order = listed(rows.names), quoted(f"aiodata {os.urandom(4).hex()}")
             await self.run(
                 f"CREATE TEMP TABLE aiodata_rows AS SELECT {columns} FROM {self.table} LIMIT 0;"
                 f"ALTER TABLE pg_temp.aiodata_rows ADD {order} serial"
@@ -181,30 +175,25 @@ class Postgres(Database):
             await self.run(
                 f"INSERT INTO {self.table} ({columns}) SELECT DISTINCT ON ({listed(key)}) "
                 f"{columns} FROM pg_temp.aiodata_rows ORDER BY {listed(key)}, {order} DESC"
-                f"{on_conflict(names, key)}; DROP TABLE pg_temp.aiodata_rows"
+                f"{rows.on_conflict(key)}; DROP TABLE pg_temp.aiodata_rows"
             )
         except self._driver.PostgresError as error:
             if not error.sqlstate.startswith(_REJECTING):
                 raise
             checked = self._constraints.get(error.constraint_name)
-            parts = (
-                error.message,
-                f"columns {checked}" if checked else "",
-                error.detail,
-                error.context,
-            )
+            named = f"columns {checked}" if checked else ""
+            parts = error.message, named, error.detail, error.context
             raise Rejected("; ".join(filter(None, parts))) from error
 
     async def _copy(self, table: tuple[str | None, str], rows: Rows, careful: bool) -> None:
-        names = rows.names
-        where = {"schema_name": table[0], "table_name": table[1], "columns": list(names)}
+        where = {"schema_name": table[0], "table_name": table[1], "columns": list(rows.names)}
         if not careful and self._can_be_binary(rows):
             try:
                 await self._connection.copy_records_to_table(records=iter(rows), **where)
             except (TypeError, ValueError, OverflowError, AttributeError) as error:
                 raise Rejected(str(error)) from error  # as text, the server may still take it
             return
-        lines = ("\t".join(converted(names, row, self._as_cell)) + "\n" for row in rows)
+        lines = ("\t".join(cells) + "\n" for cells in rows.converted(self._as_cell))
         text = await in_thread("".join, lines)
         await self._connection.copy_to_table(source=memoryview(text.encode()), **where)
 
@@ -228,12 +217,12 @@ class Postgres(Database):
         text.encode()  # raises for half of a surrogate pair
         return text.translate(_ESCAPES)
 
-    async def transaction(self) -> Any:
-        return (await self.run("SELECT txid_current()"))[0][0]
+    async def note_transaction(self) -> None:
+        [(self._transaction,)] = await self.run("SELECT txid_current()")
 
-    async def was_committed(self, transaction: Any) -> bool:
+    async def was_committed(self) -> bool:
         sql = "SELECT CASE WHEN $1 <= txid_current() THEN txid_status($1) END"
-        while (status := (await self.run(sql, transaction))[0][0]) == "in progress":  # noqa: ASYNC110
+        while (status := (await self.run(sql, self._transaction))[0][0]) == "in progress":  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         return bool(status == "committed")
 

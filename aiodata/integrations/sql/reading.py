@@ -10,7 +10,7 @@ import anyio
 
 from aiodata import Dataset, Source, arguments
 from aiodata.codec import values
-from aiodata.integrations.brokers import check_state, checked_name, new_state
+from aiodata.integrations.brokers import check_state, checked_name, checked_patience, new_state
 from aiodata.integrations.sql.database import Database, Row, listed, quoted
 from aiodata.integrations.sql.postgres import Postgres
 from aiodata.integrations.sql.sqlite import Sqlite
@@ -21,13 +21,11 @@ _REST_PER_POLL = 10
 
 
 def database(url: Any, table: str, reconnect_for: float | None) -> Callable[[], Database]:
-    """Checks the arguments, and gives a function that makes a connection."""
+    """Gives a function that makes a connection."""
     kinds = {"sqlite": Sqlite, "postgresql": Postgres, "postgres": Postgres}
     if (kind := kinds.get(checked_name("url", url).partition("://")[0])) is None:
         raise ValueError("url must start with postgresql:// or sqlite:///")
-    patience = arguments.optional_seconds("reconnect_for", reconnect_for, allow_zero=True)
-    (make := partial(kind, url, checked_name("table", table), patience))()
-    return make
+    return partial(kind, url, checked_name("table", table), checked_patience(reconnect_for))
 
 
 def read_table(
@@ -144,9 +142,8 @@ class TableRows(Source[dict[str, Any]]):
                 raise ValueError(
                     f"{self._name()} has a NULL, and that row has no place in its order"
                 )
-            if not (
-                top := await db.run(f"SELECT {cursor} FROM {db.table} ORDER BY 1 DESC LIMIT 1")
-            ):
+            top = await db.run(f"SELECT {cursor} FROM {db.table} ORDER BY 1 DESC LIMIT 1")
+            if not top:
                 return []
             await db.wait_for_writers(self._cursor)
             self._ceiling, self._last = top[0][0], ()

@@ -11,17 +11,7 @@ from typing import Any
 from uuid import UUID
 
 from aiodata.errors import not_found
-from aiodata.integrations.sql.database import (
-    Database,
-    Rejected,
-    Row,
-    Rows,
-    as_json,
-    converted,
-    listed,
-    on_conflict,
-    quoted,
-)
+from aiodata.integrations.sql.database import Database, Rejected, Row, Rows, as_json, listed, quoted
 from aiodata.storage.calls import DaemonThread
 
 _NATIVE = frozenset({type(None), bool, int, float, str, bytes})
@@ -34,7 +24,7 @@ class Sqlite(Database):
     bytes_type = "BLOB"
     begin = "BEGIN IMMEDIATE"
 
-    def __init__(self, url: str, table: str, patience: float | None) -> None:
+    def __init__(self, url: str, table: str, patience: float) -> None:
         super().__init__(url, table, patience)
         self._path = url.removeprefix("sqlite:///")
         if self._path in (url, "", ":memory:"):
@@ -45,9 +35,8 @@ class Sqlite(Database):
     async def connect(self, *, writes: bool) -> None:
         def connect() -> None:
             is_new = not os.path.exists(self._path)
-            if not os.path.exists(
-                needed := os.path.dirname(self._path) or "." if writes else self._path
-            ):
+            needed = (os.path.dirname(self._path) or ".") if writes else self._path
+            if not os.path.exists(needed):
                 raise not_found(needed, "No such file or folder")
             self._connections.append(sqlite3.connect(self._path, timeout=1.0, isolation_level=None))
             if is_new:  # so that readers and the writer never wait for each other
@@ -75,8 +64,7 @@ class Sqlite(Database):
         return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
 
     async def columns(self) -> dict[str, str]:
-        found = await self.run("SELECT name, type FROM pragma_table_xinfo($1)", self.name)
-        return dict(found)
+        return dict(await self.run("SELECT name, type FROM pragma_table_xinfo($1)", self.name))
 
     def has(self, columns: Iterable[str], name: str) -> bool:
         return name.encode().lower() in [each.encode().lower() for each in columns]
@@ -84,16 +72,15 @@ class Sqlite(Database):
     async def lock(self, name: str) -> bool:
         def lock() -> bool:
             path = f"{os.path.realpath(self._path)}-aiodata-{zlib.crc32(name.encode()):08x}.lock"
-            self._connections.append(
-                holder := sqlite3.connect(path, timeout=0, isolation_level=None)
-            )
+            holder = sqlite3.connect(path, timeout=0, isolation_level=None)
             try:
                 holder.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
             except sqlite3.OperationalError as error:
-                self._connections.pop().close()
+                holder.close()
                 if not self.may_pass(error):
                     raise
                 return False
+            self._connections.append(holder)
             return True
 
         return await self._thread.call(lock)
@@ -103,15 +90,13 @@ class Sqlite(Database):
         return _TYPES.get(frozenset(int if type(x) is bool else type(x) for x in values), "")
 
     async def insert(self, rows: Rows, key: Sequence[str], *, careful: bool) -> None:
-        names = rows.names
-        marks = ", ".join("?" * len(names))
-        sql = f"INSERT INTO {self.table} ({listed(names)}) VALUES ({marks})"
+        marks = ", ".join("?" * len(rows.names))
+        sql = f"INSERT INTO {self.table} ({listed(rows.names)}) VALUES ({marks})"
 
         def insert() -> None:
-            given: Iterable[Row] = rows
-            if careful or not _NATIVE.issuperset(map(type, chain.from_iterable(rows))):
-                given = (converted(names, row, _storable) for row in rows)
-            self._connections[0].executemany(sql + on_conflict(names, key), given)
+            as_they_are = not careful and _NATIVE.issuperset(map(type, chain.from_iterable(rows)))
+            given = rows if as_they_are else rows.converted(_storable)
+            self._connections[0].executemany(sql + rows.on_conflict(key), given)
 
         try:
             await self._thread.call(insert)
@@ -122,9 +107,8 @@ class Sqlite(Database):
             raise Rejected(f"{column}{error}") from error
 
     async def row_ids(self) -> list[str]:
-        if await self.run(
-            "SELECT 1 FROM sqlite_master WHERE type = 'view' AND name = $1", self.name
-        ):
+        sql = "SELECT 1 FROM sqlite_master WHERE type = 'view' AND name = $1"
+        if await self.run(sql, self.name):
             return []
         sql = "SELECT name FROM pragma_table_xinfo($1) WHERE pk ORDER BY pk"
         return [quoted(name) for (name,) in await self.run(sql, self.name)] or ["_rowid_"]

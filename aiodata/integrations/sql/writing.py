@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from itertools import groupby
 from typing import Any
@@ -89,8 +89,7 @@ class _StoredJob:
         self._db, self._share = db, share or (1, 0)
         self._own = job, db.name, ",".join(map(str, self._share))
         self._head: bytes | None = None
-        self._digests: list[str] = []
-        self.has_rows = False
+        self._digests: list[str] = []  # of the pieces, in order
 
     async def lock(self) -> None:
         for _ in range(_LOCK_TRIES):
@@ -102,7 +101,7 @@ class _StoredJob:
     def _another_run(self) -> AiodataError:
         return AiodataError(f"another run of the job {self._own[0]!r} writes to {self._db.name!r}")
 
-    async def load(self) -> bytes | None:
+    async def load(self, *, has_table: bool) -> bytes | None:
         db, names = self._db, "job, target, worker, piece"
         texts = ", ".join(f"{name} text" for name in names.split(", "))
         await db.create("aiodata_jobs", f"{texts}, data {db.bytes_type}, PRIMARY KEY ({names})")
@@ -118,29 +117,27 @@ class _StoredJob:
             head = values.decode(pieces[""])
             if head["version"] > _JOBS_VERSION:
                 raise CheckpointError(f"the job {self._own[0]!r} needs a newer aiodata: upgrade it")
-            self._head, self._digests, self.has_rows = pieces[""], head["pieces"], head["has_rows"]
+            if head["has_rows"] and not has_table:
+                raise CheckpointError(
+                    f"the table {db.name!r} is gone, and with it this job's rows. To start "
+                    f"again, {_Table.start_again}"
+                )
+            self._head, self._digests = pieces[""], head["pieces"]
             return b"".join([pieces[digest] for digest in self._digests])
         except (KeyError, ValueError) as error:
             raise CheckpointError(f"aiodata_jobs has lost a row of {self._own[0]!r}") from error
 
-    async def prepare(self, state: bytes) -> None:
-        self._new = await in_thread(_pieces, state) if len(state) >> 20 else _pieces(state)
-        digests = [digest for digest, _ in self._new]
-        head = {"version": _JOBS_VERSION, "pieces": digests, "has_rows": self.has_rows}
+    async def store(self, state: bytes, *, has_rows: bool) -> None:
+        pieces = await in_thread(_pieces, state) if len(state) >> 20 else _pieces(state)
+        self._new_digests = [digest for digest, _ in pieces]
+        head = {"version": _JOBS_VERSION, "pieces": self._new_digests, "has_rows": has_rows}
         self._new_head = values.encode(head)
-
-    async def store(self) -> None:
-        db, own, old, new = self._db, self._own, set(self._digests), dict(self._new)
+        db, own, old, new = self._db, self._own, set(self._digests), dict(pieces)
         insert = "INSERT INTO aiodata_jobs VALUES ($1, $2, $3, $4, $5)"
+        update = f"UPDATE aiodata_jobs SET data = $5 WHERE {self._OWN} AND piece = '' AND data = $4"
         # A run that has lost its lock must not commit after the one that has taken over.
-        if self._head is None:
-            sql, given = f"{insert} ON CONFLICT DO NOTHING", ("", self._new_head)
-        else:
-            sql = (
-                f"UPDATE aiodata_jobs SET data = $5 WHERE {self._OWN} AND piece = '' AND data = $4"
-            )
-            given = self._head, self._new_head  # type: ignore[assignment]
-        if not await db.run(f"{sql} RETURNING 1", *own, *given):
+        sql = update if self._head else f"{insert} ON CONFLICT DO NOTHING"
+        if not await db.run(f"{sql} RETURNING 1", *own, self._head or "", self._new_head):
             raise self._another_run()
         for digest in old - new.keys():
             await db.run(f"DELETE FROM aiodata_jobs WHERE {self._OWN} AND piece = $4", *own, digest)
@@ -152,7 +149,7 @@ class _StoredJob:
         return bool(await self._db.run(sql, *self._own, self._new_head))
 
     def committed(self) -> None:
-        self._head, self._digests, self._new = self._new_head, [d for d, _ in self._new], []
+        self._head, self._digests = self._new_head, self._new_digests
 
 
 def _pieces(state: bytes) -> list[tuple[str, memoryview]]:
@@ -169,12 +166,13 @@ def _pieces(state: bytes) -> list[tuple[str, memoryview]]:
 class _Table(Sink[Any]):
     """It keeps what is not committed, to send it again in a new transaction."""
 
+    start_again = "give job= another name"
+
     def __init__(
         self, db: Database, key: Sequence[str], job: _StoredJob | None, on_error: Function | None
     ) -> None:
         self._db, self._key, self._job, self._on_error = db, key, job, on_error
         self.keeps_state = job is not None
-        self.start_again = "give job= another name"
         self.rejected = 0
         self._columns: dict[str, str] = {}
         self._batches: list[list[Any]] = []
@@ -192,14 +190,10 @@ class _Table(Sink[Any]):
         self._columns = await self._db.columns()
 
     async def open(self) -> bytes | None:
-        job = self._job
-        state = await self._db.retrying(self._connect, job.load if job else _nothing)
-        if job and job.has_rows and not self._columns:
-            raise CheckpointError(
-                f"the table {self._db.name!r} is gone, and with it this job's rows. To start "
-                f"again, {self.start_again}"
-            )
-        return state
+        async def load() -> bytes | None:
+            return await self._job.load(has_table=bool(self._columns)) if self._job else None
+
+        return await self._db.retrying(self._connect, load)
 
     async def write(self, elements: list[Any]) -> None:
         self._unsent += elements
@@ -224,22 +218,19 @@ class _Table(Sink[Any]):
 
     async def commit(self, state: bytes | None) -> None:
         db, job = self._db, self._job
-        unanswered: Callable[[], Awaitable[bool]] | None = None
+        is_unanswered = False
 
         async def commit() -> None:
-            nonlocal unanswered
-            if unanswered is not None and await unanswered():
+            nonlocal is_unanswered
+            if is_unanswered and await (job or db).was_committed():
                 return
-            unanswered = None
+            is_unanswered = False
             await self._send()
             if job is not None and state is not None:
-                job.has_rows = bool(self._columns)
-                await job.prepare(state)
-                await job.store()
-                unanswered = job.was_committed
+                await job.store(state, has_rows=bool(self._columns))
             else:
-                transaction = await db.transaction()
-                unanswered = lambda: db.was_committed(transaction)  # noqa: E731
+                await db.note_transaction()
+            is_unanswered = True
             await db.run("COMMIT")
 
         await self._finish_sending()
@@ -324,9 +315,8 @@ class _Table(Sink[Any]):
             add_note(refusal, "to set such rows aside, give write_table an on_error=")
             raise refusal
         try:
-            if is_awaitable(
-                result := self._on_error.given(Failure("write_table", part[0], refusal))
-            ):
+            result = self._on_error.given(Failure("write_table", part[0], refusal))
+            if is_awaitable(result):
                 await result
         except Exception as error:
             db.users_error = error
@@ -334,10 +324,6 @@ class _Table(Sink[Any]):
         logger.warning("write_table: skipped a row after %r", refusal)
         del batch[max(at for at, each in enumerate(batch) if each is part[0])]
         self.rejected += 1
-
-
-async def _nothing() -> None:
-    pass
 
 
 def _fields(element: Any) -> Mapping[str, Any]:
