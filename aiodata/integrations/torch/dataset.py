@@ -5,8 +5,9 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from aiodata import arguments as check
@@ -20,9 +21,10 @@ from aiodata.integrations.torch.callers import (
     lightning_trainer,
     loader_iterator,
 )
-from aiodata.integrations.torch.passes import Passes, State, checked, dataset_state, joined
 from aiodata.integrations.torch.ranks import other_number_of_workers
 from aiodata.log import advise, user_line
+from aiodata.migrations.checkpoints import torch_state_from_version_1
+from aiodata.migrations.torch_states import version_1_share
 from aiodata.plan.node import INFINITE, UNKNOWN, Trait
 from aiodata.plan.sharding.launcher import (
     ALONE,
@@ -34,7 +36,10 @@ from aiodata.plan.sharding.launcher import (
 from aiodata.plan.tree import find
 
 T_co = TypeVar("T_co", covariant=True)
+State = dict[str, Any]
 
+_VERSION = 2
+_KEYS = ["version", "epoch", "checkpoint", "by_rank"]
 _all_datasets: "weakref.WeakSet[TorchDataset[Any]]" = weakref.WeakSet()
 
 
@@ -47,6 +52,64 @@ class _Setting:
     ranks: Share
 
 
+class _Count(NamedTuple):
+    next_epoch: int = 0
+    unfinished: bool = False  # the last pass was counted, and has not reached its end
+    hands_over: bool = False  # the next pass goes on from the states of all old ranks
+    in_workers: bool = False  # where the last pass ran
+
+
+class _Passes:
+    """Counts passes in memory that a rank shares with its DataLoader workers.
+
+    Workers begin their passes at different moments. So each counts on by itself, from where the
+    rank was before the first of them started, and only that first one reports back.
+    """
+
+    def __init__(self) -> None:
+        self._move([*_Count(), -1])
+        self._worker_count = _Count()
+
+    @property
+    def chosen_epoch(self) -> int | None:
+        """That of set_epoch. Persistent workers read it here."""
+        return epoch if (epoch := int(self._cells[-1])) >= 0 else None
+
+    def choose_epoch(self, epoch: int) -> None:
+        self.claim()
+        self._cells[-1] = epoch
+
+    @property
+    def count(self) -> _Count:
+        return self._worker_count if get_worker_info() else _Count(*self._cells[:-1].tolist())
+
+    def update(self, **fields: Any) -> None:
+        self.claim()
+        self._worker_count = count = self.count._replace(**fields)
+        if (info := get_worker_info()) is None or info.id == 0:
+            self._cells[:-1] = torch.tensor(count, device="cpu")
+
+    def finish(self, epoch: int) -> None:
+        # A worker of an abandoned pass may still reach its end after the next one has begun.
+        self._worker_count = self._worker_count._replace(unfinished=False)
+        if self._cells[0] == epoch + 1 == self.count.next_epoch:
+            self.update(unfinished=False)
+
+    def before_workers_start(self) -> None:
+        self._worker_count = self.count
+
+    def claim(self) -> None:
+        """A copy in any process but a worker, such as a rank, moves to memory of its own."""
+        is_own = self._owner == os.getpid() and self._cells.is_shared()
+        if not is_own and get_worker_info() is None:
+            self._move(self._cells.tolist())
+
+    def _move(self, values: list[int]) -> None:
+        cells: Any = torch.tensor(values, device="cpu")
+        self._cells: Any = cells.share_memory_()
+        self._owner = os.getpid()
+
+
 class _Pass(Generic[T_co]):
     """Only the consumer keeps an unfinished pass alive, so that `break` closes it."""
 
@@ -56,7 +119,7 @@ class _Pass(Generic[T_co]):
         self._finished: SyncDatasetIterator[T_co] | None = None
 
     def elements(
-        self, iterator: SyncDatasetIterator[T_co], passes: Passes, callers: Callers, skip: int
+        self, iterator: SyncDatasetIterator[T_co], passes: _Passes, callers: Callers, skip: int
     ) -> Iterator[T_co]:
         with iterator:
             if callers.steps(sum(1 for _ in islice(iterator, skip * callers.batch_size))) < skip:
@@ -118,7 +181,7 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
         self._loaded_by = 0
         self._handover: State | None = None  # the states of all old ranks
         self._pass: _Pass[T_co] | None = None
-        self._passes = Passes()
+        self._passes = _Passes()
         self._cardinality = self._whole_cardinality()
         # Programs ask hasattr or Sized before they call len, so only some instances may have one.
         if type(self) is TorchDataset and self._cardinality >= 0:
@@ -138,7 +201,7 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
     def _share(self, setting: _Setting, workers: Share, *, by_rank: bool = True) -> Dataset[T_co]:
         plan, ranks, origin = setting.ds._node, setting.ranks, self._origin
         if not by_rank:
-            return Dataset(plans.version_1_plan(plan, ranks, workers, origin))
+            return Dataset(plans.auto_sharded(plan, version_1_share(ranks, workers), origin))
         return Dataset(plans.worker_plan(plans.rank_plan(plan, ranks, origin), workers, origin))
 
     def _setting(self, callers: Callers) -> _Setting:
@@ -251,7 +314,7 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
     def _fresh_state(self, setting: _Setting) -> State:
         for epoch in (self._passes.chosen_epoch, setting.callers.epoch):
             if epoch is not None:
-                return dataset_state(epoch)
+                return _dataset_state(epoch)
         if self._passes.count.unfinished and setting.ranks != ALONE:
             # A Dataset refuses such a second opening, where the epoch decides what a shard gets.
             share = self._share(setting, ALONE)
@@ -264,7 +327,7 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
                     "each rank's share. If another rank has made more or fewer passes, they now "
                     "draw differently. Call set_epoch before each epoch, on all ranks"
                 ) from None
-        return dataset_state(self._passes.count.next_epoch)
+        return _dataset_state(self._passes.count.next_epoch)
 
     def _advise_on_speed(self, setting: _Setting, own: Dataset[T_co], workers: int) -> None:
         if setting.ranks[0] * workers > 1:
@@ -286,7 +349,7 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
             return dict(saved)
         if self._pass is None:
             chosen = self._passes.chosen_epoch
-            return dataset_state(self._passes.count.next_epoch if chosen is None else chosen)
+            return _dataset_state(self._passes.count.next_epoch if chosen is None else chosen)
         if (iterator := self._pass.iterator()) is None:
             raise CheckpointError(
                 "the last pass was left unfinished, and its state is gone. "
@@ -302,9 +365,9 @@ class TorchDataset(IterableDataset[T_co]):  # type: ignore[misc, unused-ignore]
         `virtual_shards`, any number of ranks and DataLoader workers can go on from that.
         """
         if isinstance(state_dict, list | tuple):
-            self._handover, self._loaded = joined(state_dict), None
+            self._handover, self._loaded = _joined(state_dict), None
         else:
-            self._handover, self._loaded, self._loaded_by = None, checked(state_dict), os.getpid()
+            self._handover, self._loaded, self._loaded_by = None, _checked(state_dict), os.getpid()
         in_workers = get_worker_info() is not None
         self._passes.update(hands_over=self._handover is not None, in_workers=in_workers)
 
@@ -334,6 +397,43 @@ class _SizedTorchDataset(TorchDataset[T_co]):
 
     def __bool__(self) -> bool:
         return True
+
+
+def _dataset_state(epoch: int, checkpoint: Any = None, *, by_rank: bool = True) -> State:
+    """`by_rank` is False for the rest of a pass that was saved in version 1."""
+    return {"version": _VERSION, "epoch": epoch, "checkpoint": checkpoint, "by_rank": by_rank}
+
+
+def _checked(state: object) -> State:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state_dict must be a dict, got {type(state).__name__}")
+    if state.get("version") == 1:
+        state = torch_state_from_version_1(state)
+    if (version := state.get("version", _VERSION)) != _VERSION:
+        raise CheckpointError(
+            f"the state has version {version!r}, and this aiodata reads up to {_VERSION}"
+        )
+    if state.keys() != set(_KEYS):
+        raise CheckpointError(f"a TorchDataset's state has the keys {_KEYS}, got {list(state)}")
+    return dict(state)
+
+
+def _joined(ranks: Sequence[object]) -> State:
+    """One state from those of all old ranks: their datasets', or their StatefulDataLoaders'."""
+    states = [state for rank in ranks for state in list(_inside(rank)) or [_checked(rank)]]
+    if not states:
+        raise CheckpointError("the list is empty; it needs the state of every old rank")
+    given = [state["checkpoint"] for state in states]
+    if all(each == given[0] for each in given) and not isinstance(given[0], bytes):
+        return states[0]  # none has begun since the start, or since the last such list
+    epoch = min(state["epoch"] for state in states)
+    return _dataset_state(epoch, given, by_rank=all(state["by_rank"] for state in states))
+
+
+def _inside(state: object) -> Iterator[State]:
+    """A StatefulDataLoader's state has one of ours for each of its workers."""
+    for name, part in state.items() if isinstance(state, Mapping) else ():
+        yield from [_checked(part)] if name == "dataset_state" and part else _inside(part)
 
 
 def _raising(error: Exception) -> Iterator[Any]:

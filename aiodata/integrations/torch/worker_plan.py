@@ -5,9 +5,10 @@ not depend on how many workers this rank, or any other, has.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from aiodata.errors import AiodataError, ShardingError
-from aiodata.integrations.torch.device import ToDevice
+from aiodata.integrations.torch.tensors import ToDevice
 from aiodata.log import advise
 from aiodata.options import AutoShardPolicy
 from aiodata.plan.node import INFINITE, Node, Trait
@@ -34,10 +35,16 @@ def requested_ranks(plan: Node) -> tuple[Share | None, Share]:
     return (share, ALONE) if was_given else (None, share)
 
 
-def rank_plan(plan: Node, ranks: Share, origin: str) -> Node:
-    if not requests(plan) and not _own_shards(plan, ranks):
+def auto_sharded(plan: Node, share: Share, origin: str) -> Node:
+    """With that share at the plan's own auto_shard, or at a new one at its end."""
+    if not requests(plan):
         plan = AutoShard(inputs=(plan,), workers=1, index=0, origin=origin)
-    plan = with_requests(plan, lambda node: node.changed(workers=ranks[0], index=ranks[1]))
+    return with_requests(plan, lambda node: node.changed(workers=share[0], index=share[1]))
+
+
+def rank_plan(plan: Node, ranks: Share, origin: str) -> Node:
+    if requests(plan) or not _own_shards(plan, ranks):
+        plan = auto_sharded(plan, ranks, origin)
     if ranks != ALONE:
         _check_branches(plan, requests(plan) or _own_shards(plan, ranks))
     return plan
@@ -104,37 +111,14 @@ def worker_plan(plan: Node, workers: Share, origin: str) -> Node:
             )
         return Shard(inputs=(node,), count=count, index=index, name=_AMONG_WORKERS, origin=origin)
 
-    widened = with_requests(plan, lambda node: _widened(node, workers))
-    if options_of(plan).distribute.auto_shard_policy is AutoShardPolicy.OFF:
-        return widened
-    if all(node.workers == 1 for node in requests(plan)):
-        return _divided(plan, workers, lambda node: _widened(node, workers), by_element)
-    placed = place(plan)
-    if placed.placement["policies"] != place(widened).placement["policies"]:
-        # There are files for all ranks, but not for all their workers.
-        return _divided(plan, workers, by_element, by_element)
-    runs = _kinds_of_shard(placed.plan) == {BlockShard}  # a rank's blocks are one run
-    return _divided(plan, workers, lambda node: _widened(node, workers, runs=runs), by_element)
+    def widened(node: AutoShard, *, runs: bool = False) -> Node:
+        # Workers take turns, so each turn must cover the same virtual shards on any ranks.
+        adjacent = runs or node.virtual_shards
+        own = node.index * count + index if adjacent else index * node.workers + node.index
+        return node.changed(workers=node.workers * count, index=own)
 
-
-def _widened(node: AutoShard, workers: Share, *, runs: bool = False) -> AutoShard:
-    count, index = workers
-    # A loader's workers take turns, so each turn must cover the same virtual shards on any ranks.
-    adjacent = runs or node.virtual_shards
-    index = node.index * count + index if adjacent else index * node.workers + node.index
-    return node.changed(workers=node.workers * count, index=index)
-
-
-def _divided(
-    plan: Node,
-    workers: Share,
-    at_request: Callable[[AutoShard], Node],
-    by_element: Callable[[Node], Node],
-) -> Node:
-    """Divides at the rank's shard, or after the last stage that needs the rank's whole share."""
-    count, index = workers
-
-    def divide(node: Node) -> Node:
+    def divided(node: Node, at_request: Callable[[AutoShard], Node]) -> Node:
+        """At the rank's shard, or after the last stage that needs the rank's whole share."""
         if isinstance(node, AutoShard):
             return at_request(node)
         if _share_of(node):
@@ -148,9 +132,17 @@ def _divided(
             node = node if whole < 0 else node.changed(count=len(range(index, whole, count)))
         elif node.has(Trait.POSITIONAL):
             return by_element(node)
-        return node.over(*map(divide, node.inputs))
+        return node.over(*(divided(each, at_request) for each in node.inputs))
 
-    return divide(plan)
+    if options_of(plan).distribute.auto_shard_policy is AutoShardPolicy.OFF:
+        return with_requests(plan, widened)
+    if all(node.workers == 1 for node in requests(plan)):
+        return divided(plan, widened)
+    placed = place(plan)
+    if placed.placement["policies"] != place(with_requests(plan, widened)).placement["policies"]:
+        return divided(plan, by_element)  # there are files for all ranks, but not for their workers
+    runs = _kinds_of_shard(placed.plan) == {BlockShard}  # a rank's blocks are one run
+    return divided(plan, partial(widened, runs=runs))
 
 
 def _is_endless(plan: Node) -> bool:
@@ -169,15 +161,6 @@ def needs_equal_workers(plan: Node) -> str | None:
             return f"{'virtual_shards' if node.virtual_shards else 'even'}= in {node.place}"
     mixed = len(_kinds_of_shard(place(plan).plan)) > 1
     return "sharding some sources by block and others not" if mixed else None
-
-
-def version_1_plan(plan: Node, ranks: Share, workers: Share, origin: str) -> Node:
-    """In a state of version 1, one auto_shard divides the data among the workers of all ranks."""
-    if not requests(plan):
-        plan = AutoShard(inputs=(plan,), workers=1, index=0, origin=origin)
-    return with_requests(
-        plan, lambda node: _widened(node.changed(workers=ranks[0], index=ranks[1]), workers)
-    )
 
 
 def varying_order(plan: Node) -> str | None:
