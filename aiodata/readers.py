@@ -233,7 +233,7 @@ def read_arrow(
     ...     list(aiodata.read_arrow(folder, values="numpy"))
     [{'x': np.int8(1)}]
     """
-    from aiodata.formats.arrow.reader import Arrow
+    from aiodata.formats.tables.readers import Arrow
 
     table = Arrow(arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null))
     return _read(

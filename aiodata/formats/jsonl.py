@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import dataclasses
 import datetime
 import decimal
 import io
@@ -11,8 +10,8 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, is_dataclass
 from typing import Any, ClassVar
 
 import msgspec
@@ -20,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiodata import arguments
-from aiodata.formats.base.encoder import RecordEncoder
+from aiodata.formats.base.encoder import RecordEncoder, as_row
 from aiodata.formats.base.format import (
     BLOCK_BYTES,
     DESCRIPTIONS,
@@ -33,9 +32,8 @@ from aiodata.formats.base.format import (
     brief,
     too_large,
 )
-from aiodata.formats.base.line_ranges import LineFormat
 from aiodata.formats.base.rows import Partitions, RowFormat
-from aiodata.formats.base.text import LINE_END, Overflow, Text, check_encoding
+from aiodata.formats.base.text import LINE_END, LineFormat, Overflow, Text, check_encoding
 
 MAX_DEPTH = 256
 
@@ -44,13 +42,18 @@ MAX_DEPTH = 256
 _RUN_LINES = 250
 _FIRST_RUN_BYTES = 16 << 10
 _LONGEST_RUN_BYTES = 256 << 10
-_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_IN_STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+'
+_STRING = re.compile(_IN_STRING + b'"?', re.DOTALL)
+# Each skips to the next byte that matters, or to the quote of a string that is not yet whole.
+_SKIP_AT_TOP = re.compile(rb'(?:[^"\[\]{},]++|%s")*+' % _IN_STRING, re.DOTALL)
+_SKIP_NESTED = re.compile(rb'(?:[^"\[\]{}]++|%s")*+' % _IN_STRING, re.DOTALL)
+_SPACE = re.compile(rb"\s*+")
+_BEFORE, _OPENED, _INSIDE, _AFTER = range(4)  # where in an array a position is
 _TABLE = re.compile(rb"\[\s*\{")
 _OPEN_OBJECT = re.compile(rb"\s*\{[^\r\n]*(?<![}\s])[ \t]*[\r\n]+")
 _MEMBER = re.compile(rb'\s*"[^"\r\n]*"\s*:|[ \t]+["{]')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _decoder = msgspec.json.Decoder()
-_decode = _decoder.decode
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,11 @@ class Jsonl(LineFormat, RowFormat):
         check_encoding(self.encoding)
         arguments.optional_flag("json_array", self.json_array)
 
-    def line_end(self, content: Content) -> re.Pattern[bytes] | None:
-        return None if self.json_array else LINE_END
+    def has_lines(self) -> bool:
+        return not self.json_array
+
+    def may_end_record(self, last: bytes) -> bool:
+        return last.endswith(b"}")
 
     def decode(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
         steps = self._values(content, start)
@@ -81,17 +87,13 @@ class Jsonl(LineFormat, RowFormat):
     def _values(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
         if self.json_array:
             text = Text(content, self.encoding, self.max_record_bytes, start and start[:-1])
-            return _array_blocks(
-                text, lambda item: _parse(item, text.encoding), start and start[-1]
-            )
+            return _array_blocks(text, start[-1] if start else _BEFORE)
         text = Text(content, self.encoding, self.max_record_bytes, start)
         runs = text.runs()
         if start is None and self.json_array is None:
             runs = _refusing_plain_json(text, runs)
         text.run_bytes = BLOCK_BYTES
-        return (
-            text.step_over(run) if isinstance(run, Overflow) else _blocks(text, run) for run in runs
-        )
+        return (_deferred(text, run) for run in runs)
 
 
 def _with_columns(blocks: Iterator[Block], added: dict[str, Any]) -> Iterator[Block]:
@@ -103,11 +105,15 @@ def _with_columns(blocks: Iterator[Block], added: dict[str, Any]) -> Iterator[Bl
         yield block
 
 
-def _blocks(text: Text, whole: bytes) -> Iterator[Block]:
-    ends = _ends_of_objects(whole) if text.encoding == "utf-8" else None
-    if ends is None:
-        yield from _line_by_line(text, whole)
-        return
+def _deferred(text: Text, run: bytes | Overflow) -> Deferred:
+    """The line ends are found at once, on the thread that reads: that needs no GIL."""
+    if isinstance(run, Overflow):
+        return text.step_over(run)
+    ends = _ends_of_objects(run) if text.encoding == "utf-8" else None
+    return _line_by_line(text, run) if ends is None else _objects(text, run, ends)
+
+
+def _objects(text: Text, whole: bytes, ends: NDArray[np.intp]) -> Iterator[Block]:
     step = max(1, min(_RUN_LINES, _LONGEST_RUN_BYTES * len(ends) // len(whole)))
     view, start = memoryview(whole), 0
     for first in range(0, len(ends), step):
@@ -175,7 +181,7 @@ def _parse_clean(lines: list[bytes]) -> list[Any] | None:
         return None
     for attempt in (lines, itertools.filterfalse(bytes.isspace, lines)):  # blank lines are rare
         with contextlib.suppress(ValueError, RecursionError):
-            return list(map(_decode, attempt))
+            return list(map(_decoder.decode, attempt))
     return None
 
 
@@ -185,7 +191,7 @@ def _parse(data: bytes, encoding: str) -> Any:
     if _too_deep(data):
         raise ValueError(f"the value is nested more than {MAX_DEPTH} deep")
     try:
-        return _decode(data)
+        return _decoder.decode(data)
     except ValueError:
         pass
     try:  # Python's own parser takes NaN and Infinity, and words its complaints well.
@@ -260,18 +266,8 @@ def _refusing_plain_json(
     yield from itertools.chain(seen, runs)
 
 
-_WHOLE_STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
-# Each skips to the next byte that matters, or to the quote of a string that is not yet whole.
-_SKIP_AT_TOP = re.compile(rb'(?:[^"\[\]{},]++|%s)*+' % _WHOLE_STRING, re.DOTALL)
-_SKIP_NESTED = re.compile(rb'(?:[^"\[\]{}]++|%s)*+' % _WHOLE_STRING, re.DOTALL)
-_SPACE = re.compile(rb"\s*+")
-
-_BEFORE, _OPENED, _INSIDE, _AFTER = range(4)
-
-
-def _array_blocks(text: Text, parse: Callable[[bytes], Any], place: int | None) -> Iterator[Block]:
+def _array_blocks(text: Text, place: int) -> Iterator[Block]:
     """Yield the array's items. `place` is the last entry of the position to go on from."""
-    place = place or _BEFORE
     content = text.content
     data = b""
     while True:
@@ -308,7 +304,7 @@ def _array_blocks(text: Text, parse: Callable[[bytes], Any], place: int | None) 
                 error = text.error("not valid JSON: the array has a comma too many")
             elif end > used:
                 try:
-                    records.append(parse(data[used:end]))
+                    records.append(_parse(data[used:end], text.encoding))
                 except ValueError as fault:
                     error = text.error(fault)
             place, used = _AFTER if closes else _INSIDE, _advance(text, data, used, end + 1)
@@ -362,10 +358,8 @@ def _plain(value: Any) -> Any:
         return str(value)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping) or (is_dataclass(value) and not isinstance(value, type)):
+        return dict(as_row(value, "JSON"))
     # tolist would give times in nanoseconds as bare integers.
     kind = value.dtype.kind if isinstance(value, np.ndarray | np.generic) else None
     if kind == "M":

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from aiodata.formats.base.encoder import RecordEncoder
 from aiodata.formats.base.format import MAX_RECORD_BYTES, Block, Content, brief
-from aiodata.formats.base.line_ranges import LineFormat
 from aiodata.formats.base.text import (
     LF_OR_CRLF,
     LINE_END,
     LONE_CR,
+    LineFormat,
     Overflow,
     Text,
     check_encoding,
@@ -33,7 +33,6 @@ class Lines(LineFormat):
     encoding: str | None = None
     max_record_bytes: int = MAX_RECORD_BYTES
     newline: str | None = None
-    _found: ClassVar[re.Pattern[bytes] | None] = None
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
@@ -42,7 +41,7 @@ class Lines(LineFormat):
 
     def line_end(self, content: Content) -> re.Pattern[bytes]:
         """Scraped text has CRs inside its lines. Splitting there would shift a parallel corpus."""
-        if known := self._found or _NAMED.get(self.newline or ""):
+        if known := self.known_line_end or _NAMED.get(self.newline or ""):
             return known
         for size in _HEAD_BYTES:
             head = content.peek(size)
@@ -54,10 +53,6 @@ class Lines(LineFormat):
                 return LF_OR_CRLF
         is_whole = len(head) < size and not content.live  # Else an LF may follow the last byte.
         return _NAMED["\r"] if b"\r" in (head if is_whole else head[:-1]) else LF_OR_CRLF
-
-    def ending_lines_at(self, line_end: re.Pattern[bytes]) -> Self:
-        vars(told := replace(self))["_found"] = line_end
-        return told
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
         text = Text(content, self.encoding, self.max_record_bytes, start, self.line_end)
@@ -98,8 +93,7 @@ class LinesEncoder(RecordEncoder):
         try:
             text = "\n".join(records) + "\n"
         except TypeError:
-            records = [_as_text(record) for record in records]
-            text = "\n".join(records) + "\n"
+            return self.encode(list(map(_as_text, records)), starts_file=starts_file)
         if "\r" in text or text.count("\n") != len(records):
             broken = next(line for line in records if "\n" in line or "\r" in line)
             raise ValueError(

@@ -20,8 +20,7 @@ from aiodata.formats.base.format import (
     Block,
     Content,
     Deferred,
-    FramedFormat,
-    Framer,
+    Format,
     RecordError,
     brief,
     too_large,
@@ -53,10 +52,11 @@ def _checksum(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
-def _checksums(records: list[bytes]) -> bytes:
-    """The checksums of many records, packed as they are in a file."""
+def _failing(records: list[bytes], stored: bytes) -> list[int]:
+    """The indexes of the records that do not have their stored checksums."""
     crcs = np.fromiter(map(_crc, records), np.uint32, len(records))
-    return ((crcs >> 15 | crcs << 17) + np.uint32(_MASK_DELTA)).astype("<u4").tobytes()
+    checksums = (crcs >> 15 | crcs << 17) + np.uint32(_MASK_DELTA)
+    return list((checksums != np.frombuffer(stored, "<u4")).nonzero()[0].tolist())
 
 
 def _length(header: bytes) -> int | None:
@@ -65,7 +65,7 @@ def _length(header: bytes) -> int | None:
 
 
 @dataclass(frozen=True)
-class TFRecord(FramedFormat):
+class TFRecord(Format):
     name: ClassVar[str] = "tfrecord"
     others = re.compile(rf"{DESCRIPTIONS.pattern}|.*\.(labels\.txt|pbtxt|idx|index|tfindex)")
     max_record_bytes: int = MAX_RECORD_BYTES
@@ -74,11 +74,8 @@ class TFRecord(FramedFormat):
         # A length can spell gzip's or zlib's signature.
         return len(head) >= 12 and _length(head[:12]) is not None
 
-    def framer(self, content: Content, start: int | None) -> Framer:
-        return _Framer(content, start or 0, self.max_record_bytes)
-
     def decode(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
-        framer = self.framer(content, start)
+        framer = _Framer(content, start or 0, self.max_record_bytes)
         if not content.skip_to(start or 0):
             yield content.cut(_CUT_IN_SKIPPED, start)
             return
@@ -89,15 +86,16 @@ class TFRecord(FramedFormat):
         yield framer.finish(damage)
 
 
-class _Framer(Framer):
-    """Cuts records out of the pieces of a file."""
+class _Framer:
+    """Cuts records out of the pieces of a file. It never reads, so it can run on the loop."""
 
     def __init__(self, content: Content, offset: int, max_record_bytes: int) -> None:
-        self.max_record_bytes = max_record_bytes
+        self._limit = max_record_bytes
+        self.has_ended = False  # Nothing more can be read.
         keep_freed_memory(16 * BLOCK_BYTES)  # Page faults would cost a sixth of the time.
         self._content = content
         self._offset = offset  # of the next record
-        self._known: dict[bytes, int] = {}
+        self._known: dict[bytes, int] = {}  # sound headers, and the distance to the payload's end
         self._skip = 0  # what is left of a record that is too large
         self._partial = bytearray()  # the start of a record that the last piece ended in
         self._needed = _HEADER.size
@@ -125,13 +123,17 @@ class _Framer(Framer):
                 self._offset += len(run) * size
                 yield Block(run.tolist(), self._offset)
             return at + len(equal) * size
-        records, stored, end = self._split(data, at, self._known)
-        if records:
-            offset, self._offset = self._offset, self._offset + end - at
-            if _checksums(records) == stored:
-                yield Block(records, self._offset)
-            else:
-                yield from _sort_out(records, stored, self._content, offset)
+        records, stored, end = self._split(data, at)
+        first, after = 0, self._offset + end - at
+        for bad in _failing(records, stored) if records else ():
+            good, first = records[first:bad], bad + 1
+            offset = self._offset + sum(map(len, good)) + len(good) * _FRAMING_BYTES
+            self._offset = offset + len(records[bad]) + _FRAMING_BYTES
+            error = self._content.error("a record fails its checksum", offset)
+            yield Block(good, self._offset, error, lost_one=True)
+        self._offset = after
+        if first < len(records):
+            yield Block(records[first:], after)
         return end
 
     def _gathered(self) -> Iterator[Block]:
@@ -144,16 +146,16 @@ class _Framer(Framer):
                 problem += "; is this a TFRecord file?"
             self.has_ended = True
             yield Block([], END, self._content.error(problem, offset))
-        elif length <= self.max_record_bytes and len(data) == _HEADER.size:
+        elif length <= self._limit and len(data) == _HEADER.size:
             self._needed = length + _FRAMING_BYTES
         else:
             self._partial, self._needed = bytearray(), _HEADER.size
-            if length <= self.max_record_bytes:
+            if length <= self._limit:
                 yield from self._whole_records(data, 0)
                 return
             self._skip = length + _FRAMING_BYTES - _HEADER.size
             self._offset = min(offset + length + _FRAMING_BYTES, _MAX_OFFSET)
-            error = self._content.error(too_large(self.max_record_bytes), offset, RecordError)
+            error = self._content.error(too_large(self._limit), offset, RecordError)
             yield Block([], self._offset, error, lost_one=True)
 
     def finish(self, damage: Exception | None) -> Iterator[Block]:
@@ -191,16 +193,11 @@ class _Framer(Framer):
             return None
         return np.ndarray(count, f"V{length}", data, position + 12, (size,))
 
-    def _split(
-        self, data: bytes, position: int, known: dict[bytes, int]
-    ) -> tuple[list[bytes], bytes, int]:
-        """Return the whole records from `position` on, their stored checksums, and their end.
-
-        `known` maps headers that have passed their check to the distance to the payload's end.
-        """
+    def _split(self, data: bytes, position: int) -> tuple[list[bytes], bytes, int]:
+        """Return the whole records from `position` on, their stored checksums, and their end."""
         records: list[bytes] = []
         stored: list[bytes] = []
-        last = len(data) - 4
+        known, last = self._known, len(data) - 4
         for _ in range(_RUN_RECORDS):
             payload = position + 12
             header = data[position:payload]
@@ -208,7 +205,7 @@ class _Framer(Framer):
                 end = position + known[header]
             except KeyError:
                 length = _length(header) if len(header) == 12 else None
-                if length is None or length > self.max_record_bytes:
+                if length is None or length > self._limit:
                     break
                 if len(known) >= _MAX_KNOWN_HEADERS:
                     known.clear()
@@ -220,23 +217,6 @@ class _Framer(Framer):
             records.append(data[payload:end])
             stored.append(data[end:position])
         return records, b"".join(stored), position
-
-
-def _sort_out(
-    records: list[bytes], stored: bytes, content: Content, offset: int
-) -> Iterator[Block]:
-    good: list[bytes] = []
-    for record, (checksum,) in zip(records, struct.iter_unpack("<I", stored), strict=True):
-        end = offset + len(record) + _FRAMING_BYTES
-        if _checksum(record) == checksum:
-            good.append(record)
-        else:
-            error = content.error("a record fails its checksum", offset)
-            yield Block(good, end, error, lost_one=True)
-            good = []
-        offset = end
-    if good:
-        yield Block(good, offset)
 
 
 class TFRecordEncoder(RecordEncoder):

@@ -60,6 +60,7 @@ def split_name(name: str) -> tuple[str, str] | None:
 class WebDataset(Format):
     name: ClassVar[str] = "webdataset"
     others = re.compile(rf"{DESCRIPTIONS.pattern}|.*\.(parquet|idx)")  # img2dataset's, and indexes
+    record_key = "__key__"
     max_record_bytes: int = MAX_RECORD_BYTES
 
     def recognizes(self, head: bytes) -> bool:
@@ -99,13 +100,13 @@ class _Samples:
             if is_usual and not self._would_read(offset) and content.skip_to(offset):
                 offset = self._take_plain_files()
                 if offset - flushed > content.block_bytes // 2:
-                    yield from self._flush_if(True)
+                    yield from self._flush()
                     flushed = offset
             if entry is None:
-                yield from self._flush_if(self._would_read(offset + 2 * tar.BLOCK))
-                entry = (
-                    tar.next_member(content) if content.skip_to(offset) else tar.Cut(offset, False)
-                )
+                if self._would_read(offset + 2 * tar.BLOCK):
+                    yield from self._flush()
+                is_there = content.skip_to(offset)
+                entry = tar.next_member(content) if is_there else tar.Cut(offset, clean=False)
             if isinstance(entry, tar.Cut):
                 if not (entry.clean and may_end):
                     # The sample in hand may lack files, so it is not given out.
@@ -113,7 +114,7 @@ class _Samples:
                     yield Block(self._ready, END, damage)
                 else:
                     self._close_sample([offset, None, True])
-                    yield from self._flush_if(True)
+                    yield from self._flush()
                 return
             if isinstance(entry, tar.BadHeader):
                 entry, dropping, block = self._recover(entry, dropping)
@@ -154,7 +155,7 @@ class _Samples:
                 yield Block(self._take_ready(), [offset, key, False], refusal, lost_one=True)
                 continue
             if self._would_read(offset) or offset - flushed > content.block_bytes:
-                yield from self._flush_if(True)
+                yield from self._flush()
                 flushed = offset
             self._sample[extension] = content.take(member.size)
             self._sample_bytes += member.size
@@ -189,8 +190,8 @@ class _Samples:
         """Whether getting to `offset` may have to wait, which ready samples should not."""
         return self._content.live and offset > self._content.offset + self._content.buffered
 
-    def _flush_if(self, wanted: bool) -> Iterator[Block]:
-        if wanted and self._ready:
+    def _flush(self) -> Iterator[Block]:
+        if self._ready:
             yield Block(self._take_ready(), self._ready_end)
 
     def _take_ready(self) -> list[Any]:

@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from aiodata.errors import DataLossError
-from aiodata.formats.parquet import file as parquet_file
 from aiodata.formats.parquet import writer
 from aiodata.formats.parquet.reader import Parquet
 from aiodata.formats.parquet.writer import ParquetEncoder
 from aiodata.formats.tables import format as table_format
+from aiodata.formats.tables import parquet as parquet_file
 from support.files import flatten, outline, read, read_blocks, read_every_way, write
 
 ROWS = [{"n": i, "text": f"row {i}", "pair": {"a": [i, None]}} for i in range(30)]

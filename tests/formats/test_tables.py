@@ -13,9 +13,9 @@ import pytest
 import aiodata
 from aiodata import DataLossError, Dataset
 from aiodata.codec import values
-from aiodata.formats.arrow.reader import Arrow
 from aiodata.formats.base.format import Content
 from aiodata.formats.parquet.reader import Parquet
+from aiodata.formats.tables.readers import Arrow
 from support.files import flatten, read_every_way
 from support.tables import ON_AND_OFF, exact
 

@@ -6,8 +6,8 @@ import pytest
 
 import aiodata
 from aiodata import INFINITE, UNKNOWN, Dataset
-from aiodata.formats.arrow.reader import Arrow
 from aiodata.formats.parquet.reader import Parquet
+from aiodata.formats.tables.readers import Arrow
 
 
 @pytest.fixture(params=["parquet", "file", "stream", "gzip"])

@@ -1,7 +1,6 @@
 """The readers inside a pipeline."""
 
 import io
-import os
 import threading
 
 import anyio
@@ -11,7 +10,6 @@ import aiodata
 from aiodata.formats.lines import LinesEncoder
 from aiodata.formats.tfrecord import TFRecordEncoder
 from aiodata.io.reading import blocks
-from aiodata.storage import local
 from support.files import write
 from support.loops import until
 from support.streams import until_error
@@ -101,12 +99,7 @@ def test_a_bad_argument_is_refused_at_the_call_by_name(reader, arguments, kind):
         getattr(aiodata, f"read_{reader}")(__file__, **arguments)
 
 
-@pytest.mark.parametrize("cached", [True, False])
-async def test_a_large_tfrecord_file_is_framed_on_the_loop_and_resumes(
-    tmp_path, monkeypatch, cached
-):
-    if not cached:
-        monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+async def test_a_large_tfrecord_file_resumes_and_ends_at_a_damaged_length(tmp_path):
     records = [b"%9d" % i * 1000 for i in range(1200)]
     (path,) = write(tmp_path / "a", TFRecordEncoder(), records)
     ds = aiodata.read_tfrecord([path, path])
@@ -131,13 +124,12 @@ async def test_a_local_read_that_hangs_does_not_block_closing(tmp_path, monkeypa
             release.wait(100)
             return b""
 
-    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
-    monkeypatch.setattr(local, "open", Hanging, raising=False)
+    monkeypatch.setattr(blocks, "open_stream", lambda path, options: Hanging(path))
     async with anyio.create_task_group() as group:
         group.start_soon(aiodata.read_tfrecord(path).to_list)
         await until(hangs.is_set)
         group.cancel_scope.cancel()
-    assert any(thread.name == "aiodata storage" for thread in threading.enumerate())
+    assert any(thread.name == "aiodata reader" for thread in threading.enumerate())
     release.set()
 
 

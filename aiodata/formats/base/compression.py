@@ -4,6 +4,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 from aiodata.errors import DataLossError, import_extra
@@ -92,26 +93,22 @@ def _codec_of_content(head: bytes) -> str | None:
     for signature, codec in _SIGNATURES.items():
         if head.startswith(signature):
             return codec
-    return "zlib" if _is_zlib(head) else None
-
-
-def _is_zlib(head: bytes) -> bool:
-    # Two bytes prove little, least of all "x^", which plain text can start with.
     if not head.startswith(_ZLIB_HEADERS):
-        return False
+        return None
+    # Two bytes prove little, least of all "x^", which plain text can start with.
     trial = zlib.decompressobj()
     try:
         trial.decompress(head)
     except zlib.error:
-        return False
-    return trial.eof or len(head) == _HEAD_BYTES or not head.startswith(b"x^")
+        return None
+    return "zlib" if trial.eof or len(head) == _HEAD_BYTES or not head.startswith(b"x^") else None
 
 
 def codec_module(codec: str) -> Any:
     if codec == "zstd":
         name = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
         return import_extra(name, "zstd compression", "backports.zstd")
-    return __import__({"gzip": "gzip", "zlib": "zlib", "bz2": "bz2", "xz": "lzma"}[codec])
+    return import_module("lzma" if codec == "xz" else codec)
 
 
 class _Member:
@@ -226,15 +223,11 @@ class Compressor:
     """Compresses one file, piece by piece."""
 
     def __init__(self, codec: str) -> None:
-        self._stream = None
-        self._empty = True
-        if codec in _WINDOW_BITS:
-            self._stream = zlib.compressobj(wbits=_WINDOW_BITS[codec])
-        else:
-            self._module = codec_module(codec)
-            self._options = {}
-            if codec == "zstd":
-                self._options["options"] = {self._module.CompressionParameter.checksum_flag: 1}
+        bits = _WINDOW_BITS.get(codec)
+        self._stream = None if bits is None else zlib.compressobj(wbits=bits)
+        self._module, self._options, self._empty = codec_module(codec), {}, True
+        if codec == "zstd":
+            self._options["options"] = {self._module.CompressionParameter.checksum_flag: 1}
 
     def compress(self, data: bytes, *, last: bool) -> bytes:
         if self._stream is not None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import io
 import os
 import re
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 from aiodata.errors import DataLossError
 
@@ -215,7 +217,31 @@ def read_at(stream: Stream, offset: int, size: int) -> bytes:
     return b"".join(pieces)
 
 
-class Derived:
+class Prefix(io.RawIOBase):
+    """The first `size` bytes of a stream that can seek, or all. Closing it leaves that open."""
+
+    def __init__(self, stream: Stream, size: int | None = None) -> None:
+        self.stream = stream
+        self.size = stream.seek(0, os.SEEK_END) if size is None else size
+        self.offset = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self.offset = offset + (0, self.offset, self.size)[whence]
+        return self.offset
+
+    def read(self, size: int = -1, /) -> bytes:
+        left = self.size - self.offset
+        if left <= 0 or self.offset < 0:
+            return b""
+        data = read_at(self.stream, self.offset, left if size < 0 else min(size, left))
+        self.offset += len(data)
+        return data
+
+
+class Derived(io.RawIOBase):
     """A stream of pieces that are computed from other content. None of them may be empty."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
@@ -223,17 +249,11 @@ class Derived:
         self._piece = b""
         self._used = 0
 
-    def read(self, size: int, /) -> bytes:
+    def read(self, size: int = BLOCK_BYTES, /) -> bytes:
         if self._used >= len(self._piece):
             self._piece, self._used = next(self._pieces, b""), 0
         self._used += size
         return self._piece[self._used - size : self._used]
-
-    def seekable(self) -> bool:
-        return False
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        raise OSError("this stream cannot seek")
 
 
 class Format(ABC):
@@ -247,6 +267,8 @@ class Format(ABC):
     columnar: ClassVar[bool] = False
     #: The names of the files in a folder that are not its data.
     others: ClassVar[re.Pattern[str] | None] = None
+    #: The key whose value names a record, and so tells its file even after a `map` has copied it.
+    record_key: ClassVar[str | None] = None
 
     @abstractmethod
     def decode(self, content: Content, start: Any) -> Iterator[Block | Deferred]:
@@ -263,26 +285,16 @@ class Format(ABC):
         """Whether a file that starts so is surely in this format as it is, not compressed."""
         return False
 
+    def has_lines(self) -> bool:
+        """Whether line ends close its records, so that a file can be read while it grows."""
+        return False
 
-class Framer(ABC):
-    """Decodes the pieces of a file as it is given them. It never reads, so it can run on the loop.
+    def may_end_record(self, last: bytes) -> bool:
+        """Whether a last line that stops with these bytes may be whole without its line end."""
+        return False
 
-    Each result must be run to its end before the next is begun.
-    """
-
-    has_ended = False  # Nothing more can be read.
-
-    @abstractmethod
-    def feed(self, piece: bytes) -> Deferred: ...
-
-    @abstractmethod
-    def finish(self, damage: Exception | None) -> Deferred:
-        """`damage` is why the content ended, if it ended early."""
-
-
-class FramedFormat(Format):
-    """A format whose positions are offsets, and that needs no thread to be decoded."""
-
-    @abstractmethod
-    def framer(self, content: Content, start: int | None) -> Framer:
-        """`content` serves only to make errors."""
+    def knowing(self, **facts: Any) -> Self:
+        """A copy with these attributes. They are no fields, since they are no reader's argument."""
+        told = copy.copy(self)
+        vars(told).update(facts)
+        return told

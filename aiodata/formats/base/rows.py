@@ -1,10 +1,10 @@
 """What the readers of rows share: columns from `key=value` folders, and from the other files."""
 
-import copy
 import datetime
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 from urllib.parse import unquote
 
@@ -63,9 +63,10 @@ class RowFormat(Format):
                 known = common.setdefault(name, kind)
                 if known != kind:
                     common[name] = self.common_kind(name, known, kind, path)
-        fitted = copy.copy(self)
-        vars(fitted)["common"] = common  # No field, since it is no argument of the reader.
-        return fitted
+        return self.knowing(common=common)
+
+    def partitioned(self, partitions: Partitions) -> Self:
+        return replace(self, partitions=partitions)  # type: ignore[type-var]
 
     def partition_columns(self, path: str) -> dict[str, tuple[Any, str]]:
         """The value and the type of each column that the folders on this path give."""

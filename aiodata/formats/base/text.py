@@ -1,4 +1,4 @@
-"""Cuts text into runs of whole lines.
+"""Cuts text, or a range of its bytes, into runs of whole lines.
 
 The encoding is that of the byte-order mark, else the user's, else UTF-8. No other is ever tried.
 """
@@ -7,9 +7,22 @@ import codecs
 import re
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from aiodata.formats.base.format import Block, Content, Derived, RecordError, too_large
+from aiodata.errors import DataLossError
+from aiodata.formats.base.format import (
+    Block,
+    Content,
+    Derived,
+    Fetching,
+    Format,
+    Prefix,
+    RecordError,
+    Span,
+    Stream,
+    all_blocks,
+    too_large,
+)
 
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
@@ -26,6 +39,9 @@ LONE_CR = re.compile(rb"\r(?!\n)")
 _ASCII = bytes(range(128))
 # Splitting holds the GIL, for a time that grows with the number of lines.
 RUN_BYTES = 256 << 10
+_HEAD_BYTES = 8  # more than a byte-order mark
+_SCAN_BYTES = 8 << 10  # read at once, in search of a line end
+_MARGIN_BYTES = 64 << 10  # fetched past a range, for its last line
 
 # A lone surrogate becomes invalid UTF-8, so that the fault is reported with its line.
 codecs.register_error("aiodata.mark", lambda error: ("\udcff", error.end))
@@ -228,3 +244,77 @@ def _as_utf8(content: Content, encoding: str) -> Iterator[bytes]:
 
     for text in codecs.iterdecode(pieces(), encoding, "aiodata.mark"):
         yield text.encode("utf-8", "surrogatepass")
+
+
+class LineFormat(Format):
+    """A format whose positions are those of `Text`."""
+
+    encoding: str | None
+    #: What ends a line, if that is known without seeing the start of the file.
+    known_line_end: re.Pattern[bytes] | None = None
+
+    def has_lines(self) -> bool:
+        return True
+
+    def line_end(self, content: Content) -> re.Pattern[bytes]:
+        return LINE_END
+
+    def for_ranges(self, content: Content) -> Self | None:
+        """The format for this file's ranges, if it has any. Raises a fault in its start."""
+        is_recoded = (
+            Text(content, self.encoding, self.max_record_bytes, None).content is not content
+        )
+        if is_recoded or not self.has_lines():  # Offsets in the file then say nothing.
+            return None
+        ranged = self.knowing(known_line_end=self.line_end(content))
+        content.stream.seek(0)
+        again = Content(content.stream, content.path, block_bytes=content.block_bytes)
+        next(all_blocks(self.decode(again, None)), None)
+        return ranged
+
+
+def read_range(
+    file_format: LineFormat, stream: Stream, path: str, span: Span, start: Any
+) -> Iterator[Block]:
+    """The lines that start in `span`, after `start`: None, or the `end` of one of their blocks."""
+    (first, last), line_end = span, file_format.known_line_end
+    assert line_end is not None
+    if isinstance(stream, Fetching):
+        begin = start[0] if start else first
+        stream.expect([(0, _HEAD_BYTES), (max(begin - 1, 0), last + _MARGIN_BYTES)])
+    if first and start is None:
+        if (offset := _next_line(stream, line_end, first, last)) is None:
+            return
+        start = [offset, 1, False]
+    content = Content(_Excerpt(stream, _next_line(stream, line_end, last)), path)
+    for block in all_blocks(file_format.decode(content, start)):
+        if first and isinstance(damage := block.damage, DataLossError):
+            # The lines before the range were not counted.
+            line = re.escape(path) + r", line \d+"
+            problem = re.sub(f"^{line}", "", str(damage))
+            message = f"{path}, the line at offset {damage.offset}{problem}"
+            block.damage = type(damage)(message, path, damage.offset)
+        yield block
+
+
+def _next_line(
+    stream: Stream, line_end: re.Pattern[bytes], offset: int, before: int | None = None
+) -> int | None:
+    """The end of the first line end that starts at `offset - 1` or later, but not `before - 1`."""
+    at, data = stream.seek(offset - 1), b""
+    while before is None or at < before - 1:
+        piece = stream.read(_SCAN_BYTES)
+        data += piece
+        found = line_end.search(data)
+        if found and (found.end() < len(data) or not piece):  # Else an LF may follow a CR.
+            return at + found.end() if before is None or at + found.start() < before - 1 else None
+        if not piece:
+            break
+        at, data = at + len(data[:-2]), data[-2:]
+    return None
+
+
+class _Excerpt(Prefix):
+    def read(self, size: int = -1, /) -> bytes:
+        """The first read is short, since a jump usually follows."""
+        return super().read(size if self.offset else _HEAD_BYTES)

@@ -14,8 +14,7 @@ import pyarrow.csv
 from aiodata.elements.allocator import keep_freed_memory
 from aiodata.elements.arrow.columns import DecodedColumns
 from aiodata.formats.base.text import LONE_CR
-from aiodata.formats.csv.options import CsvOptions, Table
-from aiodata.formats.csv.types import TRUTH
+from aiodata.formats.csv.options import TRUTH, CsvOptions, Table
 
 _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _SPACES = [c.encode() for c in filter(str.isspace, map(chr, range(0x3001))) if c not in "\r\n"]
@@ -31,24 +30,15 @@ class Parsed(NamedTuple):
     lines: int
 
 
+def can_parse(options: CsvOptions, table: Table) -> bool:
+    """False if pyarrow can read no run of such a file."""
+    kinds = [kind for _, kind in options.types]
+    lacks_mark = float in kinds and (options.decimal or table.usual_mark) is None
+    has_own_types = not all(type(kind) is type and kind in _TYPES for kind in kinds)
+    return table.delimiter.isascii() and not (table.spaced or lacks_mark or has_own_types)
+
+
 class ColumnParser:
-    """Parses the rows of one file. Use `for_table`."""
-
-    @classmethod
-    def for_table(
-        cls, options: CsvOptions, table: Table, encoding: str, added: dict[str, Any]
-    ) -> "ColumnParser | None":
-        """None if pyarrow can read no run of such a file."""
-        kinds = [kind for _, kind in options.types]
-        if (
-            table.spaced
-            or not table.delimiter.isascii()
-            or not all(type(kind) is type and kind in _TYPES for kind in kinds)
-            or (float in kinds and (options.decimal or table.usual_mark) is None)
-        ):
-            return None
-        return cls(options, table, encoding, added)
-
     def __init__(
         self, options: CsvOptions, table: Table, encoding: str, added: dict[str, Any]
     ) -> None:
@@ -61,16 +51,6 @@ class ColumnParser:
         self._typed = [name for name in kinds if kinds[name] is not str]
         self._floats = [name for name in kinds if kinds[name] is float]
         self._delimiter = table.delimiter
-        # By whether a run has quotes: allowing for them costs pyarrow another pass over the text.
-        self._parsing = {
-            quoted: pa.csv.ParseOptions(
-                delimiter=table.delimiter,
-                quote_char=quoted and '"',
-                newlines_in_values=quoted,
-                ignore_empty_lines=False,  # So that without quotes there is a row for each line.
-            )
-            for quoted in (False, True)
-        }
 
         def converting(columns: list[str], *, empty_is_null: bool) -> pa.csv.ConvertOptions:
             return pa.csv.ConvertOptions(
@@ -148,7 +128,12 @@ class ColumnParser:
         reading = pa.csv.ReadOptions(
             use_threads=False, block_size=len(data) + 1, column_names=self._names
         )
-        parsing = self._parsing[quoted]
+        parsing = pa.csv.ParseOptions(
+            delimiter=self._delimiter,
+            quote_char=quoted and '"',  # Allowing for quotes costs another pass over the text.
+            newlines_in_values=quoted,
+            ignore_empty_lines=False,  # So that without quotes there is a row for each line.
+        )
         columns: dict[str, pa.Array] = {}
         for converting in self._passes:
             table = pa.csv.read_csv(pa.BufferReader(buffer), reading, parsing, converting)

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from aiodata.formats.base.format import brief
-from aiodata.formats.csv.types import readings
+from aiodata.formats.csv.options import readings
 
 DELIMITERS = ",;\t|"
 
@@ -145,9 +145,8 @@ def _stands_out(rows: list[list[str]]) -> bool:
 
 def _looks_like_data(rows: list[list[str]]) -> bool:
     names = [cell.strip() for cell in rows[0] if cell.strip()]
-    if names == list(map(str, range(len(names)))):  # pandas' names for columns without any
-        return False
-    if all(_kind(name) == "text" for name in names):
+    are_places = names == list(map(str, range(len(names))))  # as pandas names columns without any
+    if are_places or all(_kind(name) == "text" for name in names):
         return False
     return not _stands_out(rows) and any(_figure_columns(rows))
 
@@ -185,11 +184,7 @@ def _header_index(rows: list[tuple[int, list[str], bool]], names: Collection[str
             one_cell = one_cell or _stands_out([cells for _, cells, _ in rows[index:]])
         set_off = after_blank and max(filled[:index]) < filled[index]
         below = [len(cells) for _, cells, _ in rows[index + 1 :]]
-        if (one_cell or set_off) and _is_header(row) and 2 * below.count(len(row)) >= len(below):
+        is_header = 2 * sum(1 for cell in row if readings(cell)) < filled[index]
+        if (one_cell or set_off) and is_header and 2 * below.count(len(row)) >= len(below):
             return index if below or after_blank or len(above[-1]) == len(row) else 0
     return 0
-
-
-def _is_header(row: list[str]) -> bool:
-    cells = [cell for cell in row if cell.strip()]
-    return 2 * sum(1 for cell in cells if readings(cell)) < len(cells)

@@ -13,9 +13,8 @@ from aiodata.formats.base.format import Block, Content, brief, too_large
 from aiodata.formats.base.rows import RowFormat
 from aiodata.formats.base.text import Overflow, Text
 from aiodata.formats.csv.layout import find_layout
-from aiodata.formats.csv.options import CsvOptions, Table, delimiter_of_name
+from aiodata.formats.csv.options import CsvOptions, Table, converter, delimiter_of_name, readings
 from aiodata.formats.csv.rows import Rows, bad_quotes
-from aiodata.formats.csv.types import converter, readings
 
 _SAMPLE_LINES = 100
 _SAMPLE_BYTES = 1 << 20
@@ -29,15 +28,17 @@ class Csv(CsvOptions, RowFormat):
 
     def decode(self, content: Content, start: Any) -> Iterator[Block]:
         text = Text(content, self.encoding, self.max_record_bytes, start and start[:-1])
-        runs = text.runs()
         # The csv module has one limit for the whole process, of 128 KiB. It is only ever raised.
         csv.field_size_limit(max(csv.field_size_limit(), min(self.max_record_bytes, 2**31 - 1)))
-        table, runs = self._read_top(text, runs) if start is None else (Table(*start[-1]), runs)
+        table, runs = (Table(*start[-1]), text.runs()) if start else self._read_top(text)
         if table is not None:
             unweighed = [name for name in self.common if name not in table.names]
             for block in Rows(self, table, text, self._added(table, text)).blocks(runs):
                 block.unweighed = unweighed
                 yield block
+
+    def has_lines(self) -> bool:
+        return True
 
     def has_header(self) -> bool:
         return self.column_names is None
@@ -45,7 +46,7 @@ class Csv(CsvOptions, RowFormat):
     def header_of(self, content: Content) -> dict[str, None]:
         content.block_bytes = _HEAD_BYTES
         text = Text(content, self.encoding, self.max_record_bytes, None)
-        table, _ = self._read_top(text, text.runs())
+        table, _ = self._read_top(text)
         return dict.fromkeys(table.names if table else ())
 
     def named_columns(self) -> Collection[str]:
@@ -64,16 +65,35 @@ class Csv(CsvOptions, RowFormat):
             )
         return {name: value for name, value in added.items() if name not in table.names}
 
-    def _read_top(
-        self, text: Text, runs: Iterator[bytes | Overflow]
-    ) -> tuple[Table | None, Iterator[bytes | Overflow]]:
+    def _read_top(self, text: Text) -> tuple[Table | None, Iterator[bytes | Overflow]]:
         """What the header says, if the file has one, and the runs below it."""
-        comment = self.comment and self.comment.encode(text.encoding)
-        lines, gaps = _first_lines(text, runs, self.skip_rows or 0, self._starts_with_rows, comment)
+        lines, gaps = self._first_lines(text, runs := text.runs())
         if gaps and not lines:
             raise ValueError(f"{text.path}, line {text.line}: {too_large(text.limit)}")
         table, used = self._find_table(text, lines) or (None, 0)
         return table, itertools.chain([b"".join(lines[used:])], gaps, runs)
+
+    def _first_lines(
+        self, text: Text, runs: Iterator[bytes | Overflow]
+    ) -> tuple[list[bytes], list[Overflow]]:
+        """Drop `skip_rows`, blank lines and remarks, then return enough to judge the layout by."""
+        comment = self.comment.encode(text.encoding) if self.comment else ()
+        lines: list[bytes] = []
+        skip, size = self.skip_rows or 0, 0
+        for run in runs:
+            if isinstance(run, Overflow):
+                return lines, [run]
+            for line in run.splitlines(keepends=True):
+                is_empty = not lines and not (self._starts_with_rows or line.strip())
+                if skip or is_empty or (not lines and line.startswith(comment)):
+                    text.advance(len(line), 1)
+                    skip = max(skip - 1, 0)
+                else:
+                    lines.append(line)
+                    size += len(line)
+            if len(lines) >= (2 if text.content.live else _SAMPLE_LINES) or size >= _SAMPLE_BYTES:
+                break
+        return lines, []
 
     @property
     def _starts_with_rows(self) -> bool:
@@ -89,13 +109,14 @@ class Csv(CsvOptions, RowFormat):
             sample = ["\n" if line.startswith(self.comment) else line for line in sample]
         if self.escapechar:
             sample = [re.sub(f"{re.escape(self.escapechar)}.", "_", line) for line in sample]
+        typed = dict(self.types).keys() - self.partition_columns(text.path).keys()
         try:
             layout = find_layout(
                 sample if self.quoting else [line.replace('"', "'") for line in sample],
                 self.delimiter,
                 find_title=self.skip_rows is None and self.header,
                 checks_header=self.checks_header,
-                known_names=() if self.column_names else self._typed_names(text.path),
+                known_names=() if self.column_names else typed,
                 preferred=delimiter_of_name(text.path),
             )
         except ValueError as error:
@@ -128,10 +149,6 @@ class Csv(CsvOptions, RowFormat):
         table.usual_mark = self._usual_mark(table, layout.rows[self.header :])
         return table, used
 
-    def _typed_names(self, path: str) -> list[str]:
-        partitions = self.partition_columns(path)
-        return [name for name, _ in self.types if name not in partitions]
-
     def _usual_mark(self, table: Table, rows: list[list[str]]) -> str | None:
         """The decimal mark that the typed cells show; "?" for a point by default only."""
         types = dict(self.types)
@@ -144,28 +161,6 @@ class Csv(CsvOptions, RowFormat):
         if len(marks) == 1:
             return marks.pop()
         return None if marks or table.delimiter == ";" else "?"
-
-
-def _first_lines(
-    text: Text, runs: Iterator[bytes | Overflow], skip: int, keep_blank: bool, comment: Any
-) -> tuple[list[bytes], list[Overflow]]:
-    """Drop `skip` lines, blank ones and remarks, then return enough to judge the layout by."""
-    lines: list[bytes] = []
-    size = 0
-    for run in runs:
-        if isinstance(run, Overflow):
-            return lines, [run]
-        for line in run.splitlines(keepends=True):
-            is_remark = not lines and comment and line.startswith(comment)
-            if skip or is_remark or not (lines or keep_blank or line.strip()):
-                text.advance(len(line), 1)
-                skip = max(skip - 1, 0)
-            else:
-                lines.append(line)
-                size += len(line)
-        if len(lines) >= (2 if text.content.live else _SAMPLE_LINES) or size >= _SAMPLE_BYTES:
-            break
-    return lines, []
 
 
 def _names(cells: list[str], where: str) -> list[str]:

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiodata.formats.base.format import BLOCK_BYTES, END, Block, brief, too_large
 from aiodata.formats.base.text import LINE_END, RUN_BYTES, Overflow, Text
-from aiodata.formats.csv.options import CsvOptions, Table
-from aiodata.formats.csv.types import converter
+from aiodata.formats.csv.options import CsvOptions, Table, converter
 from aiodata.log import advise
 
 if TYPE_CHECKING:
@@ -23,12 +22,10 @@ _FEWEST_IMPORTING_BYTES = 192 << 10
 
 
 def bad_quotes(error: csv.Error) -> str:
-    problem = (
-        "a quote is never closed" if _is_unfinished(error) else f"a quote is out of place ({error})"
-    )
+    problem = "never closed" if _is_unfinished(error) else f"out of place ({error})"
     return (
-        rf"{problem}; if a backslash escapes quotes, pass escapechar='\\'; if they are plain text "
-        "in this file, pass quoting=False"
+        rf"a quote is {problem}; if a backslash escapes quotes, pass escapechar='\\'; if they are "
+        "plain text in this file, pass quoting=False"
     )
 
 
@@ -37,8 +34,6 @@ def _is_unfinished(error: csv.Error) -> bool:
 
 
 class Rows:
-    """Turns the lines below the header into dicts."""
-
     def __init__(
         self, file_format: CsvOptions, table: Table, text: Text, added: dict[str, Any]
     ) -> None:
@@ -115,10 +110,12 @@ class Rows:
     @cached_property
     def _column_parser(self) -> "ColumnParser | None":
         try:
-            from aiodata.formats.csv.columns import ColumnParser
+            from aiodata.formats.csv.columns import ColumnParser, can_parse
         except ImportError:
             return None
-        return ColumnParser.for_table(self._format, self._table, self._text.encoding, self._added)
+        if not can_parse(self._format, self._table):
+            return None
+        return ColumnParser(self._format, self._table, self._text.encoding, self._added)
 
     def _position(self) -> list[Any]:
         return [*self._text.position(), self._saved_table]
@@ -254,14 +251,12 @@ class Rows:
 
 def _decode(lines: list[bytes], encoding: str) -> tuple[list[str], dict[int, UnicodeError]]:
     """Decode every line as well as it can be, and say which ones had faults."""
-    try:
-        return [line.decode(encoding) for line in lines], {}
-    except UnicodeError:
-        pass
+    decoded: list[str] = []
     faults: dict[int, UnicodeError] = {}
-    for index, line in enumerate(lines):
+    for line in lines:
         try:
-            line.decode(encoding)
+            decoded.append(line.decode(encoding))
         except UnicodeError as error:
-            faults[index] = error.with_traceback(None)
-    return [line.decode(encoding, "replace") for line in lines], faults
+            faults[len(decoded)] = error.with_traceback(None)
+            decoded.append(line.decode(encoding, "replace"))
+    return decoded, faults

@@ -21,8 +21,8 @@ from aiodata.formats.example.messages import (
 )
 from aiodata.formats.example.walk import PADDING, Irregular, Layout, Walk
 
-# There are three parsers. Protobuf reads any record. The walk is four to six times as fast on short
-# ones, and a layout four times as fast again where they differ only in their values.
+# There are three parsers. Protobuf reads any record. The walk makes reading and parsing short
+# ones three times as fast, and a layout twice as fast again where only their values differ.
 _FEWEST_TO_WALK = 32  # Below this, NumPy's cost per call outweighs protobuf's per record.
 _MAX_LAYOUTS = 32
 _layouts: dict[int, Layout] = {}  # By the records' length.

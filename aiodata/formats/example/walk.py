@@ -57,10 +57,8 @@ def _windows(data: bytes, width: int) -> NDArray[Any]:
 
 def _spread(starts: Positions, counts: Positions, step: int = 1) -> Positions:
     """The positions of `counts[i]` items from each `starts[i]`."""
-    ends = counts.cumsum()
-    total = int(ends[-1]) if len(ends) else 0
-    positions: Positions = (starts - (ends - counts) * step).repeat(counts)
-    return positions + np.arange(0, total * step, step)
+    positions: Positions = (starts - (counts.cumsum() - counts) * step).repeat(counts)
+    return positions + np.arange(0, len(positions) * step, step)
 
 
 class _KeyTable:
@@ -108,36 +106,32 @@ class Walk:
     def __init__(self, data: bytes, sizes: Positions) -> None:
         self.data = data
         self.bytes = np.frombuffer(data, np.uint8)
-        self._after_tag = self.bytes[1:]
-        self._second_after_tag = self.bytes[2:]
         self.records = len(sizes)
         self.owners, starts, ends = self._find_entries(sizes)
         self.key_starts, self.key_ends = self._field(starts, _FIRST_FIELD)
         features, feature_ends = self._field(self.key_ends, _SECOND_FIELD)
         _require(feature_ends == ends)
 
-        self.kinds, lists = self._find_lists(features, ends)
-        self.lists = lists
         self.ends = ends
+        self.kinds, lists = self._find_lists(features, ends)
         filled = lists != ends
         # An empty list has no payload: it starts and ends where its entry does.
-        self.starts = ends.copy()
-        first_ends = ends.copy()
+        self.starts, first_ends = ends.copy(), ends.copy()
         chosen: Any = slice(None) if filled.all() else filled
         self.starts[chosen], first_ends[chosen] = self._field(lists[chosen], _FIRST_FIELD)
         self.counts = filled.astype(np.intp)
-        self.long_lists = self._read_long_lists((first_ends != ends).nonzero()[0])
+        self.long_lists = self._read_long_lists(lists, (first_ends != ends).nonzero()[0])
         self._count_floats()
         self._read_integers()
 
     def _span(self, tags: Positions) -> tuple[Positions, Positions]:
         """Where the content of the length-delimited field at each position starts and ends."""
-        first = self._after_tag.take(tags, mode="clip")
+        first = self.bytes[1:].take(tags, mode="clip")
         two_bytes = first >> 7
         if not np.count_nonzero(two_bytes):
             starts = tags + 2
             return starts, starts + first
-        second = self._second_after_tag.take(tags, mode="clip") * two_bytes
+        second = self.bytes[2:].take(tags, mode="clip") * two_bytes
         starts = tags + (two_bytes + 2)
         lengths = (second.astype(np.intp) << 7) + (first & 127)
         longer = (second > 127).nonzero()[0]
@@ -192,12 +186,12 @@ class Walk:
         _require(list_ends == ends[chosen])
         return kinds, lists
 
-    def _read_long_lists(self, entries: Positions) -> dict[int, list[bytes]]:
+    def _read_long_lists(self, starts: Positions, entries: Positions) -> dict[int, list[bytes]]:
         """Lists with more than one field: fine for bytes, which protobuf then splits."""
         if not len(entries):
             return {}
         _require(self.kinds[entries] == BYTES)
-        spans = zip(self.lists[entries].tolist(), self.ends[entries].tolist(), strict=True)
+        spans = zip(starts[entries].tolist(), self.ends[entries].tolist(), strict=True)
         try:
             lists = [parse_message("BytesList", self.data[a:b]).value[:] for a, b in spans]
         except ValueError:
@@ -236,14 +230,11 @@ class Walk:
         """`counts[i]` items from each `starts[i]` of the data, in one new array."""
         size = dtype.itemsize
         total = int(counts.sum())
-        if total == 0:
-            return np.empty(0, dtype)
-        if total == int(counts.max()) * len(counts):
+        if total and total == int(counts.max()) * len(counts):
             return _windows(self.data, total // len(counts) * size)[starts].view(dtype)
         if total > _LONG_SPAN * len(counts):
-            return np.frombuffer(
-                bytearray().join(self._slices(starts, starts + counts * size)), dtype
-            )
+            spans = self._slices(starts, starts + counts * size)
+            return np.frombuffer(bytearray().join(spans), dtype)
         return _windows(self.data, size)[_spread(starts, counts, size)].view(dtype)
 
     def _slices(self, starts: Positions, ends: Positions) -> list[bytes]:

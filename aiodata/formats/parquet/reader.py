@@ -23,7 +23,7 @@ class Parquet(TableFormat):
     @contextmanager
     def _opened(self, content: Content) -> Iterator[TableFile]:
         import_extra("pyarrow.parquet", "Parquet")
-        from aiodata.formats.parquet.file import ParquetFile
+        from aiodata.formats.tables.parquet import ParquetFile
 
         with seeking(content) as source, closing(ParquetFile(self, content, source)) as file:
             yield file

@@ -41,9 +41,7 @@ class ParquetEncoder(PartEncoder):
                 f"compression must be None or one of {_CODECS} for Parquet, got {compression!r}"
             )
         #: Its `template` may be set before the first row.
-        self.builder = TableBuilder(
-            schema, advice="; pass schema=" if schema is None else "; see schema="
-        )
+        self.builder = TableBuilder(schema, advice=f"; {'see' if schema else 'pass'} schema=")
         self._schema: pa.Schema | None = None  # that of the files, once they are begun
         self._given_schema = schema
         self._warned = False

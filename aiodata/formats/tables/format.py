@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import io
-import os
 import tempfile
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from aiodata.errors import DataLossError
-from aiodata.formats.base.format import END, MAX_RECORD_BYTES, Block, Content, Stream, read_at
+from aiodata.formats.base.format import END, MAX_RECORD_BYTES, Block, Content, Prefix
 from aiodata.formats.base.rows import Partitions, RowFormat
 
 if TYPE_CHECKING:
@@ -32,23 +30,54 @@ class Part(NamedTuple):
     rows: int
 
 
-class TableFile(Protocol):
+@dataclass(eq=False)
+class TableFile(ABC):
     """An open file, which answers for its `TableFormat`."""
 
+    table: TableFormat
+    content: Content
+    source: Source
+
+    @abstractmethod
     def decode(self, start: list[int], stop: int | None) -> Iterator[Block]: ...
 
+    @abstractmethod
     def parts(self) -> list[Part]: ...
 
+    @abstractmethod
     def template(self) -> pa.RecordBatch: ...
 
+    @abstractmethod
     def schema(self) -> pa.Schema:
         """As it is stored."""
+
+    def raise_unless_damage(self, error: Exception) -> None:
+        """Given what pyarrow raised, returns only if the file itself is at fault."""
+        if self.source.fault is not None:
+            raise self.source.fault from None
+        if isinstance(error, ImportError | MemoryError):
+            raise error
+        if isinstance(error, NotImplementedError) or "without encryption" in str(error):
+            raise ValueError(
+                f"{self.content.path} uses what this pyarrow cannot read ({str(error).strip()}); "
+                "leave those columns out with columns=, or try a newer pyarrow"
+            ) from None
+
+    @contextmanager
+    def reading(self, problem: str, offset: int) -> Iterator[None]:
+        """Raises what pyarrow finds wrong with the content as a `DataLossError`."""
+        try:
+            yield
+        except Exception as error:
+            self.raise_unless_damage(error)
+            damage = self.content.damage or self.content.error(f"{problem} ({error})", offset)
+            raise damage from None
 
 
 @dataclass(frozen=True)
 class TableFormat(RowFormat):
     columnar = True
-    pruner: ClassVar[Any] = None  # A `Pruner` sets it on a copy: it is no argument of the reader.
+    pruner: ClassVar[Any] = None  # from filter_pushdown
     columns: tuple[str, ...] | None = None
     max_record_bytes: int = MAX_RECORD_BYTES
     values: str = "python"
@@ -111,76 +140,48 @@ def block_rows(row_bytes: float, columns: int = 1) -> int:
     return 1 << (fitting.bit_length() - 1)
 
 
-class Source(io.RawIOBase):
+class Source(Prefix):
     """A file as pyarrow wants it. It remembers its own fault: pyarrow reports damage and a broken
     connection alike as `OSError`."""
 
     fault: Exception | None = None
-
-    def raise_unless_damage(self, error: Exception, path: str) -> None:
-        """Given what pyarrow raised, returns only if the file itself is at fault."""
-        if self.fault is not None:
-            raise self.fault from None
-        if isinstance(error, ImportError | MemoryError):
-            raise error
-        if isinstance(error, NotImplementedError) or "without encryption" in str(error):
-            raise ValueError(
-                f"{path} uses what this pyarrow cannot read ({str(error).strip()}); leave those "
-                "columns out with columns=, or try a newer pyarrow"
-            ) from None
+    #: Shows where the part that is being read starts, if it is first set to `size`.
+    lowest_read = 0
 
     def readable(self) -> bool:
         return True
 
-
-class SeekingSource(Source):
-    def __init__(self, stream: Stream) -> None:
-        self.stream = stream
-        self._offset = 0
-        self.size = stream.seek(0, os.SEEK_END)
-        #: Shows where the part that is being read starts.
-        self.lowest_read = self.size
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        self._offset = offset + (0, self._offset, self.size)[whence]
-        return self._offset
-
     def read(self, size: int = -1, /) -> bytes:
-        left = self.size - self._offset
-        size = left if size < 0 else min(size, left)
-        if size <= 0 or self._offset < 0:
-            return b""
-        self.lowest_read = min(self.lowest_read, self._offset)
         try:
-            data = read_at(self.stream, self._offset, size)
+            return self._read(size)
         except Exception as error:
             self.fault = error
             raise
-        self._offset += len(data)
-        return data
+
+    def _read(self, size: int) -> bytes:
+        if size and self.offset >= 0:
+            self.lowest_read = min(self.lowest_read, self.offset)
+        return super().read(size)
 
 
 class ForwardSource(Source):
     def __init__(self, content: Content) -> None:
+        super().__init__(content.stream, size=0)
         self._content = content
 
-    def read(self, size: int = -1, /) -> bytes:
-        try:
-            return self._content.take(size)
-        except Exception as error:
-            self.fault = error
-            raise
+    def seekable(self) -> bool:
+        return False
+
+    def _read(self, size: int) -> bytes:
+        return self._content.take(size)
 
 
 @contextmanager
-def seeking(content: Content) -> Iterator[SeekingSource]:
+def seeking(content: Content) -> Iterator[Source]:
     """For a file whose index is at its end. One that cannot seek is copied to disk first."""
     if content.stream.seekable():
-        yield SeekingSource(content.stream)
+        yield Source(content.stream)
         return
     with tempfile.TemporaryFile() as spool:
         spool.writelines(iter(content.read, b""))
-        yield SeekingSource(spool)
+        yield Source(spool)

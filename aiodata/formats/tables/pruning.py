@@ -1,13 +1,12 @@
 """Finds the files and row groups in which no row can pass a filter. In doubt, they are read."""
 
-import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
 from itertools import combinations
 from operator import and_, or_
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,14 +22,16 @@ _MOST_FILLED = 256
 
 
 class Pruner:
-    def __init__(self, condition: Condition, table: TableFormat) -> None:
-        self.condition = condition
+    def __init__(self, table: TableFormat, expression: pc.Expression) -> None:
+        self._condition = Condition(expression)
         self._fills = table.values == "numpy" or table.fill_null is not None
 
-    def added_to(self, table: TableFormat) -> TableFormat:
-        pruning = copy.copy(table)
-        vars(pruning)["pruner"] = self
-        return pruning
+    @classmethod
+    def of(cls, table: TableFormat, expression: pc.Expression, earlier: Self | None) -> Self | None:
+        """For the rows that also pass an `earlier` one. None if the expression is not safe."""
+        if "coalesce(" in str(expression):
+            return None  # pyarrow prunes wrongly by it, where an argument is dictionary-encoded.
+        return cls(table, expression & earlier._condition.expression if earlier else expression)
 
     def skips_file(self, table: TableFormat, path: str) -> bool:
         """Judges by the folders on its path, without opening it."""
@@ -44,19 +45,19 @@ class Pruner:
                     LocalFileSystem(),
                     [_all_equal(folders)],
                 )
-                return not list(files.get_fragments(self.condition.expression))
+                return not list(files.get_fragments(self._condition.expression))
         return False
 
     def consulted(self, names: list[str]) -> list[str]:
         """The columns whose statistics `row_groups` may read."""
-        return names if self._fills else self.condition.named(names)
+        return names if self._fills else self._condition.named(names)
 
     def row_groups(
         self, table: TableFormat, path: str, footer: bytes, stored: pa.Schema, given: pa.Schema
     ) -> set[int] | None:
         """Those of a Parquet file that may match, or None for all. Rows have the schema `given`."""
-        wanted = self.condition.expression
-        named = [given.field(name) for name in self.condition.named(given.names)]
+        wanted = self._condition.expression
+        named = [given.field(name) for name in self._condition.named(given.names)]
         floats = [f for f in named if any(map(pa.types.is_floating, nested_types(f.type)))]
         if len(floats) > _MOST_FLOATS or (self._fills and len(given) > _MOST_FILLED):
             return None
@@ -68,7 +69,8 @@ class Pruner:
             folders = _folders(table, path, stored.names)
             index, found = pa.py_buffer(footer), set[int]()
             # Statistics leave NaN out, so any row may have it in any of these columns.
-            for nans in _subsets([field for field in floats if field.name not in folders]):
+            floats = [field for field in floats if field.name not in folders]
+            for nans in (each for n in range(len(floats) + 1) for each in combinations(floats, n)):
                 known = folders | {field.name: pa.scalar(math.nan, field.type) for field in nans}
                 file = ds.ParquetFileFormat().make_fragment(index, None, _all_equal(known))
                 found.update(group.id for group in file.subset(wanted, given).row_groups)
@@ -87,8 +89,3 @@ def _folders(table: TableFormat, path: str, stored: Any) -> dict[str, pa.Scalar]
 def _all_equal(values: Mapping[str, pa.Scalar]) -> pc.Expression:
     each = (pc.field(k) == v if v.is_valid else pc.field(k).is_null() for k, v in values.items())
     return reduce(and_, each, pc.scalar(True))
-
-
-def _subsets(fields: list[pa.Field]) -> Iterator[tuple[pa.Field, ...]]:
-    for size in range(len(fields) + 1):
-        yield from combinations(fields, size)

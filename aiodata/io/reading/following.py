@@ -1,11 +1,9 @@
 """follow=True: a `Source` that goes on with new files, and with lines that are appended."""
 
-import io
 import os
 import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,6 +20,7 @@ from aiodata.formats.base.format import (
     Block,
     Content,
     Format,
+    Prefix,
     RecordError,
     all_blocks,
     read_at,
@@ -76,11 +75,10 @@ def followed(
     paths = list(map(as_path, files if isinstance(files, list | tuple) else [files]))
     places = Places(paths, file_format, options)
     if isinstance(file_format, RowFormat):  # the folders so far cannot show a key's type
-        changed: Any = file_format
         if isinstance(partitioning, Mapping):
-            file_format = replace(changed, partitions=tuple(declared_types(partitioning).items()))
+            file_format = file_format.partitioned(tuple(declared_types(partitioning).items()))
         elif partitioning == "hive" or (partitioning and places.folders):
-            file_format = replace(changed, partitions="hive")
+            file_format = file_format.partitioned("hive")
     poll = _REMOTE_POLL_SECONDS if any(map(is_url, paths)) else _LOCAL_POLL_SECONDS
     name = name or f"read_{file_format.name}"
     source = from_source(partial(Follower, places, file_format, compression, options, poll), name)
@@ -91,24 +89,11 @@ class _Unfinished(DataLossError):
     """Ends a file that may go on, so that its format gives only whole records."""
 
 
-class _Prefix(io.RawIOBase):
-    """An open file, as far as it went when it was opened."""
-
-    def __init__(self, file: io.FileIO, size: int, *, may_go_on: bool) -> None:
-        self._file, self._size, self._may_go_on = file, size, may_go_on
-        file.seek(0)
-
+class _Growing(Prefix):
     def read(self, size: int = -1, /) -> bytes:
-        data = self._file.read(max(min(size, self._size - self._file.tell()), 0))
-        if not data and self._may_go_on:
+        if not (data := super().read(size)):
             raise _Unfinished("")
         return data
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        return self._file.seek(*((self._size + offset,) if whence == 2 else (offset, whence)))
 
 
 class Follower(Source[Any]):
@@ -187,8 +172,11 @@ class Follower(Source[Any]):
         for number in sorted(due, key=lambda n: (files[n].stamp[2], n)):
             if (age := self._age(known := files[number])) > known.age:
                 try:
-                    read = self._read_remote if is_url(known.path) else self._read_local
-                    self._put(number, (yield from read(number, known, age)))
+                    if is_url(known.path):
+                        known = (yield from self._decode(number, known, None))._replace(age=age)
+                    else:
+                        known = yield from self._read_local(number, known, age)
+                    self._put(number, known)
                 except FileNotFoundError:
                     return  # it was rotated meanwhile, and the files after it must wait for it
 
@@ -236,17 +224,12 @@ class Follower(Source[Any]):
 
     # Reading one file.
 
-    def _read_remote(self, number: int, known: Known, age: int) -> _Reading:
-        known = yield from self._decode(number, known, None)
-        return known._replace(age=age)
-
     def _read_local(self, number: int, known: Known, age: int) -> _Reading:
         with open(known.path, "rb", buffering=0) as file:
             inode, size, _ = now = stamp(os.fstat(file.fileno()))
-            whole = partial(_Prefix, file, size, may_go_on=False)
+            whole = partial(Prefix, file, size)
             content = partial(Content, path=known.path, block_bytes=4096)
-            raw = content(whole())
-            is_plain = is_uncompressed(raw, self._compression, self._format)
+            is_plain = is_uncompressed(content(whole()), self._compression, self._format)
             is_begun, length = known.position not in (None, END), known.mark[0]
             if inode != known.stamp[0] or (
                 is_begun and is_plain and mark_of(content(whole()), length) != known.mark
@@ -255,8 +238,7 @@ class Follower(Source[Any]):
                 raise FileNotFoundError
             age = age if now == known.stamp else _YOUNG
             known = known._replace(stamp=now, mark=mark_of(content(whole()), size), age=-1)
-            is_text = is_plain and not getattr(self._format, "json_array", False)
-            if not (is_text and hasattr(self._format, "encoding")):
+            if not (is_plain and self._format.has_lines()):
                 if age >= _SETTLED:
                     known = yield from self._decode(number, known, whole(), is_final=age == _OLD)
                 return known._replace(age=age)
@@ -269,11 +251,11 @@ class Follower(Source[Any]):
                     yield [Damage(f"{known.path} {problem}", known.path, offset, True)]
             last = read_at(file, max(size - 4, 0), min(size, 4))
             cr = len(last) - last.rindex(b"\r") if last.rstrip(b"\0").endswith(b"\r") else 0
-            lines = _Prefix(file, size - cr, may_go_on=True)  # an LF may yet follow a CR
+            lines = _Growing(file, size - cr)  # an LF may yet follow a CR
             known = yield from self._decode(number, known, lines)
             # A log that is written in blocks may rest for long in the middle of a line.
             is_final = age == _OLD and not known.grows
-            if is_final or (age >= _SETTLED and last[-1:] == b"}" and self._format.name == "jsonl"):
+            if is_final or (age >= _SETTLED and self._format.may_end_record(last)):
                 known = yield from self._decode(number, known, whole(), is_final, is_tail=True)
             return known._replace(age=age)
 
@@ -297,10 +279,8 @@ class Follower(Source[Any]):
                     break
                 if damage is not None:
                     where = getattr(damage, "path", None), getattr(damage, "offset", None)
-                    records = [
-                        *records,
-                        Damage(str(damage), *where, isinstance(damage, ValueError)),
-                    ]
+                    marker = Damage(str(damage), *where, isinstance(damage, ValueError))
+                    records = [*records, marker]
                 is_cut = known.is_cut or (is_tail and block.end != known.position)
                 known = self._put(number, known._replace(position=block.end, is_cut=is_cut))
                 yield records

@@ -4,9 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from aiodata.engine.stages.lookup import FileList, Items, file_list, listed_texts
 from aiodata.formats.base.format import Format
@@ -51,8 +49,7 @@ def reader_input(
         given = given_names(files)
         is_listed = isinstance(files, FileList) or not any(map(os.path.isdir, given or ()))
         found = partition_types(given) if given is not None and is_listed else "hive"
-    changed: Any = file_format
-    return files, replace(changed, partitions=found)
+    return files, file_format.partitioned(found)
 
 
 def files_in(
@@ -83,13 +80,12 @@ def is_data(path: str, file_format: Format) -> bool:
 
 def _data_of_one_split(folder: str, paths: list[str], file_format: Format) -> dict[str, str]:
     """Each data file, with its path from the folder on."""
-    top = (folder.partition("::")[0] if is_url(folder) else folder).rstrip("/" + os.sep)
-    rest = {
-        path: (path.partition("::")[0] if is_url(path) else path)[len(top) :]
-        .replace(os.sep, "/")
-        .lstrip("/")
-        for path in paths
-    }
+
+    def unchained(path: str) -> str:
+        return path.partition("::")[0] if is_url(path) else path
+
+    top = unchained(folder).rstrip("/" + os.sep)
+    rest = {path: unchained(path)[len(top) :].replace(os.sep, "/").lstrip("/") for path in paths}
     data = {path: name for path, name in rest.items() if is_data(name, file_format)}
     names = list(data.values())
     if "dataset_dict.json" in rest.values():

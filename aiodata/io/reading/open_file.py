@@ -1,41 +1,31 @@
-"""One file of a reader: the fetching of its bytes, its decoder, and the position in it."""
+"""One file of a reader: the fetching of its bytes, its decoder, and the position in it.
 
-import asyncio
+A decoder has a thread of its own. Starting one takes several times as long as a small file does, so
+small local files share a thread, and a small remote one that has arrived is decoded on the loop.
+"""
+
 import os
 import stat
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from contextlib import closing, suppress
-from functools import partial
+from dataclasses import dataclass
 from itertools import islice, takewhile
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 
 from aiodata.engine.core.context import Run
-from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import ThreadReader, in_thread
 from aiodata.errors import CheckpointError
 from aiodata.formats.base.compression import is_uncompressed
-from aiodata.formats.base.format import (
-    BLOCK_BYTES,
-    END,
-    Block,
-    Content,
-    Deferred,
-    Format,
-    FramedFormat,
-    Framer,
-    all_blocks,
-    blocks_of,
-)
+from aiodata.formats.base.format import END, Block, Content, Deferred, Format, all_blocks, blocks_of
 from aiodata.io.reading.blocks import read_steps
+from aiodata.io.reading.names import Partitioning, files_in
 from aiodata.plan.node import State
-from aiodata.storage.calls import DaemonThread
-from aiodata.storage.files import identity, open_stream
-from aiodata.storage.local import open_local
+from aiodata.storage.files import identity
 from aiodata.storage.remote.access import Remote
 from aiodata.storage.remote.download import Download
 from aiodata.storage.remote.fetcher import Fetcher
@@ -43,38 +33,49 @@ from aiodata.urls import StorageOptions, is_url, redacted
 
 # A thread that had to be woken for each block would wait for the GIL until the loop ran dry.
 _BLOCKS_AHEAD = 2
-_LARGE = 4 * BLOCK_BYTES
-_SMALL_FILE_BYTES = 128 << 10  # Starting a thread takes longer than decoding this much.
+_SMALL_FILE_BYTES = 128 << 10
 _MOST_SMALL_STEPS = 4
 _GROUP_SECONDS = 0.004  # It bounds the memory of a group of small files, and its first one's wait.
+
+
+@dataclass(frozen=True, match_args=False)
+class ReadNode(Protocol):
+    """What its stages need of `Read`, whose module imports them."""
+
+    key: int
+    file_format: Format
+    compression: str | None
+    reads: int | None
+    storage_options: StorageOptions
+    partitioning: Partitioning
+    survey: Callable[[Any], Awaitable[Format]] | None
+    pruner: Any
 
 
 class Reading:
     """How one stage reads its files."""
 
-    def __init__(
-        self, stage: Stage, file_format: Format, compression: str | None, options: StorageOptions
-    ) -> None:
-        self.spawn = stage.spawn
-        self.file_format = file_format
-        self.compression = compression
-        self.options = options
-        self.remote = Remote(options)
+    def __init__(self, run: Run, node: ReadNode) -> None:
+        self.run, self.node, self.file_format = run, node, node.file_format
+        self.remote = Remote(node.storage_options)
         self.changed = Signal()  # a file has something new
         self.has_decoded = False
-        self._run = stage.run
 
-    async def reconcile(self, read: Any) -> None:
+    async def reconcile(self) -> None:
         """Learns the columns of the reader's files. Copies of one reader ask only once."""
-        if read.survey is not None:
-            async with self._run.shared.setdefault(read.survey, anyio.Lock()):
-                self.file_format = await read.survey(read)
-        if (pruner := getattr(read, "pruner", None)) is not None:
-            self.file_format = pruner.added_to(self.file_format)
+        if (survey := self.node.survey) is not None:
+            async with self.run.shared.setdefault(survey, anyio.Lock()):
+                self.file_format = await survey(self.node)
+        if self.node.pruner is not None:
+            self.file_format = self.file_format.knowing(pruner=self.node.pruner)
 
-    @property
-    def fetcher(self) -> Fetcher:
-        return shared_fetcher(self._run)
+    def download(self, url: str, *, whole: bool, **order: Any) -> Download:
+        jumps, fetcher = self.file_format.random_access, shared_fetcher(self.run)
+        return Download(url, self.remote, fetcher, whole=whole and not jumps, tail=jumps, **order)
+
+    def files_in(self, folder: str) -> list[str] | None:
+        node = self.node
+        return files_in(folder, node.file_format, node.storage_options, node.partitioning)
 
 
 def shared_fetcher(run: Run) -> Fetcher:
@@ -123,23 +124,15 @@ class OpenFile:
             self.start, self.block = block.end, None
             if block.end == END:  # A decoder that has read on can only find more damage.
                 self.cancel()
-                left, self.blocks = self.blocks, Channel()
+                self.blocks = Channel()
                 self.blocks.close()
-                left.close()
-                left.pop(_BLOCKS_AHEAD)  # A task that waits for room ends.
             del block  # so that the next records are made in the memory that these free
         return []
 
     def advance(self) -> bool:
         """Moves to the decoder's next step, or raises its error. False at the end of the file."""
         if self.blocks.items:
-            (step,) = self.blocks.pop(1)
-            if isinstance(step, Framer):
-                self.blocks = Channel()
-                self.blocks.readable = self._reading.changed
-                self._reading.spawn(partial(self._feed, step, self.blocks))
-                return True
-            self._undecoded = blocks_of(step)
+            self._undecoded = blocks_of(*self.blocks.pop(1))
             self._reading.has_decoded = True
             return True
         if self.blocks.error is not None:
@@ -147,33 +140,16 @@ class OpenFile:
         self.cancel()
         return False
 
-    def fetch(
-        self,
-        after: "OpenFile | None" = None,
-        siblings: int = 0,
-        permits: asyncio.Semaphore | None = None,
-    ) -> None:
-        """Starts to download a remote file, behind the one that will be read before it."""
+    def fetch(self, **order: Any) -> None:
+        """Starts to download a remote file. `order` is its place among others, as in `Download`."""
         if self.download is None and is_url(self.path):
-            reading, jumps = self._reading, self._reading.file_format.random_access
-            self.download = Download(
-                self.path,
-                reading.remote,
-                reading.fetcher,
-                whole=self.start is None and not jumps,
-                tail=jumps,
-                after=after.download if after else None,
-                siblings=siblings,
-                permits=permits,
-            )
+            self.download = self._reading.download(self.path, whole=self.start is None, **order)
 
     def can_decode(self) -> bool:
         """Whether enough has arrived to tell if the file needs a thread."""
-        if self.download is None or not self._may_be_inline():
+        if (download := self.download) is None or not self._may_be_inline():
             return True
-        return self.download.has_first_piece() or (
-            self.download.has_begun() and not self.is_small()
-        )
+        return download.has_first_piece() or (download.has_begun() and not self.is_small())
 
     def is_small(self) -> bool:
         size = self.download.size if self.download else None
@@ -181,20 +157,17 @@ class OpenFile:
 
     def _may_be_inline(self) -> bool:
         # The first file goes to a thread, since a format may import its library then.
-        is_fresh = self.start is None and self.identity is None
-        return (
-            is_fresh and self._reading.has_decoded and not self._reading.file_format.random_access
-        )
+        reading, is_fresh = self._reading, self.start is None and self.identity is None
+        return is_fresh and reading.has_decoded and not reading.file_format.random_access
 
     def decode(self) -> None:
-        self.is_decoding = True
-        channel = self.blocks
+        self.is_decoding, channel = True, self.blocks
         if self._may_be_inline() and self._is_plain_and_here():
-            channel.put((all_blocks(self._steps(None)),))
+            channel.put((all_blocks(self._steps()),))
             channel.close()
             return
         self._thread = ThreadReader(
-            self._thread_steps,
+            self._steps,
             channel,
             lambda: len(channel.items) < _BLOCKS_AHEAD,
             lambda block: channel.put((block,)),
@@ -205,7 +178,7 @@ class OpenFile:
         with suppress(Exception):
             found = os.stat(self.path)
             if stat.S_ISREG(found.st_mode) and found.st_size <= _SMALL_FILE_BYTES:
-                with closing(self._steps(self._reading.compression)) as steps:
+                with closing(self._steps()) as steps:
                     first = list(islice(steps, _MOST_SMALL_STEPS))
                 return first if len(first) < _MOST_SMALL_STEPS else None
         return None
@@ -223,62 +196,26 @@ class OpenFile:
         if download is None or not (self.is_small() and download.is_in_memory()):
             return False
         raw = Content(download, self.path)
-        is_plain = is_uncompressed(raw, reading.compression, reading.file_format)
+        is_plain = is_uncompressed(raw, reading.node.compression, reading.file_format)
         download.seek(0)
         return is_plain
 
-    def _thread_steps(self) -> Iterator[Block | Deferred | Framer]:
+    def _steps(self) -> Generator[Block | Deferred, None, None]:
         if self.identity is not None:
             self._check_unchanged()
-        framer = None if self.download else self._framer()
-        return self._steps(self._reading.compression) if framer is None else iter((framer,))
-
-    def _framer(self) -> Framer | None:
-        """For a large local file. Pieces that another core had read would cost a quarter more."""
-        reading = self._reading
-        if not isinstance(reading.file_format, FramedFormat) or self.start == END:
-            return None
-        if not os.path.isfile(self.path) or os.path.getsize(self.path) < (self.start or 0) + _LARGE:
-            return None
-        with closing(open_stream(self.path)) as stream:
-            raw = Content(stream, self.path, block_bytes=4096)
-            is_plain = is_uncompressed(raw, reading.compression, reading.file_format)
-        return reading.file_format.framer(raw, self.start) if is_plain else None
-
-    async def _feed(self, framer: Framer, channel: Channel) -> None:
-        thread, offset = DaemonThread(), self.start or 0
-        try:
-            async with open_local(self.path, "rb", thread) as file:
-                while not channel.closed and (piece := await file.read_at(offset, BLOCK_BYTES)):
-                    offset += len(piece)
-                    channel.put((framer.feed(piece),))
-                    await channel.room.wait(lambda: len(channel.items) < _BLOCKS_AHEAD)
-            channel.put((framer.finish(None),))
-            channel.close()
-        except Exception as error:
-            channel.close(error)
-        finally:
-            thread.shutdown()
-
-    def _steps(self, compression: str | None) -> Generator[Block | Deferred, None, None]:
-        reading = self._reading
+        file_format, compression = self._reading.file_format, self._reading.node.compression
         return read_steps(
-            self.path,
-            reading.file_format,
-            compression=compression,
-            storage_options=reading.options,
-            start=self.start,
-            stream=self.download,
+            self.path, file_format, compression=compression, start=self.start, stream=self.download
         )
 
-    def identify(self) -> str:
-        """What a checkpoint knows the file by. It blocks."""
-        self.identity = self.identity or identity(self.path, self._reading.options)
-        return self.identity
+    def identify(self, state: State) -> None:
+        """Adds what a checkpoint knows the file by. It blocks."""
+        self.identity = self.identity or identity(self.path, self._reading.node.storage_options)
+        state["identity"] = self.identity
 
     def _check_unchanged(self) -> None:
         try:
-            unchanged = identity(self.path, self._reading.options) == self.identity
+            unchanged = identity(self.path, self._reading.node.storage_options) == self.identity
         except FileNotFoundError as error:
             raise CheckpointError(f"{redacted(self.path)} was being read, and is gone") from error
         if not unchanged:

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import field
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
+from operator import itemgetter
 from typing import Any, cast
 
 from aiodata.arguments import AUTOTUNE, NO_EFFECT, shown
@@ -17,17 +18,13 @@ from aiodata.engine.core.resharding import Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, Stage, runs
 from aiodata.engine.stages.lookup import FileList
-from aiodata.engine.stages.signing import (
-    has_plain_names,
-    save_unsigned,
-    unsigned,
-)
+from aiodata.engine.stages.signing import has_plain_names, save_unsigned, unsigned
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.formats.base.format import Format
 from aiodata.io.reading.blockwise import stage as _runs_blocks  # noqa: F401
-from aiodata.io.reading.names import GivenNames, Partitioning, as_path, files_in
-from aiodata.io.reading.open_file import OpenFile, Reading, decode_small
+from aiodata.io.reading.names import GivenNames, Partitioning, as_path
+from aiodata.io.reading.open_file import OpenFile, Reading, decode_small, shared_fetcher
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.tree import find
@@ -83,7 +80,7 @@ class _ReadStage(Stage):
         self._has_plain_names = has_plain_names(node)  # so they can be taken early
         is_relayed = node.reads not in (None, 1) and not self._has_plain_names
         super().__init__(node, context, [relayed(node.input, 1)] if is_relayed else None)
-        self.reading = Reading(self, node.file_format, node.compression, node.storage_options)
+        self.reading = Reading(self.run, node)
         self._names = GivenNames(node.input)
         self.files = deque(
             OpenFile(self.reading, None, self._names.find(file["path"]), file)
@@ -94,9 +91,9 @@ class _ReadStage(Stage):
         self._permits = asyncio.Semaphore(node.reads) if node.reads and node.reads > 0 else None
         self._names_ended = False
         self._last_chunk: Chunk | None = None  # until the next is asked for
-        self._samples: deque[tuple[str, str]] | None = None  # the latest keys, with their tars
-        if node.file_format.name == "webdataset":
-            self._samples = deque(maxlen=LARGEST_CHUNK)
+        # The `record_key` of the latest records, and the file of each.
+        self._keys: deque[str] = deque(maxlen=LARGEST_CHUNK)
+        self._key_paths: deque[str] = deque(maxlen=LARGEST_CHUNK)
         self._group = 1  # how many local files to try on one thread
         self._stops = find(node, Trait.STREAMS) is None  # a stream's names cannot be read again
         self._relay: Channel | None = None
@@ -105,12 +102,19 @@ class _ReadStage(Stage):
             self._relay.readable = self.reading.changed
 
     async def generate(self) -> Chunks:
-        await self.reading.reconcile(self.node)
+        # The first file arrives while the headers are compared. A pruner needs those to choose it.
+        is_ahead = self.node.survey and self._has_plain_names and not self.node.pruner
+        if is_ahead and (self.files or await self._add_file()):
+            self.files[0].fetch(siblings=self._most_open, permits=self._permits)
+        await self.reading.reconcile()
         while not self._is_stopped() and (self.files or await self._add_file()):
             if not self.files:
                 continue
             file, self._last_chunk = self.files[0], None
             if chunk := file.take(self.want):
+                if name := self.node.file_format.record_key:
+                    self._keys += map(itemgetter(name), chunk)
+                    self._key_paths += repeat(file.path, len(chunk))
                 yield self._outputs(file, chunk)
             elif (block := file.block) is not None and block.damage is not None:
                 path = redacted(file.path)
@@ -122,8 +126,10 @@ class _ReadStage(Stage):
                 await self._next_step(file)
 
     def origin_of(self, element: Any) -> str | None:
-        if self._samples and isinstance(element, dict) and type(element.get("__key__")) is str:
-            paths = {path for key, path in self._samples if key == element["__key__"]}
+        name = self.node.file_format.record_key
+        if self._keys and isinstance(element, dict) and type(wanted := element.get(name)) is str:
+            keys = zip(self._keys, self._key_paths, strict=True)
+            paths = {path for key, path in keys if key == wanted}
             return redacted(paths.pop()) if len(paths) == 1 else None
         if not self.files or not isinstance(element, dict | list | str | bytes):
             return None
@@ -135,8 +141,6 @@ class _ReadStage(Stage):
     def _outputs(self, file: OpenFile, records: Sequence[Any]) -> Chunk:
         chunk = cast("Chunk", records) if self.node.columnar else as_rows(records)
         self._last_chunk = chunk
-        if self._samples is not None:
-            self._samples += [(row["__key__"], file.path) for row in chunk if type(row) is dict]
         return self.expanded(file.item, chunk)
 
     def _is_stopped(self) -> bool:
@@ -210,7 +214,8 @@ class _ReadStage(Stage):
             pass
         for index in range(self._fetching, min(len(files), self._most_open)):
             file = files[index]
-            file.fetch(files[index - 1] if index else None, self._most_open, self._permits)
+            before = files[index - 1].download if index else None
+            file.fetch(after=before, siblings=self._most_open, permits=self._permits)
             self._fetching += 1
             if file.download is None and not file.is_decoding:
                 file.decode()
@@ -228,7 +233,7 @@ class _ReadStage(Stage):
         elif download is None or download.size is None or not download.scales:
             return
         elif self._has_plain_names or self._relay:
-            fetcher = self.reading.fetcher
+            fetcher = shared_fetcher(self.run)
             fit = fetcher.reach // max(download.size, _LEAST_FILE_BYTES)
             least = _MOST_DECODERS // 2 if self.node.file_format.random_access else 2
             self._most_open = min(fetcher.requests, max(fit, least))
@@ -238,8 +243,7 @@ class _ReadStage(Stage):
         """Puts the files of a folder in its place. A dataset of names may give one."""
         if folder.start is not None or folder.skip:
             return False
-        settings = self.node.file_format, self.node.storage_options, self.node.partitioning
-        if not (paths := await in_thread(files_in, folder.path, *settings)):
+        if not (paths := await in_thread(self.reading.files_in, folder.path)):
             return False
         items = self.expanded(folder.item, paths)
         self.files.popleft().cancel()
@@ -268,21 +272,13 @@ class _ReadStage(Stage):
     def state(self, snapshot: Snapshot) -> State:
         saved = []
         for file in self.files:
-            path = self._stored_name(file.path, snapshot)
+            if (path := redacted(file.path)) != file.path and self._names.find(path) != file.path:
+                path = unsigned(self, file.path, snapshot)
             state = {"path": path, "start": file.start, "skip": file.skip}
             if file.start is not None or file.skip:
-                snapshot.blocking_steps.append(partial(_identify, file, state))
+                snapshot.blocking_steps.append(partial(file.identify, state))
             saved.append(state)
         return {"files": saved}
-
-    def _stored_name(self, path: str, snapshot: Snapshot) -> str:
-        if (name := redacted(path)) == path or self._names.find(name) == path:
-            return name
-        return unsigned(self, path, snapshot)
-
-
-def _identify(file: OpenFile, state: State) -> None:
-    state["identity"] = file.identify()
 
 
 @reshards(Read)

@@ -35,16 +35,14 @@ class Where(ExpressionFilter):
         return _Filtering(self.expression, context.nodes.get(self.key, self).input)
 
     def pushed_down(self) -> Node | None:
-        # pyarrow prunes wrongly by coalesce, where one of its arguments is dictionary-encoded.
-        return None if "coalesce(" in str(self.expression) else _pruned(self, self.expression)
+        return _pruned(self, self.expression)
 
 
 def _pruned(node: Node, expression: pc.Expression) -> Node | None:
     """Any other stage would count or buffer the rows that are left out."""
     if isinstance(node, Read) and isinstance(table := node.file_format, TableFormat):
-        if node.pruner is not None:
-            expression &= node.pruner.condition.expression
-        return node.changed(pruner=Pruner(Condition(expression), table))
+        pruner = Pruner.of(table, expression, node.pruner)
+        return node.changed(pruner=pruner) if pruner else None
     if isinstance(node, Where | WithOptions) and (above := _pruned(node.input, expression)):
         return node.over(above)
     return None

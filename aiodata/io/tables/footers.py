@@ -122,17 +122,32 @@ class Survey:
         return await in_thread(table.for_files, headers) if headers else None
 
     async def _headers(self, read: Read, count: int) -> list[tuple[str, Mapping[str, Any]]]:
-        paths = _sample(self._paths, count)
-        with suppress(Exception):  # Reading the rows meets the same fault, in its turn.
-            if await in_thread(can_be_read_twice, paths):
-                return [each for each in await ask_each(read, paths, _header) if each[1]]
-        return []
+        answers = await _sampled(read, self._paths, count, _header)
+        return [(path, header) for path, header in answers or () if header]
 
 
 def _header(table: RowFormat, content: Content) -> tuple[str, Mapping[str, Any]]:
-    with suppress(ValueError, DataLossError):
-        return content.path, table.header_of(content)
-    return content.path, {}
+    return content.path, table.header_of(content)
+
+
+async def _sampled(read: Read, paths: list[str], count: int, ask: Question[T]) -> list[T] | None:
+    """The answers of up to `count` files; None if asking would use one up.
+
+    Faults are passed over: reading the rows meets them too, in their turn.
+    """
+
+    def unless_faulty(table: Format, content: Content) -> T | None:
+        with suppress(ValueError, DataLossError):
+            return ask(table, content)
+        return None
+
+    if len(paths) > count:  # With the first and the last: a schema changes over a table's life.
+        paths = [paths[step * (len(paths) - 1) // (count - 1)] for step in range(count)]
+    if not paths or not await in_thread(can_be_read_twice, paths):
+        return None
+    with suppress(Exception):
+        return [each for each in await ask_each(read, paths, unless_faulty) if each is not None]
+    return []
 
 
 async def template_of(plan: Node) -> pa.RecordBatch | None:
@@ -144,22 +159,15 @@ async def template_of(plan: Node) -> pa.RecordBatch | None:
     for read in _sources(plan):
         if not isinstance(read, Read) or not isinstance(read.file_format, TableFormat):
             return None
-        paths = _sample(given_names(read.input) or [], _MOST_SAMPLED_FILES)
-        if not paths or not await in_thread(can_be_read_twice, paths):
+        paths = given_names(read.input) or []
+        if (own := await _sampled(read, paths, _MOST_SAMPLED_FILES, TableFormat.template)) is None:
             return None
-        with suppress(Exception):  # Reading the rows meets the same fault, in its turn.
-            templates += await ask_each(read, paths, _template_or_none)
-    if not (templates := [template for template in templates if template is not None]):
+        templates += own
+    if not templates:
         return None
     from aiodata.elements.arrow.tables import common_template
 
     return common_template(templates)
-
-
-def _template_or_none(table: TableFormat, content: Content) -> pa.RecordBatch | None:
-    with suppress(ValueError, DataLossError):
-        return table.template(content)
-    return None
 
 
 def _sources(node: Node) -> list[Node]:
@@ -174,11 +182,3 @@ def _sources(node: Node) -> list[Node]:
 def _makes_arrow(node: Node) -> bool:
     collate = node.collate if isinstance(node, Batch) else None
     return collate is not None and isinstance(collate.given, ColumnCollate)
-
-
-def _sample(paths: list[str], count: int) -> list[str]:
-    """Evenly spread, with the first and the last: a schema changes over the life of a table."""
-    if len(paths) <= count:
-        return paths
-    steps = count - 1
-    return [paths[step * (len(paths) - 1) // steps] for step in range(steps + 1)]

@@ -23,7 +23,7 @@ from aiodata.plan.random_access import LOOKS_UP
 from aiodata.urls import StorageOptions, is_url
 
 if TYPE_CHECKING:
-    from aiodata.formats.arrow.mapped import MappedFile
+    from aiodata.formats.tables.arrow import MappedFile
 
 _MOST_HELD_BYTES = 1 << 30  # of compressed columns
 _AT_ONCE = 256
@@ -34,7 +34,7 @@ class _Files(dict[str, "MappedFile"]):
     """All passes and copies of a reader in one process share these."""
 
     def __missing__(self, path: str) -> MappedFile:
-        from aiodata.formats.arrow.mapped import MappedFile
+        from aiodata.formats.tables.arrow import MappedFile
 
         room = _MOST_HELD_BYTES - sum(file.held_bytes for file in list(self.values()))
         return self.setdefault(path, MappedFile(path, room))
@@ -65,29 +65,25 @@ class MappedRows(Node):
 
 class ReadArrow(Read):
     def indexed(self) -> Node:
-        return _mapped(self)
-
-
-def _mapped(read: Read) -> Node:
-    """The headers of the files are read now, so that the length is known."""
-    if not isinstance(read.input, FileList) or any(map(is_url, paths := read.input.data)):
-        raise ValueError(
-            f"{read.place} has random access only to local files that it lists itself. Use "
-            "block_shuffle, or copy the files to this machine"
+        """The headers of the files are read now, so that the length is known."""
+        if not isinstance(self.input, FileList) or any(map(is_url, paths := self.input.data)):
+            raise ValueError(
+                f"{self.place} has random access only to local files that it lists itself. Use "
+                "block_shuffle, or copy the files to this machine"
+            )
+        import_extra("pyarrow", "Arrow")
+        files = _Files()
+        firsts = [0, *accumulate(files[path].firsts[-1] for path in paths)]
+        return MappedRows(
+            inputs=positions(firsts[-1], self.origin),
+            paths=paths,
+            table=cast("TableFormat", self.file_format),
+            firsts=firsts,
+            read=self,
+            mapped=files,
+            name=self.name,
+            origin=self.origin,
         )
-    import_extra("pyarrow", "Arrow")
-    files = _Files()
-    firsts = [0, *accumulate(files[path].firsts[-1] for path in paths)]
-    return MappedRows(
-        inputs=positions(firsts[-1], read.origin),
-        paths=paths,
-        table=cast("TableFormat", read.file_format),
-        firsts=firsts,
-        read=read,
-        mapped=files,
-        name=read.name,
-        origin=read.origin,
-    )
 
 
 @runs(MappedRows)

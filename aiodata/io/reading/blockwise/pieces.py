@@ -52,9 +52,7 @@ class LaneReader:
         opener: Callable[[], File],
         prepare: Callable[[Sequence[Any]], Sequence[Any]],
     ) -> None:
-        self._prepare = prepare
-        self.path = file.path
-        self._lane = lane
+        self.path, self._lane, self._prepare = file.path, lane, prepare
         self._row, self._start, self._skip = lane.row, lane.start, lane.skip
         self._block: Block | None = None
         self._to_weigh: Sequence[Any] = ()

@@ -27,7 +27,7 @@ class Arrow(TableFormat):
     @contextmanager
     def _opened(self, content: Content) -> Iterator[TableFile]:
         import_extra("pyarrow", "Arrow")
-        from aiodata.formats.arrow.file import ArrowFile, ArrowStream
+        from aiodata.formats.tables.arrow import ArrowFile, ArrowStream
 
         head = content.peek(len(_FILE_MARK), (_FILE_MARK,))
         if head.startswith(b"PAR1"):

@@ -1,1 +1,0 @@
-"""Arrow IPC files (Feather) and streams, through pyarrow."""
