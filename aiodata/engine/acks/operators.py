@@ -16,7 +16,7 @@ class OperatorTickets:
     def __init__(self, operator: Operator[Any, Any], *, resumed: bool) -> None:
         self._operator = operator
         self._resumed = resumed  # it may hold copies from a checkpoint, which have no tickets
-        self._searches = defines(type(operator), "held") and not operator.names_inputs
+        self.searches = defines(type(operator), "held") and not operator.names_inputs
         self._waiting: dict[int, list[Ticket]] = {}  # by the id of the value, oldest first
         self._count = 0
         if operator.names_inputs:
@@ -28,7 +28,7 @@ class OperatorTickets:
     def after_call(self, given: Ticket | None, outputs: list[Any]) -> list[Ticket]:
         """The tickets of what `process` made of `given`, or of what `flush` or a timer made."""
         let_go, parts = self._operator._let_go, [] if given is None else [given]
-        if let_go is None and not self._searches:
+        if let_go is None and not self.searches:
             if len(parts) == len(outputs) == 1:
                 parts[0].value = outputs[0]
                 return parts
@@ -49,12 +49,6 @@ class OperatorTickets:
                 ticket.finish()
             let_go.clear()
         return tickets
-
-    def after_failure(self, given: Ticket) -> None:
-        if self._searches:
-            self.after_call(given, [])
-        else:
-            given.finish()
 
     def _named(self, output: Any, given: list[Ticket]) -> Ticket:
         if type(output) is not MadeFrom:

@@ -1,34 +1,106 @@
-"""Acknowledging one pass over a source."""
+"""Acknowledging the elements of a pipeline's sources."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any
+
+import anyio
 
 from aiodata.engine.acks.orders import AckOrder, Chunks, Order, new_order
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.failures import blame
+from aiodata.engine.tasks.group import HostedTaskGroup, Root
 from aiodata.engine.tasks.signal import Signal
-from aiodata.errors import add_note
+from aiodata.errors import AiodataError, add_note
 from aiodata.plan.calls.functions import Function, is_awaitable
 from aiodata.plan.node import Node, Trait
+from aiodata.plan.tree import find, walk
 
 Holdings = Callable[[], Iterable[Ticket]]
 
+_LAST_ACK_SECONDS = 10.0
 
-class Pipeline(Protocol):
-    """What a tracker shares with the stages."""
 
-    draining: bool
-    trackers: set["AckTracker"]
-    stall_listeners: set[Signal]
+class Acks:
+    """The trackers of one pipeline, and what its stages ask of them all."""
+
+    def __init__(self, run: Root) -> None:
+        self.trackers: set[AckTracker] = set()
+        self.uncommitted: list[Ticket] = []  # wait for a checkpoint, and its commit
+        self.stall_listeners: set[Signal] = set()  # told when a source waits for an ack
+        self.is_limited = True
+        self._run = run
+        self._tasks = HostedTaskGroup(run)
+        self._followed: list[Acks] = []  # of the pipelines that `route` feeds this one from
+
+    def start(self, tracker: "AckTracker", afterwards: Callable[[], None] = lambda: None) -> None:
+        """Has a task acknowledge its elements, which goes on after the stages have closed."""
+
+        async def acknowledge() -> None:
+            try:
+                await tracker.keep_acknowledging()
+            finally:
+                afterwards()
+
+        self.trackers.add(tracker)
+        self._tasks.spawn(acknowledge)
+
+    def follow(self, source: "Acks") -> None:
+        """Makes this pipeline's stages give way when a source of that one is at `max_unacked`."""
+        self._followed.append(source)
+        source.stall_listeners |= self.stall_listeners
+        self.stall_listeners = source.stall_listeners
+
+    def _all(self) -> list["AckTracker"]:
+        return [*self.trackers, *(each for acks in self._followed for each in acks._all())]
+
+    def source_waits_for(self, held: Holdings) -> bool:
+        """Whether a source cannot go on until one of these is finished."""
+        return any(tracker.waits_for(held) for tracker in self._all())
+
+    def is_blocked_by(self, held: Holdings) -> bool:
+        """The same at `max_unacked` alone. A source that asks for a flush can do without."""
+        return any(tracker.is_at_limit() and tracker.waits_for(held) for tracker in self._all())
+
+    @contextmanager
+    def exceeding_limit(self, held: Holdings) -> Iterator[None]:
+        """Meanwhile a source that waits for one of these goes on, one element at a time."""
+        trackers = self._all()
+        for tracker in trackers:
+            tracker.stuck.append(held)
+            tracker.freed.notify()
+        try:
+            yield
+        finally:
+            for tracker in trackers:
+                tracker.stuck.remove(held)
+
+    def lift_limit(self) -> None:
+        """For sources that read no more, and must pass on what they have. Any thread may call."""
+        self.is_limited = False
+        for tracker in list(self.trackers):
+            tracker.freed.notify(later=True)
+
+    async def send_last(self) -> None:
+        trackers = list(self.trackers)
+        for tracker in trackers:
+            tracker.end()
+        for tracker in trackers:
+            with anyio.move_on_after(_LAST_ACK_SECONDS):
+                await tracker.freed.wait(lambda: tracker.closed or self._tasks.cancelled)  # noqa: B023
+            if not tracker.closed:
+                late = f"did not return within {_LAST_ACK_SECONDS:g} s of the end"
+                self._run.abort(AiodataError(f"the ack function of {tracker.node.place} {late}"))
+
+    def cancel(self) -> None:
+        self._tasks.cancel()
 
 
 class AckTracker:
-    """The elements that were read and are not yet acknowledged."""
+    """The elements of one pass over a source that were read and are not yet acknowledged."""
 
-    def __init__(
-        self, node: Node, ack: Function, run: Pipeline, order: AckOrder, limit: int
-    ) -> None:
+    def __init__(self, node: Node, ack: Function, acks: Acks, order: AckOrder, limit: int) -> None:
         self.node = node
         self.closed = False
         self.acknowledged = 0
@@ -37,7 +109,7 @@ class AckTracker:
         self.changed = Signal()
         self.freed = Signal()
         self._ack = ack.given
-        self._run = run
+        self._acks = acks
         self._limit = limit
         self._stalled = False  # the source waits for room
         self._commits = node.has(Trait.COMMITS)
@@ -59,7 +131,7 @@ class AckTracker:
             await self.freed.wait(
                 lambda: (
                     self.room() > 0
-                    or self._run.draining
+                    or not self._acks.is_limited
                     or any(self.waits_for(holdings) for holdings in self.stuck)
                 )
             )
@@ -75,7 +147,7 @@ class AckTracker:
 
     def _announce_stall(self) -> None:
         if self.wants_flush or self.is_at_limit():
-            for listener in list(self._run.stall_listeners):
+            for listener in list(self._acks.stall_listeners):
                 listener.notify()
 
     def add(self, tickets: list[Ticket]) -> None:
@@ -89,10 +161,6 @@ class AckTracker:
             return False
         oldest = self._tickets.oldest()
         return any(ticket.is_made_from(oldest) for ticket in held())
-
-    def is_blocked_by(self, held: Holdings) -> bool:
-        """The same at `max_unacked` alone. A source that asks for a flush can do without."""
-        return self.is_at_limit() and self.waits_for(held)
 
     def end(self) -> None:
         """No more will be finished."""
@@ -118,7 +186,7 @@ class AckTracker:
             self.closed = True
             self._stalled = False
             self._tickets.clear()  # they and their owners refer to each other
-            self._run.trackers.discard(self)
+            self._acks.trackers.discard(self)
             self.freed.notify()
 
     def _take_finished(self) -> list[Any]:
@@ -137,3 +205,28 @@ class AckTracker:
             raise blame(error, self.node)  # noqa: B904
         self._sending = 0
         self.acknowledged += count
+
+
+def needs_tracking(plan: Node) -> bool:
+    """Whether elements carry tickets. Refuses a plan that would need them and cannot have them."""
+    if source := find(plan, Trait.COMMITS):
+        for node in walk(plan):
+            if reason := node.cannot_resume() or (
+                node.has(Trait.UNTRACKABLE) and "it hides its inputs"
+            ):
+                raise AiodataError(
+                    f"{source.place} keeps its position in checkpoints, which cannot cover "
+                    f"{node.place}: {reason}"
+                )
+    trackable = True
+    for node in walk(plan):
+        if node.has(Trait.UNTRACKABLE) and find(node, Trait.LIVE):
+            trackable = False
+            if source := find(node, Trait.ACKNOWLEDGES):
+                raise AiodataError(
+                    f"{node.place} cannot tell which elements its outputs were made from, so "
+                    f"{source.place} could not acknowledge them. Use map, flat_map, scan or batch"
+                )
+    if not trackable and (source := find(plan, Trait.ACKNOWLEDGES)):
+        raise AiodataError(f"{source.place} cannot be combined with an Inbox that is not tracked")
+    return trackable and find(plan, Trait.LIVE) is not None

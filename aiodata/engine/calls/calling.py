@@ -1,13 +1,15 @@
 """What the inline and the parallel way of calling a user's functions have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiodata.elements.structure import IMMUTABLE
+from aiodata.engine.calls.loop import Loop, inline_loop
 from aiodata.engine.calls.pool.sources import WorkerSource
 from aiodata.engine.calls.slot import DONE, DROPPED, Slot, Step
 from aiodata.engine.core.originals import changed_input
-from aiodata.engine.core.stage import Stage
+from aiodata.engine.core.stage import Chunk, Stage
 from aiodata.engine.failures import GAP
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.calls import Calls
@@ -26,8 +28,23 @@ class CallingStage(Stage):
     parts: Sequence[Node]
     filters: tuple[bool, ...]
 
-    def slot(self, item: Any) -> Slot:
-        return Slot(item.value, item) if self.tracked else Slot(item)
+    def slots_for(self, chunk: Chunk) -> list[Slot]:
+        """One that only keeps the place of an ignored failure is DONE at once."""
+        slots = [Slot(item.value, item) for item in chunk] if self.tracked else [*map(Slot, chunk)]
+        for slot in slots if self._gets_gaps else ():
+            if slot.value is GAP:
+                slot.outcome = DONE
+        return slots
+
+    def inline(self, steps: Sequence[Step]) -> tuple[Sequence[Step], Callable[..., Loop]]:
+        """The steps to call for every input, and what makes a loop over them."""
+        if self._gets_gaps:
+            steps = [(partial(_unless_gap, fn), is_filter) for fn, is_filter in steps]
+        return steps, partial(inline_loop, self.filters, tracked=self.tracked)
+
+    def in_work(self) -> int:
+        passed = self.meter.elements + sum(self.meter.part_dropped)
+        return self.upstream.meter.elements - passed if self.inputs else 0
 
     def saved(self, slot: Slot) -> tuple[int, Any]:
         """The step at which a resume goes on, and its input; after the last, the output."""
@@ -50,18 +67,23 @@ class CallingStage(Stage):
             slot.outcome = DROPPED
         slot.detail = None
 
-    def emit(self, slot: Slot, chunk: list[Any]) -> None:
-        """Adds the output of a slot that is DONE, and forgets one that was DROPPED."""
-        ticket = slot.ticket
-        if slot.outcome == DROPPED:
-            self.meter.part_dropped[slot.step] += 1
-            if ticket is not None:
-                ticket.finish()
-        elif ticket is None:
-            chunk.append(slot.value)
-        else:
-            ticket.value = slot.value
-            chunk.append(ticket)
+    def outputs_of(self, slots: Iterable[Slot]) -> Chunk:
+        """For slots that are DONE or DROPPED."""
+        chunk = []
+        for slot in slots:
+            if slot.outcome == DROPPED:
+                self.meter.part_dropped[slot.step] += 1
+                self.discard([slot.ticket])
+            elif (ticket := slot.ticket) is None:
+                chunk.append(slot.value)
+            else:
+                ticket.value = slot.value
+                chunk.append(ticket)
+        return chunk
+
+
+def _unless_gap(fn: Callable[[Any], Any], element: Any) -> Any:
+    return GAP if element is GAP else fn(element)
 
 
 class Caller:

@@ -1,7 +1,6 @@
 """Calls on the loop, one element after the other."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import islice
 from operator import length_hint
 from time import perf_counter
@@ -9,13 +8,12 @@ from typing import Any
 
 from aiodata.elements.copies import Original
 from aiodata.engine.calls.calling import MOST_COPIED_BYTES, Caller, CallingStage
-from aiodata.engine.calls.loop import inline_loop
 from aiodata.engine.calls.slot import DROPPED, FAILED, PENDING, Slot, Step
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.originals import Originals
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks
-from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.node import Node, State
 from aiodata.plan.nodes.calls import Calls
 
 _CHUNK_SECONDS = 0.001  # inputs are asked for in chunks that take about this long
@@ -32,15 +30,13 @@ class InlineStage(CallingStage):
     def __init__(self, node: Node, context: Context) -> None:
         super().__init__(node, context)
         self.parts = node.parts()
-        self.steps = self.make_steps()
-        self.filters = tuple(is_filter for _, is_filter in self.steps)
+        steps = self.make_steps()
+        self.filters = tuple(is_filter for _, is_filter in steps)
+        self.steps, self._loop_for = self.inline(steps)
         self.leaving = False  # a subclass ends the generator at the next clean point
         self.awaits = False
-        gaps = context.gaps and node.has(Trait.KEEPS_GAPS)
         self._functions = [fn for fn, _ in self.steps]
-        self._loop_for = partial(inline_loop, self.filters, tracked=self.tracked, gaps=gaps)
-        self._is_simple = len(self.steps) == 1 and not (self.tracked or gaps)
-        self._profiles = len(self.steps) > 1 and self.run.measuring and not gaps
+        self._profiles = len(self.steps) > 1 and self.run.measuring
         self._next_profile = 0.0
         self._pace = 1
         self._profiles_due = 0
@@ -88,7 +84,7 @@ class InlineStage(CallingStage):
 
             chunk: Chunk = []
             started = perf_counter()
-            if self.awaits and self._is_simple:
+            if self.awaits and len(self.steps) == 1 and self._given is self._inputs:
                 await self._await_calls(chunk)
             else:
                 self._make_calls(chunk, left, started)
@@ -158,12 +154,12 @@ class InlineStage(CallingStage):
 
     def _profile_one(self, chunk: Chunk) -> None:
         """Times each step on one element, so that statistics can tell fused stages apart."""
-        slot = self.slot(next(self._unread))
+        (slot,) = self.slots_for([next(self._unread)])
         slot.advance(self.steps, self.meter.part_seconds)
         if slot.outcome in (PENDING, FAILED):
             self._stopped = slot
         else:
-            self.emit(slot, chunk)
+            chunk += self.outputs_of([slot])
 
     def _paced(self, count: int, seconds: float) -> None:
         if not length_hint(self._unread):
@@ -189,10 +185,8 @@ class InlineStage(CallingStage):
                 await self._complete(slot)
         if slot.outcome == FAILED:
             await self.settle_failure(slot)
-        chunk: Chunk = []
-        self.emit(slot, chunk)
         self._stopped = None
-        return chunk
+        return self.outputs_of([slot])
 
     async def _complete(self, slot: Slot) -> None:
         seconds = self.meter.part_seconds if len(self.steps) > 1 else None

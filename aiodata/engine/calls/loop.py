@@ -40,7 +40,9 @@ else:"""
 
 
 @functools.cache
-def inline_loop(filters: tuple[bool, ...], *, tracked: bool, gaps: bool, stride: int) -> Loop:
+def inline_loop(
+    filters: tuple[bool, ...], *, tracked: bool = False, gaps: bool = False, stride: int
+) -> Loop:
     """The loop reads the clock after every `stride` elements."""
     numbers = range(len(filters))
     lines: list[str] = []
@@ -60,8 +62,6 @@ def inline_loop(filters: tuple[bool, ...], *, tracked: bool, gaps: bool, stride:
     add(f"for {item} in {f'islice(items, {stride})' if stride > 1 else 'items'}:", opens=True)
     if tracked:
         add("x = item.value")
-    if gaps:
-        add(f"if x is GAP:\n    chunk.append({item})\n    continue")
     for n, is_filter in enumerate(filters):
         on_drop = ["item.finish()"] * tracked + [f"dropped[{n}] += 1"] * (n > 0)
         code = _FILTER if is_filter else _MAP
@@ -70,10 +70,6 @@ def inline_loop(filters: tuple[bool, ...], *, tracked: bool, gaps: bool, stride:
     depth = 2
     add("if clock() > deadline:\n    break")
     namespace: dict[str, Any] = {"clock": perf_counter, "islice": islice}
-    if gaps:
-        from aiodata.engine.failures import GAP
-
-        namespace["GAP"] = GAP
     exec(compile("\n".join(lines), "<aiodata inline loop>", "exec"), namespace)
     loop: Loop = namespace["loop"]
     return loop

@@ -34,7 +34,6 @@ class _Valve(Stage):
     def __init__(self, source: Stage) -> None:
         super().__init__(source.node, source.context, inputs=())
         self.source = source
-        self.tracked = source.tracked
         self.shut = False
 
     async def take(self, want: int) -> Chunk:
@@ -86,7 +85,7 @@ class AdaptiveStage(SequentialStage):
                 return
             valve = _Valve(self.upstream)
             self._parallel = parallel = ParallelStage(self.node, self.context, (), self.caller)
-            parallel.inputs, parallel.tracked = [valve], self.tracked
+            parallel.inputs = [valve]
             self.counts_own_output = True
             while chunk := await parallel.take(self.want):
                 cheap = parallel.mean_seconds < _slow_and_cheap()[1] and not parallel.work.awaits

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from aiodata.codec import values
-from aiodata.codec.registry import UnsupportedValue
+from aiodata.codec.registry import BY_CLASS, UnsupportedValue
 from aiodata.elements.structure import IMMUTABLE, detach, field_names, is_tensor_type, kind_of
-from aiodata.engine.acks.tickets import Ticket, copied
 from aiodata.engine.checkpoint.manifest import stand_ins
 from aiodata.engine.checkpoint.stored import write_checkpoint
 from aiodata.engine.core.buffered import BufferedStage
@@ -80,8 +79,6 @@ class _Copier:
             self._spend(len(value) // _ITEMS_A_UNIT)
             return value.copy()
         self._spend(0)
-        if cls is Ticket:
-            return copied(value, self.copy(value.value))
         if kind_of(cls) == "dataclass":
             twin = copy.copy(value)
             for name in field_names(cls):
@@ -89,7 +86,10 @@ class _Copier:
                     object.__setattr__(twin, name, self.copy(getattr(value, name)))
             return twin
         if cls.__hash__ in (None, object.__hash__):  # what hashes by its value does not change
-            raise _NotCheap
+            # The engine's own wrappers are copied as the codec would take them apart.
+            if (codec := BY_CLASS.get(cls)) is None or not cls.__module__.startswith("aiodata."):
+                raise _NotCheap
+            return codec.from_plain(self.copy(codec.to_plain(value)))
         return value
 
     def _all(self, parts: Any) -> list[Any]:
@@ -100,13 +100,14 @@ class _Copier:
 class CheckpointRequest:
     allow_pickle: bool
     wait: bool  # for running calls; else those that can be made again are saved by their inputs
+    on_snapshot: Callable[[], Callable[[], None]]  # gives the `on_delivery` for that moment
+    on_delivery: Callable[[], None] = lambda: None
     withdrawn: bool = False  # its caller was cancelled or interrupted
-    covers: Ticket | None = None  # the last of `Run.uncommitted` that was read before it
 
 
-def refuse_if_draining(run: Run) -> None:
-    if run.draining and not run.suspends:
-        raise CheckpointError("a drained pipeline has no checkpoint; take it before drain()")
+def _is_drained(run: Run) -> bool:
+    """If so, a source that was stopped would be saved as one that has ended."""
+    return run.draining and not run.suspends
 
 
 @dataclass(eq=False, repr=False)
@@ -121,8 +122,10 @@ class Checkpointer:
     def _stand_ins(self) -> dict[str, str]:
         return stand_ins(self.nodes)
 
-    def refuse_if_unresumable(self) -> None:
+    def refuse_if_impossible(self, run: Run) -> None:
         refuse_unresumable(self.nodes)
+        if _is_drained(run):
+            raise CheckpointError("a drained pipeline has no checkpoint; take it before drain()")
 
     async def take(self, root: BufferedStage, request: CheckpointRequest) -> bytes:
         run = root.run
@@ -136,7 +139,7 @@ class Checkpointer:
             self._knows_files = True
         snapshot = Snapshot(allow_pickle=request.allow_pickle)
         if isinstance(root, LastBufferStage):  # marks are copies, so the stream need not pause
-            refuse_if_draining(run)
+            self.refuse_if_impossible(run)
             snapshot.add(root)
             return await in_thread(self.encode, snapshot)
         # No call starts until the state is copied or encoded: it might change what that holds.
@@ -145,13 +148,13 @@ class Checkpointer:
             for stage in root.tree() if request.wait else ():
                 stage.finish_begun_call()
             await run.call_ended.wait(
-                lambda: request.withdrawn or (run.draining and not run.suspends) or not is_calling()
+                lambda: request.withdrawn or _is_drained(run) or not is_calling()
             )
             if request.withdrawn:
                 raise CheckpointError("nobody waits for this checkpoint any more")
-            refuse_if_draining(run)  # a stopped source would be saved as one that has ended
+            self.refuse_if_impossible(run)
             snapshot.add(root)
-            request.covers = run.uncommitted[-1] if run.uncommitted else None
+            request.on_delivery = request.on_snapshot()
             if request.wait or (copied := quick_copy(snapshot)) is None:
                 return await in_thread(self.encode, snapshot)
         finally:

@@ -39,6 +39,7 @@ class BufferedStage(Stage):
         super().__init__(node, context, inputs)
         self.channel = Channel()
         self._begun = False
+        self.is_source = False  # what its channel has must still go on
         self.meter.work(0.0)
 
     async def produce(self) -> None:
@@ -68,7 +69,7 @@ class BufferedStage(Stage):
         meter = self.meter
         meter.elements += len(chunk)
         if (now := perf_counter()) > meter.next_sample:
-            meter.sample(chunk[0], now)
+            meter.sample(self.value(chunk[0]), now)
             if capacity := self.capacity():
                 meter.fill_total += min(1.0, (len(self.channel.items) + len(chunk)) / capacity)
                 meter.fill_samples += 1
@@ -78,13 +79,6 @@ class BufferedStage(Stage):
         started = perf_counter()
         await wait
         self.meter.blocked += perf_counter() - started
-
-    async def wait_until_asked(self) -> None:
-        """For a source that must not read ahead."""
-        channel = self.channel
-        await self.blocked(
-            channel.room.wait(lambda: not channel.items and channel.wanted > channel.written)
-        )
 
     async def end_early(self) -> None:
         """After `cancel`: ends the stream with what the channel has, once the tasks are gone."""
@@ -110,6 +104,33 @@ class BufferedStage(Stage):
     def state(self, snapshot: Snapshot) -> State | None:
         snapshot.hold(self, self.channel.items.copy())
         return None
+
+
+class OnDemandStage(BufferedStage):
+    """A source that reads as many elements as its reader has asked for. A drain cancels that."""
+
+    def __init__(self, node: Node, context: Context, inputs: Sequence[Node] | None = None) -> None:
+        super().__init__(node, context, inputs)
+        self.channel.on_demand = True
+        self._is_cancelled = False
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        super().cancel()
+
+    def asked(self) -> int:
+        return 0 if self.drained and not self.inputs else self.channel.wanted - self.channel.written
+
+    def begin(self) -> None:
+        if not self._begun and self.drained and not self.inputs:
+            self.channel.close()
+        else:
+            super().begin()
+
+    def drain(self) -> None:
+        if self.drained and not self.inputs:
+            self.cancel()
+            self.run.group.start_soon(self.end_early)
 
 
 @runs(Relay)

@@ -1,22 +1,23 @@
 """What all stages of an open pipeline share, and what each is told about its own place."""
 
-from collections.abc import Awaitable, Callable
+import math
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from aiodata.engine.acks.tickets import Ticket
-from aiodata.engine.acks.tracker import AckTracker, Holdings
+from aiodata.engine.acks.tracker import Acks
 from aiodata.engine.core.budget import Budget
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.failures import Handler
 from aiodata.engine.stats.meter import Meter
-from aiodata.engine.tasks.group import HostedTaskGroup
 from aiodata.engine.tasks.signal import Signal
 from aiodata.options import Options
-from aiodata.plan.node import Node, State
+from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.nodes.shard import Shard
+from aiodata.plan.tree import find
 
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup
@@ -25,7 +26,6 @@ TURN_SECONDS = 0.004  # inline work gives the loop a turn this often
 _LONG_SECONDS = 0.05
 _TURNS_TO_STOP = 8
 
-Drain = Callable[[float | None], None]
 PrepareInner = Callable[[Node], tuple[Node, dict[int, Node]]]
 
 
@@ -52,8 +52,6 @@ class Run:
         self.shared: dict[object, Any] = {}  # what a stage keeps from one pass to the next
 
         self.stopping = False
-        self.draining = False
-        self.suspends = False  # a drain leaves what the stages hold to a last checkpoint
         self.error: BaseException | None = None  # a fault that belongs to no place in the stream
         self.changed = Signal()  # wakes the host
 
@@ -62,31 +60,20 @@ class Run:
         self.resumed = Signal()
         self.call_ended = Signal()
 
-        self.trackers: set[AckTracker] = set()
-        self.uncommitted: list[Ticket] = []  # wait for a checkpoint, and its commit
-        self.acknowledgers = HostedTaskGroup(self)
-        self.stall_listeners: set[Signal] = set()
-        self._followed: list[Run] = []  # the pipelines that `route` feeds this one from
-        self.drain_listeners: list[Drain] = []
-        self.drainer: Callable[[], Drain | None] = lambda: None  # a weak reference
+        self.acks = Acks(self)
         self.exit_checks: dict[object, Callable[[], None]] = {}
 
-    def follow(self, source: "Run") -> None:
-        """Makes this pipeline's stages give way when a source of that one is at `max_unacked`."""
-        self._followed.append(source)
-        source.stall_listeners |= self.stall_listeners
-        self.stall_listeners = source.stall_listeners
+        self.draining = False
+        self.suspends = False  # a drain leaves what the stages hold to a last checkpoint
+        self.drain_listeners: list[Callable[[float], None]] = []
 
-    def all_trackers(self) -> list[AckTracker]:
-        return [*self.trackers, *(each for run in self._followed for each in run.all_trackers())]
-
-    def source_waits_for(self, held: Holdings) -> bool:
-        """Whether a source at `max_unacked` cannot go on until one of these is finished."""
-        return any(tracker.waits_for(held) for tracker in self.all_trackers())
-
-    def drain(self, timeout: float | None) -> None:
-        if (drain := self.drainer()) is not None:
-            drain(timeout)
+    def drain(self, timeout: float = math.inf) -> None:
+        """Sources end at their next turn, and the listeners do the rest. Any thread may call."""
+        self.draining = True
+        self.next_turn = min(self.next_turn, perf_counter())
+        self.acks.lift_limit()
+        for listener in list(self.drain_listeners):
+            listener(timeout)
 
     async def give_turn(self) -> None:
         due = self.next_turn
@@ -139,25 +126,24 @@ class Context:
     nodes: dict[int, Node]  # the user's plan by key, before the optimizer
     reader: Meter  # the meter of the stage that reads this one
     saved: Snapshot | None = None
-    handlers: tuple[Handler, ...] = ()  # the later ignore_errors stages, nearest first
-    ignoring: tuple[str, ...] = ()  # what each of those takes, in a form that can be stored
-    on_gaps: tuple[Callable[[], None], ...] = ()  # of later caches: elements are missing
-    matcher: Node | None = None  # a zip or shard on the way to them, which goes by position
-    gaps: bool = False  # the reader wants a GAP for each ignored failure
     path: tuple[int, ...] = ()  # which inner dataset this is; empty at the top
     depth: int = 0  # of the plans that this inner dataset lies in
-    outer: Ticket | None = None  # of the element that this inner dataset was made from
-    serving: bool = False  # feeds the elements of a stream, so it goes on during a drain
     inner_check: Callable[[Node], None] | None = None  # a later shard vets each inner dataset
     held_back: int = 0  # how many epochs a later split has taken off `epoch`
+
+    handlers: tuple[Handler, ...] = ()  # the later ignore_errors stages, nearest first
+    ignoring: tuple[str, ...] = ()  # what each of those takes, in a form that can be stored
+    on_missing: tuple[Callable[[], None], ...] = ()  # of later caches: failures were ignored
+    matcher: Node | None = None  # a zip or shard on the way to them, which goes by position
+    gaps: bool = False  # the reader wants a GAP for each ignored failure
+
+    tracking: bool = False  # the elements of a live source come in tickets here
+    sources: tuple[Any, ...] = ()  # a live source's elements that this inner dataset came from
+    outlasts_drain: bool = False  # a stream's elements cannot be delivered without these
 
     @property
     def entropy(self) -> dict[Any, int]:
         return self.run.entropy
-
-    @property
-    def tracking(self) -> bool:
-        return self.run.tracking
 
     def but(self, **fields: Any) -> "Context":
         copy = object.__new__(Context)
@@ -170,3 +156,51 @@ class Context:
 
     def resuming(self, plain: State | None) -> "Context":
         return self.but(saved=None if plain is None else Snapshot(plain))
+
+    def aside(self, **fields: Any) -> "Context":
+        """For stages that a stage runs for itself, and whose outputs it does not pass on."""
+        apart = {"handlers": (), "on_missing": (), "matcher": None, "gaps": False}
+        return self.but(saved=None, reader=Meter(None), outlasts_drain=True, **apart | fields)
+
+    # Ignored failures.
+
+    def counting_failures(self, matcher: Node | None = None, *, always: bool = False) -> "Context":
+        """For the inputs of a stage that goes by position: an ignored failure uses one up.
+
+        `matcher` is its node, if its positions must agree with another dataset's or worker's.
+        With `always`, that also holds for the failures that are ignored before it.
+        """
+        return self.but(gaps=always or bool(self.handlers), matcher=matcher or self.matcher)
+
+    def handled_by(self, handler: Handler, takes: str) -> "Context":
+        """For the input of `ignore_errors`."""
+        # Other workers may not fail, so the element keeps its position as far as a shard.
+        before_a_shard = isinstance(self.matcher, Shard)
+        return self.but(
+            handlers=(handler, *self.handlers),
+            ignoring=(takes, *self.ignoring),
+            matcher=self.matcher if before_a_shard else None,
+            gaps=before_a_shard and self.gaps,
+        )
+
+    @property
+    def treatment_of_failures(self) -> str:
+        """A cached pass that met failures stands only for passes that would treat them alike."""
+        return repr((self.ignoring, self.gaps))
+
+    # Draining.
+
+    @property
+    def drained(self) -> bool:
+        """Whether the sources here, other than live ones, should end."""
+        return self.run.draining and not self.outlasts_drain
+
+    def in_step(self, inputs: Sequence[Node]) -> list["Context"]:
+        """For inputs that are read together. A drain stops the one that cannot be read again."""
+        ranks = [2 if find(n, Trait.LIVE) else 1 if find(n, Trait.STREAMS) else 0 for n in inputs]
+        return [self if rank == max(ranks) else self.but(outlasts_drain=True) for rank in ranks]
+
+    def nested_in(self, node: Node) -> "Context":
+        """For its inner datasets. A drain lets those of a stream's elements finish."""
+        outlasts = self.outlasts_drain or find(node, Trait.STREAMS) is not None
+        return self.but(tracking=False, outlasts_drain=outlasts)

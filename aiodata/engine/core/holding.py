@@ -1,7 +1,6 @@
 """Stages that collect elements, and must be able to give up waiting for more."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import cached_property
 from time import perf_counter
 from typing import Any
@@ -9,31 +8,13 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
-from aiodata.engine.acks.tracker import Holdings
 from aiodata.engine.core.buffered import BufferedStage
-from aiodata.engine.core.context import Context, Run
+from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Stage
 from aiodata.engine.failures import Suspended
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.passing import relayed
 from aiodata.plan.tree import find
-
-
-@contextmanager
-def exceeding_max_unacked(run: Run, holdings: Holdings) -> Iterator[None]:
-    """For a read by a stage that cannot let go of its tickets until it has more input.
-
-    A source that waits for one of them at `max_unacked` goes on, one element at a time.
-    """
-    trackers = run.all_trackers()
-    for tracker in trackers:
-        tracker.stuck.append(holdings)
-        tracker.freed.notify()
-    try:
-        yield
-    finally:
-        for tracker in trackers:
-            tracker.stuck.remove(holdings)
 
 
 class HoldingStage(Stage):
@@ -42,7 +23,7 @@ class HoldingStage(Stage):
     def __init__(
         self, node: Node, context: Context, *, timed: bool = False, can_flush: bool = True
     ) -> None:
-        holds_tickets = context.run.tracking and find(node, Trait.ACKNOWLEDGES) is not None
+        holds_tickets = context.tracking and find(node, Trait.ACKNOWLEDGES) is not None
         gives_up = timed or (holds_tickets and can_flush)
         super().__init__(node, context, [relayed(node.input)] if gives_up else None)
         self._holds_tickets, self._can_flush = holds_tickets, can_flush
@@ -50,15 +31,18 @@ class HoldingStage(Stage):
         if gives_up and isinstance(self.upstream, BufferedStage):
             self._relay = self.upstream
             if holds_tickets:
-                self.run.stall_listeners.add(self._relay.channel.readable)
+                self.run.acks.stall_listeners.add(self._relay.channel.readable)
 
     def holdings(self) -> Iterable[Any]:
         raise NotImplementedError
 
+    def in_work(self) -> int:
+        return sum(1 for _ in self.holdings())
+
     async def more(self, want: int, deadline: float | None = None) -> Chunk | None:
         """Like `pull`, but None if the stage should flush instead."""
         if self._holds_tickets and not self._can_flush:
-            with exceeding_max_unacked(self.run, self.holdings):
+            with self.run.acks.exceeding_limit(self.holdings):
                 return await self.pull(want) if await self._arrives(want, deadline) else None
         if self._relay is None or await self._arrives(want, deadline):
             return await self.pull(want)
@@ -74,7 +58,8 @@ class HoldingStage(Stage):
             channel.request(want)
             wait = channel.readable.wait(
                 lambda: (
-                    channel.is_ready() or (gives_way and self.run.source_waits_for(self.holdings))
+                    channel.is_ready()
+                    or (gives_way and self.run.acks.source_waits_for(self.holdings))
                 )
             )
             if deadline is None:
@@ -107,5 +92,6 @@ class HoldingStage(Stage):
         return 2 + 2 * sum(isinstance(stage, BufferedStage) for stage in self.tree())
 
     async def release(self) -> None:
+        await super().release()
         if self._relay is not None:
-            self.run.stall_listeners.discard(self._relay.channel.readable)
+            self.run.acks.stall_listeners.discard(self._relay.channel.readable)

@@ -1,7 +1,10 @@
 """The contract that every stage keeps."""
 
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import aclosing
 from functools import cached_property, partial, singledispatch
+from itertools import filterfalse
 from time import perf_counter
 from typing import Any, Protocol, TypeVar, cast
 
@@ -12,8 +15,8 @@ from aiodata.engine.failures import GAP, Failure, Suspended, blame, note_origin,
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.errors import AiodataError
 from aiodata.plan.calls.functions import is_awaitable
-from aiodata.plan.node import Node, State, Trait
-from aiodata.plan.tree import is_self_contained
+from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.tree import find, is_self_contained
 
 Chunk = list[Any]
 Chunks = AsyncGenerator[Chunk, None]
@@ -37,6 +40,7 @@ class Stage:
 
     counts_own_output = False
     largest_chunk = LARGEST_CHUNK
+    was_cut_off = False  # by the timeout of a drain
     _is_closed = False
     gives_users_objects = False  # its outputs come straight from a function of the user's
 
@@ -51,9 +55,10 @@ class Stage:
         self.error: BaseException | None = None
         self.tasks: HostedTaskGroup | None = None
         self._chunks: Chunks | None = None
-        self.inputs = self.build_inputs(node.inputs if inputs is None else inputs)
+        self.is_source = not node.inputs  # if so, a drain ends it
         # A tracked stage passes Tickets instead of bare elements.
-        self.tracked: bool = self.run.tracking and any(stage.tracked for stage in self.inputs)
+        self.tracked = context.tracking and find(node, Trait.LIVE) is not None
+        self.inputs = self.build_inputs(node.inputs if inputs is None else inputs)
 
     # What a stage defines.
 
@@ -73,7 +78,8 @@ class Stage:
 
     def input_context(self) -> Context:
         gaps = self.context.gaps and self.node.has(Trait.KEEPS_GAPS)
-        return self.context.but(reader=self.meter, gaps=gaps)
+        context = self.context.but(reader=self.meter, gaps=gaps)
+        return context.counting_failures() if self.node.has(Trait.COUNTS_FAILURES) else context
 
     def build_inputs(self, nodes: Sequence[Node]) -> list["Stage"]:
         return [build(node, self.input_context()) for node in nodes]
@@ -85,6 +91,10 @@ class Stage:
     def is_calling(self) -> bool:
         """Whether a call that `run.calling` does not cover is running."""
         return False
+
+    def in_work(self) -> int:
+        """How many inputs it has taken, and has made nothing of yet."""
+        return 0
 
     def finish_begun_call(self) -> None:
         """Awaits, in a task, what a function has returned while the stage rests at a yield.
@@ -101,7 +111,7 @@ class Stage:
         return [each for stage in self.children() for each in stage.partitions()]
 
     def drain(self) -> None:
-        """Called on the loop when a drain begins. A source that may be waiting stops here."""
+        """Called on the loop when a drain begins. A source that may be waiting wakes up here."""
 
     async def release(self) -> None:
         """Frees what the stage holds besides tasks and children. May be called again."""
@@ -129,8 +139,17 @@ class Stage:
 
     @property
     def drained(self) -> bool:
-        """Whether a source should end now."""
-        return self.run.draining and (not self.context.serving or self.node.has(Trait.LIVE))
+        """Whether the sources of this stage should end now."""
+        return self.run.draining and (self.context.drained or bool(find(self.node, Trait.LIVE)))
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether its end, if it comes, is not the end of the data."""
+        return self.run.draining and (self.drained or any(s.was_cut_off for s in self.tree()))
+
+    @cached_property
+    def _gets_gaps(self) -> bool:
+        return any(stage.context.gaps for stage in self.inputs)
 
     @cached_property
     def _is_self_contained(self) -> bool:
@@ -156,6 +175,16 @@ class Stage:
             return await (stage or self.inputs[0]).take(want)
         finally:
             self.meter.starved += perf_counter() - started
+
+    async def pull_holding(self, want: int, held: Callable[[], Iterable[Any]]) -> Chunk:
+        """`pull`, for a stage that cannot let go of the `held` inputs until it has more.
+
+        A source that waits for them at `max_unacked` then goes past that limit.
+        """
+        if not self.tracked:
+            return await self.pull(want)
+        with self.run.acks.exceeding_limit(held):
+            return await self.pull(want)
 
     def spawn(self, job: Job) -> None:
         if self.tasks is None:
@@ -188,7 +217,7 @@ class Stage:
         blamed = blame(error, node)
         places = (stage.origin_of(element) for stage in self.tree())
         note_origin(blamed, element, next(filter(None, places), None))
-        sources = sources_of(items if self.tracked else filter(None, [self.context.outer]))
+        sources = self.sources(items)
         for handler in self.context.handlers:
             if await handler(Failure(node.label, element, error, sources)):
                 self.meter.count("failed")
@@ -217,11 +246,26 @@ class Stage:
         self.discard(items or ())
         return []
 
+    async def skip_first(self, inputs: deque[Any], error: Exception) -> None:
+        """Reports the failure of the first of these inputs, and then takes it away."""
+        await self.report(self.value(inputs[0]), error, items=[inputs[0]])
+        self.discard([inputs.popleft()])
+
+    # Inputs and outputs, whether they are tickets or bare elements.
+
     def value(self, item: Any) -> Any:
         return item.value if self.tracked else item
 
     def values(self, chunk: Chunk) -> Chunk:
         return [ticket.value for ticket in chunk] if self.tracked else chunk
+
+    def real_values(self, chunk: Chunk) -> Chunk:
+        """`values`, without those that only keep the place of an ignored failure."""
+        return self.values(_without_gaps(chunk) if self._gets_gaps else chunk)
+
+    def sources(self, items: Iterable[Any]) -> tuple[Any, ...]:
+        """The elements of live sources that these inputs were made from."""
+        return sources_of(items) if self.tracked else self.context.sources
 
     def replaced(self, chunk: Chunk, values: Chunk) -> Chunk:
         """The outputs that stand, one for one, for the inputs in `chunk`."""
@@ -231,17 +275,23 @@ class Stage:
             ticket.value = value
         return chunk
 
-    def combined(self, value: Any, parts: Sequence[Ticket]) -> Any:
-        """The output that was made from all of `parts`."""
-        return joined(value, parts) if self.tracked else value
+    def combined(self, values: Chunk, groups: Iterable[Sequence[Any]]) -> Chunk:
+        """The outputs that each stand for a group of inputs. If one is a gap, so is the output."""
+        if self._gets_gaps:
+            groups = list(groups)
+            pairs = zip(values, groups, strict=True)
+            values = [GAP if any(map(_is_gap, parts)) else value for value, parts in pairs]
+        return list(map(joined, values, groups)) if self.tracked else values
 
     def expanded(self, item: Any, values: Chunk) -> Chunk:
         """Outputs that were made from `item`, which stays unfinished until it is discarded."""
         return cast("Chunk", item.expand(values)) if self.tracked else values
 
-    def adopted(self, values: Iterable[Any]) -> Chunk:
-        """Outputs for which no source waits."""
-        return [Ticket(value, ()) for value in values] if self.tracked else list(values)
+    def adopted(self, chunk: Chunk) -> Chunk:
+        """Inputs that may come from elsewhere than a live source, in the form of the others."""
+        if not self.tracked:
+            return chunk
+        return [item if type(item) is Ticket else Ticket(item, ()) for item in chunk]
 
     def for_snapshot(self, item: Any, value: Any) -> Any:
         """What a checkpoint holds of an input that has become `value`."""
@@ -266,11 +316,13 @@ class Stage:
             await run.give_turn()
             started = perf_counter()
         if self._chunks is None:
-            self._chunks = self.generate()
+            self._chunks = self._start_generating()
         meter = self.meter
         singly = self.gives_users_objects and meter.refills.is_watching
         self.want = 1 if singly else min(self.largest_chunk, want)
         try:
+            if run.draining and self.is_source and self.drained:
+                raise StopAsyncIteration
             chunk = await self._chunks.__anext__()
             if singly:
                 chunk = self.replaced(chunk, [meter.refills.passed(self.value(chunk[0]))])
@@ -297,13 +349,29 @@ class Stage:
             await self.close()
         return []
 
+    def _start_generating(self) -> Chunks:
+        if self.run.draining:
+            self.drain()
+        hides_gaps = not self.context.gaps and self._gets_gaps
+        return self._hiding_gaps() if hides_gaps else self.generate()
+
+    async def _hiding_gaps(self) -> Chunks:
+        async with aclosing(self.generate()) as chunks:
+            async for chunk in chunks:
+                if (kept := _without_gaps(chunk)) is not chunk:
+                    self.discard(filter(_is_gap, chunk))
+                del chunk
+                if kept:
+                    yield kept
+                del kept
+
     def measure(self, chunk: Chunk, started: float) -> None:
         meter = self.meter
         meter.elements += len(chunk)
         if self.run.measuring:
             meter.seconds += perf_counter() - started
         if started > meter.next_sample:
-            meter.sample(chunk[0], started)
+            meter.sample(self.value(chunk[0]), started)
 
     def interruption(self) -> AiodataError:
         return AiodataError(f"{self.node.place} was interrupted")
@@ -354,6 +422,16 @@ class Stage:
         self.offer, self._is_closed = None, True
 
 
+def _is_gap(item: Any) -> bool:
+    return item is GAP or (type(item) is Ticket and item.value is GAP)
+
+
+def _without_gaps(chunk: Chunk) -> Chunk:
+    """The chunk itself if it has none, as a block of columns or a range never does."""
+    has_any = isinstance(chunk, list) and any(map(_is_gap, chunk))
+    return list(filterfalse(_is_gap, chunk)) if has_any else chunk
+
+
 _Starter = TypeVar("_Starter", bound=Callable[[Any, Context], Stage])
 
 
@@ -373,8 +451,11 @@ def runs(kind: type[Node]) -> Callable[[_Starter], _Starter]:
     return register
 
 
+@plan_node
 class Restored(Node):
     """Stands for its input, of which a checkpoint has waiting outputs or the end."""
+
+    waiting: Chunk
 
 
 def build(node: Node, context: Context) -> Stage:
@@ -382,7 +463,10 @@ def build(node: Node, context: Context) -> Stage:
     saved = context.saved
     if saved is None or not saved.mentions(node.key) or node.has(Trait.TRANSPARENT):
         return start(node, context)
-    return start(Restored(inputs=(node,), origin=node.origin), context)
+    waiting = saved.waiting.get(node.key, [])
+    if not context.gaps:  # a stage hides its gaps only as it yields
+        waiting = _without_gaps(waiting)
+    return start(Restored(inputs=(node,), origin=node.origin, waiting=waiting), context)
 
 
 class PassStage(Stage):

@@ -67,7 +67,7 @@ class OperatorStage(HoldingStage):
             operator.set_state(node.restored(saved))
         self._holds = operator.names_inputs or defines(kind, "held")
         self._takes_chunks = defines(kind, "process_many")
-        self._takes_each = defines(kind, "process_each") and not self.upstream.context.gaps
+        self._takes_each = defines(kind, "process_each") and not self._gets_gaps
         self._at_once = 1  # as many as `process_each` gets through in time
         self._takes_ranges = isinstance(node, Slicing) and self.upstream.give_ranges()
         self._one_to_one = node.has(Trait.ONE_TO_ONE)
@@ -84,8 +84,6 @@ class OperatorStage(HoldingStage):
 
     def input_context(self) -> Context:
         context = super().input_context()
-        if self.node.has(Trait.COUNTS_FAILURES):
-            context.gaps = bool(context.handlers)
         if self.node.reads_epoch_zero:
             context.epoch, context.held_back = 0, context.held_back + context.epoch
         return context
@@ -131,7 +129,7 @@ class OperatorStage(HoldingStage):
                 self._accept(chunk)
                 del chunk
             elif chunk is not None or not self._is_due():
-                operator.was_drained = self.run.draining
+                operator.was_drained = self.cut_short
                 if defines(type(operator), "flush"):
                     await self._call_without_input(operator.flush)
                 if operator._timer == 0:
@@ -189,10 +187,9 @@ class OperatorStage(HoldingStage):
     def _accept(self, chunk: Chunk) -> None:
         outputs = None
         is_being_saved = self.run.pauses and self.gives_users_objects
-        if self._takes_chunks and not (self.tracked or is_being_saved):
-            may_have_gaps = self.upstream.context.gaps and isinstance(chunk, list)
-            if not may_have_gaps or not any(element is GAP for element in chunk):
-                outputs = self.operator.process_many(chunk)
+        # Tickets and gaps are dealt with one by one.
+        if self._takes_chunks and not is_being_saved and self.real_values(chunk) is chunk:
+            outputs = self.operator.process_many(chunk)
         if outputs is None:
             self._unread += chunk
         elif outputs:
@@ -209,7 +206,7 @@ class OperatorStage(HoldingStage):
             if tracked:
                 self._given, element = item, item.value
             if element is GAP:  # an ignored failure keeps its position, unseen by `process`
-                if operator.on_ignored() and self.context.gaps:
+                if operator.on_ignored():
                     ready.append(item)
                 else:
                     self.discard([item])
@@ -271,12 +268,12 @@ class OperatorStage(HoldingStage):
                 raise result
             await self.call(self._complete, item, result)
         except Exception as error:
-            leaves_gap = self.context.gaps and self._one_to_one
-            await self.report(self.value(item), error, leaves_gap=leaves_gap, items=[item])
-            if leaves_gap:
-                self._ready = self.replaced([item], [GAP])
-            elif self.tracked:
-                self._tickets.after_failure(item)
+            if self.tracked and self._tickets.searches and not self._one_to_one:
+                await self.report(item.value, error, items=[item])
+                self._tickets.after_call(item, [])
+            else:
+                element, had_place = self.value(item), self._one_to_one
+                self._ready += await self.skipped(element, error, items=[item], had_place=had_place)
             self._unfinished = None
 
     async def _complete(self, item: Any, result: Any) -> None:
@@ -348,7 +345,7 @@ class OperatorStage(HoldingStage):
             snapshot.ended.append(node.key)
             return
         held = operator.held_as_input()
-        snapshot.hold_at(node.input.key, self.adopted(held))
+        snapshot.hold_at(node.input.key, self.adopted(list(held)))
         if defines(type(operator), "get_state"):
             self._save_state(snapshot)
         if operator._stopped:

@@ -10,7 +10,7 @@ import anyio
 from aiodata.contract import Source, defines
 from aiodata.elements.structure import detach
 from aiodata.engine.acks.orders import checked_order
-from aiodata.engine.core.buffered import BufferedStage
+from aiodata.engine.core.buffered import OnDemandStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import REFUSAL, Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
@@ -59,12 +59,11 @@ def _reshard(node: SourceShard, resharder: Resharder) -> None:
 
 
 @runs(FromSource)
-class SourceStage(BufferedStage):
+class SourceStage(OnDemandStage):
     """Reads when its reader has asked. One task opens and closes the source, and another reads."""
 
     def __init__(self, node: FromSource, context: Context) -> None:
         super().__init__(node, context)
-        self.channel.on_demand = True
         self.source = source = node.make()
         source._events = self.meter.counts
         self.meter.lag = lambda: source.lag
@@ -92,12 +91,11 @@ class SourceStage(BufferedStage):
         return list(self.channel.items) if self._is_open else None
 
     async def produce(self) -> None:
-        if self.drained:
-            return
         (self._connection.spawn if self._is_live else self.spawn)(self._keep_open)
         await self._changed.wait(lambda: self._is_open)
-        while not self.drained:
-            await self.wait_until_asked()
+        channel = self.channel
+        while not self._is_cancelled:  # a read may catch that, to return what it has taken
+            await self.blocked(channel.room.wait(lambda: not channel.items and self.asked() > 0))
             if (elements := await self._read()) is None:
                 return
             if elements:
@@ -155,11 +153,6 @@ class SourceStage(BufferedStage):
 
     def end_acks(self) -> None:
         self._connection.cancel()
-
-    def drain(self) -> None:
-        if self.drained:
-            self.cancel()
-            self.run.group.start_soon(self.end_early)
 
     def state(self, snapshot: Snapshot) -> State:
         super().state(snapshot)

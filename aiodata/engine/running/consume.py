@@ -51,7 +51,7 @@ def was_read(source: Readable) -> bool:
 def is_live(plan: Node) -> bool:
     """Whether it gives new elements on each run, as a broker or an Inbox does."""
     return is_endless(plan) or any(
-        node.has(Trait.LIVE) or (isinstance(node, BranchSource) and node.branch.junction.tracked)
+        node.has(Trait.LIVE) or (isinstance(node, BranchSource) and node.branch.junction.is_live)
         for node in walk(plan)
     )
 
@@ -65,7 +65,7 @@ class CommittingIterator(ChunkIterator[Any]):
     def awaits_commit(self) -> bool:
         """Whether a source has moved on from the position of the last commit."""
         root = self._pipeline.host.root
-        return bool(self._pipeline.run.uncommitted) or any(
+        return bool(self._pipeline.run.acks.uncommitted) or any(
             isinstance(stage, SourceStage) and stage.has_moved
             for stage in (root.tree() if root else ())
         )

@@ -13,38 +13,11 @@ import anyio
 
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Run
-from aiodata.engine.core.holding import HoldingStage
-from aiodata.engine.core.stage import Stage
-from aiodata.engine.failures import Suspended
-from aiodata.engine.stages.interleave import InterleaveStage
 from aiodata.engine.tasks import backend
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import start_call, start_thread
 from aiodata.errors import AiodataError
-from aiodata.plan.nodes.calls import Calls
-
-_LAST_ACK_SECONDS = 10.0
-_FLUSH_SECONDS = 0.02  # after a drain's timeout, how long each stage gets to pass on its elements
-
-
-def count_cut_off(stage: Stage) -> None:
-    """For a stage whose tasks are about to be cancelled, and the stages that run in them."""
-    if not stage.finished and (count := _in_work(stage)) > 0:
-        stage.meter.count("cut_off", count)
-    for above in stage.inputs:
-        if not isinstance(above, BufferedStage):
-            count_cut_off(above)
-
-
-def _in_work(stage: Stage) -> int:
-    if isinstance(stage.node, Calls) and stage.inputs:
-        meter = stage.meter
-        return stage.upstream.meter.elements - meter.elements - sum(meter.part_dropped)
-    if isinstance(stage, InterleaveStage):
-        return len(stage.inners())
-    return sum(1 for _ in stage.holdings()) if isinstance(stage, HoldingStage) else 0
-
 
 _in_background: set["Host"] = set()
 
@@ -97,30 +70,6 @@ class Host:
         self._requests.append(job)
         self.run.changed.notify(later=True)
         return future
-
-    async def drain(self, timeout: float | None) -> None:
-        if self.root is None:
-            return
-        self.run.call_ended.notify()  # a checkpoint that waits for calls gives up
-        for stage in self.root.tree():
-            stage.drain()
-        if timeout is None:
-            return
-        await anyio.sleep(timeout)
-        if self.run.suspends:  # the last checkpoint has the inputs of the calls that still run
-            self.channel.close(Suspended())
-            self.run.call_ended.notify()
-            return
-        for stage in list(self.root.tree()):
-            # Cutting an inner dataset would make the element that it came from look finished.
-            if isinstance(stage, BufferedStage) and not (
-                stage.context.path or stage.channel.closed
-            ):
-                count_cut_off(stage)
-                stage.cancel()
-                # Its reader would wait for this clean-up too, and spend its own time on that.
-                await stage.end_early()
-                await anyio.sleep(_FLUSH_SECONDS)
 
     def _serve_in_background(self) -> None:
         try:
@@ -180,20 +129,9 @@ class Host:
         try:
             await root.close()
             await self._errands.stop()
-            await self._last_acks()
+            await run.acks.send_last()
         finally:
-            run.acknowledgers.cancel()
-
-    async def _last_acks(self) -> None:
-        trackers = list(self.run.trackers)
-        for tracker in trackers:
-            tracker.end()
-        for tracker in trackers:
-            with anyio.move_on_after(_LAST_ACK_SECONDS):
-                await tracker.freed.wait(lambda: tracker.closed or self.run.acknowledgers.cancelled)  # noqa: B023
-            if not tracker.closed:
-                message = f"the ack function of {tracker.node.place} did not return"
-                self.run.abort(AiodataError(f"{message} within {_LAST_ACK_SECONDS:g} s of the end"))
+            run.acks.cancel()
 
     def _let_go(self) -> None:
         run = self.run

@@ -46,7 +46,7 @@ class _Handle:
     def _attach(self, pipeline: OpenPipeline) -> OpenPipeline:
         self._room = pipeline.channel.room
         self._writers = self._room.waiters
-        self._tracked, self._receipts = pipeline.tracked, pipeline.receipts
+        self._receive = pipeline.receipts.receive_next if pipeline.receipts.are_kept else None
         self._opened, self._items = pipeline, pipeline.channel.items
         return pipeline
 
@@ -132,10 +132,7 @@ class DatasetIterator(_Handle, Generic[T_co]):
         """For a writer whose sink has a checkpoint. Nothing has been read yet."""
         earlier = await self._restored()
         pipeline = await in_thread(partial(self._reopen, **settings))
-        pipeline.run.suspends |= earlier.run.suspends
-        self._attach(pipeline)
-        if earlier.run.draining:
-            pipeline.drain(None)
+        self._attach(pipeline).take_over_from(earlier)
         await _close(earlier)
 
     def __aiter__(self) -> Self:
@@ -147,13 +144,7 @@ class DatasetIterator(_Handle, Generic[T_co]):
             element = self._items.popleft()
             if self._writers:
                 self._room.notify()
-            if self._tracked:
-                receipts = self._receipts
-                if receipts.received and receipts.finishes_on_read:
-                    receipts.received.pop().finish()  # each read leaves only one
-                receipts.received.append(element)
-                return element.value  # type: ignore[no-any-return]
-            return element  # type: ignore[no-any-return]
+            return element if self._receive is None else self._receive(element)  # type: ignore[no-any-return]
         try:
             if not (chunk := await _read(self._opened or await self._restored(), 1)):
                 raise StopAsyncIteration
@@ -241,7 +232,7 @@ class SyncDatasetIterator(_Handle, Generic[T_co]):
         except BaseException:
             del self
             raise
-        self._reads_directly = not self._tracked
+        self._reads_directly = self._receive is None
         return chunk[0]  # type: ignore[no-any-return]
 
     def __enter__(self) -> Self:

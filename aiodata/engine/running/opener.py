@@ -7,6 +7,7 @@ from typing import Any
 from aiodata import arguments
 from aiodata.arguments import AUTOTUNE
 from aiodata.engine.acks.receipts import AckMode
+from aiodata.engine.acks.tracker import needs_tracking
 from aiodata.engine.checkpoint.checkpointer import Checkpointer
 from aiodata.engine.checkpoint.file_records import Identify
 from aiodata.engine.checkpoint.manifest import Manifest
@@ -27,7 +28,7 @@ from aiodata.engine.running.preparing import Preparer
 from aiodata.engine.stages.read_twice import check_live_sources
 from aiodata.engine.stages.shard import GUESSED_EPOCH, out_of_step
 from aiodata.engine.stats.meter import Meter
-from aiodata.errors import AiodataError, CheckpointError
+from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.nodes.passing import relayed
@@ -93,13 +94,14 @@ class Opener:
 
         entropy.setdefault("all", fresh_entropy())
         preparer = Preparer(placed)
-        kind = {"tracking": _tracks(placed.plan), "by_position": preparer.marks}
+        kind = {"tracking": needs_tracking(placed.plan), "by_position": preparer.marks}
         run = Run(placed.options, preparer.inner, entropy, **kind)
         if find(plan, Trait.LIVE):
             check_live_sources(plan, run)
         run.shared.update({GUESSED_EPOCH: epoch} if guessed else {})
         meter = Meter(None)
-        context = Context(run, epoch, placed.nodes, meter).resuming(begun.passes.get(epoch))
+        context = Context(run, epoch, placed.nodes, meter, tracking=run.tracking)
+        context = context.resuming(begun.passes.get(epoch))
         last = _with_channel(preparer.plan, context)
         if columns and COLUMNAR_BATCHING.is_on(placed.options.optimization):
             last = giving_columns(last) or last
@@ -170,28 +172,3 @@ def _with_channel(plan: Node, context: Context) -> Node:
         return plan
     # Restored elements come before the stage's own channel. One hand-off each would be slow.
     return relayed(plan, 0 if isinstance(plan, Calls) and plan.window else AUTOTUNE)
-
-
-def _tracks(plan: Node) -> bool:
-    """Whether elements carry tickets. Refuses a plan that would need them and cannot have them."""
-    if source := find(plan, Trait.COMMITS):
-        for node in walk(plan):
-            if reason := node.cannot_resume() or (
-                node.has(Trait.UNTRACKABLE) and "it hides its inputs"
-            ):
-                raise AiodataError(
-                    f"{source.place} keeps its position in checkpoints, which cannot cover "
-                    f"{node.place}: {reason}"
-                )
-    trackable = True
-    for node in walk(plan):
-        if node.has(Trait.UNTRACKABLE) and find(node, Trait.LIVE):
-            trackable = False
-            if source := find(node, Trait.ACKNOWLEDGES):
-                raise AiodataError(
-                    f"{node.place} cannot tell which elements its outputs were made from, so "
-                    f"{source.place} could not acknowledge them. Use map, flat_map, scan or batch"
-                )
-    if not trackable and (source := find(plan, Trait.ACKNOWLEDGES)):
-        raise AiodataError(f"{source.place} cannot be combined with an Inbox that is not tracked")
-    return trackable and find(plan, Trait.LIVE) is not None

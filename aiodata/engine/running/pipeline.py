@@ -1,5 +1,6 @@
 """The consumer's end of a pipeline: everything that the async and the sync iterator share."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,12 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from aiodata import arguments
 from aiodata.engine.acks.receipts import AckMode, Receipts
-from aiodata.engine.checkpoint.checkpointer import (
-    Checkpointer,
-    CheckpointRequest,
-    refuse_if_draining,
-)
+from aiodata.engine.checkpoint.checkpointer import Checkpointer, CheckpointRequest
 from aiodata.engine.failures import Suspended
+from aiodata.engine.running.draining import drain
 from aiodata.engine.running.host import Host
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.threads import result_of
@@ -28,6 +26,11 @@ if TYPE_CHECKING:
     from aiodata.engine.stats.statistics import Stats
 
 CLOSED_UNREAD = "this iterator was closed before its first read. Read it inside its `with` block"
+
+
+def _submit_drain(weak_host: Callable[[], Host | None], timeout: float) -> None:
+    if (host := weak_host()) is not None:
+        host.submit(lambda: drain(host.root, timeout))
 
 
 class OpenPipeline:
@@ -45,9 +48,8 @@ class OpenPipeline:
         self.host = host
         self.run = host.run
         self.channel = host.channel
-        self.tracked = host.root.tracked
         self.receipts = receipts = Receipts(host.run, host.root.node, ack)
-        #: Blocking readers take turns, or one could end the run while another has a ticket that
+        #: Blocking readers take turns, or one could end the run while another has an element that
         #: is no longer in the channel, and not yet received or finished.
         self.turn = threading.RLock()
         self.closed = False
@@ -61,12 +63,11 @@ class OpenPipeline:
         self._reported = False
         self.was_read = False
         self.run.suspends = receipts.commits
-        self.run.drainer = weakref.WeakMethod(self.drain)
+        self.run.drain_listeners.append(partial(_submit_drain, weakref.ref(host)))
         self._started_at: float | None = None
         self._ended_at: float | None = None
-        if self.tracked:
-            host.before_exit_checks = receipts.abandon
-            self.run.stall_listeners.add(self.channel.readable)
+        host.before_exit_checks = receipts.abandon
+        self.run.acks.stall_listeners.add(self.channel.readable)
 
     @property
     def epoch(self) -> int:
@@ -88,8 +89,8 @@ class OpenPipeline:
             raise AiodataError(CLOSED_UNREAD)
         self.was_read = True
         self.start()
-        if self.receipts.received and self.receipts.finishes_on_read and not self.closed:
-            self.receipts.finish()
+        if not self.closed:
+            self.receipts.before_read()
 
     def request(self, count: int) -> Callable[[], bool]:
         """Asks for elements, and gives the condition on which to look again."""
@@ -100,8 +101,7 @@ class OpenPipeline:
         return lambda: self._is_readable() or channel.written != written
 
     def _is_readable(self) -> bool:
-        if self.tracked:
-            self.receipts.check_for_stall()
+        self.receipts.check_for_stall()
         return self.channel.is_ready() or self.closed
 
     def pop(self, most: int) -> list[Any]:
@@ -110,11 +110,11 @@ class OpenPipeline:
         chunk = self.channel.pop(most)
         if 0 < len(chunk) < most:
             self.channel.misses += 1  # a writer is never starved, yet gains from a larger buffer
-        return self.receipts.receive(chunk) if self.tracked else chunk
+        return self.receipts.receive(chunk)
 
     def put_back(self, element: Any) -> None:
         """Undoes the read that has just given `element`."""
-        self.channel.items.appendleft(self.receipts.received.pop() if self.tracked else element)
+        self.channel.items.extendleft(self.receipts.take_back([element]))
 
     def reach_end(self) -> bool:
         """Notes that nothing more will come. True if the host is ending, and worth waiting for."""
@@ -128,8 +128,7 @@ class OpenPipeline:
                 host.complete = True
                 if not self.run.draining:
                     self._on_complete()
-            may_ack = self.receipts.lends or (self.receipts.unfinished() and self.run.trackers)
-            if may_ack and not self.run.stopping:
+            if self.receipts.may_ack() and not self.run.stopping:
                 return False  # the consumer may still call ack()
         host.stop()
         return True
@@ -156,10 +155,13 @@ class OpenPipeline:
 
     def drain(self, timeout: float | None) -> None:
         seconds = arguments.optional_seconds("timeout", timeout, allow_zero=True)
-        self.run.draining = True
-        self.host.submit(lambda: self.host.drain(seconds))
-        for listener in list(self.run.drain_listeners):
-            listener(seconds)
+        self.run.drain(math.inf if seconds is None else seconds)
+
+    def take_over_from(self, earlier: "OpenPipeline") -> None:
+        """For an iterator that opens its plan again, before its first read."""
+        self.run.suspends |= earlier.run.suspends
+        if earlier.run.draining:
+            self.run.drain()
 
     def close(self, *, later: bool = False) -> None:
         self.closed = True
@@ -184,22 +186,22 @@ class OpenPipeline:
     def checkpointing(self, allow_pickle: bool, wait: bool) -> Iterator[Future[bytes] | None]:
         """Asks for a checkpoint, until the block is left. None if the stream has ended."""
         request = CheckpointRequest(
-            arguments.flag("allow_pickle", allow_pickle), arguments.flag("wait", wait)
+            arguments.flag("allow_pickle", allow_pickle),
+            arguments.flag("wait", wait),
+            self.receipts.as_of_now,
         )
-        self.checkpointer.refuse_if_unresumable()
-        refuse_if_draining(self.run)
+        self.checkpointer.refuse_if_impossible(self.run)
         if self.host.complete:
-            self.receipts.checkpointed(next(reversed(self.run.uncommitted), None))
+            self.receipts.as_of_now()()
             yield None
             return
         self.start()
-        self.receipts.checkpoints += 1
         try:
-            yield (future := self.host.submit(partial(self._checkpoint, request)))
-            if future.done() and future.exception() is None:
-                self.receipts.checkpointed(request.covers)
+            with self.receipts.checkpointing():
+                yield (future := self.host.submit(partial(self._checkpoint, request)))
+                if future.done() and future.exception() is None:
+                    request.on_delivery()
         finally:
-            self.receipts.checkpoints -= 1
             request.withdrawn = True
             self.run.call_ended.notify()
 

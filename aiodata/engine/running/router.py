@@ -5,6 +5,7 @@ from typing import Any
 
 import anyio
 
+from aiodata.engine.running.draining import LinkedDrains
 from aiodata.engine.running.iterator import ChunkIterator
 from aiodata.engine.running.pipeline import OpenPipeline
 from aiodata.engine.stages.branch import Branch, Junction
@@ -24,9 +25,8 @@ class Router:
         self._source = source
         self._consumers = consumers
         self._key = key
-        self._junction = Junction(
-            source.run, tracked=source.tracked, acknowledges=source.receipts.acknowledges
-        )
+        self._linked = LinkedDrains(source.run)
+        self._junction = Junction(source.run, source.receipts, self._linked.join)
         self._branches = {name: Branch(name, self._junction) for name in consumers}
         self._results: dict[Hashable, Any] = {}
         self._stream_error: Exception | None = None  # reaches each branch after earlier elements
@@ -36,12 +36,12 @@ class Router:
     async def run(self) -> dict[Any, Any]:
         source, junction = self._source, self._junction
         async with ChunkIterator[Any](source) as elements:
-            source.run.stall_listeners.add(junction.changed)
+            source.run.acks.stall_listeners.add(junction.changed)
             try:
                 await self._run_all(elements)
             finally:
-                source.run.stall_listeners.discard(junction.changed)
-                junction.close()
+                source.run.acks.stall_listeners.discard(junction.changed)
+                self._linked.close()
             if self._fatal is not None:
                 raise self._fatal
             # An error that was only read ahead, past a `take` in every branch, is nobody's.
@@ -99,9 +99,7 @@ class Router:
                 await self._junction.changed.wait(lambda: self._room() > 0)
                 if not (chunk := await elements.next_chunk(max(1, self._room()))):
                     break
-                await self._deal(
-                    chunk, source.receipts.lend(len(chunk)) if source.tracked else chunk
-                )
+                await self._deal(chunk, source.receipts.take_back(chunk, lends=True))
                 del chunk
             if source.closed:
                 raise AiodataError("the iterator was closed while route was reading it")
@@ -138,15 +136,8 @@ class Router:
         return [self._branches[name] for name in dict.fromkeys(several)]
 
     def _give(self, items: list[Any], branches: list[Branch]) -> None:
-        self._junction.shares |= len(branches) > 1
-        if self._junction.tracked and (more := len(branches) - 1):
-            for ticket in items:
-                if branches:
-                    ticket.hold(more)
-                else:
-                    ticket.finish()
+        self._junction.give(items, branches)
         for branch in branches:
-            branch.put(items)
             if branch.has_returned and self._junction.acknowledges:
                 self._note_unread(branch)
 
@@ -160,13 +151,10 @@ class Router:
 
     def _blocking_branch(self) -> Branch | None:
         """One that has returned, while the source waits for it and another waits for the source."""
-        branches = self._branches.values()
+        branches, acks = self._branches.values(), self._source.run.acks
         if any(each.wants_more and not each.channel.is_ready() for each in branches):
             for branch in branches:
-                if branch.has_returned and any(
-                    tracker.is_blocked_by(branch.unfinished.copy)
-                    for tracker in self._source.run.all_trackers()
-                ):
+                if branch.has_returned and acks.is_blocked_by(branch.unfinished.copy):
                     return branch
         return None
 

@@ -60,10 +60,11 @@ class Commit(Acknowledge):
         return None
 
 
+@runs(Acknowledge)
 class _AcknowledgeStage(Stage):
     def __init__(self, node: Acknowledge, context: Context) -> None:
+        refuse_if_nested(node, context)
         super().__init__(node, context)
-        self.tracked = True
         # A resume or a shard may stand between. There is none if the source had ended.
         self._connected = next((s for s in self.tree() if isinstance(s, ConnectedSource)), None)
         source = self._connected.source if self._connected else Source()
@@ -72,13 +73,16 @@ class _AcknowledgeStage(Stage):
         else:
             ack = node.ack or Function.of("ack", source.ack)
         order = source.ack_order if self._connected else node.order
-        self.tracker = AckTracker(node, ack, self.run, order, self.run.options.max_unacked)
+        self.tracker = AckTracker(node, ack, self.run.acks, order, self.run.options.max_unacked)
         self._source = source
         self._has_partitions = defines(type(source), "partition")
         self._latest: dict[Any, Ticket] = {}  # of each partition
         if self._connected is not None:
             source._on_flush = self.tracker.request_flush
             self._connected.on_elements = partial(setattr, self.tracker, "wants_flush", False)
+
+    def input_context(self) -> Context:
+        return super().input_context().but(tracking=False)
 
     def partitions(self) -> list[Any]:
         """Each with whether more of it is on the way. A source without any is one partition."""
@@ -106,9 +110,8 @@ class _AcknowledgeStage(Stage):
             latest[own] = ticket
 
     async def generate(self) -> Chunks:
-        run, tracker = self.run, self.tracker
-        run.trackers.add(tracker)
-        run.acknowledgers.spawn(partial(self._keep_acknowledging, self.upstream))
+        acks, tracker = self.run.acks, self.tracker
+        acks.start(tracker, partial(self._after_last_ack, self.upstream))
         while True:
             if tracker.room() <= 0:
                 await tracker.wait_for_room()
@@ -117,8 +120,8 @@ class _AcknowledgeStage(Stage):
             tickets = unowned(chunk)
             try:
                 if self.node.has(Trait.COMMITS):  # a commit finishes it, whatever the stages do
-                    run.uncommitted += unowned([chunk])
-                    tracker.add(run.uncommitted[-1:])
+                    acks.uncommitted += unowned([chunk])
+                    tracker.add(acks.uncommitted[-1:])
                 else:
                     tracker.add(tickets)
             except Exception as error:  # the elements before one with a bad key still pass
@@ -131,18 +134,12 @@ class _AcknowledgeStage(Stage):
             if self.error is not None:
                 raise self.error
 
-    async def _keep_acknowledging(self, source: Stage) -> None:
-        try:
-            await self.tracker.keep_acknowledging()
-        finally:
-            read = source.channel.written if isinstance(source, BufferedStage) else 0
-            if (left := read - self.tracker.acknowledged) > 0:
-                source.meter.count("unacknowledged", left)
-            if self._connected is not None:
-                self._connected.end_acks()
-
-    def drain(self) -> None:
-        self.tracker.freed.notify()
+    def _after_last_ack(self, source: Stage) -> None:
+        read = source.channel.written if isinstance(source, BufferedStage) else 0
+        if (left := read - self.tracker.acknowledged) > 0:
+            source.meter.count("unacknowledged", left)
+        if self._connected is not None:
+            self._connected.end_acks()
 
     async def release(self) -> None:
         self.tracker.retire()
@@ -154,9 +151,3 @@ def refuse_if_nested(node: Node, context: Context) -> None:
             f"{node.place} acknowledges, which a dataset inside flat_map or interleave "
             "cannot do. Combine such sources with Dataset.merge"
         )
-
-
-@runs(Acknowledge)
-def _start_acknowledge(node: Acknowledge, context: Context) -> Stage:
-    refuse_if_nested(node, context)
-    return _AcknowledgeStage(node, context)

@@ -16,8 +16,9 @@ from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.plan.node import Node, State
+from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.batch import Batch, Batching
+from aiodata.plan.tree import find
 
 _LARGE_BATCH_BYTES = 2**20  # copying more takes longer than handing it to a thread
 _LARGE_COLUMNS_BYTES = 4 * 2**20  # a column is one quick copy
@@ -45,10 +46,8 @@ class BatchingStage(HoldingStage):
             else:
                 batch = node.stacked(elements)
         except Exception as error:
-            await self.report(as_rows(elements), error, items=parts)
-            self.discard(parts)
-            return []
-        return [self.combined(batch, parts)]
+            return await self.skipped(as_rows(elements), error, items=parts, had_place=False)
+        return self.combined([batch], [parts])
 
     def _is_large(self, parts: Chunk) -> bool:
         as_rows_bytes = self.upstream.meter.element_bytes * len(parts)
@@ -66,9 +65,11 @@ class _BatchStage(BatchingStage):
         super().__init__(node, context)
         self.held = cast("Chunk", RowBuffer()) if node.input.columnar else []
         self.turn: int = context.state(node).get("turn", 0)
-        is_plain = node.collate is None and len(node.sizes) == 1 and not self.tracked
+        is_plain = node.collate is None and len(node.sizes) == 1
         self._cuts_blocks = node.input.columnar and is_plain
-        if node.fused_with_input and not self.tracked and node.timeout is None:
+        # A live source may wait for elements that the input keeps until there is a whole batch.
+        self._is_fused = node.fused_with_input and not find(node, Trait.LIVE)
+        if self._is_fused and node.timeout is None:
             self.upstream.offer = self._accept
 
     def _accept(self, item: Any) -> bool:
@@ -119,7 +120,7 @@ class _BatchStage(BatchingStage):
             wanted = size
             if timeout is None and len(self.node.sizes) == 1:
                 wanted *= self.want  # asking for several batches at once saves many short reads
-                if self.node.fused_with_input and not self.tracked:
+                if self._is_fused:
                     self.upstream.feeds_batches(size, size - len(self.held))
             elif timeout is not None and self.held:
                 deadline = deadline or anyio.current_time() + timeout

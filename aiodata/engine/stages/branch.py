@@ -1,12 +1,11 @@
 """The source behind the dataset that `route` gives to a branch."""
 
-import math
 import sys
-from collections.abc import Hashable
-from functools import partial
+from collections.abc import Callable, Hashable
 from time import perf_counter
 
 from aiodata.elements.copies import own_copy
+from aiodata.engine.acks.receipts import Receipts
 from aiodata.engine.acks.tickets import Ticket, unowned
 from aiodata.engine.acks.tracker import AckTracker
 from aiodata.engine.core.context import Context, Run
@@ -18,45 +17,31 @@ from aiodata.errors import AiodataError
 from aiodata.plan.calls.functions import Function
 from aiodata.plan.node import LIVE_SOURCE, Node, Trait, plan_node
 
-# After a drain's timeout, the source's stages pass on what they hold before a branch is cut off.
-_BRANCH_DELAY_SECONDS = 0.1
-
 
 class Junction:
     """What the source's pipeline and those of all branches share. Each may have its own thread."""
 
-    def __init__(self, source: Run, *, tracked: bool, acknowledges: bool) -> None:
+    def __init__(self, source: Run, receipts: Receipts, on_branch: Callable[[Run], None]) -> None:
         self.source = source
-        self.tracked = tracked  # the branches' channels hold the source's tickets
-        self.acknowledges = acknowledges
+        self.is_live = receipts.are_kept  # the branches' channels then hold the source's tickets
+        self.acknowledges = receipts.acknowledges
+        self.on_branch = on_branch  # told of each one's pipeline, when that begins
         self.shares = False  # an element has gone to several branches, so each needs a copy
         self.changed = Signal()
-        self._runs: list[Run] = []
-        self._drain_timeout: float | None = math.inf if source.draining else None
-        self.join(source)
 
-    def join(self, run: Run) -> None:
-        """From now on, draining this pipeline drains them all."""
-        self._runs.append(run)
-        run.drain_listeners.append(partial(self._spread_drain, run))
-        if self._drain_timeout is not None and not run.draining:
-            self._drain(run, self._drain_timeout)
-
-    def _spread_drain(self, origin: Run, timeout: float | None) -> None:
-        seconds = math.inf if timeout is None else timeout
-        if self._drain_timeout is None or seconds < self._drain_timeout:  # or else it is an echo
-            self._drain_timeout = seconds
-            for run in list(self._runs):
-                if run is not origin:
-                    self._drain(run, seconds)
-
-    def _drain(self, run: Run, seconds: float) -> None:
-        delay = 0 if run is self.source else _BRANCH_DELAY_SECONDS
-        run.drain(None if seconds == math.inf else seconds + delay)
-
-    def close(self) -> None:
-        while self._runs:
-            self._runs.pop().drain_listeners.clear()
+    def give(self, items: Chunk, branches: "list[Branch]") -> None:
+        self.shares |= len(branches) > 1
+        if self.is_live and (more := len(branches) - 1):
+            for ticket in items:
+                if branches:
+                    ticket.hold(more)
+                else:
+                    ticket.finish()
+        for branch in branches:
+            if self.acknowledges:
+                branch.unfinished.update(items)
+            if branch.wants_more:
+                branch.channel.put(items)
 
 
 class Branch:
@@ -73,12 +58,6 @@ class Branch:
         self.wants_more = True
         self.reached_end = False
         self.has_returned = False
-
-    def put(self, items: Chunk) -> None:
-        if self.junction.acknowledges:
-            self.unfinished.update(items)
-        if self.wants_more:
-            self.channel.put(items)
 
     def finish(self, tickets: list[Ticket]) -> None:
         self.unfinished.difference_update(tickets)
@@ -131,28 +110,25 @@ class _BranchStage(Stage):
                 f"the dataset of branch {branch.name!r} can be read only once, and only until its "
                 "function returns. To feed several consumers, give route a branch for each"
             )
-        self.tracked = junction.acknowledges
-        if self.tracked:
+        self.is_source = False  # it ends when the router has no more
+        if junction.acknowledges:
             refuse_if_nested(node, context)
-            run.follow(junction.source)
+            run.acks.follow(junction.source.acks)
         branch.reader = run
 
     async def generate(self) -> Chunks:
         branch, run = self._branch, self.run
         branch.is_running = True
         run.exit_checks[branch] = branch.ended
-        branch.junction.join(run)
-        if run.draining:
-            run.drain(None)  # it may have begun before this branch had joined
+        branch.junction.on_branch(run)
         if not self.tracked:
             while chunk := await self._next():
-                yield self._own(self._untracked(chunk) if branch.junction.tracked else chunk)
+                yield self._own(self._untracked(chunk) if branch.junction.is_live else chunk)
             return
         # Only the source's own limit counts.
         ack = Function.of("ack", branch.finish)
-        tracker = AckTracker(self.node, ack, run, "any", limit=sys.maxsize)
-        run.trackers.add(tracker)
-        run.acknowledgers.spawn(tracker.keep_acknowledging)
+        tracker = AckTracker(self.node, ack, run.acks, "any", limit=sys.maxsize)
+        run.acks.start(tracker)
         while chunk := await self._next():
             tickets = unowned(chunk)
             tracker.add(tickets)

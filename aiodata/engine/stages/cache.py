@@ -35,7 +35,9 @@ class FillingStage(Stage):
         context = super().input_context()
         handlers = (self._note_failure, *context.handlers) if context.handlers else ()
         # What is cached must not depend on the epoch in which a worker happened to fill it.
-        return context.but(epoch=0, handlers=handlers, on_gaps=(self._note_gaps, *context.on_gaps))
+        return context.but(
+            epoch=0, handlers=handlers, on_missing=(self._note_missing, *context.on_missing)
+        )
 
     def build_inputs(self, nodes: Sequence[Node]) -> list[Stage]:
         return super().build_inputs([rewrite(node, self._overhearing) for node in nodes])
@@ -51,11 +53,11 @@ class FillingStage(Stage):
 
         return node.changed(on_error=Function.of("on_error", on_error))
 
-    def _note_gaps(self) -> None:
+    def _note_missing(self) -> None:
         self.met_failures = True
 
     async def _note_failure(self, failure: Failure) -> bool:
-        self._note_gaps()
+        self._note_missing()
         self._judge(failure)
         return False
 
@@ -85,13 +87,12 @@ class FillingStage(Stage):
 
     def serves_past_failures(self) -> None:
         """The failures are not reported again, yet a cache filled from this one lacks the same."""
-        for tell in self.context.on_gaps:
+        for tell in self.context.on_missing:
             tell()
 
 
 def treatment_of_failures(context: Context) -> str:
-    """A pass that met failures stands only for passes that would treat them alike."""
-    return repr((context.ignoring, context.gaps))
+    return context.treatment_of_failures
 
 
 def _shows_bad_data(error: Exception) -> bool:
@@ -127,7 +128,7 @@ class _CacheStage(FillingStage):
         # A pass that ignored errors may lack elements, so it is not shown to one that does not.
         self.identity = (shard_identity(node), policy, bool(context.handlers))
         state = context.state(node)
-        self.treatment = treatment_of_failures(context)
+        self.treatment = context.treatment_of_failures
         self.met_failures = bool(state and context.handlers)  # perhaps, before the checkpoint
         flawless = node.passes.get((self.identity, None))
         alike = node.passes.get((self.identity, self.treatment))
@@ -138,6 +139,7 @@ class _CacheStage(FillingStage):
         self.whole: bool = state.get("whole", stored is not None)
         self.keeps: bool = state.get("keeps", True)  # a pass that was dealt anew is not a share
         super().__init__(node, context, inputs=() if self.whole else None)
+        self.is_source = self.whole
         self._reads_once = find(node, Trait.ONE_SHOT) is not None  # no pass could do better
         if self.is_stored and flawless is None:
             self.serves_past_failures()
@@ -150,10 +152,10 @@ class _CacheStage(FillingStage):
             yield chunk
         if self.keeps and not (self.may_keep or self._reads_once):
             self.say_why_not_kept()
-        elif self.keeps and not self.run.draining and not self.is_stored:
+        elif self.keeps and not self.cut_short and not self.is_stored:
             treatment = self.treatment if self.met_failures else None
             self.node.passes[self.identity, treatment] = self.items
-        while not self.drained and (chunk := self.items[self.position : self.position + self.want]):
+        while chunk := self.items[self.position : self.position + self.want]:
             self.position += len(chunk)
             yield list(map(detach, chunk))
 

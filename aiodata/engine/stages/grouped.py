@@ -130,9 +130,7 @@ class _GroupedBatchStage(BatchingStage):
         except _TooManyKeys:
             raise
         except Exception as error:
-            item = self._unread[0]
-            await self.report(self.value(item), error, items=[item])
-            self.discard([self._unread.popleft()])
+            await self.skip_first(self._unread, error)
             return []
         return due
 
@@ -145,10 +143,10 @@ class _GroupedBatchStage(BatchingStage):
         return [None] if len(items) >= self.node.size else []
 
     def _sort(self) -> list[Hashable]:
-        unread, groups, size, tracked = self._unread, self._groups, self.node.size, self.tracked
+        unread, groups, size = self._unread, self._groups, self.node.size
         until, pads = self.run.next_turn, self.node.pads
         while unread:
-            place: Any = self._next_place or self._place(unread[0].value if tracked else unread[0])
+            place: Any = self._next_place or self._place(self.value(unread[0]))
             if type(place) is not tuple:
                 self._awaited = place
                 break

@@ -95,7 +95,7 @@ class _InboxStage(Stage):
     def __init__(self, node: InboxSource, context: Context) -> None:
         super().__init__(node, context)
         self.mailbox = node.mailbox
-        self.tracked = self.run.tracking and not context.path
+        self.is_source = False  # it ends when the inbox is closed and empty
         fresh = _Undelivered(self.mailbox, self.meter)
         undelivered = self.run.exit_checks.setdefault(self.mailbox, fresh)
         assert isinstance(undelivered, _Undelivered)
@@ -103,8 +103,6 @@ class _InboxStage(Stage):
 
     async def generate(self) -> Chunks:
         mailbox, items = self.mailbox, self.mailbox.items
-        if self.run.draining:
-            mailbox.close()
         while True:
             if not items:
                 await self._wait_for_input()

@@ -213,8 +213,7 @@ class Inner:
         run = self.owner.run
         if perf_counter() > run.next_turn or run.pauses:
             await run.before_calls()
-        is_drained = run.draining and not self.owner.inner_context.serving
-        if not is_drained:
+        if not (is_drained := self.owner.inner_context.drained):
             self._put(iteration.read(want))
         if iteration.error is not None:
             raise iteration.error
@@ -289,8 +288,7 @@ class Inner:
         self.is_free = is_self_contained(plan)
         context = owner.inner_context.resuming(self._saved.get("snapshot"))
         context = context.but(nodes=self._nodes, path=(*context.path, self.number), depth=depth)
-        if owner.tracked:
-            context.outer = self.item
+        context.sources = owner.sources([self.item])
         prefetches = node.prefetches_inputs and not isinstance(plan, Marks)
         self.stage = stage = build(relayed(plan, AUTOTUNE) if prefetches else plan, context)
         if isinstance(stage, MarksStage):

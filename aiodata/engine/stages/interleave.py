@@ -1,7 +1,6 @@
 """interleave, in turn or with a task for each open inner dataset, and flat_map."""
 
 from collections import deque
-from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from time import perf_counter
 from types import GeneratorType
@@ -12,7 +11,6 @@ from aiodata.elements.copies import Original
 from aiodata.elements.structure import IMMUTABLE
 from aiodata.engine.core.budget import TunedCapacity
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.holding import exceeding_max_unacked
 from aiodata.engine.core.originals import Originals
 from aiodata.engine.core.resharding import Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
@@ -35,9 +33,7 @@ class InterleaveStage(NestingStage):
     def __init__(self, node: Interleave, context: Context) -> None:
         super().__init__(node, context)
         state = context.state(node)
-        # An element of a stream cannot be read again, so a drain lets its inner dataset finish.
-        serving = context.serving or find(node, Trait.STREAMS) is not None
-        self.inner_context = context.but(reader=self.meter, gaps=False, serving=serving)
+        self.inner_context = self.input_context().nested_in(node)
         self.originals = Originals(context, _MOST_COPIED_BYTES)
         self.cycle: list[Inner | None] = [None] * node.cycle_length
         for place, saved in enumerate(state.get("cycle", ())):
@@ -56,14 +52,17 @@ class InterleaveStage(NestingStage):
     def children(self) -> list[Stage]:
         return self.inputs + [inner.stage for inner in self.inners() if inner.stage is not None]
 
-    def _needing_input(self) -> AbstractContextManager[object]:
-        if self.tracked and self.must_wait():  # the open inners cannot finish before it comes
-            return exceeding_max_unacked(self.run, lambda: (inner.item for inner in self.inners()))
-        return nullcontext()
+    def in_work(self) -> int:
+        return len(self.inners())
+
+    async def pull_inputs(self, want: int) -> Chunk:
+        if not self.must_wait():
+            return await self.pull(want)
+        # The open inner datasets cannot finish before the next one comes.
+        return await self.pull_holding(want, lambda: (inner.item for inner in self.inners()))
 
     async def next_input(self) -> Chunk:
-        with self._needing_input():
-            return await self.pull(1)
+        return await self.pull_inputs(1)
 
     def queue(self, item: Any) -> None:
         self.queued.append(Inner(self, item, self.opened))
@@ -303,7 +302,8 @@ class _FlatMapStage(InterleaveStage):
 
     def __init__(self, node: FlatMap, context: Context) -> None:
         super().__init__(node, context)
-        self._joins_results = not (self.tracked or node.fn.is_async)
+        # An element of a live source is finished only with its own outputs.
+        self._joins_results = not (find(node, Trait.LIVE) or node.fn.is_async)
         self._unread: deque[Any] = deque()
         self._longest = 0
 
@@ -314,10 +314,8 @@ class _FlatMapStage(InterleaveStage):
         return min(self.want // (self._longest or self.want) or 1, self.early_inputs())
 
     async def next_input(self) -> Chunk:
-        if self.tracked:
-            return await super().next_input()
         if not self._unread:
-            self._unread += await self.pull(self._inputs_needed())
+            self._unread += await self.pull_inputs(self._inputs_needed())
         elif perf_counter() > self.run.next_turn:
             await self.run.give_turn()
         if self._joins_results and self.run.pauses:

@@ -2,8 +2,8 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, repeat
 from typing import Any, cast
 
 from aiodata.elements.structure import map_leaves
@@ -11,7 +11,6 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, build, runs
-from aiodata.engine.failures import GAP
 from aiodata.engine.tasks.channel import Channel, pop_many
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, plan_node, total_cardinality
 from aiodata.plan.nodes.shard import shard_identity
@@ -22,63 +21,15 @@ _LONG_CHAIN = 16
 _ASKED_AHEAD = 512
 
 
-class AligningStage(Stage):
-    """An ignored failure above it uses up a position, so that the other elements keep theirs."""
-
-    def input_context(self) -> Context:
-        context = self.context
-        matcher = self.node if self.matches_positions() else context.matcher
-        return context.but(reader=self.meter, gaps=self.takes_gaps(), matcher=matcher)
-
-    def takes_gaps(self) -> bool:
-        return bool(self.context.handlers)
-
-    def matches_positions(self) -> bool:
-        """Whether its positions must agree with those of another dataset, or another worker."""
-        return True
-
-    def without_gaps(self, chunk: Chunk) -> Chunk:
-        if self.context.gaps or not self.upstream.context.gaps or not isinstance(chunk, list):
-            return chunk
-        gaps = [item for item in chunk if self.value(item) is GAP]
-        chunk = [item for item in chunk if self.value(item) is not GAP]
-        self.discard(gaps)
-        return chunk
-
-
-class _TicketStage(Stage):
-    """Gives an input the tickets that the stage's other inputs have."""
-
-    counts_own_output = True
-
-    def __init__(self, source: Stage) -> None:
-        super().__init__(source.node, source.context, inputs=())
-        self.inputs = [source]
-        self.tracked = True
-
-    async def generate(self) -> Chunks:
-        while chunk := await self.upstream.take(self.want):
-            yield self.adopted(chunk)
-
-
-def _urgency(node: Node) -> int:
-    return 2 if find(node, Trait.LIVE) else 1 if find(node, Trait.STREAMS) else 0
-
-
 class JoiningStage(Stage):
     in_step = False  # an element of one input is only delivered with the help of the others
 
     def build_inputs(self, nodes: Sequence[Node]) -> list[Stage]:
         context = self.input_context()
-        urgencies = [_urgency(node) if self.in_step else 0 for node in nodes]
-        most = max(urgencies, default=0)
-        stages = [
-            build(node, context.but(serving=context.serving or urgency < most))
-            for node, urgency in zip(nodes, urgencies, strict=True)
-        ]
-        if any(stage.tracked for stage in stages):
-            return [stage if stage.tracked else _TicketStage(stage) for stage in stages]
-        return stages
+        return list(map(build, nodes, context.in_step(nodes) if self.in_step else repeat(context)))
+
+    async def pull(self, want: int, stage: Stage | None = None) -> Chunk:
+        return self.adopted(await super().pull(want, stage))
 
 
 class Concatenate(Joining):
@@ -125,14 +76,19 @@ class Zip(Joining):
     def arguments(self) -> Mapping[str, Any]:
         return {"inputs": len(self.inputs), "structure": self.layout}
 
-    def element(self, values: tuple[Any, ...]) -> Any:
-        if any(value is GAP for value in values):
-            return GAP
-        return values if self.layout is None else map_leaves(values.__getitem__, self.layout)
+    def elements(self, parts: Iterable[Chunk]) -> Chunk:
+        rows = zip(*parts, strict=True)
+        if self.layout is None:
+            return list(rows)
+        return [map_leaves(row.__getitem__, self.layout) for row in rows]
+
+
+def _zipped(stage: Stage, node: Zip, parts: list[Chunk]) -> Chunk:
+    return stage.combined(node.elements(map(stage.values, parts)), zip(*parts, strict=True))
 
 
 @runs(Zip)
-class _ZipStage(JoiningStage, AligningStage):
+class _ZipStage(JoiningStage):
     node: Zip
     in_step = True
 
@@ -142,6 +98,9 @@ class _ZipStage(JoiningStage, AligningStage):
         if find(node, Trait.ONE_SHOT | Trait.LIVE):
             self.largest_chunk = 1  # what is read past the end of a shorter input would be lost
 
+    def input_context(self) -> Context:
+        return super().input_context().counting_failures(self.node)
+
     async def generate(self) -> Chunks:
         held = self.held
         while True:
@@ -150,15 +109,9 @@ class _ZipStage(JoiningStage, AligningStage):
                 held[number] = held[number] or await self.pull(count, stage)
                 if not (count := min(count, len(held[number]))):
                     return
-            rows = list(zip(*(each[:count] for each in held), strict=True))
+            rows = _zipped(self, self.node, [each[:count] for each in held])
             held[:] = [each[count:] for each in held]
-            if self.tracked or self.context.handlers or self.node.layout is not None:
-                rows = self.without_gaps([self._element(row) for row in rows])
-            if rows:
-                yield rows
-
-    def _element(self, row: tuple[Any, ...]) -> Any:
-        return self.combined(self.node.element(tuple(map(self.value, row))), row)
+            yield rows
 
     def state(self, snapshot: Snapshot) -> dict[str, Any]:
         for stage, held in zip(self.inputs, self.held, strict=True):
@@ -173,17 +126,19 @@ class _Fed(Asked):
 
 @runs(_Fed)
 class _FedStage(Stage):
-    node: _Fed
+    def __init__(self, node: _Fed, context: Context) -> None:
+        super().__init__(node, context)
+        self.is_source, self._channel = False, node.channel
 
     async def generate(self) -> Chunks:
-        channel = self.node.channel
+        channel = self._channel
         while True:
             await channel.readable.wait(lambda: channel.items)
             yield channel.pop(self.want)
 
 
 @runs(Gather)
-class _GatherStage(AligningStage):
+class _GatherStage(Stage):
     """A checkpoint has only the positions that are still to be given. So it is small, and other
     workers can share it out; a resume asks the parts for those again."""
 
@@ -202,6 +157,9 @@ class _GatherStage(AligningStage):
         self._owners: deque[int] = deque()  # the part of each wanted position, if it has one
         fresh = self.input_context().but(saved=None)
         self.inputs += [build(self._fed(n, part), fresh) for n, part in enumerate(parts)]
+
+    def input_context(self) -> Context:
+        return super().input_context().counting_failures(self.node)
 
     def _fed(self, number: int, node: Node) -> Node:
         if isinstance(node, Asked):
@@ -238,13 +196,12 @@ class _GatherStage(AligningStage):
                     answers[number] += await self.pull(self.want, self.inputs[number + 1])
             chunk = self._pairs() if self._is_zip else self._in_turn()
             self.given += len(pop_many(wanted, len(chunk)))
-            if chunk := self.without_gaps(chunk):
-                yield chunk
+            yield chunk
 
     def _pairs(self) -> Chunk:
         count = min(self.want, *map(len, self._answers))
-        rows = zip(*(pop_many(each, count) for each in self._answers), strict=True)
-        return list(map(cast("Zip", self.node.joined).element, rows))
+        parts = [pop_many(each, count) for each in self._answers]
+        return _zipped(self, cast("Zip", self.node.joined), parts)
 
     def _in_turn(self) -> Chunk:
         chunk: Chunk = []

@@ -57,7 +57,7 @@ class _MergeStage(Stage):
                     size = min(share, -(-room // remaining))
                     part = relay.channel.pop(size)
                     room -= len(part)
-                    parts.append(part if relay.tracked == self.tracked else self.adopted(part))
+                    parts.append(self.adopted(part))
                     if size == share:  # one with a smaller turn goes first next time
                         turns.append(turns.pop(turns.index(relay)))
                 elif relay.channel.is_spent() and not parts:

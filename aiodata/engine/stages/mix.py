@@ -170,11 +170,9 @@ class _MixStage(TurnTakingStage):
             if items:
                 yield self.gathered(items, self.turns)
             if error is not None:
-                queue = self.queues[number]
-                await self.report(self.value(queue[0]), error, items=[queue[0]])
-                self.discard([queue.popleft()])
+                await self.skip_first(self.queues[number], error)
             elif not self.turns and not await self.refill(number, self._likely_needed(number)):
-                if self.node.stops and not self.run.draining:
+                if self.node.stops and not self.inputs[number].cut_short:
                     return
                 self._ended |= {self.node.names[number]}
                 self._weigh()

@@ -12,7 +12,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs
-from aiodata.engine.failures import GAP, Failure, blame
+from aiodata.engine.failures import Failure, blame
 from aiodata.engine.tasks.backend import shared_clock
 from aiodata.errors import CheckpointError, ShardingError, add_note
 from aiodata.log import logger
@@ -20,7 +20,6 @@ from aiodata.plan.calls.functions import Function
 from aiodata.plan.calls.rate_limit import Claim, RateLimit, room_in
 from aiodata.plan.node import Node, State, Trait, plan_node
 from aiodata.plan.nodes.passing import PASSES_THROUGH
-from aiodata.plan.nodes.shard import Shard
 
 _ALWAYS_FATAL = (ShardingError, CheckpointError)
 
@@ -46,16 +45,9 @@ class _IgnoreErrorsStage(PassStage):
         self.ignored: int = context.state(node).get("ignored", 0)
 
     def input_context(self) -> Context:
-        context, node = super().input_context(), self.node
-        takes = sorted(f"{kind.__module__}.{kind.__qualname__}" for kind in node.types)
-        # Other workers may not fail, so the element keeps its position as far as the shard.
-        before_a_shard = isinstance(context.matcher, Shard)
-        return context.but(
-            handlers=(self._ignores, *context.handlers),
-            ignoring=(f"{takes} up to {node.limit}", *context.ignoring),
-            matcher=self.context.matcher if before_a_shard else None,
-            gaps=before_a_shard and self.context.gaps,
-        )
+        takes = sorted(f"{kind.__module__}.{kind.__qualname__}" for kind in self.node.types)
+        context = self.context.but(reader=self.meter)
+        return context.handled_by(self._ignores, f"{takes} up to {self.node.limit}")
 
     async def _ignores(self, failure: Failure) -> bool:
         node, error = self.node, failure.error
@@ -150,10 +142,8 @@ class _ThrottleStage(Stage):
             self.held = await self.pull(min(self.want, room_in(limit, clock) or 1))
             if not self.held:
                 return
-            elements = self.values(self.held)
-            await spend(Claim([limit], [] if limit.cost and elements[0] is GAP else elements))
+            await spend(Claim([limit], self.real_values(self.held)))
             chunk, self.held = self.held, []
-            del elements
             yield chunk
 
     def state(self, snapshot: Snapshot) -> None:

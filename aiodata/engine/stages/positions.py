@@ -17,7 +17,6 @@ from aiodata.engine.core.buffered import RelayStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Rewind, Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, Saver, Stage, runs, start
-from aiodata.engine.failures import GAP
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.calls import Calls
@@ -41,7 +40,7 @@ class Marks(Node):
     kind = "marks"
     declares = PASSES_THROUGH | Trait.STATELESS | Trait.SELF_CONTAINED
     exact: bool
-    hides_gaps: bool = False  # the reader is made to leave gaps, which the input need not
+    context: Context | None = None  # for its input, if not the one that its own reader gives
 
 
 class _Mark(NamedTuple):
@@ -77,8 +76,7 @@ class MarksStage(Stage):
         self._checks = not node.exact and find(node, _MAY_SHIFT) is not None
 
     def input_context(self) -> Context:
-        context = super().input_context()
-        return context.but(gaps=False) if self.node.hides_gaps else context
+        return (self.node.context or self.context).but(reader=self.meter)
 
     async def generate(self) -> Chunks:
         self.saver()
@@ -168,11 +166,9 @@ class AsOfReader(Node):
 class _AsOfReaderStage(Stage):
     def __init__(self, node: AsOfReader, context: Context) -> None:
         super().__init__(node, context, inputs=())
-        # With a gap for each ignored failure, the count of outputs is also that of inputs.
-        ahead, self._hides_gaps = node.input, bool(context.handlers) and not context.gaps
-        assert isinstance(ahead.input, Marks)
-        ahead = ahead.over(ahead.input.changed(hides_gaps=self._hides_gaps))
-        self.inputs = [start(ahead, self.input_context().but(gaps=bool(context.handlers)))]
+        # The count of outputs must be that of inputs, so ignored failures of this one stage count.
+        ahead = node.input.over(node.input.input.changed(context=context))
+        self.inputs = [start(ahead, self.input_context().counting_failures())]
         marks = self.upstream.upstream
         assert isinstance(marks, MarksStage)
         self._marks, self._passed = marks, 0
@@ -181,8 +177,7 @@ class _AsOfReaderStage(Stage):
     async def generate(self) -> Chunks:
         while chunk := await self.pull(self.want):
             self._passed += len(chunk)
-            if chunk := [x for x in chunk if x is not GAP] if self._hides_gaps else chunk:
-                yield chunk
+            yield chunk
 
     def save(self, snapshot: Snapshot) -> None:
         self._marks.save(snapshot)

@@ -38,7 +38,6 @@ class _RepeatStage(Stage):
         self._pass_length = node.input.cardinality()
         self._epochs_a_pass = node.input.epochs()
         self.inputs = [self.open_pass(self.number)]
-        self.tracked = self.upstream.tracked
 
     def open_pass(self, number: int) -> Stage:
         context = self.input_context().resuming(self.later.pop(number, None))
@@ -61,9 +60,7 @@ class _RepeatStage(Stage):
         return True
 
     def has_pass(self, number: int) -> bool:
-        if self.run.draining and (self.drained or find(self.node, Trait.LIVE)):
-            return False
-        return self.node.count is None or number < self.node.count
+        return not self.cut_short and (self.node.count is None or number < self.node.count)
 
     async def next_pass(self) -> Stage:
         return self.open_pass(self.number + 1)
@@ -114,7 +111,7 @@ class _RepeatStage(Stage):
 
 
 class _ShuffleAndRepeatStage(_RepeatStage):
-    """While one epoch's buffer drains, a task puts the next epoch's elements in the freed room."""
+    """While one epoch's buffer empties, a task puts the next epoch's elements in the freed room."""
 
     def __init__(self, node: Repeat, context: Context) -> None:
         self.ahead: Stage | None = None

@@ -11,8 +11,7 @@ from aiodata.engine.core.snapshot import Redo, Rewind, Snapshot, Unfinished
 from aiodata.engine.core.stage import Chunks, Restored, Stage, build, runs, start
 from aiodata.engine.stages.signing import SigningStage
 from aiodata.errors import CheckpointError
-from aiodata.plan.node import Node, Trait
-from aiodata.plan.tree import find
+from aiodata.plan.node import Node
 
 _WORK = (Redo, Unfinished)  # these wait among the elements, and are not elements yet
 
@@ -34,13 +33,13 @@ class ReplayStage(Stage):
         elif node.key not in saved.ended:
             self.rest = (SigningStage if node.key in saved.unsigned else start)(node, context)
         super().__init__(node, context, inputs=())
-        self.tracked = self.run.tracking and find(node, Trait.LIVE) is not None
-        self.waiting = deque(saved.waiting.get(node.key, ()))
+        self.is_source = False
+        self.waiting = deque(restored.waiting)
         if node.is_parallel:
             self._hand_over_calls()
         self.redoing: Stage | None = None
         if self.waiting and type(self.waiting[0]) not in _WORK:
-            self.meter.sample(self.waiting[0], perf_counter())
+            self.meter.sample(self.value(self.waiting[0]), perf_counter())
 
     def _hand_over_calls(self) -> None:
         """Made here, the calls that were running would wait for each other's results."""

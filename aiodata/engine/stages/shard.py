@@ -1,17 +1,15 @@
 """shard: keeps the positions that belong to one worker."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from aiodata.elements.columns.block import as_rows, joined
 from aiodata.elements.columns.buffer import RowBuffer
 from aiodata.elements.structure import detach
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.holding import exceeding_max_unacked
 from aiodata.engine.core.resharding import Resharder, reshard_inputs, reshards
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs
-from aiodata.engine.stages.joins import AligningStage
 from aiodata.errors import ShardingError
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.shard import Shard
@@ -59,7 +57,12 @@ class _Change:
         return {"first": list(self.first), "places": self.places, "seen": self.seen}
 
 
-class _ShardStage(AligningStage):
+def _others(chunk: Chunk, own: Sequence[Any]) -> Iterator[Any]:
+    kept = set(map(id, own))
+    yield from (item for item in chunk if id(item) not in kept)
+
+
+class _ShardStage(Stage):
     node: Shard
 
     def __init__(self, node: Shard, context: Context) -> None:
@@ -79,8 +82,11 @@ class _ShardStage(AligningStage):
         self._takes_ranges = not self.changes and self.upstream.give_ranges()
 
     def input_context(self) -> Context:
-        context = super().input_context()
-        return context.but(inner_check=self._check_inner) if self.node.count > 1 else context
+        node, context = self.node, super().input_context()
+        if node.count == 1:
+            return context.counting_failures()
+        ignores = not node.even and find(node, Trait.IGNORES_ERRORS) is not None
+        return context.counting_failures(node, always=ignores).but(inner_check=self._check_inner)
 
     def _check_inner(self, plan: Node) -> None:
         """An inner dataset is only known now, and must be the same on all workers too."""
@@ -92,23 +98,13 @@ class _ShardStage(AligningStage):
         if GUESSED_EPOCH in shared and (reshuffle := find(plan, Trait.PER_EPOCH)):
             raise out_of_step(reshuffle, shared[GUESSED_EPOCH])
 
-    def takes_gaps(self) -> bool:
-        node = self.node
-        ignores = node.count > 1 and not node.even and find(node, Trait.IGNORES_ERRORS)
-        return bool(ignores or self.context.handlers)
-
-    def matches_positions(self) -> bool:
-        return self.node.count > 1
-
     async def generate(self) -> Chunks:
         while True:
             while self.ready:
                 rows = self.ready[: self.want]
                 del self.ready[: self.want]
-                chunk = cast("Chunk", rows) if self.node.columnar else as_rows(rows)
+                yield cast("Chunk", rows) if self.node.columnar else as_rows(rows)
                 del rows
-                if chunk := self.without_gaps(chunk):
-                    yield chunk
             if self.ended:
                 return
             try:
@@ -127,9 +123,8 @@ class _ShardStage(AligningStage):
             del chunk
 
     async def _read(self, level: int, want: int) -> Chunk:
-        if level == 0 and self.tracked and self.withheld:
-            with exceeding_max_unacked(self.run, lambda: self.withheld):
-                return await self.pull(want)
+        if level == 0 and self.withheld:
+            return await self.pull_holding(want, lambda: self.withheld)
         if level == 0:
             return await self.pull(want)
         change = self.changes[level - 1]
@@ -166,9 +161,7 @@ class _ShardStage(AligningStage):
             starts = range(first, len(chunk), self._turn)
             parts = [chunk[max(at, 0) : max(at + node.block, 0)] for at in starts]
         own = joined([part for part in (self.withheld, *parts) if part] or [[]])
-        if self.tracked:
-            kept = set(map(id, own))
-            self.discard([ticket for ticket in chunk if id(ticket) not in kept])
+        self.discard(_others(chunk, own))
         if node.even == "pad" and node.count > 1:
             self.padding += map(detach, chunk[: node.block - len(self.padding)])
         rest = self.position % self._round
@@ -181,7 +174,7 @@ class _ShardStage(AligningStage):
 
     def _end(self) -> None:
         node = self.node
-        if self.must_fill and self.position < self._enough and not self.run.draining:
+        if self.must_fill and self.position < self._enough and not self.cut_short:
             raise node.too_few((self.position + node.block - node.least) // node.block)
         self.ended = True
         rest = self.position % self._round

@@ -18,7 +18,6 @@ from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunks, Stage, build, start
 from aiodata.engine.failures import Failure
 from aiodata.engine.stages.lookup import Items
-from aiodata.engine.stats.meter import Meter
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import Node, Trait
 from aiodata.plan.tree import is_self_contained, rewrite, walk
@@ -194,9 +193,7 @@ class SigningStage(Stage):
         return True
 
     async def _search(self, plan: Node) -> None:
-        context = self.context.but(saved=None, reader=Meter(None), serving=True, gaps=False)
-        context = context.but(handlers=(self._pass_over,), matcher=None, on_gaps=())
-        self._running = stage = build(plan, context)
+        self._running = stage = build(plan, self.context.aside(handlers=(self._pass_over,)))
         for _ in range(max(MOST_SEARCHED, plan.cardinality())):
             if not self._missing or not (chunk := await stage.take(1)):
                 break

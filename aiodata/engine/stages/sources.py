@@ -45,9 +45,7 @@ class RangeStage(Stage):
         return True
 
     async def generate(self) -> Chunks:
-        while not self.drained and (
-            part := self.numbers[self.position : self.position + self.want]
-        ):
+        while part := self.numbers[self.position : self.position + self.want]:
             self.position += len(part)
             yield cast("Chunk", part) if self._as_ranges else list(part)
 
@@ -69,7 +67,7 @@ class _RandomStage(Stage):
         self.draws = Draws(node, context)
 
     async def generate(self) -> Chunks:
-        while not self.drained:
+        while True:
             yield [number >> 32 for number in self.draws.take(self.want)]
 
     def state(self, snapshot: Snapshot) -> State:

@@ -19,7 +19,7 @@ import anyio
 
 from aiodata.arguments import NO_EFFECT
 from aiodata.elements.keys import fingerprint
-from aiodata.engine.core.buffered import BufferedStage
+from aiodata.engine.core.buffered import OnDemandStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Stage, runs
@@ -129,9 +129,7 @@ def not_replayed(node: Node, found: int, saved: int) -> CheckpointError:
     )
 
 
-class StreamStage(BufferedStage):
-    """Reads as many elements as its reader has asked for, and no more."""
-
+class StreamStage(OnDemandStage):
     def __init__(
         self,
         node: Node,
@@ -140,23 +138,19 @@ class StreamStage(BufferedStage):
         inputs: Sequence[Node] | None = None,
     ) -> None:
         super().__init__(node, context, inputs)
-        self.channel.on_demand = True
         self._open = open_stream
         self._to_skip: int = context.state(node).get("position", 0)
         self._skipped = 0
         self._last: int | None = context.state(node).get("last")  # of the last that was passed on
         self._replays = isinstance(node, Generated) and node.replayable
         self.gives_users_objects = not node.has(Trait.LIVE)  # `ack` must get the very objects
-        self._cancelled = False
+        self._is_released = False
         self._thread: ThreadReader | None = None
         self._counting = threading.Lock()
 
     def room(self) -> int:
-        channel = self.channel
-        if self.drained and not self.inputs:
-            return 0
-        affordable = self.run.budget.elements(self.meter.element_bytes) - len(channel.items)
-        return min(channel.wanted - channel.written, affordable)
+        affordable = self.run.budget.elements(self.meter.element_bytes) - len(self.channel.items)
+        return min(self.asked(), affordable)
 
     def has_room(self) -> bool:
         return self.room() > 0
@@ -175,8 +169,6 @@ class StreamStage(BufferedStage):
         return chunk
 
     async def produce(self) -> None:
-        if self.drained and not self.inputs:
-            return
         stream = self._open()
         if is_awaitable(stream) and not isinstance(stream, AsyncIterable | Iterable):
             stream = await stream
@@ -210,7 +202,7 @@ class StreamStage(BufferedStage):
     async def _read_all(self, iterator: AsyncIterator[Any]) -> None:
         run, channel, meter = self.run, self.channel, self.meter
         items, readers = channel.items, channel.readable.waiters
-        while not self._cancelled:
+        while not self._is_cancelled:
             if not self.has_room():
                 await self.blocked(channel.room.wait(self.has_room))
             if (started := perf_counter()) > run.next_turn:
@@ -220,9 +212,9 @@ class StreamStage(BufferedStage):
             try:
                 self.deliver(await iterator.__anext__())
                 # The rest that was asked for goes without the other checks, until one is due.
-                until = min(run.next_turn, meter.next_sample)
                 for _ in range(self.room() if self._skipped == self._to_skip else 0):
-                    if perf_counter() > until or run.draining or run.stopping or self._cancelled:
+                    is_due = (now := perf_counter()) > run.next_turn or now > meter.next_sample
+                    if is_due or run.stopping or self._is_cancelled:
                         break
                     items.append(await iterator.__anext__())
                     channel.written += 1
@@ -256,26 +248,13 @@ class StreamStage(BufferedStage):
 
     def _from_thread(self, element: Any) -> None:
         with self._counting:
-            if not self.channel.closed:
+            if not (self._is_released or self.channel.closed):
                 self.deliver(element)
             elif self.node.has(Trait.ONE_SHOT) and not self.run.stopping:
                 warn(f"{self.node.place} gave an element after drain() had stopped it; it is lost")
 
-    def drain(self) -> None:
-        if self.drained and not self.inputs:
-            self.cancel()
-            self.run.group.start_soon(self._end_drain)
-
-    async def _end_drain(self) -> None:
-        if self.tasks is not None:
-            await self.tasks.stop()
-        await self.release()
-        with self._counting:
-            self.channel.close()
-
     def cancel(self) -> None:
         self.meter.waiting_since = None  # a thread that is left behind may never say so
-        self._cancelled = True
         super().cancel()
         if self._thread is not None:
             self._thread.cancel()
@@ -284,6 +263,8 @@ class StreamStage(BufferedStage):
         if self._thread is not None:
             await self._thread.stop()
             self._thread = None
+        with self._counting:
+            self._is_released = True
 
     def state(self, snapshot: Snapshot) -> State:
         with self._counting:

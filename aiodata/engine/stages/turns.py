@@ -159,9 +159,7 @@ class _ChooseStage(PlanningStage):
 
     def gathered(self, items: Chunk, turns: list[int]) -> Chunk:
         choices = pop_many(self._choices, len(items))
-        if not self.tracked:
-            return items
-        return [self.combined(pair[0].value, pair) for pair in zip(items, choices, strict=True)]
+        return self.combined(self.values(items), zip(items, choices, strict=True))
 
     def goes_on_without(self, number: int) -> bool:
         choice = self._choices.popleft()
@@ -222,7 +220,7 @@ class _SampleStage(PlanningStage):
             ]
 
     def goes_on_without(self, number: int) -> bool:
-        if self.node.stop_on_empty and not self.run.draining:
+        if self.node.stop_on_empty and not self.inputs[number].cut_short:
             return False
         self.draws.count -= len(self.planned)
         self.planned.clear()

@@ -338,3 +338,33 @@ async def test_a_checkpoint_in_the_middle_of_a_list_of_flat_map_resumes():
         state = await it.checkpoint()
     async with ds.open(resume=state) as it:
         assert [await anext(it) for _ in range(5)] == [0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda plain, live: Dataset.zip(plain, live),
+        lambda plain, live: Dataset.choose_from_datasets([live], plain.map(lambda _: 0)),
+        lambda plain, live: Dataset.mix({"a": plain, "b": live}, {"a": 1, "b": 1}, seed=1),
+        lambda plain, live: Dataset.sample_from_datasets([plain, live], seed=1),
+    ],
+    ids=["zip", "choose", "mix", "sample"],
+)
+def test_elements_that_waited_for_a_quiet_source_come_back_as_themselves(join):
+    def joined(size):
+        return join(Dataset.range(100, 200), log(size, [])).prefetch(64)
+
+    async def read_until_quiet(ds, resume=None):
+        async with ds.open(resume=resume, ack="manual") as it:
+            elements = []
+            with anyio.move_on_after(1):
+                async for element in it:
+                    elements.append(element)
+            return elements, await it.checkpoint()
+
+    whole, _ = run_in_virtual_time(read_until_quiet(joined(10)))
+    first, state = run_in_virtual_time(read_until_quiet(joined(5)))
+    rest, _ = run_in_virtual_time(read_until_quiet(joined(10), state))
+    assert first
+    assert rest
+    assert first + rest == whole
