@@ -38,12 +38,7 @@ from aiodata.codec import values
 from aiodata.codec.registry import UnsupportedValue
 from aiodata.contract import Operator, Source
 from aiodata.elements.structure import map_leaves
-from aiodata.engine.acks.orders import AckOrder, checked_order
 from aiodata.engine.calls.pool.sources import ExecutorSource, WorkerSource
-from aiodata.engine.failures import Failure
-from aiodata.engine.stages import sources
-from aiodata.engine.stages.lookup import Copies, file_list, items
-from aiodata.engine.stages.streams import Generated
 from aiodata.errors import AiodataError
 from aiodata.migrations.moved import unpickle
 from aiodata.options import Options
@@ -74,6 +69,8 @@ from aiodata.plan.tree import find, make_room
 if TYPE_CHECKING:
     from pyarrow.compute import Expression
 
+    from aiodata.engine.acks.orders import AckOrder
+    from aiodata.engine.failures import Failure
     from aiodata.engine.running.iterator import ChunkIterator, DatasetIterator, SyncDatasetIterator
     from aiodata.engine.running.pipeline import OpenPipeline
     from aiodata.operators.event_time import Window
@@ -163,6 +160,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.random(1).take(3)) == list(Dataset.random(1).take(3))
         True
         """
+        from aiodata.engine.stages import sources
+
         seed = check.optional_integer("seed", seed)
         return Dataset(sources.Random(seed=seed, reshuffle=seed is None, name=name))
 
@@ -173,7 +172,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_tensors([1, 2]))
         [[1, 2]]
         """
-        return Dataset(items((tensors,), Copies, name))
+        return _copies((tensors,), name)
 
     @staticmethod
     def from_tensor_slices(tensors: Any, *, name: str | None = None) -> Dataset[Any]:
@@ -184,6 +183,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_tensor_slices({"x": [1, 2], "y": ["a", "b"]}))
         [{'x': 1, 'y': 'a'}, {'x': 2, 'y': 'b'}]
         """
+        from aiodata.engine.stages import sources
+
         return Dataset(sources.slices_of(tensors, name))
 
     @staticmethod
@@ -195,6 +196,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_sequence("abc"))
         ['a', 'b', 'c']
         """
+        from aiodata.engine.stages import sources
+
         return Dataset(sources.sequence(seq, name))
 
     @staticmethod
@@ -206,6 +209,8 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_iterable({3, 1, 2}))
         [1, 2, 3]
         """
+        from aiodata.engine.stages import sources
+
         return Dataset(it._node if isinstance(it, Dataset) else sources.iterable(it, name))
 
     @staticmethod
@@ -230,7 +235,9 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_generator(reversed, args=("abc",)))
         ['c', 'b', 'a']
         """
+        from aiodata.engine.acks.orders import checked_order
         from aiodata.engine.stages.acknowledge import Acknowledge
+        from aiodata.engine.stages.streams import Generated
 
         fn = check.either("fn", fn, "generator", generator)
         if not callable(fn):
@@ -269,6 +276,7 @@ class Dataset(HasPlan, Generic[T_co]):
 
         `file_pattern` is tf.data's name for `pattern`.
         """
+        from aiodata.engine.stages.lookup import file_list
         from aiodata.storage.listing.paths import list_paths
 
         wanted = check.either("pattern", pattern, "file_pattern", file_pattern)
@@ -1005,6 +1013,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.range(4).group_by_window(lambda x: x % 2, lambda _, w: w.batch(2), 2))
         [array([0, 2]), array([1, 3])]
         """
+        from aiodata.engine.stages.lookup import items
         from aiodata.operators.grouping import group_by_window
 
         if (window_size is None) == (window_size_func is None):
@@ -1763,11 +1772,19 @@ def _unpickled(data: bytes) -> Dataset[Any]:
     return dataset
 
 
+def _copies(elements: Sequence[Any], name: str | None) -> Dataset[Any]:
+    from aiodata.engine.stages.lookup import Copies, items
+
+    return Dataset(items(elements, Copies, name))
+
+
 def _window(elements: list[Any]) -> Dataset[Any]:
-    return Dataset(items(elements, Copies, "window"))
+    return _copies(elements, "window")
 
 
 def _window_elements(dataset: Dataset[Any]) -> list[Any]:
+    from aiodata.engine.stages.lookup import Copies
+
     if type(dataset._node) is not Copies:
         raise UnsupportedValue("aiodata.Dataset")
     return list(dataset._node.data)

@@ -9,11 +9,10 @@ from aiodata.urls import redacted, redacted_text
 
 _QUOTED = r"""b?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # How HTTP clients print a request's headers, and a value that they refuse to send.
-_HEADERS = re.compile(
-    rf"""((?:headers['"]?\s?[=:(]|MultiDict\w*\(|header value:?)[\s(\[{{]*)"""
+_HEADERS = (
+    rf"""(?i)((?:headers['"]?\s?[=:(]|MultiDict\w*\(|header value:?)[\s(\[{{]*)"""
     rf"{_QUOTED}(?:[\s:,()]+{_QUOTED})*"
-    r"|(\b(?:Bearer|Authorization: \w+) )[\w.~+/=-]{8,}",
-    re.IGNORECASE,
+    r"|(\b(?:Bearer|Authorization: \w+) )[\w.~+/=-]{8,}"
 )
 
 
@@ -96,7 +95,7 @@ def message_of(error: BaseException) -> str:
 
 def safe_text(text: str) -> str:
     """Text of unknown origin, without the secrets of the URLs and headers in it."""
-    return redacted_text(_HEADERS.sub(r"\1\2***", text))
+    return redacted_text(re.sub(_HEADERS, r"\1\2***", text))
 
 
 def import_extra(module: str, purpose: str, package: str | None = None) -> Any:

@@ -38,7 +38,7 @@ def _policy(name: str, value: Any) -> AutoShardPolicy:
 
 
 _positive = partial(arguments.integer, minimum=1)
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {  # any other field is a flag, or a group
+_CHECKS: dict[str, Any] = {  # any other field is a flag, or a group
     "auto_shard_policy": _policy,
     "checkpoint": partial(arguments.choice, options=("values", "positions")),
     **dict.fromkeys(["cpu_budget", "ram_budget", "max_unacked"], _positive),
@@ -84,7 +84,8 @@ class _Group:
         elif value is None:
             vars(self).pop(name, None)
         else:
-            vars(self)[name] = _CHECKS.get(name, arguments.flag)(name, value)
+            check: Callable[[str, Any], Any] = _CHECKS.get(name, arguments.flag)
+            vars(self)[name] = check(name, value)
 
     def __copy__(self, memo: object = None) -> Self:
         return type(self)().merge(self)  # with groups of its own

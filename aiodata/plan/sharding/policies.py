@@ -26,7 +26,7 @@ from aiodata.plan.random_access import Fetching
 from aiodata.plan.sharding.launcher import current_workers
 from aiodata.plan.tree import find, first_varying, of_kind, rewrite, walk
 
-_LOOKS_LIKE_A_FILE = re.compile(r"\S*[/\\]|\S+\.[A-Za-z]\S*$")
+_LOOKS_LIKE_A_FILE = r"\S*[/\\]|\S+\.[A-Za-z]\S*$"
 
 
 @dataclass(eq=False, repr=False)
@@ -93,7 +93,8 @@ def _listed_name(node: Node) -> str:
 
 def opener_of_unlisted_files(plan: Node) -> Node | None:
     """A stage that seems to open files from a plain list of names, which AUTO leaves whole."""
-    return next((n for n in walk(plan) if _LOOKS_LIKE_A_FILE.match(_listed_name(n)[:1000])), None)
+    openers = of_kind(plan, Interleave)
+    return next((n for n in openers if re.match(_LOOKS_LIKE_A_FILE, _listed_name(n)[:1000])), None)
 
 
 class BlockPlacement(FilePlacement):
