@@ -172,7 +172,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.from_tensors([1, 2]))
         [[1, 2]]
         """
-        return _copies((tensors,), name)
+        return _listed((tensors,), name, copies=True)
 
     @staticmethod
     def from_tensor_slices(tensors: Any, *, name: str | None = None) -> Dataset[Any]:
@@ -1013,7 +1013,6 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.range(4).group_by_window(lambda x: x % 2, lambda _, w: w.batch(2), 2))
         [array([0, 2]), array([1, 3])]
         """
-        from aiodata.engine.stages.lookup import items
         from aiodata.operators.grouping import group_by_window
 
         if (window_size is None) == (window_size_func is None):
@@ -1023,7 +1022,7 @@ class Dataset(HasPlan, Generic[T_co]):
         size_of = Function.optional("window_size_func", window_size_func)
         size = size_of or check.integer("window_size", window_size, 1)
         node = group_by_window(
-            self._node, key_of, lambda key, rows: reduce(key, Dataset(items(rows))), size, name
+            self._node, key_of, lambda key, rows: reduce(key, _listed(rows)), size, name
         )
         return Dataset(node)
 
@@ -1772,14 +1771,14 @@ def _unpickled(data: bytes) -> Dataset[Any]:
     return dataset
 
 
-def _copies(elements: Sequence[Any], name: str | None) -> Dataset[Any]:
-    from aiodata.engine.stages.lookup import Copies, items
+def _listed(elements: Sequence[Any], name: str | None = None, copies: bool = False) -> Dataset[Any]:
+    from aiodata.engine.stages.lookup import Copies, Items, items
 
-    return Dataset(items(elements, Copies, name))
+    return Dataset(items(elements, Copies if copies else Items, name))
 
 
 def _window(elements: list[Any]) -> Dataset[Any]:
-    return _copies(elements, "window")
+    return _listed(elements, "window", copies=True)
 
 
 def _window_elements(dataset: Dataset[Any]) -> list[Any]:
