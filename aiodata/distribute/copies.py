@@ -7,15 +7,15 @@ from typing import Any
 
 from aiodata.arguments import AUTOTUNE, NO_EFFECT, shown
 from aiodata.distribute import division as divisions
-from aiodata.distribute.division import Divider, Division, virtual_share, with_drawn_seeds
-from aiodata.distribute.sizes import Sizes
+from aiodata.distribute.division import Divider, Division, Sizes, virtual_share, with_drawn_seeds
 from aiodata.engine.calls.pool.processes import Processes
 from aiodata.engine.calls.pool.ray import RayExecutor
 from aiodata.errors import ShardingError
 from aiodata.options import Options
-from aiodata.plan.node import Node, Trait, plan_node, total_cardinality
+from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node, total_cardinality
 from aiodata.plan.nodes.calls import Call
 from aiodata.plan.nodes.mix import Mix
+from aiodata.plan.nodes.numbers import Range
 from aiodata.plan.nodes.shard import Even
 from aiodata.plan.placing import Placed, first_unordered, place
 from aiodata.plan.sharding.policies import AutoShard, Sharder, requests, with_requests
@@ -159,3 +159,23 @@ def refuse_keys(node: Copies) -> None:
             f"{call.place} runs the calls of one key in order, which copies of the pipeline "
             "cannot. Put it after distribute"
         )
+
+
+def allows_replays(node: Copies) -> bool:
+    """Other ranks that deal out what a copy held must all find it in the same state."""
+    return not requests(node.plan) or node.has(Trait.VIRTUAL_SHARDS)
+
+
+def shifting(plan: Node) -> list[Node]:
+    """The stages because of which a second run might put other inputs in the same places."""
+    countable = Range(numbers=range(1024))
+
+    def shifts(node: Node) -> bool:
+        if node.has(Trait.IGNORES_ERRORS) or node.unordered() or isinstance(node, Mix):
+            return True
+        if not node.inputs or node.has(Trait.READS_FILES | Trait.WORKER_SHARD):
+            return node.cannot_resume() is not None
+        # A stage that can count its outputs beforehand does not look at its inputs to choose them.
+        return node.over(*(countable for _ in node.inputs)).cardinality() == UNKNOWN
+
+    return list(filter(shifts, walk(plan)))

@@ -4,13 +4,15 @@ A copy is a worker of `auto_shard`. Where the plan has no such request, one goes
 as the stages allow. These rules decide the order for a seed, so they must not change.
 """
 
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from aiodata.distribute.sizes import Sizes, listed_files
 from aiodata.errors import ShardingError
+from aiodata.io.reading.blockwise.splitting import split
 from aiodata.io.reading.stage import Read
 from aiodata.options import AutoShardPolicy as Policy
 from aiodata.plan.node import Node, Trait
@@ -28,6 +30,8 @@ from aiodata.plan.sharding.policies import (
     unsharded_inputs,
 )
 from aiodata.plan.tree import find, rewrite, walk
+from aiodata.storage.files import open_stream
+from aiodata.urls import for_each_file, is_url
 
 MOST_SHARDS = 16  # under AUTOTUNE
 _MOST_REREADING = 4  # so many copies may each read everything, to share the work that follows
@@ -38,6 +42,8 @@ _FEW_ROWS_BYTES = 1 << 10
 # Reading a small file again costs little, and its rows may well stand for much work.
 _MANIFEST_BYTES = 16 << 20
 _MANIFEST_PART_BYTES = 16 << 10
+_MOST_LOOKED_AT = 1024  # with more files, shares even out by themselves
+_USUAL_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -115,6 +121,51 @@ def virtual_share(plan: Node) -> int | None:
 
 
 SHARD_EARLIER = "Put auto_shard() before it, and stages such as take after distribute"
+
+
+def listed_files(reader: Read) -> Sequence[str]:
+    """Empty if the names are not known beforehand."""
+    names = find(reader.input, Trait.LISTS_FILES)
+    paths = names.files()[0] if names else ()
+    return paths if len(paths) == reader.input.cardinality() else ()
+
+
+class Sizes:
+    """How large a reader's files are, and how many parts they have. Looks at each file once."""
+
+    def __init__(self) -> None:
+        self._bytes: dict[str, int] = {}
+        self._blocks: dict[str, int] = {}
+
+    def of(self, reader: Read, paths: Sequence[str]) -> list[int]:
+        if len(paths) > _MOST_LOOKED_AT:
+            return [_USUAL_BYTES] * len(paths)
+        new = [path for path in paths if path not in self._bytes]
+        sizes = for_each_file(lambda path: _size(path, reader.storage_options), new, new)
+        self._bytes.update(zip(new, sizes, strict=True))
+        return [self._bytes[path] for path in paths]
+
+    def parts(self, reader: Read, paths: Sequence[str]) -> int:
+        """An estimate, from the blocks of the largest file."""
+        sizes = self.of(reader, paths)
+        largest, path = max(zip(sizes, paths, strict=True), default=(0, ""))
+        if not largest:
+            return len(paths)
+        if path not in self._blocks:
+            with closing(open_stream(path, reader.storage_options)) as stream:
+                blocks = split(path, stream, reader.file_format, reader.compression)
+            self._blocks[path] = len(blocks.sizes)
+        return sum(size * self._blocks[path] // largest or 1 for size in sizes)
+
+
+def _size(path: str, storage_options: Any) -> int:
+    try:
+        if not is_url(path):
+            return os.path.getsize(path) if os.path.isfile(path) else 0
+        with closing(open_stream(path, storage_options)) as stream:
+            return stream.seek(0, os.SEEK_END)
+    except (FileNotFoundError, IsADirectoryError):  # the reader reports these
+        return 0
 
 
 class _Fit(IntEnum):

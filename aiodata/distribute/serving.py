@@ -6,12 +6,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import count
 from logging import LogRecord
 from logging.handlers import QueueHandler
 from queue import SimpleQueue
 from time import perf_counter, process_time, thread_time
-from typing import Any, Protocol
+from typing import Any
 
 import anyio
 
@@ -26,6 +27,7 @@ from aiodata.engine.core.stage import PassStage, runs
 from aiodata.engine.failures import Failure, Handler
 from aiodata.engine.running.iterator import ChunkIterator
 from aiodata.engine.running.opener import Opener
+from aiodata.engine.running.pipeline import OpenPipeline
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import AiodataWarning, CheckpointError, WorkerError
@@ -34,9 +36,10 @@ from aiodata.plan.calls import rate_limit
 from aiodata.plan.node import Node, Trait, plan_node
 from aiodata.plan.nodes.passing import PASSES_THROUGH, Prefetch
 from aiodata.storage.files import identity
-from aiodata.workers import generators, messages
+from aiodata.workers import messages
+from aiodata.workers.connection import Connection
 from aiodata.workers.errors import CarriedError
-from aiodata.workers.shipment import Shipment
+from aiodata.workers.shipment import Delivery
 
 _WORK_PER_MARK = 40  # times what the last checkpoint took
 _WORK_PER_FORCED_MARK = 10
@@ -71,15 +74,9 @@ class Job:
     in_columns: bool
 
 
-class Line(Protocol):
-    async def send(self, message: Any) -> None: ...
-    async def receive(self) -> Any: ...
-    def allocate(self, size: int) -> Any: ...
-
-
-async def serve(line: Line, shipment: Shipment, number: int) -> None:
-    """Runs until `receive` raises."""
-    server = _Server(line, shipment, number)
+async def serve(line: Connection, delivery: Delivery, number: int) -> None:
+    """Runs until `receive` raises. On Ray, `line` has only that, `send` and `allocate`."""
+    server = _Server(line, delivery, number)
     with (
         allocating_with(line.allocate),
         rate_limit.kept_elsewhere(server.claim),
@@ -114,7 +111,7 @@ def _logging_into(records: SimpleQueue[LogRecord]) -> Iterator[None]:
 
 
 class _Server:
-    def __init__(self, line: Line, shipment: Shipment, number: int) -> None:
+    def __init__(self, line: Connection, delivery: Delivery, number: int) -> None:
         self.requests: dict[int, deque[int | None]] = defaultdict(deque)  # None asks for a mark
         self.asked: dict[int, Signal] = defaultdict(Signal)
         self.claims: set[int] = set()
@@ -122,17 +119,10 @@ class _Server:
         self.granted = Signal()
         # One copy computes at a time, so that the reply that is needed first is ready first.
         self.turn = anyio.Lock(fast_acquire=True)
-        self._line, self._shipment, self._number = line, shipment, number
-        self._job: Job | None = None
+        self.job: Callable[[], Job] = cache(partial(delivery.install, number))
+        self._line = line
         self._sending = anyio.Lock(fast_acquire=True)
         self._claim_numbers = count()
-
-    def job(self) -> Job:
-        if self._job is None:
-            self._job = self._shipment.open(self._number)
-            if generators.find_imported():
-                generators.reseed_imported(self._number)
-        return self._job
 
     async def send(self, message: Reply | Claimed) -> None:
         async with self._sending:
@@ -166,7 +156,7 @@ class _OutletStage(PassStage):
 
 class _Copy:
     _job: Job
-    _iterator: ChunkIterator[Any]
+    _pipeline: OpenPipeline
 
     def __init__(self, server: _Server, number: int) -> None:
         self._server, self._number = server, number
@@ -190,7 +180,8 @@ class _Copy:
         await asked.wait(lambda: requests)  # the copies that are needed first start first
         try:
             self._job = self._server.job()
-            self._iterator = self._open(opening)
+            self._pipeline = self._open(opening)
+            self._iterator = ChunkIterator[Any](self._pipeline)
             if not opening.skip and (requests[0] is None or isinstance(opening.checkpoint, list)):
                 await self._mark()  # before any stage works ahead, so all ranks find the same
             async with self._iterator:
@@ -211,7 +202,7 @@ class _Copy:
             if self._ended:
                 await self._reply()
 
-    def _open(self, opening: Opening) -> ChunkIterator[Any]:
+    def _open(self, opening: Opening) -> OpenPipeline:
         job, saved = self._job, opening.checkpoint
         plan, seed = job.share(opening.share)
         plan = _Outlet(inputs=(plan,), handler=self._forward, ignoring=job.ignoring, internal=True)
@@ -222,22 +213,22 @@ class _Copy:
             settings = {"resume": protocol.states_in(saved), "allow_pickle": self._pickles}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", AiodataWarning)  # the consumer has given them, once
-            identify = identity if job.checks_files else _unread
+            identify = identity if job.checks_files else lambda path, storage_options: ""
             pipeline = Opener(entropy={"all": seed}).open(plan, identify, **settings)
         # The consumer's checkpoint notices ranks that resumed from different states.
         header = pipeline.checkpointer.header
         pipeline.checkpointer.header = lambda: header() | {"deal": None}
         pipeline.run.budget.has_own_loop = True
         self._opened_at = perf_counter()
-        return ChunkIterator(pipeline)
+        return pipeline
 
     async def _catch_up(self, opening: Opening) -> None:
         """Makes again what the consumer has received since the checkpoint."""
         if opening.skip == protocol.TO_THE_END:
-            self._marks.append((0, self._iterator._pipeline.checkpointer.at_end(False), (0, 0)))
+            self._marks.append((0, self._pipeline.checkpointer.at_end(False), (0, 0)))
             return
         left, last = opening.skip, []
-        affordable = self._iterator._pipeline.affordable
+        affordable = self._pipeline.affordable
         while left and (chunk := await self._iterator.next_chunk(min(left, affordable()))):
             left, last = left - len(chunk), chunk[-1:]
         self._failures.clear()
@@ -248,15 +239,16 @@ class _Copy:
             self._rows.clear()
             raise CheckpointError("the input is shorter than when it was first read")
         if check is not None and not self._job.keeps_places:
+            failed = _count_failures(self._pipeline.meter)
             is_same = check[0] == fingerprint((self._rows or last)[-1])
-            if not (is_same or (self._job.only_failures_shift and check[1] == self._failed())):
+            if not (is_same or (self._job.only_failures_shift and check[1] == failed)):
                 self._rows.clear()
                 self._marks.clear()
                 raise CheckpointError(_DIFFERS)
 
     async def _forward(self, failure: Failure) -> bool:
         """The consumer decides. If it does not ignore the failure, it drops all that follows."""
-        place = len(self._rows) + len(self._iterator._pipeline.channel.items)
+        place = len(self._rows) + len(self._pipeline.channel.items)
         self._failures.append((place, failure.stage, failure.element, CarriedError(failure.error)))
         self._waiting.cancel()
         return True
@@ -312,7 +304,7 @@ class _Copy:
         return not self._ended
 
     def _row_bytes(self) -> int:
-        root = self._iterator._pipeline.host.root
+        root = self._pipeline.host.root
         return (root.meter.element_bytes if root else 0) + _OBJECT_BYTES
 
     # Checkpoints.
@@ -331,13 +323,12 @@ class _Copy:
     def _is_marked(self) -> bool:
         return bool(self._marks) and self._marks[-1][0] == len(self._rows)
 
-    def _failed(self) -> int:
-        return _count_failures(self._iterator._pipeline.meter)
-
     def _check(self) -> Check:
         if self._job.keeps_places or not self._rows:
             return 0, 0
-        return fingerprint(self._rows[-1]), self._failed() - self._failed_at_mark
+        return fingerprint(self._rows[-1]), _count_failures(
+            self._pipeline.meter
+        ) - self._failed_at_mark
 
     async def _mark(self) -> None:
         check, started, is_first = self._check(), thread_time(), not self._mark_bytes
@@ -350,7 +341,7 @@ class _Copy:
             self._mark_seconds = self._job.reply_seconds / _WORK_PER_FORCED_MARK
 
     async def _checkpoint(self) -> Checkpoint | None:
-        pipeline = self._iterator._pipeline
+        pipeline = self._pipeline
         while self._no_checkpoint is None:
             try:
                 if pipeline.run.calls or pipeline.host.complete:
@@ -399,10 +390,6 @@ class _Copy:
             return ()
         self._stats_due = now + min((now - self._opened_at) / 2, _STATS_SECONDS)
         return self._iterator.stats().stages
-
-
-def _unread(path: str, storage_options: Any) -> str:
-    return ""
 
 
 def _count_failures(meter: Meter) -> int:

@@ -2,18 +2,16 @@
 
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 from itertools import chain, cycle, islice
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from aiodata.distribute.copies import Copies, refuse_keys
+from aiodata.distribute.copies import Copies, allows_replays, refuse_keys, shifting
 from aiodata.distribute.crew import Crew
 from aiodata.distribute.division import SHARD_EARLIER
 from aiodata.distribute.feed import Feed
-from aiodata.distribute.launching import allows_replays, launch, shifting
 from aiodata.distribute.protocol import TO_THE_END, Checkpoint, Reply, is_pickled
 from aiodata.elements.columns.block import as_rows, joined, taken
 from aiodata.engine.core.buffered import BufferedStage
@@ -35,7 +33,6 @@ from aiodata.plan.placing import Placed
 from aiodata.plan.seeds import mix
 from aiodata.plan.sharding.policies import requests
 from aiodata.plan.tree import walk
-from aiodata.workers.shipment import Shipment
 
 _MOST_ASKED = 3  # replies of one copy
 _READY_BYTES = 1 << 20  # wait in order, so that most reads need no other task
@@ -72,7 +69,6 @@ class _DistributedStage(BufferedStage):
         self._passed: deque[tuple[list[Feed], int]] = deque()  # who gave each chunk, in turn
         self._passed_count = 0
         self._crew: Crew | None = None
-        self._job: Shipment | None = None
         self._workers = 1
         self._is_marked = False
         self.meter.copies = lambda: ([feed.stages for feed in self._feeds], self._workers)
@@ -87,7 +83,7 @@ class _DistributedStage(BufferedStage):
         states = [state for rank in ranks for state in rank["feeds"]]
         old = [Feed(n, count + n, _to_catch_up(state)) for n, state in enumerate(states)]
         behind = [feed for feed in old if not _is_own(feed.checkpoint)]
-        crew.start(behind, self._workers, only_catches_up=True)
+        crew.start(behind, only_catches_up=True)
         await self.channel.room.wait(lambda: all(feed.is_over for feed in behind))
         await crew.stop()
         for feed in old:
@@ -103,13 +99,11 @@ class _DistributedStage(BufferedStage):
         if not self.drained:
             self.run.budget.buffers.add(self)
             own = {"feeds": self._feeds, "seed": self._seed, "redealt": self._is_redealt}
-            launching = partial(launch, self.node, self.context, own, self._to_redeal)
-            self._job, self._workers, new_link = await in_thread(launching)
-            self.meter.settings["num_workers"] = self._workers
-            self._crew = Crew(self, new_link, self.node.cannot_resume(), self._accept)
+            self._crew = await in_thread(Crew, self, self.node, own, self._to_redeal, self._accept)
+            self.meter.settings["num_workers"] = self._workers = self._crew.workers
             if self._to_redeal:
                 await self._redeal(self._crew)
-            self._crew.start(self._feeds, self._workers)
+            self._crew.start(self._feeds)
         while self._turns:
             started, is_full = perf_counter(), self._room() <= 0
             await self.channel.room.wait(self._can_go_on)
@@ -260,8 +254,6 @@ class _DistributedStage(BufferedStage):
             del feed.rows[: len(feed.rows)]
         if self._crew is not None:
             await self._crew.stop()
-        if self._job is not None:
-            self._job.close()
 
 
 def _in_turn(feeds: list[Feed], count: int) -> Sequence[Any]:

@@ -32,6 +32,7 @@ except ImportError:  # a Python that was built without libffi
 THREAD_NAME = "aiodata pool worker"  # of threads that may outlive a pipeline
 
 Place = tuple[int, int]  # a buffer's offset in the file, and its size
+_Release = Callable[[int], object]
 
 _FIRST_REGION_BYTES = 64 << 20
 _COPIED_AT_ONCE = 8 << 20  # a copy holds the GIL
@@ -95,11 +96,11 @@ class Mapping:
     def advise(self, advice: int, offset: int, size: int) -> None:
         self._libc.madvise(self.address_of(offset), size, advice)
 
-    def window(self, offset: int, size: int, release: Callable[[int], object] | None = None) -> Any:
-        """A buffer of at least this size. `release(offset)` is called when its last view goes."""
+    def view(self, offset: int, size: int, release: _Release | None = None) -> memoryview:
+        """`release(offset)` is called when the last view of its `obj` goes."""
         window = _window_type(_capacity(size)).from_address(self.address_of(offset))
         window.mapping, window.offset, window.release = self, offset, release
-        return window
+        return memoryview(window).cast("B")[:size]
 
     def make_private(self, file: int) -> None:
         """Writes stay in this process from now on. Nothing is copied until then."""
@@ -117,7 +118,7 @@ def _window_type(size: int) -> Any:
         _type_, _length_ = ctypes.c_ubyte, size
 
         offset: int
-        release: Callable[[int], object] | None
+        release: _Release | None
 
         def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
             if self.release is not None and not is_exiting():  # by then, globals may be gone
@@ -126,13 +127,9 @@ def _window_type(size: int) -> Any:
     return Window
 
 
-def view_of(window: Any, size: int) -> memoryview:
-    return memoryview(window).cast("B")[:size]
-
-
 class _Regions:
-    def __init__(self, file: int) -> None:
-        self._file = file
+    def __init__(self, file: int | None) -> None:
+        self._file = -1 if file is None else file  # without one, it acts as if it were closed
         self._mappings: dict[int, Mapping] = {}
 
     def _mapping_at(self, offset: int) -> Mapping:
@@ -150,7 +147,7 @@ class _Regions:
 class SenderMemory(_Regions):
     """Any thread may use it."""
 
-    def __init__(self, file: int) -> None:
+    def __init__(self, file: int | None) -> None:
         super().__init__(file)
         self._lock = threading.Lock()
         self._end = 0  # of the blocks that there are
@@ -168,7 +165,7 @@ class SenderMemory(_Regions):
         with self._lock:
             mapping, offset = self._take(size)
             self._unsent[mapping.address_of(offset)] = offset
-        return view_of(mapping.window(offset, size, self._released.append), size)
+        return mapping.view(offset, size, self._released.append)
 
     def lend(self, pieces: Sequence[Any], size: int) -> Place:
         """Puts these bytes in a block, unless they are in one. Raises OSError if it cannot."""
@@ -176,7 +173,7 @@ class SenderMemory(_Regions):
             if self._unsent and (offset := self._hand_over(pieces, size)) is not None:
                 return offset, size
             mapping, offset = self._take(size)
-        target, position = view_of(mapping.window(offset, size), size), 0
+        target, position = mapping.view(offset, size), 0
         for piece in pieces:
             piece = memoryview(piece).cast("B")
             for start in range(0, len(piece), _COPIED_AT_ONCE):
@@ -286,7 +283,7 @@ def block_at(address: int) -> Block | None:
 class ReceiverMemory(_Regions):
     """One thread at a time may use it, but arrays may be dropped on any."""
 
-    def __init__(self, file: int) -> None:
+    def __init__(self, file: int | None) -> None:
         super().__init__(file)
         self._held: dict[int, tuple[int, weakref.ref[Any]]] = {}  # capacity and window, by offset
         self._released: deque[int] = deque()
@@ -295,14 +292,15 @@ class ReceiverMemory(_Regions):
         _receivers.add(self)
 
     def view(self, offset: int, size: int) -> memoryview:
-        window = self._mapping_at(offset).window(offset, size, self._release)
-        self._held[offset] = len(window), weakref.ref(window)
+        mapping, capacity = self._mapping_at(offset), _capacity(size)
+        view = mapping.view(offset, size, self._release)
+        self._held[offset] = capacity, weakref.ref(view.obj)
         if size >= _PINNABLE_BYTES:
             if (block := self._blocks.get(offset)) is None:
-                block = self._blocks[offset] = Block(ctypes.addressof(window), len(window))
+                block = self._blocks[offset] = Block(mapping.address_of(offset), capacity)
                 _blocks[block.address] = block
             block.arrivals += 1
-        return view_of(window, size)
+        return view
 
     def _release(self, offset: int) -> None:
         self._released.append(offset)
@@ -324,15 +322,20 @@ class ReceiverMemory(_Regions):
 
     def close(self) -> None:
         """Call it once the sender has stopped. What is kept becomes ordinary, private memory."""
+        if self._file == -1:
+            return
         self.retire(list(self._blocks))
         self.released()
-        if self._held and self._file != -1:
+        if self._held:
             with contextlib.suppress(OSError):
                 self._free_all_but_the_held()
+        self._close_privately()
+
+    def _close_privately(self) -> None:
+        if self._held and self._file != -1:
             for mapping in self._mappings.values():
                 mapping.make_private(self._file)
         self._close_file()
-        self._mappings = {}
 
     def _free_all_but_the_held(self) -> None:
         whole, start = Mapping(self._file, 0, os.fstat(self._file).st_size), 0
@@ -341,7 +344,6 @@ class ReceiverMemory(_Regions):
                 whole.advise(mmap.MADV_REMOVE, start, offset - start)
             start = offset + self._held[offset][0]
         whole.advise(mmap.MADV_REMOVE, start, whole.size - start)
-        self._private = [*self._mappings.values()]
         self._whole = whole
         self._free_released(whole)
 
@@ -350,21 +352,16 @@ class ReceiverMemory(_Regions):
             while True:
                 capacity, _ = self._held.pop(offset := self._released.popleft())
                 whole.advise(mmap.MADV_REMOVE, offset, capacity)
-                for mapping in self._private:  # it may have copies of pages that were written
-                    if 0 <= offset - mapping.start < mapping.size:
-                        mapping.advise(mmap.MADV_DONTNEED, offset, capacity)
+                # The private mapping may have copies of pages that were written.
+                self._mapping_at(offset).advise(mmap.MADV_DONTNEED, offset, capacity)
 
     def windows(self) -> list[Any]:
         return [window for _, ref in self._held.copy().values() if (window := ref()) is not None]
 
     def disown(self) -> None:
         """In a forked child, whose arrays must act as copies of its parent's."""
-        if self._file != -1:
-            for mapping in self._mappings.values():
-                mapping.make_private(self._file)
-        self._close_file()
+        self._close_privately()
         self._whole = None
-        self._blocks.clear()
 
 
 # A forked child may use the arrays that it inherits, also after its parent has dropped them. So

@@ -6,27 +6,23 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiodata.codec import pickling
 
 SMALL_BYTES = 16 << 10  # a smaller buffer costs less to copy than to keep track of
+LONG_BYTES = 1 << 20  # loading a longer pickle would hold up the event loop
 
 
 class Definitions:
     """Objects that both ends have. They travel as numbers, and so arrive as themselves."""
 
     def __init__(self, objects: Sequence[Any] = ()) -> None:
-        self.objects: list[Any] = []
-        self.numbers: dict[int, int] = {}
-        self._earlier: list[Any] = []  # keeps their ids from being used again
         self.use(objects)
 
     def use(self, objects: Sequence[Any]) -> None:
-        """Numbers mean these objects from now on. Earlier copies of them are still recognized."""
-        self._earlier += self.objects
-        self.objects = list(objects)
-        self.numbers.update({id(each): number for number, each in enumerate(objects)})
+        self.objects = objects
+        self.numbers = {id(each): number for number, each in enumerate(objects)}
 
 
 _NONE = Definitions()
@@ -141,15 +137,6 @@ def _tensor_over(data: Any, dtype: Any, shape: Any, strides: Any, requires_grad:
     return flat.as_strided(shape, strides).detach().requires_grad_(requires_grad)
 
 
-def as_arrays(buffers: Sequence[Any]) -> list[Any]:
-    """For another library's pickler, which can move arrays without a copy."""
-    if not buffers:
-        return []
-    import numpy as np  # a worker starts sooner without it
-
-    return [np.frombuffer(buffer, np.uint8) for buffer in buffers]
-
-
 def dumps(value: Any) -> bytes:
     """One plain pickle, which may lie inside a message."""
     (pickler := Pickler(apart=False)).dump(value)
@@ -159,7 +146,7 @@ def dumps(value: Any) -> bytes:
 def loads(data: Any, buffers: Iterable[Any], definitions: Definitions = _NONE) -> Any:
     before = _definitions.set(definitions)
     try:
-        if len(data) > _Reader.WORTH_BYTES:
+        if len(data) > LONG_BYTES:
             return pickle.load(_Reader(data), buffers=buffers)
         return pickle.loads(data, buffers=buffers)
     finally:
@@ -168,8 +155,6 @@ def loads(data: Any, buffers: Iterable[Any], definitions: Definitions = _NONE) -
 
 class _Reader:
     """`pickle.loads` keeps the GIL to its end. With each call of this, other threads get a turn."""
-
-    WORTH_BYTES = 1 << 20
 
     def __init__(self, data: Any) -> None:
         self._data, self._position = memoryview(data), 0
@@ -187,3 +172,50 @@ class _Reader:
     def _next(self, count: int) -> memoryview:
         self._position += count
         return self._data[self._position - count : self._position]
+
+
+# For Ray and users' executors, whose own picklers move the values. A value that cannot be loaded
+# then fails its own call, in `open`, and does not break their worker.
+
+
+class Pickled(NamedTuple):
+    data: Any
+    buffers: Sequence[Any]
+
+    @classmethod
+    def of(cls, value: Any) -> "Pickled":
+        packed = Pickler().pack(value)
+        return cls(b"".join(packed.pieces), packed.buffers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Ray moves arrays without a copy."""
+        if not self.buffers:
+            return Pickled, (self.data, ())
+        import numpy as np  # a worker starts sooner without it
+
+        return Pickled, (self.data, [np.frombuffer(each, np.uint8) for each in self.buffers])
+
+    @property
+    def is_long(self) -> bool:
+        to_copy = sum(len(each) for each in self.buffers if memoryview(each).readonly)
+        return len(self.data) + to_copy > LONG_BYTES
+
+    def open(self) -> Any:
+        # Ray's own arrays are read-only, and each would pin the whole reply in its object store.
+        own = [each.copy() if memoryview(each).readonly else each for each in self.buffers]
+        return loads(self.data, own)
+
+
+class Payload:
+    """Pickled only if an executor sends it away, so a pool of threads copies nothing."""
+
+    is_long = False
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pickled.of(self._value).__reduce__()
+
+    def open(self) -> Any:
+        return self._value

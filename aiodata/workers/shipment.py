@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -22,7 +22,7 @@ _numbering = threading.Lock()
 
 
 def new_number() -> int:
-    """For `Shipment.open`: one that this process has not given before."""
+    """For `Delivery.open`: one that this process has not given before."""
     with _numbering:
         return next(_numbers)
 
@@ -31,31 +31,69 @@ class Shipment:
     """A value that is pickled once for any number of workers.
 
     Its large arrays are written once to memory that the workers share. A worker that changes one
-    gets its own copy of those pages. `imports` names modules that the workers will need besides
-    those that the value mentions, so that these are also imported only once.
+    gets its own copy of those pages.
     """
 
-    def __init__(self, value: Any, imports: Iterable[str] = ()) -> None:
+    def __init__(self, value: Any) -> None:
         """Raises what pickling raises. May block."""
         pickler = _Pickler()
         # The two lists are filled while the value is pickled, and are pickled after it.
-        pickler.pack((value, _Later(pickler.generators), _Later(pickler.definitions)))
-        self.modules = list(dict.fromkeys([*imports, *pickler.modules]))
+        pickler.pack((value, pickler.generators, pickler.definitions))
+        self.modules = list(dict.fromkeys(pickler.modules))
         # A connection sends these by number, so a reply does not bring new copies of them.
         self.definitions = messages.Definitions(pickler.definitions)
-        self.file: int | None = None
-        self._parts: list[Any] = [b"".join(pickler.pieces), *pickler.buffers]
-        self._places: list[memory.Place] = []
+        self.delivery = Delivery(messages.Pickled(b"".join(pickler.pieces), pickler.buffers))
+        self._shared: tuple[list[memory.Place], int] | None = None
         self._sharing = threading.Lock()
 
+    def share(self) -> tuple["Delivery | list[memory.Place]", int | None]:
+        """For a process: the delivery itself, or its places in a file, and that file. May block."""
+        parts = [self.delivery.pickled.data, *self.delivery.pickled.buffers]
+        with self._sharing:
+            is_large = sum(map(len, parts)) > messages.SMALL_BYTES
+            if is_large and self._shared is None and (file := memory.new_file()) is not None:
+                self._close_file: Callable[[], object] = weakref.finalize(self, os.close, file)
+                self._shared = _write(parts, file), file
+            return self._shared or (self.delivery, None)
+
+    def close(self) -> None:
+        """Frees this process's hold on the shared memory. Workers that have started keep theirs."""
+        with self._sharing:
+            if self._shared is not None:
+                self._shared = None
+                self._close_file()
+
+
+def _write(parts: list[Any], file: int) -> list[memory.Place]:
+    places = []
+    with open(file, "wb", closefd=False) as writer:
+        for part in parts:
+            places.append((writer.seek(-writer.tell() % _ALIGNMENT, os.SEEK_CUR), len(part)))
+            writer.write(part)
+    return places
+
+
+class Delivery:
+    """A shipment as one worker gets it."""
+
+    def __init__(self, pickled: messages.Pickled) -> None:
+        self.pickled = pickled
+        self.definitions = messages.Definitions()
+
+    @classmethod
+    def mapped(cls, places: list[memory.Place], descriptor: int) -> "Delivery":
+        with open(descriptor, "rb") as file:
+            whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        data, *buffers = (whole[offset : offset + size] for offset, size in places)
+        return cls(messages.Pickled(data, buffers))
+
     def open(self, number: int | None = None) -> Any:
-        """A new copy of the value, in a worker.
+        """The value.
 
         With a `number`, each random generator in it draws a sequence of that number's. Without
         one, they are exact copies, and every worker draws the same.
         """
-        data, *buffers = self._private_parts()
-        value, captured, definitions = messages.loads(data, buffers)
+        value, captured, definitions = self.pickled.open()
         self.definitions.use(definitions)
         if number is not None:
             generators.reseed(captured, number)
@@ -66,66 +104,12 @@ class Shipment:
                     setattr(main, each.__qualname__, each)
         return value
 
-    def _private_parts(self) -> list[Any]:
-        if not self._parts:
-            assert self.file is not None
-            with open(self.file, "rb", closefd=False) as file:
-                whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-            return [whole[offset : offset + size] for offset, size in self._places]
-        return [self._parts[0], *map(bytearray, self._parts[1:])]
-
-    def share(self) -> tuple[Any, ...]:
-        """The arguments of `arrived`. The worker also needs `file`, if there is one. May block."""
-        with self._sharing:
-            is_large = sum(map(len, self._parts)) > messages.SMALL_BYTES
-            if is_large and self.file is None and (file := memory.new_file()) is not None:
-                self._keep(file)
-                self._write(file)
-        return (self.modules, [], self._places) if self._places else self.__reduce__()[1]
-
-    def _write(self, file: int) -> None:
-        places = []
-        with open(file, "wb", closefd=False) as writer:
-            for part in self._parts:
-                places.append((writer.seek(-writer.tell() % _ALIGNMENT, os.SEEK_CUR), len(part)))
-                writer.write(part)
-        self._places = places
-
-    def _keep(self, file: int) -> None:
-        self.file = file
-        self._close_file: Callable[[], object] = weakref.finalize(self, os.close, file)
-
-    def close(self) -> None:
-        """Frees this process's hold on the shared memory. Workers that have started keep theirs."""
-        with self._sharing:
-            if self.file is not None:
-                self.file, self._places = None, []
-                self._close_file()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """For Ray and other pools."""
-        data, *buffers = self._parts
-        return arrived, (self.modules, [data, *messages.as_arrays(buffers)], [])
-
-
-def arrived(
-    modules: list[str], parts: list[Any], places: list[memory.Place], file: int | None = None
-) -> Shipment:
-    shipment = Shipment.__new__(Shipment)
-    shipment.modules, shipment._parts, shipment._places = modules, parts, places
-    shipment.definitions = messages.Definitions()
-    shipment.file, shipment._sharing = None, threading.Lock()
-    if file is not None:
-        shipment._keep(file)
-    return shipment
-
-
-class _Later:
-    def __init__(self, items: list[Any]) -> None:
-        self._items = items
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (tuple(self._items),)
+    def install(self, number: int) -> Any:
+        """`open`, in a process that is ours: it also reseeds the generators of its modules."""
+        value = self.open(number)
+        if generators.find_imported():
+            generators.reseed_imported(number)
+        return value
 
 
 class _Pickler(messages.Pickler):

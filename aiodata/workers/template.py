@@ -16,21 +16,19 @@ import socket
 import sys
 import warnings
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from aiodata.workers import generators, main, memory, orders
+from aiodata.workers import generators, main, memory
 
 _PR_SET_PDEATHSIG = 1
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # Arrow's
 _FORK_SAFE_FILES = ("/dev/null", "/dev/random", "/dev/urandom")
 
 
-@dataclass
-class _Request:
+class _Request(NamedTuple):
     number: int
-    surroundings: orders.Surroundings
+    surroundings: main.Surroundings
     control: int  # the worker's end of its socket
     modules: list[str]
 
@@ -88,7 +86,7 @@ class _Template:
                 if descriptor == self._signals[0]:
                     os.read(descriptor, 1024)
                 else:
-                    (number, surroundings), (control,) = orders.receive_order(self._link)
+                    (number, surroundings), (control,) = main.receive_order(self._link)
                     modules = list(surroundings.modules)
                     self._state.request = _Request(number, surroundings, control, modules)
 
@@ -97,7 +95,7 @@ class _Template:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if (number := self._state.workers.pop(ended[0], None)) is not None:
                     status = os.waitstatus_to_exitcode(ended[1])
-                    orders.send_order(self._link, (number, ended[0], status))
+                    main.send_order(self._link, (number, ended[0], status))
 
     def _fork(self, request: _Request) -> None:
         self._import(request)
@@ -116,13 +114,13 @@ class _Template:
                 os._exit(1)
         os.close(request.control)
         self._state.workers[pid], self._state.request = request.number, None
-        orders.send_order(self._link, (request.number, pid, None))
+        main.send_order(self._link, (request.number, pid, None))
 
     def _import(self, request: _Request) -> None:
         surroundings = request.surroundings
         with contextlib.suppress(OSError):  # the worker reports it
             surroundings.adopt()
-        if self._tried and not surroundings.match(orders.sources):
+        if self._tried and not surroundings.match(main.sources):
             self._start_anew(request)
         for name in request.modules:
             is_new = name not in sys.modules and name not in self._tried
@@ -134,10 +132,10 @@ class _Template:
                     # It holds what a fork would share or lose. What it imports may be harmless.
                     self._state.unsafe.add(_package_of(name))
                     if name in surroundings.modules:
-                        request.modules += _imported_by(name)
+                        request.modules.extend(_imported_by(name))
                     self._start_anew(request)
         if generators.find_imported():
-            orders.own_sources()
+            main.own_sources()
             gc.freeze()  # a worker's collections would write to, and so copy, all these pages
 
     def _start_anew(self, request: _Request) -> NoReturn:
@@ -148,7 +146,7 @@ class _Template:
         with open(saved, "wb", closefd=False) as file:
             pickle.dump(self._state, file)
             file.seek(0)
-        for descriptor in _descriptors():
+        for descriptor in _listed("fd"):
             is_needed = descriptor in (0, 1, 2, saved, request.control, self._link.fileno())
             with contextlib.suppress(OSError):
                 os.set_inheritable(descriptor, is_needed)
@@ -162,16 +160,16 @@ def _fork_quietly() -> int:
         return os.fork()
 
 
-def _descriptors() -> list[int]:
+def _listed(folder: str) -> list[int]:
     with contextlib.suppress(OSError):
-        return [*map(int, os.listdir("/proc/self/fd"))]
+        return [*map(int, os.listdir(f"/proc/self/{folder}"))]
     return []
 
 
 def _private_files() -> set[int]:
     """What workers must not share: a connection, a device, or a file's position. A log is fine."""
     found = set()
-    for descriptor in _descriptors():
+    for descriptor in _listed("fd"):
         with contextlib.suppress(OSError):  # the listing's own
             is_read = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
             if is_read and os.readlink(f"/proc/self/fd/{descriptor}") not in _FORK_SAFE_FILES:
@@ -184,9 +182,9 @@ def _has_threads() -> bool:
 
     def count() -> int:
         names = []
-        for task in Path("/proc/self/task").glob("*/comm"):
-            with contextlib.suppress(OSError):  # it has ended
-                names.append(task.read_text().strip())
+        for task in _listed("task"):  # any of them may end meanwhile
+            with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/comm") as file:
+                names.append(file.read().strip())
         return sum(name not in _FORK_SAFE_THREADS for name in names)
 
     if count() <= 1:

@@ -10,7 +10,7 @@ import pytest
 
 import aiodata
 from aiodata import Dataset, ShardingError
-from aiodata.distribute.launching import shifting
+from aiodata.distribute.copies import shifting
 from aiodata.plan.placing import place
 
 numbers = Dataset.range(100)

@@ -2,10 +2,10 @@
 
 import anyio
 
-from aiodata.workers import worker
+from aiodata.workers import processes
 
 
-class Worker(worker.Worker):
+class Worker(processes.Worker):
     async def __aenter__(self):
         try:
             await anyio.to_thread.run_sync(self.start)
@@ -22,11 +22,6 @@ class Worker(worker.Worker):
     def pid(self):
         """None until the process exists, and after `stop`."""
         return self._process and self._process.pid
-
-    @property
-    def waiting(self):
-        """How many messages have been read, so that `receive` gives them without a wait."""
-        return len(self.connection._arrived)
 
     def kill(self):
         if self._process is not None:

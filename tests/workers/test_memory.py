@@ -34,8 +34,8 @@ class Source:
         self.worker.start()
 
     def __call__(self, *request):
-        self.worker.connection.send_blocking(request)
-        return self.worker.connection.receive_blocking()
+        self.worker.post(request)
+        return self.worker.receive_blocking()
 
     def __enter__(self):
         return self
@@ -189,8 +189,8 @@ def test_workers_share_a_captured_array_until_they_change_it():
     found = []
     for change in (5, 0):
         (worker := Worker(serve, shipment)).start()
-        worker.connection.send_blocking([change])
-        found.append(worker.connection.receive_blocking())
+        worker.post([change])
+        found.append(worker.receive_blocking())
         worker.stop()
     shipment.close()
     assert [change for change, _, _ in found] == [5, 0] and table[0] == 1

@@ -40,8 +40,8 @@ def serve(connection, shipment):
 
 
 async def ask(worker):
-    await worker.connection.send(True)
-    return await worker.connection.receive()
+    await worker.send(True)
+    return await worker.receive()
 
 
 async def in_two_workers(fn):

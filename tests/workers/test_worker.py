@@ -42,8 +42,8 @@ async def apply_later(connection, shipment):
 
 
 async def ask(worker, message=None):
-    await worker.connection.send(message)
-    return await worker.connection.receive()
+    await worker.send(message)
+    return await worker.receive()
 
 
 @on_every_loop
@@ -78,19 +78,8 @@ async def test_a_cancelled_receive_loses_nothing():
     async with Worker(stream, Shipment(None)) as worker:
         while len(found) < 60:
             with anyio.move_on_after(0.001):
-                found.append((await worker.connection.receive())[0])
+                found.append((await worker.receive())[0])
     assert found == list(range(60))
-
-
-async def test_posted_messages_arrive_in_one_read():
-    def burst(connection, _, count):
-        for n in range(count):
-            connection.post(n)
-        connection.flush_blocking()
-
-    async with Worker(burst, Shipment(None), 100) as worker:
-        assert await worker.connection.receive() == 0
-        assert worker.waiting == 99
 
 
 @on_every_loop
@@ -109,7 +98,7 @@ async def test_the_end_comes_after_the_last_message(end, error, text):
         shipment.open()()
 
     async with Worker(serve, Shipment(end)) as worker:
-        last = await worker.connection.receive()
+        last = await worker.receive()
         for _ in range(2):
             with pytest.raises(error, match=text):
                 await ask(worker)
@@ -132,14 +121,14 @@ async def test_a_kill_from_any_thread_is_a_death(way):
         await ask(worker, 1)
         threading.Thread(target=worker.kill).start()
         with pytest.raises(WorkerDied):
-            await worker.connection.receive()
+            await worker.receive()
 
 
 async def test_a_function_that_ignores_the_stop_is_killed(way):
     async with Worker(apply, Shipment(time.sleep)) as worker:
         await ask(worker, 0)
         pid = worker.pid
-        await worker.connection.send(600)
+        await worker.send(600)
         worker.stop(0.01)
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
@@ -176,7 +165,7 @@ async def test_workers_end_with_a_killed_template_and_a_new_one_starts():
     async with Worker(apply, shipment) as worker:
         os.kill(template := await ask(worker), signal.SIGKILL)
         with pytest.raises(WorkerDied):
-            await worker.connection.receive()
+            await worker.receive()
     async with Worker(apply, shipment) as worker:
         assert await ask(worker) != template
 

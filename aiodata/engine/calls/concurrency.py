@@ -98,8 +98,7 @@ async def lanes_for(node: Calls, work: Work, caller: Caller, nodes: dict[int, No
     if isinstance(node.executor, WorkerSource):
         from aiodata.engine.calls.pool.lanes import PoolLanes
 
-        pool = PoolLanes(work, node.executor, caller.attempts, stacks=node.stacks)
-        pool.other_workers = _other_workers(node, nodes)
+        pool = PoolLanes(work, node, caller.attempts, _other_workers(node, nodes))
         await pool.prepare()
         return pool
     if node.runs_as_tasks:

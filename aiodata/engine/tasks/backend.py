@@ -6,69 +6,47 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from importlib import import_module
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any
 
 import anyio
 
 GRACE_SECONDS = 2.0  # how long cancelled user code may take to clean up
 
-Main = Callable[[], Coroutine[Any, Any, None]]
-
 _detached: set[Any] = set()  # asyncio keeps only weak references to tasks
 
 
-class Waiter(Protocol):
-    def wake(self, later: bool) -> None:
-        """Safe from any thread. With `later`, also from a finalizer or a signal handler."""
+class TaskWaiter:
+    """One wait of the current task, which `wake` ends."""
 
+    __slots__ = ("_call_soon", "_event", "_is_trio", "_thread")
 
-class TaskWaiter(Waiter, Protocol):
-    def sleep(self) -> Awaitable[Any]: ...
-
-
-class _AsyncioWaiter:
-    __slots__ = ("_future", "_loop", "_thread")
-
-    def __init__(self, loop: Any) -> None:
-        self._loop = loop
-        self._future = loop.create_future()
-        self._thread = get_ident()
+    def __init__(self) -> None:
+        self._thread, loop = get_ident(), _asyncio_loop()
+        self._is_trio = loop is None
+        if self._is_trio:
+            trio = sys.modules["trio"]
+            self._event = trio.Event()
+            self._call_soon = trio.lowlevel.current_trio_token().run_sync_soon
+        else:
+            self._event, self._call_soon = loop.create_future(), loop.call_soon_threadsafe
 
     def sleep(self) -> Any:
-        return self._future
+        return self._event.wait() if self._is_trio else self._event
 
     def _set(self) -> None:
-        if not self._future.done():
-            self._future.set_result(None)
+        if self._is_trio:
+            self._event.set()
+        elif not self._event.done():
+            self._event.set_result(None)
 
     def wake(self, later: bool) -> None:
+        """Safe from any thread. With `later`, also from a finalizer or a signal handler."""
         try:
             if later or get_ident() != self._thread:
-                self._loop.call_soon_threadsafe(self._set)
+                self._call_soon(self._set)
             else:
                 self._set()
-        except RuntimeError:  # the loop is closed, so nobody waits any more
-            pass
-
-
-class _TrioWaiter(Waiter):
-    __slots__ = ("_event", "_thread", "_token")
-
-    def __init__(self, trio: Any) -> None:
-        self._event = trio.Event()
-        self._token = trio.lowlevel.current_trio_token()
-        self._thread = get_ident()
-
-    def sleep(self) -> Any:
-        return self._event.wait()
-
-    def wake(self, later: bool) -> None:
-        try:
-            if later or get_ident() != self._thread:
-                self._token.run_sync_soon(self._event.set)
-            else:
-                self._event.set()
-        except RuntimeError:  # the run has finished
+        except RuntimeError:  # the loop has ended, so nobody waits any more
             pass
 
 
@@ -83,12 +61,7 @@ def _asyncio_loop() -> Any:
     return None if "trio" in sys.modules and not asyncio.current_task(loop) else loop
 
 
-def task_waiter() -> TaskWaiter:
-    loop = _asyncio_loop()
-    return _TrioWaiter(sys.modules["trio"]) if loop is None else _AsyncioWaiter(loop)
-
-
-def spawn_detached(main: Main) -> None:
+def spawn_detached(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """Starts a task on the running loop that belongs to no caller's task group."""
     if (loop := _asyncio_loop()) is None:
         spawn = sys.modules["trio"].lowlevel.spawn_system_task
@@ -164,13 +137,10 @@ def shared_clock() -> Callable[[], float]:
 
     trio's own clock has a random offset, and uvloop's stands still during a turn of the loop.
     """
-    import sniffio
-
-    if sniffio.current_async_library() == "trio":
+    if (loop := _asyncio_loop()) is None:
         clock = sys.modules["trio"].lowlevel.current_clock()
-        is_real = type(clock).__name__ == "SystemClock"
+        is_real = type(clock).__module__.startswith("trio.") and not hasattr(clock, "jump")
     else:
-        loop = sys.modules["asyncio"].get_running_loop()
         owner = next(cls for cls in type(loop).__mro__ if "time" in vars(cls))
         is_real = owner.__module__.startswith(("asyncio.", "uvloop.")) and "time" not in vars(loop)
     return time.monotonic if is_real else anyio.current_time

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from itertools import repeat, starmap
-from typing import Any, cast
+from typing import Any
 
 from aiodata.elements.columns.buffer import RowBuffer
 from aiodata.engine.tasks.signal import Signal
@@ -24,18 +24,6 @@ class Channel:
     Elements stay in `items` until they are popped, so a cancelled wait loses nothing. The reader
     and the writer may be on different threads.
     """
-
-    __slots__ = (
-        "closed",
-        "error",
-        "items",
-        "misses",
-        "on_demand",
-        "readable",
-        "room",
-        "wanted",
-        "written",
-    )
 
     def __init__(self) -> None:
         self.items: deque[Any] = deque()
@@ -110,16 +98,15 @@ class _Items(RowBuffer):
 class ColumnChannel(Channel):
     """Its reader takes whole chunks, on the writer's thread."""
 
-    __slots__ = ()
+    items: Any
 
     def __init__(self) -> None:
         super().__init__()
-        self.items = cast("Any", _Items())
+        self.items = _Items()
 
-    def pop(self, most: int) -> list[Any]:
-        rows = cast("_Items", self.items)
-        chunk = rows.first_part()[:most]
-        del rows[: len(chunk)]
+    def pop(self, most: int) -> Any:
+        chunk = self.items.first_part()[:most]
+        del self.items[: len(chunk)]
         if self.room.waiters:
             self.room.notify()
-        return cast("list[Any]", chunk)
+        return chunk

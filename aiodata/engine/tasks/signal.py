@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import anyio.lowlevel
 
-from aiodata.engine.tasks.backend import Waiter, task_waiter
+from aiodata.engine.tasks.backend import TaskWaiter
 
 
-class _ThreadWaiter(Waiter):
+class _ThreadWaiter:
     __slots__ = ("lock",)
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Signal:
     __slots__ = ("waiters",)
 
     def __init__(self) -> None:
-        self.waiters: deque[Waiter] = deque()
+        self.waiters: deque[TaskWaiter | _ThreadWaiter] = deque()
 
     def notify(self, count: int | None = None, *, later: bool = False) -> None:
         """Wakes `count` waiters, or all of them."""
@@ -47,7 +47,7 @@ class Signal:
 
     async def wait(self, condition: Callable[[], object]) -> None:
         while not condition():
-            waiter = task_waiter()
+            waiter = TaskWaiter()
             self.waiters.append(waiter)
             if condition():
                 self._forget(waiter)
@@ -77,6 +77,6 @@ class Signal:
                 self._forget(waiter)
                 return
 
-    def _forget(self, waiter: Waiter) -> None:
+    def _forget(self, waiter: TaskWaiter | _ThreadWaiter) -> None:
         with contextlib.suppress(ValueError, IndexError):
             self.waiters.remove(waiter)

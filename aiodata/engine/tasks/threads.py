@@ -56,16 +56,17 @@ def result_of(future: Future[T]) -> T:
     return future.result()
 
 
-def start_call(name: str, fn: Callable[..., T], *args: Any) -> Future[T]:
-    future: Future[T] = Future()
-
-    def call() -> None:
+def _settle(future: Future[T], call: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
         try:
-            future.set_result(fn(*args))
+            future.set_result(call())
         except BaseException as error:
             future.set_exception(error)
 
-    start_thread(name, call)
+
+def start_call(name: str, fn: Callable[..., T], *args: Any) -> Future[T]:
+    future: Future[T] = Future()
+    start_thread(name, lambda: _settle(future, lambda: fn(*args)))
     return future
 
 
@@ -75,13 +76,8 @@ Job = tuple[Future[Any], Callable[[], Any]]
 def make_calls(jobs: SimpleQueue[Job | None]) -> None:
     """For a thread that makes calls in turn, until it gets None."""
     while job := jobs.get():
-        future, call = job
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-        del job, future, call
+        _settle(*job)
+        del job
 
 
 async def in_thread(fn: Callable[..., T], *args: Any) -> T:
@@ -110,18 +106,13 @@ class ThreadReader:
         has_room: Callable[[], bool],
         deliver: Callable[[Any], None],
     ) -> None:
-        self._channel = channel
-        self._stopping = False
+        self._channel, self._has_room = channel, has_room
+        self._stopping = self._busy = False
         self._told_at = 0.0
-        self._busy = False
-        self._thread = start_thread("reader", lambda: self._read(make, has_room, deliver))
+        self._thread = start_thread("reader", lambda: self._read(make, deliver))
 
-    def _read(
-        self,
-        make: Callable[[], Iterator[Any]],
-        has_room: Callable[[], bool],
-        deliver: Callable[[Any], None],
-    ) -> None:
+    def _read(self, make: Callable[[], Iterator[Any]], deliver: Callable[[Any], None]) -> None:
+        has_room = self._has_room
         try:
             self._busy = True
             iterator = make()

@@ -2,49 +2,28 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from functools import partial
 from time import perf_counter
 from typing import Any
 
 from aiodata.engine.calls.loop import inline_loop
-from aiodata.engine.calls.pool.payload import Payload
 from aiodata.engine.calls.slot import DONE, FAILED, Slot, Step
-from aiodata.workers import generators
 from aiodata.workers.connection import Connection
 from aiodata.workers.errors import CarriedError
-from aiodata.workers.shipment import Shipment
-
-_installed: Sequence[Step] = ()  # a dedicated worker serves one stage at a time
+from aiodata.workers.shipment import Delivery
 
 
-def install(steps: Shipment, number: int) -> None:
-    global _installed
-    _installed = steps.open(number)
-    if generators.find_imported():
-        generators.reseed_imported(number)
-
-
-def steps_in(sent: Payload | None) -> Sequence[Step]:
-    """A dedicated worker is sent none."""
-    return _installed if sent is None else sent.open()
-
-
-def answer_calls(connection: Connection, steps: Shipment) -> None:
-    """The function of a worker process. A call without a function is `install`."""
-    global _installed
-    try:
-        while True:
-            try:
-                fn, args = connection.receive_blocking()
-                connection.post(((fn or partial(install, steps))(*args), None))
-            except Exception as error:
-                if connection.has_ended:
-                    return
-                connection.post((None, CarriedError(error)))
-            args = None
-            connection.flush_blocking()
-    finally:
-        _installed = ()
+def answer_calls(connection: Connection, delivery: Delivery, number: int) -> None:
+    """Says None once it has the steps. Then answers each `(fn, *args)` with `fn(steps, *args)`."""
+    steps = delivery.install(number)
+    connection.send_blocking(None)
+    while not connection.has_ended:
+        try:
+            fn, *args = connection.receive_blocking()
+            connection.send_blocking(fn(steps, *args))
+        except Exception as error:
+            if not connection.has_ended:
+                connection.send_blocking(CarriedError(error))
+        args = []  # their memory goes back with the next reply
 
 
 def _slots(
@@ -61,18 +40,17 @@ def _slots(
         yield Slot.stopped_at(*stop)
 
 
-def run_chunk(steps: Payload | None, values: list[Any], seconds: float, stacks: bool) -> Any:
+def run_chunk(steps: Sequence[Step], values: list[Any], seconds: float, stacks: bool) -> Any:
     """Stops early after `seconds`, so that a slow call does not hold back finished ones.
 
     Gives (outputs, the slots that are not DONE, time, time per step).
     """
-    functions = steps_in(steps)
-    step_seconds = [0.0] * len(functions) if len(functions) > 1 else None
+    step_seconds = [0.0] * len(steps) if len(steps) > 1 else None
     outputs: Any = []
     unusual = {}
     started = perf_counter()
-    for slot in _slots(functions, values, outputs, started + seconds):
-        slot.complete_blocking(functions, step_seconds)
+    for slot in _slots(steps, values, outputs, started + seconds):
+        slot.complete_blocking(steps, step_seconds)
         if slot.outcome != DONE:
             error = CarriedError(slot.detail) if slot.outcome == FAILED else None
             unusual[len(outputs)] = (slot.outcome, slot.step, error)
@@ -87,7 +65,3 @@ def run_chunk(steps: Payload | None, values: list[Any], seconds: float, stacks: 
 
         outputs = PackedRows.of(outputs) or outputs
     return outputs, unusual, elapsed, step_seconds
-
-
-def run_in_payloads(steps: Payload | None, inputs: Payload, *settings: Any) -> Payload:
-    return Payload(run_chunk(steps, inputs.open(), *settings))

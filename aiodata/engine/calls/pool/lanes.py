@@ -2,6 +2,7 @@
 
 import reprlib
 from concurrent.futures import BrokenExecutor
+from functools import partial
 from itertools import islice, takewhile
 from time import perf_counter
 from typing import Any
@@ -11,21 +12,22 @@ import anyio
 from aiodata.elements.columns.block import as_rows
 from aiodata.engine.calls.attempts import Attempts
 from aiodata.engine.calls.lanes import Lanes, Work
-from aiodata.engine.calls.pool.payload import Payload, StepsPayload
-from aiodata.engine.calls.pool.resources import LEAVING_SECONDS, WorkerCall
-from aiodata.engine.calls.pool.sources import WorkerSource
+from aiodata.engine.calls.pool.resources import LEAVING_SECONDS, token_of
+from aiodata.engine.calls.pool.sources import ExecutorSource, release_all
 from aiodata.engine.calls.pool.supervisor import (
     MOST_DEATHS,
+    ExecutorSupervisor,
+    LinkSupervisor,
     StageFault,
     Supervisor,
-    leave_everywhere,
 )
 from aiodata.engine.calls.slot import DONE, FAILED, PENDING, Slot
 from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.channel import pop_many
-from aiodata.engine.tasks.threads import in_thread, start_thread
+from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import WorkerError, add_note
 from aiodata.log import logger
+from aiodata.plan.nodes.calls import Calls
 from aiodata.workers.errors import CarriedError
 from aiodata.workers.shipment import Shipment
 
@@ -38,22 +40,20 @@ _CANNOT_CROSS = (
 
 
 class PoolLanes(Lanes):
-    def __init__(
-        self, work: Work, source: WorkerSource, attempts: Attempts | None, *, stacks: bool
-    ) -> None:
+    def __init__(self, work: Work, node: Calls, attempts: Attempts | None, others: int) -> None:
+        """The pipeline's other stages ask for `others` workers of the same kind."""
         super().__init__(work)
-        self.other_workers = 0  # of the pipeline's other stages
-        self._source = source
-        self._attempts = attempts
-        self._stacks = stacks
+        self._source: Any = node.executor
+        self._stacks = node.stacks
+        self._attempts, self._other_workers = attempts, others
+        self._token = token_of(work.steps)
         self._had_failed_trip = False
         self._workers: list[Supervisor] = []
-        self._steps: Shipment | Payload = StepsPayload(work.steps)
-        first = work.steps[0][0]
-        self._token = first.token if isinstance(first, WorkerCall) else None
+        self._steps: Shipment | None = None
 
     async def prepare(self) -> None:
-        if not self._source.dedicated:
+        if isinstance(self._source, ExecutorSource):
+            self._workers.append(ExecutorSupervisor(self._source.executor, self.work))
             return
         try:
             self._steps = await in_thread(Shipment, self.work.steps)
@@ -64,9 +64,10 @@ class PoolLanes(Lanes):
             ) from error
 
     def start_lane(self) -> None:
-        worker = Supervisor(self._source, self._steps, self.limit + self.other_workers, self._token)
-        self._workers.append(worker)
-        self.work.spawn(lambda: self._serve(worker))
+        if self._steps is not None:
+            new_link = partial(self._source.callee, self._steps, self.limit + self._other_workers)
+            self._workers.append(LinkSupervisor(new_link, self._token))
+        self.work.spawn(partial(self._serve, self._workers[-1]))
 
     async def _serve(self, worker: Supervisor) -> None:
         work = self.work
@@ -88,7 +89,7 @@ class PoolLanes(Lanes):
                     self.call_ended()
                 del slots, ended
                 await worker.connect()
-            await in_thread(worker.release)
+            await worker.retire()
         except StageFault as fault:
             work.fault = fault.error
             work.changed.notify()
@@ -106,27 +107,24 @@ class PoolLanes(Lanes):
         if self._attempts is None:
             return
         # All are judged at once, so that a wait which one of them asks for begins now.
-        judged_at = anyio.current_time()
-        for slot, delay in [(slot, self._next_delay(slot, 1)) for slot in slots]:
-            if delay is not None:
-                delay = max(judged_at + delay - anyio.current_time(), 0.0)
+        for slot, due in [(slot, self._retry_time(slot, 1)) for slot in slots]:
             failures = 1
-            while delay is not None:
+            while due is not None:
                 failures += 1
-                slot.outcome, slot.detail = PENDING, None
-                await self._trip(worker, [slot], delay)  # after a death it is any lane's again
-                delay = self._next_delay(slot, failures)
+                slot.outcome, slot.detail = PENDING, None  # after a death it is any lane's again
+                await self._trip(worker, [slot], max(due - anyio.current_time(), 0.0))
+                due = self._retry_time(slot, failures)
 
-    def _next_delay(self, slot: Slot, failures: int) -> float | None:
-        assert self._attempts is not None
-        if slot.outcome != FAILED or not slot.started:
+    def _retry_time(self, slot: Slot, failures: int) -> float | None:
+        if self._attempts is None or slot.outcome != FAILED or not slot.started:
             return None
         try:
-            return self._attempts.next_delay(slot.detail, failures)
+            delay = self._attempts.next_delay(slot.detail, failures)
         except Exception as error:  # from the user's `when` or `wait`
             error.__context__ = slot.detail
             slot.fail(error)
             return None
+        return None if delay is None else anyio.current_time() + delay
 
     async def _trip(
         self, worker: Supervisor, slots: list[Slot], delay: float | None = None
@@ -141,14 +139,11 @@ class PoolLanes(Lanes):
                 slots[0].fail(error)
                 return
         slots[0].started = perf_counter()
-        call = worker.run_chunk([slot.value for slot in slots], 2 * _TRIP_SECONDS, self._stacks)
+        timed = self._attempts.within_timeout if self._attempts else lambda call: call
+        values = [slot.value for slot in slots]
         try:
-            result = await (self._attempts.within_timeout(call) if self._attempts else call)
-            if isinstance(result, Payload):
-                result = await in_thread(result.open) if result.is_large else result.open()
+            result = await worker.run_chunk(timed, values, 2 * _TRIP_SECONDS, self._stacks)
         except BrokenExecutor as error:
-            if not self._source.dedicated:
-                raise StageFault(f"the executor is broken: {error}", error) from None
             self._after_death(slots, error)
         except StageFault:
             raise
@@ -160,8 +155,6 @@ class PoolLanes(Lanes):
             self._had_failed_trip = True
             for slot in slots:
                 slot.deaths = max(slot.deaths, 0)
-            if worker.call is not None:
-                await in_thread(worker.release)
         else:
             self._fill(slots, *result)
 
@@ -211,15 +204,9 @@ class PoolLanes(Lanes):
     async def stop(self) -> None:
         """Raises what a resource's exit has raised."""
         workers, self._workers = self._workers, []
-        threads = [start_thread("release", worker.finish) for worker in workers]
-        patience = GRACE_SECONDS + (2 * LEAVING_SECONDS if self._token else 0.0)
-        with anyio.CancelScope(shield=True):
-            for thread in threads:
-                await in_thread(thread.join, patience)
-            if self._token and (entries := {name for worker in workers for name in worker.entries}):
-                has_failed = self.work.fault is not None  # a broken executor is reported already
-                await in_thread(leave_everywhere, self._source, self._token, entries, has_failed)
-        if isinstance(self._steps, Shipment):
+        patience = 2 * (GRACE_SECONDS + (LEAVING_SECONDS if self._token else 0.0))
+        await release_all([worker.finish for worker in workers], patience)
+        if self._steps is not None:
             self._steps.close()
         for worker in workers:
             if worker.failure is not None:

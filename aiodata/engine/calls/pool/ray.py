@@ -1,4 +1,4 @@
-"""Ray's actors as the workers of a map."""
+"""Ray's actors as workers."""
 
 import contextlib
 import functools
@@ -7,25 +7,26 @@ import importlib.util
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import BrokenExecutor, Future, InvalidStateError
+from concurrent import futures
+from concurrent.futures import BrokenExecutor, Future
 from typing import Any
 
+import anyio
+
 from aiodata import arguments
-from aiodata.engine.calls.pool import chunks
-from aiodata.engine.calls.pool.sources import Lease, WorkerSource
-from aiodata.engine.tasks.threads import start_thread
-from aiodata.errors import AiodataWarning, WorkerError
+from aiodata.engine.calls.pool.sources import Link, WorkerSource, opened
+from aiodata.engine.tasks.backend import GRACE_SECONDS
+from aiodata.engine.tasks.signal import Signal
+from aiodata.engine.tasks.threads import in_thread, settled
+from aiodata.errors import WorkerError
 from aiodata.log import warn
-from aiodata.workers.shipment import Shipment, new_number
+from aiodata.workers.messages import Pickled
+from aiodata.workers.shipment import Delivery, Shipment, new_number
 
 _SILENT_SECONDS = 10.0  # a longer wait for resources gets a warning
 _LOOK_EVERY_SECONDS = 0.25
-
-
-def require_ray() -> None:
-    if importlib.util.find_spec("ray") is None:
-        raise ModuleNotFoundError("running on a cluster needs Ray: pip install ray", name="ray")
 
 
 def connected_ray() -> Any:
@@ -41,117 +42,164 @@ def _remote_class(kind: type) -> Any:
     return connected_ray().remote(kind)
 
 
-def demand(options: Mapping[str, Any]) -> dict[str, float]:
-    """What an actor with these options holds, by Ray's names for resources."""
-    names = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
-    amounts = {name: options.get(option) for name, option in names.items()}
-    amounts |= options.get("resources", {})
-    return {name: amount for name, amount in amounts.items() if amount}
+class _Callee:
+    """`chunks.answer_calls` as a plain actor. Each call's result is its reply."""
+
+    def ready(self) -> None:
+        pass
+
+    def run(self, delivery: Delivery, number: int) -> list[Pickled]:
+        self._steps = delivery.install(number)
+        return [Pickled.of(None)]
+
+    def put(self, message: Pickled) -> list[Pickled]:
+        fn, *args = message.open()
+        return [Pickled.of(fn(self._steps, *args))]
 
 
-class Actor:
-    """An instance of `kind` on the cluster. Ray never restarts it: its owner makes a new one."""
+class _Mailbox:
+    """An async actor that is the worker's end of the line. Ray may reorder the calls of `put`."""
 
-    def __init__(self, kind: type, options: Mapping[str, Any], start_timeout: float) -> None:
-        self._kind = kind
-        self._options = options
-        self._start_timeout = start_timeout
+    def __init__(self) -> None:
+        self._received: deque[Any] = deque()
+        self._to_send: list[Pickled] = []
+        self._changed = Signal()
+
+    async def ready(self) -> None:
+        pass
+
+    async def run(self, serve: Callable[..., Any], delivery: Delivery, number: int) -> None:
+        await serve(self, delivery, number)
+
+    async def put(self, message: Pickled) -> None:
+        self._received.append(message.open())
+        self._changed.notify()
+
+    async def get(self) -> list[Pickled]:
+        await self._changed.wait(lambda: self._to_send)
+        await anyio.lowlevel.checkpoint()
+        sent, self._to_send = self._to_send, []
+        return sent
+
+    async def send(self, message: Any) -> None:
+        self._to_send.append(Pickled.of(message))
+        self._changed.notify()
+
+    async def receive(self) -> Any:
+        await self._changed.wait(lambda: self._received)
+        if (message := self._received.popleft()) is None:
+            raise EOFError
+        return message
+
+    def allocate(self, size: int) -> None:
+        return None
+
+
+class _Actor:
+    """The link to a `_Callee`. Ray never restarts an actor: its owner makes a new one.
+
+    `team` has the running actors that can do its work. While there is one, it may wait for ever.
+    """
+
+    kind: type = _Callee
+
+    def __init__(self, executor: "RayExecutor", team: set["_Actor"], *args: Any) -> None:
+        self._executor, self._team, self._args = executor, team, args
         self._handle: Any = None
-        self._placed = threading.Event()
-        self._calls: set[Future[Any]] = set()
-        self._ending: Exception | None = None  # what every call raises from now on
+        self._arrived: deque[Pickled] = deque()
+        self._is_stopped = False
         self._lifetime = threading.Lock()
 
-    @property
-    def is_running(self) -> bool:
-        return self._placed.is_set() and self._ending is None
-
-    def start(self, can_be_spared: Callable[[], bool] = lambda: False) -> None:
-        """Asks for the actor, without waiting for it. May block.
-
-        Its calls fail once it has waited `start_timeout` for a place while it could not be spared.
-        """
+    def start(self) -> None:
         with self._lifetime:
-            if self._ending is not None:
+            if self._is_stopped:
                 return
             connected_ray()
-            self._handle = _remote_class(self._kind).options(**self._options).remote()
-            self.call("__ray_ready__").add_done_callback(lambda _: self._placed.set())
-        start_thread("ray start", lambda: self._watch_start(can_be_spared))
+            self._handle = _remote_class(self.kind).options(**self._executor._options).remote()
+            placed = self._call("ready")
+            self._last_call = self._call("run", *self._args, new_number())
+        self._wait_for_place(placed, self._executor._start_timeout)
+        with self._lifetime:
+            if not self._is_stopped:
+                self._team.add(self)
 
-    def _watch_start(self, can_be_spared: Callable[[], bool]) -> None:
-        asked = needed_since = time.monotonic()
-        warned = False
-        while not self._placed.wait(_LOOK_EVERY_SECONDS):
+    def _wait_for_place(self, placed: Future[None], timeout: float) -> None:
+        needed_since = time.monotonic()
+        warns_at = needed_since + min(_SILENT_SECONDS, timeout / 2)
+        while not (futures.wait([placed], _LOOK_EVERY_SECONDS).done or self._is_stopped):
             now = time.monotonic()
-            if can_be_spared():
+            if self._team:
                 needed_since = now
-            if now - needed_since > self._start_timeout:
-                self.kill(
-                    WorkerError(
-                        f"Ray could not start a worker within {self._start_timeout:g} s: "
-                        f"{self._shortage()}. Ask for fewer workers or resources, add nodes, or "
-                        "raise RayExecutor(start_timeout=...)"
-                    )
+            if now - needed_since > timeout:
+                raise WorkerError(
+                    f"Ray could not start a worker within {timeout:g} s: "
+                    f"{self._executor._shortage()}. Ask for fewer workers or resources, add nodes, "
+                    "or raise RayExecutor(start_timeout=...)"
                 )
-            elif not warned and now - asked > min(_SILENT_SECONDS, self._start_timeout / 2):
-                warned = True
-                try:
-                    warn(f"still waiting for Ray to start a worker: {self._shortage()}")
-                except AiodataWarning as made_fatal:
-                    self.kill(made_fatal)
+            if now > warns_at:
+                warns_at = float("inf")
+                warn(f"still waiting for Ray to start a worker: {self._executor._shortage()}")
 
-    def _shortage(self) -> str:
-        needs = demand(self._options)
-        try:
-            ray = connected_ray()
-            free, total = ray.available_resources(), ray.cluster_resources()
-        except Exception as error:
-            return f"the cluster does not answer ({error})"
-        lines = [
-            f"it needs {amount:g} {name}, and {free.get(name, 0):g} of the cluster's "
-            f"{total.get(name, 0):g} are free"
-            for name, amount in needs.items()
-        ]
-        return "; ".join(lines) or "it needs no resources, so see Ray's own logs"
-
-    def call(self, method: str, *args: Any) -> Future[Any]:
+    def _call(self, method: str, *args: Any) -> Future[Any]:
         call: Future[Any] = Future()
-        if not importlib.import_module("ray").is_initialized():
-            _fail(call, WorkerError("Ray was shut down while the pipeline was open"))
-        elif (handle := self._handle) is not None:
-            answer = getattr(handle, method).remote(*args).future()
-            self._calls.add(call)
-            # No closure over `answer`: that cycle would keep its result until a collection.
-            answer.add_done_callback(functools.partial(self._settle, call))
-        if self._ending is not None:
-            _fail(call, self._ending)
+        if importlib.import_module("ray").is_initialized():
+            call = getattr(self._handle, method).remote(*args).future()
+        else:
+            call.set_exception(WorkerError("Ray was shut down while the pipeline was open"))
         return call
 
-    def _settle(self, call: Future[Any], answer: Future[Any]) -> None:
-        self._calls.discard(call)
-        if (error := answer.exception()) is not None:
-            _fail(call, _translated(error))
-        else:
-            with contextlib.suppress(InvalidStateError):
-                call.set_result(answer.result())
+    def post(self, message: Any) -> None:
+        self._last_call = self._call("put", Pickled.of(message))
 
-    def kill(self, reason: Exception | None = None) -> None:
-        """Frees the actor's resources, or withdraws the request for them. May block."""
-        with self._lifetime:
-            self._ending = self._ending or reason or BrokenExecutor("the Ray actor was released")
-            handle, self._handle = self._handle, None
-            for call in list(self._calls):
-                _fail(call, self._ending)
-            if handle is not None:
-                # After ray.shutdown() the actor is gone already.
-                with contextlib.suppress(WorkerError, ValueError):
-                    connected_ray().kill(handle)
+    async def send(self, message: Any) -> None:
+        self.post(message)
+
+    def _next_replies(self) -> Future[list[Pickled]]:
+        return self._last_call
+
+    async def receive(self) -> Any:
+        if not self._arrived:
+            await settled(replies := self._next_replies())
+            self._arrived += _result(replies)
+        return await opened(self._arrived.popleft())
+
+    def receive_blocking(self, timeout: float) -> Any:
+        return _result(self._next_replies(), timeout)[0].open()
+
+    def stop(self, patience: float = GRACE_SECONDS) -> None:
+        """An idle actor is not kept: it would hold resources that other jobs wait for."""
+        with self._lifetime, contextlib.suppress(WorkerError, ValueError):  # after ray.shutdown()
+            self._is_stopped = True
+            self._team.discard(self)
+            if self._handle is not None:
+                connected_ray().kill(self._handle)
 
 
-def _fail(call: Future[Any], error: BaseException) -> None:
-    with contextlib.suppress(InvalidStateError):
-        call.set_exception(error)
+class _MailboxActor(_Actor):
+    kind = _Mailbox
+
+    def post(self, message: Any) -> None:
+        self._call("put", Pickled.of(message))
+
+    async def send(self, message: Any) -> None:
+        await in_thread(self.post, message)  # it may hold a whole checkpoint
+
+    def _next_replies(self) -> Future[list[Pickled]]:
+        return self._call("get")
+
+    def stop(self, patience: float = GRACE_SECONDS) -> None:
+        try:
+            if self in self._team:
+                self.post(None)  # killing alone would skip the `finally` of the user's generators
+                futures.wait([self._last_call], patience)
+        finally:
+            super().stop()
+
+
+def _result(call: Future[list[Pickled]], timeout: float = 0.0) -> list[Pickled]:
+    if (error := call.exception(timeout)) is not None:
+        raise _translated(error)
+    return call.result()
 
 
 def _translated(error: BaseException) -> BaseException:
@@ -182,6 +230,8 @@ def _lost(error: BaseException) -> BrokenExecutor:
     return lost
 
 
+_teams: weakref.WeakKeyDictionary[Shipment, set[_Actor]] = weakref.WeakKeyDictionary()
+
 # These have an argument of their own, or would let an actor outlive or repeat its work.
 _RESERVED_OPTIONS = frozenset(
     {"num_cpus", "num_gpus", "memory", "resources"}
@@ -211,14 +261,15 @@ class RayExecutor(WorkerSource):
         start_timeout: float = 300.0,
         actor_options: Mapping[str, Any] | None = None,
     ) -> None:
-        require_ray()
+        if importlib.util.find_spec("ray") is None:
+            raise ModuleNotFoundError("running on a cluster needs Ray: pip install ray", name="ray")
         further = _named("actor_options", actor_options)
         if reserved := sorted(_RESERVED_OPTIONS.intersection(further)):
             raise ValueError(
                 f"actor_options must leave {reserved[0]} to RayExecutor, got {further}"
             )
         self._start_timeout = arguments.real("start_timeout", start_timeout)
-        self._options = {
+        self._options: dict[str, Any] = {
             "num_cpus": arguments.real("num_cpus", num_cpus, allow_zero=True),
             "num_gpus": arguments.real("num_gpus", num_gpus, allow_zero=True),
             "memory": arguments.optional_integer("memory", memory, 1),
@@ -230,15 +281,34 @@ class RayExecutor(WorkerSource):
             **further,
         }
 
-    def _actor(self, kind: type) -> Actor:
-        return Actor(kind, self._options, self._start_timeout)
+    def callee(self, steps: Shipment, workers: int) -> Link:
+        return _Actor(self, _teams.setdefault(steps, set()), steps.delivery)
 
-    def lease(self, steps: Shipment | None, workers: int) -> Lease:
-        assert steps is not None
-        return _ActorLease(self._actor(_Caller), steps)
+    def server(self, serve: Callable[..., Any], shipment: Shipment, threads: int) -> Link:
+        return _MailboxActor(self, set(), serve, shipment.delivery)
+
+    def _needs(self) -> dict[str, float]:
+        """What an actor holds, by Ray's names for resources."""
+        names = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+        amounts = {name: self._options[option] for name, option in names.items()}
+        amounts |= self._options["resources"]
+        return {name: amount for name, amount in amounts.items() if amount}
+
+    def _shortage(self) -> str:
+        try:
+            ray = connected_ray()
+            free, total = ray.available_resources(), ray.cluster_resources()
+        except Exception as error:
+            return f"the cluster does not answer ({error})"
+        lines = [
+            f"it needs {amount:g} {name}, and {free.get(name, 0):g} of the cluster's "
+            f"{total.get(name, 0):g} are free"
+            for name, amount in self._needs().items()
+        ]
+        return "; ".join(lines) or "it needs no resources, so see Ray's own logs"
 
     def most_workers(self) -> int:
-        needs = demand(self._options) or {"CPU": 1.0}
+        needs = self._needs() or {"CPU": 1.0}
         nodes = [node["Resources"] for node in connected_ray().nodes() if node["Alive"]]
         fitting = (min(has.get(name, 0) / needs[name] for name in needs) for has in nodes)
         return max(1, sum(int(count + 1e-9) for count in fitting))
@@ -247,10 +317,10 @@ class RayExecutor(WorkerSource):
         return isinstance(other, RayExecutor) and vars(other) == vars(self)
 
     def __hash__(self) -> int:
-        return hash(tuple(demand(self._options).items()))
+        return hash(tuple(self._needs().items()))
 
     def __repr__(self) -> str:
-        needs = demand(self._options)
+        needs = self._needs()
         shown = ", ".join(f"{name}={amount:g}" for name, amount in needs.items())
         return "ray" if needs == {"CPU": 1} else f"ray({shown})"
 
@@ -261,31 +331,3 @@ def _named(argument: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
         raise TypeError(f"{argument} must be a dict with names as its keys, got {value!r}")
     return dict(value)
-
-
-class _Caller:
-    def run(self, fn: Callable[..., Any], *args: Any) -> Any:
-        return fn(*args)
-
-
-# The actors that were given one function serve one stage, and can do each other's work.
-_teams: weakref.WeakKeyDictionary[object, set[Actor]] = weakref.WeakKeyDictionary()
-
-
-class _ActorLease(Lease):
-    def __init__(self, actor: Actor, steps: Shipment) -> None:
-        self._actor, self._steps = actor, steps
-        self._team = team = _teams.setdefault(steps, set())
-        team.add(actor)
-        actor.start(lambda: any(other.is_running for other in list(team)))
-
-    def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
-        return self._actor.call("run", fn, *args)
-
-    def install(self) -> Future[Any]:
-        return self.submit(chunks.install, self._steps, new_number())
-
-    def release(self, *, busy: bool) -> None:
-        # An idle actor is not kept either: it would hold resources that other jobs wait for.
-        self._team.discard(self._actor)
-        self._actor.kill()

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -11,10 +12,11 @@ from contextlib import (
 )
 from typing import Any
 
-from aiodata.engine.calls.pool.chunks import run_in_payloads, steps_in
-from aiodata.engine.calls.pool.payload import Payload
+from aiodata.engine.calls.pool.chunks import run_chunk
+from aiodata.engine.calls.slot import Step
 from aiodata.plan.calls.functions import Function, is_awaitable
 from aiodata.workers.errors import CarriedError
+from aiodata.workers.messages import Payload
 
 LEAVING_SECONDS = 10.0  # how long a resource's exit may take
 
@@ -118,9 +120,14 @@ _entering: dict[bytes, threading.Lock] = {}  # a thread pool's threads share one
 Entry = tuple[bytes | None, CarriedError | None]  # the name of this process's resource, or why not
 
 
-def enter(steps: Payload | None = None) -> Entry:
-    sent = steps_in(steps)[0][0]
-    assert isinstance(sent, WorkerCall)
+def token_of(steps: Sequence[Step]) -> bytes | None:
+    """Names the stage's resource, if it has one."""
+    return call.token if isinstance(call := steps[0][0], WorkerCall) else None
+
+
+def enter(steps: Sequence[Step]) -> Entry:
+    if not isinstance(sent := steps[0][0], WorkerCall):
+        return None, None
     with _entering.setdefault(sent.token, threading.Lock()):
         try:
             if sent.token not in _held:
@@ -130,7 +137,7 @@ def enter(steps: Payload | None = None) -> Entry:
         return _held[sent.token].name, None
 
 
-def leave(token: bytes, linger: float = 0.0) -> Entry:
+def leave(_: object, token: bytes, linger: float = 0.0) -> Entry:
     """`linger` keeps this worker busy, so that a pool gives the next such call to another."""
     _entering.pop(token, None)
     name, failure = None, None
@@ -140,11 +147,11 @@ def leave(token: bytes, linger: float = 0.0) -> Entry:
             held.leave()
         except Exception as error:
             failure = CarriedError(error)
-    threading.Event().wait(linger)
+    time.sleep(linger)
     return name, failure
 
 
-def enter_and_run(token: bytes, steps: Payload, *chunk: Any) -> tuple[Entry, Payload | None]:
+def enter_and_run(load: Callable[[], Sequence[Step]], chunk: Payload) -> tuple[Entry, Payload]:
     """For a user's executor, where any worker may get any chunk."""
-    entry = (_held[token].name, None) if token in _held else enter(steps)
-    return entry, run_in_payloads(steps, *chunk) if entry[1] is None else None
+    entry = enter(steps := load())
+    return entry, Payload(None if entry[1] else run_chunk(steps, *chunk.open()))

@@ -1,50 +1,38 @@
-"""Workers outside the loop: where a map gets them, and what it needs of one."""
+"""Workers outside the loop: where a map or `distribute` gets them, and how it talks to one."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent import futures
-from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from aiodata.engine.tasks.threads import settled
+import anyio
 
-if TYPE_CHECKING:
-    from aiodata.workers.shipment import Shipment
-
-
-class Lease(ABC):
-    """A worker that runs one call at a time. A future raises `BrokenExecutor` if it died."""
-
-    @abstractmethod
-    def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
-        """The call is sure to make progress only while one of the two waits is at work."""
-
-    @abstractmethod
-    def release(self, *, busy: bool) -> None:
-        """Gives the worker back. A `busy` one is dead, or its call is to be stopped. May block."""
-
-    def install(self) -> Future[Any]:
-        """The call that has a dedicated worker load the stage's functions."""
-        raise NotImplementedError
-
-    async def wait(self, call: Future[Any]) -> None:
-        await settled(call)
-
-    def wait_blocking(self, call: Future[Any], seconds: float) -> None:
-        futures.wait([call], seconds)
+from aiodata.engine.tasks.threads import in_thread, start_call
 
 
-class WorkerSource(ABC):
-    # A dedicated worker is one process: it keeps the function, and is replaced when it dies.
-    dedicated = True
-    # Another library does the pickling, so values travel inside a `Payload`.
-    needs_payloads = True
+class Link(Protocol):
+    """The line to a worker that serves one stage: a process on this machine, or a Ray actor."""
 
-    @abstractmethod
-    def lease(self, steps: "Shipment | None", workers: int) -> Lease:
-        """One of a pipeline's up to `workers` workers. A dedicated one has `steps`. May block."""
+    def start(self) -> None:
+        """May block."""
 
+    async def send(self, message: Any) -> None:
+        """It is dropped if the worker has gone."""
+
+    def post(self, message: Any) -> None:
+        """The same for a short message, without waiting."""
+
+    async def receive(self) -> Any:
+        """Raises `BrokenExecutor` if the worker is lost."""
+
+    def receive_blocking(self, timeout: float) -> Any:
+        """For the reply to a call, also after a wait for it was cancelled."""
+
+    def stop(self, patience: float = ...) -> None:
+        """Gives the worker so long to clean up. May block, and may be called at any time."""
+
+
+class WorkerSource:
     def most_workers(self) -> int | None:
         """How many `AUTOTUNE` uses, if they do not run on this machine's cores. May block."""
         return None
@@ -54,26 +42,19 @@ class WorkerSource(ABC):
 class ExecutorSource(WorkerSource):
     """A user's executor. It stays the user's: it is never shut down or replaced."""
 
-    dedicated = False
-
-    executor: Executor
-
-    def lease(self, steps: object, workers: int) -> Lease:
-        return _ExecutorLease(self.executor)
+    executor: futures.Executor
 
     def __str__(self) -> str:
         return type(self.executor).__name__
 
 
-class _ExecutorLease(Lease):
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
-        self._last: Future[Any] | None = None
+async def opened(payload: Any) -> Any:
+    """The value of a `Payload`, or of a `Pickled`."""
+    return await in_thread(payload.open) if payload.is_long else payload.open()
 
-    def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
-        self._last = self._executor.submit(fn, *args)
-        return self._last
 
-    def release(self, *, busy: bool) -> None:
-        if self._last is not None:
-            self._last.cancel()
+async def release_all(releases: Iterable[Callable[[], object]], patience: float) -> None:
+    """Calls each on a thread of its own, which goes on if it takes too long."""
+    if calls := [start_call("release", release) for release in releases]:
+        with anyio.CancelScope(shield=True):
+            await in_thread(futures.wait, calls, patience)
