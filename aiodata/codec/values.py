@@ -25,7 +25,7 @@ def encode(value: Any, *, allow_pickle: bool = False) -> bytes:
     """
     from aiodata.codec.wire import Writer
 
-    return Writer(allow_pickle).write(value)
+    return Writer(value, allow_pickle).whole()
 
 
 def encode_each(values: list[Any], *, allow_pickle: bool = False) -> list[bytes]:
@@ -35,9 +35,9 @@ def encode_each(values: list[Any], *, allow_pickle: bool = False) -> list[bytes]
     >>> decode(joined(encode_each([1, "a", (2, {3})])[::-2]))
     [(2, {3}), 1]
     """
-    from aiodata.codec.wire import Writer
+    from aiodata.codec.wire import write_each
 
-    return Writer(allow_pickle).write_each(values)
+    return write_each(values, allow_pickle)
 
 
 def decode(data: bytes | memoryview, *, allow_pickle: bool = False) -> Any:

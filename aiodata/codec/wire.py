@@ -119,48 +119,43 @@ class _Packed(list[bytes]):
     """Among the values of a list: several that are packed already."""
 
 
+def write_each(values: list[Any], allow_pickle: bool) -> list[bytes]:
+    """Each as one MessagePack value that refers to nothing outside itself."""
+    packer, found = PlainPacker(), []
+    for run, packed in packer.runs(values):
+        # A value's bytes must not depend on its neighbours, which follow from the timing.
+        found += packed or [
+            (packer.packed([each]) or [Writer(each, allow_pickle).piece()])[0] for each in run
+        ]
+    return found
+
+
+def _in_runs(rows: list[Any]) -> Iterator[Any]:
+    for run, packed in PlainPacker().runs(rows):
+        yield from run if packed is None else [_Packed(packed)]
+
+
 class Writer:
     """Encodes one value."""
 
-    def __init__(self, allow_pickle: bool) -> None:
+    def __init__(self, value: Any, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
         self._output = io.BytesIO()
-        self._weight = 0  # Of what has been converted but not yet written.
-
-    def write(self, value: Any) -> bytes:
-        return self._finish(self._begin(value))
-
-    def write_each(self, values: list[Any]) -> list[bytes]:
-        """Each as one MessagePack value that refers to nothing outside itself."""
-        packer, found = PlainPacker(), []
-        for run, packed in packer.runs(values):
-            # A value's bytes must not depend on its neighbours, which follow from the timing.
-            found += packed or [(packer.packed([each]) or self._alone(each))[0] for each in run]
-        return found
-
-    def _alone(self, value: Any) -> list[bytes]:
-        root = self._begin(value)
-        if self._output.tell() == len(_HEADER):
-            return [msgpack.encode(root[0])]
-        return [msgpack.encode(msgpack.Ext(_VALUE, self._finish(root)))]
-
-    def _begin(self, value: Any) -> Any:
-        self._output = io.BytesIO()
         self._output.write(_HEADER)
-        return self._items([value], 0)
+        self._weight = 0  # Of what has been converted but not yet written.
+        self._root = self._items([value], 0)
 
-    def _finish(self, root: Any) -> bytes:
-        self._output.write(_ROOT_LENGTH.pack(self._output.write(msgpack.encode(root))))
+    def whole(self) -> bytes:
+        self._output.write(_ROOT_LENGTH.pack(self._output.write(msgpack.encode(self._root))))
         return self._output.getvalue()
 
-    def _in_runs(self, rows: list[Any]) -> Iterator[Any]:
-        for run, packed in PlainPacker().runs(rows):
-            yield from run if packed is None else [_Packed(packed)]
+    def piece(self) -> bytes:
+        has_blocks = self._output.tell() > len(_HEADER)
+        return msgpack.encode(msgpack.Ext(_VALUE, self.whole()) if has_blocks else self._root[0])
 
     def _items(self, values: Iterable[Any], depth: int) -> Any:
         """A list of packable values, or a reference to the blocks that hold a long one."""
-        outer = self._weight
-        weight = 0
+        outer, weight = self._weight, 0
         items: list[Any] = []
         blocks: list[Any] = []
         for value in values:
@@ -180,8 +175,7 @@ class Writer:
             items.append(value)
             if weight > _BLOCK_WEIGHT:
                 blocks.append(self._block([msgpack.encode(items)]))
-                items = []
-                weight = 0
+                items, weight = [], 0
         self._weight = outer + weight
         return _wrap(_LONG_LIST, [blocks, items]) if blocks else items
 
@@ -218,7 +212,7 @@ class Writer:
         if cls is list:
             has_rows = len(value) >= _FEWEST_ROWS and type(value[0]) in _ROWS
             is_shallow = depth + _PLAIN_DEPTH < MAX_DEPTH
-            return self._items(self._in_runs(value) if has_rows and is_shallow else value, depth)
+            return self._items(_in_runs(value) if has_rows and is_shallow else value, depth)
         if cls is tuple:
             return _wrap(_TUPLE, self._items(value, depth))
         if cls is dict:
@@ -276,12 +270,12 @@ class Reader:
 
     def read(self) -> Any:
         data = self._data
-        start, end = len(_MAGIC) + 1, len(data) - _ROOT_LENGTH.size
+        start, end = len(_HEADER), len(data) - _ROOT_LENGTH.size
         if end < start or data[: len(_MAGIC)] != _MAGIC:
             raise ValueError("the data is not an encoded value")
-        if data[len(_MAGIC)] != _VERSION:
+        if (version := data[len(_MAGIC)]) != _VERSION:
             raise ValueError(
-                f"the value has format version {data[len(_MAGIC)]}, but this aiodata reads "
+                f"the value has format version {version}, but this aiodata reads "
                 f"version {_VERSION}; upgrade aiodata"
             )
         (length,) = _ROOT_LENGTH.unpack_from(data, end)

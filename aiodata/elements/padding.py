@@ -119,10 +119,15 @@ class _Field:
         if not telling and isinstance(self.fill, (str, bytes)):
             return self._pad_lists(values)
         if all(isinstance(array, np.ndarray) for array in telling):
-            return self._pad_arrays(arrays, telling)
-        if all(is_tensor_type(type(array)) for array in telling):
-            return self._pad_tensors(arrays, telling)
-        return self._pad_lists(values)
+            batch = self._blank_array(arrays, telling)
+        elif all(is_tensor_type(type(array)) for array in telling):
+            batch = self._blank_tensor(arrays, telling)
+        else:
+            return self._pad_lists(values)
+        for position, row in enumerate(arrays):
+            if 0 not in row.shape:
+                batch[(position, *map(slice, row.shape), ...)] = row
+        return batch
 
     def _target(self, shapes: list[Shape]) -> Shape:
         """The padded shape. An empty list stands for an empty leaf of any rank."""
@@ -168,18 +173,16 @@ class _Field:
         batch[np.arange(target[0]) < lengths[:, None]] = items
         return batch
 
-    def _pad_arrays(self, arrays: list[Any], telling: list[Any]) -> Any:
+    def _blank_array(self, arrays: list[Any], telling: list[Any]) -> Any:
         if telling:
             dtype = common_dtype(telling, self.path)
         else:
             dtype = np.dtype(np.int64) if self.fill is None else np.asarray(self.fill).dtype
-        shape = (len(arrays), *self._target([array.shape for array in arrays]))
-        batch = self._blank(shape, dtype)
-        if any(hasattr(array, "mask") for array in telling):
-            batch = np.ma.MaskedArray(batch, False)
-        return _copy_rows(batch, arrays)
+        batch = self._blank((len(arrays), *self._target([each.shape for each in arrays])), dtype)
+        is_masked = any(hasattr(array, "mask") for array in telling)
+        return np.ma.MaskedArray(batch, False) if is_masked else batch
 
-    def _pad_tensors(self, tensors: list[Any], telling: list[Any]) -> Any:
+    def _blank_tensor(self, tensors: list[Any], telling: list[Any]) -> Any:
         dtype = common_tensor_dtype(telling, self.path)
         shape = (len(tensors), *self._target([tuple(tensor.shape) for tensor in tensors]))
         fill = 0 if self.fill is None else self.fill
@@ -189,7 +192,7 @@ class _Field:
             raise self._bad_fill(dtype) from None
         if not (dtype.is_floating_point or dtype.is_complex) and cast.item() != fill:
             raise self._bad_fill(dtype)
-        return _copy_rows(telling[0].new_full(shape, cast.item(), dtype=dtype), tensors)
+        return telling[0].new_full(shape, cast.item(), dtype=dtype)
 
     def _pad_lists(self, values: list[Any]) -> list[Any]:
         values = [value.tolist() if isinstance(value, np.ndarray) else value for value in values]
@@ -222,13 +225,6 @@ def _shape_of(value: Any) -> Shape:
 
 def _is_telling(value: Any) -> bool:
     return not isinstance(value, list) or any(map(_is_telling, value))
-
-
-def _copy_rows(batch: Any, rows: list[Any]) -> Any:
-    for position, row in enumerate(rows):
-        if 0 not in row.shape:
-            batch[(position, *map(slice, row.shape), ...)] = row
-    return batch
 
 
 def _pad_nested(value: Any, target: Shape, fill: Any) -> Any:

@@ -37,26 +37,27 @@ class Stats:
             times = map(duration, (row.working, row.starved, row.blocked))
             fill = "" if row.queue_fill is None else f"{row.queue_fill:.0%}"
             rows.append([name, f"{row.elements:,}", *times, fill, ", ".join(remarks(row))])
-        name = ("> " if consumer_limits(self) else "  ") + CONSUMER
-        times = map(duration, (consumer_working(self), self.consumer_waited))
-        rows.append([name, "", *times, "", "", ""])
+        limits, seconds = _consumer(self)
+        name = ("> " if limits else "  ") + CONSUMER
+        rows.append([name, "", *map(duration, seconds.values()), "", "", ""])
 
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join([name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), rest]).rstrip()
             for name, *numbers, rest in rows
         ]
-        summary = f"{delivered(self):,} elements in {self.elapsed:,.2f} s"
-        lines += ["", f"{summary}, {rate(self)} a second."]
+        count, rate = _throughput(self)
+        lines += ["", f"{count} elements in {self.elapsed:,.2f} s, {rate} a second."]
         lines.append(printable(f"Bottleneck: {self.bottleneck}. {self.advice}"))
         lines += [printable(f"Warning: {warning}") for warning in self.warnings]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
+        count, rate = _throughput(self)
         totals = {
-            "elements": f"{delivered(self):,}",
+            "elements": count,
             "elapsed": duration(self.elapsed),
-            "elements a second": rate(self),
+            "elements a second": rate,
             "of the time the consumer waited": f"{_share(self.consumer_waited, self):.0%}",
         }
         tiles = [_box("total", _text("value", it), _text("", name)) for name, it in totals.items()]
@@ -84,22 +85,18 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.{2 if seconds < 9.995 else 1}f} s"
 
 
-def delivered(stats: Stats) -> int:
-    """The last stage's outputs. A few may still wait in its buffer."""
-    return stats.stages[-1].elements if stats.stages else 0
+def _throughput(stats: Stats) -> tuple[str, str]:
+    """The last stage's outputs, of which a few may still wait in its buffer, and their rate."""
+    count = stats.stages[-1].elements if stats.stages else 0
+    rate = count / stats.elapsed if stats.elapsed else 0.0
+    return f"{count:,}", f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
-def rate(stats: Stats) -> str:
-    per_second = delivered(stats) / stats.elapsed if stats.elapsed else 0.0
-    return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
-
-
-def consumer_working(stats: Stats) -> float:
-    return max(stats.elapsed - stats.consumer_waited, 0.0)
-
-
-def consumer_limits(stats: Stats) -> bool:
-    return stats.bottleneck == CONSUMER and not any(row.is_bottleneck for row in stats.stages)
+def _consumer(stats: Stats) -> tuple[bool, dict[str, float]]:
+    """Whether it is the bottleneck, and its times."""
+    limits = stats.bottleneck == CONSUMER and not any(row.is_bottleneck for row in stats.stages)
+    waited = stats.consumer_waited
+    return limits, {"working": max(stats.elapsed - waited, 0.0), "starved": waited}
 
 
 def remarks(row: StageStats) -> list[str]:
@@ -227,12 +224,12 @@ def _joined(inputs: list[str], card: str) -> str:
     return "".join([*inputs, _box("arrow") if inputs else "", card, "\n"])
 
 
-def _heading(name: str, kind: str, arguments: str, origin: str, badge: str = "") -> str:
+def _heading(name: str, kind: str, arguments: str, origin: str, limits: bool = False) -> str:
     shown = [each for each in arguments.split(", ") if f"{kind}({each[3:]})" != name]
     call = ", ".join(shown) if name.startswith(kind) else f"{kind}({', '.join(shown)})"
     line = escape(printable(os.path.basename(origin)))
     place = f'<div class="aio-origin" title="{escape(printable(origin))}">{line}</div>'
-    return _box("heading", _text("name", name), badge, place) + _text("call", call)
+    return _box("heading", _text("name", name), _badge(limits), place) + _text("call", call)
 
 
 def _tags(notes: tuple[str, ...], remarks: list[str]) -> str:
@@ -258,24 +255,20 @@ def _stage_flows(stats: Stats) -> list[str]:
         if row.queue_fill is not None:
             numbers["queue"] = f"{row.queue_fill:.0%}"
         times = {"working": row.working, "starved": row.starved, "blocked": row.blocked}
-        card = _box(
-            "card bottleneck" if row.is_bottleneck else "card",
-            _heading(row.name, row.kind, row.arguments, row.origin, _badge(row.is_bottleneck)),
-            _times(times, numbers, stats),
-            _tags(row.notes, remarks(row)),
-        )
-        flows[index] = _joined(inputs, card)
+        heading = _heading(row.name, row.kind, row.arguments, row.origin, row.is_bottleneck)
+        parts = heading, _times(times, numbers, stats), _tags(row.notes, remarks(row))
+        flows[index] = _joined(inputs, _card(row.is_bottleneck, *parts))
     return list(flows.values())
 
 
 def _consumer_card(stats: Stats) -> str:
-    limits = consumer_limits(stats)
-    times = {"working": consumer_working(stats), "starved": stats.consumer_waited}
-    return _box(
-        "card bottleneck" if limits else "card",
-        _box("heading", _text("name", CONSUMER), _badge(limits), _text("origin", "your loop")),
-        _times(times, {}, stats),
-    )
+    limits, times = _consumer(stats)
+    heading = _box("heading", _text("name", CONSUMER), _badge(limits), _text("origin", "your loop"))
+    return _card(limits, heading, _times(times, {}, stats))
+
+
+def _card(is_bottleneck: bool, *html: str) -> str:
+    return _box("card bottleneck" if is_bottleneck else "card", *html)
 
 
 def _badge(is_bottleneck: bool) -> str:
