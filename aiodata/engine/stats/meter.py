@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from aiodata.codec.values import foreign_type
 from aiodata.elements.sizes import nbytes
-from aiodata.engine.acks.tickets import Ticket
 from aiodata.plan.node import Node
 from aiodata.plan.refills import Refills, keeper_of_inputs
 
@@ -55,8 +54,6 @@ class Meter:
     def sample(self, element: Any, now: float) -> None:
         """Looks at an output now and then: doing so for each would cost more than a cheap map."""
         started = perf_counter()
-        if type(element) is Ticket:
-            element = element.value
         self.element_bytes = max(nbytes(element), self.element_bytes * 15 // 16, 1)
         self.foreign_type = self.foreign_type or foreign_type(element)
         pause = (perf_counter() - started) / _SAMPLING_SHARE
