@@ -1,14 +1,18 @@
 import gzip
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
+import aiodata
 from aiodata.errors import DataLossError
 from aiodata.formats.parquet import writer
 from aiodata.formats.parquet.reader import Parquet
@@ -16,6 +20,7 @@ from aiodata.formats.parquet.writer import ParquetEncoder
 from aiodata.formats.tables import format as table_format
 from aiodata.formats.tables import parquet as parquet_file
 from support.files import flatten, outline, read, read_blocks, read_every_way, write
+from support.web_server import web_server
 
 ROWS = [{"n": i, "text": f"row {i}", "pair": {"a": [i, None]}} for i in range(30)]
 
@@ -211,3 +216,24 @@ def test_a_schema_sets_the_types(tmp_path):
     schema = pa.schema({"a": pa.uint64(), "m": pa.map_(pa.string(), pa.int8())})
     write(tmp_path / "b", ParquetEncoder(schema, None), [{"a": 2**63, "m": {"k": 1}}, {"a": 1}])
     assert read(tmp_path / "b", Parquet()) == [{"a": 2**63, "m": [("k", 1)]}, {"a": 1, "m": None}]
+
+
+def test_a_filter_with_coalesce_prunes_nothing_and_lets_an_earlier_filter_prune(path):
+    data = bytearray(path.read_bytes())
+    data[pq.read_metadata(path).row_group(0).column(0).data_page_offset - 1] ^= 1
+    path.write_bytes(data)
+    n, ds = pc.field("n"), aiodata.read_parquet(path)
+    late = pc.coalesce(n, 0) >= 25
+    assert list(ds.filter(n >= 10).filter(late)) == ROWS[25:]
+    with pytest.raises(DataLossError, match="row group 0"):
+        list(ds.filter(late & (n >= 10)))
+
+
+def test_the_first_remote_file_is_fetched_while_the_footers_are_compared(path):
+    together = threading.Barrier(3, timeout=20)  # Each file's footer, and the first file's rows.
+    with web_server() as server:
+        server.files.update({"/a": path.read_bytes(), "/b": path.read_bytes()})
+        arrivals = itertools.count()
+        server.on_request = lambda _: next(arrivals) < 3 and together.wait()
+        assert list(aiodata.read_parquet([f"{server.url}/a", f"{server.url}/b"])) == ROWS * 2
+    assert not together.broken
