@@ -26,8 +26,7 @@ def open_stream(path: str, storage_options: StorageOptions = None) -> File:
     if not is_url(path):
         return open(path, "rb", buffering=0)
     from aiodata.storage.remote.access import Remote
-    from aiodata.storage.remote.download import Download
-    from aiodata.storage.remote.fetcher import Fetcher
+    from aiodata.storage.remote.download import Download, Fetcher
 
     return Download(path, Remote(storage_options), Fetcher(lambda: _READ_AHEAD_BYTES))
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial, reduce
 from operator import and_
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import sniffio
 from aiofiles.threadpool import wrap
@@ -21,37 +21,25 @@ from aiodata.storage.shard_names import temporary_name
 
 _ABANDONED_SECONDS = 600
 
+_Permissions = tuple[int, int, int]  # mode, user and group
+
 
 class LocalFile:
     """An open file. aiofiles needs asyncio, so on trio the same thread is called directly:
     a call on one of anyio's files cannot be cancelled, and one that hung would block closing."""
 
-    read: Callable[..., Awaitable[bytes]]
-    write: Callable[[bytes], Awaitable[int]]
-
-    def __init__(self) -> None:
-        self._file: IO[bytes] | None = None
+    def __init__(self, file: IO[bytes], thread: DaemonThread) -> None:
+        self._file = file
         self._buffer = memoryview(b"")
-
-    async def open(self, path: str, mode: str, thread: DaemonThread) -> None:
-        file = await thread.call(self._open, path, mode)
+        self.read: Callable[..., Awaitable[bytes]] = partial(thread.call, file.read)
+        self.write: Callable[[bytes], Awaitable[int]] = partial(thread.call, file.write)
         if not is_blocking() and sniffio.current_async_library() == "asyncio":
             aiofile: Any = wrap(file, loop=asyncio.get_running_loop(), executor=thread)
             self.read, self.write = aiofile.read, aiofile.write
-        else:
-            self.read = partial(thread.call, file.read)
-            self.write = partial(thread.call, file.write)
-
-    def _open(self, path: str, mode: str) -> IO[bytes]:
-        self._file = open(path, mode)  # noqa: SIM115
-        if "+" in mode:
-            self._file.seek(0, os.SEEK_END)
-        return self._file
 
     async def read_at(self, offset: int, size: int) -> bytes:
         """Up to `size` bytes; none at the end. Those in the page cache take no trip to the thread,
         which also leaves them in the cache of the core that will use them."""
-        assert self._file is not None
         if sys.platform == "linux" and hasattr(os, "RWF_NOWAIT"):
             if len(self._buffer) != size:
                 self._buffer = memoryview(bytearray(size))
@@ -61,34 +49,27 @@ class LocalFile:
         self._file.seek(offset)
         return await self.read(size)
 
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-
-    def abandon(self) -> None:
-        with suppress(OSError):  # Closing flushes, which fails again on a full disk.
-            self.close()
-
 
 @asynccontextmanager
 async def open_local(path: str, mode: str, thread: DaemonThread) -> AsyncIterator[LocalFile]:
     """The mode "r+b" appends to a file that must exist. After an error, it closes unawaited."""
-    file = LocalFile()
+    opened = ExitStack()
+
+    def open_file() -> IO[bytes]:
+        file = opened.enter_context(open(path, mode))  # noqa: SIM115
+        if "+" in mode:
+            file.seek(0, os.SEEK_END)
+        return file
+
     try:
-        await file.open(path, mode, thread)
-        yield file
-        await thread.call(file.close)
+        yield LocalFile(await thread.call(open_file), thread)
+        await thread.call(opened.close)
     except BaseException as error:
-        thread.soon(file.abandon)
+        with suppress(OSError):  # Closing flushes, which fails again on a full disk.
+            thread.soon(opened.close)
         if isinstance(error, OSError):
             error.filename = error.filename or path
         raise
-
-
-class _Permissions(NamedTuple):
-    mode: int
-    user: int
-    group: int
 
 
 class LocalFolder:
@@ -231,7 +212,7 @@ def _permissions(paths: Sequence[str]) -> _Permissions | None:
     if not found or sys.platform == "win32":
         return None
     mode = reduce(and_, (each.st_mode for each in found), 0o777)
-    return _Permissions(mode, found[0].st_uid, found[0].st_gid)
+    return mode, found[0].st_uid, found[0].st_gid
 
 
 def _create(path: str, permissions: _Permissions | None) -> None:

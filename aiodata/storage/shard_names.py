@@ -1,10 +1,11 @@
-"""The names of the files in a sharded set."""
+"""The names of the files in a sharded set, and of those that are being replaced."""
 
 import os
 import re
 from typing import NamedTuple
 
 from aiodata import arguments
+from aiodata.urls import split_chain
 
 _SHARD_NAME = re.compile(r"(.*)-([0-9]{5,})-of-([0-9]{5,})([^/\\]*)", re.DOTALL)
 
@@ -53,6 +54,13 @@ def parse_shard_name(path: str) -> ShardName | None:
 def temporary_name(name: str) -> str:
     """A hidden name for a file that is to replace `name`."""
     return f".{name}.{os.urandom(6).hex()}.tmp"
+
+
+def set_aside(url: str) -> str:
+    """Where a file waits while it is replaced, on a server that takes two steps for that."""
+    head, path, tail = split_chain(url)
+    folder, slash, name = path.rpartition("/")
+    return f"{head}{folder}{slash}.{name}.aiodata-replaced{tail}"
 
 
 def _width(num_shards: int) -> int:

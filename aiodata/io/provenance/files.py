@@ -106,7 +106,8 @@ def _remote_content(url: str, options: StorageOptions) -> str:
     with closing(open_stream(url, options)) as stream:
         assert isinstance(stream, Download)
         stream.read(1)
-        return f"{sampled} {stream.file.version}"  # such as its ETag
+        assert stream.reader is not None
+        return f"{sampled} {stream.reader.version}"  # such as its ETag
 
 
 class Watch:

@@ -7,18 +7,20 @@ import re
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from aiodata.storage.calls import on_storage_loop, run_blocking
 from aiodata.storage.remote.access import Remote
 from aiodata.storage.remote.retrying import may_pass
-from aiodata.storage.remote.stores.base import Entry, Kind, Store
 from aiodata.urls import StorageOptions, is_http, is_url, split_chain
+
+if TYPE_CHECKING:  # It needs fsspec.
+    from aiodata.storage.remote.stores.base import Store
 
 T = TypeVar("T")
 
 WILDCARD = re.compile(r"[*?\[]")
-_HTTPWILDCARD = re.compile(r"[*\[]")
+_HTTP_WILDCARD = re.compile(r"[*\[]")
 _LISTINGS_AT_ONCE = 32
 
 
@@ -83,10 +85,10 @@ class RemoteFinder:
 
     def __init__(self, url: str, options: StorageOptions) -> None:
         self.can_list = not is_http(url)
-        self._wildcard = WILDCARD if self.can_list else _HTTPWILDCARD
+        self._wildcard = WILDCARD if self.can_list else _HTTP_WILDCARD
         self.options = options
         self._remote = Remote(options)
-        self._kinds: dict[str, Kind | None] = {}
+        self._kinds: dict[str, str | None] = {}
         self._permits = asyncio.Semaphore(_LISTINGS_AT_ONCE)
 
     def exists(self, path: str) -> bool:
@@ -135,59 +137,60 @@ class RemoteFinder:
                 files.append(folder + name + tail)
         return Listing(files, sorted(hidden))
 
-    async def _ask(self, url: str, request: Callable[[Store], Awaitable[T]]) -> T | None:
+    async def _ask(self, url: str, request: Callable[["Store"], Awaitable[T]]) -> T | None:
         async with self._permits:
             with suppress(FileNotFoundError, NotADirectoryError):
-                return await self._remote.ask(url, request)
+                store = await self._remote.store(url)
+                return await store.retrying(url, lambda: request(store))
         return None
 
-    async def _kind(self, url: str) -> Kind | None:
+    async def _kind(self, url: str) -> str | None:
         if url not in self._kinds:
             self._kinds[url] = await self._ask(url, lambda store: store.kind(url))
         return self._kinds[url]
 
-    async def _list(self, url: str, prefix: str = "") -> list[Entry]:
-        return await self._ask(url, lambda store: store.list(url, prefix)) or []
+    async def _names(self, url: str, prefix: str = "") -> list[str]:
+        return await self._ask(url, lambda store: store.names(url, prefix)) or []
 
     async def _files_below(self, folder: str, tail: str, *, hidden_too: bool) -> list[str]:
         """Without `hidden_too`, a hidden folder may stand for its files, as `name/`."""
         url = folder + tail
-        if (await self._remote.connected(url)).lists_flat:
-            return [e.name for e in await self._ask(url, lambda store: store.list_all(url)) or []]
+        if (files := await self._ask(url, lambda store: store.all_files(url))) is not None:
+            return files
 
         async def below(name: str) -> list[str]:
-            if not hidden_too and _is_hidden(name, is_folder=True):
-                return [f"{name}/"]
-            found = await self._files_below(f"{folder}{name}/", tail, hidden_too=hidden_too)
-            return [f"{name}/{each}" for each in found]
+            if not hidden_too and _is_hidden(name[:-1], is_folder=True):
+                return [name]
+            found = await self._files_below(folder + name, tail, hidden_too=hidden_too)
+            return [name + each for each in found]
 
-        entries = await self._list(url)
-        deeper = await _all(below(e.name) for e in entries if e.kind == "folder")
-        return [entry.name for entry in entries if entry.kind == "file"] + deeper
+        names = await self._names(url)
+        deeper = await _all(below(name) for name in names if name.endswith("/"))
+        return [name for name in names if not name.endswith("/")] + deeper
 
     async def _matches(self, folder: str, patterns: list[str], tail: str) -> list[str]:
         pattern, *rest = patterns
         if pattern == "**":
             names = await self._files_below(folder, tail, hidden_too=True)
-            return [folder + name for name in names if self._fits(name.split("/"), patterns)]
+            return [folder + name for name in names if _fits(name.split("/"), patterns)]
         if not self._wildcard.search(pattern):
             if rest:
                 return await self._matches(f"{folder}{pattern}/", rest, tail)
             return [folder + pattern] if await self._kind(folder + pattern + tail) == "file" else []
-        entries = await self._list(folder + tail, self._wildcard.split(pattern)[0])
-        kind = "folder" if rest else "file"
-        names = [e.name for e in entries if e.kind == kind and self._fits([e.name], [pattern])]
+        names = await self._names(folder + tail, self._wildcard.split(pattern)[0])
+        names = [name for name in names if fnmatchcase(name.removesuffix("/"), pattern)]
         if not rest:
-            return [folder + name for name in names]
-        return await _all(self._matches(f"{folder}{name}/", rest, tail) for name in names)
+            return [folder + name for name in names if not name.endswith("/")]
+        return await _all(self._matches(folder + n, rest, tail) for n in names if n.endswith("/"))
 
-    def _fits(self, names: list[str], patterns: list[str]) -> bool:
-        if not names or not patterns:
-            return not names and not patterns
-        pattern, *rest = patterns
-        if pattern == "**":
-            return not rest or any(self._fits(names[i:], rest) for i in range(len(names)))
-        return fnmatchcase(names[0], pattern) and self._fits(names[1:], rest)
+
+def _fits(names: list[str], patterns: list[str]) -> bool:
+    if not names or not patterns:
+        return not names and not patterns
+    pattern, *rest = patterns
+    if pattern == "**":
+        return not rest or any(_fits(names[i:], rest) for i in range(len(names)))
+    return fnmatchcase(names[0], pattern) and _fits(names[1:], rest)
 
 
 Finder = LocalFinder | RemoteFinder

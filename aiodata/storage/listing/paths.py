@@ -10,7 +10,7 @@ from aiodata.engine.tasks.group import in_pipeline
 from aiodata.errors import not_found
 from aiodata.storage.listing.finding import Finder, LocalFinder, finder_for
 from aiodata.storage.listing.tables import current_files
-from aiodata.storage.shard_names import parse_shard_name, sharded_filename
+from aiodata.storage.shard_names import ShardName, parse_shard_name, sharded_filename
 from aiodata.urls import StorageOptions, is_http, is_url, redacted
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -94,18 +94,19 @@ def _in_folder(path: str, finder: Finder, choose: Choose | None) -> list[str] | 
 
 def _no_such_local_file(path: str) -> FileNotFoundError:
     stem, _, _ = os.path.basename(path).partition(".")
-    basenames = dict.fromkeys([path, os.path.join(os.path.dirname(path), stem)])
-    sets = [found for each in basenames for found in _sets_called(each, LocalFinder())]
-    return not_found(
-        path, f"No such file; for the set of shards, read {sets[0]!r}" if sets else "No such file"
-    )
+    for basename in (path, os.path.join(os.path.dirname(path), stem)):
+        if names := _shards_called(basename, LocalFinder()):
+            spec = f"{basename}@{min(name.num_shards for name in names.values())}"
+            return not_found(path, f"No such file; for the set of shards, read {spec!r}")
+    return not_found(path, "No such file")
 
 
-def _sets_called(basename: str, finder: Finder) -> list[str]:
-    names = map(parse_shard_name, finder.glob(f"{basename.replace('[', '[[]')}-*-of-*"))
+def _shards_called(basename: str, finder: Finder) -> dict[str, ShardName]:
+    """Those of every set with this name, whatever its count and suffix, by their file's name."""
+    paths = finder.glob(f"{basename.replace('[', '[[]')}-*-of-*")
+    names = {name: parse_shard_name(name) for name in map(os.path.basename, paths)}
     own = os.path.basename(basename)
-    counts = {name.num_shards for name in names if name and os.path.basename(name.basename) == own}
-    return [f"{basename}@{count}" for count in sorted(counts)]
+    return {name: parts for name, parts in names.items() if parts and parts.basename == own}
 
 
 def _expand(pattern: str, finder: Finder, choose: Choose | None) -> list[str]:
@@ -149,23 +150,18 @@ def _readings(pattern: str, finder: Finder) -> list[str]:
 
 
 def _members(basename: str, num_shards: int, suffix: str, finder: Finder) -> list[str]:
-    if finder.can_list:
-        found = finder.glob(f"{basename.replace('[', '[[]')}-*-of-{num_shards:05d}*")
-        names = {os.path.basename(path) for path in found}
-        suffixes = {
-            name.suffix
-            for name in map(parse_shard_name, names)
-            if name and name[::2] == (os.path.basename(basename), num_shards)
-        }
-        if not suffixes and (others := _sets_called(basename, finder)):
-            problem = f"No set has this number of shards; there is {redacted(others[0])!r}"
-            raise not_found(f"{basename}@{num_shards}{suffix}", problem)
-        if not suffix and suffixes and "" not in suffixes:
-            if len(suffixes) > 1:
-                basename = redacted(basename)
-                choices = " or ".join(f"'{basename}@{num_shards}{s}'" for s in sorted(suffixes))
-                raise ValueError(f"several sets are called {basename}@{num_shards}; pass {choices}")
-            (suffix,) = suffixes
+    names = _shards_called(basename, finder) if finder.can_list else {}
+    suffixes = {name.suffix for name in names.values() if name.num_shards == num_shards}
+    if names and not suffixes:
+        other = f"{basename}@{min(name.num_shards for name in names.values())}"
+        problem = f"No set has this number of shards; there is {redacted(other)!r}"
+        raise not_found(f"{basename}@{num_shards}{suffix}", problem)
+    if not suffix and suffixes and "" not in suffixes:
+        if len(suffixes) > 1:
+            called = f"{redacted(basename)}@{num_shards}"
+            choices = " or ".join(f"'{called}{each}'" for each in sorted(suffixes))
+            raise ValueError(f"several sets are called {called}; pass {choices}")
+        (suffix,) = suffixes
     paths = []
     for shard in range(num_shards):
         path = sharded_filename(basename, shard, num_shards) + suffix

@@ -56,10 +56,8 @@ def current_files(
 
 def _plain(path: str) -> str:
     """With forward slashes, and without the archive that it may be in."""
-    return "".join(split_chain(path)[:2]) if "::" in path and is_url(path) else _slashed(path)
-
-
-def _slashed(path: str) -> str:
+    if "::" in path and is_url(path):
+        return "".join(split_chain(path)[:2])
     return path.replace(os.sep, "/")
 
 
@@ -67,7 +65,7 @@ def _marks_above(paths: list[str], finder: Finder, folder: str | None) -> Iterat
     """For a pattern, or a partition's folder, the table's list is not among what was listed."""
 
     def whole(path: str) -> str:
-        return path.rstrip("/") if is_url(path) else _slashed(os.path.abspath(path))
+        return path.rstrip("/") if is_url(path) else _plain(os.path.abspath(path))
 
     # These tools put a UUID in each name, which spares other files on a server the requests.
     files = (p for p in paths if p.endswith(".parquet") and (not is_url(p) or _UUID.search(p)))

@@ -32,50 +32,42 @@ _SHORTEST_SECRET = 6  # Shorter ones would match by chance.
 def split_options(options: StorageOptions) -> tuple[Retry, dict[str, Any]]:
     """The retry policy in `storage_options`, and the rest, which is fsspec's."""
     rest = dict(options or {})
+    rest.pop("asynchronous", None)  # It would forbid the blocking calls, which run on threads.
     return rest.pop("retry") if isinstance(rest.get("retry"), Retry) else DEFAULT_RETRY, rest
 
 
-class Attempts:
-    """Counts the failures of one request. It runs on the storage loop."""
+async def retrying(url: str, options: StorageOptions, request: Callable[[], Awaitable[T]]) -> T:
+    """Makes a request about `url` until it works, or its fault is found to last."""
+    failures = 0
+    while True:
+        try:
+            return await request()
+        except Exception as error:
+            failure = error
+        await back_off(url, options, failure, failures := failures + 1)
 
-    def __init__(self, url: str, options: StorageOptions) -> None:
-        self._url = url
-        self._options = options
-        self.failures = 0
 
-    async def run(self, action: Callable[[], Awaitable[T]]) -> T:
-        """Awaits `action` until it works, and raises its own error if it does not."""
-        while True:
-            try:
-                return await action()
-            except Exception as error:
-                failure = error
-            await self.failed(failure)
-
-    async def failed(self, error: Exception) -> None:
-        """Waits until the next attempt is due, or raises. Call it outside the `except` block,
-        which would chain an error that holds secrets to the one that is raised."""
-        retry = split_options(self._options)[0]
-        if any(_GAVE_UP in note for note in getattr(error, "__notes__", ())):
-            raise error  # A request within this one has used up its attempts.
-        status, headers = response_of(error)
-        again = applies_to(retry, error) and may_pass(error)
-        wait = delays(retry, error, self.failures + 1)[0] if again else 0.0
-        if retry.wait is None:
-            wait = max(wait, _until_next_window(headers))
-        error, name = without_secrets(error, self._url, self._options), redacted(self._url)
-        self.failures += 1
-        if not again or self.failures > retry.retries:
-            if again:
-                add_note(error, f"{_GAVE_UP} {name} after {self.failures} attempts")
-            elif name not in str(error):
-                add_note(error, f"the URL is {name}")
-            raise error
-        logger.info(
-            "%s: retry %d of %d in %.2f s after %s",
-            *(name, self.failures, retry.retries, wait, status or type(error).__name__),
-        )
-        await sleep(wait)
+async def back_off(url: str, options: StorageOptions, error: Exception, failures: int) -> None:
+    """Waits until the next attempt is due, or raises. Call it outside the `except` block,
+    which would chain an error that holds secrets to the one that is raised."""
+    if any(_GAVE_UP in note for note in getattr(error, "__notes__", ())):
+        raise error  # A request within this one has used up its attempts.
+    retry = split_options(options)[0]
+    status, headers = response_of(error)
+    again = applies_to(retry, error) and may_pass(error)
+    wait = delays(retry, error, failures)[0] if again else 0.0
+    if retry.wait is None:
+        wait = max(wait, _until_next_window(headers))
+    error, name = without_secrets(error, url, options), redacted(url)
+    if not again or failures > retry.retries:
+        if again:
+            add_note(error, f"{_GAVE_UP} {name} after {failures} attempts")
+        elif name not in str(error):
+            add_note(error, f"the URL is {name}")
+        raise error
+    cause = status or type(error).__name__
+    logger.info("%s: retry %d of %d in %.2f s after %s", name, failures, retry.retries, wait, cause)
+    await sleep(wait)
 
 
 def _until_next_window(headers: Mapping[str, str]) -> float:

@@ -198,3 +198,10 @@ async def test_a_swap_is_refused_by_the_server_if_another_came_between(bucket, o
         assert await folder.get(name) == b"ours"
     finally:
         await folder.close()
+
+
+async def test_options_that_were_made_for_fsspecs_async_calls_work(bucket):
+    options = {"storage_options": bucket.direct["storage_options"] | {"asynchronous": True}}
+    rows = [os.urandom(1 << 20) for _ in range(9)]
+    await aiodata.write_tfrecord(Dataset.from_sequence(rows), f"{bucket.url}/t", **options)
+    assert await aiodata.read_tfrecord(f"{bucket.url}/*", **options).to_list() == rows

@@ -12,7 +12,7 @@ import pytest
 import aiodata
 from aiodata import Dataset
 from aiodata.storage.files import folder_of
-from aiodata.storage.remote import lock
+from aiodata.storage.remote import folder as lock
 from support.loops import until
 
 memory = fsspec.filesystem("memory")

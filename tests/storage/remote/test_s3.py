@@ -295,3 +295,14 @@ async def test_through_a_faulty_proxy_each_run_is_exact_or_a_clear_error(s3, por
     print(sorted(outcomes.items()), dict(proxy.counts))
     assert outcomes.total() == 4 * runs
     assert all(outcomes[step, "exact"] for step in ("write", "list", "read", "resume"))
+
+
+async def test_the_users_arguments_go_with_each_request_that_takes_them(bucket):
+    seen = []
+    bucket.proxy.answer = lambda request: seen.append((request.command, request.headers))
+    own = {"requester_pays": True, "s3_additional_kwargs": {"CacheControl": "no-store"}}
+    options = {"storage_options": bucket.proxied["storage_options"] | own}
+    await aiodata.write_lines(Dataset.from_sequence(["one"]), f"{bucket.url}/t", **options)
+    assert await aiodata.read_lines(f"{bucket.url}/t@1", **options).to_list() == ["one"]
+    assert {h["Cache-Control"] for command, h in seen if command == "PUT"} == {"no-store"}
+    assert {h["x-amz-request-payer"] for command, h in seen if command == "GET"} == {"requester"}

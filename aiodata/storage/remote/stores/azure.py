@@ -10,16 +10,12 @@ from typing import Any
 
 from azure.core import MatchConditions
 from azure.core.exceptions import HttpResponseError, ResourceNotFoundError
-from azure.storage.blob import __version__ as client_version
 
 from aiodata.errors import not_found
-from aiodata.storage.remote.stores.base import Entries, Reader, Upload
-from aiodata.storage.remote.stores.generic import ObjectStore, entries_below
+from aiodata.storage.remote.stores.base import ObjectStore, Reader, Upload
 from aiodata.urls import StorageOptions
 
 _TIMEOUTS = ("timeout", "connection_timeout", "read_timeout")
-# An older client, which adlfs may have brought, has no such option.
-_AS_STORED = {"decompress": False} if [*map(int, client_version.split(".")[:2])] >= [12, 28] else {}
 _FIRST_LOOK_SECONDS = 0.1  # at a copy that is pending
 _LONGEST_LOOK_SECONDS = 5.0
 
@@ -42,28 +38,23 @@ class AzureStore(ObjectStore):
         except ResourceNotFoundError as error:
             raise not_found(url) from error
 
-    def reader(self, url: str) -> Reader[Any]:
+    def reader(self, url: str) -> Reader:
         return _BlobReader(url, self)
 
-    async def list_keys(
-        self, bucket: str, base: str, prefix: str, *, flat: bool, most: int | None = None
-    ) -> Entries:
+    async def keys(self, bucket: str, prefix: str, *, flat: bool, most: int | None) -> list[str]:
         container = self.fs.service_client.get_container_client(bucket)
+        walk = container.list_blobs if flat else container.walk_blobs
+        keys = []
 
-        async def listing(**settings: Any) -> Entries:
-            files, folders = [], []
-            walk = container.list_blobs if flat else container.walk_blobs
-            async for each in walk(base + prefix, ["metadata"], results_per_page=most, **settings):
-                if hasattr(each, "size") and not _marks_folder(each):
-                    files.append(each.name)
-                elif not flat:
-                    folders.append(each.name)
+        async def listing(**settings: Any) -> None:
+            async for each in walk(prefix, ["metadata"], results_per_page=most, **settings):
+                is_marker = hasattr(each, "size") and _marks_folder(each)
+                keys.append(each.name.removesuffix("/") + "/" if is_marker else each.name)
                 if most:
                     break
-            return entries_below(base, files, folders)
 
-        entries: Entries = await self.request(f"az://{bucket}", listing)
-        return entries
+        await self.request(f"az://{bucket}", listing)
+        return keys
 
     async def put(self, url: str, data: bytes) -> None:
         await self.request(url, self.blob(url).upload_blob, data, overwrite=True)
@@ -79,13 +70,10 @@ class AzureStore(ObjectStore):
             return False
         return True
 
-    def upload(self, url: str) -> Upload[Any]:
+    def upload(self, url: str) -> Upload:
         return _BlockUpload(url, self)
 
     async def copy_or_move(self, url: str, new: str) -> None:
-        await self.retrying(url, lambda: self._copy(url, new))
-
-    async def _copy(self, url: str, new: str) -> None:
         start = self.blob(new).start_copy_from_url
         try:
             status = (await self.request(url, start, self.blob(url).url))["copy_status"]
@@ -93,7 +81,7 @@ class AzureStore(ObjectStore):
             if getattr(error, "error_code", None) != "PendingCopyOperation":
                 raise
             await self._end_of_copy(new)  # It is a killed writer's, or ours if a reply was lost.
-            return await self._copy(url, new)
+            return await self.copy_or_move(url, new)
         if status != "success" and (copy := await self._end_of_copy(new)).status != "success":
             with suppress(FileNotFoundError):
                 await self.remove(new)  # It is empty.
@@ -122,8 +110,10 @@ def _marks_folder(blob: Any) -> bool:
     return "true" in (marks.get("hdi_isfolder"), marks.get("is_directory"))
 
 
-class _BlockUpload(Upload[AzureStore]):
+class _BlockUpload(Upload):
     """Blocks that are never committed show in no listing, and Azure drops them after a week."""
+
+    store: AzureStore
 
     def __init__(self, url: str, store: AzureStore) -> None:
         super().__init__(url, store)
@@ -134,28 +124,28 @@ class _BlockUpload(Upload[AzureStore]):
         return f"{self._mark}{number:08d}"
 
     async def _request(self, call: Callable[..., Any], *args: Any) -> None:
-        await self.retrying(lambda: self._store.request(self.url, call, *args))
+        await self.store.retrying(self.url, lambda: self.store.request(self.url, call, *args))
 
     async def _send(self, number: int, part: bytes) -> None:
         await self._request(self._blob.stage_block, self._id(number), part)
 
-    async def _complete(self, rest: bytes) -> None:
-        if rest:
-            await self.send(rest)
+    async def _complete(self) -> None:
         blocks = [self._id(number + 1) for number in range(self.parts)]
         await self._request(self._blob.commit_block_list, blocks)
 
 
-class _BlobReader(Reader[AzureStore]):
+class _BlobReader(Reader):
     """Gives the bytes as they are stored, whatever their Content-Encoding."""
 
+    store: AzureStore
+
     async def read(self, start: int, end: int) -> AsyncGenerator[bytes, None]:
-        store = self._store
+        store = self.store
         version = {"version_id": store.fs.split_path(self.url)[2]}
 
         async def download(**settings: Any) -> tuple[Any, bytes]:
             blob = store.blob(self.url)
-            reply = await blob.download_blob(start, end - start, **_AS_STORED, **settings)
+            reply = await blob.download_blob(start, end - start, decompress=False, **settings)
             return reply.properties, await reply.readall()
 
         try:

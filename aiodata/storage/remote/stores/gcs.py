@@ -1,41 +1,39 @@
 """Google Cloud Storage, with gcsfs's login. Its own ranges do not say which version they are of,
 and describing an object makes it list the bucket. So ranges are plain HTTP requests."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import aiohttp
 
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.plan.calls.retry import response_of
-from aiodata.storage.remote.stores.base import Entries, Reader
-from aiodata.storage.remote.stores.generic import ObjectStore, entries_below
-from aiodata.storage.remote.stores.http import HttpReader, HttpStore, http_store
+from aiodata.storage.remote.stores.base import ObjectStore, Reader, Store
+from aiodata.storage.remote.stores.http import HttpReader, http_store
 
 
 class GcsStore(ObjectStore):
     @cached_property
-    def _web(self) -> HttpStore | None:
+    def _web(self) -> Store | None:
         if ".mtls." in self.fs.base:  # Only gcsfs's own session has the client's certificate.
             return None
-        return http_store("https", {"client_kwargs": self.fs.session_kwargs})
+        return http_store("https", {"client_kwargs": self.fs.session_kwargs}, self.options)
 
-    def reader(self, url: str) -> Reader[Any]:
-        return super().reader(url) if self._web is None else _ObjectReader(url, self._web, self)
+    def reader(self, url: str) -> Reader:
+        return super().reader(url) if self._web is None else _ObjectReader(url, self._web, self.fs)
 
-    async def list_keys(
-        self, bucket: str, base: str, prefix: str, *, flat: bool, most: int | None = None
-    ) -> Entries:
-        query = {"prefix": base + prefix, "delimiter": None if flat else "/", "maxResults": most}
-        files: list[str] = []
-        folders: list[str] = []
+    async def _request(self, method: str, address: str, bucket: str, **arguments: Any) -> Any:
+        """One call of the JSON API."""
+        return await in_thread(partial(self.fs.call, method, address, bucket, **arguments))
+
+    async def keys(self, bucket: str, prefix: str, *, flat: bool, most: int | None) -> list[str]:
+        query = {"prefix": prefix, "delimiter": None if flat else "/", "maxResults": most}
+        keys: list[str] = []
         while True:
-            call = self.fs._call("GET", "b/{}/o", bucket, json_out=True, **query)
-            page = await self.on_own_loop(call)
-            files += (each["name"] for each in page.get("items", ()))
-            folders += page.get("prefixes", ())
+            page = await self._request("GET", "b/{}/o", bucket, json_out=True, **query)
+            keys += [each["name"] for each in page.get("items", ())] + page.get("prefixes", [])
             if most or not page.get("nextPageToken"):
-                return entries_below(base, files, folders)
+                return keys
             query["pageToken"] = page["nextPageToken"]
 
     async def put_if(self, url: str, data: bytes, version: str | None) -> bool:
@@ -45,7 +43,7 @@ class GcsStore(ObjectStore):
         address = self.fs.base.removesuffix("storage/v1/") + "upload/storage/v1/b/{}/o"
         query = {"uploadType": "media", "name": key, "ifGenerationMatch": version or "0"}
         try:
-            await self.on_own_loop(self.fs._call("POST", address, bucket, data=data, **query))
+            await self._request("POST", address, bucket, data=data, **query)
         except Exception as error:
             status, _ = response_of(error)
             if isinstance(error, FileExistsError) or status == 412:
@@ -57,15 +55,14 @@ class GcsStore(ObjectStore):
 
 
 class _ObjectReader(HttpReader):
-    def __init__(self, url: str, web: HttpStore, store: GcsStore) -> None:
+    def __init__(self, url: str, web: Store, gcs: Any) -> None:
         super().__init__(url, web)
-        self._gcs = store
+        self._gcs = gcs
 
     async def send(
         self, url: str, headers: dict[str, str], **options: Any
     ) -> aiohttp.ClientResponse:
-        fs = self._gcs.fs
-        address = fs.url(url)
+        fs, address = self._gcs, self._gcs.url(url)
         if payer := fs.requester_pays:
             address += f"&userProject={payer if isinstance(payer, str) else fs.project}"
         # Without this, GCS decompresses an object that is stored so, and ignores the range.

@@ -3,9 +3,9 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 import aiohttp
@@ -16,8 +16,8 @@ from yarl import URL
 from aiodata.errors import not_found
 from aiodata.formats.base.compression import codec_of_name
 from aiodata.storage.calls import storage_loop
-from aiodata.storage.remote.stores.base import Entries, Entry, Kind, Reader, Store
-from aiodata.urls import redacted
+from aiodata.storage.remote.stores.base import Reader, Store
+from aiodata.urls import StorageOptions, redacted
 
 _STALL_SECONDS = 60
 _ADDRESS = re.compile(r"([^/]*//[^/?#]*)([^#]*)")
@@ -27,12 +27,12 @@ _GZIP_START = b"\x1f\x8b"
 _BUFFER_BYTES = 256 << 10
 
 
-def http_store(protocol: str, options: dict[str, Any]) -> "HttpStore | None":
-    """None if the options have a connector, which is tied to another loop."""
-    if "connector" in options.get("client_kwargs", {}):
+def http_store(protocol: str, settings: dict[str, Any], options: StorageOptions) -> Store | None:
+    """`settings` are fsspec's. None if they have a connector, which is tied to another loop."""
+    if "connector" in settings.get("client_kwargs", {}):
         return None
-    options = {"get_client": _new_session, **options, "loop": storage_loop()}
-    return HttpStore(fsspec.filesystem(protocol, **options))
+    settings = {"get_client": _new_session, **settings, "loop": storage_loop()}
+    return _HttpStore(fsspec.filesystem(protocol, **settings), options)
 
 
 async def _new_session(**options: Any) -> aiohttp.ClientSession:
@@ -68,21 +68,18 @@ def _public(error: aiohttp.ClientResponseError, url: str) -> aiohttp.ClientRespo
     return type(error)(request, (), status=error.status, message=error.message, headers=kept)
 
 
-class HttpStore(Store):
-    def reader(self, url: str) -> Reader[Any]:
+class _HttpStore(Store):
+    def reader(self, url: str) -> Reader:
         return HttpReader(url, self)
 
-    async def kind(self, url: str) -> Kind:
+    async def kind(self, url: str) -> Literal["file"]:
         # Not HEAD, for which a signature made for GET does not hold.
-        reader = self.reader(url)
-        try:
+        with closing(self.reader(url)) as reader:
             async with aclosing(reader.read(0, 1)) as chunks:
                 await anext(chunks, None)
-        finally:
-            reader.close()
         return "file"
 
-    async def list(self, folder: str, prefix: str = "") -> Entries:
+    async def names(self, folder: str, prefix: str = "") -> list[str]:
         """The links of an index page."""
         base = folder.rstrip("/") + "/"
         try:
@@ -90,17 +87,13 @@ class HttpStore(Store):
         except aiohttp.ClientResponseError as error:
             raise _public(error, folder) from None
         names = [link[len(base) :] for link in links if link.startswith(base)]
-        return [
-            Entry(name.rstrip("/"), "folder" if name.endswith("/") else "file")
-            for name in names
-            if name and "/" not in name[:-1] and not name.startswith(("?", "#"))
-        ]
+        return [name for name in names if name[:1] not in ("", "?", "#") and "/" not in name[:-1]]
 
 
-class HttpReader(Reader[HttpStore]):
+class HttpReader(Reader):
     """Undoes a Content-Encoding, unless that only says what a name such as "a.gz" says too."""
 
-    def __init__(self, url: str, store: HttpStore) -> None:
+    def __init__(self, url: str, store: Store) -> None:
         super().__init__(url, store)
         # A server without ranges sends the whole file, so its reply is kept for the next range.
         self._whole: aiohttp.ClientResponse | None = None
@@ -168,9 +161,9 @@ class HttpReader(Reader[HttpStore]):
     async def send(
         self, url: str, headers: dict[str, str], **options: Any
     ) -> aiohttp.ClientResponse:
-        given = self._store.fs.kwargs
+        given = self.store.fs.kwargs
         headers = {**given.get("headers", {}), **headers}
-        session: aiohttp.ClientSession = await self._store.fs.set_session()
+        session: aiohttp.ClientSession = await self.store.fs.set_session()
         return await session.get(_as_given(url), **{**given, **options, "headers": headers})
 
     async def _get(self, headers: dict[str, str], *, decoded: bool) -> aiohttp.ClientResponse:

@@ -5,7 +5,7 @@ are fetched from there. They go through its HTTP client, and cost no call of its
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,8 +14,8 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import not_found
-from aiodata.storage.remote.stores.base import Entries, Entry, Reader
-from aiodata.storage.remote.stores.generic import BlockingStore
+from aiodata.storage.remote.stores.base import Reader
+from aiodata.storage.remote.stores.blocking import BlockingStore
 
 _STALL_SECONDS = 60
 _EXPIRED = (400, 401, 403, 404, 410)  # the answers to an address whose signature is too old
@@ -23,18 +23,17 @@ _EXPIRED = (400, 401, 403, 404, 410)  # the answers to an address whose signatur
 
 class HubStore(BlockingStore):
     scales = True
-    lists_flat = True
     puts_atomically = True
 
-    def reader(self, url: str) -> Reader[Any]:
+    def reader(self, url: str) -> Reader:
         return _HubReader(url, self)
 
-    async def list_all(self, folder: str) -> Entries:
-        found: Iterable[str] = await self.fresh("find", folder)
+    async def all_files(self, folder: str) -> list[str]:
+        found = await self.call("find", folder)
         # By depth, since the Hub may spell the folder's revision in another way than it was given.
         depth = (await self._path_of(folder)).strip("/").count("/") + 1
         parts = (path.lstrip("/").split("/", depth) for path in found if not path.endswith("/"))
-        return [Entry(each[depth], "file") for each in parts if len(each) > depth]
+        return [each[depth] for each in parts if len(each) > depth]
 
     async def check_bucket(self, url: str) -> None:
         await self.address(url)
@@ -50,7 +49,9 @@ class HubStore(BlockingStore):
         )
 
 
-class _HubReader(Reader[HubStore]):
+class _HubReader(Reader):
+    store: HubStore
+
     def __init__(self, url: str, store: HubStore) -> None:
         super().__init__(url, store)
         self._address = ""  # on the Hub
@@ -73,7 +74,7 @@ class _HubReader(Reader[HubStore]):
             yield data
 
     async def _get(self, headers: dict[str, str]) -> Any:
-        self._address = self._address or await self._store.address(self.url)
+        self._address = self._address or await self.store.address(self.url)
         if self._is_redirected:
             target = await self._resolve()
             reply = await in_thread(self._send, "GET", target, headers)
@@ -95,7 +96,7 @@ class _HubReader(Reader[HubStore]):
 
     def _send(self, method: str, address: str, headers: dict[str, str]) -> Any:
         is_hub = urlsplit(address).netloc == urlsplit(self._address).netloc
-        login = build_hf_headers(token=self._store.fs.token if is_hub else False)
+        login = build_hf_headers(token=self.store.fs.token if is_hub else False)
         headers = {**login, **headers, "Accept-Encoding": "identity"}
         return get_session().request(method, address, headers=headers, timeout=_STALL_SECONDS)
 

@@ -2,15 +2,16 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
+
+from s3fs.errors import translate_boto_error
 
 from aiodata.plan.calls.retry import response_of
 from aiodata.storage.calls import storage_loop
 from aiodata.storage.remote.retrying import may_pass
-from aiodata.storage.remote.stores.base import Entries, Reader, Upload
-from aiodata.storage.remote.stores.generic import ObjectStore, entries_below
+from aiodata.storage.remote.stores.base import ObjectStore, Reader, Upload
 from aiodata.urls import StorageOptions
 
 # botocore keeps 10 connections, and would multiply our attempts by its own.
@@ -20,11 +21,6 @@ _COPIES_AT_ONCE = 8
 _MOST_PARTS = 10_000
 
 
-def _listable(bucket: str, prefix: str) -> str:
-    """S3 Express, whose buckets and access points end like this, lists only whole folders."""
-    return prefix[: prefix.rfind("/") + 1] if bucket.endswith(("--x-s3", "--xa-s3")) else prefix
-
-
 class S3Store(ObjectStore):
     def __init__(self, fs: Any, options: StorageOptions) -> None:
         own = {"config_kwargs": {**_CLIENT_DEFAULTS, **fs.config_kwargs}, "loop": storage_loop()}
@@ -32,29 +28,49 @@ class S3Store(ObjectStore):
         fs.retries = 1
         super().__init__(fs, options)
 
+    @asynccontextmanager
+    async def _client(self, bucket: str) -> AsyncIterator[Any]:
+        await self.fs.set_session()
+        try:
+            yield await self.fs.get_s3(bucket)
+        except Exception as error:
+            raise translate_boto_error(error)  # noqa: B904  (It sets the cause.)
+
+    def _arguments(self, client: Any, method: str, **own: Any) -> dict[str, Any]:
+        """With those of the user's that the method takes, such as a key for encryption."""
+        model = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
+        given = {**self.fs.s3_additional_kwargs, **self.fs.req_kw, **own}
+        return {k: v for k, v in given.items() if k in model.input_shape.members and v is not None}
+
     async def request(self, method: str, url: str, **arguments: Any) -> Any:
         """One call of the S3 API on the object at `url`."""
         bucket, key, version = self.fs.split_path(url)
-        named = {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {})}
-        return await self.fs._call_s3(method, **self.fs.req_kw, **named, **arguments)
+        arguments |= {"Bucket": bucket, "Key": key, "VersionId": version or None}
+        async with self._client(bucket) as client:
+            return await getattr(client, method)(**self._arguments(client, method, **arguments))
 
-    def reader(self, url: str) -> Reader[Any]:
+    async def _pages(
+        self, method: str, bucket: str, prefix: str, **arguments: Any
+    ) -> AsyncIterator[Any]:
+        if bucket.endswith(("--x-s3", "--xa-s3")):  # S3 Express lists only whole folders.
+            prefix = prefix[: prefix.rfind("/") + 1]
+        async with self._client(bucket) as client:
+            arguments = self._arguments(client, method, Bucket=bucket, Prefix=prefix, **arguments)
+            async for page in client.get_paginator(method).paginate(**arguments):
+                yield page
+                if "MaxKeys" in arguments:
+                    return
+
+    def reader(self, url: str) -> Reader:
         return _S3Reader(url, self)
 
-    async def list_keys(
-        self, bucket: str, base: str, prefix: str, *, flat: bool, most: int | None = None
-    ) -> Entries:
-        arguments = {**self.fs.req_kw, "Bucket": bucket, "Prefix": _listable(bucket, base + prefix)}
-        arguments |= ({} if flat else {"Delimiter": "/"}) | ({"MaxKeys": most} if most else {})
-        files: list[str] = []
-        folders: list[str] = []
-        while True:
-            page = await self.fs._call_s3("list_objects_v2", **arguments)
-            files += (each["Key"] for each in page.get("Contents", ()))
-            folders += (each["Prefix"] for each in page.get("CommonPrefixes", ()))
-            if most or not page.get("IsTruncated"):
-                return entries_below(base, files, folders)
-            arguments["ContinuationToken"] = page["NextContinuationToken"]
+    async def keys(self, bucket: str, prefix: str, *, flat: bool, most: int | None) -> list[str]:
+        query = {"Delimiter": None if flat else "/", "MaxKeys": most}
+        keys: list[str] = []
+        async for page in self._pages("list_objects_v2", bucket, prefix, **query):
+            keys += (each["Key"] for each in page.get("Contents", ()))
+            keys += (each["Prefix"] for each in page.get("CommonPrefixes", ()))
+        return keys
 
     async def put(self, url: str, data: bytes) -> None:
         await self.request("put_object", url, Body=data)
@@ -74,15 +90,15 @@ class S3Store(ObjectStore):
             raise
         return True
 
-    def upload(self, url: str) -> Upload[Any]:
+    def upload(self, url: str) -> Upload:
         return _MultipartUpload(url, self)
 
     async def copy_or_move(self, url: str, new: str) -> None:
         bucket, key, _ = self.fs.split_path(url)
         source = {"Bucket": bucket, "Key": key}
-        size = (await self.retrying(url, lambda: self.request("head_object", url)))["ContentLength"]
+        size = (await self.request("head_object", url))["ContentLength"]
         if size <= COPY_PART_BYTES:
-            await self.retrying(url, lambda: self.request("copy_object", new, CopySource=source))
+            await self.request("copy_object", new, CopySource=source)
             return
         try:
             await _MultipartUpload(new, self).copy(source, size)
@@ -102,26 +118,21 @@ class S3Store(ObjectStore):
                 with suppress(FileNotFoundError, PermissionError):
                     await self.request("abort_multipart_upload", url, UploadId=upload)
 
-    async def _uploads(self, prefix: str) -> Sequence[tuple[str, str]]:
+    async def _uploads(self, prefix: str) -> list[tuple[str, str]]:
         bucket, key, _ = self.fs.split_path(prefix)
-        arguments = {**self.fs.req_kw, "Bucket": bucket, "Prefix": _listable(bucket, key)}
         found: list[tuple[str, str]] = []
-        while True:
-            try:
-                page = await self.fs._call_s3("list_multipart_uploads", **arguments)
-            except OSError as error:  # Not every writer may ask, and not every server can tell.
-                if may_pass(error):
-                    raise
-                return found
-            found += [(each["Key"], each["UploadId"]) for each in page.get("Uploads", ())]
-            if not page.get("IsTruncated"):
-                return found
-            arguments["KeyMarker"] = page.get("NextKeyMarker", "")
-            if marker := page.get("NextUploadIdMarker"):  # S3 Express has none.
-                arguments["UploadIdMarker"] = marker
+        try:
+            async for page in self._pages("list_multipart_uploads", bucket, key):
+                found += ((each["Key"], each["UploadId"]) for each in page.get("Uploads", ()))
+        except OSError as error:  # Not every writer may ask, and not every server can tell.
+            if may_pass(error):
+                raise
+        return found
 
 
-class _MultipartUpload(Upload[S3Store]):
+class _MultipartUpload(Upload):
+    store: S3Store
+
     def __init__(self, url: str, store: S3Store) -> None:
         super().__init__(url, store)
         self._id = ""
@@ -131,12 +142,13 @@ class _MultipartUpload(Upload[S3Store]):
 
     @property
     def part_bytes(self) -> int:
-        fs = self._store.fs  # R2 wants parts of one size.
+        fs = self.store.fs  # R2 wants parts of one size.
         is_fixed = fs.storage_options.get("fixed_upload_size")
         return int(fs.default_block_size) if is_fixed else super().part_bytes
 
     async def _request(self, method: str, **arguments: Any) -> Any:
-        return await self.retrying(lambda: self._store.request(method, self.url, **arguments))
+        store, url = self.store, self.url
+        return await store.retrying(url, lambda: store.request(method, url, **arguments))
 
     async def _send(self, number: int, part: bytes) -> None:
         await self._add_part("upload_part", number, Body=part)
@@ -161,14 +173,14 @@ class _MultipartUpload(Upload[S3Store]):
         except ExceptionGroup as errors:
             failure = errors.exceptions[0]
         else:
-            return await self._complete(b"")
+            return await self._complete()
         raise failure
 
     async def _add_part(self, method: str, number: int, **content: Any) -> None:
         async with self._creating:
             if not self._id:
                 mark = {"aiodata-upload": self._mark}
-                given = self._store.fs.s3_additional_kwargs.get("Metadata", {})
+                given = self.store.fs.s3_additional_kwargs.get("Metadata", {})
                 reply = await self._request("create_multipart_upload", Metadata={**given, **mark})
                 self._id = reply["UploadId"]
         reply = await self._request(method, UploadId=self._id, PartNumber=number, **content)
@@ -176,9 +188,7 @@ class _MultipartUpload(Upload[S3Store]):
         kept = {name: reply[name] for name in ("ETag", "ChecksumSHA256") if name in reply}
         self._sent[number] = {"PartNumber": number, **kept}
 
-    async def _complete(self, rest: bytes) -> None:
-        if rest:
-            await self.send(rest)
+    async def _complete(self) -> None:
         parts = {"Parts": [self._sent[number + 1] for number in range(self.parts)]}
         try:
             await self._request(
@@ -190,15 +200,17 @@ class _MultipartUpload(Upload[S3Store]):
                 raise
 
 
-class _S3Reader(Reader[S3Store]):
+class _S3Reader(Reader):
+    store: S3Store
+
     async def read(self, start: int, end: int) -> AsyncGenerator[bytes, None]:
         asked = f"bytes={start}-{end - 1}"
         try:
-            reply = await self._store.request("get_object", self.url, Range=asked)
+            reply = await self.store.request("get_object", self.url, Range=asked)
         except OSError as error:
             if "InvalidRange" not in str(error.__cause__) and "(416)" not in str(error.__cause__):
                 raise
-            details = await self._store.request("head_object", self.url)  # It ends before `start`.
+            details = await self.store.request("head_object", self.url)  # It ends before `start`.
             self.saw(details["ContentLength"], details.get("ETag"))
             return
         body = reply["Body"]
