@@ -9,16 +9,17 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, MutableSet
+from dataclasses import dataclass
 from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 Plan = list[tuple[str, bytes]]
 
-SNAPSHOT_NAME = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{8})?\.aiodata")
-
+_SNAPSHOT_NAME = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{8})?\.aiodata")
 _CONTAINERS = (MutableSequence, MutableMapping, MutableSet, np.ndarray)
 _ENTRY_POINTS = ("__call__", "__getitem__", "__iter__", "__aiter__")
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")
@@ -30,35 +31,63 @@ _MUTATORS = {
     *("__delitem__", "__setitem__"),
 }
 
+# By recipe, as at its first pass: a function may go on to change the objects that it uses.
+_stages: WeakKeyDictionary[Any, list[Plan]] = WeakKeyDictionary()
 
-def file_entry(path: str, identity: Callable[[], str]) -> tuple[str, bytes]:
-    is_local = "://" not in path
-    if is_local and os.path.isdir(path):
-        text = f"folder {os.stat(path).st_mtime_ns}"
-    else:
-        text = identity()
+
+@dataclass
+class Version1:
+    """What the releases would have stored for a pipeline. Only a file of theirs needs it."""
+
+    recipe: Any  # the pipeline's `Recipe`
+    digester: type  # the present one
+    identity: Callable[[str, Any], str]  # of a file, by its path and storage options
+    ignores_failures: bool
+
+    def snapshot_stems(self, names: list[str]) -> list[str]:
+        """Those that the pipeline's snapshot may have, in a folder with these names."""
+        plans = self._plans if any(map(_SNAPSHOT_NAME.fullmatch, names)) else []
+        return [hashlib.blake2b(repr(plan).encode(), digest_size=16).hexdigest() for plan in plans]
+
+    def upgraded(self, stored: Any) -> dict[str, Any]:
+        """A file's `plan` as a record of version 2.
+
+        One that ignored failures never matches: it does not say whether they were passing.
+        """
+        if isinstance(stored, dict):
+            return stored
+        stored = stored or []
+        unordered = ("deterministic=False", b"") in stored
+        matches = stored[: len(stored) - unordered] in self._plans
+        doubt = None if matches else "its stages, functions or files have changed"
+        made_from = {"stages": self.recipe.stages, "inputs": [], "opened": [], "doubt": doubt}
+        return {**made_from, "unordered": unordered, "failures": None}
+
+    @functools.cached_property
+    def _plans(self) -> list[Plan]:
+        recipe = self.recipe
+        rest = [("a later ignore_errors", b"")] * self.ignores_failures
+        for path, options in recipe.inputs.items():
+            rest.append((f"the file {path}", self._content(path, options).encode()))
+        if recipe not in _stages:
+            _stages[recipe] = [
+                recipe.digests(make(recipe.stand_in, without_code=recipe.version is not None))
+                for make in _digesters(self.digester)
+            ]
+        return [stages + rest for stages in _stages[recipe]]
+
+    def _content(self, path: str, options: Any) -> str:
+        is_local = "://" not in path
+        if is_local and os.path.isdir(path):
+            return f"folder {os.stat(path).st_mtime_ns}"
+        text = self.identity(path, options)
         if is_local and (status := os.stat(path)).st_size > 1 << 20:
             text += f" {status.st_mtime_ns}"
-    return f"the file {path}", text.encode()
-
-
-def snapshot_stem(plan: Plan) -> str:
-    return hashlib.blake2b(repr(plan).encode(), digest_size=16).hexdigest()
-
-
-def from_version_1(stored: Plan, expected: list[Plan]) -> dict[str, Any] | None:
-    """The conditions under which the file was filled, if it is of one of these plans.
-
-    One that ignored failures is not: it does not say whether they were passing.
-    """
-    unordered = ("deterministic=False", b"") in stored
-    if stored[: len(stored) - unordered] not in expected:
-        return None
-    return {"unordered": unordered, "failures": None}
+        return text
 
 
 @functools.cache
-def digesters(present: Any) -> tuple[Any, Any]:
+def _digesters(present: Any) -> tuple[Any, Any]:
     """The digesters of the second and of the first release, as subclasses of the present one."""
 
     class Second(present):  # type: ignore[misc]

@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
+
+from aiodata.urls import redacted, without_signature
 
 Digest = Callable[[Sequence[str | None]], bytes]
 
@@ -27,7 +30,24 @@ def upgraded(version: int, state: dict[str, Any], digest: Digest) -> dict[str, A
                 state["pipeline"][key] = f"{found['stages']})"
                 if found["ranks"]:
                     state |= {"workers": int(found["ranks"]), "index": int(found["rank"])}
-    return state
+    return {**state, "version": version}
+
+
+def upgrade_long_lists(
+    states: list[dict[str, Any]],
+    lists: Mapping[int, Sequence[str]],
+    digest_of_names: Callable[[list[str]], bytes],
+) -> None:
+    """Version 2 digested URLs with the values of their queries, which only the pipeline has."""
+
+    @cache
+    def digest(key: int, form: Callable[[str], str]) -> bytes:
+        return digest_of_names(list(map(form, lists[key])))
+
+    for state in states:
+        for key, (length, folder, names, *rest) in state["files"].items():
+            if state["version"] == 2 and lists.get(key) and names == digest(key, without_signature):
+                state["files"][key] = (length, folder, digest(key, redacted), *rest)
 
 
 def _file_record(files: Sequence[tuple[str, str, str | None]], digest: Digest) -> tuple[Any, ...]:

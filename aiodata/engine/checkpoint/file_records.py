@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from aiodata.errors import CheckpointError
-from aiodata.urls import for_each_file, redacted, without_signature
+from aiodata.urls import for_each_file, redacted
 
 _MOST_NAMES = 64  # a longer list is recorded by a digest, and a worker checks only its share
 _MOST_GROUPS = 128
@@ -66,13 +66,7 @@ class ListedFiles:
 
     @cached_property
     def _names(self) -> bytes:
-        return digest([path[len(self._folder) :] for path in self._paths])
-
-    def _released_names(self) -> bytes:
-        """The releases digested URLs with the values of their queries."""
-        paths = list(map(without_signature, self._given))
-        start = len(_common_folder(paths))
-        return digest([path[start:] for path in paths])
+        return digest_of_names(self._paths)
 
     @cached_property
     def record(self) -> FileRecord:
@@ -96,7 +90,7 @@ class ListedFiles:
                 f"the checkpoint was taken on {saved.length} files, and there are {len(new)} now"
                 + (f": {_changes(old, new)}" if old else f" in {self._folder or '.'}")
             )
-        if old is None and saved.names != self._names and saved.names != self._released_names():
+        if old is None and saved.names != self._names:
             raise CheckpointError(
                 f"the {len(new)} files in {self._folder or '.'} have other names, or another "
                 "order, than when the checkpoint was taken"
@@ -116,9 +110,8 @@ class ListedFiles:
         self._look_at(list(wanted), wanted)
         for group, (content, _) in wanted.items():
             if self._known[group][0] != content:
-                raise CheckpointError(
-                    f"{self._changed(group, saved)} since the checkpoint was taken"
-                )
+                change = self._changed(group, saved)
+                raise CheckpointError(f"{change} since the checkpoint was taken")
 
     def _changed(self, group: range, saved: FileRecord) -> str:
         first, last = self._paths[group[0]], self._paths[group[-1]]
@@ -155,6 +148,12 @@ def _common_folder(paths: Sequence[str]) -> str:
     while not last.startswith(folder := first[: first.rfind("/") + 1]):
         first = folder[:-1]
     return folder
+
+
+def digest_of_names(paths: list[str]) -> bytes:
+    """It stays the same when the files move together."""
+    start = len(_common_folder(paths))
+    return digest([path[start:] for path in paths])
 
 
 def digest(texts: Sequence[str | None]) -> bytes:

@@ -2,24 +2,29 @@
 
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from aiodata.engine.checkpoint.file_records import Identify
+from aiodata.engine.checkpoint.file_records import Identify, digest_of_names
 from aiodata.engine.checkpoint.manifest import Manifest, listed_urls
-from aiodata.engine.checkpoint.mixes import carry_over_weights
 from aiodata.engine.checkpoint.stored import read_checkpoint
 from aiodata.engine.core.resharding import NEEDS_VIRTUAL_SHARDS, Passes, reshard_epochs
 from aiodata.engine.stages.shuffle import Shuffle
 from aiodata.engine.stages.signing import with_moved_paths
 from aiodata.errors import CheckpointError, ShardingError
-from aiodata.plan.node import Node, State, Trait
-from aiodata.plan.nodes.shard import Shard
+from aiodata.migrations.checkpoints import upgrade_long_lists
+from aiodata.plan.node import INFINITE, Node, State, Trait
+from aiodata.plan.nodes.mix import Mix
+from aiodata.plan.nodes.passing import Repeat
+from aiodata.plan.nodes.shard import Shard, VirtualShards
 from aiodata.plan.numbering import numbered
 from aiodata.plan.placing import Placed, place
 from aiodata.plan.tree import find, refuse_unresumable, rewrite, walk
 
 _QUICK_TO_DECODE_BYTES = 1 << 20
+
+_THE_END = 2**62  # of a mixture
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,8 @@ class Resumption:
         first = self._manifest(states[0]["placements"][states[0]["epoch"]])
         placed = first.placed
         refuse_unresumable(placed.nodes)
+        lists = {key: node.files()[0] for key, node in placed.nodes.items()}
+        upgrade_long_lists(states, lists, digest_of_names)
         known_moves: dict[Any, dict[str, str]] = {}
         for state in states:
             self._manifest(state["placements"][state["epoch"]]).check_pipeline(state)
@@ -102,7 +109,7 @@ class Resumption:
         own = next((s for s in states if (s["workers"], s["index"]) == placed.worker), None)
         if own is None or len(states) > 1:
             _check_complete(states, placed)
-        carry_over_weights(placed.plan, states)
+        _carry_over_weights(placed.plan, states)
         self.begun = self._dealt_anew(*placed.worker) if own is None else self._continued(own)
         self.entropy: dict[Any, int] = {} if own is None else own["entropy"]
         self.epoch = min(self.begun.passes)
@@ -118,9 +125,6 @@ class Resumption:
             message = f"cannot shard as the checkpoint's pipeline did: {error}"
             raise CheckpointError(message) from error
         return self._manifests[-1]
-
-    def _placed(self, placement: State) -> Placed:
-        return self._manifest(placement).placed
 
     def _placements(self, first: int) -> dict[int, State]:
         """For each epoch that some worker has begun. One that is ahead has passed those between."""
@@ -141,11 +145,10 @@ class Resumption:
                 "the old workers had placed their shards in different ways, so their states "
                 "cannot be dealt out. Resume on the old number of workers"
             )
+        placed = {epoch: self._manifest(each).placed for epoch, each in placements.items()}
         old = [(state["epoch"], state["epochs"]) for state in states]
-        passes = reshard_epochs(
-            lambda epoch: self._placed(placements[epoch]).plan, old, workers, index
-        )
-        placements = {epoch: self._placed(each).placement for epoch, each in placements.items()}
+        passes = reshard_epochs(lambda epoch: placed[epoch].plan, old, workers, index)
+        placements = {epoch: each.placement for epoch, each in placed.items()}
         name = zlib.crc32("".join(state["checksum"] for state in states).encode())
         return Begun(passes, placements, (f"{name:08x}", max(passes)))
 
@@ -175,3 +178,66 @@ def _check_complete(states: list[State], placed: Placed) -> None:
                     f"the states of workers {index} and {other['index']} come from different "
                     "runs: they did not resume from the same list of states"
                 )
+
+
+def _carry_over_weights(plan: Node, checkpoints: list[State]) -> None:
+    """New weights for a mix whose elements a later shard deals out.
+
+    Every shard makes the whole mixture and keeps its part, and each has stopped at another point.
+    So all must keep the old weights up to the furthest of those, and change them there together.
+    If one has read the mixture to its end, they hold for the rest of the pass.
+    """
+    # After a change of workers, even a single one passes over what the old ones had delivered.
+    was_shared = any(each["workers"] > 1 or each["deal"] for each in checkpoints)
+    for shard in walk(plan):
+        if isinstance(shard, Shard) and (shard.count > 1 or (shard.automatic and was_shared)):
+            for mix in walk(shard):
+                if isinstance(mix, Mix):
+                    _carry_over(plan, mix, checkpoints)
+
+
+def _carry_over(plan: Node, mix: Mix, checkpoints: list[State]) -> None:
+    states = [s for each in checkpoints for s in _states_of(mix.key, each["epochs"].values())]
+    if not states or any("weights" not in state for state in states):  # version 2 has none
+        return
+    is_same = all(state["weights"] == mix.weights_at(state["delivered"]) for state in states)
+    later = [n for n in walk(plan) if isinstance(n, Repeat | VirtualShards) and mix in walk(n)]
+    virtual = (node.count for node in later if isinstance(node, VirtualShards))
+    weights = states[0]["weights"]
+    earlier = {until: each for state in states for until, each in state.get("earlier", ())}
+    has_ended = len(states) < next(virtual, checkpoints[0]["workers"]) or _THE_END in earlier
+    furthest = _THE_END if has_ended else max(state["count"] for state in states)
+    if furthest > max(earlier, default=0):  # also for the same weights: new workers forget it
+        earlier[furthest] = weights
+
+    repeats = any(isinstance(node, Repeat) for node in later)
+    in_one_pass = not repeats and len({each["epoch"] for each in checkpoints}) == 1
+    has_every_worker = len(checkpoints) == checkpoints[0]["workers"]
+    is_scheduled = callable(mix.weights)
+    lost_a_dataset = any(each.keys() - {*mix.names} for each in (weights, *earlier.values()))
+    # Old weights that hold to the end would never reach a new dataset, or never give way.
+    is_too_late = has_ended and (len(weights) < len(mix.names) or _may_be_endless(mix))
+    if in_one_pass and has_every_worker and not (is_scheduled or lost_a_dataset or is_too_late):
+        for state in states:
+            state["earlier"] = sorted(map(list, earlier.items()))
+    elif not is_same:
+        raise CheckpointError(
+            f"{mix.place} has other weights or datasets than the checkpoint, and comes before the "
+            "shard, so the workers would disagree about the mixture. Resume from the list of all "
+            "workers' states, and give a dataset weight 0 to leave it out; or put auto_shard on "
+            "each dataset of the mix"
+        )
+
+
+def _may_be_endless(mix: Mix) -> bool:
+    return any(node.cardinality() == INFINITE for node in walk(mix))
+
+
+def _states_of(key: int, snapshots: Any) -> Iterator[State]:
+    """The node's states in these snapshots, and in those of their passes and virtual shards."""
+    for snapshot in filter(None, snapshots):
+        for own_key, state in snapshot["states"].items():
+            if own_key == key:
+                yield state
+            shards = (shard.get("snapshot") for shard in state.get("shards", {}).values())
+            yield from _states_of(key, [*state.get("passes", {}).values(), *shards])

@@ -14,15 +14,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from importlib.resources import files
-from types import (
-    AsyncGeneratorType,
-    BuiltinMethodType,
-    CodeType,
-    FunctionType,
-    GeneratorType,
-    MethodType,
-    ModuleType,
-)
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -48,12 +40,10 @@ _NOTHING: frozenset[str] = frozenset()
 ENTRY_POINTS = ("__call__", "__getitem__", "__iter__", "__aiter__")
 _RESOURCE_METHODS = ("close", "aclose", "__aenter__", "acquire", "shutdown")
 # What objects of these packages hold is the passing state of a process, not a setting.
-_RUNTIME_PACKAGES = frozenset(
-    {
-        *("_asyncio", "_pytest", "_thread", "anyio", "asyncio", "concurrent", "logging"),
-        *("multiprocessing", "os", "queue", "threading", "trio", "unittest", "weakref"),
-    }
-)
+_RUNTIME_PACKAGES = {
+    *("_asyncio", "_pytest", "_thread", "anyio", "asyncio", "concurrent", "logging"),
+    *("multiprocessing", "os", "queue", "threading", "trio", "unittest", "weakref"),
+}
 
 
 @functools.cache
@@ -95,9 +85,8 @@ class Digester:
         if self._without_code and _is_users_code(value):
             return b"code"
         if (name := _own_name(value)) is not None:
-            return bytes.fromhex(_OWN["digests"].get(name, "")) or hash_of(
-                [f"aiodata.{name}".encode()]
-            )
+            pinned = bytes.fromhex(_OWN["digests"].get(name, ""))
+            return pinned or hash_of([f"aiodata.{name}".encode()])
         key = (id(value), without)
         if key not in self._seen:
             self._seen[key] = (value, b"cycle")
@@ -137,16 +126,10 @@ class Digester:
         if is_tensor_type(cls) and not values.foreign_type(tensor := value.detach()):
             return [b"tensor", values.encode(tensor.cpu())]
         if cls is CodeType:
-            counts = (
-                value.co_argcount,
-                value.co_kwonlyargcount,
-                value.co_flags & ~inspect.CO_NESTED,
-            )
-            return [
-                value.co_code,
-                value.co_exceptiontable,
-                self._all([value.co_consts, value.co_names, counts]),
-            ]
+            flags = value.co_flags & ~inspect.CO_NESTED
+            counts = (value.co_argcount, value.co_kwonlyargcount, flags)
+            rest = self._all([value.co_consts, value.co_names, counts])
+            return [value.co_code, value.co_exceptiontable, rest]
         if cls is FunctionType:
             return self._function(value)
         if cls is MethodType or cls is BuiltinMethodType:
@@ -167,10 +150,8 @@ class Digester:
                 whole = whole.base
             place = (whole.offset, array.ctypes.data - whole.ctypes.data, array.strides)
             if os.path.exists(array.filename):
-                status = os.stat(array.filename)
-                yield repr(
-                    (str(array.filename), status.st_size, status.st_mtime_ns, place)
-                ).encode()
+                found = os.stat(array.filename)
+                yield repr((str(array.filename), found.st_size, found.st_mtime_ns, place)).encode()
                 return
         if array.dtype.hasobject:
             yield self._all(array.reshape(-1).tolist())
@@ -263,7 +244,7 @@ class Digester:
             return self.digest(wrapped)
         if isinstance(value, memoryview):
             return hash_of([value.tobytes()])
-        if inspect.isgenerator(value) or inspect.isasyncgen(value):
+        if _is_generator(value):
             return self._generator(value)
         if isinstance(value, io.IOBase) and not isinstance(value, (io.BytesIO, io.StringIO)):
             return self.digest(_file_read_by(value))
@@ -312,7 +293,11 @@ def _is_users_code(value: Any) -> bool:
         return not is_ours(getattr(value, "__module__", None))
     cls = type(value)
     runs = any(isinstance(getattr(cls, name, None), FunctionType) for name in ENTRY_POINTS)
-    return cls in (GeneratorType, AsyncGeneratorType) or (runs and is_users(cls.__module__))
+    return _is_generator(value) or (runs and is_users(cls.__module__))
+
+
+def _is_generator(value: Any) -> bool:
+    return inspect.isgenerator(value) or inspect.isasyncgen(value)
 
 
 def deciding_fields(owner: str, instance: Any) -> dict[str, Any]:
@@ -354,12 +339,12 @@ def _is_resource(value: Any) -> bool:
     cls = type(value)
     if cls.__module__ == "builtins" or hasattr(cls, "__array_interface__"):
         return False
-    numpy_random = sys.modules.get("numpy.random.mtrand")
+    # Methods of the generators behind `random.random()` and `numpy.random.random()`.
+    shared = (random.getstate, getattr(sys.modules.get("numpy.random"), "get_state", None))
     return (
         cls.__module__.partition(".")[0] in _RUNTIME_PACKAGES
         or (any(hasattr(cls, name) for name in _RESOURCE_METHODS) and cls.__module__ != "_io")
-        or value is getattr(random, "_inst", None)
-        or value is getattr(numpy_random, "_rand", None)
+        or any(value is getattr(method, "__self__", None) for method in shared)
     )
 
 

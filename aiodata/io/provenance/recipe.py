@@ -1,7 +1,6 @@
 """The one record of what a stored result was made from: its stages, their code, and files."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
@@ -58,15 +57,14 @@ class Recipe:
         self.version = version
         self.inputs: dict[str, StorageOptions] = {}
         self.urls: dict[str, StorageOptions] = {}  # that this process has opened for it
-        survey = Surveyor(self._stand_in, without_code=version is not None)
-        self._as_found = self.digests(lambda *_, **__: survey)
+        survey = Surveyor(self.stand_in, without_code=version is not None)
+        self._as_found = self.digests(survey)
         self.stages = [(of, _before_own_changes.get(d, d)) for of, d in self._as_found]
-        digester = SettingsDigester(self._stand_in, survey)
-        self.settings = self.digests(lambda *_, **__: digester)
+        digester = SettingsDigester(survey)
+        self.settings = self.digests(digester)
         self._has_stream = digester.met_stream
 
-    def digests(self, make: Callable[..., Digester]) -> Stages:
-        digester = make(self._stand_in, without_code=self.version is not None)
+    def digests(self, digester: Digester) -> Stages:
         stages = [] if self.version is None else [("the version", repr(self.version).encode())]
         return stages + [
             (f"stage '{node.kind}'", digester.digest(self._settings(node)))
@@ -83,7 +81,7 @@ class Recipe:
                 settings[name] = tuple(map(redacted, paths))
         return [node.kind, len(node.inputs), settings]
 
-    def _stand_in(self, value: Any) -> Any:
+    def stand_in(self, value: Any) -> Any:
         """For a dataset that a function holds: its stages, without its count of epochs."""
         if isinstance(value, Node):
             return [self._settings(node) for node in _deciding(value)]

@@ -84,8 +84,8 @@ class Surveyor(Digester):
 class SettingsDigester(Digester):
     """Its digests mean something only within one process."""
 
-    def __init__(self, stand_in: Callable[[Any], Any], survey: Surveyor) -> None:
-        super().__init__(stand_in, without_code=survey._without_code)
+    def __init__(self, survey: Surveyor) -> None:
+        super().__init__(survey._stand_in, without_code=survey._without_code)
         self._own = survey.own_names()
         self._bulk = survey.bulk
         self._arrays: list[bytes] | None = None  # those of the library's object that it is inside

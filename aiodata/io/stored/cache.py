@@ -1,31 +1,146 @@
 """cache(filename) and snapshot: the first whole pass is written, and later ones read it."""
 
+import hashlib
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import field
+from typing import Any, ClassVar, NamedTuple
 
 import anyio
 
+from aiodata.arguments import NO_EFFECT
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, runs
-from aiodata.engine.stages.cache import FillingStage
+from aiodata.engine.stages.cache import FillingStage, treatment_of_failures
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError, CheckpointError, DataLossError
+from aiodata.io.provenance.digest import Digester
 from aiodata.io.provenance.files import note_opened, watching
-from aiodata.io.stored.file import BLOCK_BYTES, BlockEncoder, Index, read_index
-from aiodata.io.stored.finding import CacheFinder, DiskCache
-from aiodata.io.stored.reader import BlockReader
+from aiodata.io.provenance.recipe import Provenance, Recipe
+from aiodata.io.stored.file import BLOCK_BYTES, SUFFIX, BlockEncoder, BlockReader, Index, read_index
 from aiodata.io.writing.files import Target
 from aiodata.io.writing.shard_set import ShardSet
 from aiodata.log import advise
-from aiodata.plan.node import Trait
-from aiodata.plan.tree import find
+from aiodata.migrations.caches import Version1
+from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.nodes.shard import shard_identity
+from aiodata.plan.tree import find, walk
+from aiodata.storage.files import identity
+from aiodata.storage.listing.paths import list_paths
+from aiodata.urls import is_url
 
 _BYTES_A_WRITE = 4 * BLOCK_BYTES
 _MOST_PACKED = 512  # elements in one go, on the loop
 _CLEAN_UP_SECONDS = 2  # On hung storage the rest is left to the thread, or to the next writer.
+
+
+@plan_node
+class DiskCache(Node):
+    kind = "cache"
+    declares = Trait.SELECTS | Trait.UNTRACKABLE | Trait.KEEPS_GAPS
+    keeps_versions: ClassVar[bool] = False
+    prefix: str = field(metadata=NO_EFFECT)
+    allow_pickle: bool = field(metadata=NO_EFFECT)
+    version: str | int | None = None  # stands for the user's code before the cache
+    # Of the first pass, since a function may go on to change the objects that it uses.
+    digests: dict[Any, Recipe] = field(default_factory=dict, metadata=NO_EFFECT)
+
+    def cardinality(self) -> int:
+        return self.input.cardinality()
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {"path": self.prefix}
+
+
+class SnapshotCache(DiskCache):
+    kind = "snapshot"
+    keeps_versions = True
+
+
+class _Found(NamedTuple):
+    name: str  # after the node's `prefix`
+    stored: Index | None = None  # if it can be read
+    problem: str | None = None  # else, why a file that is there cannot
+
+
+class _Finder:
+    """Making one blocks, as does `find`."""
+
+    def __init__(self, node: DiskCache, plan: Node, context: Context) -> None:
+        self._node = node
+        self._shards = shard_identity(plan)
+        self._treatment = treatment_of_failures(context)
+        self._unordered = any(getattr(each, "deterministic", None) is False for each in walk(plan))
+        # Files are looked at once for all passes of a repeat. Inner datasets may be any number.
+        self._checked = {} if context.path else context.run.shared.setdefault(_Finder, {})
+        now = Recipe(plan, node.version)
+        key = (self._shards, *(each.kind for each in walk(plan)))
+        if key not in node.digests or node.digests[key].settings != now.settings:
+            node.digests[key] = now
+        self.recipe = node.digests[key]
+        self._version_1 = Version1(self.recipe, Digester, identity, bool(context.handlers))
+        self.met_failures = False
+        self.opened: dict[str, Any] = {}
+
+    def record(self, made_from: Provenance, *, met_failures: bool) -> dict[str, Any]:
+        """A file that was filled out of order, or past failures, serves only passes that may."""
+        failures = self._treatment if met_failures else None
+        return {**made_from.plain(), "unordered": self._unordered, "failures": failures}
+
+    def find(self) -> _Found:
+        if not self._node.keeps_versions:
+            pairs = zip(self._shards[::2], self._shards[1::2], strict=True)
+            return self._under("".join(f".worker-{index}-of-{count}" for count, index in pairs))
+        found = self._under(_hex(self.recipe.stages, 20))
+        names = [] if found.stored or found.problem else names_in_folder(self._node.prefix)
+        earlier = map(self._under, self._version_1.snapshot_stems(names))
+        return next((each for each in earlier if each.stored), found)
+
+    def _under(self, stem: str) -> _Found:
+        # A file that is right for other passes stays theirs: they may have checkpoints in it.
+        conditions = [("deterministic=False", b"")] * self._unordered
+        conditions.append(("ignored failures", self._treatment.encode()))
+        for name in (stem + SUFFIX, f"{stem}.{_hex(conditions, 16)[:8]}{SUFFIX}"):
+            path = self._node.prefix + name
+            try:
+                index = read_index(path)
+            except FileNotFoundError:
+                break
+            except DataLossError as error:
+                return _Found(name, None, f"fills its cache again: {error}")
+            record, change = self._compare(index)
+            if change:
+                return _Found(name, None, f"fills {path} again, since {change}")
+            failures, unordered = record["failures"], record["unordered"]
+            if failures in (None, self._treatment) and unordered <= self._unordered:
+                self.met_failures = failures is not None
+                opened = [path for path, _, _ in record["opened"]]
+                self.opened = dict.fromkeys(opened) | self.recipe.urls
+                return _Found(name, index)
+        return _Found(name)
+
+    def _compare(self, index: Index) -> tuple[Any, str | None]:
+        """What the file records of its pass, and why that is not this plan's."""
+        key = (self.recipe, index.digest, _hex(index.plan, 16))
+        if key not in self._checked:
+            record = self._version_1.upgraded(index.plan)
+            self._checked[key] = record, self.recipe.change_since(Provenance.of(record))
+        found: tuple[Any, str | None] = self._checked[key]
+        return found
+
+
+def names_in_folder(folder: str) -> list[str]:
+    try:
+        entries = list_paths(f"{folder.rstrip('/')}/*") if is_url(folder) else os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return list(map(os.path.basename, entries))
+
+
+def _hex(value: object, size: int) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=size).hexdigest()
 
 
 class _Part(NamedTuple):
@@ -97,7 +212,10 @@ class _DiskCacheStage(FillingStage):
                 yield chunk
             return
 
-        while chunk := await self._pull_for(fill):
+        while True:
+            with watching(fill.watch):
+                if not (chunk := await self.pull(min(self.want, _MOST_PACKED))):
+                    break
             self.held = chunk
             if self.may_keep:
                 await fill.add(chunk)  # Now, since a later stage may change its input in place.
@@ -108,10 +226,6 @@ class _DiskCacheStage(FillingStage):
         elif not self.run.draining:
             with watching(None):
                 await fill.commit(self.met_failures)
-
-    async def _pull_for(self, fill: "_Fill") -> Chunk:
-        with watching(fill.watch):
-            return await self.pull(min(self.want, _MOST_PACKED))
 
     async def _read(self, reader: BlockReader, positions: range) -> Chunk:
         try:
@@ -126,7 +240,7 @@ class _DiskCacheStage(FillingStage):
         node = self.node
         # The user's stages before the cache, whatever the optimizer made of them.
         plan = self.context.nodes[node.key].input
-        finder = await in_thread(CacheFinder, node, plan, self.context)
+        finder = await in_thread(_Finder, node, plan, self.context)
         name, index, problem = await in_thread(finder.find)
         if index is not None:
             self._indexes[name] = index
@@ -171,12 +285,11 @@ class _PackedEncoder(BlockEncoder):
 class _Fill:
     """Writes one pass, and keeps it unless what it was made from changed on the way."""
 
-    def __init__(self, node: DiskCache, name: str, finder: CacheFinder) -> None:
+    def __init__(self, node: DiskCache, name: str, finder: _Finder) -> None:
         self._node = node
         self._finder = finder
         self._encoder = _PackedEncoder(None, node.allow_pickle)
-        target = Target(node.prefix + name, None, "", None, True, None, infers=False)
-        self.writer = ShardSet(target, self._encoder)
+        self.writer = ShardSet(Target(node.prefix + name, overwrite=True), self._encoder)
         self._pending: list[bytes] = []
         self._pending_bytes = 0
 

@@ -14,10 +14,8 @@ from aiodata.engine.stages.lookup import RowsStage
 from aiodata.errors import not_found
 from aiodata.formats.base.compression import Compressor, check_compression
 from aiodata.io.provenance.recipe import checked_version
-from aiodata.io.stored import cache  # noqa: F401  (its stage)
-from aiodata.io.stored.file import BLOCK_BYTES, SUFFIX, BlockEncoder, Index, read_index
-from aiodata.io.stored.finding import DiskCache, SnapshotCache, names_in_folder
-from aiodata.io.stored.reader import BlockReader
+from aiodata.io.stored.cache import DiskCache, SnapshotCache, names_in_folder
+from aiodata.io.stored.file import BLOCK_BYTES, SUFFIX, BlockEncoder, BlockReader, Index, read_index
 from aiodata.io.writing.consuming import write_set
 from aiodata.io.writing.files import Target
 from aiodata.plan.node import Node, Trait, plan_node
@@ -81,8 +79,7 @@ async def save(
         Compressor(codec)  # A missing library is named before anything is read.
     encoder = BlockEncoder(codec, arguments.flag("allow_pickle", allow_pickle))
     shards = arguments.integer("num_shards", num_shards, 1)
-    target = Target(basename, shards, SUFFIX, None, overwrite, None, infers=False)
-    return await write_set(ds, encoder, target)
+    return await write_set(ds, encoder, Target(basename, shards, SUFFIX, overwrite=overwrite))
 
 
 def load_node(path: str | os.PathLike[str], *, allow_pickle: bool, name: str | None) -> Node:
@@ -95,13 +92,8 @@ def load_node(path: str | os.PathLike[str], *, allow_pickle: bool, name: str | N
     for shard in paths:
         if not is_url(shard) and not os.path.exists(shard):
             raise not_found(shard, "A shard of the saved dataset is missing")
-    return Load(
-        inputs=positions(index.count),
-        paths=paths,
-        index=index,
-        allow_pickle=allow_pickle,
-        name=name,
-    )
+    inputs = positions(index.count)
+    return Load(inputs=inputs, paths=paths, index=index, allow_pickle=allow_pickle, name=name)
 
 
 def _first_shard(folder: str) -> str:

@@ -1,8 +1,8 @@
 """The write loop: reads a pipeline into a sink, commits, and then acknowledges."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -33,7 +33,7 @@ from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.operator import is_endless
 from aiodata.plan.tree import find
 
-_CLOSE_SECONDS = 10  # A sink that hangs must not keep a cancelled writer for ever.
+_CLOSE_SECONDS = 10  # A sink or a disk that hangs must not keep a cancelled writer for ever.
 _POSITION_SECONDS = 1.0
 _MOST_UNCOMMITTED = 250_000  # without a Roll; a sink may keep them in memory
 _WRITING_PER_COMMIT = 20  # Without a Roll, a busy stream spends this much more time on writing.
@@ -103,12 +103,7 @@ async def write(
         )
     try:
         stored = await sink.open()  # First, so that a refusal takes nothing from the source.
-        keeps_state = sink.keeps_state and _commits(sink)
-        if not keeps_state:
-            _refuse_positions(plan)
-        version = roll.version if roll else None
-        job = Job(plan, version, is_open=is_open(ds)) if keeps_state else None
-        return await _Writer(sink, job, roll).run(ds, stored)
+        return await _Writer(ds, plan, sink, roll).run(stored)
     finally:
         with anyio.move_on_after(_CLOSE_SECONDS, shield=True):
             await sink.aclose()
@@ -117,13 +112,17 @@ async def write(
 async def write_set(ds: Readable, encoder: Encoder, target: Target) -> list[str]:
     """Writes files that appear together, at the end of the stream."""
     _refuse_positions(await plan_of(ds))
-    async with ShardSet(target, encoder) as shards:
+    shards = ShardSet(target, encoder)
+    try:
         await shards.open()  # First, so that a refusal takes nothing from the source.
         async with committing(ds, columns=encoder.takes_columns) as it:
             while chunk := await it.next_chunk():
                 await shards.write(chunk)
             await shards.commit()
             it.ack()
+    finally:
+        with anyio.move_on_after(_CLOSE_SECONDS, shield=True):
+            await shards.close()
     return shards.paths
 
 
@@ -136,32 +135,27 @@ def _refuse_positions(plan: Node) -> None:
         )
 
 
-def _commits(sink: Sink[Any]) -> bool:
-    return type(sink).commit is not Sink.commit
-
-
 class _Writer:
-    def __init__(self, sink: Sink[Any], job: Job | None, roll: Roll | None) -> None:
-        self._sink = sink
-        self._job = job
-        self._roll = roll
+    def __init__(self, ds: Readable, plan: Node, sink: Sink[Any], roll: Roll | None) -> None:
+        self._ds, self._sink, self._roll = ds, sink, roll
+        self._commits = type(sink).commit is not Sink.commit
+        self._job: Job | None = None
+        if sink.keeps_state and self._commits:
+            self._job = Job(plan, roll.version if roll else None, is_open=is_open(ds))
+        else:
+            _refuse_positions(plan)
+        self._resumes = self._job is not None and not self._job.unresumable
+        self._has_position = self._resumes and bool(is_endless(plan) or find(plan, Trait.COMMITS))
         self._allow_pickle = roll is not None and roll.allow_pickle
         self._gauge = _Gauge(sink, roll)
         self._commit_seconds = 0.0
-        self._restoring = False
-        self._said_why_short = False
-        self._written = 0
+        self._has_read = self._said_why_short = False
 
-    async def run(self, ds: Readable, stored: bytes | None) -> int:
-        job = self._job
-        plan = await plan_of(ds)
-        resumes = job is not None and not job.unresumable
-        self._has_position = resumes and (is_endless(plan) or bool(find(plan, Trait.COMMITS)))
-        self._restoring = job is not None and stored is not None
-        with self._explaining_refusals():
+    async def run(self, stored: bytes | None) -> int:
+        ds, job, columns = self._ds, self._job, self._sink._takes_columns
+        try:
             checkpoint = job.go_on_from(stored, was_read=was_read(ds)) if job else None
-            columns = self._sink._takes_columns
-            if resumes:
+            if self._resumes:
                 it = await resuming(ds, checkpoint, self._allow_pickle, columns=columns)
             else:
                 it = committing(ds, columns=columns)
@@ -174,19 +168,8 @@ class _Writer:
                     await self._commit(it)
                 if not (job and job.was_finished):
                     await self._commit(it, at_end=True)
-        return self._written
-
-    def _watching(self) -> AbstractContextManager[None]:
-        """The files that the pipeline opens count as its inputs, and the sink's own do not."""
-        watch = self._job.watch if self._job else None
-        return nullcontext() if watch is None else watching(watch)
-
-    @contextmanager
-    def _explaining_refusals(self) -> Iterator[None]:
-        try:
-            yield
         except CheckpointError as error:
-            if self._restoring:
+            if job and stored is not None and not self._has_read:
                 add_note(
                     error,
                     "the output is from an earlier run. To go on from it, keep its stages and "
@@ -194,6 +177,12 @@ class _Writer:
                     f"Or {self._sink.start_again}",
                 )
             raise
+        return self._gauge.written
+
+    def _watching(self) -> AbstractContextManager[None]:
+        """The files that the pipeline opens count as its inputs, and the sink's own do not."""
+        watch = self._job.watch if self._job else None
+        return nullcontext() if watch is None else watching(watch)
 
     async def _write_until_due(self, it: CommittingIterator) -> bool:
         """Returns when it is time to commit. False if the stream has ended."""
@@ -205,7 +194,6 @@ class _Writer:
                 return chunk is None
             if not gauge.elements:
                 due = anyio.current_time() + self._longest_wait()
-            self._written += len(chunk)
             await gauge.write(chunk)
             del chunk
             now = anyio.current_time()
@@ -223,11 +211,10 @@ class _Writer:
             with self._watching():
                 chunk = await it.chunk_by(self._gauge.wanted(), deadline)
         except Exception:
-            resumes = self._job is not None and not self._job.unresumable
-            if self._gauge.elements and not (resumes or it.acknowledges):
+            if self._gauge.elements and not (self._resumes or it.acknowledges):
                 await self._store(it, at_end=False)  # Nothing would give these elements again.
             raise
-        self._restoring = False
+        self._has_read = True
         is_short = chunk is None and self._roll and anyio.current_time() < deadline
         if is_short and not self._said_why_short and it.is_at_limit:
             self._said_why_short = True
@@ -237,37 +224,30 @@ class _Writer:
     async def _commit(self, it: CommittingIterator, *, at_end: bool = False) -> None:
         try:
             # The last state counts by itself: it says that the job is finished.
-            has_moved = self._has_position and it.awaits_commit
-            if self._gauge.elements or has_moved or (at_end and self._has_last_state()):
+            is_last = at_end and self._job is not None and (self._resumes or not self._job.live)
+            if self._gauge.elements or is_last or (self._has_position and it.awaits_commit):
                 await self._store(it, at_end=at_end)
             it.ack()
         except AiodataError:
             await it.raise_own_failure()
             raise
 
-    def _has_last_state(self) -> bool:
-        return self._job is not None and not (self._job.live and self._job.unresumable)
-
     async def _store(self, it: CommittingIterator, *, at_end: bool) -> None:
         started, state = anyio.current_time(), None
         if (job := self._job) is not None:
-            checkpoint = await self._checkpoint(it, job)
+            checkpoint = await self._checkpoint(it, job) if self._resumes else None
             state = await job.state(checkpoint, at_end=at_end and not it.is_drained)
-        if _commits(self._sink):
+        if self._commits:
             await self._sink.commit(state)
             self._commit_seconds = anyio.current_time() - started
         self._gauge.reset()
 
     async def _checkpoint(self, it: CommittingIterator, job: Job) -> bytes | None:
-        if job.unresumable:
-            return None
         try:
             return await it.checkpoint(allow_pickle=self._allow_pickle, wait=False)
         except CheckpointError as error:
-            if job.is_open and not (
-                job.live or (it.suspends and it.is_drained)
-            ):  # It may have been drained.
-                return None
+            if job.is_open and not (job.live or (it.suspends and it.is_drained)):
+                return None  # It may have been drained.
             add_note(
                 error,
                 "a checkpoint is saved with each commit. Roll takes allow_pickle=; to write "
@@ -291,6 +271,7 @@ class _Gauge:
         self._rows_each = self._bytes_each = 1.0
         # It grows, since the first elements may be unlike the others.
         self._trusted = 1 if roll else self._batch_size
+        self.written = 0  # elements, with those that are committed
         self.reset()
 
     def reset(self) -> None:
@@ -309,6 +290,7 @@ class _Gauge:
         in_memory = nbytes(chunk) if self._most_bytes < math.inf else 0
         await self._sink.write(chunk)
         self.elements += count
+        self.written += count
         rows, size = self._sink.uncommitted() or (self.elements, self._bytes + in_memory)
         self._rows_each = max(1.0, (rows - self._rows) / count)
         self._bytes_each = max(1.0, (size - self._bytes) / count)

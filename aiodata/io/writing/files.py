@@ -6,9 +6,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Self
-
-import anyio
+from typing import Any
 
 from aiodata import arguments
 from aiodata.formats.base.compression import Compressor, check_compression, codec_of_name
@@ -17,21 +15,17 @@ from aiodata.storage.calls import DaemonThread, run_blocking
 from aiodata.storage.files import folder_of
 from aiodata.urls import is_url, redacted
 
-# A cancelled writer waits this long for its files to be removed. On hung storage it then leaves
-# that to the thread, or to the next writer.
-_CLEAN_UP_SECONDS = 10
-
 
 @dataclass(frozen=True)
 class Target:
     """The files to write: the arguments that all writers share."""
 
     basename: str | os.PathLike[str]
-    num_shards: int | None
-    suffix: str
-    compression: str | None
-    overwrite: bool
-    storage_options: Mapping[str, Any] | None
+    num_shards: int | None = None
+    suffix: str = ""
+    compression: str | None = None
+    overwrite: bool = False
+    storage_options: Mapping[str, Any] | None = None
     #: Whether, without `compression`, a suffix such as ".gz" chooses the codec.
     infers: bool = True
 
@@ -92,13 +86,6 @@ class FileSet:
         self._thread = DaemonThread()
         self._folder, self._stem = folder_of(basename, target.storage_options, self._thread)
         self._growing: list[GrowingFile] = []  # not yet committed
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
-            await self.close()
 
     async def _encode(self, encode: Callable[..., None], *args: Any) -> None:
         """Calls `encode(*args, sinks)`, and appends what that has made ready."""

@@ -144,10 +144,8 @@ class Job:
         kept = {mark.path: mark for mark in earlier.inputs}
         inputs = [kept.get(mark.path, mark) for mark in begun.inputs]
         doubt = earlier.doubt if earlier.doubt == _TOO_MANY else None
-        self._recipe, self._made_from = (
-            recipe,
-            Provenance(begun.stages, inputs, earlier.opened, doubt),
-        )
+        self._recipe = recipe
+        self._made_from = Provenance(begun.stages, inputs, earlier.opened, doubt)
 
     async def state(self, checkpoint: bytes | None, *, at_end: bool) -> bytes:
         finished = at_end and not self.live

@@ -64,6 +64,7 @@ class PartSet(FileSet, Sink[Any]):
     def __init__(self, target: Target, file_format: str, encoder: PartEncoder, plan: Node) -> None:
         super().__init__(target, encoder)
         self.manifest = PartManifest(file_format, target.codec_for(self._path(0)))
+        self.shown = redacted(f"{self._basename}-*{self._suffix}")  # the parts, for a message
         self.start_again = f"pass overwrite=True to remove {self.shown} and start again"
         self._takes_columns = encoder.takes_columns
         self._plan = plan
@@ -72,11 +73,6 @@ class PartSet(FileSet, Sink[Any]):
         self._stored: bytes | None = None  # the manifest as this writer last saw it
         self._records = 0
         self.paths: list[str] = []
-
-    @property
-    def shown(self) -> str:
-        """The parts, for a message."""
-        return redacted(f"{self._basename}-*{self._suffix}")
 
     def _path(self, number: int) -> str:
         return f"{self._basename}-{number:08d}{self._suffix}"
@@ -183,14 +179,11 @@ class PartSet(FileSet, Sink[Any]):
         file = self._growing.pop() if self._growing else None
         self._records = 0
         if file is not None:
-            carried = self._encoder.carry()
-            manifest = replace(
-                manifest, parts=manifest.parts + 1, hidden=file.name, carried=carried
-            )
+            parts, carried = manifest.parts + 1, self._encoder.carry()
+            manifest = replace(manifest, parts=parts, hidden=file.name, carried=carried)
         # A writer that has stalled may have lost its lock, and must not commit after the new one.
-        if not await self._folder.swap(
-            self._manifest_name, self._stored, stored := manifest.encode()
-        ):
+        stored = manifest.encode()
+        if not await self._folder.swap(self._manifest_name, self._stored, stored):
             raise another_writer(self.shown)
         self.manifest, self._stored = manifest, stored
         if file is not None:

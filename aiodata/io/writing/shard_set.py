@@ -19,7 +19,7 @@ from aiodata.storage.shard_names import parse_shard_name, sharded_filename
 from aiodata.urls import redacted
 
 _ALL_BUFFERS_BYTES = 32 << 20
-_BUFFER_BYTES = range(16 << 10, 1 << 20)
+_SMALLEST_BUFFER, _LARGEST_BUFFER = 16 << 10, 1 << 20
 
 
 class ShardSet(FileSet):
@@ -48,8 +48,7 @@ class ShardSet(FileSet):
             await self._sweep(names, "old")
             raise
         await self._folder.keep_permissions(earlier)
-        size = _ALL_BUFFERS_BYTES // len(self._names)
-        size = min(max(size, _BUFFER_BYTES.start), _BUFFER_BYTES.stop)
+        size = min(max(_ALL_BUFFERS_BYTES // len(self._names), _SMALLEST_BUFFER), _LARGEST_BUFFER)
         self._growing = [
             GrowingFile(self._temporary(index, "tmp"), self._codec, size)
             for index in range(len(self._names))
