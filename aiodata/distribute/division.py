@@ -249,9 +249,8 @@ class Divider:
         """Whether a source is too small for even shares, so that some would come round sooner."""
         for reader in _readers(plan):
             if paths := listed_files(reader):
-                return self._bytes(reader) < _FEW_ROWS_BYTES * count and not self._deals_evenly(
-                    reader, paths, count
-                )
+                is_tiny = sum(self._sizes.of(reader, paths)) < _FEW_ROWS_BYTES * count
+                return is_tiny and not self._deals_evenly(reader, paths, count)
         source = next(n for n in walk(plan) if n.has(Trait.LOOKUP) or not n.inputs)
         rows = source.cardinality()
         if find(source, Trait.PER_EPOCH):  # each row falls to each share equally often
@@ -299,9 +298,6 @@ class Divider:
         sizes = self._sizes.of(reader, paths)
         shares = [sum(sizes[index::count]) for index in range(count)]
         return max(shares) <= _EVEN * min(shares)
-
-    def _bytes(self, reader: Read) -> int:
-        return sum(self._sizes.of(reader, listed_files(reader)))
 
 
 def _by_rows(request: AutoShard, count: int, policy: Policy | None) -> _Cut:

@@ -2,9 +2,9 @@
 
 import math
 import warnings
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import count
@@ -29,6 +29,7 @@ from aiodata.engine.running.iterator import ChunkIterator
 from aiodata.engine.running.opener import Opener
 from aiodata.engine.running.pipeline import OpenPipeline
 from aiodata.engine.stats.meter import Meter
+from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import AiodataWarning, CheckpointError, WorkerError
 from aiodata.log import logger
@@ -76,14 +77,14 @@ class Job:
 
 async def serve(line: Connection, delivery: Delivery, number: int) -> None:
     """Runs until `receive` raises. On Ray, `line` has only that, `send` and `allocate`."""
-    server = _Server(line, delivery, number)
+    server = _Server(line, cache(partial(delivery.install, number)))
     with (
         allocating_with(line.allocate),
         rate_limit.kept_elsewhere(server.claim),
         _logging_into(server.log),
     ):
         async with anyio.create_task_group() as group:
-            try:
+            with suppress(EOFError):
                 while True:
                     verb, which, argument = await line.receive()
                     if verb == protocol.GRANT:
@@ -92,10 +93,8 @@ async def serve(line: Connection, delivery: Delivery, number: int) -> None:
                     elif verb == protocol.OPEN:
                         group.start_soon(_Copy(server, which).run, argument)
                     else:
-                        server.requests[which].append(argument)
-                        server.asked[which].notify()
-            except EOFError:
-                group.cancel_scope.cancel()
+                        server.requests[which].put([argument])
+            group.cancel_scope.cancel()
 
 
 @contextmanager
@@ -111,16 +110,15 @@ def _logging_into(records: SimpleQueue[LogRecord]) -> Iterator[None]:
 
 
 class _Server:
-    def __init__(self, line: Connection, delivery: Delivery, number: int) -> None:
-        self.requests: dict[int, deque[int | None]] = defaultdict(deque)  # None asks for a mark
-        self.asked: dict[int, Signal] = defaultdict(Signal)
+    def __init__(self, line: Connection, job: Callable[[], Job]) -> None:
+        self._line, self.job = line, job
+        # For each copy: the most bytes of a reply, or None, which asks for a mark.
+        self.requests: dict[int, Channel] = defaultdict(Channel)
         self.claims: set[int] = set()
         self.log: SimpleQueue[LogRecord] = SimpleQueue()
         self.granted = Signal()
         # One copy computes at a time, so that the reply that is needed first is ready first.
         self.turn = anyio.Lock(fast_acquire=True)
-        self.job: Callable[[], Job] = cache(partial(delivery.install, number))
-        self._line = line
         self._sending = anyio.Lock(fast_acquire=True)
         self._claim_numbers = count()
 
@@ -176,7 +174,8 @@ class _Copy:
         self._opened_at = self._stats_due = 0.0
 
     async def run(self, opening: Opening) -> None:
-        requests, asked = self._server.requests[self._number], self._server.asked[self._number]
+        channel = self._server.requests[self._number]
+        requests, asked = channel.items, channel.readable
         await asked.wait(lambda: requests)  # the copies that are needed first start first
         try:
             self._job = self._server.job()

@@ -282,6 +282,15 @@ def test_an_element_that_kills_every_actor_is_an_error():
     read_until_error(distribute(ds, 1), WorkerError, "3 workers of distribute in a row")
 
 
+def test_an_actor_that_cannot_import_our_code_is_an_error_and_no_hang(monkeypatch):
+    class Missing:
+        def __reduce__(self):
+            return __import__, ("not_on_this_node",)
+
+    monkeypatch.setattr("aiodata.distribute.crew.serve", Missing())
+    read_until_error(distribute(Dataset.range(3), 1), WorkerError, "not_on_this_node")
+
+
 def test_a_pipeline_without_checkpoints_runs_but_refuses_to_guess_after_a_loss():
     ds = distribute(Dataset.from_generator(lambda: iter(os.getpid, None)), 1)
     with ds.open_sync() as it:

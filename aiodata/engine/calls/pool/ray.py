@@ -60,7 +60,8 @@ class _Callee:
 class _Mailbox:
     """An async actor that is the worker's end of the line. Ray may reorder the calls of `put`."""
 
-    def __init__(self) -> None:
+    def __init__(self, serve: Callable[..., Any]) -> None:
+        self._serve = serve  # given here, so that an actor that cannot import it dies
         self._received: deque[Any] = deque()
         self._to_send: list[Pickled] = []
         self._changed = Signal()
@@ -68,8 +69,8 @@ class _Mailbox:
     async def ready(self) -> None:
         pass
 
-    async def run(self, serve: Callable[..., Any], delivery: Delivery, number: int) -> None:
-        await serve(self, delivery, number)
+    async def run(self, delivery: Delivery, number: int) -> None:
+        await self._serve(self, delivery, number)
 
     async def put(self, message: Pickled) -> None:
         self._received.append(message.open())
@@ -103,8 +104,10 @@ class _Actor:
 
     kind: type = _Callee
 
-    def __init__(self, executor: "RayExecutor", team: set["_Actor"], *args: Any) -> None:
-        self._executor, self._team, self._args = executor, team, args
+    def __init__(
+        self, executor: "RayExecutor", shipment: Shipment, team: set["_Actor"], *args: Any
+    ) -> None:
+        self._executor, self._shipment, self._team, self._args = executor, shipment, team, args
         self._handle: Any = None
         self._arrived: deque[Pickled] = deque()
         self._is_stopped = False
@@ -115,9 +118,10 @@ class _Actor:
             if self._is_stopped:
                 return
             connected_ray()
-            self._handle = _remote_class(self.kind).options(**self._executor._options).remote()
+            kind = _remote_class(self.kind).options(**self._executor._options)
+            self._handle = kind.remote(*self._args)
             placed = self._call("ready")
-            self._last_call = self._call("run", *self._args, new_number())
+            self._last_call = self._call("run", self._shipment.delivery, new_number())
         self._wait_for_place(placed, self._executor._start_timeout)
         with self._lifetime:
             if not self._is_stopped:
@@ -282,10 +286,10 @@ class RayExecutor(WorkerSource):
         }
 
     def callee(self, steps: Shipment, workers: int) -> Link:
-        return _Actor(self, _teams.setdefault(steps, set()), steps.delivery)
+        return _Actor(self, steps, _teams.setdefault(steps, set()))
 
     def server(self, serve: Callable[..., Any], shipment: Shipment, threads: int) -> Link:
-        return _MailboxActor(self, set(), serve, shipment.delivery)
+        return _MailboxActor(self, shipment, set(), serve)
 
     def _needs(self) -> dict[str, float]:
         """What an actor holds, by Ray's names for resources."""
