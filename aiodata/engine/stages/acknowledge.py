@@ -18,13 +18,6 @@ from aiodata.plan.node import Node, Trait, plan_node
 
 
 @runtime_checkable
-class AcknowledgedSource(Protocol):
-    """A source's stage that takes the acknowledgements of its own pass."""
-
-    async def acknowledge(self, elements: list[Any]) -> None: ...
-
-
-@runtime_checkable
 class ConnectedSource(Protocol):
     """The stage of a `Source`, which stays connected until its last acknowledgement."""
 
@@ -40,7 +33,7 @@ class ConnectedSource(Protocol):
 class Acknowledge(Node):
     kind = "ack"
     declares = Trait.ACKNOWLEDGES | Trait.LIVE
-    ack: Function | None = None  # None: the source's stage is an `AcknowledgedSource`
+    ack: Function | None = None  # None: that of its `Source`
     order: AckOrder = "source"
 
     @property
@@ -68,10 +61,7 @@ class _AcknowledgeStage(Stage):
         # A resume or a shard may stand between. There is none if the source had ended.
         self._connected = next((s for s in self.tree() if isinstance(s, ConnectedSource)), None)
         source = self._connected.source if self._connected else Source()
-        if isinstance(self.upstream, AcknowledgedSource):
-            ack = Function.of("ack", self.upstream.acknowledge)
-        else:
-            ack = node.ack or Function.of("ack", source.ack)
+        ack = node.ack or Function.of("ack", source.ack)
         order = source.ack_order if self._connected else node.order
         self.tracker = AckTracker(node, ack, self.run.acks, order, self.run.options.max_unacked)
         self._source = source
