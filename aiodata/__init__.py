@@ -11,17 +11,17 @@ if _typing.TYPE_CHECKING:
     from aiodata.engine.failures import Failure as Failure
     from aiodata.engine.running.iterator import DatasetIterator as DatasetIterator
     from aiodata.engine.running.iterator import SyncDatasetIterator as SyncDatasetIterator
-    from aiodata.engine.stats.records import StageStats as StageStats
-    from aiodata.engine.stats.statistics import Stats as Stats
+    from aiodata.engine.stats.report import StageStats as StageStats
+    from aiodata.engine.stats.report import Stats as Stats
     from aiodata.errors import AiodataError as AiodataError
     from aiodata.errors import AiodataWarning as AiodataWarning
     from aiodata.errors import CheckpointError as CheckpointError
     from aiodata.errors import DataLossError as DataLossError
     from aiodata.errors import ShardingError as ShardingError
     from aiodata.errors import WorkerError as WorkerError
-    from aiodata.formats.example.features import FixedLenFeature as FixedLenFeature
-    from aiodata.formats.example.features import FixedLenSequenceFeature as FixedLenSequenceFeature
-    from aiodata.formats.example.features import VarLenFeature as VarLenFeature
+    from aiodata.formats.example.parsing import FixedLenFeature as FixedLenFeature
+    from aiodata.formats.example.parsing import FixedLenSequenceFeature as FixedLenSequenceFeature
+    from aiodata.formats.example.parsing import VarLenFeature as VarLenFeature
     from aiodata.formats.example.parsing import parse_example as parse_example
     from aiodata.formats.example.parsing import parse_sequence_example as parse_sequence_example
     from aiodata.formats.example.parsing import parse_single_example as parse_single_example
@@ -38,9 +38,9 @@ if _typing.TYPE_CHECKING:
     from aiodata.options import DistributeOptions as DistributeOptions
     from aiodata.options import OptimizationOptions as OptimizationOptions
     from aiodata.options import Options as Options
-    from aiodata.plan.calls.functions import stateless as stateless
-    from aiodata.plan.calls.rate_limit import RateLimit as RateLimit
-    from aiodata.plan.calls.retry import Retry as Retry
+    from aiodata.plan.attempts import RateLimit as RateLimit
+    from aiodata.plan.attempts import Retry as Retry
+    from aiodata.plan.functions import stateless as stateless
     from aiodata.plan.node import INFINITE as INFINITE
     from aiodata.plan.node import UNKNOWN as UNKNOWN
     from aiodata.plan.nodes.shard import SHARD_HINT as SHARD_HINT
@@ -77,8 +77,10 @@ else:
             "ShardingError",
             "WorkerError",
         ],
-        "formats.example.features": ["FixedLenFeature", "FixedLenSequenceFeature", "VarLenFeature"],
         "formats.example.parsing": [
+            "FixedLenFeature",
+            "FixedLenSequenceFeature",
+            "VarLenFeature",
             "parse_example",
             "parse_sequence_example",
             "parse_single_example",
@@ -112,16 +114,14 @@ else:
             "OptimizationOptions",
             "Options",
         ],
-        "plan.calls.functions": ["stateless"],
+        "plan.functions": ["stateless"],
         "plan.node": ["INFINITE", "UNKNOWN"],
-        "plan.calls.rate_limit": ["RateLimit"],
-        "plan.calls.retry": ["Retry"],
+        "plan.attempts": ["RateLimit", "Retry"],
         "operators.event_time": ["Window"],
         "io.writing.consuming": ["Roll", "write"],
         "engine.failures": ["Failure"],
         "engine.running.iterator": ["DatasetIterator", "SyncDatasetIterator"],
-        "engine.stats.records": ["StageStats"],
-        "engine.stats.statistics": ["Stats"],
+        "engine.stats.report": ["StageStats", "Stats"],
         "storage.shard_names": ["sharded_filename", "sharded_filespec"],
         "plan.nodes.shard": ["SHARD_HINT"],
     }

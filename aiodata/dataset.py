@@ -42,10 +42,10 @@ from aiodata.engine.calls.pool.sources import ExecutorSource, WorkerSource
 from aiodata.errors import AiodataError
 from aiodata.migrations.moved import unpickle
 from aiodata.options import Options
-from aiodata.plan.calls.functions import Function, is_awaitable, stateless
-from aiodata.plan.calls.rate_limit import RateLimit, checked_limits
-from aiodata.plan.calls.retry import Retry
-from aiodata.plan.node import INFINITE, UNKNOWN, HasPlan, Node, Trait
+from aiodata.plan.attempts import RateLimit, Retry, checked_limits
+from aiodata.plan.functions import Function, is_awaitable, stateless
+from aiodata.plan.launcher import workers_so_far
+from aiodata.plan.node import INFINITE, UNKNOWN, HasPlan, Node, Trait, find, make_room
 from aiodata.plan.nodes.batch import (
     MAX_KEYS,
     Batch,
@@ -54,16 +54,13 @@ from aiodata.plan.nodes.batch import (
     PaddedBatch,
     Rebatch,
 )
-from aiodata.plan.nodes.calls import Filter, Map
-from aiodata.plan.nodes.interleave import FlatMap, Interleave
+from aiodata.plan.nodes.calls import Filter, FlatMap, Interleave, Map
 from aiodata.plan.nodes.mix import Mix, checked_weights
-from aiodata.plan.nodes.numbers import Counter, Range
 from aiodata.plan.nodes.passing import Prefetch, Repeat, WithOptions
 from aiodata.plan.nodes.shard import SHARD_HINT, Shard
-from aiodata.plan.sharding.launcher import workers_so_far
-from aiodata.plan.sharding.policies import AutoShard
+from aiodata.plan.random_access import Counter, Range
+from aiodata.plan.sharding import AutoShard
 from aiodata.plan.text import plan_text
-from aiodata.plan.tree import find, make_room
 
 # Methods import their stages, and the engine, on first use: a program needs few of them.
 if TYPE_CHECKING:
@@ -277,7 +274,7 @@ class Dataset(HasPlan, Generic[T_co]):
         `file_pattern` is tf.data's name for `pattern`.
         """
         from aiodata.engine.stages.lookup import file_list
-        from aiodata.storage.listing.paths import list_paths
+        from aiodata.storage.paths import list_paths
 
         wanted = check.either("pattern", pattern, "file_pattern", file_pattern)
         paths = list_paths(wanted, storage_options, sort=True)
@@ -417,7 +414,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> sorted(Dataset.merge(Dataset.range(2), Dataset.range(10, 12)))
         [0, 1, 10, 11]
         """
-        from aiodata.engine.stages.merge import Merge
+        from aiodata.engine.stages.joins import Merge
 
         return Dataset(Merge(inputs=_nodes(datasets), name=name))
 
@@ -789,7 +786,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> list(Dataset.range(2).transform(twice))
         [0, 0, 1, 1]
         """
-        from aiodata.engine.stages.transform import Transform
+        from aiodata.engine.stages.streams import Transform
 
         return self._then(Transform, fn=Function.of("fn", fn), name=name)
 
@@ -925,7 +922,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> {name: array.tolist() for name, array in row.items()}
         {'tokens': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
         """
-        from aiodata.operators.packing.packers import Pack, checked_padding
+        from aiodata.operators.packing import Pack, checked_padding
 
         check.choice("method", method, ("concat", "best_fit"))
         check.choice("overlong", overlong, ("error", "split", "truncate", "drop"))
@@ -1150,7 +1147,7 @@ class Dataset(HasPlan, Generic[T_co]):
         ...     sorted(aiodata.read_lines(folder).block_shuffle(seed=0))
         ['a', 'b', 'c']
         """
-        from aiodata.io.reading.blockwise.node import block_shuffle
+        from aiodata.io.reading.blockwise.stage import block_shuffle
 
         seed, blocks = check.optional_integer("seed", seed), check.integer("blocks", blocks, 1)
         reshuffle = check.flag("reshuffle_each_iteration", reshuffle_each_iteration)
@@ -1525,7 +1522,7 @@ class Dataset(HasPlan, Generic[T_co]):
         prefetch(buffer_size=AUTOTUNE)  [inject_prefetch]
         can resume on another number of workers
         """
-        from aiodata.engine.running.preparing import explain
+        from aiodata.engine.running.opener import explain
 
         return explain(self._node)
 
@@ -1533,8 +1530,8 @@ class Dataset(HasPlan, Generic[T_co]):
         return f"<Dataset {' -> '.join(plan_text(self._node).splitlines())}>"
 
     def _repr_html_(self) -> str:
-        from aiodata.engine.running.preparing import Preparer
-        from aiodata.engine.stats.display import plan_fragment
+        from aiodata.engine.running.opener import Preparer
+        from aiodata.engine.stats.report import plan_fragment
         from aiodata.plan.placing import place
 
         return plan_fragment(Preparer(place(self._node)).plan)
@@ -1623,7 +1620,7 @@ class Dataset(HasPlan, Generic[T_co]):
         >>> asyncio.run(Dataset.range(10).filter(lambda x: x % 2).count())
         5
         """
-        from aiodata.io.tables.counting import known_count
+        from aiodata.io.tables.footers import known_count
 
         if (count := await known_count(self._node)) == INFINITE:
             raise ValueError("count needs a dataset that ends, and this one is infinite")
@@ -1711,7 +1708,7 @@ def _collate(collate: Any, rows: Node) -> Function | None:
         return Function.optional("collate", collate)
     if collate != "arrow":
         raise TypeError(f'collate must be callable or "arrow", got {collate!r}')
-    from aiodata.io.tables.batches import ArrowCollate
+    from aiodata.io.tables.footers import ArrowCollate
 
     return Function.of("collate", stateless(ArrowCollate(rows)))
 

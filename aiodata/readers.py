@@ -15,7 +15,7 @@ from aiodata.io.reading.names import reader_input
 from aiodata.io.reading.stage import Read
 from aiodata.io.tables.footers import Survey
 from aiodata.io.tables.mapped import ReadArrow
-from aiodata.storage.listing.paths import Files
+from aiodata.storage.paths import Files
 
 Partitioning = Literal["infer", "hive"] | Mapping[str, type] | None
 
@@ -195,7 +195,7 @@ def read_parquet(
     ...     list(aiodata.read_parquet(paths, columns=["y"]))
     [{'y': 'a'}]
     """
-    from aiodata.formats.parquet.reader import Parquet
+    from aiodata.formats.tables.readers import Parquet
 
     table = Parquet(
         arguments.names("columns", columns), max_record_bytes, values, _fills(fill_null)

@@ -10,7 +10,7 @@ from aiodata.engine.running.router import Router
 from aiodata.engine.stages.branch import Branch, BranchSource
 from aiodata.errors import AiodataError
 from aiodata.log import user_line
-from aiodata.plan.calls.functions import Function, is_awaitable
+from aiodata.plan.functions import Function, is_awaitable
 
 T = TypeVar("T")
 Name = TypeVar("Name", bound=Hashable)

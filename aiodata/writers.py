@@ -167,8 +167,8 @@ async def write_parquet(
     ...     list(aiodata.read_parquet(paths))
     [{'x': 1}, {'x': None}]
     """
-    await in_thread(import_extra, "aiodata.formats.parquet.writer", "Parquet", "pyarrow")
-    from aiodata.formats.parquet.writer import ParquetEncoder
+    await in_thread(import_extra, "aiodata.formats.tables.parquet_writer", "Parquet", "pyarrow")
+    from aiodata.formats.tables.parquet_writer import ParquetEncoder
     from aiodata.io.tables.footers import template_of
 
     encoder = ParquetEncoder(schema, compression)

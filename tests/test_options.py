@@ -11,8 +11,7 @@ from aiodata import (
     OptimizationOptions,
     Options,
 )
-from aiodata.plan.optimizer.rules import RULES
-from aiodata.plan.optimizer.shard_pushdown import SHARD_PUSHDOWN
+from aiodata.plan.optimizer import RULES, SHARD_PUSHDOWN
 from support import optimizing
 
 

@@ -21,7 +21,7 @@ from aiodata.cli.terminal import UsageError, error_line, progress_bar, say, show
 from aiodata.dataset import Dataset
 from aiodata.engine.failures import Failure
 from aiodata.engine.running.consume import committing
-from aiodata.engine.stats.display import Stats
+from aiodata.engine.stats.report import Stats
 from aiodata.errors import DataLossError, import_extra
 from aiodata.formats.base.compression import codec_of_name
 from aiodata.formats.jsonl import to_json

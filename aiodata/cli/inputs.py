@@ -15,7 +15,7 @@ from aiodata.formats.base.compression import codec_of_name, decompressed
 from aiodata.formats.base.format import Content
 from aiodata.io.reading.names import is_data
 from aiodata.storage.files import open_stream
-from aiodata.storage.listing.paths import list_paths
+from aiodata.storage.paths import list_paths
 from aiodata.urls import is_url
 
 WRITABLE = ("lines", "jsonl", "csv", "parquet", "tfrecord", "webdataset")

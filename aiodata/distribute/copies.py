@@ -12,18 +12,25 @@ from aiodata.engine.calls.pool.processes import Processes
 from aiodata.engine.calls.pool.ray import RayExecutor
 from aiodata.errors import ShardingError
 from aiodata.options import Options
-from aiodata.plan.node import UNKNOWN, Node, Trait, plan_node, total_cardinality
+from aiodata.plan.node import (
+    UNKNOWN,
+    Node,
+    Trait,
+    find,
+    first_varying,
+    rewrite,
+    total_cardinality,
+    walk,
+)
 from aiodata.plan.nodes.calls import Call
 from aiodata.plan.nodes.mix import Mix
-from aiodata.plan.nodes.numbers import Range
 from aiodata.plan.nodes.shard import Even
 from aiodata.plan.placing import Placed, first_unordered, place
-from aiodata.plan.sharding.policies import AutoShard, Sharder, requests, with_requests
+from aiodata.plan.random_access import Range
+from aiodata.plan.sharding import AutoShard, Sharder, requests, with_requests
 from aiodata.plan.text import signature
-from aiodata.plan.tree import find, first_varying, rewrite, walk
 
 
-@plan_node
 class Copies(Node):
     """`plan` is no input: the copies shard and optimize it, and the consumer's rules leave it."""
 

@@ -21,7 +21,7 @@ from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import CheckpointError, WorkerError
 from aiodata.log import logger
 from aiodata.options import AutotuneOptions, OptimizationOptions, Options
-from aiodata.plan.calls.rate_limit import Claim
+from aiodata.plan.attempts import Claim
 from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.mix import Mix
 from aiodata.plan.nodes.passing import WithOptions

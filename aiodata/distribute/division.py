@@ -15,21 +15,20 @@ from aiodata.errors import ShardingError
 from aiodata.io.reading.blockwise.splitting import split
 from aiodata.io.reading.stage import Read
 from aiodata.options import AutoShardPolicy as Policy
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import Node, Trait, find, rewrite, walk
 from aiodata.plan.nodes.batch import Batch
 from aiodata.plan.nodes.calls import Call, Calls
 from aiodata.plan.nodes.passing import DeclaredLength, Repeat
 from aiodata.plan.nodes.shard import BlockShard, PermutesBlocks, Shard, element_shards
-from aiodata.plan.optimizer.shard_pushdown import SHARD_PUSHDOWN
+from aiodata.plan.optimizer import SHARD_PUSHDOWN
 from aiodata.plan.seeds import Seeded, mix
-from aiodata.plan.sharding.policies import (
+from aiodata.plan.sharding import (
     AutoShard,
     Sharder,
     after_requests,
     requests,
     unsharded_inputs,
 )
-from aiodata.plan.tree import find, rewrite, walk
 from aiodata.storage.files import open_stream
 from aiodata.urls import for_each_file, is_url
 

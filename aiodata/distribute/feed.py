@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from aiodata.distribute import protocol
 from aiodata.distribute.protocol import Check, Checkpoint, Opening, Reply
-from aiodata.elements.columns.buffer import RowBuffer
+from aiodata.elements.columns import RowBuffer
 from aiodata.elements.structure import detach
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.failures import Failure
-from aiodata.engine.stats.records import StageStats
+from aiodata.engine.stats.report import StageStats
 from aiodata.errors import CheckpointError
 from aiodata.plan.node import State
 

@@ -11,10 +11,9 @@ from aiodata.engine.calls.pool.processes import Processes
 from aiodata.engine.calls.pool.ray import RayExecutor
 from aiodata.engine.stages.passing import Progress, Throttle
 from aiodata.errors import ShardingError
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import Node, Trait, find, rewrite
 from aiodata.plan.nodes.passing import Prefetch, WithOptions
 from aiodata.plan.placing import options_of
-from aiodata.plan.tree import find, rewrite
 
 
 class Distributed(Copies):

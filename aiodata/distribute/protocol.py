@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from logging import LogRecord
 from typing import Any, NamedTuple
 
-from aiodata.engine.stats.records import StageStats
+from aiodata.engine.stats.report import StageStats
 from aiodata.workers.errors import CarriedError
 
 OPEN = 0  # with an `Opening`

@@ -18,9 +18,9 @@ import anyio
 
 from aiodata.distribute import protocol
 from aiodata.distribute.protocol import Check, Checkpoint, Claimed, Opening, Reply
-from aiodata.elements.allocator import allocating_with
-from aiodata.elements.columns.packed import PackedRows
+from aiodata.elements.batches import PackedRows
 from aiodata.elements.keys import fingerprint
+from aiodata.elements.stacking import allocating_with
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import PassStage, runs
@@ -33,8 +33,8 @@ from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import AiodataWarning, CheckpointError, WorkerError
 from aiodata.log import logger
-from aiodata.plan.calls import rate_limit
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.attempts import kept_elsewhere
+from aiodata.plan.node import Node, Trait
 from aiodata.plan.nodes.passing import PASSES_THROUGH, Prefetch
 from aiodata.storage.files import identity
 from aiodata.workers import messages
@@ -80,7 +80,7 @@ async def serve(line: Connection, delivery: Delivery, number: int) -> None:
     server = _Server(line, cache(partial(delivery.install, number)))
     with (
         allocating_with(line.allocate),
-        rate_limit.kept_elsewhere(server.claim),
+        kept_elsewhere(server.claim),
         _logging_into(server.log),
     ):
         async with anyio.create_task_group() as group:
@@ -132,7 +132,6 @@ class _Server:
         await self.granted.wait(lambda: number not in self.claims)
 
 
-@plan_node
 class _Outlet(Node):
     """The end of a copy. It stands for the consumer, which keeps outputs and may ignore errors."""
 

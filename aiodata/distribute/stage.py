@@ -13,26 +13,23 @@ from aiodata.distribute.crew import Crew
 from aiodata.distribute.division import SHARD_EARLIER
 from aiodata.distribute.feed import Feed
 from aiodata.distribute.protocol import TO_THE_END, Checkpoint, Reply, is_pickled
-from aiodata.elements.columns.block import as_rows, joined, taken
+from aiodata.elements.columns import as_rows, joined, taken
 from aiodata.engine.core.buffered import BufferedStage
-from aiodata.engine.core.context import Context
+from aiodata.engine.core.context import Context, Suspended
 from aiodata.engine.core.resharding import REFUSAL, Resharder, reshard_inputs, reshards
 from aiodata.engine.core.snapshot import Snapshot, needs_pickle
 from aiodata.engine.core.stage import runs
-from aiodata.engine.failures import Suspended
 from aiodata.engine.tasks.channel import ColumnChannel
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import CheckpointError
 from aiodata.log import advise, logger
-from aiodata.plan.node import State, Trait
+from aiodata.plan.node import State, Trait, walk
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.passing import Repeat
 from aiodata.plan.nodes.shard import element_shards
-from aiodata.plan.numbering import last_node
-from aiodata.plan.placing import Placed
+from aiodata.plan.placing import Placed, last_node
 from aiodata.plan.seeds import mix
-from aiodata.plan.sharding.policies import requests
-from aiodata.plan.tree import walk
+from aiodata.plan.sharding import requests
 
 _MOST_ASKED = 3  # replies of one copy
 _READY_BYTES = 1 << 20  # wait in order, so that most reads need no other task

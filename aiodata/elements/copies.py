@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from aiodata.elements.sizes import nbytes
-from aiodata.elements.structure import IMMUTABLE, detach, is_tensor_type, kind_of
+from aiodata.elements.structure import IMMUTABLE, detach, is_tensor_type, kind_of, nbytes
 
 _MOST_FIELDS = 64
 _DEEPEST_FIELD = 3

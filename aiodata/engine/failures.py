@@ -59,13 +59,6 @@ class Failure:
 Handler = Callable[[Failure], Awaitable[bool]]  # says whether the failure is ignored
 
 
-class Suspended(Exception):
-    """How a drained source ends if a last checkpoint will follow.
-
-    It travels as an error does: behind the earlier outputs, and with no stage flushing its state.
-    """
-
-
 class Gap(Enum):
     """Stands in for an ignored failure, on the way to a stage that counts positions.
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from aiodata.dataset import Dataset
 from aiodata.errors import import_extra
-from aiodata.operators.packing.documents import ADDED, IGNORED
-from aiodata.plan.calls.functions import stateless
+from aiodata.operators.documents import ADDED, IGNORED
+from aiodata.plan.functions import stateless
 
 if TYPE_CHECKING:
     import datasets

@@ -12,18 +12,17 @@ import pyarrow as pa
 
 from aiodata.dataset import Dataset
 from aiodata.elements.arrow.types import number_dtype
-from aiodata.elements.columns.block import Columns, Positions, as_array, as_positions
+from aiodata.elements.columns import Columns, Positions, as_array, as_positions
 from aiodata.elements.stacking import stack_leaves
 from aiodata.elements.structure import transpose_fields
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunk, Stage, runs
 from aiodata.engine.stages.lookup import GatherStage, Indexed, Items, items
 from aiodata.log import advise
-from aiodata.plan.calls.functions import stateless
-from aiodata.plan.node import Node, Trait, plan_node
-from aiodata.plan.nodes.numbers import positions
-from aiodata.plan.random_access import LOOKS_UP
-from aiodata.plan.sharding.launcher import ALONE, workers_so_far
+from aiodata.plan.functions import stateless
+from aiodata.plan.launcher import ALONE, workers_so_far
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.random_access import LOOKS_UP, positions
 
 _MOST_ROWS = 128  # to make in one go, on the loop
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -217,7 +216,6 @@ def _list_viewer(chunk: Any, numbers: Any) -> Any:
     return lambda row: numbers[ends[row] - first : ends[row + 1] - first]
 
 
-@plan_node
 class _Shards(Items):
     """The numbers of a stream's shards, which the FILE policy deals out."""
 

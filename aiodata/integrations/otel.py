@@ -8,8 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, finalize
 
 from aiodata.engine.running.iterator import DatasetIterator, SyncDatasetIterator
-from aiodata.engine.stats.records import StageStats
-from aiodata.engine.stats.statistics import Stats
+from aiodata.engine.stats.report import StageStats, Stats
 
 try:
     from opentelemetry import metrics

@@ -73,3 +73,9 @@ def manifest_from_version_1(
 def torch_state_from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     """A pass that has begun must go on with that version's division among the workers."""
     return {**state, "version": 2, "by_rank": state.get("checkpoint") is None}
+
+
+def version_1_share(ranks: tuple[int, int], workers: tuple[int, int]) -> tuple[int, int]:
+    """That version had one auto_shard divide the data among the workers of all ranks."""
+    (num_ranks, rank), (num_workers, worker) = ranks, workers
+    return num_ranks * num_workers, worker * num_ranks + rank

@@ -19,7 +19,7 @@ from aiodata.engine.tasks.backend import shared_clock
 from aiodata.engine.tasks.threads import close
 from aiodata.operators.keyed import KeyedState
 from aiodata.operators.scan import Folding
-from aiodata.plan.calls.functions import Function, is_awaitable, then
+from aiodata.plan.functions import Function, is_awaitable, then
 from aiodata.plan.node import Pass, Trait
 
 _MILLION = 1_000_000

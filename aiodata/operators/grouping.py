@@ -13,11 +13,10 @@ from aiodata.elements.keys import ascending
 from aiodata.elements.padding import pad_and_stack
 from aiodata.elements.stacking import stack
 from aiodata.elements.structure import IMMUTABLE, transpose
-from aiodata.plan.calls.functions import Function, then
+from aiodata.plan.functions import Function, then
 from aiodata.plan.node import Node, Pass, Trait, argument, regrouped_cardinality
 from aiodata.plan.nodes.batch import checked_cost
-from aiodata.plan.nodes.calls import Map
-from aiodata.plan.nodes.interleave import FlatMap
+from aiodata.plan.nodes.calls import FlatMap, Map
 from aiodata.plan.nodes.operator import OperatorNode
 from aiodata.plan.seeds import Draws, Seeded
 

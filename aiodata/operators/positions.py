@@ -5,13 +5,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from aiodata.contract import Operator
-from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Pass, Trait, argument
+from aiodata.plan.functions import Function, then
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Pass, Trait, argument, is_self_contained
 from aiodata.plan.nodes.operator import OperatorNode
 from aiodata.plan.nodes.passing import NOOP, DeclaredLength, Repeat
 from aiodata.plan.nodes.shard import Slicing
 from aiodata.plan.text import signature
-from aiodata.plan.tree import is_self_contained
 
 _cuts: weakref.WeakKeyDictionary[Node, set[Hashable]] = weakref.WeakKeyDictionary()
 

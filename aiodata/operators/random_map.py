@@ -11,7 +11,7 @@ from numpy.random.bit_generator import ISpawnableSeedSequence, SeedSequence
 from numpy.typing import NDArray
 
 from aiodata.operators.positions import Counting
-from aiodata.plan.calls.functions import Function
+from aiodata.plan.functions import Function
 from aiodata.plan.node import Node, Pass, State, Trait
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.operator import OperatorNode

@@ -5,7 +5,7 @@ from typing import Any
 
 from aiodata import arguments
 from aiodata.contract import Operator
-from aiodata.plan.calls.functions import Function, then
+from aiodata.plan.functions import Function, then
 from aiodata.plan.node import Node, Pass
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.operator import OperatorNode

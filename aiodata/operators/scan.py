@@ -12,10 +12,9 @@ from aiodata.elements.structure import IMMUTABLE
 from aiodata.engine.tasks.backend import wall_clock
 from aiodata.errors import AiodataError
 from aiodata.operators.keyed import KeyedState
-from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import Pass, Trait
+from aiodata.plan.functions import Function, then
+from aiodata.plan.node import Pass, Trait, find
 from aiodata.plan.nodes.operator import OperatorNode
-from aiodata.plan.tree import find
 
 _EXPIRIES_A_CALL = 3  # more than a call can add, and few enough to cause no pause
 

@@ -10,17 +10,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiodata.elements.columns.block import as_array, taken
+from aiodata.elements.columns import as_array, taken
 from aiodata.operators.positions import Counting, reshuffles
-from aiodata.plan.calls.functions import Function, then
-from aiodata.plan.node import UNKNOWN, Node, Pass, Trait, argument
+from aiodata.plan.functions import Function, then
+from aiodata.plan.node import (
+    UNKNOWN,
+    Node,
+    Pass,
+    Trait,
+    argument,
+    find,
+    first_varying,
+    of_kind,
+    past_transparent,
+    rewrite,
+)
 from aiodata.plan.nodes.calls import Filter
-from aiodata.plan.nodes.numbers import positions
 from aiodata.plan.nodes.operator import OperatorNode
 from aiodata.plan.nodes.shard import PermutesBlocks, Slicing
-from aiodata.plan.random_access import Choosing, Draw, Fetching, Permute, global_shuffle, looked_up
+from aiodata.plan.random_access import (
+    Choosing,
+    Draw,
+    Fetching,
+    Permute,
+    global_shuffle,
+    looked_up,
+    positions,
+)
 from aiodata.plan.seeds import Permutation, Seeded, mix
-from aiodata.plan.tree import find, first_varying, of_kind, past_transparent, rewrite
 
 _SCALE = 2**64
 _STEP = 1 << 18

@@ -5,9 +5,8 @@ from typing import Any
 
 from aiodata.contract import Operator, defines
 from aiodata.errors import AiodataError
-from aiodata.plan.node import Node, Pass, Trait
+from aiodata.plan.node import Node, Pass, Trait, find
 from aiodata.plan.nodes.operator import WholeStates
-from aiodata.plan.tree import find
 
 
 class Through(WholeStates):

@@ -11,7 +11,7 @@ from typing import Any
 from aiodata.contract import Operator
 from aiodata.elements.keys import as_key
 from aiodata.engine.tasks.backend import wall_clock
-from aiodata.plan.calls.functions import Function, then
+from aiodata.plan.functions import Function, then
 from aiodata.plan.history import Journal, Later
 from aiodata.plan.node import Pass, Trait
 from aiodata.plan.nodes.operator import OperatorNode

@@ -1,12 +1,14 @@
-"""The node type, and the properties that rules, sharding and resume consult."""
+"""The node type, the properties that rules, sharding and resume consult, and walks over a plan."""
 
-from collections.abc import Hashable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import MISSING, FrozenInstanceError, dataclass, field
 from enum import IntFlag, auto
 from functools import cache, cached_property
 from typing import Any, ClassVar, Protocol, Self, TypeVar, dataclass_transform
 
 from aiodata.arguments import NO_EFFECT
+from aiodata.errors import AiodataError, CheckpointError
 from aiodata.log import user_line
 from aiodata.options import Options
 
@@ -86,11 +88,6 @@ class _Frozen:
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise FrozenInstanceError(f"cannot assign to {name!r}: use changed()")
-
-
-def plan_node(cls: type[_N]) -> type[_N]:
-    """Does nothing: every subclass of `Node` is a dataclass already."""
-    return cls
 
 
 class Node(_Frozen):
@@ -285,3 +282,74 @@ class HasPlan:
     """What the engine knows of a `Dataset`."""
 
     _node: Node
+
+
+_MOST_STAGES = 500
+_FRAMES_A_STAGE = 14
+_SPARE_FRAMES = 500  # for the program around the pipeline, and for the user's functions
+
+
+def walk(plan: Node) -> Iterator[Node]:
+    """Every node, each before its inputs."""
+    stack = [plan]
+    while stack:
+        node = stack.pop()
+        yield node
+        stack += node.inputs[::-1]
+
+
+def find(plan: Node, traits: Trait) -> Node | None:
+    for node in walk(plan):
+        if node.has(traits):
+            return node
+    return None
+
+
+def of_kind(plan: Node, kind: type[_N]) -> list[_N]:
+    return [node for node in walk(plan) if isinstance(node, kind)]
+
+
+def is_self_contained(plan: Node) -> bool:
+    """Whether reading it early runs none of the user's code."""
+    return all(node.has(Trait.SELF_CONTAINED) for node in walk(plan))
+
+
+def rewrite(plan: Node, change: Callable[[Node], Node | None]) -> Node:
+    """Applies `change` to every node, sources first. None leaves a node as it is."""
+    if len(plan.inputs) == 1:  # most nodes, and every rule passes each of them
+        inputs: tuple[Node, ...] = (rewrite(plan.inputs[0], change),)
+    else:
+        inputs = tuple([rewrite(node, change) for node in plan.inputs])
+    if inputs != plan.inputs:
+        plan = plan.over(*inputs)
+    return change(plan) or plan
+
+
+def first_varying(plan: Node) -> str | None:
+    """Says which stage makes the sequence differ between workers, if one does."""
+    return next((f"{node.place} {why}" for node in walk(plan) if (why := node.varies())), None)
+
+
+def past_transparent(node: Node) -> Node:
+    while node.has(Trait.TRANSPARENT):
+        node = node.input
+    return node
+
+
+def refuse_unresumable(nodes: dict[int, Node]) -> None:
+    for node in nodes.values():
+        if reason := node.cannot_resume():
+            raise CheckpointError(f"{node.place} cannot be resumed: {reason}")
+
+
+def make_room(depth: int) -> None:
+    """Raises Python's recursion limit, if a chain of this many stages would reach it."""
+    needed = _SPARE_FRAMES + _FRAMES_A_STAGE * depth
+    if needed <= sys.getrecursionlimit():
+        return
+    if depth > _MOST_STAGES:
+        raise AiodataError(
+            f"a pipeline may have {_MOST_STAGES} stages in a row, those of inner datasets "
+            "included, and this one has more. Join neighbouring functions into one"
+        )
+    sys.setrecursionlimit(needed)

@@ -7,19 +7,17 @@ import anyio
 
 from aiodata import arguments
 from aiodata.dataset import Dataset
-from aiodata.elements.unstacking import unstack
+from aiodata.elements.stacking import unstack
 from aiodata.engine.running.iterator import DatasetIterator
 from aiodata.operators.through import Through
 from aiodata.options import OptimizationOptions, Options
-from aiodata.plan.node import INFINITE
+from aiodata.plan.node import INFINITE, walk
 from aiodata.plan.nodes.batch import Batch
 from aiodata.plan.nodes.operator import FromSource
 from aiodata.plan.nodes.shard import Shard
-from aiodata.plan.optimizer.rules import RULES
-from aiodata.plan.optimizer.shard_pushdown import SHARD_PUSHDOWN
+from aiodata.plan.optimizer import RULES, SHARD_PUSHDOWN
 from aiodata.plan.placing import first_unordered, place
-from aiodata.plan.sharding.policies import AutoShard
-from aiodata.plan.tree import walk
+from aiodata.plan.sharding import AutoShard
 from aiodata.testing.comparing import Seen, difference, read, read_all, spread
 from aiodata.testing.leaks import Watch
 from aiodata.testing.stage_checks import check_stage

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from aiodata import Dataset
-from aiodata.elements.stacking import stack
-from aiodata.elements.unstacking import gather, leading_length, unstack
+from aiodata.elements.stacking import gather, leading_length, stack, unstack
 
 
 @dataclass

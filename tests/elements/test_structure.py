@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from aiodata.elements.sizes import nbytes
-from aiodata.elements.structure import detach, map_leaves, transpose
+from aiodata.elements.structure import detach, map_leaves, nbytes, transpose
 
 Pair = namedtuple("Pair", "left right")
 

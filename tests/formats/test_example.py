@@ -5,9 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aiodata.formats.example.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
 from aiodata.formats.example.messages import encode_example, message_class, parse_message
 from aiodata.formats.example.parsing import (
+    FixedLenFeature,
+    FixedLenSequenceFeature,
+    VarLenFeature,
     parse_example,
     parse_sequence_example,
     parse_single_example,

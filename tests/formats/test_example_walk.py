@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from aiodata.formats.example import parsing as example
-from aiodata.formats.example.features import FixedLenFeature, VarLenFeature
 from aiodata.formats.example.messages import (
     BYTES,
     FLOAT,
@@ -17,7 +16,7 @@ from aiodata.formats.example.messages import (
     columns_by_protobuf,
     encode_example,
 )
-from aiodata.formats.example.parsing import parse_example
+from aiodata.formats.example.parsing import FixedLenFeature, VarLenFeature, parse_example
 from aiodata.formats.example.walk import PADDING, Irregular, Layout, Walk
 
 KINDS = {"a": INT64, "ab": FLOAT, "": BYTES, "é/long key name": INT64, "é/long key namf": BYTES}

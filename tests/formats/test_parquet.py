@@ -14,11 +14,11 @@ import pytest
 
 import aiodata
 from aiodata.errors import DataLossError
-from aiodata.formats.parquet import writer
-from aiodata.formats.parquet.reader import Parquet
-from aiodata.formats.parquet.writer import ParquetEncoder
 from aiodata.formats.tables import format as table_format
 from aiodata.formats.tables import parquet as parquet_file
+from aiodata.formats.tables import parquet_writer as writer
+from aiodata.formats.tables.parquet_writer import ParquetEncoder
+from aiodata.formats.tables.readers import Parquet
 from support.files import flatten, outline, read, read_blocks, read_every_way, write
 from support.web_server import web_server
 
@@ -176,8 +176,8 @@ def test_arrows_pool_stays_small_over_64_row_groups_of_4_mib(tmp_path):
             file.write_table(table)
     script = """
 import sys, pyarrow
-from aiodata.formats.parquet.reader import Parquet
-from aiodata.io.reading.blocks import read_steps
+from aiodata.formats.tables.readers import Parquet
+from aiodata.io.reading.open_file import read_steps
 rows = sum(len(block.records) for block in read_steps(sys.argv[1], Parquet()))
 print(rows, pyarrow.default_memory_pool().max_memory())
 """

@@ -15,8 +15,8 @@ from aiodata.formats.csv.writer import CsvEncoder
 from aiodata.formats.fixed_length import FixedLength
 from aiodata.formats.jsonl import Jsonl, JsonlEncoder
 from aiodata.formats.lines import Lines, LinesEncoder
-from aiodata.formats.parquet.reader import Parquet
-from aiodata.formats.parquet.writer import ParquetEncoder
+from aiodata.formats.tables.parquet_writer import ParquetEncoder
+from aiodata.formats.tables.readers import Parquet
 from aiodata.formats.tfrecord import TFRecord, TFRecordEncoder
 from aiodata.formats.webdataset import WebDataset, WebDatasetEncoder
 from support.files import read_every_way, write

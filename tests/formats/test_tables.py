@@ -14,8 +14,7 @@ import aiodata
 from aiodata import DataLossError, Dataset
 from aiodata.codec import values
 from aiodata.formats.base.format import Content
-from aiodata.formats.parquet.reader import Parquet
-from aiodata.formats.tables.readers import Arrow
+from aiodata.formats.tables.readers import Arrow, Parquet
 from support.files import flatten, read_every_way
 from support.tables import ON_AND_OFF, exact
 

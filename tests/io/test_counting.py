@@ -6,8 +6,7 @@ import pytest
 
 import aiodata
 from aiodata import INFINITE, UNKNOWN, Dataset
-from aiodata.formats.parquet.reader import Parquet
-from aiodata.formats.tables.readers import Arrow
+from aiodata.formats.tables.readers import Arrow, Parquet
 
 
 @pytest.fixture(params=["parquet", "file", "stream", "gzip"])

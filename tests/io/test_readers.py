@@ -9,7 +9,7 @@ import pytest
 import aiodata
 from aiodata.formats.lines import LinesEncoder
 from aiodata.formats.tfrecord import TFRecordEncoder
-from aiodata.io.reading import blocks
+from aiodata.io.reading import open_file as blocks
 from support.files import write
 from support.loops import until
 from support.streams import until_error

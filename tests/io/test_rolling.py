@@ -15,7 +15,7 @@ import pytest
 import aiodata
 from aiodata import AiodataWarning, CheckpointError, DataLossError, Dataset, Roll
 from aiodata.codec.envelope import seal
-from aiodata.storage.local import LocalFolder
+from aiodata.storage.files import LocalFolder
 
 SAMPLES = Path(__file__).parents[1] / "data"
 FORMATS = [

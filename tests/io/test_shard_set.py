@@ -8,9 +8,9 @@ import fsspec
 import pytest
 
 from aiodata.formats.lines import Lines, LinesEncoder
-from aiodata.storage import local
+from aiodata.storage import files as local
 from aiodata.storage.calls import run_blocking
-from aiodata.storage.listing.paths import list_paths
+from aiodata.storage.paths import list_paths
 from support.files import read, shard_set, write
 
 OLD = [f"old {i}" for i in range(25)]
@@ -45,7 +45,7 @@ def test_a_finished_set_is_replaced_only_when_asked_whatever_its_count(tmp_path,
 KILLED_AT_EVERY_STEP = """
 import itertools, os, signal, sys
 from aiodata.formats.lines import LinesEncoder
-from aiodata.storage.local import LocalFolder
+from aiodata.storage.files import LocalFolder
 from support import files
 
 def write(folder, word):

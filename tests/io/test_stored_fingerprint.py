@@ -9,7 +9,6 @@ import pytest
 from aiodata import Dataset, read_lines
 from aiodata.arguments import NO_EFFECT
 from aiodata.io.provenance.recipe import Recipe
-from aiodata.plan.node import plan_node
 
 PRELUDE = """
 import asyncio, collections, dataclasses, functools, itertools, re, threading
@@ -121,7 +120,6 @@ def test_tuning_names_and_connections_do_not(source):
 
 
 def test_a_new_field_counts_once_it_is_set_unless_it_says_that_it_has_no_effect():
-    @plan_node
     class Later(type(Dataset.range(4)._node)):
         scale: int = 1
         labels: list = field(default_factory=list)

@@ -20,7 +20,7 @@ from yarl import URL
 import aiodata
 from aiodata import Dataset, Options, Retry
 from aiodata.codec import values
-from aiodata.engine.checkpoint.stored import read_checkpoint
+from aiodata.engine.checkpoint.manifest import read_checkpoint
 from aiodata.errors import describe
 from aiodata.urls import redacted, redacted_text, without_signature
 from support.web_server import web_server

@@ -8,7 +8,7 @@ import pytest
 import aiodata
 from aiodata.formats.lines import Lines
 from aiodata.storage.files import identity
-from aiodata.storage.listing.paths import list_paths
+from aiodata.storage.paths import list_paths
 from aiodata.storage.shard_names import sharded_filespec
 from support.files import read
 

@@ -4,9 +4,8 @@ import json
 from contextlib import closing
 
 from aiodata.formats.base.format import blocks_of
-from aiodata.io.reading.blocks import read_steps
-from aiodata.io.writing.files import Target
-from aiodata.io.writing.shard_set import ShardSet
+from aiodata.io.reading.open_file import read_steps
+from aiodata.io.writing.files import ShardSet, Target
 from aiodata.storage.calls import run_blocking
 
 

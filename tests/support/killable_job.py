@@ -16,7 +16,7 @@ import sys
 import traceback
 
 from aiodata.io.writing.part_set import PartSet
-from aiodata.storage.local import LocalFolder
+from aiodata.storage.files import LocalFolder
 from aiodata.storage.remote.folder import RemoteFolder
 from aiodata.storage.remote.stores.s3 import S3Store
 

@@ -6,7 +6,7 @@ import pytest
 
 from aiodata import Dataset, Operator, Source
 from aiodata.engine.core.stage import Stage, runs
-from aiodata.plan.node import Node, Trait, argument, plan_node
+from aiodata.plan.node import Node, Trait, argument
 from aiodata.testing import assert_contract
 
 
@@ -136,7 +136,6 @@ async def test_an_operator_that_stops_need_not_acknowledge_the_rest():
     await assert_contract(lambda: Dataset.range(20).through(StopsAtFive), resumes=False)
 
 
-@plan_node
 class Seconds(Node):
     kind = "test seconds"
     declares = Trait.POSITIONAL

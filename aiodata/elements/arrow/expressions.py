@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import acero
 
-from aiodata.elements.arrow.columns import ArrowColumns, DecodedColumns
 from aiodata.elements.arrow.tables import TableBuilder
 from aiodata.elements.arrow.types import without_columns
-from aiodata.elements.columns.block import Columns, is_run, taken
+from aiodata.elements.arrow.values import ArrowColumns, DecodedColumns
+from aiodata.elements.columns import Columns, is_run, taken
 
 # A None has no type, and most of Arrow's functions need one. These are tried in turn.
 _TYPES_OF_NONE = (pa.string(), pa.bool_(), pa.int64(), pa.timestamp("us"), pa.list_(pa.int64()))

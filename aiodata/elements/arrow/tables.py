@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 
 from aiodata.elements.arrow.building import MISFITS, built, converted, from_numpy, rebuilt_lists
-from aiodata.elements.arrow.columns import ArrowColumns
 from aiodata.elements.arrow.types import (
     common_fields,
     common_type,
@@ -21,8 +20,8 @@ from aiodata.elements.arrow.types import (
     without_columns,
     without_range_index,
 )
-from aiodata.elements.arrow.values import list_parts, values_of
-from aiodata.elements.columns.block import Columns
+from aiodata.elements.arrow.values import ArrowColumns, list_parts, values_of
+from aiodata.elements.columns import Columns
 
 _MOST_CATEGORIES = 1 << 15
 _NO_FIELDS = pa.schema([])

@@ -14,7 +14,7 @@ from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.tasks.channel import pop_many
 from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import add_note
-from aiodata.plan.calls.functions import Function
+from aiodata.plan.functions import Function
 
 AckOrder = Literal["source", "any"] | Callable[[Any], Hashable]
 

@@ -8,8 +8,7 @@ from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.acks.tracker import Acks
 from aiodata.engine.tasks.threads import atomic
 from aiodata.errors import AiodataError
-from aiodata.plan.node import Node, Trait
-from aiodata.plan.tree import find
+from aiodata.plan.node import Node, Trait, find
 
 AckMode = Literal["auto", "manual"]
 

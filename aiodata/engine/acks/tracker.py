@@ -13,9 +13,8 @@ from aiodata.engine.failures import blame
 from aiodata.engine.tasks.group import HostedTaskGroup, Root
 from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import AiodataError, add_note
-from aiodata.plan.calls.functions import Function, is_awaitable
-from aiodata.plan.node import Node, Trait
-from aiodata.plan.tree import find, walk
+from aiodata.plan.functions import Function, is_awaitable
+from aiodata.plan.node import Node, Trait, find, walk
 
 Holdings = Callable[[], Iterable[Ticket]]
 

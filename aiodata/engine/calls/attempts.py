@@ -21,9 +21,8 @@ from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import Job, join, make_calls, result_of, settled, start_thread
 from aiodata.errors import add_note
 from aiodata.log import logger
-from aiodata.plan.calls.functions import is_awaitable
-from aiodata.plan.calls.rate_limit import Claim, spend_at_once
-from aiodata.plan.calls.retry import applies_to, delays
+from aiodata.plan.attempts import Claim, applies_to, delays, spend_at_once
+from aiodata.plan.functions import is_awaitable
 from aiodata.plan.nodes.calls import Call
 
 _MOST_ABANDONED = 256  # against a server that hangs, threads would otherwise pile up for ever

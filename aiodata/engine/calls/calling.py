@@ -5,9 +5,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiodata.elements.structure import IMMUTABLE
-from aiodata.engine.calls.loop import Loop, inline_loop
 from aiodata.engine.calls.pool.sources import WorkerSource
-from aiodata.engine.calls.slot import DONE, DROPPED, Slot, Step
+from aiodata.engine.calls.slot import DONE, DROPPED, Loop, Slot, Step, inline_loop
 from aiodata.engine.core.originals import changed_input
 from aiodata.engine.core.stage import Chunk, Stage
 from aiodata.engine.failures import GAP

@@ -13,7 +13,7 @@ from aiodata.engine.core.stage import Stage
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import join, start_thread
 from aiodata.errors import add_note
-from aiodata.plan.calls.functions import is_awaitable
+from aiodata.plan.functions import is_awaitable
 
 
 class Work:

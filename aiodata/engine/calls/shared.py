@@ -83,15 +83,15 @@ class SharingStage(ParallelStage):
         server.begin()
         return _ServerLanes(self.work, server)
 
-    def _tune(self) -> None:
+    def tune(self) -> None:
         assert self._server is not None
         lanes = self._server.lanes
         self.lanes.limit = -(-lanes.limit // self._copies)
         self.lanes.elements_per_call = lanes.elements_per_call
-        super()._tune()
+        super().tune()
 
     async def _feed(self) -> None:
-        self._tune()
+        self.tune()
         await super()._feed()
 
     def is_calling(self) -> bool:

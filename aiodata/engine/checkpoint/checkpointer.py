@@ -11,8 +11,7 @@ import numpy as np
 from aiodata.codec import values
 from aiodata.codec.registry import BY_CLASS, UnsupportedValue
 from aiodata.elements.structure import IMMUTABLE, detach, field_names, is_tensor_type, kind_of
-from aiodata.engine.checkpoint.manifest import stand_ins
-from aiodata.engine.checkpoint.stored import write_checkpoint
+from aiodata.engine.checkpoint.manifest import stand_ins, write_checkpoint
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Run
 from aiodata.engine.core.resharding import Passes
@@ -21,9 +20,8 @@ from aiodata.engine.stages.positions import LastBufferStage
 from aiodata.engine.stages.signing import with_moved_paths
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import CheckpointError
-from aiodata.plan.node import Node, State
-from aiodata.plan.numbering import last_node
-from aiodata.plan.tree import refuse_unresumable
+from aiodata.plan.node import Node, State, refuse_unresumable
+from aiodata.plan.placing import last_node
 
 # About 5 ms of the loop's time, in units of copying one small container.
 _BUDGET = 10_000

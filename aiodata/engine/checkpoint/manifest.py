@@ -1,4 +1,4 @@
-"""What a checkpoint records of the pipeline and its files, and the checks against it.
+"""A stored checkpoint: its form, what it records of the pipeline and its files, and the checks.
 
 A listed URL with a secret is recorded by its place in the list, so a resume reads it under the
 signature that it was given itself.
@@ -8,18 +8,21 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property, reduce
 from typing import Any
 
+from aiodata.codec import values
 from aiodata.elements.keys import fingerprint
-from aiodata.engine.checkpoint.file_records import FileRecord, Identify, ListedFiles
+from aiodata.engine.checkpoint.file_records import FileRecord, Identify, ListedFiles, digest
 from aiodata.engine.stages.lookup import Items, listed_texts
 from aiodata.errors import CheckpointError
-from aiodata.plan.node import Node, State, Trait
+from aiodata.migrations.checkpoints import upgraded
+from aiodata.plan.node import Node, State, Trait, find
 from aiodata.plan.nodes.batch import Batch
 from aiodata.plan.nodes.shard import Shard
-from aiodata.plan.numbering import scope_of
-from aiodata.plan.placing import Placed, first_unordered
+from aiodata.plan.placing import Placed, first_unordered, scope_of
 from aiodata.plan.text import signature
-from aiodata.plan.tree import find
 from aiodata.urls import is_url, may_have_secrets
+
+_KIND = b"checkpoint"
+_VERSION = 3
 
 
 def stand_ins(nodes: Mapping[int, Node]) -> dict[str, str]:
@@ -142,3 +145,24 @@ def _signature(node: Node) -> str:
     if isinstance(node, Batch) and find(node, Trait.VIRTUAL_SHARDS):
         return signature(node.changed(sizes=(0,) * len(node.sizes)))
     return signature(node)
+
+
+def read_checkpoint(data: Any, allow_pickle: bool) -> State:
+    from aiodata.codec.envelope import unseal
+
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(
+            f"resume must be the bytes of a checkpoint, or a list of them, got {data!r}"
+        )
+    try:
+        version, payload = unseal(_KIND, _VERSION, bytes(data))
+        state: State = values.decode(payload, allow_pickle=allow_pickle)
+    except ValueError as error:
+        raise CheckpointError(f"cannot read the checkpoint: {error}") from error
+    return upgraded(version, state, digest)
+
+
+def write_checkpoint(state: State, allow_pickle: bool) -> bytes:
+    from aiodata.codec.envelope import seal
+
+    return seal(_KIND, _VERSION, values.encode(state, allow_pickle=allow_pickle))

@@ -7,20 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aiodata.engine.checkpoint.file_records import Identify, digest_of_names
-from aiodata.engine.checkpoint.manifest import Manifest, listed_urls
-from aiodata.engine.checkpoint.stored import read_checkpoint
+from aiodata.engine.checkpoint.manifest import Manifest, listed_urls, read_checkpoint
 from aiodata.engine.core.resharding import NEEDS_VIRTUAL_SHARDS, Passes, reshard_epochs
 from aiodata.engine.stages.shuffle import Shuffle
 from aiodata.engine.stages.signing import with_moved_paths
 from aiodata.errors import CheckpointError, ShardingError
 from aiodata.migrations.checkpoints import upgrade_long_lists
-from aiodata.plan.node import INFINITE, Node, State, Trait
+from aiodata.plan.node import INFINITE, Node, State, Trait, find, refuse_unresumable, rewrite, walk
 from aiodata.plan.nodes.mix import Mix
 from aiodata.plan.nodes.passing import Repeat
 from aiodata.plan.nodes.shard import Shard, VirtualShards
-from aiodata.plan.numbering import numbered
-from aiodata.plan.placing import Placed, place
-from aiodata.plan.tree import find, refuse_unresumable, rewrite, walk
+from aiodata.plan.placing import Placed, numbered, place
 
 _QUICK_TO_DECODE_BYTES = 1 << 20
 

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from aiodata.engine.stats.meter import Meter
 from aiodata.options import AutotuneOptions
-from aiodata.plan.sharding.launcher import local_ranks
+from aiodata.plan.launcher import local_ranks
 from aiodata.workers.cores import machine_memory, usable_cores
 
 _OF_MEMORY = 4  # by default, the buffers of all ranks take at most this part

@@ -15,9 +15,8 @@ from aiodata.engine.failures import Handler
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.signal import Signal
 from aiodata.options import Options
-from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.node import Node, State, Trait, find
 from aiodata.plan.nodes.shard import Shard
-from aiodata.plan.tree import find
 
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup
@@ -27,6 +26,13 @@ _LONG_SECONDS = 0.05
 _TURNS_TO_STOP = 8
 
 PrepareInner = Callable[[Node], tuple[Node, dict[int, Node]]]
+
+
+class Suspended(Exception):
+    """How a drained source ends if a last checkpoint will follow.
+
+    It travels as an error does: behind the earlier outputs, and with no stage flushing its state.
+    """
 
 
 class Run:

@@ -12,13 +12,11 @@ from typing import Any, TypeVar
 
 from aiodata.engine.core.snapshot import Snapshot, Unfinished
 from aiodata.errors import CheckpointError
-from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.node import Node, State, Trait, past_transparent, walk
 from aiodata.plan.nodes.batch import Batch
-from aiodata.plan.nodes.calls import Calls
-from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.nodes.calls import Calls, Interleave
 from aiodata.plan.nodes.passing import Repeat
 from aiodata.plan.nodes.shard import Even, Shard
-from aiodata.plan.tree import past_transparent, walk
 
 
 class Grouping(Enum):

@@ -9,14 +9,13 @@ from time import perf_counter
 from typing import Any, Protocol, TypeVar, cast
 
 from aiodata.engine.acks.tickets import Ticket, copied, joined, sources_of
-from aiodata.engine.core.context import Context
+from aiodata.engine.core.context import Context, Suspended
 from aiodata.engine.core.snapshot import Snapshot
-from aiodata.engine.failures import GAP, Failure, Suspended, blame, note_origin, refuse_shift
+from aiodata.engine.failures import GAP, Failure, blame, note_origin, refuse_shift
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.errors import AiodataError
-from aiodata.plan.calls.functions import is_awaitable
-from aiodata.plan.node import Node, State, Trait, plan_node
-from aiodata.plan.tree import find, is_self_contained
+from aiodata.plan.functions import is_awaitable
+from aiodata.plan.node import Node, State, Trait, find, is_self_contained
 
 Chunk = list[Any]
 Chunks = AsyncGenerator[Chunk, None]
@@ -451,7 +450,6 @@ def runs(kind: type[Node]) -> Callable[[_Starter], _Starter]:
     return register
 
 
-@plan_node
 class Restored(Node):
     """Stands for its input, of which a checkpoint has waiting outputs or the end."""
 

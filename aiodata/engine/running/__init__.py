@@ -3,13 +3,4 @@
 # The stages of the nodes in `plan/` and `operators/`. Any other node is defined beside its stage.
 from aiodata.engine.calls import map  # noqa: A004, F401
 from aiodata.engine.driver import operators  # noqa: F401
-from aiodata.engine.stages import (  # noqa: F401
-    batch,
-    grouped,
-    interleave,
-    mix,
-    repeat,
-    replay,
-    shard,
-    virtual,
-)
+from aiodata.engine.stages import batch, interleave, mix, repeat, replay, shard, turns  # noqa: F401

@@ -13,9 +13,8 @@ from aiodata.engine.running.pipeline import OpenPipeline
 from aiodata.engine.stages.branch import BranchSource
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import Node, Trait, find, walk
 from aiodata.plan.nodes.operator import is_endless
-from aiodata.plan.tree import find, walk
 
 
 @runtime_checkable

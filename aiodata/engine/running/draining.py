@@ -11,9 +11,8 @@ from functools import partial
 import anyio
 
 from aiodata.engine.core.buffered import BufferedStage
-from aiodata.engine.core.context import Run
+from aiodata.engine.core.context import Run, Suspended
 from aiodata.engine.core.stage import Stage
-from aiodata.engine.failures import Suspended
 
 _FLUSH_SECONDS = 0.02  # after the timeout, how long each stage gets to pass on its elements
 _BRANCH_DELAY_SECONDS = 0.1  # the same for a route's source, before a branch is cut off

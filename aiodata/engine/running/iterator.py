@@ -19,7 +19,7 @@ from aiodata.errors import AiodataError
 from aiodata.plan.nodes.operator import is_endless
 
 if TYPE_CHECKING:
-    from aiodata.engine.stats.statistics import Stats
+    from aiodata.engine.stats.report import Stats
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 from aiodata import arguments
 from aiodata.engine.acks.receipts import AckMode, Receipts
 from aiodata.engine.checkpoint.checkpointer import Checkpointer, CheckpointRequest
-from aiodata.engine.failures import Suspended
+from aiodata.engine.core.context import Suspended
 from aiodata.engine.running.draining import drain
 from aiodata.engine.running.host import Host
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.threads import result_of
 from aiodata.errors import AiodataError, CheckpointError
 from aiodata.plan.node import Node
-from aiodata.plan.numbering import last_node
+from aiodata.plan.placing import last_node
 
 if TYPE_CHECKING:
-    from aiodata.engine.stats.statistics import Stats
+    from aiodata.engine.stats.report import Stats
 
 CLOSED_UNREAD = "this iterator was closed before its first read. Read it inside its `with` block"
 

@@ -11,7 +11,7 @@ from aiodata.engine.running.pipeline import OpenPipeline
 from aiodata.engine.stages.branch import Branch, Junction
 from aiodata.errors import AiodataError, add_note
 from aiodata.log import logger
-from aiodata.plan.calls.functions import Function, is_awaitable
+from aiodata.plan.functions import Function, is_awaitable
 
 _MOST_WAITING = 256  # for each branch
 

@@ -13,8 +13,8 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.failures import blame
 from aiodata.errors import AiodataError
-from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.functions import Function
+from aiodata.plan.node import Node, Trait
 
 
 @runtime_checkable
@@ -29,7 +29,6 @@ class ConnectedSource(Protocol):
     def end_acks(self) -> None: ...
 
 
-@plan_node
 class Acknowledge(Node):
     kind = "ack"
     declares = Trait.ACKNOWLEDGES | Trait.LIVE

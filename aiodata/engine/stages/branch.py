@@ -14,8 +14,8 @@ from aiodata.engine.stages.acknowledge import refuse_if_nested
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import AiodataError
-from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import LIVE_SOURCE, Node, Trait, plan_node
+from aiodata.plan.functions import Function
+from aiodata.plan.node import LIVE_SOURCE, Node, Trait
 
 
 class Junction:
@@ -74,7 +74,6 @@ class Branch:
         self.junction.changed.notify()
 
 
-@plan_node
 class BranchSource(Node):
     kind = "route"
     branch: Branch

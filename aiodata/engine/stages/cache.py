@@ -16,11 +16,10 @@ from aiodata.engine.failures import Failure
 from aiodata.engine.stages.passing import IgnoreErrors
 from aiodata.errors import DataLossError
 from aiodata.log import advise
-from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.functions import Function
+from aiodata.plan.node import Node, State, Trait, find, rewrite, walk
 from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.nodes.shard import Shard, shard_identity
-from aiodata.plan.tree import find, rewrite, walk
 
 _BAD_DATA = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
@@ -91,10 +90,6 @@ class FillingStage(Stage):
             tell()
 
 
-def treatment_of_failures(context: Context) -> str:
-    return context.treatment_of_failures
-
-
 def _shows_bad_data(error: Exception) -> bool:
     if not isinstance(error, OSError):
         return isinstance(error, _BAD_DATA)
@@ -106,7 +101,6 @@ def _shows_bad_data(error: Exception) -> bool:
     return error.errno is None and any(str(home).startswith("PIL") for home in homes)
 
 
-@plan_node
 class Cache(Node):
     kind = "cache"
     declares = Trait.SELECTS | Trait.UNTRACKABLE | Trait.KEEPS_GAPS

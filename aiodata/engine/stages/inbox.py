@@ -13,7 +13,7 @@ from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.channel import pop_many
 from aiodata.engine.tasks.signal import Signal
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.node import Node, Trait
 
 
 class Mailbox:
@@ -77,7 +77,6 @@ class _Undelivered:
             self._mailbox.readable.notify()
 
 
-@plan_node
 class InboxSource(Node):
     kind = "inbox"
     declares = Trait.STREAMS | Trait.ONE_SHOT | Trait.LIVE

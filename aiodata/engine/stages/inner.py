@@ -23,13 +23,21 @@ from aiodata.engine.stages.streams import Iterated, not_replayed, not_the_same
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.threads import close, in_thread
 from aiodata.errors import CheckpointError
-from aiodata.plan.calls.functions import is_awaitable
-from aiodata.plan.node import HasPlan, Node, State, Trait
-from aiodata.plan.nodes.interleave import Interleave
-from aiodata.plan.nodes.numbers import Range
+from aiodata.plan.functions import is_awaitable
+from aiodata.plan.node import (
+    HasPlan,
+    Node,
+    State,
+    Trait,
+    find,
+    is_self_contained,
+    make_room,
+    refuse_unresumable,
+)
+from aiodata.plan.nodes.calls import Interleave
 from aiodata.plan.nodes.passing import relayed
+from aiodata.plan.random_access import Range
 from aiodata.plan.text import signature
-from aiodata.plan.tree import find, is_self_contained, make_room, refuse_unresumable
 
 ROUND_SECONDS = 0.001  # after this long, the outputs that are ready go on
 

@@ -18,10 +18,9 @@ from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.stages.inner import ROUND_SECONDS, Inner, Iteration, NestingStage, begin
 from aiodata.engine.stages.signing import may_hold_signatures, save_unless_signed, save_unsigned
 from aiodata.engine.tasks.signal import Signal
-from aiodata.plan.node import State, Trait
-from aiodata.plan.nodes.interleave import FlatMap, Interleave
+from aiodata.plan.node import State, Trait, find
+from aiodata.plan.nodes.calls import FlatMap, Interleave
 from aiodata.plan.nodes.shard import copies_of
-from aiodata.plan.tree import find
 
 _MOST_COPIED_BYTES = 4 << 20  # for each part of an input
 _FREE_READ = 256  # elements at a time from an inner dataset that may be read ahead

@@ -14,11 +14,11 @@ from typing import Any, cast
 import numpy as np
 
 from aiodata.arguments import NO_EFFECT
-from aiodata.elements.columns.arrays import ArrayColumns, can_be_columns
-from aiodata.elements.columns.block import as_array, as_positions
+from aiodata.elements.batches import ArrayColumns, can_be_columns
+from aiodata.elements.columns import as_array, as_positions
 from aiodata.elements.copies import are_immutable, own_copy
+from aiodata.elements.stacking import gather, leading_length
 from aiodata.elements.structure import fields_of
-from aiodata.elements.unstacking import gather, leading_length
 from aiodata.engine.calls.inline import InlineStage
 from aiodata.engine.calls.slot import Step
 from aiodata.engine.core.context import Context
@@ -28,8 +28,7 @@ from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import DataLossError
 from aiodata.log import user_line
 from aiodata.plan.node import Node, State, Trait
-from aiodata.plan.nodes.numbers import Range, length, positions
-from aiodata.plan.random_access import LOOKS_UP, Draw, Permute, Renumber
+from aiodata.plan.random_access import LOOKS_UP, Draw, Permute, Range, Renumber, length, positions
 from aiodata.plan.seeds import Permutation, mix, raw_numbers
 
 _MOST_COPIED_BYTES = 4 * 2**20  # in one go, on the loop

@@ -13,20 +13,19 @@ from aiodata import arguments
 from aiodata.elements.copies import own_copy
 from aiodata.elements.keys import as_key
 from aiodata.engine.calls.calling import Caller
-from aiodata.engine.calls.concurrent import LanesStage
+from aiodata.engine.calls.parallel import LanesStage
 from aiodata.engine.calls.slot import DONE, FAILED, PENDING, Slot
+from aiodata.engine.core.buffered import HoldingStage
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, runs
 from aiodata.engine.tasks.signal import Signal
 from aiodata.options import Options
-from aiodata.plan.calls.functions import Function
-from aiodata.plan.calls.rate_limit import RateLimit
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.attempts import RateLimit
+from aiodata.plan.functions import Function
+from aiodata.plan.node import Node, Trait, find
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.operator import is_endless
-from aiodata.plan.tree import find
 
 _LIVE_WAIT_SECONDS = 0.1  # a stream may never fill a batch
 _BATCHES_PER_CALL = 16  # may wait behind one that is slow, or is being halved
@@ -34,7 +33,6 @@ _PROBES = 4  # when so many lone elements fail in a row, the service is at fault
 _MOST_BATCHES_UNPROBED = 16
 
 
-@plan_node
 class MapBatches(Node):
     kind = "map_batches"
     call: Map  # of one list
@@ -258,7 +256,7 @@ class _MapBatchesStage(HoldingStage, LanesStage):
             call.collected = True
             self._calls[call].notify()
 
-    def _tune(self) -> None:
+    def tune(self) -> None:
         if self.settings.calls == arguments.AUTOTUNE:
             wanted = len(self._calls) >= self.lanes.limit > len(self.channel.items)
             self.tuned.adjust(self.lanes, wanted=wanted)

@@ -14,7 +14,7 @@ from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Saver, runs
 from aiodata.engine.stages.positions import MarksStage
 from aiodata.engine.stages.turns import TurnTakingStage
-from aiodata.plan.calls.functions import is_awaitable
+from aiodata.plan.functions import is_awaitable
 from aiodata.plan.node import State
 from aiodata.plan.nodes.mix import Mix, checked_weights
 from aiodata.plan.nodes.shard import shard_identity

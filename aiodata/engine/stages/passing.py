@@ -16,15 +16,14 @@ from aiodata.engine.failures import Failure, blame
 from aiodata.engine.tasks.backend import shared_clock
 from aiodata.errors import CheckpointError, ShardingError, add_note
 from aiodata.log import logger
-from aiodata.plan.calls.functions import Function
-from aiodata.plan.calls.rate_limit import Claim, RateLimit, room_in
-from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.attempts import Claim, RateLimit, room_in
+from aiodata.plan.functions import Function
+from aiodata.plan.node import Node, State, Trait
 from aiodata.plan.nodes.passing import PASSES_THROUGH
 
 _ALWAYS_FATAL = (ShardingError, CheckpointError)
 
 
-@plan_node
 class IgnoreErrors(Node):
     kind = "ignore_errors"
     declares = Trait.IGNORES_ERRORS | Trait.SELECTS | Trait.PASSES_COLUMNS
@@ -82,7 +81,6 @@ def _reshard_ignore_errors(node: IgnoreErrors, resharder: Resharder) -> None:
     resharder.visit(node.input)
 
 
-@plan_node
 class Progress(Node):
     kind = "progress"
     declares = PASSES_THROUGH
@@ -107,7 +105,6 @@ class _ProgressStage(Stage):
                 yield chunk
 
 
-@plan_node
 class Throttle(Node):
     kind = "rate_limit"
     declares = PASSES_THROUGH | Trait.PACED

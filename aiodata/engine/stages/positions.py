@@ -10,7 +10,7 @@ from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
-from aiodata.elements.columns.arrays import ArrayColumns
+from aiodata.elements.batches import ArrayColumns
 from aiodata.elements.keys import fingerprint
 from aiodata.elements.structure import detach
 from aiodata.engine.core.buffered import RelayStage
@@ -18,13 +18,11 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Rewind, Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, Saver, Stage, runs, start
 from aiodata.errors import CheckpointError
-from aiodata.plan.node import Node, Trait, plan_node
-from aiodata.plan.nodes.calls import Calls
-from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.node import Node, Trait, find, is_self_contained, rewrite
+from aiodata.plan.nodes.calls import Calls, Interleave
 from aiodata.plan.nodes.mix import Mix
 from aiodata.plan.nodes.passing import PASSES_THROUGH, Prefetch, Relay
 from aiodata.plan.nodes.shard import PermutesBlocks, VirtualShards
-from aiodata.plan.tree import find, is_self_contained, rewrite
 
 _LEAST_SECONDS = 0.001  # between two marks
 _CHUNK_SECONDS = 0.003
@@ -32,7 +30,6 @@ _MOST_OF_THE_TIME = 0.02  # spent on making them
 _MAY_SHIFT = Trait.READS_VALUES | Trait.IGNORES_ERRORS | Trait.STREAMS
 
 
-@plan_node
 class Marks(Node):
     """A resume goes back to a mark and skips on from there. That needs the input to give the same
     again, so where a resume may change it, an `exact` one saves the input as of each element."""

@@ -12,10 +12,9 @@ from typing import NamedTuple
 from aiodata.engine.core.context import Run
 from aiodata.engine.stages.joins import Concatenate
 from aiodata.errors import AiodataError
-from aiodata.plan.calls.functions import identity_of
+from aiodata.plan.functions import identity_of
 from aiodata.plan.node import Node, Trait
-from aiodata.plan.nodes.calls import Call, Filter
-from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.nodes.calls import Call, Filter, Interleave
 from aiodata.plan.nodes.operator import ExpressionFilter
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.text import signature

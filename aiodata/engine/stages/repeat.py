@@ -10,10 +10,9 @@ from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, build, ru
 from aiodata.engine.stages.shuffle import ShuffleStage
 from aiodata.engine.stages.sources import all_at_once
 from aiodata.engine.tasks.signal import Signal
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import Node, Trait, find, rewrite, walk
 from aiodata.plan.nodes.passing import Repeat
 from aiodata.plan.nodes.shard import Shard, shard_identity
-from aiodata.plan.tree import find, rewrite, walk
 
 _MOST_EMPTY_PASSES = 32
 

@@ -3,17 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-from aiodata.elements.columns.block import as_rows, joined
-from aiodata.elements.columns.buffer import RowBuffer
+from aiodata.elements.columns import RowBuffer, as_rows, joined
 from aiodata.elements.structure import detach
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Resharder, reshard_inputs, reshards
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs
 from aiodata.errors import ShardingError
-from aiodata.plan.node import Node, State, Trait
+from aiodata.plan.node import Node, State, Trait, find, first_varying
 from aiodata.plan.nodes.shard import Shard
-from aiodata.plan.tree import find, first_varying
 
 GUESSED_EPOCH = "guessed epoch"  # in `run.shared`, if it was counted on from an unfinished pass
 

@@ -3,19 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from aiodata.elements.columns.block import as_rows
-from aiodata.elements.columns.pool import COLUMN_BYTES, RowPool
+from aiodata.elements.columns import COLUMN_BYTES, RowPool, as_rows
+from aiodata.engine.core.buffered import HoldingStage
 from aiodata.engine.core.context import Context
-from aiodata.engine.core.holding import HoldingStage
 from aiodata.engine.core.snapshot import Rewind, Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, runs
 from aiodata.engine.tasks.signal import Signal
 from aiodata.plan.history import Journal
-from aiodata.plan.node import State, Trait, tuning
+from aiodata.plan.node import State, Trait, tuning, walk
 from aiodata.plan.nodes.passing import CHOOSES_ROWS
 from aiodata.plan.nodes.shard import Shard
 from aiodata.plan.seeds import Draws, Seeded
-from aiodata.plan.tree import walk
 
 _MOST_SAVED_NAMES = 64
 _STEP_ROWS = 2048

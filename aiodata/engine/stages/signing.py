@@ -19,8 +19,7 @@ from aiodata.engine.core.stage import Chunks, Stage, build, start
 from aiodata.engine.failures import Failure
 from aiodata.engine.stages.lookup import Items
 from aiodata.errors import CheckpointError
-from aiodata.plan.node import Node, Trait
-from aiodata.plan.tree import is_self_contained, rewrite, walk
+from aiodata.plan.node import Node, Trait, is_self_contained, rewrite, walk
 from aiodata.urls import redacted, token_digest
 
 _SCHEME_END = 100  # bytes that name a URL show it by then

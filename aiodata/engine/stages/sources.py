@@ -17,7 +17,7 @@ from typing import Any, cast
 import numpy as np
 
 from aiodata.elements.keys import ascending
-from aiodata.elements.unstacking import leading_length
+from aiodata.elements.stacking import leading_length
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
@@ -25,7 +25,7 @@ from aiodata.engine.stages.lookup import Copies, Indexed, Items, Slices, items
 from aiodata.engine.stages.streams import Iterated, OneShot
 from aiodata.plan.node import INFINITE, Node, State
 from aiodata.plan.nodes.batch import Batch
-from aiodata.plan.nodes.numbers import Range, positions
+from aiodata.plan.random_access import Range, positions
 from aiodata.plan.seeds import Draws, Seeded
 
 _SHORT = 128

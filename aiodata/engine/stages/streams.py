@@ -1,4 +1,4 @@
-"""The sources that run a user's iterator: an async one in a task, a plain one on a thread."""
+"""The stages that run a user's iterator: an async one in a task, a plain one on a thread."""
 
 import inspect
 import threading
@@ -13,13 +13,13 @@ from collections.abc import (
 )
 from dataclasses import field
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 import anyio
 
 from aiodata.arguments import NO_EFFECT
 from aiodata.elements.keys import fingerprint
-from aiodata.engine.core.buffered import OnDemandStage
+from aiodata.engine.core.buffered import BufferedStage, OnDemandStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Stage, runs
@@ -28,13 +28,15 @@ from aiodata.engine.tasks.backend import GRACE_SECONDS
 from aiodata.engine.tasks.threads import ThreadReader, aclose, close
 from aiodata.errors import AiodataError, CheckpointError
 from aiodata.log import warn
-from aiodata.plan.calls.functions import identity_of, is_awaitable
-from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.functions import Function, identity_of, is_awaitable
+from aiodata.plan.node import Node, State, Trait, find
+from aiodata.plan.nodes.passing import relayed
 
 _USED_UP = (
     "fn reads an iterator that has already ended, so this pass would be empty. Make a new one "
     "inside fn, or add cache()"
 )
+_MOST_READ_AHEAD = 64
 
 
 def _holds_an_iterator(make: Any) -> bool:
@@ -45,7 +47,6 @@ def _holds_an_iterator(make: Any) -> bool:
     return any(isinstance(each, Iterator | AsyncIterator) for each in held)
 
 
-@plan_node
 class Generated(Node):
     kind = "from_generator"
     declares = Trait.STREAMS
@@ -93,7 +94,6 @@ class Iterated(Generated):
     kind = "from_iterable"
 
 
-@plan_node
 class OneShot(Iterated):
     declares = Trait.STREAMS | Trait.ONE_SHOT
 
@@ -275,3 +275,61 @@ class StreamStage(OnDemandStage):
 @runs(Generated)
 def _start_generated(node: Generated, context: Context) -> Stage:
     return StreamStage(node, context, node.open)
+
+
+class Transform(Node):
+    kind = "transform"
+    declares = Trait.POSITIONAL | Trait.UNTRACKABLE
+    fn: Function
+
+    def subject(self) -> str | None:
+        return self.fn.name
+
+    def cannot_resume(self) -> str:
+        return "a generator's local variables cannot be saved. Write it with scan or flat_map"
+
+
+class _Upstream:
+    """What the user's generator iterates. It reads a relay, so a timeout around it is safe."""
+
+    def __init__(self, stage: StreamStage) -> None:
+        relay = stage.upstream
+        assert isinstance(relay, BufferedStage)
+        self._stage = stage
+        self._relay = relay
+        self._most = 1 if find(stage.node, Trait.ONE_SHOT | Trait.LIVE) else _MOST_READ_AHEAD
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        channel, stage = self._relay.channel, self._stage
+        if not channel.is_ready():
+            self._relay.begin()
+            asked = stage.channel.wanted - stage.channel.written
+            channel.request(max(1, min(asked, self._most)))
+            started = perf_counter()
+            try:
+                await channel.readable.wait_in_scope(channel.is_ready)
+            finally:
+                stage.meter.starved += (waited := perf_counter() - started)
+                stage.meter.work(-waited)
+        if channel.items:
+            return channel.pop(1)[0]
+        raise StopAsyncIteration if channel.error is None else channel.error
+
+    async def aclose(self) -> None:
+        """Lets `aclosing(upstream)` work. The pipeline closes the stages above in any case."""
+
+
+@runs(Transform)
+def _start_transform(node: Transform, context: Context) -> Stage:
+    def open_stream() -> Any:
+        stream = node.fn.given(_Upstream(stage))
+        if not isinstance(stream, AsyncIterable):
+            close(stream)
+            raise TypeError(f"fn must be an async generator function, but it gave {stream!r}")
+        return stream
+
+    stage = StreamStage(node, context, open_stream, [relayed(node.input)])
+    return stage

@@ -5,12 +5,12 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from aiodata.codec.values import foreign_type
-from aiodata.elements.sizes import nbytes
+from aiodata.elements.structure import nbytes
 from aiodata.plan.node import Node
 from aiodata.plan.refills import Refills, keeper_of_inputs
 
 if TYPE_CHECKING:
-    from aiodata.engine.stats.records import StageStats
+    from aiodata.engine.stats.report import StageStats
 
 _SAMPLING_SHARE = 0.002  # of a stage's time; a sampled element is late by that look
 _SHORTEST_PAUSE_SECONDS = 0.002

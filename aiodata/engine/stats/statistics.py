@@ -7,16 +7,12 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from aiodata.engine.stats.display import CONSUMER, Stats
 from aiodata.engine.stats.meter import Meter
-from aiodata.engine.stats.records import StageStats
+from aiodata.engine.stats.report import CONSUMER, StageStats, Stats
 from aiodata.plan.node import Node, Trait
-from aiodata.plan.nodes.calls import Calls, Filter
-from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.nodes.calls import Calls, Filter, Interleave
 from aiodata.plan.nodes.operator import is_endless
 from aiodata.plan.text import settings_text
-
-__all__ = ["Stats", "collect"]
 
 _LONG_BLOCK_SECONDS = 0.1
 _MOSTLY = 0.8  # of the elapsed time

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import repeat, starmap
 from typing import Any
 
-from aiodata.elements.columns.buffer import RowBuffer
+from aiodata.elements.columns import RowBuffer
 from aiodata.engine.tasks.signal import Signal
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from aiodata.elements.columns.block import Columns
+from aiodata.elements.columns import Columns
 from aiodata.elements.structure import is_tensor_type
 from aiodata.formats.base.format import brief
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from aiodata.elements.arrow.columns import DecodedColumns
 from aiodata.elements.arrow.types import (
     column_type,
     column_types,
@@ -16,11 +15,12 @@ from aiodata.elements.arrow.types import (
     repeated_names,
     without_range_index,
 )
+from aiodata.elements.arrow.values import DecodedColumns
 from aiodata.formats.base.format import Block, brief
 from aiodata.formats.tables.format import Part, TableFormat
 
 if TYPE_CHECKING:
-    from aiodata.elements.arrow.nulls import Filler
+    from aiodata.elements.arrow.building import Filler
 
 # Their readers trust these keys over the file's own schema, so they must not outlast the columns.
 _FOREIGN_SCHEMAS = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.schema")
@@ -93,7 +93,7 @@ class Shaper:
             )
         self._fillers: list[Filler] = []
         if self._numpy or table.fill_null is not None:
-            from aiodata.elements.arrow import nulls
+            from aiodata.elements.arrow import building as nulls
 
             values = [table.fill_null if each is None else each.get(name) for name in self._names]
             self._fillers = [nulls.Filler(value, self._numpy, each is not None) for value in values]

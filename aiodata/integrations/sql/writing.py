@@ -11,7 +11,7 @@ import anyio
 
 from aiodata import AiodataError, CheckpointError, Failure, Roll, Sink, arguments, write
 from aiodata.codec import values
-from aiodata.elements.sizes import nbytes
+from aiodata.elements.structure import nbytes
 from aiodata.engine.running.consume import plan_of
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import add_note
@@ -21,9 +21,8 @@ from aiodata.integrations.sql.postgres import Postgres
 from aiodata.integrations.sql.reading import database
 from aiodata.io.writing.job import other_workers, share_of
 from aiodata.log import logger
-from aiodata.plan.calls.functions import Function, is_awaitable
-from aiodata.plan.node import Trait
-from aiodata.plan.tree import find
+from aiodata.plan.functions import Function, is_awaitable
+from aiodata.plan.node import Trait, find
 
 _BATCH_BYTES = 16 << 20  # less is sent with its commit, so a slow stream holds no transaction open
 _ROW_BYTES = 64

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from aiodata.plan.launcher import Share
 from aiodata.plan.node import INFINITE, UNKNOWN
-from aiodata.plan.sharding.launcher import Share
 
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 _ACCELERATE = ("accelerate.data_loader",)

@@ -23,17 +23,15 @@ from aiodata.integrations.torch.callers import (
 )
 from aiodata.integrations.torch.ranks import other_number_of_workers
 from aiodata.log import advise, user_line
-from aiodata.migrations.checkpoints import torch_state_from_version_1
-from aiodata.migrations.torch_states import version_1_share
-from aiodata.plan.node import INFINITE, UNKNOWN, Trait
-from aiodata.plan.sharding.launcher import (
+from aiodata.migrations.checkpoints import torch_state_from_version_1, version_1_share
+from aiodata.plan.launcher import (
     ALONE,
     Share,
     current_workers,
     ranks_per_replica,
     torch_ranks,
 )
-from aiodata.plan.tree import find
+from aiodata.plan.node import INFINITE, UNKNOWN, Trait, find
 
 T_co = TypeVar("T_co", covariant=True)
 State = dict[str, Any]

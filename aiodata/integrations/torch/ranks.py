@@ -19,9 +19,8 @@ from aiodata.engine.running.iterator import DatasetIterator, SyncDatasetIterator
 from aiodata.engine.running.pipeline import OpenPipeline
 from aiodata.engine.tasks.threads import in_thread, settled, start_call
 from aiodata.errors import AiodataError, CheckpointError, WorkerError
-from aiodata.plan.node import INFINITE, Trait
-from aiodata.plan.sharding.launcher import ALONE, detect_workers, ranks_per_replica, torch_ranks
-from aiodata.plan.tree import find
+from aiodata.plan.launcher import ALONE, detect_workers, ranks_per_replica, torch_ranks
+from aiodata.plan.node import INFINITE, Trait, find
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

@@ -10,7 +10,7 @@ import torch
 
 from aiodata.arguments import AUTOTUNE
 from aiodata.dataset import Dataset
-from aiodata.elements.allocator import allocating_with
+from aiodata.elements.stacking import allocating_with
 from aiodata.elements.structure import map_instances
 from aiodata.engine.calls.inline import SequentialStage
 from aiodata.engine.core.buffered import RelayStage
@@ -20,13 +20,12 @@ from aiodata.engine.core.stage import Chunk, Stage, runs
 from aiodata.engine.tasks.threads import join, settled
 from aiodata.integrations.torch.cuda import CudaCopier, pinned_memory
 from aiodata.options import Options
-from aiodata.plan.calls.functions import Function
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.functions import Function
+from aiodata.plan.node import Node, Trait, past_transparent, walk
 from aiodata.plan.nodes.batch import Batching
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.passing import Prefetch, Relay
-from aiodata.plan.optimizer.rule import loses_read_ahead
-from aiodata.plan.tree import past_transparent, walk
+from aiodata.plan.optimizer import loses_read_ahead
 from aiodata.storage.calls import DaemonThread
 
 _ELEMENTS_AHEAD = 2
@@ -132,7 +131,6 @@ def _only_batches_at_its_end(plan: Node) -> bool:
     return isinstance(plan, Batching) and sum(isinstance(n, Batching) for n in walk(plan)) == 1
 
 
-@plan_node
 class ToDevice(Relay):
     """As with any relay, auto_shard goes ahead of it and a checkpoint does not know of it.
 

@@ -11,13 +11,12 @@ from aiodata.errors import AiodataError, ShardingError
 from aiodata.integrations.torch.tensors import ToDevice
 from aiodata.log import advise
 from aiodata.options import AutoShardPolicy
-from aiodata.plan.node import INFINITE, Node, Trait
+from aiodata.plan.launcher import ALONE, Share
+from aiodata.plan.node import INFINITE, Node, Trait, find, first_varying, rewrite, walk
 from aiodata.plan.nodes.calls import Map
 from aiodata.plan.nodes.shard import BlockShard, Shard, element_shards
 from aiodata.plan.placing import options_of, place
-from aiodata.plan.sharding.launcher import ALONE, Share
-from aiodata.plan.sharding.policies import AutoShard, requests, with_requests
-from aiodata.plan.tree import find, first_varying, rewrite, walk
+from aiodata.plan.sharding import AutoShard, requests, with_requests
 
 _AMONG_WORKERS = "shard among the DataLoader's workers"
 

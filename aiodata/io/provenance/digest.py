@@ -24,7 +24,7 @@ from aiodata.codec.code_names import import_for, names_in
 from aiodata.codec.wire import PlainPacker
 from aiodata.elements.structure import IMMUTABLE, is_tensor_type
 from aiodata.migrations.moved import is_ours
-from aiodata.plan.calls.functions import Function
+from aiodata.plan.functions import Function
 
 # A constant of the stored format, so that our own code may move. tests/compat shows when a change
 # needs an edit there, such as the new name of a closure.

@@ -9,9 +9,8 @@ from aiodata.io.provenance import files
 from aiodata.io.provenance.digest import Digester, deciding_fields
 from aiodata.io.provenance.files import Mark, Watch
 from aiodata.io.provenance.settings import SettingsDigester, Surveyor
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import Node, Trait, walk
 from aiodata.plan.nodes.shard import Shard
-from aiodata.plan.tree import walk
 from aiodata.urls import StorageOptions, redacted
 
 Stages = list[tuple[str, bytes]]  # What each digest is of, sources first.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from aiodata.contract import Source
-from aiodata.elements.columns.block import as_rows
+from aiodata.elements.columns import as_rows
 from aiodata.elements.keys import fingerprint
 from aiodata.engine.driver.sources import from_source
 from aiodata.errors import DataLossError
@@ -26,11 +26,11 @@ from aiodata.formats.base.format import (
     read_at,
 )
 from aiodata.formats.base.rows import RowFormat, declared_types
-from aiodata.io.reading.blocks import read_steps
 from aiodata.io.reading.names import Partitioning, as_path
+from aiodata.io.reading.open_file import read_steps
 from aiodata.io.reading.rotation import Known, Places, Stamp, continued, mark_of, renamed, stamp
 from aiodata.operators.keyed import KeyedState
-from aiodata.plan.calls.functions import Function
+from aiodata.plan.functions import Function
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.calls import Map
 from aiodata.storage.calls import DaemonThread

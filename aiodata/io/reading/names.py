@@ -9,9 +9,8 @@ from functools import cached_property
 from aiodata.engine.stages.lookup import FileList, Items, file_list, listed_texts
 from aiodata.formats.base.format import Format
 from aiodata.formats.base.rows import Partitions, RowFormat, declared_types, partition_types
-from aiodata.plan.node import Node, Trait
-from aiodata.plan.tree import walk
-from aiodata.storage.listing.paths import Files, expand_folder, list_paths
+from aiodata.plan.node import Node, Trait, walk
+from aiodata.storage.paths import Files, expand_folder, list_paths
 from aiodata.urls import StorageOptions, is_url, redacted
 
 Partitioning = str | Mapping[str, type] | None

@@ -6,7 +6,7 @@ small local files share a thread, and a small remote one that has arrived is dec
 
 import os
 import stat
-from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice, takewhile
@@ -20,15 +20,22 @@ from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import ThreadReader, in_thread
 from aiodata.errors import CheckpointError
-from aiodata.formats.base.compression import is_uncompressed
-from aiodata.formats.base.format import END, Block, Content, Deferred, Format, all_blocks, blocks_of
-from aiodata.io.reading.blocks import read_steps
+from aiodata.formats.base.compression import check_compression, decompressed, is_uncompressed
+from aiodata.formats.base.format import (
+    BLOCK_BYTES,
+    END,
+    Block,
+    Content,
+    Deferred,
+    Format,
+    all_blocks,
+    blocks_of,
+)
 from aiodata.io.reading.names import Partitioning, files_in
 from aiodata.plan.node import State
-from aiodata.storage.files import identity
+from aiodata.storage.files import File, identity, open_stream
 from aiodata.storage.remote.access import Remote
-from aiodata.storage.remote.download import Download
-from aiodata.storage.remote.fetcher import Fetcher
+from aiodata.storage.remote.download import Download, Fetcher
 from aiodata.urls import StorageOptions, is_url, redacted
 
 # A thread that had to be woken for each block would wait for the GIL until the loop ran dry.
@@ -38,7 +45,37 @@ _MOST_SMALL_STEPS = 4
 _GROUP_SECONDS = 0.004  # It bounds the memory of a group of small files, and its first one's wait.
 
 
-@dataclass(frozen=True, match_args=False)
+def read_steps(
+    path: str,
+    file_format: Format,
+    *,
+    compression: str | None = "infer",
+    storage_options: Mapping[str, Any] | None = None,
+    start: Any = None,
+    block_bytes: int = BLOCK_BYTES,
+    stream: File | None = None,
+) -> Generator[Block | Deferred, None, None]:
+    """Yield the blocks of `path` after `start`, an earlier block's `end`. Every step may block.
+
+    Faults in the content are reported in the blocks. Faults that skipping would only hide are
+    raised: a missing file, a lasting network fault, arguments that do not fit the file. `stream`
+    is the file, if it is open already.
+    """
+    compression = check_compression(compression)
+    if start == END:
+        return
+    with closing(stream or open_stream(path, storage_options)) as file:
+        raw = Content(file, redacted(path), live=not file.seekable(), block_bytes=block_bytes)
+        content = decompressed(raw, compression, file_format)
+        for step in file_format.decode(content, start):
+            yield step
+            if isinstance(step, Block) and step.end == END:
+                return
+        if content.damage:
+            yield Block([], END, content.damage)
+
+
+@dataclass(frozen=True, init=False, match_args=False)
 class ReadNode(Protocol):
     """What its stages need of `Read`, whose module imports them."""
 

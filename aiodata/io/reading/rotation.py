@@ -14,8 +14,8 @@ from aiodata.errors import not_found
 from aiodata.formats.base.compression import decompressed
 from aiodata.formats.base.format import END, Content, Format
 from aiodata.io.reading.names import is_data
-from aiodata.storage.listing.finding import WILDCARD, finder_for
-from aiodata.storage.listing.tables import current_files
+from aiodata.storage.finding import WILDCARD, finder_for
+from aiodata.storage.tables import current_files
 from aiodata.urls import StorageOptions, is_url, redacted
 
 _SAMPLE_BYTES = 1024

@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any, cast
 
 from aiodata.arguments import AUTOTUNE, NO_EFFECT, shown
-from aiodata.elements.columns.block import as_rows
+from aiodata.elements.columns import as_rows
 from aiodata.engine.core.buffered import BufferedStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Resharder, reshards
@@ -25,9 +25,8 @@ from aiodata.formats.base.format import Format
 from aiodata.io.reading.blockwise import stage as _runs_blocks  # noqa: F401
 from aiodata.io.reading.names import GivenNames, Partitioning, as_path
 from aiodata.io.reading.open_file import OpenFile, Reading, decode_small, shared_fetcher
-from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.node import Node, State, Trait, find
 from aiodata.plan.nodes.passing import relayed
-from aiodata.plan.tree import find
 from aiodata.urls import is_url, redacted
 
 _TUNED_READS = 4
@@ -36,7 +35,6 @@ _MOST_DECODERS = 8  # of remote files, whose bytes are fetched without a thread
 _MOST_SMALL_FILES = 64  # that share a thread
 
 
-@plan_node
 class Read(Node):
     kind = "read"
     declares = Trait.READS_FILES | Trait.SELF_CONTAINED
@@ -95,7 +93,7 @@ class _ReadStage(Stage):
         self._keys: deque[str] = deque(maxlen=LARGEST_CHUNK)
         self._key_paths: deque[str] = deque(maxlen=LARGEST_CHUNK)
         self._group = 1  # how many local files to try on one thread
-        self._stops = find(node, Trait.STREAMS) is None  # a stream's names cannot be read again
+        self.is_source = find(node, Trait.STREAMS) is None  # a stream's names cannot be read again
         self._relay: Channel | None = None
         if is_relayed and isinstance(self.upstream, BufferedStage):
             self._relay = self.upstream.channel
@@ -144,7 +142,7 @@ class _ReadStage(Stage):
         return self.expanded(file.item, chunk)
 
     def _is_stopped(self) -> bool:
-        return self._stops and self.drained
+        return self.is_source and self.drained
 
     async def _add_file(self, most: int = 1) -> bool:
         if self._names_ended or not (chunk := await self.pull(most)):

@@ -19,13 +19,11 @@ from aiodata.engine.tasks.channel import pop_many
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.io.reading.names import as_path
 from aiodata.io.reading.open_file import shared_fetcher
-from aiodata.plan.node import Node, State, Trait, plan_node
+from aiodata.plan.node import Node, State, Trait, find, rewrite
 from aiodata.plan.random_access import Fetching
-from aiodata.plan.tree import find, rewrite
-from aiodata.storage.listing.paths import Files, list_paths
+from aiodata.storage.paths import Files, list_paths
 from aiodata.storage.remote.access import Remote
-from aiodata.storage.remote.download import Download
-from aiodata.storage.remote.fetcher import LARGEST_PIECE
+from aiodata.storage.remote.download import LARGEST_PIECE, Download
 from aiodata.urls import StorageOptions, is_url, redacted
 
 _MOST_OPEN = 128
@@ -41,7 +39,6 @@ class _Names(FileList):
     checks_contents = False  # that would read the whole dataset at the first checkpoint
 
 
-@plan_node
 class WholeFiles(Fetching):
     kind = "read_files"
     reads: int | None = field(metadata=NO_EFFECT)

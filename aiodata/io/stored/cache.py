@@ -13,22 +13,20 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, runs
-from aiodata.engine.stages.cache import FillingStage, treatment_of_failures
+from aiodata.engine.stages.cache import FillingStage
 from aiodata.engine.tasks.threads import in_thread
 from aiodata.errors import AiodataError, CheckpointError, DataLossError
 from aiodata.io.provenance.digest import Digester
 from aiodata.io.provenance.files import note_opened, watching
 from aiodata.io.provenance.recipe import Provenance, Recipe
 from aiodata.io.stored.file import BLOCK_BYTES, SUFFIX, BlockEncoder, BlockReader, Index, read_index
-from aiodata.io.writing.files import Target
-from aiodata.io.writing.shard_set import ShardSet
+from aiodata.io.writing.files import ShardSet, Target
 from aiodata.log import advise
 from aiodata.migrations.caches import Version1
-from aiodata.plan.node import Node, Trait, plan_node
+from aiodata.plan.node import Node, Trait, find, walk
 from aiodata.plan.nodes.shard import shard_identity
-from aiodata.plan.tree import find, walk
 from aiodata.storage.files import identity
-from aiodata.storage.listing.paths import list_paths
+from aiodata.storage.paths import list_paths
 from aiodata.urls import is_url
 
 _BYTES_A_WRITE = 4 * BLOCK_BYTES
@@ -36,7 +34,6 @@ _MOST_PACKED = 512  # elements in one go, on the loop
 _CLEAN_UP_SECONDS = 2  # On hung storage the rest is left to the thread, or to the next writer.
 
 
-@plan_node
 class DiskCache(Node):
     kind = "cache"
     declares = Trait.SELECTS | Trait.UNTRACKABLE | Trait.KEEPS_GAPS
@@ -71,7 +68,7 @@ class _Finder:
     def __init__(self, node: DiskCache, plan: Node, context: Context) -> None:
         self._node = node
         self._shards = shard_identity(plan)
-        self._treatment = treatment_of_failures(context)
+        self._treatment = context.treatment_of_failures
         self._unordered = any(getattr(each, "deterministic", None) is False for each in walk(plan))
         # Files are looked at once for all passes of a repeat. Inner datasets may be any number.
         self._checked = {} if context.path else context.run.shared.setdefault(_Finder, {})
@@ -166,6 +163,7 @@ class _DiskCacheStage(FillingStage):
         self.passes_on: bool = state.get("passes_on", True)
         super().__init__(node, context, inputs=None if self.passes_on else ())
         self.parts = [_Part(*part) for part in state.get("parts", ()) if part[2]]
+        self.is_source = True  # until it passes its input on
         self.held: Chunk = []
         # Here rather than on a thread, so that a resume fails before any element.
         self._indexes = {part.name: self._resumed_index(part) for part in self.parts}
@@ -184,8 +182,6 @@ class _DiskCacheStage(FillingStage):
         raise CheckpointError(f"{self.node.place} was reading {path} at the checkpoint: {problem}")
 
     async def generate(self) -> Chunks:
-        if self.drained:
-            return
         if not self.begun:
             with watching(None):  # A later cache is not made from this one's own files.
                 opened = await self._begin()
@@ -197,8 +193,6 @@ class _DiskCacheStage(FillingStage):
             self._reader = BlockReader(paths, self._indexes[name], self.node.allow_pickle)
             found: Chunk = []
             while positions:
-                if self.drained:
-                    return
                 found = found or await self._read(self._reader, positions[:LARGEST_CHUNK])
                 chunk = found[: self.want]
                 del found[: len(chunk)]
@@ -207,6 +201,7 @@ class _DiskCacheStage(FillingStage):
                 yield chunk
             self._reader.close()
             del self.parts[0]
+        self.is_source = False
         if (fill := self._fill) is None:
             while self.passes_on and (chunk := await self.pull(self.want)):
                 yield chunk
@@ -223,7 +218,7 @@ class _DiskCacheStage(FillingStage):
             yield chunk
         if not self.may_keep:
             self.say_why_not_kept()
-        elif not self.run.draining:
+        elif not self.cut_short:
             with watching(None):
                 await fill.commit(self.met_failures)
 

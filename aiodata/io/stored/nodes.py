@@ -18,10 +18,8 @@ from aiodata.io.stored.cache import DiskCache, SnapshotCache, names_in_folder
 from aiodata.io.stored.file import BLOCK_BYTES, SUFFIX, BlockEncoder, BlockReader, Index, read_index
 from aiodata.io.writing.consuming import write_set
 from aiodata.io.writing.files import Target
-from aiodata.plan.node import Node, Trait, plan_node
-from aiodata.plan.nodes.numbers import positions
-from aiodata.plan.random_access import LOOKS_UP
-from aiodata.plan.tree import find
+from aiodata.plan.node import Node, Trait, find
+from aiodata.plan.random_access import LOOKS_UP, positions
 from aiodata.storage.shard_names import sharded_filename
 from aiodata.urls import is_url, redacted
 
@@ -111,7 +109,6 @@ def _first_shard(folder: str) -> str:
 _FEWEST_A_READ, _MOST_A_READ = 256, 2048
 
 
-@plan_node
 class Load(Node):
     kind = "load"
     declares = LOOKS_UP | Trait.SELF_CONTAINED

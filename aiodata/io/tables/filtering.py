@@ -8,20 +8,18 @@ import pyarrow.compute as pc
 
 from aiodata.contract import Operator
 from aiodata.elements.arrow.expressions import Condition
-from aiodata.elements.columns.block import Columns
+from aiodata.elements.columns import Columns
 from aiodata.formats.tables.format import TableFormat
 from aiodata.formats.tables.pruning import Pruner
 from aiodata.io.reading.stage import Read
 from aiodata.io.tables.footers import template_of
-from aiodata.plan.node import Node, Pass, plan_node
+from aiodata.plan.node import Node, Pass, walk
 from aiodata.plan.nodes.operator import ExpressionFilter
 from aiodata.plan.nodes.passing import WithOptions
-from aiodata.plan.tree import walk
 
 _MOST_SHOWN = 200
 
 
-@plan_node
 class Where(ExpressionFilter):
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""What files of rows say of themselves in their headers and footers: columns, types and parts."""
+"""What files of rows say of themselves in their headers and footers: columns, types and counts."""
 
 from __future__ import annotations
 
@@ -6,29 +6,36 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from aiodata.arguments import NO_EFFECT
 from aiodata.engine.running.iterator import ChunkIterator
 from aiodata.engine.running.opener import Opener
 from aiodata.engine.stages.lookup import file_list
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.errors import DataLossError
+from aiodata.errors import DataLossError, import_extra
+from aiodata.formats.base.encoder import as_table_rows
 from aiodata.formats.base.format import END, Block, Content, Format
 from aiodata.formats.base.rows import RowFormat
 from aiodata.formats.tables.format import TableFormat
 from aiodata.io.reading.names import given_names
 from aiodata.io.reading.stage import Read
 from aiodata.operators.unbatch import Unbatch
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import UNKNOWN, Node, Trait, find, rewrite, walk
 from aiodata.plan.nodes.batch import Batch, ColumnCollate, Rebatch
-from aiodata.plan.sharding.policies import AutoShard
-from aiodata.plan.tree import walk
+from aiodata.plan.nodes.passing import DeclaredLength
+from aiodata.plan.placing import place
+from aiodata.plan.sharding import AutoShard
 from aiodata.storage.files import identity
 from aiodata.urls import is_url
 
 if TYPE_CHECKING:
     import pyarrow as pa
+if TYPE_CHECKING:
+    from aiodata.elements.arrow.tables import TableBuilder
+
+_CALL = 'batch(collate="arrow")'
 
 T = TypeVar("T")
 Question = Callable[[Any, Content], T]  # of a reader's format, and one of its files
@@ -182,3 +189,76 @@ def _sources(node: Node) -> list[Node]:
 def _makes_arrow(node: Node) -> bool:
     collate = node.collate if isinstance(node, Batch) else None
     return collate is not None and isinstance(collate.given, ColumnCollate)
+
+
+class _Counted(Node):
+    """Stands for a node whose length is known."""
+
+    count: int
+
+    def cardinality(self) -> int:
+        return self.count
+
+
+async def known_count(plan: Node) -> int:
+    """The length, `INFINITE`, or `UNKNOWN` if only a pass over the elements can tell."""
+    plan = place(plan).plan
+    reads = [node for node in walk(plan) if isinstance(node, Read) and _has_footers(node)]
+    if find(plan, Trait.VIRTUAL_SHARDS):  # the plan has the files of one of them only
+        reads = [read for read in reads if not find(read, Trait.WORKER_SHARD)]
+    if _count(plan, dict.fromkeys(reads, 1), trusting=True) == UNKNOWN:
+        return UNKNOWN
+    counts = {}
+    for read in reads:
+        paths = await elements_of(read.input)
+        if not await in_thread(can_be_read_twice, given_names(read.input) or []):
+            return UNKNOWN
+        files = await ask_each(read, paths, TableFormat.parts)
+        counts[read] = sum(part.rows for parts in files for part in parts)
+    return _count(plan, counts, trusting=False)
+
+
+def _has_footers(read: Read) -> bool:
+    """Also whether its names are the same in every epoch, and come from none of the user's code."""
+    names = read.input
+    if not isinstance(read.file_format, TableFormat) or not given_names(names):
+        return False
+    if find(names, Trait.PER_EPOCH) and find(names, Trait.POSITIONAL):
+        return False
+    return names.cardinality() >= 0
+
+
+def _count(plan: Node, counts: dict[Read, int], *, trusting: bool) -> int:
+    by_key = {read.key: count for read, count in counts.items()}
+
+    def counted(node: Node) -> Node | None:
+        if isinstance(node, Read) and node.key in by_key:
+            return _Counted(count=by_key[node.key])
+        if isinstance(node, DeclaredLength):
+            found = node.input.cardinality()
+            return _Counted(count=found if trusting or found == node.count else UNKNOWN)
+        return None
+
+    return rewrite(plan, counted).cardinality()
+
+
+@dataclass(eq=False)
+class ArrowCollate(ColumnCollate):
+    """The first call is awaited, since it reads the footers of the files that `rows` come from."""
+
+    rows: Node = field(metadata=NO_EFFECT)
+    _builder: TableBuilder | None = field(default=None, metadata=NO_EFFECT)
+
+    def __call__(self, elements: Sequence[Any]) -> Any:
+        if self._builder is None:
+            return self._first_call(elements)
+        return self._builder.batch(as_table_rows(elements, _CALL))
+
+    async def _first_call(self, elements: Sequence[Any]) -> Any:
+        await in_thread(import_extra, "pyarrow.compute", _CALL)
+        from aiodata.elements.arrow.tables import TableBuilder
+
+        builder = TableBuilder()
+        builder.template = await template_of(self.rows)
+        self._builder = builder
+        return self(elements)

@@ -17,9 +17,8 @@ from aiodata.engine.stages.lookup import FileList, RowsStage
 from aiodata.errors import import_extra
 from aiodata.formats.tables.format import TableFormat
 from aiodata.io.reading.stage import Read
-from aiodata.plan.node import Node, Trait, plan_node
-from aiodata.plan.nodes.numbers import positions
-from aiodata.plan.random_access import LOOKS_UP
+from aiodata.plan.node import Node, Trait
+from aiodata.plan.random_access import LOOKS_UP, positions
 from aiodata.urls import StorageOptions, is_url
 
 if TYPE_CHECKING:
@@ -43,7 +42,6 @@ class _Files(dict[str, "MappedFile"]):
         return _Files, ()
 
 
-@plan_node
 class MappedRows(Node):
     kind = "read_arrow"
     declares = LOOKS_UP | Trait.SELF_CONTAINED

@@ -10,7 +10,7 @@ import anyio
 
 from aiodata import arguments
 from aiodata.contract import Sink
-from aiodata.elements.sizes import nbytes
+from aiodata.elements.structure import nbytes
 from aiodata.engine.running.consume import (
     CommittingIterator,
     Readable,
@@ -25,13 +25,11 @@ from aiodata.errors import AiodataError, CheckpointError, add_note
 from aiodata.formats.base.encoder import Encoder
 from aiodata.io.provenance.files import watching
 from aiodata.io.provenance.recipe import checked_version
-from aiodata.io.writing.files import Target
+from aiodata.io.writing.files import ShardSet, Target
 from aiodata.io.writing.job import Job
-from aiodata.io.writing.shard_set import ShardSet
 from aiodata.log import logger
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import Node, Trait, find
 from aiodata.plan.nodes.operator import is_endless
-from aiodata.plan.tree import find
 
 _CLOSE_SECONDS = 10  # A sink or a disk that hangs must not keep a cancelled writer for ever.
 _POSITION_SECONDS = 1.0

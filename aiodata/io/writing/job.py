@@ -12,11 +12,10 @@ from aiodata.errors import CheckpointError
 from aiodata.io.provenance.files import Watch
 from aiodata.io.provenance.recipe import Provenance, Recipe, Version
 from aiodata.log import logger
-from aiodata.plan.node import Node
+from aiodata.plan.node import Node, walk
 from aiodata.plan.nodes.shard import shard_identity
 from aiodata.plan.placing import place
-from aiodata.plan.sharding.policies import requests
-from aiodata.plan.tree import walk
+from aiodata.plan.sharding import requests
 
 _KIND = b"sink"
 _VERSION = 1

@@ -21,8 +21,7 @@ from aiodata.formats.base.encoder import Sink as Output
 from aiodata.io.writing.files import FileSet, GrowingFile, Target
 from aiodata.io.writing.job import SinkState
 from aiodata.migrations.checkpoints import manifest_from_version_1
-from aiodata.plan.node import Node
-from aiodata.plan.tree import walk
+from aiodata.plan.node import Node, walk
 from aiodata.urls import is_url, redacted
 
 _BUFFER_BYTES = 1 << 20

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from aiodata import arguments
 from aiodata.arguments import NO_EFFECT
 from aiodata.elements.batches import restack
-from aiodata.elements.columns.block import Columns
+from aiodata.elements.columns import Columns
 from aiodata.elements.stacking import stack
-from aiodata.plan.calls.functions import Function
+from aiodata.plan.functions import Function
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, regrouped_cardinality, tuning
 
 MAX_KEYS = 10_000

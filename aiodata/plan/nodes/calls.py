@@ -1,15 +1,15 @@
-"""The nodes of map and filter, alone or fused."""
+"""The nodes that call a function for each element: map, filter, interleave and flat_map."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from typing import Any, ClassVar
 
 from aiodata.arguments import AUTOTUNE, NO_EFFECT, shown
 from aiodata.options import Options
-from aiodata.plan.calls.functions import Function
-from aiodata.plan.calls.rate_limit import RateLimit
-from aiodata.plan.calls.retry import Retry
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.attempts import RateLimit, Retry
+from aiodata.plan.functions import Function
+from aiodata.plan.node import UNKNOWN, Node, Trait, argument
 from aiodata.plan.nodes.passing import NOOP
 
 _UNORDERED = "has deterministic=False, so its order differs between workers; let it keep the order"
@@ -158,3 +158,33 @@ class Fused(Calls):
     @property
     def label(self) -> str:
         return " + ".join(call.label for call in self.fused)
+
+
+class Interleave(Reorderable):
+    kind = "interleave"
+    declares = Trait.READS_VALUES | Trait.EXPANDS
+    fn: Function
+    cycle_length: int = argument(default=1)
+    block_length: int = argument(default=sys.maxsize)
+    prefetches_inputs: bool = field(default=False, metadata=NO_EFFECT)
+
+    def subject(self) -> str | None:
+        return self.fn.name
+
+    def cardinality(self) -> int:
+        return 0 if self.input.cardinality() == 0 else UNKNOWN
+
+    def tuning(self) -> Mapping[str, Any]:
+        return {
+            "fn": self.fn.name,
+            "num_parallel_calls": shown(self.calls),
+            "deterministic": self.deterministic,
+            "prefetched_inputs": self.prefetches_inputs or None,
+        }
+
+
+class FlatMap(Interleave):
+    kind = "flat_map"
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {}

@@ -5,7 +5,7 @@ from itertools import compress
 from typing import Any
 
 from aiodata import arguments
-from aiodata.plan.calls.functions import Function
+from aiodata.plan.functions import Function
 from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, total_cardinality
 
 Schedule = Callable[[float], Mapping[str, float]]

@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 
 from aiodata.arguments import NO_EFFECT
 from aiodata.contract import Operator, Source, defines
-from aiodata.plan.node import Node, Pass, State, Trait
+from aiodata.plan.node import Node, Pass, State, Trait, of_kind
 from aiodata.plan.nodes.passing import CHOOSES_ROWS
-from aiodata.plan.tree import of_kind
 
 
 class OperatorNode(Node):

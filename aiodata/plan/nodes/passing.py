@@ -5,8 +5,7 @@ from typing import Any
 
 from aiodata.arguments import shown
 from aiodata.options import Options
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, argument
-from aiodata.plan.tree import find
+from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, argument, find
 
 _EPOCHS_OF_FOREVER = 2**20
 

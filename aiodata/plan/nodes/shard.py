@@ -4,9 +4,20 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from aiodata.errors import ShardingError
-from aiodata.plan.node import INFINITE, UNKNOWN, Node, Trait, argument, total_cardinality, tuning
+from aiodata.plan.node import (
+    INFINITE,
+    UNKNOWN,
+    Node,
+    Trait,
+    argument,
+    find,
+    of_kind,
+    rewrite,
+    total_cardinality,
+    tuning,
+    walk,
+)
 from aiodata.plan.nodes.passing import CHOOSES_ROWS, NOOP
-from aiodata.plan.tree import find, of_kind, rewrite, walk
 
 
 class Slicing(Node):

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from aiodata.errors import add_note
 from aiodata.log import logger
-from aiodata.plan.calls.retry import Retry, applies_to, delays, response_of
+from aiodata.plan.attempts import Retry, applies_to, delays, response_of
 from aiodata.urls import SECRET_WORDS, StorageOptions, redacted, redacted_text, secrets_of
 
 T = TypeVar("T")

@@ -343,7 +343,7 @@ async def test_a_checkpoint_in_the_middle_of_a_list_of_flat_map_resumes():
 @pytest.mark.parametrize(
     "join",
     [
-        lambda plain, live: Dataset.zip(plain, live),
+        Dataset.zip,
         lambda plain, live: Dataset.choose_from_datasets([live], plain.map(lambda _: 0)),
         lambda plain, live: Dataset.mix({"a": plain, "b": live}, {"a": 1, "b": 1}, seed=1),
         lambda plain, live: Dataset.sample_from_datasets([plain, live], seed=1),

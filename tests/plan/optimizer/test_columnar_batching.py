@@ -13,8 +13,8 @@ import pytest
 
 import aiodata
 from aiodata import AUTOTUNE, Dataset
-from aiodata.elements.arrow.columns import ArrowColumns
-from aiodata.elements.columns.arrays import ArrayColumns
+from aiodata.elements.arrow.values import ArrowColumns
+from aiodata.elements.batches import ArrayColumns
 from support.tables import ON_AND_OFF, ROWS_ONLY, exact, outcome
 
 CASES = int(os.environ.get("AIODATA_TABLE_CASES", "20"))

@@ -10,7 +10,7 @@ import pytest
 
 from aiodata import AutotuneOptions, Dataset, Options, ShardingError, stateless
 from aiodata.elements import stacking
-from aiodata.elements.columns.packed import PackedRows
+from aiodata.elements.batches import PackedRows
 from support.optimizing import OPTION_SETS, RULES, only
 
 every_option_set = pytest.mark.parametrize("options", OPTION_SETS.values(), ids=OPTION_SETS)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from aiodata import Dataset, ShardingError
-from aiodata.plan.sharding.launcher import detect_workers, local_ranks
+from aiodata.plan.launcher import detect_workers, local_ranks
 
 TORCHRUN = {"WORLD_SIZE": "4", "RANK": "3"}
 OPEN_MPI = {"OMPI_COMM_WORLD_SIZE": "5", "OMPI_COMM_WORLD_RANK": "2"}
@@ -188,7 +188,7 @@ def test_the_ranks_of_this_machine_are_counted(monkeypatch, environment, expecte
 @pytest.mark.heavy
 def test_the_ranks_of_mpich_share_the_elements(tmp_path):
     program = (
-        "import os, aiodata; from aiodata.plan.sharding.launcher import local_ranks; "
+        "import os, aiodata; from aiodata.plan.launcher import local_ranks; "
         "own = [local_ranks(), list(aiodata.Dataset.range(7).auto_shard())]; "
         f"print(own, file=open('{tmp_path}/' + os.environ['PMI_RANK'], 'w'))"
     )
@@ -203,7 +203,7 @@ import json, pathlib, sys
 import ray, ray.train
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from aiodata import Dataset
-from aiodata.plan.sharding import launcher
+from aiodata.plan import launcher
 
 folder, ds = pathlib.Path(sys.argv[1]), Dataset.range(5).auto_shard()
 assert list(ds) == [0, 1, 2, 3, 4]

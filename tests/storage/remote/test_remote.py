@@ -10,10 +10,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from aiodata import Retry
 from aiodata.formats.lines import Lines, LinesEncoder
-from aiodata.formats.parquet.reader import Parquet
-from aiodata.formats.parquet.writer import ParquetEncoder
+from aiodata.formats.tables.parquet_writer import ParquetEncoder
+from aiodata.formats.tables.readers import Parquet
 from aiodata.storage.files import identity
-from aiodata.storage.listing.paths import list_paths
+from aiodata.storage.paths import list_paths
 from aiodata.storage.remote import retrying
 from support.files import read, read_blocks, read_every_way, write
 from support.web_server import web_server

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
-from aiodata.engine.calls.loop import inline_loop
-from aiodata.engine.calls.slot import DONE, FAILED, Slot, Step
+from aiodata.engine.calls.slot import DONE, FAILED, Slot, Step, inline_loop
 from aiodata.workers.connection import Connection
 from aiodata.workers.errors import CarriedError
 from aiodata.workers.shipment import Delivery
@@ -34,7 +33,7 @@ def _slots(
     if is_filter or others:
         yield from map(Slot, values)
         return
-    loop = inline_loop((False,), tracked=False, gaps=False, stride=1)
+    loop = inline_loop((False,))
     unread = iter(values)
     while stop := loop(unread, len(values), outputs, deadline, None, function):
         yield Slot.stopped_at(*stop)
@@ -61,7 +60,7 @@ def run_chunk(steps: Sequence[Step], values: list[Any], seconds: float, stacks: 
             break
     elapsed = perf_counter() - started
     if stacks and len(outputs) > 1 and not unusual and "numpy" in sys.modules:
-        from aiodata.elements.columns.packed import PackedRows
+        from aiodata.elements.batches import PackedRows
 
         outputs = PackedRows.of(outputs) or outputs
     return outputs, unusual, elapsed, step_seconds

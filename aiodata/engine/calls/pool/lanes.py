@@ -13,7 +13,7 @@ from typing import Any
 
 import anyio
 
-from aiodata.elements.columns.block import as_rows
+from aiodata.elements.columns import as_rows
 from aiodata.engine.calls.attempts import Attempts
 from aiodata.engine.calls.lanes import Lanes, Work
 from aiodata.engine.calls.pool import chunks, resources

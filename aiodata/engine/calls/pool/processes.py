@@ -6,7 +6,7 @@ from typing import Any
 
 from aiodata.engine.calls.pool.chunks import answer_calls
 from aiodata.engine.calls.pool.sources import Link, WorkerSource
-from aiodata.plan.sharding.launcher import local_ranks
+from aiodata.plan.launcher import local_ranks
 from aiodata.workers.cores import threads_each
 from aiodata.workers.processes import Worker
 from aiodata.workers.shipment import Shipment, new_number

@@ -14,7 +14,7 @@ from typing import Any
 
 from aiodata.engine.calls.pool.chunks import run_chunk
 from aiodata.engine.calls.slot import Step
-from aiodata.plan.calls.functions import Function, is_awaitable
+from aiodata.plan.functions import Function, is_awaitable
 from aiodata.workers.errors import CarriedError
 from aiodata.workers.messages import Payload
 

@@ -10,7 +10,7 @@ from aiodata.formats.base.compression import is_uncompressed
 from aiodata.formats.base.format import Block, Content, Fetching, Format, all_blocks
 from aiodata.formats.base.text import LineFormat, read_range
 from aiodata.formats.tables.format import Part, TableFormat
-from aiodata.io.reading.blocks import read_steps
+from aiodata.io.reading.open_file import read_steps
 from aiodata.storage.files import File
 from aiodata.urls import redacted
 

@@ -1,9 +1,9 @@
-"""The stage that does the work of a reader, its block_shuffle and its shard of blocks."""
+"""block_shuffle: one stage does the work of a reader, of the shuffle and of the shard."""
 
 import os
 import stat
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from functools import partial
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import anyio
 
-from aiodata.elements.columns.block import Columns, as_rows, joined, taken
+from aiodata.elements.columns import Columns, as_rows, joined, taken
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import REFUSAL, Resharder, reshards
 from aiodata.engine.core.snapshot import Snapshot
@@ -23,16 +23,51 @@ from aiodata.engine.tasks.signal import Signal
 from aiodata.engine.tasks.threads import result_of, settled, start_call
 from aiodata.errors import CheckpointError
 from aiodata.formats.tables.format import TableFormat
-from aiodata.io.reading.blockwise.layout import Lane, Layout, Progress, dealt, permutation
-from aiodata.io.reading.blockwise.node import BlockShuffle
-from aiodata.io.reading.blockwise.pieces import PIECE_BYTES, Damage, LaneReader, Piece
+from aiodata.io.reading.blockwise.layout import (
+    PIECE_BYTES,
+    Damage,
+    Lane,
+    LaneReader,
+    Layout,
+    Piece,
+    Progress,
+    dealt,
+    permutation,
+)
 from aiodata.io.reading.blockwise.splitting import FileBlocks, split
 from aiodata.io.reading.names import as_path
 from aiodata.io.reading.open_file import Reading, ReadNode, shared_fetcher
 from aiodata.plan.node import Node, Trait
-from aiodata.plan.nodes.shard import BlockShard, shard_identity
+from aiodata.plan.nodes.passing import WithOptions
+from aiodata.plan.nodes.shard import BlockShard, PermutesBlocks, shard_identity, why_no_blocks
+from aiodata.plan.seeds import Seeded
 from aiodata.storage.files import File, open_stream
 from aiodata.urls import is_url, redacted
+
+
+class BlockShuffle(Seeded, PermutesBlocks):
+    kind = "block_shuffle"
+    declares = Trait.SHUFFLES | Trait.SELECTS | Trait.SELF_CONTAINED | Trait.PASSES_COLUMNS
+    blocks: int
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {**super().arguments(), "blocks": self.blocks}
+
+
+def block_shuffle(
+    plan: Node, seed: int | None, blocks: int, reshuffle: bool, name: str | None
+) -> Node:
+    if isinstance(plan, WithOptions):
+        return plan.over(block_shuffle(plan.input, seed, blocks, reshuffle, name))
+    if not plan.has(Trait.READS_FILES):
+        raise ValueError(
+            "block_shuffle must come straight after a reader, such as read_parquet, but it follows "
+            f"{plan.place}. Move it up, or use shuffle(buffer_size)"
+        )
+    if reason := why_no_blocks(plan):
+        raise ValueError(f"block_shuffle cannot list the blocks of {plan.place}: {reason}")
+    return BlockShuffle(inputs=(plan,), seed=seed, blocks=blocks, reshuffle=reshuffle, name=name)
+
 
 T = TypeVar("T")
 
@@ -211,11 +246,10 @@ class _BlocksStage(Stage):
                 self._words, self._lanes = [*self._seed, *shard_identity(reader)], reader.blocks
             reader = reader.input
             self._meters.append(self._meters[-1].input(reader, inner=bool(context.path)))
-        self._reader = reader
+        self._reader, self.is_source = reader, True
         # The names are all read again on a resume.
-        self.inputs = [
-            build(reader.input, context.but(reader=self._meters[-1], saved=None, gaps=False))
-        ]
+        names = context.but(reader=self._meters[-1], saved=None, gaps=False)
+        self.inputs = [build(reader.input, names)]
         state = context.state(node)
         share = (node.count, node.index) if isinstance(node, BlockShard) else (1, 0)
         self._progress = Progress.of(state, *share)
@@ -238,7 +272,7 @@ class _BlocksStage(Stage):
         while window := await self._next_window():
             rows, cursor = window.rows, window.begun.cursors[0]
             self._progress, self._offset, step = window.begun, cursor.offset, cursor.step
-            while self._offset < len(rows) and not self.drained:
+            while self._offset < len(rows):
                 # Making more than a piece's rows at once would hold up the loop.
                 most = max(min(self.want, len(rows) // self._lanes), _ROWS_AT_ONCE)
                 ready: Sequence[Any] = rows[self._offset : self._offset + most * step : step]
@@ -249,8 +283,6 @@ class _BlocksStage(Stage):
                     for meter in self._meters[1:]:
                         meter.elements += len(chunk)
                     yield chunk
-            if self.drained:
-                return
             for path, error, lost_one in window.damages[self._offset - len(rows) :: step]:
                 chunk = await self.skipped(redacted(path), error, self._reader, had_place=lost_one)
                 self._offset += step
@@ -260,8 +292,6 @@ class _BlocksStage(Stage):
             window = rows = ready = chunk = []  # type: ignore[assignment]
 
     async def _next_window(self) -> Window | None:
-        if self.drained:
-            return None
         if not self._is_making:
             self._start_making(self._progress)
         started = perf_counter()

@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.plan.calls.retry import response_of
+from aiodata.plan.attempts import response_of
 from aiodata.storage.remote.stores.base import ObjectStore, Reader, Store
 from aiodata.storage.remote.stores.http import HttpReader, http_store
 

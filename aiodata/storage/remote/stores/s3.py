@@ -8,7 +8,7 @@ from typing import Any
 
 from s3fs.errors import translate_boto_error
 
-from aiodata.plan.calls.retry import response_of
+from aiodata.plan.attempts import response_of
 from aiodata.storage.calls import storage_loop
 from aiodata.storage.remote.retrying import may_pass
 from aiodata.storage.remote.stores.base import ObjectStore, Reader, Upload

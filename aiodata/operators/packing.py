@@ -14,7 +14,7 @@ from aiodata.codec.values import register
 from aiodata.contract import Operator
 from aiodata.elements.stacking import end_to_end
 from aiodata.elements.structure import PerDocument, detach
-from aiodata.operators.packing.documents import ADDED, Array, Fields
+from aiodata.operators.documents import ADDED, Array, Fields
 from aiodata.plan.node import Pass, State, Trait, regrouped_cardinality
 from aiodata.plan.nodes.operator import WholeStates
 

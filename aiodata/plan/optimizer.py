@@ -1,20 +1,148 @@
-"""The rules that fuse stages or let their work overlap, and the order of all rules."""
+"""The optimizer: rules that rewrite a plan, and change only its speed."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from aiodata.arguments import AUTOTUNE
 from aiodata.options import OptimizationOptions
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import Node, Trait, find, rewrite, walk
 from aiodata.plan.nodes.batch import Batch
-from aiodata.plan.nodes.calls import Calls, Fused
-from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.nodes.calls import Calls, Fused, Interleave
 from aiodata.plan.nodes.operator import ExpressionFilter
 from aiodata.plan.nodes.passing import Prefetch, Repeat
-from aiodata.plan.optimizer.columnar_batching import COLUMNAR_BATCHING
-from aiodata.plan.optimizer.rule import Rule, loses_read_ahead
-from aiodata.plan.tree import find
+from aiodata.plan.nodes.shard import Shard, Slicing
 
 _MOST_STEPS = 32  # each filter nests one level deeper, and Python limits nesting
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rule:
+    """`name` is its option. It rewrites each node in turn, or the `whole` plan at once."""
+
+    name: str
+    each: Callable[[Node], Node | None] | None = None
+    whole: Callable[[Node], Node] | None = None
+    on_by_default: bool = True
+    reads_ahead: bool = False
+
+    def is_on(self, options: OptimizationOptions) -> bool:
+        wish: bool | None = getattr(options, self.name)
+        if wish is not None:
+            return wish
+        return self.on_by_default and options.apply_default_optimizations is not False
+
+    def apply(self, plan: Node) -> Node:
+        return self.whole(plan) if self.whole else rewrite(plan, self._noted)
+
+    def _noted(self, node: Node) -> Node | None:
+        changed = self.each(node) if self.each else None
+        if changed is None or (self.reads_ahead and loses_read_ahead(node)):
+            return None
+        return changed.noting(self.name)
+
+
+def loses_read_ahead(plan: Node) -> bool:
+    """Whether reading ahead could lose elements on a `break`, or defeat a rate limit."""
+    return find(plan, Trait.ONE_SHOT | Trait.PACED) is not None
+
+
+def counts_failures(plan: Node) -> bool:
+    """Whether the order in which stages fail decides the result, so none may run ahead."""
+    return any(
+        node.has(Trait.IGNORES_ERRORS) and node.tuning()["limit"] is not None for node in walk(plan)
+    )
+
+
+def giving_columns(node: Node, passes: Trait = Trait.PASSES_COLUMNS) -> Node | None:
+    """The node, for a reader that takes blocks of columns. None if none can reach it."""
+    # The rows of a live source each need a ticket of their own.
+    return None if find(node, Trait.LIVE) else _giving_columns(node, passes)
+
+
+def _giving_columns(node: Node, passes: Trait) -> Node | None:
+    if node.has(Trait.MAKES_COLUMNS):
+        return _marked(node)
+    if not node.has(Trait.NOOP) and not (node.has(Trait.PASSES_COLUMNS) and node.has(passes)):
+        return None
+    inputs = [*filter(None, (_giving_columns(each, passes) for each in node.inputs))]
+    # Blocks of different kinds could not be joined, and would give a writer other types than rows.
+    makers = {each and each.title for each in (find(each, Trait.MAKES_COLUMNS) for each in inputs)}
+    are_alike = len(inputs) == len(node.inputs) and len(makers) == 1
+    return _marked(node.over(*inputs)) if are_alike else None
+
+
+def _marked(node: Node) -> Node:
+    marked = node.changed(columnar=True)
+    return marked if node.internal else marked.noting(COLUMNAR_BATCHING.name)
+
+
+def _keep_columns(node: Node) -> Node | None:
+    if isinstance(node, ExpressionFilter) or (isinstance(node, Batch) and node.takes_columns()):
+        columns = giving_columns(node.input)
+    elif isinstance(node, Slicing) and node.passes_over_rows and not node.has(Trait.NOOP):
+        # Rows that a shard or a skip drops are never made. A buffer is better off with rows.
+        columns = giving_columns(node.input, Trait.POSITIONAL)
+    else:
+        return None
+    return None if columns is None else node.over(columns)
+
+
+COLUMNAR_BATCHING = Rule("columnar_batching", _keep_columns)
+
+
+def _can_pass_batch(node: Batch) -> bool:
+    if node.timeout is not None or len(node.sizes) > 1:
+        return False
+    if node.collate is not None and not (node.collate.stateless or node.collate.given is list):
+        return False
+    # Stopping between a map and its batch would save little, and keep the two from fusing.
+    before = _past_buffers(node.input)
+    return not isinstance(before, Calls) or _can_pass_map(before)
+
+
+def _past_buffers(node: Node) -> Node:
+    """A checkpoint knows nothing of prefetches and no-ops, so they must not decide a place."""
+    while node.has(Trait.TRANSPARENT) and node.has(Trait.STATELESS):
+        node = node.input
+    return node
+
+
+def _can_pass_map(node: Node) -> bool:
+    return node.has(Trait.ONE_TO_ONE) and node.has(Trait.STATELESS) and not node.varies()
+
+
+def _lowered(shard: Shard, only_lookups: bool) -> Node:
+    above = shard.input
+    if _past_buffers(above).has(Trait.LOOKUP) or (above.has(Trait.NOOP) and not only_lookups):
+        moved = shard
+    elif not only_lookups and _can_pass_map(above):
+        moved = shard.noting(SHARD_PUSHDOWN.name)
+    elif not only_lookups and isinstance(above, Batch) and _can_pass_batch(above):
+        size = above.sizes[0]
+        least = shard.least * size if above.drop_remainder else (shard.least - 1) * size + 1
+        moved = shard.changed(block=shard.block * size, least=least, batches=shard.batches + 1)
+        moved = moved.noting(SHARD_PUSHDOWN.name)
+    else:
+        return shard
+    return above.over(_lowered(moved.over(above.input), only_lookups))
+
+
+def lower_shards(plan: Node, *, only_lookups: bool = False) -> Node:
+    """With `only_lookups`, a shard only goes inside a random-access source that it follows."""
+    only_lookups = only_lookups or find(plan, Trait.IGNORES_ERRORS) is not None
+
+    def lower(node: Node) -> Node | None:
+        if not isinstance(node, Shard) or node.is_hint or node.has(Trait.NOOP):
+            return None
+        return _lowered(node, only_lookups or node.of_files)
+
+    return rewrite(plan, lower)
+
+
+# It runs before the other rules, and before the nodes get their keys: it changes which elements
+# pass each stage, so a checkpoint records whether it ran.
+SHARD_PUSHDOWN = Rule("shard_pushdown", whole=lower_shards)
 
 
 def _fuse(node: Node, *, filters: set[bool]) -> Node | None:

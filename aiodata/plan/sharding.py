@@ -9,8 +9,19 @@ from aiodata.arguments import NO_EFFECT
 from aiodata.errors import DataLossError, ShardingError
 from aiodata.options import AutoShardPolicy as Policy
 from aiodata.options import Options
-from aiodata.plan.node import UNKNOWN, Node, Trait, tuning
-from aiodata.plan.nodes.interleave import Interleave
+from aiodata.plan.launcher import current_workers
+from aiodata.plan.node import (
+    UNKNOWN,
+    Node,
+    Trait,
+    find,
+    first_varying,
+    of_kind,
+    rewrite,
+    tuning,
+    walk,
+)
+from aiodata.plan.nodes.calls import Interleave
 from aiodata.plan.nodes.passing import DeclaredLength, Relay
 from aiodata.plan.nodes.shard import (
     BlockShard,
@@ -23,8 +34,6 @@ from aiodata.plan.nodes.shard import (
     why_no_blocks,
 )
 from aiodata.plan.random_access import Fetching
-from aiodata.plan.sharding.launcher import current_workers
-from aiodata.plan.tree import find, first_varying, of_kind, rewrite, walk
 
 _LOOKS_LIKE_A_FILE = r"\S*[/\\]|\S+\.[A-Za-z]\S*$"
 

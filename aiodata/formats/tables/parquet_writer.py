@@ -7,11 +7,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from aiodata.elements.arrow.columns import ArrowColumns, blocks_of_table
 from aiodata.elements.arrow.tables import TableBuilder, weight_of
 from aiodata.elements.arrow.types import nested_types
-from aiodata.elements.columns.block import Columns
-from aiodata.elements.columns.buffer import RowBuffer
+from aiodata.elements.arrow.values import ArrowColumns, blocks_of_table
+from aiodata.elements.columns import Columns, RowBuffer
 from aiodata.elements.structure import is_arrow_batch
 from aiodata.formats.base.encoder import PartEncoder, Sink, as_table_rows
 from aiodata.formats.base.format import brief

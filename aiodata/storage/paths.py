@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 from aiodata.engine.tasks.group import in_pipeline
 from aiodata.errors import not_found
-from aiodata.storage.listing.finding import Finder, LocalFinder, finder_for
-from aiodata.storage.listing.tables import current_files
+from aiodata.storage.finding import Finder, LocalFinder, finder_for
 from aiodata.storage.shard_names import ShardName, parse_shard_name, sharded_filename
+from aiodata.storage.tables import current_files
 from aiodata.urls import StorageOptions, is_http, is_url, redacted
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

@@ -12,7 +12,7 @@ from itertools import islice
 from urllib.parse import unquote
 
 from aiodata.storage.files import open_stream
-from aiodata.storage.listing.finding import Finder
+from aiodata.storage.finding import Finder
 from aiodata.urls import is_url, redacted, split_chain
 
 # A list of files is not enough for these: rows can be deleted inside a file, and columns renamed.

@@ -1,1 +1,0 @@
-"""pack: sequences of any length, into rows of one length."""

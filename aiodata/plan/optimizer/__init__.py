@@ -1,1 +1,0 @@
-"""Rewrites that change how a plan runs, and never what it gives."""

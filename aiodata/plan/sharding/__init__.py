@@ -1,1 +1,0 @@
-"""Spreading a pipeline over workers."""

@@ -1,1 +1,0 @@
-"""From the names, folders and patterns that a reader is given to the paths of files."""
