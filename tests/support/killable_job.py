@@ -14,11 +14,11 @@ import runpy
 import signal
 import sys
 import traceback
+from importlib.util import find_spec
 
 from aiodata.io.writing.part_set import PartSet
 from aiodata.storage.files import LocalFolder
 from aiodata.storage.remote.folder import RemoteFolder
-from aiodata.storage.remote.stores.s3 import S3Store
 
 STEPS = 5  # the moments in a commit, from before the manifest is stored to after the rename
 
@@ -45,8 +45,11 @@ def die_in_commit(commits, steps):
     before(PartSet, "_commit", begin_commit)
     for name in ("put", "rename", "sync"):  # `put` itself renames and syncs
         before(LocalFolder, name, step)
-    for owner, name in [(S3Store, "put"), (S3Store, "copy_or_move"), (S3Store, "remove")]:
-        before(owner, name, step)
+    if find_spec("s3fs"):
+        from aiodata.storage.remote.stores.s3 import S3Store
+
+        for name in ("put", "copy_or_move", "remove"):
+            before(S3Store, name, step)
     before(RemoteFolder, "sync", step)
 
 

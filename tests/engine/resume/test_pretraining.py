@@ -14,7 +14,7 @@ import pytest
 
 import aiodata
 from aiodata import AUTOTUNE, Dataset
-from aiodata.io.reading.blockwise import pieces, splitting
+from aiodata.io.reading.blockwise import layout, splitting
 
 SHARDS, STEP = 6, 12
 CASES = range(int(os.environ.get("AIODATA_PRETRAINING_CASES", "5")))
@@ -25,7 +25,7 @@ def _small_blocks(monkeypatch):
     """So that a few kilobytes have many ranges, pieces and windows."""
     monkeypatch.setattr(splitting, "_RANGE_BYTES", 400)
     monkeypatch.setattr(splitting, "_LEAST_TABLE_BLOCK_BYTES", 1)
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 900)
+    monkeypatch.setattr(layout, "PIECE_BYTES", 900)
 
 
 def write_parquet(path, rows, rng):
