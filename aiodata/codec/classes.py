@@ -1,6 +1,5 @@
 """Codecs for the user's enums, named tuples, dataclasses and mappings, stored by name."""
 
-import dataclasses
 import enum
 import gc
 import sys
@@ -12,7 +11,7 @@ from typing import Any
 
 from aiodata.codec.registry import Codec, type_name
 from aiodata.elements.structure import field_names, is_pure_python, kind_of, kind_with_mappings
-from aiodata.migrations.moved import is_ours, present_module
+from aiodata.migrations.moved import gained_fields, present_module
 
 TAG_PREFIX = "class "
 
@@ -140,14 +139,10 @@ def _record_to_plain(value: Any) -> list[Any]:
 
 def _record_from_plain(cls: type, plain: Any) -> Any:
     names, attributes = plain
-    for field in dataclasses.fields(cls) if is_ours(cls.__module__) else ():
-        if field.name not in attributes:  # Our classes gain fields, each with a default.
-            make = field.default_factory
-            attributes[field.name] = field.default if make is dataclasses.MISSING else make()
-            names += f" {field.name}"
-    _check_fields(cls, names)
+    gained = gained_fields(cls, attributes)
+    _check_fields(cls, " ".join([names, *gained]))
     # __init__ does not run: __post_init__ would change values that it has changed before.
-    return _restore(object.__new__(cls), attributes)
+    return _restore(object.__new__(cls), attributes | gained)
 
 
 def _storage(cls: type) -> Any:

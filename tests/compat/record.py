@@ -63,6 +63,7 @@ async def record(name):
     cached = build(name).cache(f"stored/{name}/cache")
     return {
         "epochs": epochs,
+        "pickle": pickle.dumps(build(name)).hex(),
         "shares": [await rest(build(name, 2, index)) for index in range(2)],
         "checkpoints": await checkpoints(name, len(epochs[0])) if resumable else [],
         "worker checkpoints": await worker_checkpoints(name),
@@ -107,10 +108,23 @@ def record_loader(workers):
     return {"state": pickle.dumps(loader.state_dict()).hex(), "rest": list(elements)}
 
 
+def record_adapters():
+    import datasets
+
+    from aiodata.integrations.huggingface import from_dataset
+    from aiodata.integrations.torch import to_torch
+
+    table = datasets.Dataset.from_dict({"x": [1, 2, 3]})
+    sources = table, table.with_transform(dict), table.to_iterable_dataset(2)
+    return [pickle.dumps(from_dataset(each).apply(to_torch("cpu"))).hex() for each in sources]
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", aiodata.AiodataWarning)
     if PART == "torch":
         expected = {"loaders": {workers: record_loader(workers) for workers in (0, 2)}}
+    elif PART == "adapters":
+        expected = {"pickles": record_adapters()}
     else:
         expected = anyio.run(record_light)
     Path("expected.json").write_text(json.dumps({"package": aiodata.__file__, **expected}))

@@ -90,6 +90,13 @@ async def test_saved_datasets_load(released, release, name):
     assert await rest(Dataset.load(f"stored/{name}/saved")) == expected
 
 
+@every_pipeline
+async def test_a_pickled_dataset_gives_its_elements(released, release, name):
+    expected = released(release)["pipelines"][name]
+    ds = pickle.loads(bytes.fromhex(expected["pickle"]))
+    assert await rest(ds, epoch=0) == expected["epochs"][0]
+
+
 @every_release
 @pytest.mark.parametrize("kind", ["values", "pickled values"])
 async def test_instances_of_our_own_classes_load(released, release, kind, subtests):
@@ -127,3 +134,10 @@ def test_the_state_of_a_torch_dataset_resumes(released, release, workers):
     loader = pipelines.torch_loader(workers)
     loader.load_state_dict(pickle.loads(bytes.fromhex(expected["state"])))
     assert list(loader) == expected["rest"]
+
+
+@pytest.mark.heavy
+def test_pickled_datasets_of_the_adapters_give_their_elements(released):
+    pickles = released(LATEST, "adapters")["pickles"]
+    rows = [[int(row["x"]) for row in pickle.loads(bytes.fromhex(each))] for each in pickles]
+    assert rows == [[1, 2, 3]] * 3
