@@ -317,4 +317,4 @@ def _next_line(
 class _Excerpt(Prefix):
     def read(self, size: int = -1, /) -> bytes:
         """The first read is short, since a jump usually follows."""
-        return super().read(size if self.offset else _HEAD_BYTES)
+        return super().read(size if self.offset else min(size, _HEAD_BYTES))

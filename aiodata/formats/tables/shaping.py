@@ -93,10 +93,10 @@ class Shaper:
             )
         self._fillers: list[Filler] = []
         if self._numpy or table.fill_null is not None:
-            from aiodata.elements.arrow import building as nulls
+            from aiodata.elements.arrow import building
 
             values = [table.fill_null if each is None else each.get(name) for name in self._names]
-            self._fillers = [nulls.Filler(value, self._numpy, each is not None) for value in values]
+            self._fillers = [building.Filler(v, self._numpy, each is not None) for v in values]
 
     def _number_rows(self, name: str, labels: range, parts: list[Part]) -> None:
         """pandas stores an index of evenly spaced numbers only as their range."""

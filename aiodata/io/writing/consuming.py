@@ -31,7 +31,9 @@ from aiodata.log import logger
 from aiodata.plan.node import Node, Trait, find
 from aiodata.plan.nodes.operator import is_endless
 
-_CLOSE_SECONDS = 10  # A sink or a disk that hangs must not keep a cancelled writer for ever.
+# A sink or a disk that hangs must not keep a cancelled writer for ever. Its hidden files are then
+# left to its thread, or to the next writer.
+_CLOSE_SECONDS = 10
 _POSITION_SECONDS = 1.0
 _MOST_UNCOMMITTED = 250_000  # without a Roll; a sink may keep them in memory
 _WRITING_PER_COMMIT = 20  # Without a Roll, a busy stream spends this much more time on writing.
