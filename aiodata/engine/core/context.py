@@ -3,6 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -125,6 +126,10 @@ class Run:
         self.stop()
 
 
+def _is_shard(node: Node) -> bool:
+    return isinstance(node, Shard)
+
+
 @dataclass(eq=False, repr=False)
 class Context:
     run: Run
@@ -140,7 +145,8 @@ class Context:
     handlers: tuple[Handler, ...] = ()  # the later ignore_errors stages, nearest first
     ignoring: tuple[str, ...] = ()  # what each of those takes, in a form that can be stored
     on_missing: tuple[Callable[[], None], ...] = ()  # of later caches: failures were ignored
-    matcher: Node | None = None  # a zip or shard on the way to them, which goes by position
+    matchers: tuple[Node, ...] = ()  # the zips and shards on the way to them, nearest first
+    reached: int = 0  # how many of those a GAP from here would reach
     gaps: bool = False  # the reader wants a GAP for each ignored failure
 
     tracking: bool = False  # the elements of a live source come in tickets here
@@ -165,7 +171,7 @@ class Context:
 
     def aside(self, **fields: Any) -> "Context":
         """For stages that a stage runs for itself, and whose outputs it does not pass on."""
-        apart = {"handlers": (), "on_missing": (), "matcher": None, "gaps": False}
+        apart = {"handlers": (), "on_missing": (), "matchers": (), "gaps": False}
         return self.but(saved=None, reader=Meter(None), outlasts_drain=True, **apart | fields)
 
     # Ignored failures.
@@ -176,17 +182,23 @@ class Context:
         `matcher` is its node, if its positions must agree with another dataset's or worker's.
         With `always`, that also holds for the failures that are ignored before it.
         """
-        return self.but(gaps=always or bool(self.handlers), matcher=matcher or self.matcher)
+        own = () if matcher is None else (matcher,)
+        return self.but(
+            gaps=always or bool(self.handlers),
+            matchers=own + self.matchers,
+            reached=len(own) + (self.reached if self.gaps else 0),
+        )
 
     def handled_by(self, handler: Handler, takes: str) -> "Context":
         """For the input of `ignore_errors`."""
         # Other workers may not fail, so the element keeps its position as far as a shard.
-        before_a_shard = isinstance(self.matcher, Shard)
+        reached = len([*takewhile(_is_shard, self.matchers[: self.reached])])
         return self.but(
             handlers=(handler, *self.handlers),
             ignoring=(takes, *self.ignoring),
-            matcher=self.matcher if before_a_shard else None,
-            gaps=before_a_shard and self.gaps,
+            matchers=tuple(filter(_is_shard, self.matchers)),
+            reached=reached,
+            gaps=self.gaps and reached > 0,
         )
 
     @property

@@ -39,7 +39,7 @@ class Stage:
 
     counts_own_output = False
     largest_chunk = LARGEST_CHUNK
-    was_cut_off = False  # by the timeout of a drain
+    was_cut_off = False  # the timeout of a drain has cancelled it, or a stage above
     _is_closed = False
     gives_users_objects = False  # its outputs come straight from a function of the user's
 
@@ -144,7 +144,7 @@ class Stage:
     @property
     def cut_short(self) -> bool:
         """Whether its end, if it comes, is not the end of the data."""
-        return self.run.draining and (self.drained or any(s.was_cut_off for s in self.tree()))
+        return self.was_cut_off or self.drained
 
     @cached_property
     def _gets_gaps(self) -> bool:
@@ -212,15 +212,15 @@ class Stage:
 
         `items` are the inputs that failed, as they were received.
         """
-        node = node or self.node
+        node, context = node or self.node, self.context
         blamed = blame(error, node)
         places = (stage.origin_of(element) for stage in self.tree())
         note_origin(blamed, element, next(filter(None, places), None))
         sources = self.sources(items)
-        for handler in self.context.handlers:
+        for handler in context.handlers:
             if await handler(Failure(node.label, element, error, sources)):
                 self.meter.count("failed")
-                if (matcher := self.context.matcher) and not leaves_gap:
+                for matcher in context.matchers[context.reached if leaves_gap else 0 :]:
                     refuse_shift(node, matcher, error)
                 return
         raise blamed
@@ -464,6 +464,8 @@ def build(node: Node, context: Context) -> Stage:
     waiting = saved.waiting.get(node.key, [])
     if not context.gaps:  # a stage hides its gaps only as it yields
         waiting = _without_gaps(waiting)
+    if context.tracking and not find(node, Trait.LIVE):  # a later stage had adopted these
+        waiting = [item.value if type(item) is Ticket else item for item in waiting]
     return start(Restored(inputs=(node,), origin=node.origin, waiting=waiting), context)
 
 

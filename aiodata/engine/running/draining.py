@@ -7,6 +7,7 @@ those that wait, and after the timeout cancels what still runs.
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import TypeGuard
 
 import anyio
 
@@ -32,15 +33,21 @@ async def drain(root: BufferedStage | None, timeout: float) -> None:
         root.channel.close(Suspended())
         run.call_ended.notify()
         return
-    for stage in list(root.tree()):
-        # Cutting an inner dataset would make the element that it came from look finished.
-        if isinstance(stage, BufferedStage) and not (stage.context.path or stage.channel.closed):
+    stages = list(root.tree())
+    for stage in stages:  # first, since a reader may let go of a stage once that has ended
+        stage.was_cut_off |= _can_cut(stage) or any(each.was_cut_off for each in stage.children())
+    for stage in stages:
+        if _can_cut(stage):
             _count_cut_off(stage)
-            stage.was_cut_off = True
             stage.cancel()
             # Its reader would wait for this clean-up too, and spend its own time on that.
             await stage.end_early()
             await anyio.sleep(_FLUSH_SECONDS)
+
+
+def _can_cut(stage: Stage) -> TypeGuard[BufferedStage]:
+    """Cutting an inner dataset would make the element that it came from look finished."""
+    return isinstance(stage, BufferedStage) and not (stage.context.path or stage.channel.closed)
 
 
 def _count_cut_off(stage: Stage) -> None:

@@ -263,6 +263,8 @@ class _MapBatchesStage(HoldingStage, LanesStage):
 
     # State.
 
+    in_work = LanesStage.in_work  # also those that are in calls
+
     def is_calling(self) -> bool:
         has_result = any(call.outcome != PENDING for call in self._calls)
         return (has_result and not self.work.halted) or super().is_calling()

@@ -165,7 +165,7 @@ class _AsOfReaderStage(Stage):
         super().__init__(node, context, inputs=())
         # The count of outputs must be that of inputs, so ignored failures of this one stage count.
         ahead = node.input.over(node.input.input.changed(context=context))
-        self.inputs = [start(ahead, self.input_context().counting_failures())]
+        self.inputs = [start(ahead, self.input_context().counting_failures(always=context.gaps))]
         marks = self.upstream.upstream
         assert isinstance(marks, MarksStage)
         self._marks, self._passed = marks, 0

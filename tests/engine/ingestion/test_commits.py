@@ -14,6 +14,7 @@ from aiodata import (
     Dataset,
     Operator,
     Options,
+    RateLimit,
     Roll,
     ShardingError,
     Sink,
@@ -344,11 +345,12 @@ async def test_a_checkpoint_in_the_middle_of_a_list_of_flat_map_resumes():
     "join",
     [
         Dataset.zip,
+        lambda plain, live: Dataset.zip(plain.rate_limit(RateLimit(10**6, cost=abs)), live),
         lambda plain, live: Dataset.choose_from_datasets([live], plain.map(lambda _: 0)),
         lambda plain, live: Dataset.mix({"a": plain, "b": live}, {"a": 1, "b": 1}, seed=1),
         lambda plain, live: Dataset.sample_from_datasets([plain, live], seed=1),
     ],
-    ids=["zip", "choose", "mix", "sample"],
+    ids=["zip", "zip after a cost", "choose", "mix", "sample"],
 )
 def test_elements_that_waited_for_a_quiet_source_come_back_as_themselves(join):
     def joined(size):

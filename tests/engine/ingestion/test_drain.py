@@ -172,6 +172,36 @@ async def test_a_drained_pass_is_not_cached():
     assert await rest(ds) == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("calls", [2, AUTOTUNE])
+async def test_a_pass_that_the_timeout_has_cut_off_is_not_cached(calls):
+    stuck = {3}
+
+    def look_up(n):
+        return anyio.sleep(10_000) if n in stuck else n
+
+    table = Dataset.range(8).map(look_up, calls).cache()
+    stream = Dataset.from_generator(Broker(8, quiet=True).generate)
+    async with Dataset.zip(table, stream).open() as it:
+        await anext(it)
+        with anyio.move_on_after(1):
+            await rest(it)
+        it.drain(1)
+        await rest(it)
+    stuck.clear()
+    assert await rest(table) == list(range(8))
+
+
+async def test_calls_of_map_batches_that_outlast_the_timeout_are_counted():
+    broker = Broker(4, quiet=True)
+    async with broker.dataset().map_batches(hanging_on([2, 3]), 2).open() as it:
+        with anyio.move_on_after(1):
+            await rest(it)
+        it.drain(1)
+        await rest(it)
+        assert sum(stage.counts.get("cut_off", 0) for stage in it.stats().stages) == 2
+    assert broker.acked == [0, 1]
+
+
 async def test_a_failure_during_a_drain_is_still_raised():
     broker = Broker(4, quiet=True)
     async with broker.dataset().prefetch(4).map(lambda n: 1 / (2 - n)).open() as it:
