@@ -3,10 +3,8 @@
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any
 
-from aiodata.codec import values
 from aiodata.errors import AiodataError, DataLossError, ShardingError, add_note, describe
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.shard import Shard
@@ -57,20 +55,6 @@ class Failure:
 
 
 Handler = Callable[[Failure], Awaitable[bool]]  # says whether the failure is ignored
-
-
-class Gap(Enum):
-    """Stands in for an ignored failure, on the way to a stage that counts positions.
-
-    Without it `zip` would pair the wrong elements from there on, and workers would disagree
-    about whose element comes next.
-    """
-
-    GAP = 0
-
-
-GAP = Gap.GAP
-values.register(Gap, "gap", lambda _: None, lambda _: GAP)
 
 
 def _is_of_another_loop(error: BaseException) -> bool:

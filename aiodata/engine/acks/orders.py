@@ -1,5 +1,7 @@
 """The orders in which finished elements may be acknowledged: the source's, any, or by key.
 
+Each keeps a source's tickets until `take_finished` gives them. Finishing its `oldest` frees some.
+
 A consumer may finish tickets on its own thread. So `finished` only appends to a deque and sends a
 signal, and all else runs on the pipeline's loop.
 """
@@ -8,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from itertools import compress, groupby
 from operator import attrgetter
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.tasks.channel import pop_many
@@ -22,34 +24,12 @@ _is_open = attrgetter("open")
 _source = attrgetter("source")
 
 
-class Order(Protocol):
-    """The tickets of a source's elements that are not yet acknowledged."""
-
-    def __len__(self) -> int: ...
-
-    def add(self, tickets: list[Ticket]) -> None:
-        """If this raises, it has cut the list down to the tickets that it took."""
-
-    def has_finished(self) -> bool: ...
-
-    def take_finished(self) -> list[Ticket]:
-        """Removes those that may be acknowledged now."""
-
-    def oldest(self) -> Ticket:
-        """A ticket that makes room once it is finished."""
-
-    def clear(self) -> None: ...
-
-
 class _Queue:
     """Only its oldest ticket needs an owner: until that is finished there is nothing to do."""
 
     def __init__(self, changed: Signal) -> None:
         self.tickets: list[Ticket] = []
         self._changed = changed
-
-    def __len__(self) -> int:
-        return len(self.tickets)
 
     def add(self, tickets: list[Ticket]) -> None:
         if not self.tickets:
@@ -78,35 +58,11 @@ class _Queue:
         self.tickets = []
 
 
-class Chunks(_Queue):
-    """For a source that hears only of commits. A ticket's `source` is a whole list of elements."""
-
-    _count = 0
-
-    def __len__(self) -> int:
-        return self._count
-
-    def add(self, tickets: list[Ticket]) -> None:
-        super().add(tickets)
-        self._count += sum(len(ticket.source) for ticket in tickets)
-
-    def take_finished(self) -> list[Ticket]:
-        finished = super().take_finished()
-        self._count -= sum(len(ticket.source) for ticket in finished)
-        return finished
-
-    def clear(self) -> None:
-        self.tickets, self._count = [], 0
-
-
 class _AnyOrder:
     def __init__(self, changed: Signal) -> None:
         self._tickets: dict[Ticket, None] = {}  # oldest first
         self._finished: deque[Ticket] = deque()
         self._changed = changed
-
-    def __len__(self) -> int:
-        return len(self._tickets)
 
     def add(self, tickets: list[Ticket]) -> None:
         owners = (self,)
@@ -154,40 +110,24 @@ class _ByKey:
         self._key_of = key_of.call
         self._queues: dict[Hashable, _KeyQueue] = {}
         self._due: deque[_KeyQueue] = deque()  # their oldest ticket is finished
-        self._count = 0
         self._changed = changed
-
-    def __len__(self) -> int:
-        return self._count
 
     def add(self, tickets: list[Ticket]) -> None:
         keys: list[Hashable] = []
-        before = self._count
+        added = 0
         try:
             try:
                 keys += map(self._key_of, map(_source, tickets))
             finally:
-                self._sort(keys, tickets)
+                for key, run in groupby(keys):  # a broker gives many of one partition in a row
+                    if (queue := self._queues.get(key)) is None:
+                        queue = self._queues[key] = _KeyQueue(key, self._due, self._changed)
+                    start, added = added, added + len(list(run))
+                    queue.add(tickets[start:added])
         except Exception as error:
-            del tickets[self._count - before :]
+            del tickets[added:]
             add_note(error, "raised by the source's ack_order function, or by its result")
             raise
-
-    def _sort(self, keys: list[Hashable], tickets: list[Ticket]) -> None:
-        if keys and keys.count(keys[0]) == len(tickets):
-            self._add_to(keys[0], tickets)
-            return
-        start = 0
-        for key, run in groupby(keys):  # a broker gives many elements of one partition in a row
-            end = start + len(list(run))
-            self._add_to(key, tickets[start:end])
-            start = end
-
-    def _add_to(self, key: Hashable, tickets: list[Ticket]) -> None:
-        if (queue := self._queues.get(key)) is None:
-            queue = self._queues[key] = _KeyQueue(key, self._due, self._changed)
-        queue.add(tickets)
-        self._count += len(tickets)
 
     def has_finished(self) -> bool:
         return bool(self._due)
@@ -199,7 +139,6 @@ class _ByKey:
                 finished += queue.take_finished()
                 if not queue.tickets:
                     del self._queues[queue.key]
-        self._count -= len(finished)
         return finished
 
     def oldest(self) -> Ticket:
@@ -210,7 +149,6 @@ class _ByKey:
             queue.clear()
         self._queues.clear()
         self._due.clear()
-        self._count = 0
 
 
 def checked_order(order: Any) -> AckOrder:
@@ -223,7 +161,7 @@ def checked_order(order: Any) -> AckOrder:
     return order  # type: ignore[no-any-return]
 
 
-def new_order(order: AckOrder, changed: Signal) -> Order:
+def new_order(order: AckOrder, changed: Signal) -> _Queue | _AnyOrder | _ByKey:
     """`changed` is notified when there may be something to acknowledge."""
     if callable(order):
         return _ByKey(Function.of("ack_order", order), changed)

@@ -17,7 +17,6 @@ class Pipeline(Protocol):
     """What the consumer shares with the stages."""
 
     acks: Acks
-    tracking: bool
     stopping: bool
     error: BaseException | None
 
@@ -27,8 +26,8 @@ class Pipeline(Protocol):
 class Receipts:
     """Where no source waits for its elements, those pass through it as they are."""
 
-    def __init__(self, run: Pipeline, plan: Node, mode: AckMode) -> None:
-        self.are_kept = run.tracking
+    def __init__(self, run: Pipeline, plan: Node, mode: AckMode, *, tracked: bool) -> None:
+        self.are_kept = tracked
         self.acknowledges = find(plan, Trait.ACKNOWLEDGES) is not None
         self.commits = find(plan, Trait.COMMITS) is not None
         #: Called in a read that would never end, as the source waits for this consumer's ack.

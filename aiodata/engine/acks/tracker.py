@@ -7,7 +7,7 @@ from typing import Any
 
 import anyio
 
-from aiodata.engine.acks.orders import AckOrder, Chunks, Order, new_order
+from aiodata.engine.acks.orders import AckOrder, new_order
 from aiodata.engine.acks.tickets import Ticket
 from aiodata.engine.failures import blame
 from aiodata.engine.tasks.group import HostedTaskGroup, Root
@@ -111,16 +111,15 @@ class AckTracker:
         self._acks = acks
         self._limit = limit
         self._stalled = False  # the source waits for room
-        self._commits = node.has(Trait.COMMITS)
-        self._tickets: Order = (
-            Chunks(self.changed) if self._commits else new_order(order, self.changed)
-        )
-        self._sending = 0  # how many the ack function has been given, and is not done with
+        self._commits = node.has(Trait.COMMITS)  # if so, a ticket's `source` is a list of elements
+        self._tickets = new_order("source" if self._commits else order, self.changed)
+        self._pending = 0  # elements, also those that the ack function is not done with
+        self._is_sending = False
         self._ending = False
         self._retired = False
 
     def room(self) -> int:
-        return self._limit - len(self._tickets) - self._sending
+        return self._limit - self._pending
 
     async def wait_for_room(self) -> None:
         """Also returns if only another element can get things moving."""
@@ -151,12 +150,17 @@ class AckTracker:
 
     def add(self, tickets: list[Ticket]) -> None:
         """If this raises, it has cut the list down to the tickets that it took."""
-        self._tickets.add(tickets)
+        try:
+            self._tickets.add(tickets)
+        finally:
+            self._pending += (
+                sum(len(each.source) for each in tickets) if self._commits else len(tickets)
+            )
 
     def waits_for(self, held: Holdings) -> bool:
         """Whether the source cannot go on until one of these is finished."""
-        is_stalled = self.is_at_limit() or (self.wants_flush and self._tickets)
-        if not is_stalled or self._sending or self._tickets.has_finished():
+        is_stalled = self.is_at_limit() or (self.wants_flush and self._pending)
+        if not is_stalled or self._is_sending or self._tickets.has_finished():
             return False
         oldest = self._tickets.oldest()
         return any(ticket.is_made_from(oldest) for ticket in held())
@@ -172,7 +176,7 @@ class AckTracker:
         self.changed.notify()
 
     def _is_over(self) -> bool:
-        return self._ending or (self._retired and not self._tickets)
+        return self._ending or (self._retired and not self._pending)
 
     async def keep_acknowledging(self) -> None:
         try:
@@ -183,7 +187,7 @@ class AckTracker:
                 self._announce_stall()  # past the limit, it now waits for another element
         finally:
             self.closed = True
-            self._stalled = False
+            self._stalled, self._pending = False, 0
             self._tickets.clear()  # they and their owners refer to each other
             self._acks.trackers.discard(self)
             self.freed.notify()
@@ -195,14 +199,15 @@ class AckTracker:
     async def _send(self, elements: list[Any]) -> None:
         if not elements:
             return
-        self._sending = count = len(elements)
+        count, self._is_sending = len(elements), True
         try:
             if is_awaitable(result := self._ack(elements)):
                 await result
         except Exception as error:
             add_note(error, "raised by the source's ack function")
             raise blame(error, self.node)  # noqa: B904
-        self._sending = 0
+        self._is_sending = False
+        self._pending -= count
         self.acknowledged += count
 
 

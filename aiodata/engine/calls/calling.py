@@ -8,8 +8,7 @@ from aiodata.elements.structure import IMMUTABLE
 from aiodata.engine.calls.pool.sources import WorkerSource
 from aiodata.engine.calls.slot import DONE, DROPPED, Loop, Slot, Step, inline_loop
 from aiodata.engine.core.originals import changed_input
-from aiodata.engine.core.stage import Chunk, Stage
-from aiodata.engine.failures import GAP
+from aiodata.engine.core.stage import GAP, Chunk, Stage
 from aiodata.plan.node import Node
 from aiodata.plan.nodes.calls import Calls
 from aiodata.plan.seeds import WithSeed
@@ -58,12 +57,11 @@ class CallingStage(Stage):
         """Raises the slot's error, unless it is ignored."""
         part = self.parts[slot.step]
         element = slot.value.seeded_element if type(slot.value) is WithSeed else slot.value
-        leaves_gap = self.context.gaps and not any(self.filters[slot.step :])
-        await self.report(element, slot.detail, part, leaves_gap=leaves_gap, items=[slot.ticket])
-        if leaves_gap:
+        had_place, items = not any(self.filters[slot.step :]), [slot.ticket]
+        if await self.skipped(element, slot.detail, part, items=items, had_place=had_place):
             slot.outcome, slot.value = DONE, GAP
         else:
-            slot.outcome = DROPPED
+            slot.outcome, slot.ticket = DROPPED, None
         slot.detail = None
 
     def outputs_of(self, slots: Iterable[Slot]) -> Chunk:
@@ -72,7 +70,8 @@ class CallingStage(Stage):
         for slot in slots:
             if slot.outcome == DROPPED:
                 self.meter.part_dropped[slot.step] += 1
-                self.discard([slot.ticket])
+                if slot.ticket is not None:
+                    slot.ticket.finish()
             elif (ticket := slot.ticket) is None:
                 chunk.append(slot.value)
             else:

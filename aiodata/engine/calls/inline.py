@@ -9,11 +9,10 @@ from typing import Any
 from aiodata.elements.copies import Original
 from aiodata.engine.calls.calling import MOST_COPIED_BYTES, Caller, CallingStage
 from aiodata.engine.calls.slot import DROPPED, FAILED, PENDING, Slot, Step
-from aiodata.engine.core.context import Context
 from aiodata.engine.core.originals import Originals
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks
-from aiodata.plan.node import Node, State
+from aiodata.plan.node import State
 from aiodata.plan.nodes.calls import Calls
 
 _CHUNK_SECONDS = 0.001  # inputs are asked for in chunks that take about this long
@@ -27,8 +26,7 @@ _CHEAP_STRIDE = 16  # so many calls may pass unseen if a cheap function turns sl
 class InlineStage(CallingStage):
     gives_users_objects = True
 
-    def __init__(self, node: Node, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Any, saved: State) -> None:
         self.parts = node.parts()
         steps = self.make_steps()
         self.filters = tuple(is_filter for _, is_filter in steps)
@@ -44,7 +42,7 @@ class InlineStage(CallingStage):
         self._given: Chunk = []  # their values
         self._kept: list[Original] | None = None  # one for each of `_inputs`
         # One trial for all passes.
-        originals = Originals(context, MOST_COPIED_BYTES, steps=len(self.steps))
+        originals = Originals(self.context, MOST_COPIED_BYTES, steps=len(self.steps))
         self._originals: Originals = self.run.shared.setdefault((self.meter, Originals), originals)
         self._unread: Iterator[Any] = iter(())
         self._stopped: Slot | None = None  # failed, or has something to await

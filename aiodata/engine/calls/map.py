@@ -12,6 +12,7 @@ from aiodata.engine.calls.shared import SharingStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs, start
+from aiodata.plan.node import State
 from aiodata.plan.nodes.calls import Calls, Fused, Map
 from aiodata.plan.nodes.shard import copies_of
 
@@ -44,8 +45,8 @@ class _Valve(Stage):
 
 
 class AdaptiveStage(SequentialStage):
-    def __init__(self, node: Calls, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Calls, saved: State) -> None:
+        super().setup(node, saved)
         # Asked for by the user, the first call may block for long. Chosen by a rule, it may not
         # be slower than the inline map that it replaces.
         self.leaving = not node.starts_inline

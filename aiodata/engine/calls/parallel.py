@@ -27,7 +27,7 @@ _HANDOFF_SECONDS = 0.002  # quick calls are handed over in rounds that last abou
 class LanesStage(BufferedStage, CallingStage):
     """`feed` admits a slot for each input, lanes make the calls, and `produce` delivers them."""
 
-    def set_up(self, settings: Calls, caller: Caller) -> None:
+    def set_calls(self, settings: Calls, caller: Caller) -> None:
         self.settings, self.caller = settings, caller
         self.parts = self.node.parts()
         self.work = Work(self, caller.steps)
@@ -88,7 +88,7 @@ class LanesStage(BufferedStage, CallingStage):
             return TaskLanes(self.work)
         return await lanes_for(self.settings, self.work, self.caller, self.context.nodes)
 
-    async def _use(self, lanes: Lanes) -> None:
+    async def _move_to(self, lanes: Lanes) -> None:
         self._retired.append(self.lanes)
         self.lanes = lanes
         lanes.limit = self.settings.calls or 1
@@ -113,7 +113,7 @@ class LanesStage(BufferedStage, CallingStage):
         work = self.work
         try:
             await self.caller.acquire(self)
-            await self._use(await self._first_lanes())
+            await self._move_to(await self._first_lanes())
             self.spawn(self._feed)
             self.lanes.dispatch()
             while True:
@@ -122,7 +122,7 @@ class LanesStage(BufferedStage, CallingStage):
                     work.returned = False
                     self.run.resumed.notify()  # a paused lane may finish that call
                 if work.awaits and isinstance(self.lanes, ThreadLanes):
-                    await self._use(TaskLanes(work))
+                    await self._move_to(TaskLanes(work))
                 self._collect()
                 while self._deliver():
                     await self.settle_failure(self.slots[0])
@@ -214,7 +214,7 @@ class ParallelStage(LanesStage):
         caller: Caller | None = None,
     ):
         super().__init__(node, context, inputs)
-        self.set_up(node, caller or Caller(self, node))
+        self.set_calls(node, caller or Caller(self, node))
         key_of = node.members()[0].key_of
         self.queue = CallQueue(self.work) if key_of is None else KeyedQueue(self.work, key_of.call)
         self._is_keyed = key_of is not None

@@ -37,9 +37,9 @@ class BufferedStage(Stage):
     counts_own_output = True
 
     def __init__(self, node: Node, context: Context, inputs: Sequence[Node] | None = None) -> None:
-        super().__init__(node, context, inputs)
         self.channel = Channel()
         self._begun = False
+        super().__init__(node, context, inputs)
         self.is_source = False  # what its channel has must still go on
         self.meter.work(0.0)
 
@@ -110,34 +110,36 @@ class BufferedStage(Stage):
 class OnDemandStage(BufferedStage):
     """A source that reads as many elements as its reader has asked for. A drain cancels that."""
 
-    def __init__(self, node: Node, context: Context, inputs: Sequence[Node] | None = None) -> None:
-        super().__init__(node, context, inputs)
+    _is_cancelled = False
+
+    def setup(self, node: Any, saved: State) -> None:
         self.channel.on_demand = True
-        self._is_cancelled = False
 
     def cancel(self) -> None:
         self._is_cancelled = True
         super().cancel()
 
+    def _must_end(self) -> bool:
+        return self.drained and not self.inputs
+
     def asked(self) -> int:
-        return 0 if self.drained and not self.inputs else self.channel.wanted - self.channel.written
+        return 0 if self._must_end() else self.channel.wanted - self.channel.written
 
     def begin(self) -> None:
-        if not self._begun and self.drained and not self.inputs:
+        if not self._begun and self._must_end():
             self.channel.close()
         else:
             super().begin()
 
     def drain(self) -> None:
-        if self.drained and not self.inputs:
+        if self._must_end():
             self.cancel()
             self.run.group.start_soon(self.end_early)
 
 
 @runs(Relay)
 class RelayStage(BufferedStage):
-    def __init__(self, node: Relay, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Relay, saved: State) -> None:
         self.tuned = TunedCapacity(self.run.budget, self.meter) if node.size == AUTOTUNE else None
         self._capacity: Callable[[], int] = self.tuned or node.size.__int__
         if node.columnar:

@@ -45,13 +45,11 @@ class Run:
         prepare_inner: PrepareInner,
         entropy: dict[Any, int],
         *,
-        tracking: bool,
-        by_position: bool = False,
+        by_position: bool,
     ) -> None:
         self.options = options
         self.prepare_inner = prepare_inner
         self.entropy = entropy  # the seeds of unseeded stages; saved in checkpoints
-        self.tracking = tracking
         self.by_position = by_position
         self.measuring = options.statistics
         self.budget = Budget(options.autotune)
@@ -109,12 +107,9 @@ class Run:
         try:
             return await call
         finally:
-            self.end_call()
-
-    def end_call(self) -> None:
-        self.calls -= 1
-        if self.pauses:
-            self.call_ended.notify()
+            self.calls -= 1
+            if self.pauses:
+                self.call_ended.notify()
 
     def stop(self, *, later: bool = False) -> None:
         self.stopping = True

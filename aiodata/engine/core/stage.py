@@ -1,17 +1,18 @@
 """The contract that every stage keeps."""
 
-from collections import deque
 from collections.abc import AsyncGenerator, Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import aclosing
+from enum import Enum
 from functools import cached_property, partial, singledispatch
 from itertools import filterfalse
 from time import perf_counter
 from typing import Any, Protocol, TypeVar, cast
 
+from aiodata.codec import values as codec
 from aiodata.engine.acks.tickets import Ticket, copied, joined, sources_of
 from aiodata.engine.core.context import Context, Suspended
 from aiodata.engine.core.snapshot import Snapshot
-from aiodata.engine.failures import GAP, Failure, blame, note_origin, refuse_shift
+from aiodata.engine.failures import Failure, blame, note_origin, refuse_shift
 from aiodata.engine.tasks.group import HostedTaskGroup, Job
 from aiodata.errors import AiodataError
 from aiodata.plan.functions import is_awaitable
@@ -27,6 +28,20 @@ class Saver(Protocol):
 
 LARGEST_CHUNK = 4096
 _EARLY_BYTES = 256 << 10
+
+
+class Gap(Enum):
+    """Stands in for an ignored failure, on the way to a stage that counts positions.
+
+    Without it `zip` would pair the wrong elements from there on, and workers would disagree
+    about whose element comes next.
+    """
+
+    GAP = 0
+
+
+GAP = Gap.GAP
+codec.register(Gap, "gap", lambda _: None, lambda _: GAP)
 
 
 class Stage:
@@ -58,8 +73,12 @@ class Stage:
         # A tracked stage passes Tickets instead of bare elements.
         self.tracked = context.tracking and find(node, Trait.LIVE) is not None
         self.inputs = self.build_inputs(node.inputs if inputs is None else inputs)
+        self.setup(node, context.state(node))
 
-    # What a stage defines.
+    # What most stages define.
+
+    def setup(self, node: Any, saved: State) -> None:
+        """Sets its attributes, once its inputs are built. On a resume, `saved` is its `state`."""
 
     def generate(self) -> Chunks:
         raise NotImplementedError
@@ -67,6 +86,8 @@ class Stage:
     def state(self, snapshot: Snapshot) -> State | None:
         """Gives held elements to `snapshot.hold`, and returns a copy of any other progress."""
         return None
+
+    # What only a few stages define.
 
     def saver(self) -> Saver | None:
         """What saves the stage as it is now, but for the last `unread` outputs of its last chunk.
@@ -245,11 +266,6 @@ class Stage:
         self.discard(items or ())
         return []
 
-    async def skip_first(self, inputs: deque[Any], error: Exception) -> None:
-        """Reports the failure of the first of these inputs, and then takes it away."""
-        await self.report(self.value(inputs[0]), error, items=[inputs[0]])
-        self.discard([inputs.popleft()])
-
     # Inputs and outputs, whether they are tickets or bare elements.
 
     def value(self, item: Any) -> Any:
@@ -335,11 +351,15 @@ class Stage:
             self.error = blame(error, self.node)
             raise
         except BaseException:  # the generator is dead now, which must not pass for its end
-            self.error = self.interruption()
+            self.error = AiodataError(f"{self.node.place} was interrupted")
             raise
         else:
             if not self.counts_own_output:
-                self.measure(chunk, started)
+                meter.elements += len(chunk)
+                if run.measuring:
+                    meter.seconds += perf_counter() - started
+                if started > meter.next_sample:
+                    meter.sample(self.value(chunk[0]), started)
             return chunk
         if self.tasks is None and all(stage._is_closed for stage in self.children()):
             self.cancel()  # the usual end, which each inner dataset and pass pays for
@@ -363,17 +383,6 @@ class Stage:
                 if kept:
                     yield kept
                 del kept
-
-    def measure(self, chunk: Chunk, started: float) -> None:
-        meter = self.meter
-        meter.elements += len(chunk)
-        if self.run.measuring:
-            meter.seconds += perf_counter() - started
-        if started > meter.next_sample:
-            meter.sample(self.value(chunk[0]), started)
-
-    def interruption(self) -> AiodataError:
-        return AiodataError(f"{self.node.place} was interrupted")
 
     def save(self, snapshot: Snapshot) -> None:
         if (save := self.saver()) is not None:

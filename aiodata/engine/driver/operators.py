@@ -15,14 +15,12 @@ import anyio
 from aiodata.codec.registry import UnsupportedValue
 from aiodata.contract import LargeState, defines
 from aiodata.elements.columns import as_rows
-from aiodata.engine.acks.operators import OperatorTickets
-from aiodata.engine.acks.tickets import partition_of
+from aiodata.engine.acks.tickets import OperatorTickets, partition_of
 from aiodata.engine.core.buffered import HoldingStage
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Resharder, reshard_inputs, reshards
 from aiodata.engine.core.snapshot import Snapshot, Unfinished, needs_pickle
-from aiodata.engine.core.stage import Chunk, Chunks, PassStage, Stage, runs
-from aiodata.engine.failures import GAP
+from aiodata.engine.core.stage import GAP, Chunk, Chunks, PassStage, Stage, runs
 from aiodata.engine.stages.batch import SlicingStage
 from aiodata.engine.tasks.channel import pop_many
 from aiodata.plan.functions import is_awaitable

@@ -62,14 +62,14 @@ def _reshard(node: SourceShard, resharder: Resharder) -> None:
 class SourceStage(OnDemandStage):
     """Reads when its reader has asked. One task opens and closes the source, and another reads."""
 
-    def __init__(self, node: FromSource, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: FromSource, saved: State) -> None:
+        super().setup(node, saved)
         self.source = source = node.make()
         source._events = self.meter.counts
         self.meter.lag = lambda: source.lag
         if node.share is not None:
             source.shard(*node.share)
-        if saved := context.state(node):
+        if saved:
             source.set_state(saved["source"])
         self._is_live = node.has(Trait.LIVE)
         self._has_position = defines(type(source), "get_state")

@@ -170,13 +170,13 @@ class Opener:
 
         entropy.setdefault("all", fresh_entropy())
         preparer = Preparer(placed)
-        kind = {"tracking": needs_tracking(placed.plan), "by_position": preparer.marks}
-        run = Run(placed.options, preparer.inner, entropy, **kind)
+        tracking = needs_tracking(placed.plan)
+        run = Run(placed.options, preparer.inner, entropy, by_position=preparer.marks)
         if find(plan, Trait.LIVE):
             check_live_sources(plan, run)
         run.shared.update({GUESSED_EPOCH: epoch} if guessed else {})
         meter = Meter(None)
-        context = Context(run, epoch, placed.nodes, meter, tracking=run.tracking)
+        context = Context(run, epoch, placed.nodes, meter, tracking=tracking)
         context = context.resuming(begun.passes.get(epoch))
         last = _with_channel(preparer.plan, context)
         if columns and COLUMNAR_BATCHING.is_on(placed.options.optimization):

@@ -48,7 +48,9 @@ class OpenPipeline:
         self.host = host
         self.run = host.run
         self.channel = host.channel
-        self.receipts = receipts = Receipts(host.run, host.root.node, ack)
+        self.receipts = receipts = Receipts(
+            host.run, host.root.node, ack, tracked=host.root.tracked
+        )
         #: Blocking readers take turns, or one could end the run while another has an element that
         #: is no longer in the channel, and not yet received or finished.
         self.turn = threading.RLock()

@@ -67,10 +67,9 @@ class BatchingStage(HoldingStage):
 class _BatchStage(BatchingStage):
     node: Batch
 
-    def __init__(self, node: Batch, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Batch, saved: State) -> None:
         self.held = cast("Chunk", RowBuffer()) if node.input.columnar else []
-        self.turn: int = context.state(node).get("turn", 0)
+        self.turn: int = saved.get("turn", 0)
         is_plain = node.collate is None and len(node.sizes) == 1
         self._cuts_blocks = node.input.columnar and is_plain
         # A live source may wait for elements that the input keeps until there is a whole batch.
@@ -150,8 +149,7 @@ class SlicingStage(Stage):
     view of a buffer that its maker fills again.
     """
 
-    def __init__(self, node: Node, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Node, saved: State) -> None:
         self._failed: Chunk = []  # until `ignore_errors` has taken it
         # It reads singly anyway, and the check for refills would keep the first batches alive.
         if self.upstream.gives_users_objects:
@@ -210,8 +208,7 @@ class _GroupedBatchStage(BatchingStage):
 
     node: GroupedBatch
 
-    def __init__(self, node: GroupedBatch, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: GroupedBatch, saved: State) -> None:
         self._groups: OrderedDict[Hashable, _Group] = OrderedDict()  # oldest first
         self._unread: deque[Any] = deque()
         self._next_place: Place | None = None  # of the first unread element, once it is known
@@ -300,7 +297,9 @@ class _GroupedBatchStage(BatchingStage):
         except _TooManyKeys:
             raise
         except Exception as error:
-            await self.skip_first(self._unread, error)
+            item = self._unread[0]
+            await self.skipped(self.value(item), error, items=[item], had_place=False)
+            self._unread.popleft()
             return []
         return due
 

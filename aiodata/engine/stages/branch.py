@@ -8,14 +8,14 @@ from aiodata.elements.copies import own_copy
 from aiodata.engine.acks.receipts import Receipts
 from aiodata.engine.acks.tickets import Ticket, unowned
 from aiodata.engine.acks.tracker import AckTracker
-from aiodata.engine.core.context import Context, Run
+from aiodata.engine.core.context import Run
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.stages.acknowledge import refuse_if_nested
 from aiodata.engine.tasks.channel import Channel
 from aiodata.engine.tasks.signal import Signal
 from aiodata.errors import AiodataError
 from aiodata.plan.functions import Function
-from aiodata.plan.node import LIVE_SOURCE, Node, Trait
+from aiodata.plan.node import LIVE_SOURCE, Node, State, Trait
 
 
 class Junction:
@@ -100,8 +100,7 @@ class BranchSource(Node):
 class _BranchStage(Stage):
     """Each element gets a ticket of the branch's own, whose source is the router's ticket."""
 
-    def __init__(self, node: BranchSource, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: BranchSource, saved: State) -> None:
         self._branch = branch = node.branch
         junction, run = branch.junction, self.run
         if branch.reader is not None or branch.has_returned:
@@ -111,7 +110,7 @@ class _BranchStage(Stage):
             )
         self.is_source = False  # it ends when the router has no more
         if junction.acknowledges:
-            refuse_if_nested(node, context)
+            refuse_if_nested(node, self.context)
             run.acks.follow(junction.source.acks)
         branch.reader = run
 

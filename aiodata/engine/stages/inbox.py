@@ -8,12 +8,11 @@ from typing import Any
 
 from aiodata.elements.copies import are_immutable, own_copy
 from aiodata.engine.acks.tickets import Ticket, unowned
-from aiodata.engine.core.context import Context
 from aiodata.engine.core.stage import Chunks, Stage, runs
 from aiodata.engine.stats.meter import Meter
 from aiodata.engine.tasks.channel import pop_many
 from aiodata.engine.tasks.signal import Signal
-from aiodata.plan.node import Node, Trait
+from aiodata.plan.node import Node, State, Trait
 
 
 class Mailbox:
@@ -91,8 +90,7 @@ class InboxSource(Node):
 
 @runs(InboxSource)
 class _InboxStage(Stage):
-    def __init__(self, node: InboxSource, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: InboxSource, saved: State) -> None:
         self.mailbox = node.mailbox
         self.is_source = False  # it ends when the inbox is closed and empty
         fresh = _Undelivered(self.mailbox, self.meter)

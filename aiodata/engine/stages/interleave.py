@@ -29,20 +29,19 @@ _FREE_READ = 256  # elements at a time from an inner dataset that may be read ah
 class InterleaveStage(NestingStage):
     """Visits the places of the cycle in turn. An empty place takes the next inner dataset."""
 
-    def __init__(self, node: Interleave, context: Context) -> None:
-        super().__init__(node, context)
-        state = context.state(node)
+    def setup(self, node: Interleave, saved: State) -> None:
+        context = self.context
         self.inner_context = self.input_context().nested_in(node)
         self.originals = Originals(context, _MOST_COPIED_BYTES)
         self.cycle: list[Inner | None] = [None] * node.cycle_length
-        for place, saved in enumerate(state.get("cycle", ())):
-            self.cycle[place] = saved and Inner.restored(self, saved)
-        self.queued = deque(Inner.restored(self, saved) for saved in state.get("queued", ()))
-        self.place: int = state.get("place", 0)
-        self.taken: int = state.get("taken", 0)  # from the present block
-        self.opened: int = state.get("opened", 0)
+        for place, each in enumerate(saved.get("cycle", ())):
+            self.cycle[place] = each and Inner.restored(self, each)
+        self.queued = deque(Inner.restored(self, each) for each in saved.get("queued", ()))
+        self.place: int = saved.get("place", 0)
+        self.taken: int = saved.get("taken", 0)  # from the present block
+        self.opened: int = saved.get("opened", 0)
         self.input_ended = False
-        self._is_at_start = not state
+        self._is_at_start = not saved
         self.reads_files = context.saved is not None and node.key in context.saved.unsigned
 
     def inners(self) -> list[Inner]:
@@ -178,10 +177,10 @@ class _Permits:
 class _ParallelStage(InterleaveStage):
     """Each open inner dataset has a task that reads it ahead; at most `calls` read at once."""
 
-    def __init__(self, node: Interleave, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Interleave, saved: State) -> None:
+        super().setup(node, saved)
         count = node.cycle_length if node.calls == AUTOTUNE else node.calls or 1
-        is_shared = node.calls != AUTOTUNE and copies_of(node, context.nodes) > 1
+        is_shared = node.calls != AUTOTUNE and copies_of(node, self.context.nodes) > 1
         self._permits = _Permits(count)
         if is_shared:  # by the virtual shards of this worker
             self._permits = self.run.shared.setdefault((self.meter, _Permits), self._permits)
@@ -299,8 +298,8 @@ def _reshard_interleave(node: Interleave, resharder: Resharder) -> None:
 class _FlatMapStage(InterleaveStage):
     """While the function gives lists or short generators, many calls share one `Inner`."""
 
-    def __init__(self, node: FlatMap, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Interleave, saved: State) -> None:
+        super().setup(node, saved)
         # An element of a live source is finished only with its own outputs.
         self._joins_results = not (find(node, Trait.LIVE) or node.fn.is_async)
         self._unread: deque[Any] = deque()

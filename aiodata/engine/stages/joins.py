@@ -21,6 +21,7 @@ from aiodata.plan.node import (
     INFINITE,
     UNKNOWN,
     Node,
+    State,
     Trait,
     find,
     is_self_contained,
@@ -107,8 +108,7 @@ class _ZipStage(JoiningStage):
     node: Zip
     in_step = True
 
-    def __init__(self, node: Zip, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Zip, saved: State) -> None:
         self.held: list[Chunk] = [[] for _ in self.inputs]
         if find(node, Trait.ONE_SHOT | Trait.LIVE):
             self.largest_chunk = 1  # what is read past the end of a shorter input would be lost
@@ -140,8 +140,7 @@ class _Fed(Asked):
 
 @runs(_Fed)
 class _FedStage(Stage):
-    def __init__(self, node: _Fed, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: _Fed, saved: State) -> None:
         self.is_source, self._channel = False, node.channel
 
     async def generate(self) -> Chunks:

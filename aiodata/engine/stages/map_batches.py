@@ -97,7 +97,7 @@ class _MapBatchesStage(HoldingStage, LanesStage):
         super().__init__(node, context, timed=self._max_wait is not None)
         limits = tuple(map(_LimitOnLists, node.call.limits))
         call = node.call.changed(name=node.label, key=node.key, key_of=None, limits=limits)
-        self.set_up(call, Caller(self, call))
+        self.set_calls(call, Caller(self, call))
         self._unread: deque[Any] = deque()
         self._open = _Batch()
         self._batches: list[_Batch] = []  # begun, and unsettled or behind one that is

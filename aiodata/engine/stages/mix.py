@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from aiodata import arguments
-from aiodata.engine.core.context import Context
 from aiodata.engine.core.resharding import Resharder, reshard_inputs, reshards
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Saver, runs
@@ -104,23 +103,22 @@ class _WideLedger(_Ledger):
 class _MixStage(TurnTakingStage):
     node: Mix
 
-    def __init__(self, node: Mix, context: Context) -> None:
-        super().__init__(node, context)
-        state = context.state(node)
-        common = [node.seed % 2**64, *shard_identity(node), *context.path]
+    def setup(self, node: Mix, saved: State) -> None:
+        super().setup(node, saved)
+        common = [node.seed % 2**64, *shard_identity(node), *self.context.path]
         salts = [
             int(raw_numbers([zlib.crc32(name.encode(errors="surrogatepass")), *common], 1)[0])
             for name in node.names
         ]
-        balances = [state.get("balances", {}).get(name, 0.0) for name in node.names]
+        balances = [saved.get("balances", {}).get(name, 0.0) for name in node.names]
         kind = _Ledger if len(salts) < _FEWEST_FOR_NUMPY else _WideLedger
-        self.ledger = kind(balances, state.get("delivered", 0), state.get("count", 0), salts)
+        self.ledger = kind(balances, saved.get("delivered", 0), saved.get("count", 0), salts)
         # Until an input is known to have ended, it takes a share of every cost.
-        self._ended = frozenset(() if node.stops else state.get("ended", ()))
+        self._ended = frozenset(() if node.stops else saved.get("ended", ()))
         self._scheduled: Any = None
         self._weights: tuple[float, ...] = ()
         # Weights from before a resume, each with the count up to which they hold.
-        self._earlier: list[Any] = state.get("earlier", [])
+        self._earlier: list[Any] = saved.get("earlier", [])
         self._until = 0
         self._next_weights()
         self._is_marked = isinstance(self.upstream, MarksStage)
@@ -170,7 +168,9 @@ class _MixStage(TurnTakingStage):
             if items:
                 yield self.gathered(items, self.turns)
             if error is not None:
-                await self.skip_first(self.queues[number], error)
+                item = self.queues[number][0]
+                await self.skipped(self.value(item), error, items=[item], had_place=False)
+                self.queues[number].popleft()
             elif not self.turns and not await self.refill(number, self._likely_needed(number)):
                 if self.node.stops and not self.inputs[number].cut_short:
                     return

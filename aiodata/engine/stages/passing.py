@@ -39,9 +39,8 @@ class IgnoreErrors(Node):
 class _IgnoreErrorsStage(PassStage):
     node: IgnoreErrors
 
-    def __init__(self, node: IgnoreErrors, context: Context) -> None:
-        super().__init__(node, context)
-        self.ignored: int = context.state(node).get("ignored", 0)
+    def setup(self, node: IgnoreErrors, saved: State) -> None:
+        self.ignored: int = saved.get("ignored", 0)
 
     def input_context(self) -> Context:
         takes = sorted(f"{kind.__module__}.{kind.__qualname__}" for kind in self.node.types)
@@ -126,8 +125,7 @@ async def spend(claim: Claim) -> None:
 
 @runs(Throttle)
 class _ThrottleStage(Stage):
-    def __init__(self, node: Throttle, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Throttle, saved: State) -> None:
         self.limit = node.limit
         if not node.shared:  # one allowance for all passes
             self.limit = self.run.shared.setdefault(self.meter, copy.copy(node.limit))

@@ -18,7 +18,7 @@ from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Rewind, Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks, Saver, Stage, runs, start
 from aiodata.errors import CheckpointError
-from aiodata.plan.node import Node, Trait, find, is_self_contained, rewrite
+from aiodata.plan.node import Node, State, Trait, find, is_self_contained, rewrite
 from aiodata.plan.nodes.calls import Calls, Interleave
 from aiodata.plan.nodes.mix import Mix
 from aiodata.plan.nodes.passing import PASSES_THROUGH, Prefetch, Relay
@@ -61,8 +61,7 @@ class MarksStage(Stage):
 
     node: Marks
 
-    def __init__(self, node: Marks, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Marks, saved: State) -> None:
         self.position = 0
         self.unread: Callable[[], int] = lambda: 0  # how many its reader has not yet passed on
         self._savers: deque[tuple[int, Saver]] = deque()  # for each chunk, with where it ends
@@ -189,8 +188,8 @@ class LastBuffer(Prefetch):
 
 @runs(LastBuffer)
 class LastBufferStage(RelayStage):
-    def __init__(self, node: LastBuffer, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Relay, saved: State) -> None:
+        super().setup(node, saved)
         assert isinstance(self.upstream, MarksStage)
         self.upstream.unread = self.channel.items.__len__
 

@@ -63,16 +63,14 @@ def _others(chunk: Chunk, own: Sequence[Any]) -> Iterator[Any]:
 class _ShardStage(Stage):
     node: Shard
 
-    def __init__(self, node: Shard, context: Context) -> None:
-        super().__init__(node, context)
-        state = context.state(node)
-        self.position: int = state.get("position", 0)
+    def setup(self, node: Shard, saved: State) -> None:
+        self.position: int = saved.get("position", 0)
         # Until a block or round is whole.
-        self.withheld: Sequence[Any] = list(state.get("withheld", ()))
-        self.padding: Chunk = list(state.get("padding", ()))
-        self.ended: bool = state.get("ended", False)
-        self.changes = [_Change(each, node.block) for each in state.get("changes", ())]
-        self.must_fill: bool = state.get("must_fill", node.require_non_empty and not self.changes)
+        self.withheld: Sequence[Any] = list(saved.get("withheld", ()))
+        self.padding: Chunk = list(saved.get("padding", ()))
+        self.ended: bool = saved.get("ended", False)
+        self.changes = [_Change(each, node.block) for each in saved.get("changes", ())]
+        self.must_fill: bool = saved.get("must_fill", node.require_non_empty and not self.changes)
         self.ready = RowBuffer()
         self._turn = node.count * node.block
         self._round = node.round

@@ -30,8 +30,8 @@ class ShuffleStage(HoldingStage):
     """Between steps the buffer is short of full. So it is saved as unread input, in its order:
     filling it again from that draws nothing, and gives the same buffer."""
 
-    def __init__(self, node: Shuffle, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Shuffle, saved: State) -> None:
+        context = self.context
         self.buffer: Chunk = []
         self.draws = Draws(node, context)
         self.emptied = Signal()
@@ -44,7 +44,7 @@ class ShuffleStage(HoldingStage):
             and not (context.saved and context.saved.mentions(node.input.key))
             and not (context.saved and node.input.input.key in context.saved.states)
         )
-        self.size: int = context.state(node).get("size", node.size)
+        self.size: int = saved.get("size", node.size)
 
     def holdings(self) -> Chunk:
         return self.buffer
@@ -145,8 +145,8 @@ class _ColumnShuffleStage(ShuffleStage):
     to a step, even for a reader that wants a few.
     """
 
-    def __init__(self, node: Shuffle, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Shuffle, saved: State) -> None:
+        super().setup(node, saved)
         self._pool = RowPool()
         self._ready: Sequence[Any] = []
 

@@ -18,7 +18,6 @@ import numpy as np
 
 from aiodata.elements.keys import ascending
 from aiodata.elements.stacking import leading_length
-from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import Chunk, Chunks, Stage, runs
 from aiodata.engine.stages.lookup import Copies, Indexed, Items, Slices, items
@@ -33,11 +32,11 @@ _SHORT = 128
 
 @runs(Range)
 class RangeStage(Stage):
-    def __init__(self, node: Range, context: Context) -> None:
-        super().__init__(node, context)
+    _as_ranges = False
+
+    def setup(self, node: Range, saved: State) -> None:
         self.numbers = node.numbers
-        self.position: int = context.state(node).get("position", 0)
-        self._as_ranges = False
+        self.position: int = saved.get("position", 0)
 
     def give_ranges(self) -> bool:
         self._as_ranges = True
@@ -62,9 +61,8 @@ class Random(Seeded):
 
 @runs(Random)
 class _RandomStage(Stage):
-    def __init__(self, node: Random, context: Context) -> None:
-        super().__init__(node, context)
-        self.draws = Draws(node, context)
+    def setup(self, node: Random, saved: State) -> None:
+        self.draws = Draws(node, self.context)
 
     async def generate(self) -> Chunks:
         while True:

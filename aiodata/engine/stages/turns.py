@@ -32,13 +32,13 @@ class TurnTakingStage(JoiningStage):
     Where blocks of columns pass, the queues have places in `_blocks` and not rows.
     """
 
-    def __init__(self, node: Node, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Any, saved: State) -> None:
         self.queues: list[deque[Any]] = [deque() for _ in self.inputs]
         self._savers: list[Saver] = []
         self._blocks: dict[int, Sequence[Any]] = {}
         # What is read and then not needed might be lost, and failures would come out of turn.
-        self._singly = context.handlers or find(node, Trait.ONE_SHOT | Trait.LIVE | Trait.PACED)
+        stream = find(node, Trait.ONE_SHOT | Trait.LIVE | Trait.PACED)
+        self._singly = self.context.handlers or stream
 
     async def refill(self, number: int, count: int) -> bool:
         """Reads up to `count` elements into an empty queue. False at the input's end."""
@@ -90,8 +90,8 @@ def _saver_of(stage: Stage) -> Saver:
 class PlanningStage(TurnTakingStage):
     """Knows its next turns beforehand, and so how many elements it needs of each input."""
 
-    def __init__(self, node: Node, context: Context) -> None:
-        super().__init__(node, context)
+    def setup(self, node: Any, saved: State) -> None:
+        super().setup(node, saved)
         self.planned: deque[int] = deque()
 
     async def plan(self) -> None:
@@ -138,9 +138,9 @@ class _ChooseStage(PlanningStage):
     node: Choose
     in_step = True
 
-    def __init__(self, node: Choose, context: Context) -> None:
-        super().__init__(node, context)
-        self.exhausted: set[int] = set(context.state(node).get("exhausted", ()))
+    def setup(self, node: Choose, saved: State) -> None:
+        super().setup(node, saved)
+        self.exhausted: set[int] = set(saved.get("exhausted", ()))
         self._datasets = len(node.inputs) - 1
         self._choices = self.queues[self._datasets]  # of which the first are planned
 
@@ -202,12 +202,11 @@ class Sample(Seeded):
 class _SampleStage(PlanningStage):
     node: Sample
 
-    def __init__(self, node: Sample, context: Context) -> None:
-        super().__init__(node, context)
-        state = context.state(node)
-        self.draws = Draws(node, context)
-        self.draws.count -= unused_draws(state)
-        self.open: list[int] = list(state.get("open", range(len(node.inputs))))
+    def setup(self, node: Sample, saved: State) -> None:
+        super().setup(node, saved)
+        self.draws = Draws(node, self.context)
+        self.draws.count -= unused_draws(saved)
+        self.open: list[int] = list(saved.get("open", range(len(node.inputs))))
         self._bounds: list[float] = []
 
     async def plan(self) -> None:
