@@ -28,6 +28,21 @@ class Hangup(ConnectionClosed):
     """The socket was closed without a last frame."""
 
 
+class _Message:
+    """Unpickled once, also if a wait for that was cancelled."""
+
+    def __init__(self, parts: list[Any], definitions: messages.Definitions) -> None:
+        self.is_long = len(parts[0]) > messages.LONG_BYTES
+        self._parts, self._definitions, self._loading = parts, definitions, threading.Lock()
+
+    def load(self) -> Any:
+        with self._loading:
+            if parts := self._parts:
+                self._value = messages.loads(parts[0], parts[1:], self._definitions)
+                self._parts = []
+        return self._value
+
+
 class Connection:
     """Works on asyncio, uvloop and trio, or without a loop through the `_blocking` methods.
 
@@ -52,7 +67,7 @@ class Connection:
         self._posting = threading.RLock()
         self._unsent = bytearray()
         self._unread = bytearray()
-        self._arrived: deque[list[Any]] = deque()  # each a pickle and its buffers
+        self._arrived: deque[_Message] = deque()
         self._ending: Exception | None = None  # what is raised once no message is left
         link.setblocking(False)
         _open.add(self)
@@ -135,13 +150,12 @@ class Connection:
                 raise self._ending
             await anyio.wait_readable(self._socket)
             self._read()
-        parts = self._arrived.popleft()
-        if len(parts[0]) <= messages.LONG_BYTES:
-            return self._load(parts)
+        if not (message := self._arrived.popleft()).is_long:
+            return message.load()
         try:
-            return await anyio.to_thread.run_sync(self._load, parts)
+            return await anyio.to_thread.run_sync(message.load, abandon_on_cancel=True)
         except anyio.get_cancelled_exc_class():
-            self._arrived.appendleft(parts)
+            self._arrived.appendleft(message)
             raise
 
     def receive_blocking(self, timeout: float | None = None) -> Any:
@@ -151,15 +165,12 @@ class Connection:
                 raise self._ending
             self._wait_blocking(selectors.EVENT_READ, timeout)
             self._read()
-        return self._load(self._arrived.popleft())
+        return self._arrived.popleft().load()
 
     @property
     def has_ended(self) -> bool:
         """Tells the end from a message that could not be unpickled."""
         return self._ending is not None and not self._arrived
-
-    def _load(self, parts: list[Any]) -> Any:
-        return messages.loads(parts[0], parts[1:], self._definitions)
 
     def _wait_blocking(self, event: int, timeout: float | None = None) -> None:
         # Unlike the default, these need no descriptor of their own.
@@ -197,9 +208,10 @@ class Connection:
                 position += place
             else:
                 parts.append(self._incoming.view(*place))
+        message = _Message(parts, self._definitions)
         if not is_last:
-            self._arrived.append(parts)
-        elif (failure := self._load(parts)) is None:
+            self._arrived.append(message)
+        elif (failure := message.load()) is None:
             self._ending = ConnectionClosed("the worker's function has returned")
         else:
             self._ending = failure.error

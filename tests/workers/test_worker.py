@@ -82,6 +82,31 @@ async def test_a_cancelled_receive_loses_nothing():
     assert found == list(range(60))
 
 
+unpickling = []  # for each call of `hold`: the event that ends it
+
+
+def hold():
+    unpickling.append(may_end := threading.Event())
+    return may_end.wait(5)
+
+
+class SlowToArrive:
+    def __reduce__(self):
+        return hold, ()
+
+
+async def test_a_cancelled_receive_neither_waits_for_unpickling_nor_repeats_it():
+    async with Worker(apply, Shipment(lambda _: (SlowToArrive(), bytes(2 << 20)))) as worker:
+        await worker.send(None)
+        while not unpickling:
+            with anyio.move_on_after(0.01):
+                await worker.receive()
+                pytest.fail("it waited")
+        unpickling.pop().set()
+        assert (await worker.receive())[0] is True
+    assert not unpickling
+
+
 @on_every_loop
 @pytest.mark.parametrize(
     ("end", "error", "text"),
