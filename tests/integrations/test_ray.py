@@ -218,6 +218,28 @@ def test_each_actor_enters_a_resource_once_and_a_checkpoint_leaves_its_calls_run
     assert list(ds.open_sync(resume=state)) == list(range(3, 9))
 
 
+async def test_an_idle_actors_last_reply_leaves_the_object_store():
+    import ray
+
+    def stored_bytes():
+        name = "object_store_memory"
+        return ray.cluster_resources()[name] - ray.available_resources()[name]
+
+    async def one_size():
+        yield 32 << 20
+        await anyio.sleep_forever()
+
+    def large(size):
+        return np.ones(size, np.uint8)
+
+    async with Dataset.from_generator(one_size).map(large, executor=RayExecutor()).open() as it:
+        size = len(await anext(it))
+        # Ray reports with a delay. Once it has told of this marker, it knows of the reply too.
+        marker = ray.put(large(size // 8))
+        wait_until(lambda: size // 8 <= stored_bytes() < size)
+        del marker
+
+
 def test_a_map_replaces_a_dead_actor_and_raises_a_functions_own_error(tmp_path):
     dying = dying_once_at(tmp_path / "died", 7)
     ds = Dataset.range(50).map(lambda x: failing_at_37(dying(x)), executor="ray")

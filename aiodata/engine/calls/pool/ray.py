@@ -121,7 +121,7 @@ class _Actor:
             kind = _remote_class(self.kind).options(**self._executor._options)
             self._handle = kind.remote(*self._args)
             placed = self._call("ready")
-            self._last_call = self._call("run", self._shipment.delivery, new_number())
+            self._run = self._last_call = self._call("run", self._shipment.delivery, new_number())
         self._wait_for_place(placed, self._executor._start_timeout)
         with self._lifetime:
             if not self._is_stopped:
@@ -165,7 +165,9 @@ class _Actor:
         if not self._arrived:
             await settled(replies := self._next_replies())
             self._arrived += _result(replies)
-        return await opened(self._arrived.popleft())
+        message = await opened(self._arrived.popleft())
+        self._last_call = self._run  # a finished call would pin its reply in the object store
+        return message
 
     def receive_blocking(self, timeout: float) -> Any:
         return _result(self._next_replies(), timeout)[0].open()
@@ -195,7 +197,7 @@ class _MailboxActor(_Actor):
         try:
             if self in self._team:
                 self.post(None)  # killing alone would skip the `finally` of the user's generators
-                futures.wait([self._last_call], patience)
+                futures.wait([self._run], patience)
         finally:
             super().stop()
 
