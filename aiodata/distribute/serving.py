@@ -324,9 +324,8 @@ class _Copy:
     def _check(self) -> Check:
         if self._job.keeps_places or not self._rows:
             return 0, 0
-        return fingerprint(self._rows[-1]), _count_failures(
-            self._pipeline.meter
-        ) - self._failed_at_mark
+        failed = _count_failures(self._pipeline.meter)
+        return fingerprint(self._rows[-1]), failed - self._failed_at_mark
 
     async def _mark(self) -> None:
         check, started, is_first = self._check(), thread_time(), not self._mark_bytes

@@ -21,13 +21,12 @@ from aiodata.plan.nodes.operator import WholeStates
 Packed = dict[Any, Any]
 #: An array for each field, each segment's length and per-document values, and how many segments.
 Contents = tuple[list[Array], list[int], list[tuple[Any, ...]], int]
-
-contents: Callable[["Row"], Contents] = attrgetter("arrays", "lengths", "values", "count")
 Placed = list[Packed | Callable[[], Packed]]  # rows, and calls that make one
 
 _FEWEST_AT_ONCE = 8
 _MOST_TOKENS_AT_ONCE = 1 << 20  # of one document
 _room = attrgetter("room")
+contents: Callable[["Row"], Contents] = attrgetter("arrays", "lengths", "values", "count")
 
 
 class Row:

@@ -284,6 +284,7 @@ class HasPlan:
     _node: Node
 
 
+# Rewriting a plan recurses, so a chain of stages has a limit.
 _MOST_STAGES = 500
 _FRAMES_A_STAGE = 14
 _SPARE_FRAMES = 500  # for the program around the pipeline, and for the user's functions

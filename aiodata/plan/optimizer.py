@@ -213,6 +213,7 @@ def _parallelize(node: Node, *, filters: bool) -> Node | None:
 
 
 def _stack_off_loop(node: Node) -> Node | None:
+    """Batches that turn out large are copied on a thread."""
     return node.changed(off_loop=True) if isinstance(node, Batch) and not node.collate else None
 
 

@@ -37,9 +37,7 @@ class _Pipeline:
         self._make = make
         self._entropy: dict[Any, int] = {}
         self.plan = self.new()._node
-        self.ordered = (
-            first_unordered(place(self.plan).plan) is None if ordered is None else ordered
-        )
+        self.ordered = not first_unordered(place(self.plan).plan) if ordered is None else ordered
 
     def new(self) -> Dataset[Any]:
         if not isinstance(dataset := self._make(), Dataset):

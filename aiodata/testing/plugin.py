@@ -10,12 +10,8 @@ import pytest
 
 from aiodata.testing.leaks import Watch
 
-_PLUGINS = (
-    pytest.FixtureRequest.__module__.partition(".")[0],
-    "pytest_asyncio",
-    "anyio",
-    "aiodata",
-)
+_PYTEST = pytest.FixtureRequest.__module__.partition(".")[0]  # the package of its own fixtures
+_PLUGINS = (_PYTEST, "pytest_asyncio", "anyio", "aiodata")
 
 
 def _fail_if_any(left: list[str]) -> None:

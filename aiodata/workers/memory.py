@@ -322,7 +322,7 @@ class ReceiverMemory(_Regions):
 
     def close(self) -> None:
         """Call it once the sender has stopped. What is kept becomes ordinary, private memory."""
-        if self._file == -1:
+        if self._file == -1:  # also in a forked child, which must not free its parent's pages
             return
         self.retire(list(self._blocks))
         self.released()

@@ -20,7 +20,6 @@ from aiodata.plan.nodes.shard import Shard, VirtualShards
 from aiodata.plan.placing import Placed, numbered, place
 
 _QUICK_TO_DECODE_BYTES = 1 << 20
-
 _THE_END = 2**62  # of a mixture
 
 
