@@ -58,7 +58,7 @@ class CallingStage(Stage):
         part = self.parts[slot.step]
         element = slot.value.seeded_element if type(slot.value) is WithSeed else slot.value
         had_place, items = not any(self.filters[slot.step :]), [slot.ticket]
-        if await self.skipped(element, slot.detail, part, items=items, had_place=had_place):
+        if await self.report(element, slot.detail, part, items=items, had_place=had_place):
             slot.outcome, slot.value = DONE, GAP
         else:
             slot.outcome, slot.ticket = DROPPED, None

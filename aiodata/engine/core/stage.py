@@ -226,44 +226,33 @@ class Stage:
         error: Exception,
         node: Node | None = None,
         *,
-        leaves_gap: bool = False,
-        items: Iterable[Any] = (),
-    ) -> None:
-        """Returns if a later `ignore_errors` takes this failure; else raises it.
+        items: Chunk | None = None,
+        had_place: bool = False,
+        keeps_items: bool = False,
+    ) -> Chunk:
+        """Raises a failure, unless a later `ignore_errors` takes it. Gives what to yield instead.
 
-        `items` are the inputs that failed, as they were received.
+        `items` are the inputs that failed, as they were received. They are used up, unless the
+        stage `keeps_items`. With `had_place`, the element would have been exactly one output.
         """
         node, context = node or self.node, self.context
         blamed = blame(error, node)
         places = (stage.origin_of(element) for stage in self.tree())
         note_origin(blamed, element, next(filter(None, places), None))
-        sources = self.sources(items)
+        sources = self.sources(items or ())
         for handler in context.handlers:
             if await handler(Failure(node.label, element, error, sources)):
-                self.meter.count("failed")
-                for matcher in context.matchers[context.reached if leaves_gap else 0 :]:
-                    refuse_shift(node, matcher, error)
-                return
-        raise blamed
-
-    async def skipped(
-        self,
-        element: Any,
-        error: Exception,
-        node: Node | None = None,
-        *,
-        items: Chunk | None = None,
-        had_place: bool = True,
-    ) -> Chunk:
-        """Reports a failure, and gives what to yield in the element's place, which may be nothing.
-
-        `items` has the input that failed. Without `had_place`, it was not exactly one output.
-        """
-        leaves_gap = self.context.gaps and had_place
-        await self.report(element, error, node, leaves_gap=leaves_gap, items=items or ())
+                break
+        else:
+            raise blamed
+        self.meter.count("failed")
+        leaves_gap = context.gaps and had_place
+        for matcher in context.matchers[context.reached if leaves_gap else 0 :]:
+            refuse_shift(node, matcher, error)
         if leaves_gap:
             return self.replaced(items, [GAP]) if items else [GAP]
-        self.discard(items or ())
+        if items and not keeps_items:
+            self.discard(items)
         return []
 
     # Inputs and outputs, whether they are tickets or bare elements.

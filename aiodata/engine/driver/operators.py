@@ -266,11 +266,11 @@ class OperatorStage(HoldingStage):
             await self.call(self._complete, item, result)
         except Exception as error:
             if self.tracked and self._tickets.searches and not self._one_to_one:
-                await self.report(item.value, error, items=[item])
+                await self.report(item.value, error, items=[item], keeps_items=True)
                 self._tickets.after_call(item, [])
             else:
                 element, had_place = self.value(item), self._one_to_one
-                self._ready += await self.skipped(element, error, items=[item], had_place=had_place)
+                self._ready += await self.report(element, error, items=[item], had_place=had_place)
             self._unfinished = None
 
     async def _complete(self, item: Any, result: Any) -> None:
@@ -308,7 +308,8 @@ class OperatorStage(HoldingStage):
             outputs = await self.run.calling(self._outputs_of(method()))
         except Exception as error:
             culprit, operator._culprit = operator._culprit, ()
-            await self.report(culprit[0] if culprit else held, error, items=self.holdings())
+            element, items = culprit[0] if culprit else held, list(self.holdings())
+            await self.report(element, error, items=items, keeps_items=True)
             outputs = []
         self._ready = self._with_tickets(None, outputs)
         for ticket in self._ready if self.node.joins_partitions and self.tracked else ():

@@ -52,7 +52,7 @@ class BatchingStage(HoldingStage):
             else:
                 batch = node.stacked(elements)
         except Exception as error:
-            return await self.skipped(as_rows(elements), error, items=parts, had_place=False)
+            return await self.report(as_rows(elements), error, items=parts)
         return self.combined([batch], [parts])
 
     def _is_large(self, parts: Chunk) -> bool:
@@ -298,7 +298,7 @@ class _GroupedBatchStage(BatchingStage):
             raise
         except Exception as error:
             item = self._unread[0]
-            await self.skipped(self.value(item), error, items=[item], had_place=False)
+            await self.report(self.value(item), error, items=[item])
             self._unread.popleft()
             return []
         return due

@@ -243,7 +243,7 @@ class Inner:
             result = result if self._saved else owner.as_list(result)
             plan = None if _is_complete(result) else self._plan_of(result)
         except Exception as error:
-            await owner.report(element, error, items=[self.item])
+            await owner.report(element, error, items=[self.item], keeps_items=True)
             plan, result = None, ()
         if isinstance(result, dict):  # a slip in the program, and no fault of one element
             raise TypeError(

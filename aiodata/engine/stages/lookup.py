@@ -275,7 +275,7 @@ class RowsStage(Stage):
             try:
                 pieces = await in_thread(self.read, self.wanted)
             except DataLossError as error:
-                in_its_place = await self.skipped(self.wanted[0], error)
+                in_its_place = await self.report(self.wanted[0], error, had_place=True)
                 del self.wanted[0]
                 if in_its_place:
                     yield in_its_place

@@ -169,7 +169,7 @@ class _MixStage(TurnTakingStage):
                 yield self.gathered(items, self.turns)
             if error is not None:
                 item = self.queues[number][0]
-                await self.skipped(self.value(item), error, items=[item], had_place=False)
+                await self.report(self.value(item), error, items=[item])
                 self.queues[number].popleft()
             elif not self.turns and not await self.refill(number, self._likely_needed(number)):
                 if self.node.stops and not self.inputs[number].cut_short:

@@ -116,7 +116,7 @@ class _ReadStage(Stage):
                 yield self._outputs(file, chunk)
             elif (block := file.block) is not None and block.damage is not None:
                 path = redacted(file.path)
-                chunk = await self.skipped(path, block.damage, had_place=block.lost_one)
+                chunk = await self.report(path, block.damage, had_place=block.lost_one)
                 file.skip += 1
                 if chunk:
                     yield self._outputs(file, chunk)

@@ -117,7 +117,8 @@ class _WholeFilesStage(Stage):
             try:
                 found = await (self._fetch() if is_url(paths[0]) else self._read())
             except (FileNotFoundError, IsADirectoryError) as error:
-                in_its_place = await self.skipped(redacted(paths[0]), error, items=[names[0]])
+                path = redacted(paths[0])
+                in_its_place = await self.report(path, error, items=[names[0]], had_place=True)
                 del paths[0], names[0]
                 if in_its_place:
                     yield in_its_place

@@ -284,7 +284,7 @@ class _BlocksStage(Stage):
                         meter.elements += len(chunk)
                     yield chunk
             for path, error, lost_one in window.damages[self._offset - len(rows) :: step]:
-                chunk = await self.skipped(redacted(path), error, self._reader, had_place=lost_one)
+                chunk = await self.report(redacted(path), error, self._reader, had_place=lost_one)
                 self._offset += step
                 if chunk:
                     yield chunk
