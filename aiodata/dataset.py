@@ -1708,7 +1708,7 @@ def _collate(collate: Any, rows: Node) -> Function | None:
         return Function.optional("collate", collate)
     if collate != "arrow":
         raise TypeError(f'collate must be callable or "arrow", got {collate!r}')
-    from aiodata.io.tables.footers import ArrowCollate
+    from aiodata.io.tables.batches import ArrowCollate
 
     return Function.of("collate", stateless(ArrowCollate(rows)))
 

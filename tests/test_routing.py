@@ -314,3 +314,20 @@ async def test_a_branch_cannot_change_what_another_gets():
         "b": Dataset.to_list,
     }
     assert (await route(rows, branches))["b"] == await rows.to_list()
+
+
+async def test_a_branch_that_a_drain_has_cut_short_is_not_cached(tmp_path):
+    async def slowly(number):
+        await anyio.sleep(0.01)
+        return number
+
+    inbox, source = Inbox(50), Dataset.range(30).map(slowly).open()
+    for number in range(50):
+        await inbox.put(number)
+
+    async def paired(ds):
+        pairs = Dataset.zip(inbox.dataset(), ds.cache(tmp_path / "cache", version=1))
+        return await pairs.map(lambda pair: pair[0] == 1 and source.drain()).count()
+
+    assert 2 <= (await route(source, {"pairs": paired}))["pairs"] < 30
+    assert not list(tmp_path.iterdir())

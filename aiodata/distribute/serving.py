@@ -18,9 +18,9 @@ import anyio
 
 from aiodata.distribute import protocol
 from aiodata.distribute.protocol import Check, Checkpoint, Claimed, Opening, Reply
+from aiodata.elements.allocator import allocating_with
 from aiodata.elements.batches import PackedRows
 from aiodata.elements.keys import fingerprint
-from aiodata.elements.stacking import allocating_with
 from aiodata.engine.core.context import Context
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import PassStage, runs

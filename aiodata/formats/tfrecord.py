@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from aiodata.elements.stacking import keep_freed_memory
+from aiodata.elements.allocator import keep_freed_memory
 from aiodata.formats.base.encoder import RecordEncoder
 from aiodata.formats.base.format import (
     BLOCK_BYTES,

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aiodata.elements.stacking import allocating_with, placed_stack
+from aiodata.elements.allocator import allocating_with, placed_stack
 from aiodata.workers import memory
 from aiodata.workers.shipment import Shipment
 from support.workers import Worker

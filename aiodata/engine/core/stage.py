@@ -165,7 +165,9 @@ class Stage:
     @property
     def cut_short(self) -> bool:
         """Whether its end, if it comes, is not the end of the data."""
-        return self.was_cut_off or self.drained
+        if not self.run.draining:
+            return False
+        return self.was_cut_off or any(stage.drained for stage in self.tree())
 
     @cached_property
     def _gets_gaps(self) -> bool:

@@ -11,10 +11,10 @@ from typing import Any, cast
 
 import anyio
 
+from aiodata.elements.allocator import keep_freed_memory
 from aiodata.elements.batches import slicer
 from aiodata.elements.columns import Columns, RowBuffer, as_rows
 from aiodata.elements.keys import as_key
-from aiodata.elements.stacking import keep_freed_memory
 from aiodata.elements.structure import is_arrow_batch
 from aiodata.engine.core.buffered import HoldingStage
 from aiodata.engine.core.context import Context

@@ -108,7 +108,8 @@ class _BranchStage(Stage):
                 f"the dataset of branch {branch.name!r} can be read only once, and only until its "
                 "function returns. To feed several consumers, give route a branch for each"
             )
-        self.is_source = False  # it ends when the router has no more
+        # It ends when the router has no more, and so cannot go on for another input.
+        self.is_source, self.context = False, self.context.but(outlasts_drain=False)
         if junction.acknowledges:
             refuse_if_nested(node, self.context)
             run.acks.follow(junction.source.acks)

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from aiodata.elements.allocator import keep_freed_memory
 from aiodata.elements.arrow.values import DecodedColumns
-from aiodata.elements.stacking import keep_freed_memory
 from aiodata.formats.base.text import LONE_CR
 from aiodata.formats.csv.options import TRUTH, CsvOptions, Table
 

@@ -10,7 +10,7 @@ import torch
 
 from aiodata.arguments import AUTOTUNE
 from aiodata.dataset import Dataset
-from aiodata.elements.stacking import allocating_with
+from aiodata.elements.allocator import allocating_with
 from aiodata.elements.structure import map_instances
 from aiodata.engine.calls.inline import SequentialStage
 from aiodata.engine.core.buffered import RelayStage

@@ -6,16 +6,14 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from aiodata.arguments import NO_EFFECT
 from aiodata.engine.running.iterator import ChunkIterator
 from aiodata.engine.running.opener import Opener
 from aiodata.engine.stages.lookup import file_list
 from aiodata.engine.tasks.threads import in_thread
-from aiodata.errors import DataLossError, import_extra
-from aiodata.formats.base.encoder import as_table_rows
+from aiodata.errors import DataLossError
 from aiodata.formats.base.format import END, Block, Content, Format
 from aiodata.formats.base.rows import RowFormat
 from aiodata.formats.tables.format import TableFormat
@@ -33,9 +31,8 @@ from aiodata.urls import is_url
 if TYPE_CHECKING:
     import pyarrow as pa
 if TYPE_CHECKING:
-    from aiodata.elements.arrow.tables import TableBuilder
+    pass
 
-_CALL = 'batch(collate="arrow")'
 
 T = TypeVar("T")
 Question = Callable[[Any, Content], T]  # of a reader's format, and one of its files
@@ -240,25 +237,3 @@ def _count(plan: Node, counts: dict[Read, int], *, trusting: bool) -> int:
         return None
 
     return rewrite(plan, counted).cardinality()
-
-
-@dataclass(eq=False)
-class ArrowCollate(ColumnCollate):
-    """The first call is awaited, since it reads the footers of the files that `rows` come from."""
-
-    rows: Node = field(metadata=NO_EFFECT)
-    _builder: TableBuilder | None = field(default=None, metadata=NO_EFFECT)
-
-    def __call__(self, elements: Sequence[Any]) -> Any:
-        if self._builder is None:
-            return self._first_call(elements)
-        return self._builder.batch(as_table_rows(elements, _CALL))
-
-    async def _first_call(self, elements: Sequence[Any]) -> Any:
-        await in_thread(import_extra, "pyarrow.compute", _CALL)
-        from aiodata.elements.arrow.tables import TableBuilder
-
-        builder = TableBuilder()
-        builder.template = await template_of(self.rows)
-        self._builder = builder
-        return self(elements)

@@ -116,7 +116,8 @@ def test_a_program_that_keeps_its_arrays_to_the_end_exits_quietly():
         os.kept = list(ds), next(unfinished := iter(ds))
     """
     with started(source, stderr=subprocess.PIPE) as job:
-        assert (job.stderr.read(), job.wait(), members(job.pid)) == (b"", 0, [])
+        assert (job.stderr.read(), job.wait()) == (b"", 0)
+        assert_nothing_is_left(job)  # a killed worker closes its files before it is gone
 
 
 @pytest.mark.parametrize("size", [3, 5000])
