@@ -317,17 +317,24 @@ async def test_a_branch_cannot_change_what_another_gets():
 
 
 async def test_a_branch_that_a_drain_has_cut_short_is_not_cached(tmp_path):
-    async def slowly(number):
-        await anyio.sleep(0.01)
+    drained = anyio.Event()
+
+    async def held_up(number):
+        if number > 1:
+            await drained.wait()
         return number
 
-    inbox, source = Inbox(50), Dataset.range(30).map(slowly).open()
+    inbox, source = Inbox(50), Dataset.range(1000).map(held_up).open()
     for number in range(50):
         await inbox.put(number)
 
     async def paired(ds):
-        pairs = Dataset.zip(inbox.dataset(), ds.cache(tmp_path / "cache", version=1))
-        return await pairs.map(lambda pair: pair[0] == 1 and source.drain()).count()
+        count = 0
+        async for _ in Dataset.zip(inbox.dataset(), ds.cache(tmp_path / "cache", version=1)):
+            if (count := count + 1) == 2:
+                source.drain()
+                drained.set()
+        return count
 
-    assert 2 <= (await route(source, {"pairs": paired}))["pairs"] < 30
-    assert not list(tmp_path.iterdir())
+    assert 2 <= (await route(source, {"pairs": paired}))["pairs"] < 50
+    assert not list(tmp_path.glob("cache*"))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiodata.elements.structure import IMMUTABLE
 from aiodata.engine.calls.pool.sources import WorkerSource
-from aiodata.engine.calls.slot import DONE, DROPPED, Loop, Slot, Step, inline_loop
+from aiodata.engine.calls.slot import DONE, DROPPED, NO_OUTPUT, Loop, Slot, Step, inline_loop
 from aiodata.engine.core.originals import changed_input
 from aiodata.engine.core.stage import GAP, Chunk, Stage
 from aiodata.plan.node import Node
@@ -38,7 +38,22 @@ class CallingStage(Stage):
         """The steps to call for every input, and what makes a loop over them."""
         if self._gets_gaps:
             steps = [(partial(_unless_gap, fn), is_filter) for fn, is_filter in steps]
-        return steps, partial(inline_loop, self.filters, tracked=self.tracked)
+        return steps, partial(inline_loop, self.filters, marks=self.tracked)
+
+    def after_loop(self, inputs: Chunk, start: int, results: Chunk, stopped: Slot | None) -> Chunk:
+        """The outputs for what that loop has made of `inputs[start:]`, before it stopped."""
+        if not self.tracked:
+            return results
+        if stopped is not None:
+            stopped.item = inputs[start + len(results)]
+        chunk = []
+        for ticket, result in zip(inputs[start : start + len(results)], results, strict=True):
+            if result is NO_OUTPUT:
+                ticket.finish()
+            else:
+                ticket.value = result
+                chunk.append(ticket)
+        return chunk
 
     def in_work(self) -> int:
         passed = self.meter.elements + sum(self.meter.part_dropped)
@@ -51,17 +66,17 @@ class CallingStage(Stage):
             if not slot.original.is_intact():
                 raise changed_input(self.parts[step])
             step, value = 0, slot.original.value
-        return step, self.for_snapshot(slot.ticket, value)
+        return step, self.for_snapshot(slot.item, value)
 
     async def settle_failure(self, slot: Slot) -> None:
         """Raises the slot's error, unless it is ignored."""
         part = self.parts[slot.step]
         element = slot.value.seeded_element if type(slot.value) is WithSeed else slot.value
-        had_place, items = not any(self.filters[slot.step :]), [slot.ticket]
+        had_place, items = not any(self.filters[slot.step :]), [slot.item]
         if await self.report(element, slot.detail, part, items=items, had_place=had_place):
             slot.outcome, slot.value = DONE, GAP
         else:
-            slot.outcome, slot.ticket = DROPPED, None
+            slot.outcome, slot.item = DROPPED, None
         slot.detail = None
 
     def outputs_of(self, slots: Iterable[Slot]) -> Chunk:
@@ -70,9 +85,9 @@ class CallingStage(Stage):
         for slot in slots:
             if slot.outcome == DROPPED:
                 self.meter.part_dropped[slot.step] += 1
-                if slot.ticket is not None:
-                    slot.ticket.finish()
-            elif (ticket := slot.ticket) is None:
+                if slot.item is not None:
+                    slot.item.finish()
+            elif (ticket := slot.item) is None:
                 chunk.append(slot.value)
             else:
                 ticket.value = slot.value

@@ -30,9 +30,6 @@ from aiodata.urls import is_url
 
 if TYPE_CHECKING:
     import pyarrow as pa
-if TYPE_CHECKING:
-    pass
-
 
 T = TypeVar("T")
 Question = Callable[[Any, Content], T]  # of a reader's format, and one of its files
