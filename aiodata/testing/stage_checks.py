@@ -18,10 +18,12 @@ from aiodata.elements.structure import detach
 from aiodata.engine.stages.lookup import Copies, items
 from aiodata.migrations.moved import is_ours
 from aiodata.operators.through import Through
+from aiodata.options import Options
 from aiodata.plan.node import Node, Trait
 from aiodata.testing.comparing import Seen, difference, read, read_all, spread
 
 _MOST_CUTS = 12
+_STALL_SECONDS = 1.0
 
 
 class _Failed(Exception):
@@ -42,6 +44,8 @@ async def check_stage(node: Node, *, resumes: bool, limit: int) -> None:
         await _check_nothing_stays(node, inputs)
     for cut in (cuts := spread(len(inputs), _MOST_CUTS)):
         await _check_stop_after(node, inputs[:cut])
+    if not isinstance(node, Through):  # an operator's driver sees to this
+        await _check_at_limit(node, inputs)
     # Last, because what a checkpoint finds depends on how far the pipeline has read ahead.
     if resumes and isinstance(node, Through) and not node.operator_type.positional:
         for cut in cuts:
@@ -112,6 +116,27 @@ async def _run_live(
         except _Failed:
             return delivered, acknowledged, True
     return delivered, acknowledged, False
+
+
+async def _check_at_limit(node: Node, given: list[Any]) -> None:
+    """The source may have only one element unacknowledged, and the stage must still read on."""
+    __tracebackhide__ = True
+
+    async def values_at(most: int) -> set[Hashable]:
+        source = Dataset.from_generator(lambda: map(detach, given), ack=lambda _: None)
+        limited = _over(node, source._node).with_options(Options(max_unacked=most))
+        return _values(await read_all(limited)).keys() & set(_leaves(given))
+
+    started = anyio.current_time()
+    passed_on = await values_at(len(given) + 1)
+    with anyio.move_on_after(_STALL_SECONDS + 10 * (anyio.current_time() - started)):
+        if await values_at(1) >= passed_on:  # it may flush early, and so give others too
+            return
+    raise _fault(
+        node,
+        "hangs or ends early when its source has reached Options.max_unacked. While it keeps "
+        "inputs, it must read with pull_holding",
+    )
 
 
 async def _check_nothing_stays(node: Through, inputs: list[Any]) -> None:

@@ -152,7 +152,10 @@ class SecondsStage(Stage):
                 values = self.values(first)
                 self.discard(first)
                 first = self.adopted(values)
-            second = await self.pull(1)
+            if self.node.mistake == "waits at the limit":
+                second = await self.pull(1)
+            else:
+                second = await self.pull_holding(1, first.copy)
             if second and self.node.mistake != "never discards":
                 self.discard(first)
             yield second or first
@@ -160,6 +163,11 @@ class SecondsStage(Stage):
 
 async def check_seconds(mistake):
     await assert_contract(lambda: Dataset.range(9)._then(Seconds, mistake=mistake), resumes=False)
+
+
+async def test_a_stage_that_would_hang_at_max_unacked_is_found():
+    with pytest.raises(AssertionError, match="must read with pull_holding"):
+        await check_seconds("waits at the limit")
 
 
 async def test_a_right_stage_passes():
