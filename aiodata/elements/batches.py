@@ -124,16 +124,19 @@ def _holds_numbers(leaf: Any, kinds: str) -> bool:
 
 
 def _copied(positions: Positions, leaf: Any) -> Any:
-    if type(leaf) is list:
+    if type(leaf) is np.ndarray:
+        pass  # first, since this runs for each column of each batch
+    elif type(leaf) is list:
         return gather(leaf, _listed(positions))
-    if type(leaf) is array:
+    elif type(leaf) is array:
         leaf = np.frombuffer(leaf, np.int64 if leaf.typecode == "q" else float)
-    elif not isinstance(leaf, np.ndarray):
+    elif isinstance(leaf, np.ndarray):
+        leaf = np.asarray(leaf)
+    else:
         indices = sys.modules["torch"].from_numpy(as_array(positions).copy())
         return leaf[indices.to(leaf.device)].contiguous()
-    leaf = np.asarray(leaf)
     if isinstance(positions, range):
-        return leaf[as_index(positions)].copy()
+        return leaf[positions.start : positions.stop : positions.step].copy()
     if leaf.flags.c_contiguous and leaf.flags.aligned:  # or `take` would first copy all of it
         return leaf.take(positions, 0)
     return np.ascontiguousarray(leaf[positions])

@@ -148,7 +148,10 @@ def map_leaves(fn: Callable[[Any], Any], element: Any, kinds: KindOf = kind_of) 
     {'text': 3, 'pair': (2, 0)}
     """
     if type(element) is dict:
-        return {key: map_leaves(fn, child, kinds) for key, child in element.items()}
+        return {
+            key: fn(child) if type(child) is np.ndarray else map_leaves(fn, child, kinds)
+            for key, child in element.items()
+        }
     if (kind := kinds(element.__class__)) == "leaf":
         return fn(element)
     return rebuild(element, kind, [map_leaves(fn, x, kinds) for x in children_of(element, kind)])

@@ -5,7 +5,8 @@ import zlib
 from bisect import bisect_left, insort
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from operator import attrgetter, length_hint
+from itertools import chain
+from operator import attrgetter, length_hint, methodcaller
 from typing import Any, Self
 
 import numpy as np
@@ -242,7 +243,7 @@ class Packer(Operator[Any, Packed]):
         return rows and list(map(_made, rows))  # type: ignore[return-value]
 
     def process_many(self, elements: Sequence[Any]) -> Sequence[Packed] | None:
-        if self._overlong != "split" or max(map(_size_hint, elements)) <= _MOST_TOKENS_AT_ONCE:
+        if self._overlong != "split" or _longest(elements) <= _MOST_TOKENS_AT_ONCE:
             return None
         trial = copy.copy(self.fields)
         try:
@@ -306,10 +307,12 @@ class Packer(Operator[Any, Packed]):
         self.open = [Row(self.length, self.fields, begun) for begun in state["rows"].rows]
 
 
-def _size_hint(document: Any) -> int:
-    if type(document) is np.ndarray or not isinstance(document, dict | Mapping):
-        return length_hint(document)
-    return max(map(length_hint, document.values()), default=0)
+def _longest(documents: Sequence[Any]) -> int:
+    """About how long the longest is. It looks at every one, so it has no loop in Python."""
+    kinds = set(map(type, documents))
+    if all(issubclass(kind, Mapping) for kind in kinds):
+        documents = [*chain.from_iterable(map(methodcaller("values"), documents))]
+    return max(map(length_hint, documents), default=0)
 
 
 class Concatenating(Packer):

@@ -1,12 +1,13 @@
 """What the inline and the parallel way of calling a user's functions have in common."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiodata.elements.structure import IMMUTABLE
 from aiodata.engine.calls.pool.sources import WorkerSource
-from aiodata.engine.calls.slot import DONE, DROPPED, NO_OUTPUT, Loop, Slot, Step, inline_loop
+from aiodata.engine.calls.slot import DONE, DROPPED, FAILED, Loop, Slot, Step, inline_loop
 from aiodata.engine.core.originals import changed_input
 from aiodata.engine.core.stage import GAP, Chunk, Stage
 from aiodata.plan.node import Node
@@ -38,22 +39,7 @@ class CallingStage(Stage):
         """The steps to call for every input, and what makes a loop over them."""
         if self._gets_gaps:
             steps = [(partial(_unless_gap, fn), is_filter) for fn, is_filter in steps]
-        return steps, partial(inline_loop, self.filters, marks=self.tracked)
-
-    def after_loop(self, inputs: Chunk, start: int, results: Chunk, stopped: Slot | None) -> Chunk:
-        """The outputs for what that loop has made of `inputs[start:]`, before it stopped."""
-        if not self.tracked:
-            return results
-        if stopped is not None:
-            stopped.item = inputs[start + len(results)]
-        chunk = []
-        for ticket, result in zip(inputs[start : start + len(results)], results, strict=True):
-            if result is NO_OUTPUT:
-                ticket.finish()
-            else:
-                ticket.value = result
-                chunk.append(ticket)
-        return chunk
+        return steps, partial(inline_loop, self.filters, tracked=self.tracked)
 
     def in_work(self) -> int:
         passed = self.meter.elements + sum(self.meter.part_dropped)
@@ -66,33 +52,38 @@ class CallingStage(Stage):
             if not slot.original.is_intact():
                 raise changed_input(self.parts[step])
             step, value = 0, slot.original.value
-        return step, self.for_snapshot(slot.item, value)
+        return step, self.for_snapshot(slot.ticket, value)
 
     async def settle_failure(self, slot: Slot) -> None:
         """Raises the slot's error, unless it is ignored."""
         part = self.parts[slot.step]
         element = slot.value.seeded_element if type(slot.value) is WithSeed else slot.value
-        had_place, items = not any(self.filters[slot.step :]), [slot.item]
+        had_place, items = not any(self.filters[slot.step :]), [slot.ticket]
         if await self.report(element, slot.detail, part, items=items, had_place=had_place):
             slot.outcome, slot.value = DONE, GAP
         else:
-            slot.outcome, slot.item = DROPPED, None
+            slot.outcome, slot.ticket = DROPPED, None
         slot.detail = None
 
-    def outputs_of(self, slots: Iterable[Slot]) -> Chunk:
-        """For slots that are DONE or DROPPED."""
+    def take_outputs(self, slots: deque[Slot]) -> Chunk:
+        """Takes away the first slots, up to one that has failed or is not settled."""
         chunk = []
-        for slot in slots:
+        while slots and (slot := slots[0]).collected and slot.outcome != FAILED:
+            slots.popleft()
             if slot.outcome == DROPPED:
                 self.meter.part_dropped[slot.step] += 1
-                if slot.item is not None:
-                    slot.item.finish()
-            elif (ticket := slot.item) is None:
+                if slot.ticket is not None:
+                    slot.ticket.finish()
+            elif (ticket := slot.ticket) is None:
                 chunk.append(slot.value)
             else:
                 ticket.value = slot.value
                 chunk.append(ticket)
         return chunk
+
+    def output_of(self, slot: Slot) -> Chunk:
+        slot.collected = True
+        return self.take_outputs(deque([slot]))
 
 
 def _unless_gap(fn: Callable[[Any], Any], element: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from aiodata.elements.copies import Original
 from aiodata.engine.calls.calling import MOST_COPIED_BYTES, Caller, CallingStage
-from aiodata.engine.calls.slot import DROPPED, FAILED, NO_OUTPUT, PENDING, Slot, Step
+from aiodata.engine.calls.slot import DROPPED, FAILED, PENDING, Slot, Step
 from aiodata.engine.core.originals import Originals
 from aiodata.engine.core.snapshot import Snapshot
 from aiodata.engine.core.stage import LARGEST_CHUNK, Chunk, Chunks
@@ -71,9 +71,9 @@ class InlineStage(CallingStage):
                 self._inputs = await self.pull(1 if single else min(self.want, most))
                 if not (left := len(self._inputs)):
                     return
-                self._given = self.values(self._inputs)
-                self._unread = iter(self._given)
+                self._unread = iter(self._inputs)
                 self._originals.needed |= self.awaits
+                self._given = self.values(self._inputs)
                 self._kept = self._originals.of(self._given)
             elif perf_counter() > run.next_turn:
                 await run.give_turn()
@@ -87,7 +87,6 @@ class InlineStage(CallingStage):
             else:
                 self._make_calls(chunk, left, started)
             seconds = perf_counter() - started
-            chunk = self.after_loop(self._inputs, len(self._inputs) - left, chunk, self._stopped)
             if self._kept is not None:
                 self._note_originals(self._kept)
             self._paced(left - length_hint(self._unread), seconds)
@@ -153,12 +152,12 @@ class InlineStage(CallingStage):
 
     def _profile_one(self, chunk: Chunk) -> None:
         """Times each step on one element, so that statistics can tell fused stages apart."""
-        slot = Slot(next(self._unread))
+        (slot,) = self.slots_for([next(self._unread)])
         slot.advance(self.steps, self.meter.part_seconds)
         if slot.outcome in (PENDING, FAILED):
             self._stopped = slot
-        else:  # a dropped one needs its mark, as in the loop
-            chunk += self.outputs_of([slot]) or [NO_OUTPUT] * (self._given is not self._inputs)
+        else:
+            chunk += self.output_of(slot)
 
     def _paced(self, count: int, seconds: float) -> None:
         if not length_hint(self._unread):
@@ -185,7 +184,7 @@ class InlineStage(CallingStage):
         if slot.outcome == FAILED:
             await self.settle_failure(slot)
         self._stopped = None
-        return self.outputs_of([slot])
+        return self.output_of(slot)
 
     async def _complete(self, slot: Slot) -> None:
         seconds = self.meter.part_seconds if len(self.steps) > 1 else None
@@ -224,7 +223,7 @@ class InlineStage(CallingStage):
     async def release(self) -> None:
         if self._stopped is not None:
             self._stopped.abandon()
-        self._inputs, self._given, self._unread, self._stopped = [], [], iter(()), None
+        self._inputs, self._unread, self._stopped = [], iter(()), None
 
 
 class SequentialStage(InlineStage):

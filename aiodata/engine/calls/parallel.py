@@ -149,12 +149,7 @@ class LanesStage(BufferedStage, CallingStage):
 
     def _deliver(self) -> bool:
         """Passes on the settled slots at the front. True if a failed one is next."""
-        slots, count = self.slots, 0
-        for slot in slots:
-            if not slot.collected or slot.outcome == FAILED:
-                break
-            count += 1
-        if chunk := self.outputs_of(pop_many(slots, count)):
+        if chunk := self.take_outputs(slots := self.slots):
             self.put(chunk)
         return bool(slots) and slots[0].collected
 
@@ -297,7 +292,7 @@ class ParallelStage(LanesStage):
                 await (self.blocked(wait) if self.channel.items else wait)
             elif chunk := await self.pull(free):
                 self._keep_originals(slots := self.slots_for(chunk))
-                self._enter(slots)
+                self._enter(slots, all_pending=not self._gets_gaps)
                 self.lanes.dispatch()
                 del chunk, slots
             else:

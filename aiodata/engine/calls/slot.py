@@ -12,7 +12,6 @@ from aiodata.errors import AiodataError
 Step = tuple[Callable[[Any], Any], bool]  # a function, and whether it is a filter's
 
 PENDING, DONE, DROPPED, FAILED = range(4)
-NO_OUTPUT = object()
 
 
 class Slot:
@@ -22,19 +21,19 @@ class Slot:
         "collected",
         "deaths",
         "detail",
-        "item",
         "original",
         "outcome",
         "reached",
         "seconds",
         "started",
         "step",
+        "ticket",
         "value",
     )
 
-    def __init__(self, value: Any, item: Any = None, step: int = 0) -> None:
+    def __init__(self, value: Any, ticket: Any = None, step: int = 0) -> None:
         self.value = value
-        self.item = item  # the input as its stage received it, unless that is the bare value
+        self.ticket = ticket
         self.step = step
         self.original: Original | None = None  # of the first step's input
         self.reached: tuple[int, Any] | None = None  # `step` and `value`, set as one
@@ -45,9 +44,9 @@ class Slot:
         self.deaths = -1  # from 0 on: it was in a chunk that failed, and now travels alone
 
     @classmethod
-    def stopped_at(cls, step: int, value: Any, detail: Any) -> "Slot":
+    def stopped_at(cls, step: int, ticket: Any, value: Any, detail: Any) -> "Slot":
         """The element at which an inline loop returned."""
-        slot = cls(value, step=step)
+        slot = cls(value, ticket, step)
         slot.detail = detail
         if isinstance(detail, Exception):
             slot.outcome = FAILED
@@ -139,18 +138,18 @@ class Slot:
 
 
 # (items, their count, chunk, deadline, dropped, *functions) -> None, or where it stopped:
-# (step, that step's input, its exception or the awaitable that it returned)
-Loop = Callable[..., tuple[int, Any, Any] | None]
+# (step, item, that step's input, its exception or the awaitable that it returned)
+Loop = Callable[..., tuple[int, Any, Any, Any] | None]
 
 
 _MAP = """\
 try:
     y = f{n}(x)
 except Exception as error:
-    return {n}, x, error
+    return {n}, item, x, error
 if type(y) is not plain{n}:
     if hasattr(type(y), "__await__"):
-        return {n}, x, y
+        return {n}, item, x, y
     plain{n} = type(y)
 x = y"""
 
@@ -159,21 +158,20 @@ try:
     y = f{n}(x)
     if type(y) is not bool:
         if hasattr(type(y), "__await__"):
-            return {n}, x, y
+            return {n}, item, x, y
         y = bool(y)
 except Exception as error:
-    return {n}, x, error
+    return {n}, item, x, error
 if not y:
     {on_drop}
 else:"""
 
 
 @functools.cache
-def inline_loop(filters: tuple[bool, ...], *, marks: bool = False, stride: int = 1) -> Loop:
+def inline_loop(filters: tuple[bool, ...], *, tracked: bool = False, stride: int = 1) -> Loop:
     """The hot loop for this shape of maps and filters. It reads the clock every `stride` elements.
 
     Looping over a list of steps for each element costs as much as the cheap functions themselves.
-    With `marks`, it puts NO_OUTPUT in the place of each element that is dropped.
     """
     numbers = range(len(filters))
     lines: list[str] = []
@@ -186,18 +184,21 @@ def inline_loop(filters: tuple[bool, ...], *, marks: bool = False, stride: int =
 
     functions = ", ".join(f"f{n}" for n in numbers)
     add(f"def loop(items, count, chunk, deadline, dropped, {functions}):", opens=True)
-    add("".join(f"plain{n} = " for n in numbers) + "None")
+    add("".join(f"plain{n} = " for n in numbers) + "item = None")
+    item = "item" if tracked else "x"
     if stride > 1:
         add(f"for _ in range(0, count, {stride}):", opens=True)
-    add(f"for x in {f'islice(items, {stride})' if stride > 1 else 'items'}:", opens=True)
+    add(f"for {item} in {f'islice(items, {stride})' if stride > 1 else 'items'}:", opens=True)
+    if tracked:
+        add("x = item.value")
     for n, is_filter in enumerate(filters):
-        on_drop = ["chunk.append(NO_OUTPUT)"] * marks + [f"dropped[{n}] += 1"] * (n > 0)
+        on_drop = ["item.finish()"] * tracked + [f"dropped[{n}] += 1"] * (n > 0)
         code = _FILTER if is_filter else _MAP
         add(code.format(n=n, on_drop="; ".join(on_drop) or "pass"), opens=is_filter)
-    add("chunk.append(x)")
+    add("item.value = x\nchunk.append(item)" if tracked else "chunk.append(x)")
     depth = 2
     add("if clock() > deadline:\n    break")
-    namespace: dict[str, Any] = {"clock": perf_counter, "islice": islice, "NO_OUTPUT": NO_OUTPUT}
+    namespace: dict[str, Any] = {"clock": perf_counter, "islice": islice}
     exec(compile("\n".join(lines), "<aiodata inline loop>", "exec"), namespace)
     loop: Loop = namespace["loop"]
     return loop

@@ -427,7 +427,8 @@ def _is_gap(item: Any) -> bool:
 
 def _without_gaps(chunk: Chunk) -> Chunk:
     """The chunk itself if it has none, as a block of columns or a range never does."""
-    has_any = isinstance(chunk, list) and any(map(_is_gap, chunk))
+    may_have = isinstance(chunk, list) and not {Gap, Ticket}.isdisjoint(map(type, chunk))
+    has_any = may_have and any(map(_is_gap, chunk))
     return list(filterfalse(_is_gap, chunk)) if has_any else chunk
 
 

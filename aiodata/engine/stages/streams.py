@@ -213,8 +213,7 @@ class StreamStage(OnDemandStage):
                 self.deliver(await iterator.__anext__())
                 # The rest that was asked for goes without the other checks, until one is due.
                 for _ in range(self.room() if self._skipped == self._to_skip else 0):
-                    is_due = (now := perf_counter()) > run.next_turn or now > meter.next_sample
-                    if is_due or run.stopping or self._is_cancelled:
+                    if perf_counter() > run.next_turn or run.stopping or self._is_cancelled:
                         break
                     items.append(await iterator.__anext__())
                     channel.written += 1
