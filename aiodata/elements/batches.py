@@ -55,8 +55,10 @@ class ArrayColumns(Columns[Any]):
         return gather(self.source, _listed(self.positions))
 
     def stacked(self) -> Any:
-        with suppress(ValueError):
+        try:
             return map_leaves(self._stacked_leaf, self.source)
+        except ValueError:
+            pass
         return stack(self.rows())  # This error names the field.
 
     def _stacked_leaf(self, leaf: Any) -> Any:
