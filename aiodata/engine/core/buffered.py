@@ -120,7 +120,7 @@ class OnDemandStage(BufferedStage):
         super().cancel()
 
     def _must_end(self) -> bool:
-        return self.drained and not self.inputs
+        return self.run.draining and self.drained and not self.inputs
 
     def asked(self) -> int:
         return 0 if self._must_end() else self.channel.wanted - self.channel.written
