@@ -323,14 +323,16 @@ class ParallelStage(LanesStage):
     def _set_enough(self) -> None:
         """Waking the loop for each output would take a tenth of a core from threads of 3 ms."""
         tuning = (tuner := self.tuned.tuner) is not None and not tuner.is_resting
-        at_once = tuning or self.input_ended or self._failures or self._is_keyed
+        at_once = tuning or self.run.draining or self._failures or self._is_keyed
         size = 1 if at_once else self._batch_size
         missing = (self._batch_end - self.channel.written - 1) % size + 1
         out_of_order = len(self.slots) - self.unfinished if self.ordered else 0
         self.work.enough = missing - out_of_order
 
-    def after_input(self) -> None:
+    def drain(self) -> None:
+        """Its timeout must not find outputs that still wait for the rest of a batch."""
         self._set_enough()
+        self.work.changed.notify()
 
     def collect(self, calls: list[Slot]) -> None:
         self.settle(calls)

@@ -353,6 +353,7 @@ def run(
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(DaemonThread, "submit", at_once),
+        patch("aiodata.engine.tasks.threads.start_call", at_once),
         patch("os.fsync"),
     ):
         anyio.run(main, backend=backend, backend_options=virtual_options(backend))
