@@ -35,6 +35,28 @@ async def test_drain_does_not_wait_for_a_quiet_sync_source(background):
 
 
 @pytest.mark.anyio
+async def test_an_element_that_a_blocking_iterator_gives_after_a_drain_is_reported():
+    waiting, released, closed = threading.Event(), threading.Event(), threading.Event()
+
+    def generate():
+        yield 0
+        waiting.set()
+        released.wait()
+        try:
+            yield 1
+        finally:
+            closed.set()
+
+    async with Dataset.from_iterable(generate()).batch(5, timeout=60, collate=list).open() as it:
+        threading.Thread(target=lambda: waiting.wait() and it.drain()).start()
+        assert await anext(it) == [0]
+        with pytest.warns(aiodata.AiodataWarning, match="gave an element after drain"):
+            released.set()
+            closed.wait()
+        assert await rest(it) == []
+
+
+@pytest.mark.anyio
 @pytest.mark.parametrize("background", [False, True])
 async def test_a_drain_delivers_all_that_a_busy_sync_source_gave(background):
     read, acked = [], []
