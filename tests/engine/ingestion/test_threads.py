@@ -47,13 +47,15 @@ async def test_an_element_that_a_blocking_iterator_gives_after_a_drain_is_report
         finally:
             closed.set()
 
-    async with Dataset.from_iterable(generate()).batch(5, timeout=60, collate=list).open() as it:
-        threading.Thread(target=lambda: waiting.wait() and it.drain()).start()
-        assert await anext(it) == [0]
-        with pytest.warns(aiodata.AiodataWarning, match="gave an element after drain"):
+    ds = Dataset.from_iterable(generate()).batch(5, timeout=60, collate=list)
+    # On free-threaded Python a thread keeps the warning filters that it was started under.
+    with pytest.warns(aiodata.AiodataWarning, match="gave an element after drain"):
+        async with ds.open() as it:
+            threading.Thread(target=lambda: waiting.wait() and it.drain()).start()
+            assert await anext(it) == [0]
             released.set()
             closed.wait()
-        assert await rest(it) == []
+            assert await rest(it) == []
 
 
 @pytest.mark.anyio
