@@ -205,16 +205,22 @@ async def assert_contract(
     __tracebackhide__ = True
     arguments.flag("resumes", resumes)
     watch = Watch(tasks=True)
-    await _check_runs_agree(pipeline := _Pipeline(make_dataset, None, limit))
-    await assert_optimizer_safe(make_dataset, limit=limit)
+    await _check_promises(make_dataset, resumes, limit)
+    if left := await watch.left_after_turns():
+        raise AssertionError(f"the pipeline left behind: {', '.join(left)}")
+
+
+async def _check_promises(make: Callable[[], Dataset[Any]], resumes: bool, limit: int) -> None:
+    """Its datasets go when it returns. A file that one of them owns would look like a leak."""
+    __tracebackhide__ = True
+    await _check_runs_agree(pipeline := _Pipeline(make, None, limit))
+    await assert_optimizer_safe(make, limit=limit)
     if resumes:
-        await assert_resumable(make_dataset, limit=limit)
+        await assert_resumable(make, limit=limit)
     for node in walk(pipeline.plan):
         await check_stage(node, resumes=resumes, limit=limit)
     async for _ in pipeline.new():
         break
-    if left := await watch.left_after_turns():
-        raise AssertionError(f"the pipeline left behind: {', '.join(left)}")
 
 
 async def _check_runs_agree(pipeline: _Pipeline) -> None:

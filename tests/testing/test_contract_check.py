@@ -1,6 +1,7 @@
 """assert_contract finds each mistake that an operator's or a source's author can make."""
 
 import threading
+import weakref
 
 import pytest
 
@@ -221,6 +222,17 @@ async def test_a_source_that_leaves_a_thread_behind_fails(monkeypatch):
             await assert_contract(lambda: Dataset.from_source(Leaky))
     finally:
         over.set()
+
+
+async def test_a_file_that_the_dataset_owns_is_not_left_behind(tmp_path):
+    class Rows(list):
+        """Keeps a file open for as long as it lives, as a Hugging Face stream does."""
+
+        def __init__(self):
+            super().__init__(range(5))
+            weakref.finalize(self, (tmp_path / "rows").open("w").close)
+
+    await assert_contract(lambda: Dataset.from_sequence(Rows()).map(abs))
 
 
 async def test_captured_output_is_not_taken_for_a_leaked_file(capfd):
