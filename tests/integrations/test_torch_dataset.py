@@ -267,7 +267,7 @@ def divided_otherwise_in_version_1(folder):
 @pytest.mark.filterwarnings("ignore::aiodata.AiodataWarning")
 @pytest.mark.parametrize("kind", ["few files", "blocks", "a part"])
 def test_a_pass_that_was_saved_in_version_1_ends_as_it_began(tmp_path, kind):
-    state, rest = torch.load(Path(__file__).with_name("torch_states_1.pt"))[kind]
+    state, rest = torch.load(Path(__file__).with_name("torch_states_1.pt"), weights_only=True)[kind]
 
     def resumed(state):
         dataset = TorchDataset(divided_otherwise_in_version_1(tmp_path)[kind], num_ranks=2, rank=1)

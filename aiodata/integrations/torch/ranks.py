@@ -81,10 +81,10 @@ def other_number_of_workers(origin: str, own: int) -> int | None:
         return None
     _compared.add(origin)
     world: Any = dist.group.WORLD
-    if not hasattr(world, "get_group_store"):  # before torch 2.6
-        return None
+    # torch 2.5 has no public way to the store, and without this check rows are lost and repeated.
+    get_store = getattr(world, "get_group_store", None) or dist.distributed_c10d._get_default_store
     key = f"aiodata/num_workers/{os.path.basename(origin)}"
-    first = int(world.get_group_store().compare_set(key, "", str(own)))
+    first = int(get_store().compare_set(key, "", str(own)))
     return None if first == own else first
 
 
