@@ -127,7 +127,7 @@ def main(args):
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     batches = train.map(lambda _, batch: batch).apply(to_causal_lm())
     batches = batches.with_options(aiodata.Options(checkpoint="positions"))  # no read-ahead in it
-    with batches.open_sync(resume=last and torch.load(last / DATA_STATE)) as it:
+    with batches.open_sync(resume=last and torch.load(last / DATA_STATE, weights_only=True)) as it:
         PackedTrainer(
             model,
             settings,
